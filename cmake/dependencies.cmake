@@ -1,0 +1,56 @@
+# Each dependency comes from the system if it is there, and otherwise from a pinned release.
+include(FetchContent)
+find_package(Threads REQUIRED)
+
+# Downloads `repository` at `tag` and adds it to the build, static, outside `all` and outside the install.
+function(colligo_fetch name repository tag)
+  FetchContent_Declare(${name} URL https://github.com/${repository}/archive/refs/tags/${tag}.tar.gz
+                       DOWNLOAD_EXTRACT_TIMESTAMP ON SOURCE_SUBDIR added-below)
+  FetchContent_MakeAvailable(${name})
+  if(EXISTS ${${name}_SOURCE_DIR}/CMakeLists.txt)
+    set(BUILD_SHARED_LIBS OFF)
+    set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
+    set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+    add_subdirectory(${${name}_SOURCE_DIR} ${${name}_BINARY_DIR} EXCLUDE_FROM_ALL SYSTEM)
+  endif()
+  set(${name}_SOURCE_DIR ${${name}_SOURCE_DIR} PARENT_SCOPE)
+endfunction()
+
+find_package(fmt 9 QUIET)
+if(NOT fmt_FOUND)
+  colligo_fetch(fmt fmtlib/fmt 9.1.0)
+endif()
+
+find_package(hwy 1.0.3 QUIET)
+if(NOT hwy_FOUND)
+  set(HWY_ENABLE_CONTRIB OFF CACHE BOOL "")
+  set(HWY_ENABLE_EXAMPLES OFF CACHE BOOL "")
+  set(HWY_ENABLE_TESTS OFF CACHE BOOL "")
+  colligo_fetch(highway google/highway 1.0.3)
+  add_library(hwy::hwy ALIAS hwy)
+endif()
+
+find_path(ASIO_INCLUDE_DIR asio.hpp)
+if(NOT ASIO_INCLUDE_DIR)
+  colligo_fetch(asio chriskohlhoff/asio asio-1-22-1)
+  set(ASIO_INCLUDE_DIR ${asio_SOURCE_DIR}/asio/include)
+endif()
+add_library(asio::asio INTERFACE IMPORTED)
+target_include_directories(asio::asio INTERFACE ${ASIO_INCLUDE_DIR})
+
+find_package(CLI11 2.1 QUIET)
+if(NOT CLI11_FOUND)
+  colligo_fetch(cli11 CLIUtils/CLI11 v2.1.2)
+endif()
+
+find_package(nlohmann_json 3.11 QUIET)
+if(NOT nlohmann_json_FOUND)
+  colligo_fetch(json nlohmann/json v3.11.2)
+endif()
+
+if(COLLIGO_TESTS)
+  find_package(GTest 1.12 QUIET CONFIG)
+  if(NOT GTest_FOUND)
+    colligo_fetch(googletest google/googletest release-1.12.1)
+  endif()
+endif()

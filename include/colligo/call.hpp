@@ -1,0 +1,58 @@
+// Calls as values. `Group`'s named methods build these; use them directly to set a timeout, a backend or an owner.
+#pragma once
+
+#include <colligo/buffer.hpp>
+#include <colligo/reduction.hpp>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace colligo {
+
+enum class Kind : std::uint8_t {
+  barrier,
+  broadcast,
+  reduce,
+  all_reduce,
+  gather,
+  all_gather,
+  scatter,
+  reduce_scatter,
+  all_to_all,
+};
+
+COLLIGO_API std::string_view name(Kind kind);
+
+/// One collective. Where the `Group` method takes a single buffer, `output` or `input` is that flat buffer;
+/// a broadcast has only an output, which the root reads.
+struct Call {
+  Kind kind = Kind::barrier;
+  Blocks output{};
+  ConstBlocks input{};
+  Reduction reduction{};
+  int root = 0;
+  std::optional<Duration> timeout{};  ///< Instead of the group's.
+  std::optional<Backend> backend{};   ///< Instead of the group's.
+  /// Held until the call is complete and then released, on any thread: keeps the buffers alive.
+  std::shared_ptr<const void> owner{};
+  /// For bindings: why the arguments cannot be used. The call takes its turn and fails with this reason.
+  std::string refusal{};
+};
+
+inline constexpr int any_source = -1;
+
+/// The options of one send or recv.
+struct MessageOptions {
+  std::int64_t tag = 0;
+  std::optional<Duration> timeout{};    ///< Instead of the group's.
+  std::shared_ptr<const void> owner{};  ///< As `Call::owner`.
+};
+
+/// What a recv got. The message may be shorter than the buffer.
+struct Received {
+  int source = any_source;
+  std::size_t bytes = 0;
+};
+
+}  // namespace colligo

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <chrono>
+#include <string_view>
+
+#define COLLIGO_API __attribute__((visibility("default")))
+
+namespace colligo {
+
+/// Every timeout. `Duration::max()` never runs out.
+using Duration = std::chrono::nanoseconds;
+
+/// The loaded library's version, such as "0.1.0". All ranks of a job must have the same one.
+COLLIGO_API std::string_view version();
+
+}  // namespace colligo

@@ -1,0 +1,156 @@
+#pragma once
+
+#include <colligo/buffer.hpp>
+#include <colligo/call.hpp>
+#include <colligo/reduction.hpp>
+#include <colligo/store.hpp>
+#include <colligo/work.hpp>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace colligo {
+
+namespace group {
+class State;
+}
+
+/// What `init` is told. Whatever is left out comes from the launcher; without one, the process is rank 0 of 1.
+struct Options {
+  std::optional<int> rank{};
+  std::optional<int> size{};
+  std::string address{};  ///< Where rank 0 serves the store, with `port`.
+  std::optional<int> port{};
+  std::shared_ptr<Store> store{};  ///< Instead of `address` and `port`.
+  /// The limit for init and for each call. By default `COLLIGO_TIMEOUT` seconds, or else 30 minutes.
+  std::optional<Duration> timeout{};
+  std::string name = "world";  ///< What errors call the group.
+  Backend backend = Backend::automatic;
+  /// Results follow one fixed tree over all ranks wherever they run, which rules out vendor libraries.
+  bool placement_invariant = false;
+  /// Asked about every 20 ms on each of the caller's threads that sleeps in the library. If it returns true, the
+  /// wait throws Aborted; a call that this thread was carrying out itself fails, and the group with it.
+  std::function<bool()> interrupted{};
+};
+
+/// Ranks that communicate. A handle: copies refer to the same group, which shuts down when the last one goes.
+///
+/// All members make the same collectives in the same order. Every method may be called from any thread; a group's
+/// collectives run one at a time, in the order made. Sends and receives progress apart from them.
+/// Outputs come before inputs, and an input is never written unless it is also the output.
+class COLLIGO_API Group {
+ public:
+  explicit Group(std::shared_ptr<group::State> state) : state_(std::move(state)) {}
+
+  int rank() const;
+  int size() const;
+  /// Each member's rank in the group that `init` returned, in this group's order.
+  const std::vector<int>& members() const;
+  /// This process's index among the job's ranks on its host.
+  int local_rank() const;
+  bool on_one_host() const;
+  const std::string& name() const;
+  /// The store through which the job met.
+  std::shared_ptr<Store> store() const;
+
+  /// The group of `ranks`, numbered in that order. Only they call this.
+  Group subgroup(const std::vector<int>& ranks) const;
+  /// A collective that groups the ranks of equal `colour`, ordered by `key` and then by rank.
+  /// A negative colour joins no group.
+  std::optional<Group> split(int colour, int key = 0) const;
+
+  /// Finishes queued collectives and sends, cancels unmatched receives, and leaves. Other groups live on.
+  void shutdown() const;
+  /// Fails the group on every rank, and returns at once.
+  void abort(const std::string& reason = {}) const;
+  /// The error that failed the group, or null.
+  std::exception_ptr error() const;
+
+  void run(const Call& call) const;
+  Work start(Call call) const;
+
+  void barrier() const { run({}); }
+  Work barrier_async() const { return start({}); }
+
+  void broadcast(Buffer data, int root) const { run({Kind::broadcast, data, {}, {}, root}); }
+  Work broadcast_async(Buffer data, int root) const { return start({Kind::broadcast, data, {}, {}, root}); }
+
+  /// Only the root's `output` is used.
+  void reduce(Buffer output, ConstBuffer input, int root, Reduction op = {}) const {
+    run({Kind::reduce, output, input, std::move(op), root});
+  }
+  Work reduce_async(Buffer output, ConstBuffer input, int root, Reduction op = {}) const {
+    return start({Kind::reduce, output, input, std::move(op), root});
+  }
+  void reduce(Buffer data, int root, Reduction op = {}) const { reduce(data, data, root, std::move(op)); }
+  Work reduce_async(Buffer data, int root, Reduction op = {}) const {
+    return reduce_async(data, data, root, std::move(op));
+  }
+
+  void all_reduce(Buffer output, ConstBuffer input, Reduction op = {}) const {
+    run({Kind::all_reduce, output, input, std::move(op)});
+  }
+  Work all_reduce_async(Buffer output, ConstBuffer input, Reduction op = {}) const {
+    return start({Kind::all_reduce, output, input, std::move(op)});
+  }
+  void all_reduce(Buffer data, Reduction op = {}) const { all_reduce(data, data, std::move(op)); }
+  Work all_reduce_async(Buffer data, Reduction op = {}) const { return all_reduce_async(data, data, std::move(op)); }
+
+  /// Only the root's `output` is used. In place, its `input` is its own block of `output`.
+  void gather(Blocks output, ConstBuffer input, int root) const {
+    run({Kind::gather, std::move(output), input, {}, root});
+  }
+  Work gather_async(Blocks output, ConstBuffer input, int root) const {
+    return start({Kind::gather, std::move(output), input, {}, root});
+  }
+
+  /// In place, `input` is this rank's block of `output`.
+  void all_gather(Blocks output, ConstBuffer input) const { run({Kind::all_gather, std::move(output), input}); }
+  Work all_gather_async(Blocks output, ConstBuffer input) const {
+    return start({Kind::all_gather, std::move(output), input});
+  }
+
+  /// Only the root's `input` is used. In place, its `output` is its own block of `input`.
+  void scatter(Buffer output, ConstBlocks input, int root) const {
+    run({Kind::scatter, output, std::move(input), {}, root});
+  }
+  Work scatter_async(Buffer output, ConstBlocks input, int root) const {
+    return start({Kind::scatter, output, std::move(input), {}, root});
+  }
+
+  /// In place, `output` is this rank's block of `input`.
+  void reduce_scatter(Buffer output, ConstBlocks input, Reduction op = {}) const {
+    run({Kind::reduce_scatter, output, std::move(input), std::move(op)});
+  }
+  Work reduce_scatter_async(Buffer output, ConstBlocks input, Reduction op = {}) const {
+    return start({Kind::reduce_scatter, output, std::move(input), std::move(op)});
+  }
+
+  /// Block r of `input` goes to rank r; block r of `output` comes from it. In place, the two are the same block.
+  void all_to_all(Blocks output, ConstBlocks input) const {
+    run({Kind::all_to_all, std::move(output), std::move(input)});
+  }
+  Work all_to_all_async(Blocks output, ConstBlocks input) const {
+    return start({Kind::all_to_all, std::move(output), std::move(input)});
+  }
+
+  /// Returns once `data` may be reused, which for a long message is after the receiver has asked for it.
+  /// Messages from one sender with one tag arrive in order.
+  void send(ConstBuffer data, int destination, MessageOptions options = {}) const;
+  Work send_async(ConstBuffer data, int destination, MessageOptions options = {}) const;
+
+  /// A message that is too long or has another dtype fails the recv with InvalidArgument, and stays for the next.
+  Received recv(Buffer data, int source = any_source, MessageOptions options = {}) const;
+  Work recv_async(Buffer data, int source = any_source, MessageOptions options = {}) const;
+
+ private:
+  std::shared_ptr<group::State> state_;
+};
+
+/// Meets the job's other ranks and returns the group of all of them. Each call makes an independent group.
+COLLIGO_API Group init(const Options& options = {});
+
+}  // namespace colligo

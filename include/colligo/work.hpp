@@ -1,0 +1,52 @@
+#pragma once
+
+#include <colligo/call.hpp>
+#include <colligo/common.hpp>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <utility>
+
+namespace colligo {
+
+namespace group {
+class Completion;
+}
+
+/// An asynchronous call. Copies refer to the same call, any thread may use them, and dropping them cancels nothing.
+/// Once it is complete, with or without an error, the library no longer touches its buffers from the host.
+class COLLIGO_API Work {
+ public:
+  /// A call that has already succeeded.
+  Work() = default;
+  explicit Work(std::shared_ptr<group::Completion> completion) : completion_(std::move(completion)) {}
+
+  /// Waits until the call is complete, and throws its error if it has one.
+  void wait() const;
+
+  /// As `wait()`, but returns false once `timeout` has passed. That fails nothing: the call goes on.
+  bool wait(Duration timeout) const;
+
+  /// Whether the call is complete. Never blocks, and does not throw the call's error.
+  bool test() const;
+
+  /// The call's error; null while it runs and after it has succeeded.
+  std::exception_ptr error() const;
+
+  /// Waits, then tells what a recv got.
+  Received received() const;
+
+  /// Runs `callback` once the call has succeeded. The result completes after that, with the call's error or the
+  /// callback's. If the call is already complete, the callback runs at once on this thread; otherwise a group's
+  /// callbacks run in order on a thread of their own. A callback may make calls, and may wait for them and for
+  /// their callbacks.
+  Work then(std::function<void()> callback) const;
+
+  /// As above, but also runs when the call has failed. The result has only the callback's error.
+  Work then(std::function<void(const Work&)> callback) const;
+
+ private:
+  std::shared_ptr<group::Completion> completion_;
+};
+
+}  // namespace colligo

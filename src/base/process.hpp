@@ -1,0 +1,33 @@
+// What the library needs to know about, and do to, the process that it lives in.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <thread>
+
+namespace colligo {
+
+/// Remembers the process that made it. A forked child inherits objects but not their threads or mappings, so it
+/// must neither use nor destroy them.
+class Origin {
+ public:
+  Origin();
+  bool forked() const { return generation_ != forks; }
+
+ private:
+  static inline unsigned forks = 0;  // Written only in a new child, while it has one thread.
+  unsigned generation_;
+};
+
+/// Starts a named thread that blocks all signals, so that the caller's handlers run on the caller's threads.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+/// Joins `thread` if it was started. A thread that ends its own owner is detached instead.
+void finish_thread(std::thread& thread);
+
+std::string host_name();
+
+/// 128 bits from the kernel's generator, as 32 hexadecimal digits.
+std::string random_token();
+
+}  // namespace colligo

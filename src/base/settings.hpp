@@ -1,0 +1,26 @@
+// Every environment variable that Colligo defines.
+#pragma once
+
+#include <colligo/common.hpp>
+#include <cstdlib>
+#include <optional>
+#include <string>
+
+namespace colligo::settings {
+
+inline constexpr const char* timeout = "COLLIGO_TIMEOUT";  // Seconds for init and for each call.
+inline constexpr const char* token = "COLLIGO_TOKEN";      // The job's secret.
+inline constexpr const char* store = "COLLIGO_STORE";      // Where `colligo run` serves the job's store.
+inline constexpr const char* replace = "COLLIGO_REPLACE";  // Torch backends to stand in for; read by the package.
+
+/// The value of any environment variable; an empty one counts as unset.
+inline std::optional<std::string> read(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+/// `COLLIGO_TIMEOUT`, or 30 minutes.
+Duration default_timeout();
+
+}  // namespace colligo::settings

@@ -1,0 +1,22 @@
+# colligo_test(NAME SOURCES... [LABELS asan tsan]) builds one GoogleTest program that sees the library's internals.
+# The labels name the sanitizer suites that run it.
+function(colligo_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LABELS)
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name} PRIVATE colligo_core GTest::gmock GTest::gtest_main)
+  target_compile_options(${name} PRIVATE -O1) # Tests take longer to compile than to run.
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}")
+  foreach(label IN LISTS arg_LABELS)
+    add_dependencies(${label}_tests ${name})
+  endforeach()
+endfunction()
+
+add_custom_target(asan_tests)
+add_custom_target(tsan_tests)
+
+foreach(room kernels rendezvous group device)
+  add_subdirectory(${room})
+endforeach()
