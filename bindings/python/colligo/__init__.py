@@ -1,0 +1,1 @@
+"""Collective communication on NumPy arrays and anything else with DLPack or the buffer protocol."""

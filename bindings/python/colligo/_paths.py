@@ -1,0 +1,10 @@
+"""Where the package keeps its native parts. A build tree has the same layout in links, so nothing is resolved."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+
+COMMAND = _PACKAGE / "bin" / "colligo"
+LIBRARY_DIR = _PACKAGE / "lib"
+INCLUDE_DIR = _PACKAGE / "include"
+ADAPTER_SOURCE_DIR = _PACKAGE / "torch" / "src"
