@@ -1,0 +1,25 @@
+# Each plugin becomes colligo/NAME.so beside the library. All but SYCL's declare the vendor's functions themselves
+# and open its library at run time, so they build without any toolkit.
+add_custom_target(colligo_plugins)
+add_dependencies(colligo colligo_plugins)
+
+add_library(colligo_plugin_headers INTERFACE)
+target_include_directories(colligo_plugin_headers INTERFACE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(colligo_plugin_headers INTERFACE COLLIGO_PLUGIN_ENTRY=colligo_plugin_${COLLIGO_PLUGIN_ABI})
+
+function(colligo_plugin name source)
+  add_library(plugin_${name} MODULE ${source})
+  target_link_libraries(plugin_${name} PRIVATE colligo_plugin_headers Threads::Threads ${CMAKE_DL_LIBS})
+  set_target_properties(plugin_${name} PROPERTIES PREFIX "" OUTPUT_NAME ${name}
+                                                  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/colligo)
+  add_dependencies(colligo_plugins plugin_${name})
+  install(TARGETS plugin_${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/colligo)
+endfunction()
+
+colligo_plugin(cuda gpu/cuda.cpp)
+colligo_plugin(hip gpu/hip.cpp)
+
+colligo_plugin(nccl vendor/nccl.cpp)
+target_compile_definitions(plugin_nccl PRIVATE COLLIGO_LIBRARY="libnccl.so.2")
+colligo_plugin(rccl vendor/nccl.cpp)
+target_compile_definitions(plugin_rccl PRIVATE COLLIGO_LIBRARY="librccl.so.1")

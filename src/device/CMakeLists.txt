@@ -1,0 +1,7 @@
+target_sources(colligo_core PRIVATE plugins.cpp)
+
+# Plugins share C++ types with the library, so each serves only the version that it was built with.
+string(REPLACE "." "_" abi ${PROJECT_VERSION})
+set(COLLIGO_PLUGIN_ABI ${abi} CACHE INTERNAL "")
+set_source_files_properties(plugins.cpp TARGET_DIRECTORY colligo_core PROPERTIES COMPILE_DEFINITIONS
+                            "COLLIGO_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\";COLLIGO_PLUGIN_ABI=\"${abi}\"")

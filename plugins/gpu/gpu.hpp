@@ -1,0 +1,160 @@
+// The driver for CUDA and HIP, written once over either one's table of functions.
+#pragma once
+
+#include <array>
+#include <colligo/error.hpp>
+#include <string>
+
+#include "device/driver.hpp"
+#include "gpu/constants.hpp"
+
+namespace colligo::plugin {
+
+/// `Api` is a table of functions, and evens out what differs between the two:
+///   start()              starts the driver if need be, and returns a status
+///   may_ask()            whether `get_attributes` can be called without starting it
+///   enter(index, saved)  makes a device current, and returns a status; leave(saved) undoes that
+///   explain(status)      the status in words; forget() clears the thread's last error
+template <class Api>
+class Gpu final : public device::Driver {
+ public:
+  int count() override {
+    check(api_.start(), "start");
+    int devices = 0;
+    check(api_.get_device_count(&devices), "count its devices");
+    return devices;
+  }
+
+  std::string identity(int index) override {
+    int handle = 0;
+    std::string uuid(gpu::uuid_bytes, '\0');
+    check(api_.get_device(&handle, index), "find a device");
+    check(api_.get_uuid(uuid.data(), handle), "identify a device");
+    return uuid;
+  }
+
+  std::optional<int> holder(const void* address, int preferred) override {
+    const Memory memory = look_up(address);
+    if (memory.managed != 0) return preferred;
+    if (memory.type == gpu::device_memory) return memory.device;
+    return std::nullopt;
+  }
+
+  bool hidden_from_host(const void* address) override {
+    if (!api_.may_ask()) return false;
+    const Memory memory = look_up(address);
+    return memory.type == gpu::device_memory && memory.managed == 0;
+  }
+
+  bool capturing(const Device& stream) override {
+    const Current current(*this, stream.index);
+    int state = 0;
+    const int status = api_.is_capturing(stream.stream, &state);
+    if (status == gpu::implicit_capture) {
+      api_.forget();
+      return true;
+    }
+    check(status, "use the stream");
+    return state != 0;
+  }
+
+  std::shared_ptr<void> open_stream(int index) override {
+    const Current current(*this, index);
+    void* stream = nullptr;
+    check(api_.create_stream(&stream, gpu::non_blocking_stream), "create a stream");
+    return {stream, api_.destroy_stream};
+  }
+
+  std::byte* pin(int index, std::size_t bytes) override {
+    const Current current(*this, index);
+    void* memory = nullptr;
+    check(api_.allocate_pinned(&memory, bytes, gpu::portable_memory), "allocate pinned memory");
+    return static_cast<std::byte*>(memory);
+  }
+
+  void copy(const Device& stream, void* to, const void* from, std::size_t bytes) override {
+    const Current current(*this, stream.index);
+    check(api_.copy(to, from, bytes, stream.stream), "copy");
+  }
+
+  device::Event record(const Device& stream) override {
+    const Current current(*this, stream.index);
+    void* handle = nullptr;
+    check(api_.create_event(&handle, gpu::untimed_event), "create an event");
+    device::Event event(handle, api_.destroy_event);
+    check(api_.record_event(handle, stream.stream), "record an event");
+    return event;
+  }
+
+  void follow(const Device& stream, const device::Event& event) override {
+    const Current current(*this, stream.index);
+    check(api_.wait_event(stream.stream, event.get(), 0), "order two streams");
+  }
+
+  bool reached(const device::Event& event) override {
+    const Relaxed relaxed(api_);
+    const int status = api_.query_event(event.get());
+    if (status == gpu::not_ready) {
+      api_.forget();
+      return false;
+    }
+    check(status, "finish its work");
+    return true;
+  }
+
+  void with_device(int index, const std::function<void()>& body) override {
+    const Current current(*this, index);
+    body();
+  }
+
+ private:
+  struct Memory {
+    unsigned type = 0;
+    unsigned managed = 0;
+    int device = 0;
+  };
+
+  // While any thread captures a graph, queries and allocations would by default spoil that capture.
+  class Relaxed {
+   public:
+    explicit Relaxed(Api& api) : api_(api) { api_.exchange_capture_mode(&mode_); }
+    Relaxed(const Relaxed&) = delete;
+    ~Relaxed() { api_.exchange_capture_mode(&mode_); }
+
+   private:
+    Api& api_;
+    int mode_ = gpu::relaxed_capture;
+  };
+
+  class Current {
+   public:
+    Current(Gpu& driver, int index) : api_(driver.api_), relaxed_(api_) {
+      driver.check(api_.enter(index, saved_), "use the device");
+    }
+    ~Current() { api_.leave(saved_); }
+
+   private:
+    Api& api_;
+    Relaxed relaxed_;
+    typename Api::Saved saved_{};
+  };
+
+  Memory look_up(const void* address) {
+    Memory memory;
+    std::array attributes{gpu::attribute_memory_type, gpu::attribute_is_managed, gpu::attribute_device};
+    std::array<void*, attributes.size()> answers{&memory.type, &memory.managed, &memory.device};
+    if (api_.get_attributes(attributes.size(), attributes.data(), answers.data(), address) == 0) return memory;
+    api_.forget();
+    return {};
+  }
+
+  void check(int status, const char* action) {
+    if (status == 0) return;
+    api_.forget();
+    throw Error(std::string(Api::name) + " cannot " + action + ": " + api_.explain(status));
+  }
+
+  Api api_;
+};
+
+}  // namespace colligo::plugin

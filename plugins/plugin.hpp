@@ -1,0 +1,48 @@
+// What every plugin needs: its entry point, and the vendor's library opened at run time.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <colligo/error.hpp>
+#include <initializer_list>
+#include <string>
+#include <type_traits>
+
+/// Returns the plugin's one Driver or Vendor, which lives as long as the process, or throws Error.
+extern "C" COLLIGO_API void* COLLIGO_PLUGIN_ENTRY();
+
+namespace colligo::plugin {
+
+/// A shared library. It is never closed: drivers do not survive that.
+class Library {
+ public:
+  /// Takes the first of `names` that the process has loaded already, or else the first that loads.
+  Library(std::initializer_list<const char*> names) {
+    std::string reason;
+    for (const int only_if_loaded : {RTLD_NOLOAD, 0}) {
+      for (const char* name : names) {
+        handle_ = dlopen(name, RTLD_LAZY | RTLD_LOCAL | only_if_loaded);
+        if (handle_ != nullptr) return;
+        const char* error = dlerror();
+        if (only_if_loaded == 0 && reason.empty()) reason = error;
+      }
+    }
+    throw Error(reason);
+  }
+
+  template <class Function>
+  void bind(Function*& function, const char* symbol) const {
+    function = reinterpret_cast<Function*>(dlsym(handle_, symbol));
+    if (function == nullptr) throw Error(std::string("the library is too old: ") + dlerror());
+  }
+
+ private:
+  void* handle_ = nullptr;
+};
+
+}  // namespace colligo::plugin
+
+// A table of functions is a macro that applies its argument to each (member, symbol[, signature]). The same table
+// declares the members, binds them, and in tests/device/tables is compared with the vendor's header.
+#define COLLIGO_DECLARE(member, symbol, ...) std::add_pointer_t<__VA_ARGS__> member = nullptr;
+#define COLLIGO_BIND(member, symbol, ...) library.bind(this->member, #symbol);

@@ -1,0 +1,21 @@
+// Loads drivers and vendor libraries, once each, from the folder `colligo` beside the library.
+#pragma once
+
+#include <colligo/device.hpp>
+
+#include "device/driver.hpp"
+#include "device/vendor.hpp"
+
+namespace colligo::device {
+
+/// Both throw InvalidArgument, with the reason, if the plugin or its library cannot be loaded.
+Driver& driver(DeviceType type);
+Vendor& vendor(Backend backend);
+
+/// The library that serves a type of device; `shm` for the CPU.
+Backend vendor_backend(DeviceType type);
+
+/// The type of device that alone can reach `address`, as far as the drivers already in the process know; else `cpu`.
+DeviceType hidden_on(const void* address);
+
+}  // namespace colligo::device

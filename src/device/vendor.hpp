@@ -1,0 +1,58 @@
+// The functions that NCCL, RCCL and oneCCL have in common. A plugin fills the table for each of them.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace colligo::device {
+
+/// The vendors number these alike.
+enum class VendorType : int { int8, uint8, int32, uint32, int64, uint64, float16, float32, float64, bfloat16 };
+enum class VendorOp : int { sum, product, max, min, avg };
+inline constexpr int vendor_host_scalar = 1;
+
+/// A rank's place in a communicator that is about to be made.
+struct Seat {
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;  ///< Among the whole job's ranks on this host.
+  int local_size = 1;
+  int device = -1;  ///< Negative for host memory.
+};
+
+struct Vendor {
+  using Comm = void*;
+  using Stream = void*;
+  using Type = VendorType;
+  using Op = VendorOp;
+  using Count = std::size_t;
+
+  virtual ~Vendor() = default;
+
+  /// What rank 0 hands to all ranks, so that they find each other in `connect`. Both throw Error, and both may
+  /// block for ever if a rank is lost.
+  virtual std::string make_id(const Seat& seat) = 0;
+  virtual Comm connect(const Seat& seat, const std::string& id) = 0;
+  virtual std::string explain(int status) = 0;
+
+  std::size_t id_bytes = 0;
+
+  // The library's own functions. Each returns a status, which is 0 for success.
+  int (*broadcast)(const void*, void*, Count, Type, int root, Comm, Stream) = nullptr;
+  int (*reduce)(const void*, void*, Count, Type, Op, int root, Comm, Stream) = nullptr;
+  int (*all_reduce)(const void*, void*, Count, Type, Op, Comm, Stream) = nullptr;
+  int (*all_gather)(const void*, void*, Count, Type, Comm, Stream) = nullptr;
+  int (*reduce_scatter)(const void*, void*, Count, Type, Op, Comm, Stream) = nullptr;
+  int (*send)(const void*, Count, Type, int peer, Comm, Stream) = nullptr;
+  int (*recv)(void*, Count, Type, int peer, Comm, Stream) = nullptr;
+  int (*group_start)() = nullptr;
+  int (*group_end)() = nullptr;
+  int (*create_premul_sum)(Op*, void* factor, Type, int residence, Comm) = nullptr;
+  int (*destroy_op)(Op, Comm) = nullptr;
+  int (*destroy)(Comm) = nullptr;
+  // Null where the library lacks them.
+  int (*abort)(Comm) = nullptr;
+  int (*async_error)(Comm, int* status) = nullptr;
+};
+
+}  // namespace colligo::device
