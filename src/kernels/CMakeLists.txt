@@ -1,0 +1,5 @@
+target_sources(colligo_core PRIVATE custom.cpp reduce.cpp targets.cpp)
+
+# Only Highway's headers. Its library would add just the processor check, and calibrates a timer for milliseconds
+# in every process that loads it.
+target_include_directories(colligo_core SYSTEM PRIVATE $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)

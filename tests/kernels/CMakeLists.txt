@@ -1,0 +1,1 @@
+colligo_test(kernels_test reduce_test.cpp reference.cpp LABELS asan)

@@ -1,0 +1,39 @@
+#include "kernels/reduce.hpp"
+
+#include "kernels/custom.hpp"
+#include "kernels/float_mode.hpp"
+#include "kernels/targets.hpp"
+
+namespace colligo::kernels {
+namespace {
+
+std::span<const Target> usable_targets() {
+  static const std::span<const Target> targets = find_targets();
+  return targets;
+}
+
+}  // namespace
+
+bool supports(Dtype dtype, Op op) {
+  if (dtype > Dtype::complex128 || op > Op::custom) return false;
+  return op == Op::custom || usable_targets().back().kernel(dtype, op) != nullptr;
+}
+
+void reduce_on(std::span<const Target> targets, Dtype dtype, Op op, const Operands& operands) {
+  const StandardFloatMode mode;
+  std::size_t done = 0;
+  for (const Target& target : targets) {
+    if (operands.bytes - done >= target.vector_bytes) done = target.kernel(dtype, op)(operands, done);
+    if (done == operands.bytes) return;
+  }
+}
+
+void reduce(Dtype dtype, const Reduction& reduction, const Operands& operands) {
+  if (reduction.op == Op::custom) {
+    reduce_custom(*reduction.function, operands);
+  } else {
+    reduce_on(usable_targets(), dtype, reduction.op, operands);
+  }
+}
+
+}  // namespace colligo::kernels

@@ -1,0 +1,104 @@
+#include "kernels/targets.hpp"
+
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+// Reductions wait for memory, so SSE and SVE would add little but compile time. The fallback must be truly scalar,
+// not emulated vectors, because it also takes what the vector targets leave.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_SCALAR))
+#define HWY_COMPILE_ALL_ATTAINABLE
+#define HWY_BROKEN_EMU128 1
+#define HWY_DISABLE_PCLMUL_AES
+
+// Highway includes this file again for each target.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/targets.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/tree-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace colligo::kernels::HWY_NAMESPACE {
+namespace {
+
+using Row = KernelTable::value_type;
+
+template <class Format, Op... ops>
+constexpr Row with(Row row = {}) {
+  ((row[static_cast<std::size_t>(ops)] = &Tree<Format, ops>::reduce), ...);
+  return row;
+}
+
+template <class Format>
+constexpr Row sums = with<Format, Op::sum, Op::avg, Op::premul_sum>();
+
+template <class Format>
+constexpr Row real_row = with<Format, Op::product, Op::min, Op::max>(sums<Format>);
+
+template <class T>
+constexpr Row complex_row = with<Complex<T>, Op::product>(sums<Plain<T>>);
+
+// Only order depends on the sign, and the bitwise ops do not even depend on the width.
+template <class T>
+constexpr Row integer_row = with<Plain<T>, Op::min, Op::max>(with<Plain<std::make_unsigned_t<T>>, Op::sum, Op::product>(
+    with<Plain<std::uint8_t>, Op::bit_and, Op::bit_or, Op::bit_xor>()));
+
+constexpr Row boolean_row() {
+  Row row = with<Boolean, Op::bit_and, Op::bit_or, Op::bit_xor>();
+  for (const Op op : {Op::sum, Op::max}) row[static_cast<std::size_t>(op)] = &Tree<Boolean, Op::bit_or>::reduce;
+  for (const Op op : {Op::product, Op::min}) row[static_cast<std::size_t>(op)] = &Tree<Boolean, Op::bit_and>::reduce;
+  return row;
+}
+
+// In the order of `Dtype`.
+constexpr KernelTable table{
+    Row{},
+    boolean_row(),
+    integer_row<std::int8_t>,
+    integer_row<std::int16_t>,
+    integer_row<std::int32_t>,
+    integer_row<std::int64_t>,
+    integer_row<std::uint8_t>,
+    integer_row<std::uint16_t>,
+    integer_row<std::uint32_t>,
+    integer_row<std::uint64_t>,
+    real_row<Ieee16>,
+    real_row<Brain16>,
+    real_row<Plain<float>>,
+    real_row<Plain<double>>,
+    complex_row<float>,
+    complex_row<double>,
+};
+
+constexpr Target target(std::string_view name) { return {name, Plain<std::uint8_t>::step, &table}; }
+
+}  // namespace
+}  // namespace colligo::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace colligo::kernels {
+
+std::span<const Target> find_targets() {
+#if defined(__x86_64__)
+  static constexpr std::array all{N_AVX3::target("AVX512"), N_AVX2::target("AVX2"), N_SCALAR::target("scalar")};
+  __builtin_cpu_init();
+  unsigned unused = 0;
+  unsigned features = 0;
+  __get_cpuid(1, &unused, &unused, &features, &unused);  // Older Clangs have no name for F16C.
+  const bool avx2 = (features & bit_F16C) != 0 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+                    __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  return std::span(all).subspan(avx512 ? 0 : avx2 ? 1 : 2);
+#else
+  static constexpr std::array all{N_NEON::target("NEON"), N_SCALAR::target("scalar")};
+  return all;
+#endif
+}
+
+}  // namespace colligo::kernels
+#endif

@@ -1,0 +1,37 @@
+// The built-in reductions, compiled once for each instruction set.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "kernels/reduce.hpp"
+
+namespace colligo::kernels {
+
+/// Reduces as many whole vectors as there are from byte `first` on, and returns where it stopped.
+using Kernel = std::size_t (*)(const Operands& operands, std::size_t first);
+
+inline constexpr std::size_t dtype_count = static_cast<std::size_t>(Dtype::complex128) + 1;
+inline constexpr std::size_t built_in_op_count = static_cast<std::size_t>(Op::custom);
+
+/// By dtype, then op. Null where the dtype lacks the op.
+using KernelTable = std::array<std::array<Kernel, built_in_op_count>, dtype_count>;
+
+struct Target {
+  std::string_view name;
+  std::size_t vector_bytes;
+  const KernelTable* kernels;
+
+  Kernel kernel(Dtype dtype, Op op) const {
+    return (*kernels)[static_cast<std::size_t>(dtype)][static_cast<std::size_t>(op)];
+  }
+};
+
+/// The targets that this processor runs, widest first. The last is scalar.
+std::span<const Target> find_targets();
+
+/// `reduce` for a built-in op. All targets give the same bits, so each leaves its remainder to the next: no kernel
+/// needs code for a partial vector. `targets` must end with the scalar one.
+void reduce_on(std::span<const Target> targets, Dtype dtype, Op op, const Operands& operands);
+
+}  // namespace colligo::kernels
