@@ -1,0 +1,22 @@
+// What launchers tell a process through its environment.
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace colligo::rendezvous {
+
+struct Launch {
+  std::string launcher;  ///< Its name in errors; empty if there is none.
+  std::optional<int> rank{};
+  std::optional<int> size{};
+  std::string store{};  ///< Where the launcher itself serves a store, if it does.
+  std::string job{};    ///< Equal on all of the job's ranks and unlike any other job's here; empty if unknown.
+  std::optional<int> hosts{};
+  std::optional<int> local_size{};  ///< Ranks on this host.
+};
+
+/// The account of the innermost launcher. Throws InvalidArgument if a variable that it needs is malformed.
+Launch find_launch();
+
+}  // namespace colligo::rendezvous
