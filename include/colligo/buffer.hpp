@@ -81,12 +81,13 @@ using ElementOf = std::remove_reference_t<std::ranges::range_reference_t<Range>>
 // Pointers and views are trivially copyable too, but mean nothing in another process.
 template <class T>
 concept Plain = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> && !std::ranges::range<T> &&
-    !std::same_as<T, BasicBuffer<void>> && !std::same_as<T, BasicBuffer<const void>>;
+                !std::same_as<T, BasicBuffer<void>> && !std::same_as<T, BasicBuffer<const void>>;
 
 // A temporary container is refused: an asynchronous call would outlive it.
 template <class Range, class Void>
 concept FlatRange = std::ranges::contiguous_range<Range> && std::ranges::borrowed_range<Range> &&
-    Plain<std::remove_cv_t<ElementOf<Range>>> && std::convertible_to<ElementOf<Range>*, Void*>;
+                    Plain<std::remove_cv_t<ElementOf<Range>>> && std::convertible_to < ElementOf<Range>
+*, Void* > ;
 
 }  // namespace detail
 

@@ -14,6 +14,11 @@
 #include "base/descriptor.hpp"
 
 namespace colligo {
+namespace {
+
+thread_local bool library_thread = false;
+
+}  // namespace
 
 Origin::Origin() : generation_(forks) {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -33,12 +38,15 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   try {
     return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
+      library_thread = true;
       body();
     });
   } catch (const std::system_error& error) {
     throw Error(fmt::format("cannot start a thread: {}", error.what()));
   }
 }
+
+bool on_library_thread() { return library_thread; }
 
 void finish_thread(std::thread& thread) {
   if (!thread.joinable()) return;

@@ -22,6 +22,9 @@ class Origin {
 /// Starts a named thread that blocks all signals, so that the caller's handlers run on the caller's threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
+/// Whether this thread came from `start_thread`.
+bool on_library_thread();
+
 /// Joins `thread` if it was started. A thread that ends its own owner is detached instead.
 void finish_thread(std::thread& thread);
 

@@ -1,0 +1,28 @@
+// Choosing the ranks that an error is about, and wording it.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace colligo {
+
+/// "rank 2" or "ranks 0-1, 3", from an ascending list.
+std::string name_ranks(const std::vector<int>& ranks);
+
+/// At most `limit` bytes from the start of `text`, without cutting a UTF-8 character in two.
+std::string_view clip(std::string_view text, std::size_t limit);
+
+/// Ranks that say the same thing.
+struct Camp {
+  std::string view;
+  std::vector<int> ranks;
+};
+
+/// Adds `rank` to the camp that holds `view`, founding it if need be.
+void enlist(std::vector<Camp>& camps, const std::string& view, int rank);
+
+/// The ranks outside the largest camp, ascending. If no camp is the largest, nobody is right: all ranks.
+std::vector<int> minority(const std::vector<Camp>& camps);
+
+}  // namespace colligo

@@ -1,0 +1,53 @@
+// Which of a call's buffers each kind of collective uses, and how.
+#pragma once
+
+#include <colligo/call.hpp>
+
+namespace colligo {
+
+enum class Side : std::uint8_t { unused, single, blocks };
+
+struct Shape {
+  Side output;
+  Side input;
+};
+
+constexpr bool is_rooted(Kind kind) {
+  return kind == Kind::broadcast || kind == Kind::reduce || kind == Kind::gather || kind == Kind::scatter;
+}
+
+constexpr bool is_reduction(Kind kind) {
+  return kind == Kind::reduce || kind == Kind::all_reduce || kind == Kind::reduce_scatter;
+}
+
+/// The shape of `call` on `rank`.
+inline Shape shape_of(const Call& call, int rank) {
+  using enum Side;
+  const bool root = rank == call.root;
+  switch (call.kind) {
+    case Kind::barrier: break;
+    case Kind::broadcast: return {single, unused};
+    case Kind::reduce: return {root ? single : unused, single};
+    case Kind::all_reduce: return {single, single};
+    case Kind::gather: return {root ? blocks : unused, single};
+    case Kind::all_gather: return {blocks, single};
+    case Kind::scatter: return {single, root ? blocks : unused};
+    case Kind::reduce_scatter: return {single, blocks};
+    case Kind::all_to_all: return {blocks, blocks};
+  }
+  return {unused, unused};
+}
+
+/// A buffer that every rank of the call has, which therefore tells the call's dtype and device.
+inline ConstBuffer sample_of(const Call& call) {
+  if (call.kind == Kind::barrier) return {};
+  if (call.kind == Kind::broadcast || call.kind == Kind::scatter) return call.output.flat;
+  return call.input.list.empty() ? call.input.flat : call.input.list.front();
+}
+
+/// The bytes that a reduction treats as one value.
+inline std::size_t element_size(const Call& call) {
+  return call.reduction.op == Op::custom ? call.reduction.function->element_size : size_of(sample_of(call).dtype);
+}
+
+}  // namespace colligo

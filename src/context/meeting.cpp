@@ -1,0 +1,181 @@
+// Meetings are numbered rounds. Each process draws a ticket in the open round and leaves its card under it. The last
+// to come, or the first to give up, closes the round: it opens the next one, and then publishes the cards. Everyone
+// judges those same cards, and so all succeed or all throw the same error.
+#include "context/meeting.hpp"
+
+#include <fmt/core.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <colligo/error.hpp>
+#include <fstream>
+#include <sstream>
+
+#include "base/blame.hpp"
+#include "base/process.hpp"
+#include "base/wait.hpp"
+
+namespace colligo::context {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Version, rank and size open the line in every release, so that any two releases can name each other.
+std::string write(const Card& card) {
+  return fmt::format("{} {} {} {} {} {} {} {}\n", card.version, card.rank, card.size, card.machine, card.nonce,
+                     card.identity.door, card.identity.pid, card.identity.host);
+}
+
+std::vector<Card> read(const std::string& text) {
+  std::vector<Card> cards;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    std::istringstream words(line);
+    Card& card = cards.emplace_back();
+    if (!(words >> card.version >> card.rank >> card.size) || card.rank < 0) {
+      throw Error("colligo: init: the store holds something else under Colligo's keys");
+    }
+    words >> card.machine >> card.nonce >> card.identity.door >> card.identity.pid >> std::ws;
+    std::getline(words, card.identity.host);
+  }
+  std::ranges::stable_sort(cards, {}, &Card::rank);
+  return cards;
+}
+
+class Round {
+ public:
+  Round(Store& store, Duration timeout)
+      : store_(store),
+        deadline_(timeout),
+        prefix_(fmt::format("colligo/{}/", store.add("colligo/round", 0, limit()))) {}
+
+  /// Returns whether there is no point in waiting for others.
+  bool enter(const Card& mine) {
+    const std::int64_t ticket = add("tickets", 1);
+    store_.set(card_key(ticket), write(mine), limit());
+    if (ticket >= mine.size) return true;
+    // Ranks that disagree on the size may never reach it.
+    return ticket > 1 && store_.wait(card_key(1), grace) &&
+           read(store_.get(card_key(1), limit())).at(0).size != mine.size;
+  }
+
+  /// Returns whether the round was closed in time.
+  bool await(const std::function<bool()>& stop) {
+    while (!store_.wait(prefix_ + "cards", std::min(tick, deadline_.left()))) {
+      if (deadline_.passed() || stop()) return false;
+    }
+    return true;
+  }
+
+  void close() {
+    if (add("closers", 1) != 1) return;
+    store_.add("colligo/round", 1, limit());
+    std::string cards;
+    const Deadline patience(limit());  // For a process between its ticket and its card.
+    for (std::int64_t ticket = 1, drawn = add("tickets", 0); ticket <= drawn; ++ticket) {
+      if (store_.wait(card_key(ticket), patience.left())) cards += store_.get(card_key(ticket), limit());
+    }
+    store_.set(prefix_ + "cards", cards, limit());
+  }
+
+  std::vector<Card> cards() { return read(store_.get(prefix_ + "cards", limit() + grace)); }
+
+  /// After a failure: stays a moment for the others to learn of it, in case the store goes with this process.
+  void linger(std::size_t present) noexcept {
+    try {
+      if (add("informed", 1) == static_cast<std::int64_t>(present)) store_.set(prefix_ + "over", "1", grace);
+      store_.wait(prefix_ + "over", 500ms);
+    } catch (const std::exception&) {
+      // The store has gone already, and the error that matters is the meeting's.
+    }
+  }
+
+ private:
+  static constexpr Duration grace = 5s;
+
+  Duration limit() const { return std::max(deadline_.left(), grace); }
+  std::string card_key(std::int64_t ticket) const { return fmt::format("{}card/{}", prefix_, ticket); }
+  std::int64_t add(const char* counter, std::int64_t amount) { return store_.add(prefix_ + counter, amount, limit()); }
+
+  Store& store_;
+  Deadline deadline_;
+  std::string prefix_;
+};
+
+template <class View>
+void require_unanimous(const std::vector<Card>& cards, std::string_view trouble, View view) {
+  std::vector<Camp> camps;
+  for (const Card& card : cards) enlist(camps, view(card), card.rank);
+  if (camps.size() <= 1) return;
+  std::string text = fmt::format("colligo: init: {}", trouble);
+  for (const Camp& camp : camps) text += fmt::format("\n  {}: {}", name_ranks(camp.ranks), camp.view);
+  throw Mismatch(text, minority(camps));
+}
+
+/// Throws unless the cards, sorted by rank, make a whole job that includes `mine`.
+void judge(std::vector<Card> cards, const Card& mine, Duration timeout) {
+  const bool included = std::ranges::count(cards, mine.nonce, &Card::nonce) > 0;
+  if (!included) cards.insert(std::ranges::upper_bound(cards, mine.rank, {}, &Card::rank), mine);
+  require_unanimous(cards, "ranks run different versions of Colligo", [](const Card& card) { return card.version; });
+  require_unanimous(cards, "ranks disagree on the size of the job",
+                    [](const Card& card) { return fmt::format("size {}", card.size); });
+
+  std::vector<int> duplicates;
+  std::vector<int> missing;
+  std::string claims;
+  for (int rank = 0; rank < mine.size; ++rank) {
+    const auto claimants = std::ranges::equal_range(cards, rank, {}, &Card::rank);
+    if (claimants.empty() || (!included && rank == mine.rank && claimants.size() == 1)) missing.push_back(rank);
+    if (claimants.size() < 2) continue;
+    duplicates.push_back(rank);
+    for (const Card& card : claimants) {
+      claims += fmt::format("\n  rank {} (host {}, pid {})", rank, card.identity.host, card.identity.pid);
+    }
+  }
+  if (!duplicates.empty()) {
+    throw Mismatch(fmt::format("colligo: init: several processes claim {}{}", name_ranks(duplicates), claims),
+                   duplicates);
+  }
+  if (!missing.empty()) {
+    throw Timeout(fmt::format("colligo: init: {} of {} did not arrive in time (the limit here is {:g} s)",
+                              name_ranks(missing), mine.size, seconds(timeout)),
+                  missing);
+  }
+  require_unanimous(cards, "this release joins only ranks on one host, in one network namespace",
+                    [](const Card& card) { return card.machine; });
+}
+
+}  // namespace
+
+Card Card::draw(int rank, int size, const std::string& door) {
+  // Host names lie. Abstract sockets are shared by exactly the processes of one kernel and one network namespace.
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network {};
+  stat("/proc/self/ns/net", &network);
+  return {.version = std::string(colligo::version()),
+          .rank = rank,
+          .size = size,
+          .machine = fmt::format("boot={},net={}", boot, network.st_ino),
+          .nonce = random_token(),
+          .identity = {host_name(), getpid(), door}};
+}
+
+std::vector<Card> meet(Store& store, const Card& mine, Duration timeout, const std::function<bool()>& interrupted) {
+  Round round(store, timeout);
+  bool stopped = false;
+  // Whoever gives up closes the round, so that another attempt starts afresh.
+  if (round.enter(mine) || !round.await([&] { return stopped = interrupted && interrupted(); })) round.close();
+  if (stopped) throw Aborted("colligo: init: interrupted", {mine.rank});
+
+  std::vector<Card> cards = round.cards();
+  try {
+    judge(cards, mine, timeout);
+  } catch (const Error&) {
+    round.linger(cards.size());
+    throw;
+  }
+  return cards;
+}
+
+}  // namespace colligo::context

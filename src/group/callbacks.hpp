@@ -1,0 +1,48 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+namespace colligo::group {
+
+/// Runs a group's callbacks away from the threads that move its data, so that one which blocks holds up no call.
+///
+/// They run in order, in one lane. But a callback may wait for one that it registered itself, which must then not
+/// queue behind it: while its parent runs, a callback takes the next lane. Each lane is a thread, started on need.
+class Callbacks : public std::enable_shared_from_this<Callbacks> {
+ public:
+  struct Activation;
+
+  struct Task {
+    /// Notes the callback, if any, that this thread is running.
+    explicit Task(std::function<void()> work);
+
+    std::function<void()> body;  ///< Does not throw.
+    std::shared_ptr<const Activation> parent;
+  };
+
+  void post(Task task);
+
+  /// Finishes the tasks that were posted. Later ones run on the thread that posts them.
+  void close();
+
+ private:
+  struct Lane {
+    std::deque<Task> tasks;
+    std::condition_variable posted;
+    std::thread thread;
+  };
+
+  bool open(std::size_t index);
+  void serve(std::size_t index);
+
+  std::mutex mutex_;
+  std::deque<Lane> lanes_;
+  bool closed_ = false;
+};
+
+}  // namespace colligo::group

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cxxabi.h>
+
+#include <atomic>
+#include <colligo/call.hpp>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/process.hpp"
+#include "base/wait.hpp"
+#include "group/callbacks.hpp"
+#include "host/link.hpp"
+
+namespace colligo::group {
+
+class Completion;
+
+/// What `body` throws, or null.
+template <class Body>
+std::exception_ptr outcome_of(Body body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const abi::__forced_unwind&) {
+    throw;  // The thread is being ended, as Python does to those that call it while it exits.
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+/// Whatever carries a call out. A thread that waits for the call lends it a hand, which saves a hand-off.
+class Driver {
+ public:
+  explicit Driver(std::shared_ptr<host::Link> link) : link_(std::move(link)) {}
+  virtual ~Driver() = default;
+
+  /// Waits until `completion` is done, or returns false at the deadline. Throws Aborted if interrupted.
+  virtual bool drive(Completion& completion, std::optional<Deadline> deadline) = 0;
+
+  /// The same, without helping.
+  bool watch(Completion& completion, std::optional<Deadline> deadline) const;
+
+ protected:
+  host::Link& link() const { return *link_; }
+  /// The link's pace, unless the deadline is too near for it.
+  Pace pace(std::optional<Deadline> deadline) const;
+  Duration patience(std::optional<Deadline> deadline) const;
+  /// A shutdown cannot be left halfway, so an interrupt aborts the calls that it is waiting for.
+  Duration patience_to_close() const;
+
+ private:
+  std::shared_ptr<host::Link> link_;
+};
+
+/// The outcome of an asynchronous call or of a callback: what a `Work` refers to. Thread-safe.
+class Completion {
+ public:
+  Completion(std::weak_ptr<Driver> driver, std::shared_ptr<Callbacks> callbacks, std::shared_ptr<const void> owner = {})
+      : driver_(std::move(driver)), callbacks_(std::move(callbacks)), owner_(std::move(owner)) {}
+
+  /// A completion for a callback on this one.
+  std::shared_ptr<Completion> successor() const;
+
+  /// Called once. Hands back the owner, whose release may block or make calls, to be dropped where that is safe.
+  std::shared_ptr<const void> finish(std::exception_ptr error, Received received = {});
+
+  /// Pairs with the store in `finish`.
+  bool done() const { return done_.load(std::memory_order_acquire); }
+  const std::exception_ptr& error() const { return error_; }
+  Received received() const { return received_; }
+
+  /// Rings when the completion is done.
+  Bell& bell() { return bell_; }
+
+  /// Returns `done()`.
+  bool wait(std::optional<Deadline> deadline);
+
+  /// Runs `callback`, which must not throw, when done.
+  void subscribe(std::function<void()> callback);
+
+ private:
+  void check_origin() const;
+
+  Origin origin_;
+  std::weak_ptr<Driver> driver_;
+  bool helpable_ = true;  // A callback is not: its waiter only borrows the driver's patience.
+  std::shared_ptr<Callbacks> callbacks_;
+  std::shared_ptr<const void> owner_;
+  std::exception_ptr error_;
+  Received received_;
+  std::atomic<bool> done_ = false;
+  Bell bell_;
+  std::mutex mutex_;
+  std::vector<Callbacks::Task> subscribers_;
+};
+
+}  // namespace colligo::group

@@ -1,0 +1,83 @@
+#include "group/queue.hpp"
+
+#include <colligo/error.hpp>
+
+namespace colligo::group {
+
+bool Queue::try_claim() {
+  const std::lock_guard lock(mutex_);
+  if (closed_ || !jobs_.empty() || runner_.load(std::memory_order_relaxed) != std::thread::id()) return false;
+  runner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  return true;
+}
+
+void Queue::release() {
+  const std::lock_guard lock(mutex_);
+  runner_.store({}, std::memory_order_relaxed);
+  if (!jobs_.empty()) wanted_.notify_one();
+  if (closed_) idle_.ring();
+}
+
+void Queue::push(std::function<void()> body, std::shared_ptr<Completion> completion) {
+  std::unique_lock lock(mutex_);
+  if (closed_) {
+    lock.unlock();
+    completion->finish(link().failed() ? link().error() : closed_);
+    return;
+  }
+  if (!worker_.joinable()) worker_ = start_thread("colligo-work", [self = shared_from_this()] { self->serve(); });
+  jobs_.push_back({std::move(body), std::move(completion)});
+  const bool wanted = available();
+  lock.unlock();
+  if (wanted) wanted_.notify_one();
+}
+
+bool Queue::run_next() {
+  std::unique_lock lock(mutex_);
+  if (!available()) return false;
+  const Job job = std::move(jobs_.front());
+  jobs_.pop_front();
+  runner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  lock.unlock();
+
+  std::shared_ptr<const void> owner;  // Outlives the turn: releasing it may block, or even make a call.
+  const Turn turn{*this};
+  owner = job.completion->finish(outcome_of(job.body));
+  return true;
+}
+
+void Queue::serve() {
+  for (;;) {
+    {
+      std::unique_lock lock(mutex_);
+      wanted_.wait(lock, [this] { return available() || (closed_ && jobs_.empty()); });
+      if (jobs_.empty()) return;
+    }
+    run_next();
+  }
+}
+
+bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
+  if (in_turn()) throw InvalidArgument(link().headline({}, "a call cannot wait for another in the middle of its turn"));
+  // A turn cannot be left halfway, so only a waiter without a deadline takes one.
+  while (!deadline && !completion.done() && run_next()) continue;
+  return watch(completion, deadline);
+}
+
+void Queue::close(const std::exception_ptr& error) {
+  std::unique_lock lock(mutex_);
+  if (!closed_) closed_ = error;
+  std::thread worker = std::move(worker_);
+  lock.unlock();
+
+  const auto drained = [this] {
+    while (run_next()) continue;
+    const std::lock_guard guard(mutex_);
+    return jobs_.empty() && runner_.load(std::memory_order_relaxed) == std::thread::id();
+  };
+  wait_until(idle_, {}, drained, [this] { return patience_to_close(); });
+  wanted_.notify_one();
+  finish_thread(worker);
+}
+
+}  // namespace colligo::group

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "group/completion.hpp"
+
+namespace colligo::group {
+
+/// Gives a group's collectives their turns, one at a time and in order. Thread-safe.
+///
+/// A turn is taken by whichever thread gets to it first: a blocking caller who finds the queue empty, a waiter, or
+/// the worker, which starts with the first asynchronous call.
+class Queue : public Driver, public std::enable_shared_from_this<Queue> {
+ public:
+  using Driver::Driver;
+
+  /// Runs `body` on this thread and returns true, if it would be next. Allocates nothing.
+  template <class Body>
+  bool try_run(Body body) {
+    if (!try_claim()) return false;
+    const Turn turn{*this};
+    body();
+    return true;
+  }
+
+  /// Queues `body`, whose outcome goes to `completion`.
+  void push(std::function<void()> body, std::shared_ptr<Completion> completion);
+
+  bool drive(Completion& completion, std::optional<Deadline> deadline) override;
+
+  /// Whether this thread is in the middle of a turn, where it would wait for itself.
+  bool in_turn() const { return runner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
+
+  /// Fails later calls with `error`, finishes the earlier ones, and ends the worker.
+  void close(const std::exception_ptr& error);
+
+ private:
+  struct Job {
+    std::function<void()> body;
+    std::shared_ptr<Completion> completion;
+  };
+
+  struct Turn {
+    Queue& queue;
+    ~Turn() { queue.release(); }
+  };
+
+  bool try_claim();
+  void release();
+  bool available() const { return !jobs_.empty() && runner_.load(std::memory_order_relaxed) == std::thread::id(); }
+  bool run_next();
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable wanted_;  // The worker waits here for `available`.
+  std::deque<Job> jobs_;
+  std::atomic<std::thread::id> runner_{};  // Written under the mutex. Read without it only to compare with oneself.
+  std::exception_ptr closed_;
+  Bell idle_;  // Rings when a turn ends after `close`.
+  std::thread worker_;
+};
+
+}  // namespace colligo::group

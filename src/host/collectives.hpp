@@ -1,0 +1,55 @@
+#pragma once
+
+#include <colligo/call.hpp>
+#include <string>
+#include <vector>
+
+#include "host/steps.hpp"
+#include "host/tuning.hpp"
+
+namespace colligo::host {
+
+/// The collectives among the ranks of one host. Used by one thread at a time, on calls whose arguments are valid.
+///
+/// Each method is itself a collective. It returns only if all ranks made the same call, and otherwise throws the
+/// group's failure.
+class Collectives {
+ public:
+  explicit Collectives(Link& link);
+
+  Steps& steps() { return steps_; }
+  void tune(const Tuning& tuning) { tuning_ = tuning; }
+
+  /// Carries out a call on host buffers.
+  void run(const Call& call);
+
+  /// Only compares the call, and touches no buffer. Returns the bytes of the longest block on any rank.
+  std::size_t agree(const Call& call);
+
+  /// Takes the turn of a call that cannot be made. Returns if all ranks refused theirs.
+  void refuse(const Call& call, const std::string& reason);
+
+ private:
+  template <class Body>
+  auto explained(const Call& call, const std::string& refusal, Body body);
+  std::size_t piece_for(int lanes, std::size_t element) const;
+  std::size_t longest_note() const;
+
+  template <class Sent, class Received>
+  void move(const Call& call, bool personal, Sent sent, Received received);
+  void reduce_whole(const Call& call);
+  template <class Input, class Output>
+  void reduce_slices(const Call& call, Input input, Output output);
+  void reduce(const Call& call);
+  void combine(const Call& call, bool personal, std::span<const std::byte> own, std::byte* out, std::byte* copy);
+
+  Link& link_;
+  Steps steps_;
+  Tuning tuning_;
+  int rank_;
+  int size_;
+  std::vector<const std::byte*> sources_;  // Scratch for `combine`.
+  std::vector<double> factors_;
+};
+
+}  // namespace colligo::host

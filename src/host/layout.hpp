@@ -1,0 +1,101 @@
+// What lies where in a group's shared memory. All of it starts as zeroes, and grows with ranks, not with pairs.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <bitset>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/wait.hpp"
+
+namespace colligo::host {
+
+inline constexpr int max_ranks = 1024;
+inline constexpr std::size_t line = 64;
+inline constexpr std::size_t apart = 2 * line;  // Processors fetch lines in pairs.
+inline constexpr std::size_t page = 4096;
+
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit * unit; }
+
+enum class Fault : std::uint32_t { mismatch, peer_lost, timeout, aborted };
+
+/// How far a member is with its shutdown. A closing one makes no more collectives and takes no more messages.
+enum class Stage : std::uint32_t { open, closing, left };
+
+struct Commons {
+  /// One more than the rank whose `Report` failed the group. Set once, with release; loaded with acquire.
+  alignas(apart) std::atomic<int> reporter;
+  alignas(apart) Bell steps;
+  /// The members' ranks in the job, in the order of the one who made the memory. Never changes.
+  alignas(apart) std::array<std::uint16_t, max_ranks> members;
+};
+
+struct Report {
+  Fault fault;
+  std::bitset<max_ranks> culprits;
+  std::array<char, 3500> text;
+};
+
+struct alignas(page) Member {
+  alignas(apart) Bell mail;
+  alignas(apart) std::atomic<Stage> stage;  ///< Stored with release, after the member's last post; loaded with acquire.
+  Report report;
+};
+
+/// What a rank shows the others in one step. A small payload arrives in the same cache line as the news of it.
+struct alignas(line) Post {
+  std::atomic<std::uint32_t> turn;  ///< Stored with release, after the rest and the payload; loaded with acquire.
+  std::uint32_t stride;
+  std::uint64_t digest;
+  std::uint64_t balance;
+  std::uint64_t note;
+  std::array<std::byte, 32> small;
+};
+
+struct alignas(page) Slot {
+  static constexpr std::size_t capacity = 1 << 20;
+  std::array<std::byte, page - sizeof(Post)> padding;  // Copies run best between equal offsets in their pages.
+  Post post;
+  std::array<std::byte, capacity> large;
+};
+
+/// The counters of the ring that carries one rank's messages to another. Both only grow.
+struct RingCounters {
+  alignas(line) std::atomic<std::uint64_t> written;  ///< By the sender, with release; the receiver acquires.
+  alignas(line) std::atomic<std::uint64_t> read;     ///< By the receiver, with release; the sender acquires.
+  std::atomic<std::uint64_t> repaid;                 ///< Credit that the receiver has returned. Guards no data.
+};
+
+class Layout {
+ public:
+  Layout(std::byte* start, int ranks) : start_(start), ranks_(ranks) {}
+
+  std::size_t ring_capacity() const { return std::bit_floor(std::min<std::size_t>(512 << 10, (2 << 20) / ranks_)); }
+  std::size_t bytes() const { return rings_at() + ranks_ * ranks_ * ring_capacity(); }
+
+  Commons& commons() const { return *at<Commons>(0); }
+  Member& member(int rank) const { return at<Member>(page)[rank]; }
+  /// Two for each rank, used in turn.
+  Slot* slots() const { return at<Slot>(slots_at()); }
+  RingCounters& counters(int from, int to) const { return at<RingCounters>(counters_at())[to * ranks_ + from]; }
+  std::byte* ring(int from, int to) const { return start_ + rings_at() + (to * ranks_ + from) * ring_capacity(); }
+
+ private:
+  template <class T>
+  T* at(std::size_t offset) const {
+    return reinterpret_cast<T*>(start_ + offset);
+  }
+  std::size_t slots_at() const { return page + ranks_ * sizeof(Member); }
+  std::size_t counters_at() const { return slots_at() + 2 * ranks_ * sizeof(Slot); }
+  std::size_t rings_at() const { return counters_at() + round_up(ranks_ * ranks_ * sizeof(RingCounters), page); }
+
+  std::byte* start_;
+  std::size_t ranks_;
+};
+
+static_assert(sizeof(Post) == line && sizeof(Member) == page && sizeof(Commons) <= page);
+
+}  // namespace colligo::host

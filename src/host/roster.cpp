@@ -1,0 +1,87 @@
+#include "host/roster.hpp"
+
+#include <fmt/core.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <atomic>
+#include <cerrno>
+
+#include "base/process.hpp"
+#include "host/door.hpp"
+
+namespace colligo::host {
+
+std::string Identity::whereabouts(int rank, int in_job) const {
+  return fmt::format("({}host {}, pid {})", in_job == rank ? "" : fmt::format("{} in the job, ", in_job), host, pid);
+}
+
+struct alignas(128) Roster::Seat {
+  pthread_mutex_t life;
+  std::atomic<Presence> presence;  // Stored with release, after all else that the rank did; loaded with acquire.
+  cpu_set_t cores;
+};
+
+Roster::Seat* Roster::seats_in(const Segment& segment) { return reinterpret_cast<Seat*>(segment.get()); }
+
+std::size_t Roster::bytes_for(int size) { return sizeof(Seat) * size; }
+
+void Roster::format(const Segment& segment, int size) {
+  pthread_mutexattr_t robust;
+  pthread_mutexattr_init(&robust);
+  pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
+  for (int rank = 0; rank < size; ++rank) {
+    errno = pthread_mutex_init(&seats_in(segment)[rank].life, &robust);
+    if (errno != 0) throw_errno("create a robust mutex");
+  }
+}
+
+Roster::Roster(Segment segment, std::vector<Identity> identities, int rank)
+    : segment_(std::move(segment)), identities_(std::move(identities)) {
+  Seat& seat = seats_in(segment_)[rank];
+  // This fails only on a machine with more cores than the set can hold.
+  if (sched_getaffinity(0, sizeof seat.cores, &seat.cores) != 0) {
+    for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &seat.cores);
+  }
+  const auto seated = std::make_shared<std::promise<void>>();
+  const auto ready = seated->get_future();
+  keeper_ = start_thread("colligo-alive", [&seat, seated, leave = leave_.get_future().share()] {
+    pthread_mutex_lock(&seat.life);
+    seat.presence.store(Presence::present, std::memory_order_release);
+    seated->set_value();
+    leave.wait();
+    seat.presence.store(Presence::left, std::memory_order_release);
+    pthread_mutex_unlock(&seat.life);
+  });
+  ready.wait();
+}
+
+Roster::~Roster() {
+  leave_.set_value();
+  keeper_.join();
+}
+
+Presence Roster::presence(int rank) const {
+  Seat& seat = seats_in(segment_)[rank];
+  Presence seen = seat.presence.load(std::memory_order_acquire);
+  if (seen == Presence::expected) return Door::answers(identities_[rank].door) ? seen : Presence::ended;
+  if (seen != Presence::present) return seen;
+
+  const int result = pthread_mutex_trylock(&seat.life);
+  if (result == EBUSY) return seen;
+  if (result == EOWNERDEAD) {
+    seat.presence.compare_exchange_strong(seen, Presence::ended, std::memory_order_acq_rel);
+    pthread_mutex_consistent(&seat.life);
+  }
+  pthread_mutex_unlock(&seat.life);
+  return seat.presence.load(std::memory_order_acquire);
+}
+
+bool Roster::crowded() const {
+  cpu_set_t all{};
+  for (std::size_t rank = 0; rank < identities_.size(); ++rank) CPU_OR(&all, &all, &seats_in(segment_)[rank].cores);
+  return static_cast<std::size_t>(CPU_COUNT(&all)) < identities_.size();
+}
+
+}  // namespace colligo::host

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <future>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "host/segment.hpp"
+
+namespace colligo::host {
+
+/// A process of the job, as it introduced itself.
+struct Identity {
+  std::string host;
+  int pid = 0;
+  std::string door;
+
+  /// "(host node7, pid 31877)", with its rank in the job if that is not its `rank` in the group at hand.
+  std::string whereabouts(int rank, int in_job) const;
+};
+
+enum class Presence : std::uint32_t { expected, present, left, ended };
+
+/// Which of a job's processes on this host are alive. Thread-safe.
+///
+/// Each keeps a robust mutex locked in shared memory, and the kernel marks that mutex when the process ends, however
+/// it ends. Unlike a socket, the lock is not inherited by a forked child; unlike a pidfd, it costs no descriptor.
+class Roster {
+ public:
+  static std::size_t bytes_for(int size);
+
+  /// Prepares new memory, before anyone else sees it.
+  static void format(const Segment& segment, int size);
+
+  /// Takes this rank's seat, until destroyed.
+  Roster(Segment segment, std::vector<Identity> identities, int rank);
+  ~Roster();
+  Roster(const Roster&) = delete;
+
+  const Identity& identity(int rank) const { return identities_[rank]; }
+  Presence presence(int rank) const;
+
+  /// Whether the job has more ranks than cores. Once all have taken their seats, all give the same answer.
+  bool crowded() const;
+
+ private:
+  struct Seat;
+  static Seat* seats_in(const Segment& segment);
+
+  Segment segment_;
+  std::vector<Identity> identities_;
+  std::promise<void> leave_;
+  std::thread keeper_;  // A mutex belongs to a thread, and the caller's threads may come and go.
+};
+
+}  // namespace colligo::host

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "base/descriptor.hpp"
+
+namespace colligo::host {
+
+/// Shared memory. It has no name, so it goes with its last mapping, and a forked child does not inherit it.
+using Segment = std::shared_ptr<std::byte>;
+
+/// Zeroed memory, which takes up room only where it is touched.
+Descriptor create_memory(std::size_t bytes);
+
+/// Maps all of `memory`. The descriptor can be closed afterwards.
+Segment map_memory(const Descriptor& memory);
+
+}  // namespace colligo::host

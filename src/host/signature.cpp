@@ -1,0 +1,100 @@
+#include "host/signature.hpp"
+
+#include <fmt/core.h>
+
+#include "base/digest.hpp"
+#include "base/shape.hpp"
+
+namespace colligo::host {
+namespace {
+
+/// Calls `visit` with the counts that all ranks know: one if the blocks are equal, however they were passed.
+template <class Void, class Visit>
+void visit_counts(const BasicBlocks<Void>& blocks, int ranks, Visit visit) {
+  const std::size_t first = blocks.block(0, ranks).count;
+  bool equal = true;
+  for (const auto& block : blocks.list) equal = equal && block.count == first;
+  if (equal) return visit(first);
+  for (const auto& block : blocks.list) visit(block.count);
+}
+
+template <class Visit>
+void visit_counts(const Call& call, int ranks, Visit visit) {
+  if (call.kind == Kind::all_gather) return visit_counts(call.output, ranks, visit);
+  if (call.kind == Kind::reduce_scatter) return visit_counts(call.input, ranks, visit);
+  if (!has_private_counts(call.kind)) visit(sample_of(call).count);
+}
+
+/// The backend matters only where there is a choice.
+Backend backend_of(const Call& call, DeviceType memory) {
+  return memory == DeviceType::cpu ? Backend::automatic : call.backend.value_or(Backend::automatic);
+}
+
+}  // namespace
+
+Traffic traffic(const Call& call, int rank, int peer, int ranks) {
+  const Shape shape = shape_of(call, rank);
+  const auto count = [&](const auto& blocks, Side side) -> std::uint64_t {
+    if (side == Side::blocks) return blocks.block(peer, ranks).count;
+    return side == Side::single && peer == call.root ? blocks.flat.count : 0;
+  };
+  return {count(call.input, shape.input), count(call.output, shape.output)};
+}
+
+Signature sign(const Call& call, int rank, int ranks) {
+  const ConstBuffer sample = sample_of(call);
+  const bool reduces = is_reduction(call.kind);
+  std::uint64_t fields = is_rooted(call.kind) ? call.root : 0;
+  const auto pack = [&](auto field) { fields = fields << 8 | static_cast<std::uint8_t>(field); };
+  pack(call.kind);
+  pack(sample.dtype);
+  pack(reduces ? call.reduction.op : Op::sum);
+  pack(sample.device.type);
+  pack(backend_of(call, sample.device.type));
+
+  Digest digest;
+  digest.add(fields);
+  if (reduces && call.reduction.op == Op::custom) {
+    digest.add(call.reduction.function->name).add(call.reduction.function->element_size);
+  }
+  visit_counts(call, ranks, [&](std::size_t count) { digest.add(count); });
+
+  std::uint64_t balance = 0;
+  if (has_private_counts(call.kind)) {
+    const auto hash = [](std::uint64_t from, std::uint64_t to, std::uint64_t count) {
+      return Digest().add(from << 32 | to).add(count).value();
+    };
+    for (int peer = 0; peer < ranks; ++peer) {
+      if (peer == rank) continue;
+      const auto [sent, expected] = traffic(call, rank, peer, ranks);
+      balance += hash(rank, peer, sent) - hash(peer, rank, expected);
+    }
+  }
+  return {digest.value(), balance};
+}
+
+std::string describe(const Call& call, int ranks) {
+  std::string text(name(call.kind));
+  if (call.kind == Kind::barrier) return text;
+
+  const ConstBuffer sample = sample_of(call);
+  std::string counts;
+  visit_counts(call, ranks,
+               [&](std::size_t count) { counts += fmt::format("{}{}", counts.empty() ? "" : ", ", count); });
+  text += fmt::format(" {}", name(sample.dtype));
+  if (!counts.empty()) text += fmt::format("[{}]", counts);
+  if (call.kind == Kind::all_gather || call.kind == Kind::reduce_scatter) text += " per rank";
+  if (is_reduction(call.kind)) {
+    text += fmt::format(" {}", name(call.reduction.op));
+    if (call.reduction.op == Op::custom) {
+      text += fmt::format(" \"{}\" on {} bytes", call.reduction.function->name, call.reduction.function->element_size);
+    }
+  }
+  if (is_rooted(call.kind)) text += fmt::format(" root {}", call.root);
+  if (const DeviceType memory = sample.device.type; memory != DeviceType::cpu) {
+    text += fmt::format(" on {} by {}", name(memory), name(backend_of(call, memory)));
+  }
+  return text;
+}
+
+}  // namespace colligo::host
