@@ -1,0 +1,88 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <colligo/common.hpp>
+#include <colligo/error.hpp>
+
+#include "base/settings.hpp"
+#include "job.hpp"
+
+namespace colligo::cli {
+namespace {
+
+constexpr int max_ranks = 1024;
+constexpr int usage_error = 2;
+
+class RunCommand {
+ public:
+  explicit RunCommand(CLI::App& app) : command_(app.add_subcommand("run", "Start a program's ranks on this host")) {
+    command_->footer("After the options: [--] PROGRAM [ARGUMENTS...]");
+    command_->add_option("-n,--ranks", job_.ranks, "How many ranks")->required()->check(CLI::Range(1, max_ranks));
+    command_->add_flag("--tag", job_.tag, "Start each line of output with its rank");
+    command_->add_flag("--no-bind", no_bind_, "Do not bind ranks to cores");
+    command_->add_option("--grace", grace_, "Seconds that the others may run on after a rank fails")
+        ->check(CLI::Range(0.0, 1e6))
+        ->capture_default_str();
+    command_->add_option("--replace", replace_, "Torch backends for Colligo to stand in for, with commas")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->check(CLI::IsMember({"gloo", "ccl", "mpi"}));
+  }
+
+  /// Keeps the program and its arguments from the parser, which would read meanings into them.
+  /// Returns how many arguments are left for it.
+  int take_program(int argc, char** argv) {
+    if (argc < 2 || argv[1] != command_->get_name()) return argc;
+    int end = 2;
+    while (end < argc && argv[end][0] == '-' && argv[end] != std::string_view("--")) {
+      const CLI::Option* option = command_->get_option_no_throw(argv[end]);
+      end = std::min(argc, end + (option != nullptr && option->get_items_expected_min() > 0 ? 2 : 1));
+    }
+    job_.command.assign(argv + end + (end < argc && argv[end] == std::string_view("--") ? 1 : 0), argv + argc);
+    return end;
+  }
+
+  int operator()() {
+    if (job_.command.empty())
+      throw InvalidArgument("run needs a program: colligo run -n N [--] PROGRAM [ARGUMENTS...]");
+    if (!(grace_ >= 0)) throw InvalidArgument("--grace must be a number of seconds");
+    job_.bind = !no_bind_;
+    job_.grace = std::chrono::duration_cast<Duration>(std::chrono::duration<double>(grace_));
+    if (!replace_.empty()) job_.environment[settings::replace] = fmt::format("{}", fmt::join(replace_, ","));
+    return run_job(job_);
+  }
+
+ private:
+  CLI::App* command_;
+  Job job_;
+  bool no_bind_ = false;
+  double grace_ = std::chrono::duration<double>(job_.grace).count();
+  std::vector<std::string> replace_;
+};
+
+int dispatch(int argc, char** argv) {
+  CLI::App app("Collective communication for C++, Python and PyTorch", "colligo");
+  app.set_version_flag("--version", fmt::format("colligo {}", version()));
+  app.require_subcommand(0, 1);
+  RunCommand run(app);
+  try {
+    app.parse(run.take_program(argc, argv), argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : usage_error;
+  }
+  if (app.got_subcommand("run")) return run();
+  std::cerr << app.help();
+  return usage_error;
+}
+
+}  // namespace
+}  // namespace colligo::cli
+
+int main(int argc, char** argv) {
+  try {
+    return colligo::cli::dispatch(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "colligo: " << error.what() << '\n';
+    return dynamic_cast<const colligo::InvalidArgument*>(&error) != nullptr ? colligo::cli::usage_error : 1;
+  }
+}

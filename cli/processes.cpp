@@ -1,0 +1,76 @@
+#include "processes.hpp"
+
+#include <fmt/core.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <sstream>
+#include <vector>
+
+namespace colligo::cli {
+namespace {
+
+struct Process {
+  pid_t pid = 0;
+  char state = 0;
+  pid_t parent = 0;
+  pid_t group = 0;
+  pid_t session = 0;
+};
+
+/// Returns those that it could kill.
+template <class Predicate>
+std::vector<pid_t> kill_each(Predicate chosen) {
+  std::vector<pid_t> killed;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
+    Process process;
+    if (!(std::istringstream(entry.path().filename()) >> process.pid)) continue;
+    std::string line;
+    std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
+    std::istringstream fields(line.substr(line.rfind(')') + 1));  // The name before that may hold anything.
+    if (!(fields >> process.state >> process.parent >> process.group >> process.session)) continue;
+    if (chosen(process) && kill(process.pid, SIGKILL) == 0) killed.push_back(process.pid);
+  }
+  return killed;
+}
+
+}  // namespace
+
+std::string signal_name(int number) {
+  // sigabbrev_np is newer than the C library of many clusters.
+  static const std::map<int, const char*> names{
+      {SIGHUP, "HUP"},   {SIGINT, "INT"},   {SIGQUIT, "QUIT"}, {SIGILL, "ILL"},   {SIGTRAP, "TRAP"}, {SIGABRT, "ABRT"},
+      {SIGBUS, "BUS"},   {SIGFPE, "FPE"},   {SIGKILL, "KILL"}, {SIGUSR1, "USR1"}, {SIGSEGV, "SEGV"}, {SIGUSR2, "USR2"},
+      {SIGPIPE, "PIPE"}, {SIGALRM, "ALRM"}, {SIGTERM, "TERM"}, {SIGXCPU, "XCPU"}, {SIGXFSZ, "XFSZ"}, {SIGSYS, "SYS"}};
+  return names.contains(number) ? fmt::format("SIG{}", names.at(number)) : "a signal";
+}
+
+std::string describe_end(int status) {
+  if (WIFEXITED(status)) return fmt::format("exited with status {}", WEXITSTATUS(status));
+  return fmt::format("was killed by {} (signal {}{})", signal_name(WTERMSIG(status)), WTERMSIG(status),
+                     WCOREDUMP(status) ? ", core dumped" : "");
+}
+
+int shell_status(int status) { return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status); }
+
+void kill_children() {
+  const auto is_child = [self = getpid()](const Process& process) { return process.parent == self; };
+  while (waitpid(-1, nullptr, WNOHANG) >= 0) {
+    const std::vector<pid_t> killed = kill_each(is_child);
+    if (killed.empty()) return;  // What is left has become another user's.
+    for (const pid_t pid : killed) waitpid(pid, nullptr, 0);
+  }
+}
+
+void kill_session(pid_t session) {
+  const auto is_member = [&](const Process& process) { return process.session == session && process.state != 'Z'; };
+  // Again, for what was forked meanwhile; but not for ever, as a process can be stuck in the kernel.
+  for (int pass = 0; pass < 100 && !kill_each(is_member).empty(); ++pass) usleep(2000);
+}
+
+}  // namespace colligo::cli

@@ -1,0 +1,69 @@
+// Carries the ranks' output to the launcher's, a whole line at a time.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/deadline.hpp"
+#include "base/descriptor.hpp"
+
+namespace colligo::cli {
+
+/// Works on a thread of its own, so that a slow reader holds up the ranks that write, but never the launcher.
+class Relay {
+ public:
+  Relay();
+
+  /// Before `start`: returns what a rank writes to in place of `stream`, which is 1 or 2.
+  Descriptor open(int stream, std::string tag);
+  /// `on_done` is called on the relay's thread after `finish`, when all has been written.
+  void start(std::function<void()> on_done);
+
+  /// Adds a line of the launcher's own to standard error, after what the ranks have written by now.
+  void say(const std::string& text);
+  /// Nobody writes any more.
+  void finish();
+
+  bool done() const { return done_; }
+  /// Whether output was lost to anything but a reader who left.
+  bool failed() const { return failed_; }
+
+ private:
+  struct Source {
+    Descriptor input;
+    int stream;
+    std::string tag;
+    std::string held{};  // The start of a line.
+    Clock::time_point held_since{};
+  };
+  struct Sink {
+    bool terminal = false;
+    bool closed = false;
+    const Source* open_line = nullptr;  // Whose unfinished line was written last.
+  };
+
+  void run();
+  void await_input();
+  bool read(Source& source);
+  void emit(Source& source, std::size_t bytes);
+  void write(int stream, std::string_view bytes);
+
+  std::vector<Source> sources_;
+  Source own_{{}, 2, ""};
+  std::array<Sink, 3> sinks_;
+  bool one_file_ = false;  // Both streams lead to the same place, and so share their lines.
+  Descriptor wake_;
+
+  std::mutex mutex_;  // Guards these two.
+  std::string said_;
+  bool finishing_ = false;
+
+  std::atomic<bool> failed_ = false;  // Set before `done_`, and read after it.
+  std::atomic<bool> done_ = false;    // Set by the relay's thread as its last write; pairs with `done()`.
+};
+
+}  // namespace colligo::cli
