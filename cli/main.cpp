@@ -5,6 +5,7 @@
 #include <colligo/error.hpp>
 
 #include "base/settings.hpp"
+#include "bench.hpp"
 #include "job.hpp"
 
 namespace colligo::cli {
@@ -60,17 +61,36 @@ class RunCommand {
   std::vector<std::string> replace_;
 };
 
+void add_bench_command(CLI::App& app, BenchOptions& options) {
+  CLI::App* command = app.add_subcommand("bench", "Check and time collectives");
+  command->add_option("-n,--ranks", options.ranks, "How many ranks to start; without it, joins the launcher's job")
+      ->check(CLI::Range(1, max_ranks));
+  const auto add_list = [&](const char* flag, std::vector<std::string>& words, const char* help) {
+    command->add_option(flag, words, help)
+        ->delimiter(',')
+        ->capture_default_str()
+        ->transform([](const std::string& word) { return CLI::detail::trim_copy(word); });
+  };
+  add_list("--op", options.ops, "Collectives, with commas, or all");
+  add_list("--sizes", options.sizes, "Bytes of the whole vector, with commas");
+  command->add_option("--dtype", options.dtype, "The elements' type")->capture_default_str();
+  command->add_flag("--json", options.json, "Print JSON instead of a table");
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Collective communication for C++, Python and PyTorch", "colligo");
   app.set_version_flag("--version", fmt::format("colligo {}", version()));
   app.require_subcommand(0, 1);
   RunCommand run(app);
+  BenchOptions bench_options;
+  add_bench_command(app, bench_options);
   try {
     app.parse(run.take_program(argc, argv), argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : usage_error;
   }
   if (app.got_subcommand("run")) return run();
+  if (app.got_subcommand("bench")) return bench(bench_options);
   std::cerr << app.help();
   return usage_error;
 }
