@@ -1,0 +1,184 @@
+// Sizes, counts and resources. This program replaces `operator new`, so no sanitizer runs it.
+#include <malloc.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <random>
+#include <thread>
+
+#include "support/ranks.hpp"
+#include "support/scenario.hpp"
+
+namespace {
+
+thread_local std::size_t allocations = 0;
+
+}  // namespace
+
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(bytes)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
+
+namespace colligo::test {
+namespace {
+
+std::size_t heap_bytes() { return mallinfo2().uordblks + mallinfo2().hblkhd; }
+
+std::size_t entries(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), std::filesystem::directory_iterator());
+}
+
+/// The sizes of Colligo's mappings, which bound what they can ever hold.
+std::vector<std::size_t> segments() {
+  std::vector<std::size_t> sizes;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("memfd:colligo") == std::string::npos) continue;
+    sizes.push_back(std::stoull(line.substr(line.find('-') + 1), nullptr, 16) - std::stoull(line, nullptr, 16));
+  }
+  return sizes;
+}
+
+TEST(Scale, CountsBeyond32Bits) {
+  on_ranks({.size = 2, .timeout = 10min}, [](const Group& world) {
+    constexpr std::size_t count = (std::size_t{1} << 32) + 1;
+    constexpr std::size_t period = 65'521;  // A prime, so that a misplaced piece shows.
+    const auto unit = [](int factor) {
+      std::vector<std::uint8_t> values(period);
+      for (std::size_t i = 0; i < period; ++i) values[i] = static_cast<std::uint8_t>((i + i / 256 + 1) * factor);
+      return values;
+    };
+    const auto memory = std::make_unique_for_overwrite<std::uint8_t[]>(count);
+    const std::span data(memory.get(), count);
+    const auto fill = [&](const std::vector<std::uint8_t>& values) {
+      for (std::size_t at = 0; at < count; at += period) std::memcpy(&data[at], values.data(), std::min(period, count - at));
+    };
+    const auto holds = [&](const std::vector<std::uint8_t>& values) {
+      for (std::size_t at = 0; at < count; at += period) {
+        if (std::memcmp(&data[at], values.data(), std::min(period, count - at)) != 0) return false;
+      }
+      return true;
+    };
+
+    fill(unit(1 + world.rank()));
+    world.all_reduce(data);
+    EXPECT_TRUE(holds(unit(3)));
+    if (world.rank() == 1) fill(unit(5));
+    world.broadcast(data, 1);
+    EXPECT_TRUE(holds(unit(5)));
+    if (world.rank() == 0) {
+      fill(unit(7));
+      world.send(data, 1);
+    } else {
+      EXPECT_EQ(world.recv(data).bytes, count);
+      EXPECT_TRUE(holds(unit(7)));
+    }
+  });
+}
+
+TEST(Scale, AMillionMixedCallsWithRandomDelays) {
+  on_ranks({.size = 3, .tuning = {{.chunk = 128, .least_piece = 64, .longest_whole = 48}}}, [](const Group& world) {
+    std::mt19937 random(world.rank());
+    const std::vector<std::size_t> sizes{0, 8, 8, 32, 32, 100};
+    for (int seed = 0; seed < 1'000'000; ++seed) {
+      // Delays that land in each stage of the others' waits: spinning, yielding and sleeping.
+      if (random() % 256 == 0) std::this_thread::yield();
+      if (random() % 2048 == 0) std::this_thread::sleep_for(1us * (random() % 2000));
+      if (seed % 16 == 0) {
+        const std::array sent{seed + world.rank()};
+        std::array<int, 1> received{};
+        const Work send = world.send_async(sent, (world.rank() + 1) % 3);
+        const int source = world.recv(received).source;
+        send.wait();
+        ASSERT_EQ(received[0], seed + source);
+        continue;
+      }
+      const Scenario scenario(seed, world.rank(), 3, sizes);
+      random() % 32 == 0 ? world.start(scenario.call()).wait() : world.run(scenario.call());
+      ASSERT_TRUE(scenario.verify());
+    }
+  });
+}
+
+TEST(Scale, SixtyFourRanks) {
+  on_ranks({.size = 64}, [](const Group& world) {
+    for (int seed = 0; seed < 24; ++seed) {
+      const Scenario scenario(seed, world.rank(), world.size(), {8, 100, 20'000});
+      world.run(scenario.call());
+      ASSERT_TRUE(scenario.verify());
+    }
+  });
+}
+
+TEST(Resources, AThousandGroupsLeakNothing) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    const auto use_one = [&] {
+      const Group group = world.subgroup({1, 0});
+      std::array<int, 1> value{world.rank()};
+      const Work recv = group.recv_async(value, group.rank());
+      group.barrier_async().then([&] { group.send(std::span(&value[0], 0), group.rank()); }).wait();
+      recv.wait();
+    };
+    const auto census = [] { return std::tuple(entries("/proc/self/fd"), segments().size()); };
+    for (int i = 0; i < 20; ++i) use_one();
+    const auto before = census();
+    const std::size_t heap = heap_bytes();
+    for (int i = 0; i < 1000; ++i) use_one();
+    EXPECT_EQ(census(), before);
+    EXPECT_LT(heap_bytes(), heap + 16'000) << "16 bytes for each group";
+    // A joined thread takes a moment to leave the list. What stays is this one, and the one that shows it is alive.
+    for (int i = 0; i < 1000 && entries("/proc/self/task") > 2; ++i) std::this_thread::sleep_for(1ms);
+    EXPECT_EQ(entries("/proc/self/task"), 2);
+  });
+}
+
+TEST(Resources, MemoryIsBoundedWhateverIsSentAndNotReceived) {
+  for (const int size : {2, 5}) {
+    on_ranks({.size = size}, [](const Group& world) {
+      auto data = pattern(4 << 20, world.rank());
+      const std::size_t heap = heap_bytes();
+      world.all_reduce(data);
+      constexpr int messages = 500;
+      const auto message = [&](int i) { return std::span(data).first(i % 2 == 0 ? 2000 : 100'000); };
+      std::array<int, 1> last{};
+      if (world.rank() != 0) {
+        for (int i = 0; i < messages; ++i) world.send_async(message(i), 0);
+        world.send(last, 0, {.tag = 1});
+      } else {
+        for (int peer = 1; peer < world.size(); ++peer) world.recv(last, peer, {.tag = 1});
+        std::size_t shared = 0;
+        for (const std::size_t bytes : segments()) shared += bytes;
+        EXPECT_LT(heap_bytes() - heap + shared / world.size(), 8 << 20);
+        for (int i = 0; i < messages * (world.size() - 1); ++i) world.recv(data);
+      }
+      world.barrier();
+    });
+  }
+}
+
+TEST(Resources, ABlockingCollectiveOnFlatBuffersAllocatesNothing) {
+  on_ranks({.size = 1}, [](const Group& world) {
+    std::vector<float> a(100'000);
+    std::vector<float> b(100'000);
+    const std::size_t before = allocations;
+    world.barrier();
+    world.all_reduce(a, Op::avg);
+    world.reduce(a, b, 0);
+    world.broadcast(a, 0);
+    world.gather(a, b, 0);
+    world.all_gather(a, b);
+    world.scatter(a, b, 0);
+    world.reduce_scatter(a, b);
+    world.all_to_all(a, b);
+    EXPECT_EQ(allocations, before);
+  });
+}
+
+}  // namespace
+}  // namespace colligo::test

@@ -1,0 +1,51 @@
+// Runs a test's body on several ranks: real processes, or threads on one mapping under the thread sanitizer.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <colligo/colligo.hpp>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "context/context.hpp"
+
+namespace colligo::test {
+
+using namespace std::chrono_literals;
+
+struct Job {
+  int size = 2;
+  Duration timeout = 60s;  ///< Of init and of each call.
+  std::optional<host::Tuning> tuning{};
+  std::vector<int> victims{};  ///< Ranks that must not end by themselves; they are killed once the others have.
+  std::function<void(Options&)> adjust{};
+};
+
+/// Calls `body` on each rank with the options that would make it join. A failed expectation, an exception or a
+/// crash on any rank fails the test.
+void before_init(const Job& job, const std::function<void(const Options&)>& body);
+
+/// Calls `body` on each rank of a new group.
+void on_ranks(const Job& job, const std::function<void(const Group&)>& body);
+
+/// Returns once all of the job's ranks have called it as often, without the library.
+void line_up();
+
+/// What was thrown, for tests to inspect.
+struct Caught {
+  std::string type;  ///< "Mismatch", "PeerLost", ...; "nothing" if the body returned.
+  std::string text;
+  std::vector<int> culprits;
+};
+
+Caught caught(const std::function<void()>& body);
+
+/// Whether `body` throws an error of this type, with exactly these culprits and with `part` in its text.
+testing::AssertionResult throws(const std::function<void()>& body, const std::string& type,
+                                const std::vector<int>& culprits, const std::string& part);
+
+/// Values that differ for each `seed` and each element.
+std::vector<std::int32_t> pattern(std::size_t count, int seed);
+
+}  // namespace colligo::test
