@@ -1,6 +1,11 @@
 # Lays out python/ in the build tree as a wheel would be installed, but of links, so that edits need no install.
 set(site ${PROJECT_BINARY_DIR}/python)
-file(REMOVE_RECURSE ${site})
+file(GLOB stale ${site}/*.dist-info ${site}/colligo/*)
+list(FILTER stale EXCLUDE REGEX "\\.so$")
+if(stale)
+  file(REMOVE_RECURSE ${stale})
+endif()
+set_target_properties(colligo_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${site}/colligo)
 
 function(colligo_link_files from to)
   list(TRANSFORM ARGN PREPEND ${from}/)

@@ -1,3 +1,18 @@
 # What a wheel holds beyond the ordinary install, whose prefix is the package's folder.
+install(TARGETS colligo_python LIBRARY DESTINATION .)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/bindings/torch/ DESTINATION torch/src
         FILES_MATCHING PATTERN *.cpp PATTERN *.hpp)
+
+# A wheel cannot hold links, so each library has just the one name by which it is loaded.
+set_property(TARGET colligo PROPERTY VERSION)
+set_property(TARGET colligo PROPERTY SOVERSION)
+foreach(library fmt::fmt hwy::hwy)
+  get_target_property(type ${library} TYPE)
+  if(type STREQUAL SHARED_LIBRARY)
+    install(FILES $<TARGET_FILE:${library}> DESTINATION lib RENAME $<TARGET_SONAME_FILE_NAME:${library}>)
+  endif()
+endforeach()
+
+set_target_properties(colligo PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(colligo_command PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+set_target_properties(colligo_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)

@@ -1,0 +1,50 @@
+"""The library's errors. The extension raises them by name."""
+
+from collections.abc import Iterable
+
+
+class Error(RuntimeError):
+    """The base of everything that Colligo raises."""
+
+    __module__ = "colligo"
+
+    culprits: list[int]
+    """The ranks at fault, ascending, numbered as in the group that failed. Empty if no rank is."""
+
+    def __init__(self, message: str = "", culprits: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.culprits = list(culprits)
+
+
+class InvalidArgument(Error, ValueError):
+    """An argument, option or setting is wrong. The group lives on."""
+
+    __module__ = "colligo"
+
+
+class WrongType(InvalidArgument, TypeError):
+    """The InvalidArgument for an argument of the wrong type."""
+
+
+class Mismatch(Error):
+    """Ranks made different calls, or disagree at init about who they are."""
+
+    __module__ = "colligo"
+
+
+class PeerLost(Error):
+    """A rank that the call needs has died or has left the group."""
+
+    __module__ = "colligo"
+
+
+class Timeout(Error, TimeoutError):
+    """Some ranks did not arrive, or a key was not set, before the deadline."""
+
+    __module__ = "colligo"
+
+
+class Aborted(Error):
+    """A rank aborted the group, was interrupted, or shut the group down before the call could be made."""
+
+    __module__ = "colligo"

@@ -1,0 +1,345 @@
+"""Groups of ranks, and the calls that they make."""
+
+import atexit
+import contextlib
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+
+from colligo import _arguments, _core, _store
+from colligo._arguments import Array, Blocks, Seconds
+from colligo._core import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+)
+from colligo._devices import Binding
+from colligo._errors import Error
+from colligo._reduction import Op
+from colligo._store import Store
+from colligo._work import Received, Work, error_of
+
+Counts = Sequence[int] | None
+
+_open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
+
+class Group:
+    """Ranks that communicate. `init_process_group` and `init` make the first; it shuts down when it is dropped.
+
+    All members make the same collectives in the same order. Any thread may call any method; a group's collectives
+    run one at a time, in the order made. Each call has an `_async` twin that returns a `Work`, and takes a `timeout`
+    in seconds instead of the group's.
+
+    An array is anything contiguous in C order with the buffer protocol or DLPack. It is never copied, and ranks compare
+    its dtype and its count, not its shape. Where a call takes a block for each rank, give one array of equal blocks,
+    one array with the `counts` of its blocks, or a list of arrays.
+    """
+
+    __module__ = "colligo"
+
+    def __init__(self, core: _core.Group, binding: Binding, store: Store) -> None:
+        self._core = core
+        self._binding = binding
+        self._store = store
+        _open_groups.add(self)
+
+    def __repr__(self) -> str:
+        return f"<colligo.Group {self.name!r}: rank {self.rank} of {self.size}>"
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the group."""
+        return self._core.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._core.size
+
+    @property
+    def members(self) -> list[int]:
+        """Each member's rank in the world, in this group's order."""
+        return self._core.members
+
+    @property
+    def key(self) -> str:
+        """The members as text, such as "0,2,3"."""
+        return ",".join(map(str, self.members))
+
+    @property
+    def local_rank(self) -> int:
+        """This process's index among the job's ranks on its host."""
+        return self._core.local_rank
+
+    @property
+    def is_single_machine(self) -> bool:
+        """Whether all members are on one host."""
+        return self._core.on_one_host
+
+    @property
+    def device(self) -> str:
+        """The device that this rank is bound to: "cpu", or such as "cuda:1", "hip:0" or, for Intel's GPUs, "xpu:3"."""
+        return self._binding.device(self.local_rank)
+
+    @property
+    def name(self) -> str:
+        """What errors call the group."""
+        return self._core.name
+
+    @property
+    def store(self) -> Store:
+        """The store through which the job met."""
+        return self._store
+
+    @property
+    def error(self) -> BaseException | None:
+        """The error that failed the group, or None."""
+        return error_of(self._core)
+
+    def subgroup(self, ranks: Iterable[int]) -> "Group":
+        """The group of `ranks`, numbered in that order. Only they call this."""
+        numbers = [_arguments.integer("each rank", rank, 0) for rank in ranks]
+        return Group(self._core.subgroup(numbers), self._binding, self._store)
+
+    def split(self, colour: int | None, key: int = 0) -> "Group | None":
+        """A collective that groups the ranks of equal `colour`, ordered by `key` and then by rank.
+
+        A colour that is None or negative joins no group.
+        """
+        core = self._core.split(colour, key)
+        return None if core is None else Group(core, self._binding, self._store)
+
+    def shutdown(self) -> None:
+        """Finishes queued collectives and sends, cancels unmatched receives, and leaves. Other groups live on."""
+        self._core.shutdown()
+
+    def abort(self, reason: str = "") -> None:
+        """Fails the group on every rank, and returns at once."""
+        self._core.abort(str(reason))
+
+    def barrier(self, *, timeout: Seconds | None = None) -> None:
+        """Waits until every rank has arrived."""
+        self._core.run(BARRIER, None, None, None, 0, timeout, None, None)
+
+    def barrier_async(self, *, timeout: Seconds | None = None) -> Work:
+        """Starts `barrier`."""
+        return Work(self._core.start(BARRIER, None, None, None, 0, timeout, None, None), self)
+
+    def broadcast(self, data: Array, root: int = 0, *, timeout: Seconds | None = None) -> None:
+        """Copies the root's `data` into every other rank's."""
+        self._core.run(BROADCAST, data, None, None, root, timeout, None, None)
+
+    def broadcast_async(self, data: Array, root: int = 0, *, timeout: Seconds | None = None) -> Work:
+        """Starts `broadcast`."""
+        return Work(self._core.start(BROADCAST, data, None, None, root, timeout, None, None), self)
+
+    def reduce(
+        self, data: Array, root: int = 0, op: Op = "sum", *, out: Array | None = None, timeout: Seconds | None = None
+    ) -> None:
+        """Reduces all ranks' `data` into the root's `out`, or into its `data`. Nothing is written on other ranks."""
+        self._core.run(REDUCE, out, data, op, root, timeout, None, None)
+
+    def reduce_async(
+        self, data: Array, root: int = 0, op: Op = "sum", *, out: Array | None = None, timeout: Seconds | None = None
+    ) -> Work:
+        """Starts `reduce`."""
+        return Work(self._core.start(REDUCE, out, data, op, root, timeout, None, None), self)
+
+    def all_reduce(
+        self, data: Array, op: Op = "sum", *, out: Array | None = None, timeout: Seconds | None = None
+    ) -> None:
+        """Reduces all ranks' `data` into each rank's `out`, or into its `data`."""
+        self._core.run(ALL_REDUCE, out, data, op, 0, timeout, None, None)
+
+    def all_reduce_async(
+        self, data: Array, op: Op = "sum", *, out: Array | None = None, timeout: Seconds | None = None
+    ) -> Work:
+        """Starts `all_reduce`."""
+        return Work(self._core.start(ALL_REDUCE, out, data, op, 0, timeout, None, None), self)
+
+    def gather(
+        self,
+        output: Blocks | None,
+        input: Array,
+        root: int = 0,
+        *,
+        counts: Counts = None,
+        timeout: Seconds | None = None,
+    ) -> None:
+        """Copies rank r's `input` into block r of the root's `output`. Other ranks may give None for that."""
+        self._core.run(GATHER, output, input, None, root, timeout, counts, None)
+
+    def gather_async(
+        self,
+        output: Blocks | None,
+        input: Array,
+        root: int = 0,
+        *,
+        counts: Counts = None,
+        timeout: Seconds | None = None,
+    ) -> Work:
+        """Starts `gather`."""
+        return Work(self._core.start(GATHER, output, input, None, root, timeout, counts, None), self)
+
+    def all_gather(
+        self, output: Blocks, input: Array, *, counts: Counts = None, timeout: Seconds | None = None
+    ) -> None:
+        """Copies rank r's `input` into block r of each rank's `output`. In place, `input` is that block."""
+        self._core.run(ALL_GATHER, output, input, None, 0, timeout, counts, None)
+
+    def all_gather_async(
+        self, output: Blocks, input: Array, *, counts: Counts = None, timeout: Seconds | None = None
+    ) -> Work:
+        """Starts `all_gather`."""
+        return Work(self._core.start(ALL_GATHER, output, input, None, 0, timeout, counts, None), self)
+
+    def scatter(
+        self,
+        output: Array,
+        input: Blocks | None,
+        root: int = 0,
+        *,
+        counts: Counts = None,
+        timeout: Seconds | None = None,
+    ) -> None:
+        """Copies block r of the root's `input` into rank r's `output`. Other ranks may give None for `input`."""
+        self._core.run(SCATTER, output, input, None, root, timeout, None, counts)
+
+    def scatter_async(
+        self,
+        output: Array,
+        input: Blocks | None,
+        root: int = 0,
+        *,
+        counts: Counts = None,
+        timeout: Seconds | None = None,
+    ) -> Work:
+        """Starts `scatter`."""
+        return Work(self._core.start(SCATTER, output, input, None, root, timeout, None, counts), self)
+
+    def reduce_scatter(
+        self, output: Array, input: Blocks, op: Op = "sum", *, counts: Counts = None, timeout: Seconds | None = None
+    ) -> None:
+        """Reduces block r of all ranks' `input` into rank r's `output`. In place, `output` is that block."""
+        self._core.run(REDUCE_SCATTER, output, input, op, 0, timeout, None, counts)
+
+    def reduce_scatter_async(
+        self, output: Array, input: Blocks, op: Op = "sum", *, counts: Counts = None, timeout: Seconds | None = None
+    ) -> Work:
+        """Starts `reduce_scatter`."""
+        return Work(self._core.start(REDUCE_SCATTER, output, input, op, 0, timeout, None, counts), self)
+
+    def all_to_all(
+        self,
+        output: Blocks,
+        input: Blocks,
+        *,
+        output_counts: Counts = None,
+        input_counts: Counts = None,
+        timeout: Seconds | None = None,
+    ) -> None:
+        """Block r of `input` goes to rank r; block r of `output` comes from it. In place, they are one array."""
+        self._core.run(ALL_TO_ALL, output, input, None, 0, timeout, output_counts, input_counts)
+
+    def all_to_all_async(
+        self,
+        output: Blocks,
+        input: Blocks,
+        *,
+        output_counts: Counts = None,
+        input_counts: Counts = None,
+        timeout: Seconds | None = None,
+    ) -> Work:
+        """Starts `all_to_all`."""
+        return Work(self._core.start(ALL_TO_ALL, output, input, None, 0, timeout, output_counts, input_counts), self)
+
+    def send(self, data: Array, destination: int, *, tag: int = 0, timeout: Seconds | None = None) -> None:
+        """Returns once `data` may be reused, which for a long message is after the receiver has asked for it.
+
+        Messages from one sender with one tag arrive in order, and apart from collectives.
+        """
+        self._core.send(data, destination, tag, timeout)
+
+    def send_async(self, data: Array, destination: int, *, tag: int = 0, timeout: Seconds | None = None) -> Work:
+        """Starts `send`."""
+        return Work(self._core.send_async(data, destination, tag, timeout), self)
+
+    def recv(self, data: Array, source: int | None = None, *, tag: int = 0, timeout: Seconds | None = None) -> Received:
+        """Receives into `data`, from any rank if `source` is None.
+
+        A message that is too long or has another dtype raises InvalidArgument, and stays for the next recv.
+        """
+        return Received(*self._core.recv(data, source, tag, timeout))
+
+    def recv_async(
+        self, data: Array, source: int | None = None, *, tag: int = 0, timeout: Seconds | None = None
+    ) -> Work:
+        """Starts `recv`. `Work.received` tells what it got."""
+        return Work(self._core.recv_async(data, source, tag, timeout), self)
+
+
+def init(
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    address: str | None = None,
+    port: int | None = None,
+    store: Store | None = None,
+    timeout: Seconds | None = None,
+    name: str = "world",
+    backend: str = "auto",
+    placement_invariant: bool = False,
+    device: int | None = None,
+    device_type: str = "xpu",
+) -> Group:
+    """Meets the job's other ranks and returns the group of all of them, independent of `WORLD` and of any other.
+
+    Whatever is left out comes from the launcher; without one, the process is rank 0 of 1. Rank 0 serves the store at
+    `address` and `port`, unless all ranks bring a `store`. `timeout` limits init and each call: by default
+    `COLLIGO_TIMEOUT` seconds, or else 30 minutes. `name` is what errors call the group. With `placement_invariant`,
+    results follow one fixed tree wherever the ranks run, which rules out vendor libraries. `backend`, `device` and
+    `device_type` are as for `init_process_group`.
+    """
+    options = (
+        _arguments.optional_integer("rank", rank, 0),
+        _arguments.optional_integer("size", size, 1),
+        "" if address is None else _arguments.text("address", address),
+        _arguments.optional_integer("port", port, 1, 65535),
+        _store.to_core(store),
+        timeout,
+        _arguments.text("name", name),
+        _arguments.text("backend", backend),
+        bool(placement_invariant),
+    )
+    binding = Binding(device_type, device)
+    core = _core.init(*options)
+    return Group(core, binding, _store.NativeStore(core.store) if store is None else store)
+
+
+def shutdown_all() -> None:
+    """Lets the calls in flight finish, as a process does before it ends."""
+    for group in list(_open_groups):
+        with contextlib.suppress(Error):
+            group._core.shutdown()
+
+
+@atexit.register
+def _exit() -> None:
+    # This runs while callbacks can still use the interpreter. A program that has failed does not wait for its peers,
+    # who may never make its queued calls: they will name it as lost.
+    try:
+        if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+            shutdown_all()
+    finally:
+        _core.prepare_for_exit()
+
+
+os.register_at_fork(after_in_child=_open_groups.clear)

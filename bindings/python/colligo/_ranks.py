@@ -1,0 +1,146 @@
+"""Runs a function in forked processes that form a job, as `colligo run` does for a program."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import secrets
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from colligo import _group
+from colligo._errors import Aborted, Error, PeerLost
+from colligo._store import tcp_store
+
+_T = TypeVar("_T")
+
+_PR_SET_PDEATHSIG = 1
+_GRACE = 2.0  # Seconds for the rank that others blame to report an error of its own.
+_POLL = 0.1  # A dead rank's pipe stays open while a child of it lives.
+
+
+class RankTraceback(Exception):
+    """The cause of a failure that is raised again in the launching process: its traceback, as text."""
+
+
+@dataclass
+class _Failure:
+    time: float  # On the clock that all processes of a host share.
+    error: BaseException
+
+    @property
+    def is_consequence(self) -> bool:
+        return isinstance(self.error, PeerLost | Aborted)
+
+
+class _Rank:
+    """The parent's view of one process."""
+
+    def __init__(self, rank: int, size: int, token: str, main: Callable[[], object]) -> None:
+        context = multiprocessing.get_context("fork")
+        self.rank = rank
+        self.pipe, far_end = context.Pipe()
+        environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+        arguments = (far_end, os.getpid(), {**environment, "COLLIGO_TOKEN": token}, main)
+        self.process = context.Process(target=_serve, args=arguments, name=f"colligo-rank-{rank}")
+        with far_end:
+            self.process.start()
+
+    def has_ended(self) -> bool:
+        return self.pipe.poll() or not self.process.is_alive()
+
+    def outcome(self) -> Any:
+        """The function's result, or a _Failure."""
+        try:
+            report = self.pipe.recv() if self.pipe.poll() else None
+        except (EOFError, OSError):
+            report = None
+        if report is None:
+            self.process.join()
+            code = self.process.exitcode or 0
+            how = (
+                f"was killed by signal {-code} ({signal.strsignal(-code)})"
+                if code < 0
+                else f"exited with status {code}"
+            )
+            return _Failure(0, Error(f"rank {self.rank} {how} before its function returned", [self.rank]))
+        pickled, failed_at, text = report
+        if failed_at is None:
+            return pickle.loads(pickled)
+        try:
+            error = pickle.loads(pickled)
+        except Exception:
+            error = None
+        if not isinstance(error, Exception):  # Raising a rank's SystemExit here would end the caller without a word.
+            error = Error(f"rank {self.rank} failed: {text.splitlines()[-1]}", [self.rank])
+        error.__cause__ = RankTraceback(f"on rank {self.rank}\n{text}")
+        return _Failure(failed_at, error)
+
+    def end(self, grace: float) -> None:
+        self.process.join(grace)
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+def run_ranks(size: int, main: Callable[[], _T]) -> list[_T]:
+    token = secrets.token_hex(16)
+    ranks: list[_Rank] = []
+    grace = 0.0
+    try:
+        ranks.extend(_Rank(rank, size, token, main) for rank in range(size))
+        store = tcp_store(serve=True, token=token)  # Only now, so that no thread of ours is running at a fork.
+        for rank in ranks:
+            with contextlib.suppress(OSError):  # Its death is reported below.
+                rank.pipe.send(store.address)
+        results = _collect(ranks)
+        grace = _GRACE
+        return results
+    finally:
+        for rank in ranks:
+            rank.end(grace)
+
+
+def _collect(ranks: list[_Rank]) -> list[Any]:
+    outcomes: dict[int, Any] = {}
+    failures: list[_Failure] = []
+    while running := [rank for rank in ranks if rank.rank not in outcomes]:
+        multiprocessing.connection.wait([rank.pipe for rank in running], _POLL)
+        outcomes.update((rank.rank, rank.outcome()) for rank in running if rank.has_ended())
+        failures = [outcome for outcome in outcomes.values() if isinstance(outcome, _Failure)]
+        if any(not failure.is_consequence or time.monotonic() > failure.time + _GRACE for failure in failures):
+            break
+    if failures:
+        raise min(failures, key=lambda failure: (failure.is_consequence, failure.time)).error
+    return [outcomes[rank.rank] for rank in ranks]
+
+
+def _serve(pipe: Any, parent: int, environment: dict[str, object], main: Callable[[], object]) -> None:
+    """The life of one rank."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        return
+    report: tuple[bytes, float | None, str]
+    try:
+        os.environ.update({name: str(value) for name, value in environment.items()}, COLLIGO_STORE=pipe.recv())
+        result = main()
+        _group.shutdown_all()
+        # Not the pipe's own pickler, with which torch would pass tensors by reference to a process about to end.
+        report = pickle.dumps(result), None, ""
+    except BaseException as error:
+        failed_at = time.monotonic()
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(error)
+        report = pickled, failed_at, traceback.format_exc().rstrip()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    pipe.send(report)

@@ -1,0 +1,86 @@
+#include "call.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include <cstring>
+
+#include "values.hpp"
+
+namespace colligo::python {
+namespace {
+
+Op op_named(std::string_view wanted) {
+  using enum Op;
+  constexpr Op plain[] = {sum, product, min, max, avg, bit_and, bit_or, bit_xor};
+  for (const Op op : plain) {
+    if (name(op) == wanted) return op;
+  }
+  std::string message = "unknown op \"" + std::string(wanted) + "\"; the ops are ";
+  for (const Op op : plain) message.append(name(op)).append(", ");
+  throw InvalidArgument(message + "or a colligo.Reduction");
+}
+
+Reduction to_reduction(nb::handle op, const ConstBlocks& input) {
+  if (std::string_view text; nb::try_cast(op, text)) return op_named(text);
+  if (!nb::isinstance<PreparedReduction>(op)) throw WrongType("op", "a str or a colligo.Reduction", op);
+  const auto& prepared = nb::cast<const PreparedReduction&>(op);
+  const Dtype dtype = input.list.empty() ? input.flat.dtype : input.list.front().dtype;
+  if (!prepared.dtype.empty() && dtype != Dtype::bytes && name(dtype) != prepared.dtype) {
+    throw InvalidArgument("the reduction is for " + prepared.dtype + ", but the array is " + std::string(name(dtype)));
+  }
+  return prepared.reduction;
+}
+
+}  // namespace
+
+PreparedReduction PreparedReduction::custom(nb::handle combine, std::size_t element_size, std::string dtype,
+                                            std::string name) {
+  // The operands are copies: the function, or a traceback of it, could keep a view of shared memory for too long.
+  auto each = [function = SharedObject(combine), element_size](const void* left, const void* right, void* out,
+                                                               std::size_t count) {
+    const std::size_t size = count * element_size;
+    with_gil([&] {
+      const nb::bytes result((*function)(nb::bytes(left, size), nb::bytes(right, size)));
+      if (result.size() != size) throw InvalidArgument("the reduction's result is not the size of its operands");
+      std::memcpy(out, result.data(), size);
+    });
+  };
+  return {Reduction::custom({std::move(each), element_size, std::move(name)}), std::move(dtype)};
+}
+
+Call make_call(const Arguments& arguments, const Group& group, Loan& loan) {
+  const auto& [kind, output, input, op, root, timeout, output_counts, input_counts] = arguments;
+  Call call{.kind = kind, .root = to_int(root, "root"), .timeout = to_timeout(timeout)};
+  const bool is_root = group.rank() == call.root;
+  switch (kind) {
+    case Kind::barrier: break;
+    case Kind::broadcast: call.output = loan.borrow(output, is_root ? Access::read : Access::write, "data"); break;
+    case Kind::reduce:
+    case Kind::all_reduce: {
+      const bool writes = is_root || kind == Kind::all_reduce;
+      const Buffer data = loan.borrow(input, writes && output.is_none() ? Access::write : Access::read, "data");
+      call.input = data;
+      if (writes) call.output = output.is_none() ? data : loan.borrow(output, Access::write, "out");
+      call.reduction = to_reduction(op, call.input);
+      break;
+    }
+    case Kind::gather:
+    case Kind::all_gather:
+      if (is_root || kind == Kind::all_gather) call.output = loan.borrow_blocks<void>(output, output_counts, "output");
+      call.input = loan.borrow(input, Access::read, "input");
+      break;
+    case Kind::scatter:
+    case Kind::reduce_scatter:
+      call.output = loan.borrow(output, Access::write, "output");
+      if (is_root || kind != Kind::scatter) call.input = loan.borrow_blocks<const void>(input, input_counts, "input");
+      if (kind != Kind::scatter) call.reduction = to_reduction(op, call.input);
+      break;
+    case Kind::all_to_all:
+      call.output = loan.borrow_blocks<void>(output, output_counts, "output");
+      call.input = loan.borrow_blocks<const void>(input, input_counts, "input");
+      break;
+  }
+  return call;
+}
+
+}  // namespace colligo::python

@@ -1,0 +1,197 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <colligo/group.hpp>
+#include <limits>
+
+#include "bindings.hpp"
+#include "call.hpp"
+#include "values.hpp"
+
+namespace colligo::python {
+namespace {
+
+using PyGroup = Handle<Group>;
+
+std::optional<Backend> backend_override;  // Guarded by the GIL.
+
+struct PyWork {
+  Handle<Work> work;
+  std::shared_ptr<Loan> loan;  // Null for the result of `then`.
+
+  /// Whether the call is complete. If so, its arrays are the caller's again.
+  bool test() const {
+    if (!work->test()) return false;
+    if (loan) loan->end();
+    return true;
+  }
+
+  bool wait(nb::handle timeout) const {
+    const Duration limit = timeout.is_none() ? Duration::max() : to_duration(timeout);
+    const auto wait_unlocked = [&] {
+      if (limit < Duration::max()) return work->wait(limit);
+      work->wait();  // This one may carry the call out itself, which saves waking a thread.
+      return true;
+    };
+    try {
+      return without_gil(wait_unlocked) && test();
+    } catch (const Error&) {
+      test();
+      throw;
+    }
+  }
+
+  PyWork then(nb::handle callback, bool even_after_failure) const {
+    const auto run = [function = SharedObject(callback)] { with_gil([&] { (*function)(); }); };
+    return without_gil([&] {
+      return PyWork{Handle(even_after_failure ? work->then([run](const Work&) { run(); }) : work->then(run)), {}};
+    });
+  }
+};
+
+enum class Mode : std::uint8_t { blocking, asynchronous };
+
+/// Returns `convert()`. If that fails, the collective takes its turn all the same, so that the next one cannot pair
+/// with what the other ranks made in its place.
+template <class Convert>
+auto or_refuse(const Group& group, Kind kind, Mode mode, Convert convert) {
+  std::exception_ptr error;
+  Call refused{.kind = kind};
+  try {
+    return convert();
+  } catch (const std::exception& caught) {
+    error = std::current_exception();
+    refused.refusal = caught.what();
+  }
+  try {
+    without_gil([&] { mode == Mode::blocking ? group.run(refused) : void(group.start(refused)); });
+  } catch (const InvalidArgument&) {  // The caller gets the original, which may be a TypeError.
+  }
+  std::rethrow_exception(error);
+}
+
+template <Mode mode>
+auto collective(const PyGroup& group, int kind, nb::handle output, nb::handle input, nb::handle op, nb::handle root,
+                nb::handle timeout, nb::handle output_counts, nb::handle input_counts) {
+  const Arguments arguments{static_cast<Kind>(kind), output, input, op, root, timeout, output_counts, input_counts};
+  Loan loan;
+  Call call = or_refuse(*group, arguments.kind, mode, [&] { return make_call(arguments, *group, loan); });
+  call.backend = backend_override;
+  if constexpr (mode == Mode::blocking) {
+    without_gil([&] { group->run(call); });
+    loan.end();
+  } else {
+    const auto owner = std::make_shared<Loan>(std::move(loan));
+    call.owner = owner;
+    return without_gil([&] { return PyWork{Handle(group->start(std::move(call))), owner}; });
+  }
+}
+
+/// Converts the arguments of a send or recv, and passes them to `method`.
+template <auto method, Access access>
+auto message(const PyGroup& group, nb::handle data, nb::handle peer, nb::handle tag, nb::handle timeout) {
+  using Limits = std::numeric_limits<std::int64_t>;
+  constexpr bool receives = access == Access::write;
+  auto loan = std::make_shared<Loan>();
+  const Buffer buffer = loan->borrow(data, access, "data");
+  const int rank = receives && peer.is_none() ? any_source : to_int(peer, receives ? "source" : "destination", 0);
+  const MessageOptions options{to_integer(tag, "tag", Limits::min(), Limits::max()), to_timeout(timeout), loan};
+  const auto call = [&] { return std::invoke(method, *group, buffer, rank, options); };
+  if constexpr (std::is_same_v<decltype(call()), Work>) {
+    return without_gil([&] { return PyWork{Handle(call()), std::move(loan)}; });
+  } else if constexpr (receives) {
+    const Received received = without_gil(call);
+    loan->end();
+    return std::pair(received.source, received.bytes);
+  } else {
+    without_gil(call);
+    loan->end();
+  }
+}
+
+std::optional<PyGroup> split(const PyGroup& group, nb::handle colour, nb::handle key) {
+  const auto numbers = or_refuse(*group, Kind::barrier, Mode::blocking, [&] {
+    return std::pair(colour.is_none() ? -1 : to_int(colour, "colour"), to_int(key, "key"));
+  });
+  return without_gil([&] { return std::optional<PyGroup>(group->split(numbers.first, numbers.second)); });
+}
+
+PyGroup init_group(std::optional<int> rank, std::optional<int> size, std::string address, std::optional<int> port,
+                   nb::handle store, nb::handle timeout, std::string name, const std::string& backend,
+                   bool placement_invariant) {
+  const Options options{.rank = rank,
+                        .size = size,
+                        .address = std::move(address),
+                        .port = port,
+                        .store = store.is_none() ? nullptr : to_store(store),
+                        .timeout = to_timeout(timeout),
+                        .name = std::move(name),
+                        .backend = backend_named(backend),
+                        .placement_invariant = placement_invariant,
+                        .interrupted = interrupted};
+  return without_gil([&] { return PyGroup(init(options)); });
+}
+
+void raise_if(const std::exception_ptr& error) {
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace
+
+void bind_group(nb::module_& module) {
+  const auto any = nb::arg().none();
+
+  nb::class_<PreparedReduction>(module, "Reduction")
+      .def("__init__",
+           [](PreparedReduction* self, double factor) { new (self) PreparedReduction{Reduction::premul_sum(factor)}; })
+      .def("__init__",
+           [](PreparedReduction* self, nb::handle combine, std::size_t size, std::string dtype, std::string name) {
+             new (self) PreparedReduction(PreparedReduction::custom(combine, size, std::move(dtype), std::move(name)));
+           });
+
+  nb::class_<PyWork>(module, "Work")
+      .def("wait", &PyWork::wait, any)
+      .def("test", &PyWork::test)
+      .def("then", &PyWork::then)
+      .def("check", [](const PyWork& self) { raise_if(self.work->error()); })
+      .def("received", [](const PyWork& self) {
+        const Received received = without_gil([&] { return self.work->received(); });
+        self.test();
+        return std::pair(received.source, received.bytes);
+      });
+
+  nb::class_<PyGroup>(module, "Group")
+      .def("run", collective<Mode::blocking>, any, any, any, any, any, any, any, any)
+      .def("start", collective<Mode::asynchronous>, any, any, any, any, any, any, any, any)
+      .def("send", message<&Group::send, Access::read>, any, any, any, any)
+      .def("send_async", message<&Group::send_async, Access::read>, any, any, any, any)
+      .def("recv", message<&Group::recv, Access::write>, any, any, any, any)
+      .def("recv_async", message<&Group::recv_async, Access::write>, any, any, any, any)
+      .def("split", split, any, any)
+      .def("subgroup",
+           [](const PyGroup& self, const std::vector<int>& ranks) {
+             return without_gil([&] { return PyGroup(self->subgroup(ranks)); });
+           })
+      .def("shutdown", [](const PyGroup& self) { without_gil([&] { self->shutdown(); }); })
+      .def("abort", [](const PyGroup& self, const std::string& reason) { without_gil([&] { self->abort(reason); }); })
+      .def("check", [](const PyGroup& self) { raise_if(self->error()); })
+      .def_prop_ro("rank", [](const PyGroup& self) { return self->rank(); })
+      .def_prop_ro("size", [](const PyGroup& self) { return self->size(); })
+      .def_prop_ro("members", [](const PyGroup& self) { return self->members(); })
+      .def_prop_ro("local_rank", [](const PyGroup& self) { return self->local_rank(); })
+      .def_prop_ro("on_one_host", [](const PyGroup& self) { return self->on_one_host(); })
+      .def_prop_ro("name", [](const PyGroup& self) { return self->name(); })
+      .def_prop_ro("store", [](const PyGroup& self) { return PyStore(self->store()); });
+
+  module.def("init", init_group, any, any, any, any, any, any, any, any, any);
+  module.def(
+      "override_backend",
+      [](const std::optional<std::string>& name) {
+        backend_override = name ? std::optional(backend_named(*name)) : std::nullopt;
+      },
+      any);
+}
+
+}  // namespace colligo::python

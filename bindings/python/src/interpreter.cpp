@@ -1,0 +1,139 @@
+#include "interpreter.hpp"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+namespace colligo::python {
+namespace {
+
+// A visitor counts itself and then reads `closer`; `prepare_for_exit` writes `closer` and then reads the count.
+// All four are sequentially consistent, so at least one side sees the other.
+std::atomic<std::thread::id> closer;
+std::atomic<int> visitors;
+thread_local int visits_of_this_thread = 0;
+
+/// While one is admitted, the interpreter does not begin to finalise.
+class Visit {
+ public:
+  Visit() {
+    ++visitors;
+    ++visits_of_this_thread;
+  }
+  Visit(const Visit&) = delete;
+  ~Visit() {
+    --visits_of_this_thread;
+    --visitors;
+  }
+
+  bool admitted() const { return !detail::exiting() || closer.load() == std::this_thread::get_id(); }
+};
+
+// The other visitors are threads that a forked child does not have.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { visitors = visits_of_this_thread; });
+
+std::atomic<Kept*> garbage;        // DeleteLater's push pairs with collect's exchange.
+std::atomic<bool> collect_is_due;  // Set by whoever asks the interpreter to collect; cleared before it does.
+
+// Where this thread's innermost `without_gil` keeps a signal handler's exception.
+thread_local std::exception_ptr* pending_signal = nullptr;
+
+void collect() {
+  if (garbage.load() == nullptr) return;
+  for (Kept* kept = garbage.exchange(nullptr); kept != nullptr;) delete std::exchange(kept, kept->next);
+}
+
+// Before 3.14, Python ends a daemon thread that wants the GIL during finalisation with pthread_exit, whose unwinding
+// would run destructors without the GIL and abort at the first noexcept frame. Stop it here, as newer versions do.
+[[gnu::noinline]] void take_gil(PyThreadState* state) {
+  struct Trap {
+    bool armed = true;
+    ~Trap() {
+      while (armed) pause();  // NOLINT(bugprone-infinite-loop): until the process ends
+    }
+  } trap;
+  PyEval_RestoreThread(state);
+  trap.armed = false;
+}
+
+struct KeptObject : Kept {
+  explicit KeptObject(nb::handle borrowed) : object(nb::borrow(borrowed)) {}
+  nb::object object;
+};
+
+}  // namespace
+
+void DeleteLater::operator()(Kept* kept) const noexcept {
+  kept->next = garbage.load();
+  while (!garbage.compare_exchange_weak(kept->next, kept)) {
+  }
+  // Every call into the library collects as it returns. This covers a program that makes no more of them.
+  const Visit visit;
+  if (detail::exiting() || collect_is_due.exchange(true)) return;
+  const auto run = [](void*) {
+    collect_is_due = false;
+    collect();
+    return 0;
+  };
+  if (Py_AddPendingCall(run, nullptr) != 0) collect_is_due = false;
+}
+
+SharedObject::SharedObject(nb::handle object) : object_(object), reference_(new KeptObject(object), DeleteLater{}) {}
+
+void with_gil(const std::function<void()>& body) {
+  const Visit visit;
+  if (!visit.admitted()) throw Aborted("the Python interpreter is exiting");
+  const nb::gil_scoped_acquire gil;
+  try {
+    body();
+  } catch (const nb::python_error& error) {
+    throw Raised(error.value());
+  }
+}
+
+void detail::run_unlocked(const std::function<void()>& body) {
+  std::exception_ptr signal;
+  std::exception_ptr error;
+  std::exception_ptr* const outer = std::exchange(pending_signal, &signal);
+  PyThreadState* const state = PyEval_SaveThread();
+  try {
+    body();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  take_gil(state);
+  pending_signal = outer;
+  collect();
+  if (signal) std::rethrow_exception(signal);
+  if (error) std::rethrow_exception(error);
+}
+
+bool detail::exiting() { return closer.load() != std::thread::id(); }
+
+bool interrupted() {
+  if (pending_signal == nullptr) return false;
+  if (*pending_signal) return true;
+  try {
+    with_gil([] {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    });
+    return false;
+  } catch (const Raised&) {
+    *pending_signal = std::current_exception();
+    return true;
+  } catch (const Aborted&) {
+    return visits_of_this_thread > 0;  // The exit waits for a callback, but a daemon thread may sleep on.
+  }
+}
+
+void prepare_for_exit() {
+  closer = std::this_thread::get_id();
+  without_gil([] {
+    while (visitors > 0 && !interrupted()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  });
+}
+
+}  // namespace colligo::python

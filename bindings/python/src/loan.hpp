@@ -1,0 +1,33 @@
+// Python's arrays as the library's buffers, through the buffer protocol or DLPack, and never by a copy.
+#pragma once
+
+#include <colligo/buffer.hpp>
+#include <cstdint>
+#include <memory>
+
+#include "interpreter.hpp"
+
+namespace colligo::python {
+
+enum class Access : std::uint8_t { read, write };
+
+/// The memory that one call has borrowed, which stays where it is until the loan ends or is dropped on any thread.
+class Loan {
+ public:
+  Loan();
+
+  /// Throws InvalidArgument, naming `argument`, for whatever the library would misread or must not write.
+  Buffer borrow(nb::handle array, Access access, const char* argument);
+
+  /// One array of equal blocks, one that `counts` divides, or a list of arrays.
+  template <class Void>
+  BasicBlocks<Void> borrow_blocks(nb::handle arrays, nb::handle counts, const char* argument);
+
+  /// Gives the memory back now, so that a bytearray can grow as soon as its call has returned. Needs the GIL.
+  void end() { delete exports_.release(); }
+
+ private:
+  std::unique_ptr<Kept, DeleteLater> exports_;
+};
+
+}  // namespace colligo::python
