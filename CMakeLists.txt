@@ -27,6 +27,7 @@ set_target_properties(colligo PROPERTIES VERSION ${PROJECT_VERSION}
                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 add_subdirectory(cli)
+add_subdirectory(bindings/torch)
 if(COLLIGO_PLUGINS)
   add_subdirectory(plugins)
 endif()

@@ -1,0 +1,103 @@
+"""Compiles the adapter against the installed torch, which has no stable ABI, and keeps the result."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from colligo import _paths
+from colligo.torch import _cache
+
+_MODULE = "colligo_torch_adapter"
+_FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-pthread"]
+_TORCH_LIBRARIES = ["torch_cpu", "c10"]
+
+
+@functools.cache
+def load() -> ModuleType:
+    """The adapter, compiled now if need be. Raises RuntimeError if it cannot be."""
+    if torch.__version__ < "2.10.0.dev0":
+        raise RuntimeError(f"colligo needs torch 2.10 or newer, but this is {torch.__version__}")
+    if not torch.distributed.is_available():
+        raise RuntimeError("colligo needs a build of torch that has torch.distributed")
+    path = cached_path()
+    try:
+        _cache.ensure(path, _compile)
+    except OSError as error:
+        raise RuntimeError(f"cannot keep the adapter in {path.parent}: {error}; set XDG_CACHE_HOME") from error
+    spec = importlib.util.spec_from_file_location(_MODULE, path)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise RuntimeError(f"cannot load the adapter: {error}; remove {path.parent} to compile it again") from error
+    spec.loader.exec_module(module)
+    return module
+
+
+def cached_path() -> Path:
+    """Where the adapter for this torch, this Python and this Colligo is kept."""
+    # Sizes tell apart builds of torch that carry one version number, and cost no reading.
+    libraries = sorted((Path(torch.__file__).parent / "lib").glob("lib*.so"))
+    digest = hashlib.sha256(
+        repr(
+            (
+                torch.version.git_version,
+                [(library.name, library.stat().st_size) for library in libraries if library.exists()],
+                sysconfig.get_config_var("EXT_SUFFIX"),
+                sorted(library.name for library in _paths.LIBRARY_DIR.glob("libcolligo.so*")),
+                _FLAGS,
+            )
+        ).encode()
+    )
+    for source in sorted([*_paths.ADAPTER_SOURCE_DIR.glob("*.?pp"), *_paths.INCLUDE_DIR.glob("colligo/*.hpp")]):
+        digest.update(source.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache.absolute() / "colligo" / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}" / f"{_MODULE}.so"
+
+
+def _compile(product: Path) -> None:
+    from torch.utils import cpp_extension  # Slow to import.
+
+    print(
+        f"colligo: compiling the adapter for torch {torch.__version__}. This happens once and takes about a minute.",
+        file=sys.stderr,
+        flush=True,
+    )
+    python_headers = Path(sysconfig.get_path("include"))
+    if not (python_headers / "Python.h").exists():
+        raise RuntimeError(f"compiling the adapter needs Python.h in {python_headers}; install python3-dev")
+    compiled = product.with_suffix(".o")
+    # Compiling apart from linking lets ccache do its work.
+    _run(
+        *_FLAGS,
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-I{_paths.INCLUDE_DIR}",
+        *(f"-isystem{folder}" for folder in [*cpp_extension.include_paths(), python_headers]),
+        *("-c", _paths.ADAPTER_SOURCE_DIR / "python.cpp", "-o", compiled),
+    )
+    # There is no run path: the libraries are loaded before the adapter is, and it must use those very ones.
+    _run(
+        *("-shared", "-pthread", compiled, "-o", product),
+        *(f"-L{folder}" for folder in [_paths.LIBRARY_DIR, *cpp_extension.library_paths()]),
+        *(f"-l{library}" for library in ["colligo", *_TORCH_LIBRARIES, "dl"]),
+    )
+
+
+def _run(*arguments: str | Path) -> None:
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *map(str, arguments)]
+    advice = "It needs g++ 12 or newer, or another C++20 compiler, which CXX can name"
+    try:
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise RuntimeError(f"cannot compile the adapter: {error}. {advice}.") from error
+    if result.returncode != 0:
+        raise RuntimeError(f"cannot compile the adapter. {advice}.\n{shlex.join(command)}\n{result.stderr[:4000]}")

@@ -1,0 +1,122 @@
+"""The entry points that torch calls. `autoload` runs at every `import torch`, so it does little and cannot fail."""
+
+import atexit
+import functools
+import os
+import sys
+import traceback
+from datetime import timedelta
+from typing import Any
+
+NAME = "colligo"
+
+
+def register(name: str = NAME) -> None:
+    """Makes the name known. Newer versions of torch call this when a script first uses it."""
+    import torch
+
+    devices = ["cpu", "cuda", *(["xpu"] if torch.version.xpu else [])]
+    torch.distributed.Backend.register_backend(name, _create, extended_api=True, devices=devices)
+
+
+def autoload() -> None:
+    import torch
+
+    if not torch.distributed.is_available():
+        return
+    c10d = torch.distributed.distributed_c10d
+    _close_at_exit()
+    replaced = {name.strip().lower() for name in os.environ.get("COLLIGO_REPLACE", "").split(",")} - {""}
+    finds_entry_points = hasattr(c10d.Backend, "_ensure_backend_registered")
+    if replaced or not finds_entry_points:
+        register()
+        # Any plugin at all changes how older versions set up "cpu:gloo", so ours is there only once it is used.
+        del c10d.Backend._plugins[NAME.upper()]
+        _intercept_new_groups(c10d, replaced)
+    if replaced:
+        _stand_in(c10d, replaced)
+    if torch.__version__ < "2.16.0.dev0":
+        _allow_monitored_barrier(c10d)
+
+
+def _create(options: Any, _backend_options: object) -> object:
+    from colligo.torch import _backend
+
+    _close_at_exit()
+    return _backend.create(options)
+
+
+@functools.cache
+def _close_at_exit() -> None:
+    """Exit handlers run in reverse, so registering early lets the script's own handlers still use their groups."""
+    atexit.register(_close_groups)
+
+
+def _close_groups() -> None:
+    """The adapter's threads run Python callbacks and release tensors, so they must end before the interpreter does."""
+    backend = sys.modules.get("colligo.torch._backend")
+    if backend is None or not backend.adapter.cache_info().currsize:
+        return
+    # A rank that has crashed does not wait for calls that its peers may never make.
+    crash = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    reason = "" if crash is None else "uncaught " + traceback.format_exception_only(crash)[-1].strip()
+    backend.adapter().close_all(reason.encode(errors="replace"))
+
+
+def _stand_in(c10d: Any, replaced: set[str]) -> None:
+    """Makes the replaced backends look available, and Colligo the default."""
+    for name in replaced - set(c10d.Backend.backend_list):
+        register(name)
+    for device in c10d.Backend.backend_capability[NAME]:
+        c10d.Backend.default_device_backend_map[device] = NAME
+    if "mpi" in replaced:
+        c10d._MPI_AVAILABLE = True
+
+
+def _translate(backend: str, replaced: set[str]) -> str:
+    """Rewrites a name, or a list such as "cpu:gloo,cuda:nccl"."""
+    if backend == "undefined":
+        return NAME if replaced else backend
+    pairs = [part.rpartition(":") for part in backend.split(",")]
+    names = [NAME if name in replaced else name for _, _, name in pairs]
+    if set(names) == {NAME}:
+        return NAME
+    return ",".join(device + colon + name for (device, colon, _), name in zip(pairs, names, strict=True))
+
+
+def _intercept_new_groups(c10d: Any, replaced: set[str]) -> None:
+    """Every group is made by this one function, before it looks up the name: who registered that does not matter."""
+    original = c10d._new_process_group_helper
+
+    @functools.wraps(original)
+    def helper(size: int, rank: int, members: list[int], backend: str, store: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = _translate(backend, replaced)
+        if NAME not in chosen:
+            return original(size, rank, members, backend, store, *args, **kwargs)
+        register()
+        if size == -1:  # Torch leaves all of this to MPI.
+            from colligo.torch import _backend
+
+            store, rank, size = _backend.meet_under_launcher(kwargs["timeout"])
+        group, group_store = original(size, rank, members, chosen, store, *args, **kwargs)
+        if group in c10d._world.pg_map:
+            c10d._world.pg_map[group] = (backend, group_store)  # `get_backend` answers what the script asked for.
+        return group, group_store
+
+    c10d._new_process_group_helper = helper
+
+
+def _allow_monitored_barrier(c10d: Any) -> None:
+    """Older versions refuse every backend but Gloo by name."""
+    original = c10d.monitored_barrier
+
+    @functools.wraps(original)
+    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> Any:
+        chosen = c10d.GroupMember.WORLD if group is None else group
+        if f"cpu:{NAME}" not in c10d._world.pg_backend_config.get(chosen, ""):
+            return original(group, timeout, wait_all_ranks)
+        if isinstance(timeout, float):
+            timeout = timedelta(seconds=timeout)
+        return chosen.monitored_barrier(c10d.default_pg_timeout if timeout is None else timeout, wait_all_ranks)
+
+    c10d.monitored_barrier = sys.modules["torch.distributed"].monitored_barrier = monitored_barrier  # type: ignore[attr-defined]

@@ -1,0 +1,381 @@
+// The c10d backend: turns each of torch's methods into a `Collective` or a `Message`.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <colligo/torch.hpp>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "batch.hpp"
+#include "collective.hpp"
+#include "message.hpp"
+#include "store.hpp"
+
+namespace colligo::adapter {
+
+/// The route that `override_backend` has in force in this process.
+inline std::atomic<std::optional<Backend>> overriding_route;
+
+class Adapter final : public TorchBackend {
+ public:
+  using Handle = c10::intrusive_ptr<c10d::Work>;
+  using Lists = std::vector<Tensors>;
+  using OpType = c10d::OpType;
+  using List = Exchange::List;
+
+  static c10::intrusive_ptr<Adapter> meet(colligo::Options options) {
+    const Blocking blocking;
+    if (!options.interrupted) options.interrupted = interpreter.interrupted;
+    std::optional<Group> group;
+    raise_if(failure_of([&] { group = colligo::init(options); }));
+    return c10::make_intrusive<Adapter>(*std::move(group), options.timeout);
+  }
+
+  static c10::intrusive_ptr<Adapter> meet(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                                          std::chrono::milliseconds timeout, std::string name) {
+    return meet({.rank = rank,
+                 .size = size,
+                 .store = std::make_shared<TorchStore>(std::move(store)),
+                 .timeout = to_duration(timeout),
+                 .name = std::move(name)});
+  }
+
+  /// Without a `timeout`, calls have the group's own.
+  Adapter(const Group& group, std::optional<Duration> timeout)
+      : TorchBackend(group.rank(), group.size()), lane_(Lane::open(group)), timeout_(timeout.value_or(unset)) {
+    c10d::Backend::init();
+  }
+
+  ~Adapter() override {
+    // A forked child has none of the lane's threads to join.
+    if (lane_->forked()) new std::shared_ptr<Lane>(lane_);  // NOLINT(bugprone-unused-raii)
+    failure_of([this] { lane_->close(); });
+  }
+
+  const std::string getBackendName() const override { return "colligo"; }  // NOLINT(readability-const-return-type)
+
+  /// A new object each time, because torch changes the one that it gets.
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    const Duration timeout = timeout_;
+    return c10::make_intrusive<Options>(
+        "colligo", timeout == unset ? kBackendDefaultTimeout : std::chrono::floor<std::chrono::milliseconds>(timeout));
+  }
+
+  void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = to_duration(timeout); }
+
+  void setSequenceNumberForGroup() override {}  // Every rank counts from 0.
+  std::uint64_t getSequenceNumberForGroup() override { return sequence_number_; }
+
+  bool supportsSplitting() const override { return true; }
+
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override {
+    for (const int rank : ranks) {
+      if (rank >= 0 && rank < size_) continue;
+      throw backend_error(c10::str("colligo: split: rank ", rank, " is out of range for a group of ", size_));
+    }
+    const auto place = std::ranges::find(ranks, rank_);
+    if (place == ranks.end()) return nullptr;
+    return meet(store, static_cast<int>(place - ranks.begin()), static_cast<int>(ranks.size()), options->timeout,
+                c10::str("ranks [", c10::Join(", ", ranks), "] of ", lane_->group().name()));
+  }
+
+  void shutdown() override { lane_->close(); }
+  void abort() override { lane_->group().abort(); }
+
+  c10d::ErrorType getError() override {
+    try {
+      if (const auto error = lane_->group().error()) std::rethrow_exception(error);
+      return c10d::ErrorType::SUCCESS;
+    } catch (const Timeout&) {
+      return c10d::ErrorType::TIMEOUT;
+    } catch (const Error&) {
+      return c10d::ErrorType::COMM_ERROR;
+    }
+  }
+
+  /// There is nothing to gain from holding calls back, so a batch only collects their handles.
+  void startCoalescing() override {
+    const std::lock_guard lock(batch_mutex_);
+    batching_ = true;
+  }
+
+  Handle endCoalescing() override {
+    const std::lock_guard lock(batch_mutex_);
+    batching_ = false;
+    return c10::make_intrusive<Batch>(rank_, std::exchange(batch_, {}));
+  }
+
+  Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    if (tensors.size() != 1) return refuse(Kind::broadcast, options, one_tensor);
+    return submit(Kind::broadcast, {OpType::BROADCAST, tensors}, options,
+                  [root = options.rootRank](auto& exchange, auto& out, auto&) { exchange.broadcast(out[0], root); });
+  }
+
+  Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    if (tensors.size() != 1) return refuse(Kind::all_reduce, options, one_tensor);
+    return all_reduce_each(OpType::ALLREDUCE, tensors, options);
+  }
+
+  Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return allreduce(tensors, options);
+  }
+
+  Handle allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
+    return all_reduce_each(OpType::ALLREDUCE_COALESCED, tensors, options);
+  }
+
+  Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    if (tensors.size() != 1) return refuse(Kind::reduce, options, one_tensor);
+    return submit(Kind::reduce, {OpType::REDUCE, tensors}, options,
+                  [op = options.reduceOp, root = options.rootRank](auto& exchange, auto& out, auto&) {
+                    exchange.reduce(out[0], op, root);
+                  });
+  }
+
+  Handle allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+    if (outputs.size() != 1 || inputs.size() != 1) return refuse(Kind::all_gather, options, one_tensor);
+    return submit(Kind::all_gather, {OpType::ALLGATHER, outputs[0], inputs}, options,
+                  [](auto& exchange, auto& out, auto& in) { exchange.all_gather(List(out), in[0]); });
+  }
+
+  // Newer versions call this and five others `*_single`, and forward to these names.
+  Handle _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override {
+    return all_gather_each(OpType::_ALLGATHER_BASE, {output}, {input}, options);
+  }
+
+  Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options) override {
+    return all_gather_each(OpType::COALESCED, outputs, inputs, options);
+  }
+
+  /// `outputs[rank][i]` gets that rank's `inputs[i]`.
+  Handle allgather_coalesced(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+    Tensors flat;
+    for (const Tensors& list : outputs) {
+      if (list.size() != inputs.size()) return refuse(Kind::all_gather, options, equal_lists);
+      flat.insert(flat.end(), list.begin(), list.end());
+    }
+    return submit(Kind::all_gather, {OpType::ALLGATHER_COALESCED, std::move(flat), inputs}, options,
+                  [](auto& exchange, auto& out, auto& in) {
+                    exchange.for_each(in.size(), [&](std::size_t i) {
+                      Tensors column;
+                      for (std::size_t at = i; at < out.size(); at += in.size()) column.push_back(out[at]);
+                      exchange.all_gather(List(column), in[i]);
+                    });
+                  });
+  }
+
+  Handle gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
+    if (outputs.size() > 1 || inputs.size() != 1) return refuse(Kind::gather, options, one_tensor);
+    return submit(
+        Kind::gather, {OpType::GATHER, on_root(outputs, options.rootRank), inputs}, options,
+        [root = options.rootRank](auto& exchange, auto& out, auto& in) { exchange.gather(List(out), in[0], root); });
+  }
+
+  // NOLINTNEXTLINE(modernize-use-override): older versions lack this method
+  Handle gather_into_tensor(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) {
+    return submit(Kind::gather, {OpType::GATHER, on_root({{output}}, options.rootRank), {input}}, options,
+                  [root = options.rootRank](auto& exchange, auto& out, auto& in) {
+                    exchange.gather(out.empty() ? at::Tensor() : out[0], in[0], root);
+                  });
+  }
+
+  Handle scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) override {
+    if (outputs.size() != 1 || inputs.size() > 1) return refuse(Kind::scatter, options, one_tensor);
+    return submit(
+        Kind::scatter, {OpType::SCATTER, outputs, on_root(inputs, options.rootRank)}, options,
+        [root = options.rootRank](auto& exchange, auto& out, auto& in) { exchange.scatter(out[0], in, root); });
+  }
+
+  Handle reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::ReduceScatterOptions& options) override {
+    if (outputs.size() != 1 || inputs.size() != 1) return refuse(Kind::reduce_scatter, options, one_tensor);
+    return submit(Kind::reduce_scatter, {OpType::REDUCE_SCATTER, outputs, inputs[0]}, options,
+                  [op = options.reduceOp](auto& exchange, auto& out, auto& in) {
+                    exchange.reduce_scatter(out[0], List(in), op);
+                  });
+  }
+
+  Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::ReduceScatterOptions& options) override {
+    return reduce_scatter_each(OpType::_REDUCE_SCATTER_BASE, {output}, {input}, options);
+  }
+
+  Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::ReduceScatterOptions& options) override {
+    return reduce_scatter_each(OpType::COALESCED, outputs, inputs, options);
+  }
+
+  Handle alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
+    return submit(Kind::all_to_all, {OpType::ALLTOALL, outputs, inputs}, options,
+                  [](auto& exchange, auto& out, auto& in) { exchange.all_to_all(out, in); });
+  }
+
+  Handle alltoall_base(at::Tensor& output, at::Tensor& input, Exchange::Splits& received, Exchange::Splits& sent,
+                       const c10d::AllToAllOptions& options) override {
+    return submit(
+        Kind::all_to_all, {OpType::ALLTOALL_BASE, {output}, {input}}, options,
+        [received, sent](auto& exchange, auto& out, auto& in) { exchange.all_to_all(out[0], in[0], received, sent); });
+  }
+
+  /// A rank arrives when its devices have finished the group's earlier collectives, and, on the device that the
+  /// barrier names, the caller's own work.
+  Handle barrier(const c10d::BarrierOptions& options) override {
+    auto body = [streams = streams_](const Exchange& exchange, const Tensors&, const Tensors&) {
+      bool idle = false;
+      poll_until(TimeLimit(exchange.timeout().value_or(kBackendDefaultTimeout)), tick / 100, [&] {
+        idle = streams->idle();
+        return idle || exchange.group().error() || interpreter.interrupted();
+      });
+      if (!idle) exchange.group().abort("its device did not reach a barrier");
+      exchange.barrier();
+    };
+    return submit(Kind::barrier, {OpType::BARRIER}, options.device, options.timeout, options.asyncOp, body);
+  }
+
+  /// Every call names all the ranks that it missed, on every rank.
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
+    barrier({.device_ids = {}, .timeout = options.timeout, .device = {}, .asyncOp = false});
+  }
+
+  Handle send(Tensors& tensors, int destination, int tag) override {
+    return post("colligo:send", {OpType::SEND, {}, tensors}, destination, tag);
+  }
+
+  Handle recv(Tensors& tensors, int source, int tag) override {
+    if (source < 0) throw backend_error(c10::str("colligo: recv: source ", source, " is not a rank"));
+    return post("colligo:recv", {OpType::RECV, tensors}, source, tag);
+  }
+
+  Handle recvAnysource(Tensors& tensors, int tag) override {
+    return post("colligo:recvAnySource", {OpType::RECVANYSOURCE, tensors}, any_source, tag);
+  }
+
+ private:
+  /// In the order of `Kind`.
+  static constexpr std::array titles = {"colligo:barrier",    "colligo:broadcast",      "colligo:reduce",
+                                        "colligo:all_reduce", "colligo:gather",         "colligo:all_gather",
+                                        "colligo:scatter",    "colligo:reduce_scatter", "colligo:all_to_all"};
+  static constexpr Duration unset = Duration::min();
+  static constexpr const char* one_tensor = "each rank passes one tensor, or one list of them";
+  static constexpr const char* equal_lists = "the lists of inputs and outputs differ in length";
+  static constexpr const char* no_capture = "graph capture is not supported, because ranks compare calls on the host";
+
+  Tensors on_root(const Lists& lists, std::int64_t root) const {
+    return root == rank_ && !lists.empty() ? lists[0] : Tensors();
+  }
+
+  static std::optional<c10::Device> device_of(const Request& request) {
+    const Tensors& tensors = request.outputs.empty() ? request.inputs : request.outputs;
+    return tensors.empty() ? std::nullopt : std::optional(tensors[0].device());
+  }
+
+  static bool has_streams(std::optional<c10::Device> device) {
+    return device && (device->is_cuda() || device->is_xpu());
+  }
+
+  std::optional<Duration> timeout_for(std::chrono::milliseconds asked) const {
+    const Duration timeout = asked == c10d::kUnsetTimeout ? timeout_.load() : to_duration(asked);
+    return timeout == unset ? std::nullopt : std::optional(timeout);
+  }
+
+  Handle all_reduce_each(OpType type, const Tensors& tensors, const c10d::AllreduceOptions& options) {
+    return submit(Kind::all_reduce, {type, tensors}, options,
+                  [op = options.reduceOp](auto& exchange, auto& out, auto&) {
+                    exchange.for_each(out.size(), [&](std::size_t i) { exchange.all_reduce(out[i], op); });
+                  });
+  }
+
+  Handle all_gather_each(OpType type, Tensors outputs, Tensors inputs, const c10d::AllgatherOptions& options) {
+    if (outputs.size() != inputs.size()) return refuse(Kind::all_gather, options, equal_lists);
+    return submit(Kind::all_gather, {type, std::move(outputs), std::move(inputs)}, options,
+                  [](auto& exchange, auto& out, auto& in) {
+                    exchange.for_each(in.size(), [&](std::size_t i) { exchange.all_gather(out[i], in[i]); });
+                  });
+  }
+
+  Handle reduce_scatter_each(OpType type, Tensors outputs, Tensors inputs, const c10d::ReduceScatterOptions& options) {
+    if (outputs.size() != inputs.size()) return refuse(Kind::reduce_scatter, options, equal_lists);
+    return submit(Kind::reduce_scatter, {type, std::move(outputs), std::move(inputs)}, options,
+                  [op = options.reduceOp](auto& exchange, auto& out, auto& in) {
+                    exchange.for_each(in.size(), [&](std::size_t i) { exchange.reduce_scatter(out[i], in[i], op); });
+                  });
+  }
+
+  static Collective::Body refusal(Kind kind, const char* reason) {
+    return [=](const Exchange& exchange, const Tensors&, const Tensors&) { exchange.refuse(kind, reason); };
+  }
+
+  template <class CallOptions>
+  Handle refuse(Kind kind, const CallOptions& options, const char* reason) {
+    return submit(kind, {OpType::UNKNOWN}, options, refusal(kind, reason));
+  }
+
+  template <class CallOptions>
+  Handle submit(Kind kind, Request request, const CallOptions& options, Collective::Body body) {
+    const auto device = device_of(request);
+    return submit(kind, std::move(request), device, options.timeout, options.asyncOp, std::move(body));
+  }
+
+  Handle submit(Kind kind, Request request, std::optional<c10::Device> device, std::chrono::milliseconds timeout,
+                bool asynchronous, Collective::Body body) {
+    const Blocking blocking;
+    request.title = titles.at(static_cast<std::size_t>(kind));
+    std::optional<c10::Stream> stream;
+    if (has_streams(device)) {
+      if (is_capturing(current_stream(*device))) {
+        // The graph would replay without the call, so the caller must hear of it now.
+        asynchronous = false;
+        body = refusal(kind, no_capture);
+      } else {
+        stream = streams_->on(*device);
+      }
+    }
+    const Collective::Terms terms{timeout_for(timeout), overriding_route, ++sequence_number_};
+    auto job = c10::make_intrusive<Collective>(lane_, rank_, std::move(request), stream, terms, std::move(body));
+    lane_->submit(job, !asynchronous);
+    if (!asynchronous) job->wait();
+    interpreter.rethrow_interrupt();
+    return noted(std::move(job));
+  }
+
+  Handle post(const char* title, Request request, int peer, int tag) {
+    request.title = title;
+    const Blocking blocking;
+    c10::intrusive_ptr<Message> message;
+    raise_if(failure_of([&] {
+      TORCH_CHECK(request.outputs.size() + request.inputs.size() == 1, "colligo: a message is one tensor");
+      std::optional<c10::Stream> stream;
+      if (const auto device = device_of(request); has_streams(device)) {
+        TORCH_CHECK(!is_capturing(current_stream(*device)), "colligo: ", no_capture);
+        stream = message_streams_.on(*device);
+      }
+      message = c10::make_intrusive<Message>(lane_, std::move(request), stream);
+      message->start(lane_->group(), peer, tag, timeout_for(c10d::kUnsetTimeout));
+    }));
+    return noted(std::move(message));
+  }
+
+  Handle noted(Handle work) {
+    const std::lock_guard lock(batch_mutex_);
+    if (batching_) batch_.push_back(work);
+    return work;
+  }
+
+  const std::shared_ptr<Lane> lane_;
+  const std::shared_ptr<OwnStreams> streams_ = std::make_shared<OwnStreams>();
+  OwnStreams message_streams_;  ///< Messages progress apart from collectives.
+  std::atomic<Duration> timeout_;
+  std::atomic<std::uint64_t> sequence_number_ = 0;
+
+  std::mutex batch_mutex_;
+  bool batching_ = false;
+  Batch::Parts batch_;
+};
+
+}  // namespace colligo::adapter

@@ -1,0 +1,102 @@
+// How the adapter waits, and how errors cross into torch.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <chrono>
+#include <colligo/error.hpp>
+#include <exception>
+#include <string>
+#include <thread>
+
+namespace colligo::adapter {
+
+using Clock = std::chrono::steady_clock;
+
+/// How often a waiting thread looks for Ctrl-C.
+inline constexpr Duration tick = std::chrono::milliseconds(20);
+
+/// What a wait owes to the Python interpreter. A C++ program keeps these defaults.
+struct Interpreter {
+  /// Gives up the interpreter's lock if this thread holds it, and returns what `reacquire` needs.
+  void* (*release)() = []() -> void* { return nullptr; };
+  void (*reacquire)(void*) = [](void*) {};
+  /// Runs pending signal handlers. If one raises, keeps its exception for `rethrow_interrupt` and returns true.
+  bool (*interrupted)() = [] { return false; };
+  void (*rethrow_interrupt)() = [] {};
+};
+
+inline Interpreter interpreter;
+
+/// Every wait happens inside one of these, because the threads that it waits for take the interpreter's lock to run
+/// callbacks and to release tensors. Torch does not always release it first.
+class Blocking {
+ public:
+  Blocking() : saved_(interpreter.release()) {}
+  Blocking(const Blocking&) = delete;
+  ~Blocking() { interpreter.reacquire(saved_); }
+
+ private:
+  void* saved_;
+};
+
+inline void check_interrupt() {
+  if (interpreter.interrupted()) interpreter.rethrow_interrupt();
+}
+
+/// Torch's timeouts reach beyond what nanoseconds can count.
+inline Duration to_duration(std::chrono::milliseconds timeout) {
+  return timeout >= std::chrono::floor<std::chrono::milliseconds>(Duration::max()) ? Duration::max() : timeout;
+}
+
+class TimeLimit {
+ public:
+  explicit TimeLimit(Duration limit) : limit_(limit) {}
+
+  bool endless() const { return limit_ == Duration::max(); }
+  Duration left() const { return endless() ? limit_ : std::max(Duration::zero(), limit_ - (Clock::now() - start_)); }
+
+ private:
+  Duration limit_;
+  Clock::time_point start_ = Clock::now();
+};
+
+/// For what cannot notify: asks `ready` at growing intervals. Returns false if time runs out first.
+template <class Ready>
+bool poll_until(const TimeLimit& limit, Duration longest_pause, Ready ready) {
+  for (Duration pause = std::chrono::microseconds(10); !ready(); pause = std::min(2 * pause, longest_pause)) {
+    if (limit.left() == Duration::zero()) return false;
+    std::this_thread::sleep_for(std::min(pause, limit.left()));
+  }
+  return true;
+}
+
+inline c10::DistBackendError backend_error(std::string text) {
+  return {{__func__, __FILE__, __LINE__}, std::move(text)};
+}
+
+inline std::string text_of(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
+/// Runs `step`, and returns what it throws as a DistBackendError.
+template <class Step>
+std::exception_ptr failure_of(Step step) {
+  try {
+    step();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return std::make_exception_ptr(backend_error(text_of(error)));
+  }
+}
+
+/// Throws `failure`, if there is one, or else the KeyboardInterrupt that caused it.
+inline void raise_if(const std::exception_ptr& failure) {
+  if (!failure) return;
+  interpreter.rethrow_interrupt();
+  std::rethrow_exception(failure);
+}
+
+}  // namespace colligo::adapter

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "exchange.hpp"
+#include "lane.hpp"
+
+namespace colligo::adapter {
+
+/// A collective from the moment that torch makes it until its `Work` is dropped.
+class Collective final : public Lane::Job {
+ public:
+  /// Gets the tensors as arguments, so that it need not hold them a second time.
+  using Body = std::function<void(const Exchange& exchange, const Tensors& outputs, const Tensors& inputs)>;
+
+  struct Terms {
+    std::optional<Duration> timeout;
+    std::optional<Backend> route;
+    std::uint64_t sequence_number;
+  };
+
+  Collective(const std::shared_ptr<Lane>& lane, int rank, Request request, std::optional<c10::Stream> stream,
+             Terms terms, Body body)
+      : Job(rank, std::move(request), stream), lane_(lane), terms_(terms), body_(std::move(body)) {}
+
+  std::uint64_t getSequencenumber() const override { return terms_.sequence_number; }
+
+  /// The other ranks may be inside the call, so it cannot be withdrawn alone.
+  void abort() override {
+    if (const auto lane = lane_.lock(); lane && !settled()) lane->group().abort("Work.abort() was called");
+  }
+
+ private:
+  void carry_out(const Group& group) override {
+    settle(failure_of([&] {
+      const Lane::InLibrary in_library(group);
+      try {
+        on_stream([&] {
+          if (handover_) handover_->begin();
+          body_(Exchange(group, terms_.timeout, terms_.route, device()), outputs_, inputs_);
+          if (handover_) handover_->end();
+        });
+      } catch (const Error&) {
+        throw;
+      } catch (const std::exception& error) {
+        // Torch failed between the library's calls, so this rank may be out of step with the others.
+        group.abort(text_of(error));
+        throw;
+      }
+    }));
+  }
+
+  void help(const TimeLimit& limit) override {
+    // A call cannot be left halfway, so a waiter with a deadline does not take it over.
+    if (const auto lane = lane_.lock()) lane->help(*this, limit.endless());
+  }
+
+  std::weak_ptr<Lane> lane_;
+  Terms terms_;
+  Body body_;
+};
+
+}  // namespace colligo::adapter

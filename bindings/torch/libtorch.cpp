@@ -1,0 +1,14 @@
+// The adapter for a C++ program.
+#include <cstdlib>
+
+#include "backend.hpp"
+
+namespace colligo {
+
+c10::intrusive_ptr<TorchBackend> TorchBackend::create(const colligo::Options& options) {
+  // Exit handlers run in reverse, so this one ends the workers before torch's own statics are destroyed.
+  [[maybe_unused]] static const int registered = std::atexit([] { adapter::Lane::close_all(); });
+  return adapter::Adapter::meet(options);
+}
+
+}  // namespace colligo

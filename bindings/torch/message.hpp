@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <colligo/group.hpp>
+#include <memory>
+#include <utility>
+
+#include "lane.hpp"
+#include "operation.hpp"
+
+namespace colligo::adapter {
+
+/// A send or a recv. The library moves it by itself; it is settled by whoever first notices that it has arrived.
+class Message final : public Operation {
+ public:
+  Message(const std::shared_ptr<Lane>& lane, Request request, std::optional<c10::Stream> stream)
+      : Operation(lane->group().rank(), std::move(request), stream), lane_(lane), staging_(device(), false) {}
+
+  void start(const Group& group, int peer, int tag, std::optional<Duration> timeout) {
+    MessageOptions options{tag, timeout, std::make_shared<c10::intrusive_ptr<Message>>(self())};
+    on_stream([&] {
+      if (handover_) handover_->begin();
+      work_ = outputs_.empty() ? group.send_async(staging_.read(inputs_[0]), peer, std::move(options))
+                               : group.recv_async(staging_.write(outputs_[0]), peer, std::move(options));
+    });
+    if (staging_.owes_results() || recordFunctionEndCallback_) want_notice();
+  }
+
+  int sourceRank() const override {
+    if (outputs_.empty()) return Operation::sourceRank();
+    TORCH_CHECK(work_.test(), "sourceRank() is known only once the recv is complete");
+    int source = any_source;
+    raise_if(failure_of([&] { source = work_.received().source; }));
+    return source;
+  }
+
+  void abort() override {
+    if (const auto lane = lane_.lock(); lane && !work_.test()) lane->group().abort("Work.abort() was called");
+  }
+
+ private:
+  c10::intrusive_ptr<Message> self() { return c10::intrusive_ptr<Message>::unsafe_reclaim_from_nonowning(this); }
+
+  void advance() override {
+    if (!work_.test() || concluded_.exchange(true)) return;
+    settle(failure_of([this] {
+      const Received received = work_.received();
+      if (!outputs_.empty() && received.bytes != outputs_[0].nbytes()) {
+        throw InvalidArgument(c10::str("colligo: recv: rank ", received.source, " sent ",
+                                       received.bytes / outputs_[0].itemsize(), " elements, but the tensor has ",
+                                       outputs_[0].numel()));
+      }
+      on_stream([this] {
+        staging_.deliver();
+        if (handover_) handover_->end();
+      });
+    }));
+  }
+
+  void help(const TimeLimit& limit) override {
+    const auto failure = failure_of([&] { work_.wait(limit.left()); });
+    interpreter.rethrow_interrupt();
+    if (!work_.test()) raise_if(failure);
+    advance();
+  }
+
+  /// Not on the library's callback thread: a callback there that waited for another future would wait for itself.
+  void want_notice() override {
+    if (work_.test()) return advance();
+    work_.then([message = self()](const colligo::Work&) {
+      const auto lane = message->lane_.lock();
+      lane ? lane->post([message] { message->advance(); }) : message->advance();
+    });
+  }
+
+  std::weak_ptr<Lane> lane_;
+  Staging staging_;
+  colligo::Work work_;
+  std::atomic<bool> concluded_ = false;
+};
+
+}  // namespace colligo::adapter

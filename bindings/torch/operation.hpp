@@ -1,0 +1,178 @@
+// What collectives and messages have in common as torch's `Work`: results, errors, the future and the streams.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <utility>
+
+#include "blocking.hpp"
+#include "staging.hpp"
+#include "streams.hpp"
+
+namespace colligo::adapter {
+
+using Future = c10::ivalue::Future;
+
+/// One call of torch's, as the backend got it.
+struct Request {
+  c10d::OpType type;
+  Tensors outputs{};
+  Tensors inputs{};             ///< Empty where the outputs are the inputs too.
+  const char* title = nullptr;  ///< For the profiler.
+};
+
+class Operation : public c10d::Work {
+ public:
+  /// `stream` is where the call runs, if its tensors are on a device.
+  Operation(int rank, Request request, std::optional<c10::Stream> stream)
+      : Work(rank, request.type, at::hasCallbacks() ? request.title : nullptr, shapes_for_profiler(request)),
+        title_(request.title),
+        outputs_(std::move(request.outputs)),
+        inputs_(std::move(request.inputs)) {
+    if (stream) handover_.emplace(*stream);
+  }
+
+  ~Operation() override {
+    if (!handover_ || joined_) return;
+    failure_of([&] {
+      for (const at::Tensor& tensor : outputs_) handover_->protect(tensor);
+      for (const at::Tensor& tensor : inputs_) handover_->protect(tensor);
+    });
+  }
+
+  bool isCompleted() override {
+    advance();
+    return settled() && (!handover_ || exception() || handover_->finished());
+  }
+
+  /// Without a timeout the host waits for its own part alone, and the caller's stream for the device's.
+  bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
+    const bool endless = timeout == kNoTimeout;
+    if (!settled() || (handover_ && !endless)) {
+      const Blocking blocking;
+      const TimeLimit limit(endless ? Duration::max() : to_duration(timeout));
+      help(limit);
+      const auto finished = [this] { return check_interrupt(), isCompleted(); };
+      if (!await_settled(limit) || (!endless && !poll_until(limit, tick / 100, finished))) {
+        throw backend_error(c10::str(title_, " was not complete when wait() timed out after ", timeout.count(),
+                                     " ms; the call goes on"));
+      }
+    }
+    raise_if(exception());
+    synchronize();
+    return true;
+  }
+
+  void synchronize() override {
+    Work::synchronize();
+    if (!settled()) return;
+    if (handover_) handover_->join();
+    if (!joined_.exchange(true)) inputs_.clear();
+  }
+
+  Tensors result() override { return outputs_; }
+
+  c10::intrusive_ptr<Future> getFuture() override {
+    std::unique_lock lock(mutex_);
+    if (future_) return future_;
+    std::vector<c10::Device> devices;
+    if (handover_) devices.push_back(handover_->stream().device());
+    future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), std::move(devices));
+    if (outcome_) {
+      lock.unlock();
+      publish();
+      return future_;
+    }
+    // First among the callbacks: whoever returns from wait() finds the future complete, and a callback may wait().
+    future_->addCallback([this](Future&) { announce(); }, false);
+    if (marker_) future_->addCallback(marker_, false);
+    lock.unlock();
+    want_notice();
+    return future_;
+  }
+
+  /// Has `marker` called after the callbacks that the future has now, and before those that it gets later.
+  /// It may not be called at all if the future is complete already.
+  void mark_callbacks(std::function<void(Future&)> marker) {
+    const std::lock_guard lock(mutex_);
+    if (future_) return future_->addCallback(std::move(marker), false);
+    marker_ = std::move(marker);
+  }
+
+ protected:
+  /// Gives the call a chance to settle, without blocking.
+  virtual void advance() {}
+  /// Does what a waiting thread can do for the call.
+  virtual void help(const TimeLimit& limit) = 0;
+  /// From now on the call must settle as soon as it can, even if nobody waits for it.
+  virtual void want_notice() {}
+
+  bool settled() const { return settled_.load(std::memory_order_acquire); }  // Pairs with the store in `announce`.
+
+  /// Called once, when the host's part is over. Runs the future's callbacks.
+  void settle(std::exception_ptr failure) {
+    std::unique_lock lock(mutex_);
+    outcome_ = std::move(failure);
+    const bool has_future = static_cast<bool>(future_);
+    lock.unlock();
+    has_future ? publish() : announce();
+  }
+
+  /// Runs `step` with the call's stream as the current one.
+  template <class Step>
+  void on_stream(Step step) const {
+    const c10::OptionalStreamGuard guard(handover_ ? std::optional(handover_->stream()) : std::nullopt);
+    step();
+  }
+
+  Device device() const { return handover_ ? handover_->device() : Device{}; }
+
+  const char* const title_;
+  const Tensors outputs_;
+  Tensors inputs_;
+  std::optional<Handover> handover_;
+
+ private:
+  static std::optional<Tensors> shapes_for_profiler(const Request& request) {
+    if (!at::hasCallbacks()) return std::nullopt;
+    return request.inputs.empty() ? request.outputs : request.inputs;
+  }
+
+  void publish() {
+    if (*outcome_) return future_->setError(*outcome_);
+    on_stream([this] { future_->markCompleted(outputs_); });
+  }
+
+  void announce() {
+    finish(*outcome_);
+    settled_.store(true, std::memory_order_release);  // Pairs with the load in `settled`.
+  }
+
+  bool await_settled(const TimeLimit& limit) {
+    const auto woken = [&] {
+      std::unique_lock lock(mutex_);
+      return cv_.wait_for(lock, std::min(tick, limit.left()), [this] { return completed_; });
+    };
+    while (!woken()) {
+      if (limit.left() == Duration::zero()) return false;
+      check_interrupt();
+    }
+    settled_.store(true, std::memory_order_release);  // The thread in `announce` may not have got this far.
+    return true;
+  }
+
+  // Under `mutex_`, and constant once set.
+  std::optional<std::exception_ptr> outcome_;
+  c10::intrusive_ptr<Future> future_;
+  std::function<void(Future&)> marker_;
+
+  std::atomic<bool> settled_ = false;
+  std::atomic<bool> joined_ = false;  ///< A caller's stream has been ordered after the call.
+};
+
+}  // namespace colligo::adapter

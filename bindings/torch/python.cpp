@@ -1,0 +1,72 @@
+// The adapter as a Python extension. It uses pybind11, in which torch's own types are bound.
+#include <pybind11/chrono.h>
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+#include <atomic>
+
+#include "backend.hpp"
+
+PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
+
+namespace colligo::adapter {
+namespace {
+
+namespace py = pybind11;
+
+std::atomic<bool> exiting = false;
+thread_local std::exception_ptr pending_interrupt;
+
+/// Python runs signal handlers on this thread alone, also in a forked child.
+bool on_main_thread() { return gettid() == getpid(); }
+
+void* release_gil() { return Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr; }
+
+void reacquire_gil(void* state) {
+  // A daemon thread that asks for the lock during finalisation is unwound by force, which ends the process.
+  while (exiting && !on_main_thread() && !Lane::on_duty()) pause();
+  if (state != nullptr) PyEval_RestoreThread(static_cast<PyThreadState*>(state));
+}
+
+bool interrupted() {
+  if (pending_interrupt) return true;
+  if (!on_main_thread() || !Py_IsInitialized()) return false;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) pending_interrupt = std::make_exception_ptr(py::error_already_set());
+  return static_cast<bool>(pending_interrupt);
+}
+
+void rethrow_interrupt() {
+  if (pending_interrupt) std::rethrow_exception(std::exchange(pending_interrupt, nullptr));
+}
+
+c10::intrusive_ptr<Adapter> create(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                                   std::chrono::milliseconds timeout, std::string name) {
+  try {
+    return Adapter::meet(std::move(store), rank, size, timeout, std::move(name));
+  } catch (const c10::DistBackendError& error) {
+    py::set_error(py::module_::import("torch.distributed").attr("DistBackendError"), error.what_without_backtrace());
+    throw py::error_already_set();
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(colligo_torch_adapter, module) {
+  interpreter = {release_gil, reacquire_gil, interrupted, rethrow_interrupt};
+
+  py::class_<Adapter, c10d::Backend, c10::intrusive_ptr<Adapter>>(module, "Backend")
+      // With a `device_id`, torch calls this on the ranks that a new group leaves out. Here only members take part.
+      .def("perform_nocolor_split", [](const Adapter&, const py::object& /*device*/) {});
+
+  module.def("create", create);
+  module.def("override_route", [](const py::object& name) {
+    overriding_route = name.is_none() ? std::nullopt : std::optional(backend_named(name.cast<std::string>()));
+  });
+  module.def("close_all", [](const std::string& abort_reason) {
+    exiting = true;
+    Lane::close_all(abort_reason);
+  });
+}
+
+}  // namespace colligo::adapter

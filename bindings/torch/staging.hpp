@@ -1,0 +1,140 @@
+// Tensors as buffers. What the library can use where it lies is not copied.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
+
+#include <colligo/buffer.hpp>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace colligo::adapter {
+
+using Tensors = std::vector<at::Tensor>;
+
+inline Dtype dtype_of(at::ScalarType type) {
+  switch (type) {
+    case at::kBool: return Dtype::boolean;
+    case at::kChar: return Dtype::int8;
+    case at::kShort: return Dtype::int16;
+    case at::kInt: return Dtype::int32;
+    case at::kLong: return Dtype::int64;
+    case at::kByte: return Dtype::uint8;
+    case at::kUInt16: return Dtype::uint16;
+    case at::kUInt32: return Dtype::uint32;
+    case at::kUInt64: return Dtype::uint64;
+    case at::kHalf: return Dtype::float16;
+    case at::kBFloat16: return Dtype::bfloat16;
+    case at::kFloat: return Dtype::float32;
+    case at::kDouble: return Dtype::float64;
+    case at::kComplexFloat: return Dtype::complex64;
+    case at::kComplexDouble: return Dtype::complex128;
+    default: return Dtype::bytes;
+  }
+}
+
+/// Whether the library can use the tensor's own memory.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+/// Like torch's own backends, a call writes to parameters and inference tensors behind autograd's back.
+inline const at::Tensor& filled(const at::Tensor& destination, const at::Tensor& source) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  destination.copy_(source);
+  return destination;
+}
+
+/// The buffers of one call, which share a dtype and a device. Its methods throw why a tensor cannot be used.
+class Staging {
+ public:
+  /// `reducing` says that the call does arithmetic, for which the narrowest floats are widened.
+  Staging(Device device, bool reducing) : device_(device), reducing_(reducing) {}
+
+  /// The tensors' type, if the library does not know it and so cannot compare it between ranks.
+  std::optional<at::ScalarType> foreign_type() const {
+    return type_ && dtype_of(*type_) == Dtype::bytes ? type_ : std::nullopt;
+  }
+
+  ConstBuffer read(const at::Tensor& tensor, bool from_copy = false) {
+    if (admit(tensor) && !from_copy) return view(tensor);
+    return view(filled(stand_in(tensor, false), tensor));
+  }
+
+  Buffer write(const at::Tensor& tensor) { return view(admit(tensor) ? tensor : stand_in(tensor, true)); }
+
+  Buffer update(const at::Tensor& tensor) {
+    return view(admit(tensor) ? tensor : filled(stand_in(tensor, true), tensor));
+  }
+
+  ConstBlocks read(std::span<const at::Tensor> tensors, bool from_copy = false) {
+    ConstBlocks blocks;
+    for (const at::Tensor& tensor : tensors) blocks.list.push_back(read(tensor, from_copy));
+    return blocks;
+  }
+
+  Blocks write(std::span<const at::Tensor> tensors) {
+    Blocks blocks;
+    for (const at::Tensor& tensor : tensors) blocks.list.push_back(write(tensor));
+    return blocks;
+  }
+
+  /// Whether `deliver` has anything to do.
+  bool owes_results() const {
+    return std::ranges::any_of(copies_, [](const Copy& copy) { return copy.destination.defined(); });
+  }
+
+  /// After the call: puts the results where the caller wants them.
+  void deliver() {
+    for (const Copy& copy : copies_) {
+      if (copy.destination.defined()) filled(copy.destination, copy.contiguous);
+    }
+    copies_.clear();
+  }
+
+ private:
+  struct Copy {
+    at::Tensor contiguous;
+    at::Tensor destination;  ///< Undefined for an input.
+  };
+
+  /// Checks the tensor, and returns whether it can be used where it lies.
+  bool admit(const at::Tensor& tensor) {
+    TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+                "only dense tensors are supported here; sparse COO tensors work in all_reduce");
+    const bool on_host = device_.type == DeviceType::cpu;
+    TORCH_CHECK(on_host ? tensor.is_cpu() : !tensor.is_cpu() && tensor.get_device() == device_.index,
+                "the tensors must all be on one cpu, cuda or xpu device, but one is on ", tensor.device());
+    if (!type_) type_ = tensor.scalar_type();
+    TORCH_CHECK(tensor.scalar_type() == *type_, "the tensors differ in dtype: ", *type_, " and ", tensor.scalar_type());
+    return is_plain(tensor) && wire_type() == *type_;
+  }
+
+  at::ScalarType wire_type() const {
+    if (reducing_ && at::isFloat8Type(*type_)) return at::kFloat;
+    return reducing_ && *type_ == at::kComplexHalf ? at::kComplexFloat : *type_;
+  }
+
+  const at::Tensor& stand_in(const at::Tensor& tensor, bool written) {
+    if (written) at::assert_no_internal_overlap(tensor);
+    copies_.push_back(
+        {at::empty(tensor.sizes(), tensor.options().dtype(wire_type())), written ? tensor : at::Tensor()});
+    return copies_.back().contiguous;
+  }
+
+  Buffer view(const at::Tensor& tensor) const {
+    const Dtype dtype = dtype_of(tensor.scalar_type());
+    // FSDP frees a tensor's storage and keeps its shape.
+    const std::size_t end = tensor.storage_offset() * tensor.itemsize() + tensor.nbytes();
+    TORCH_CHECK(tensor.numel() == 0 || end <= tensor.storage().nbytes(), "a tensor's storage has been freed");
+    return {tensor.data_ptr(), tensor.nbytes() / size_of(dtype), dtype, device_};
+  }
+
+  Device device_;
+  bool reducing_;
+  std::optional<at::ScalarType> type_;
+  std::vector<Copy> copies_;
+};
+
+}  // namespace colligo::adapter
