@@ -1,7 +1,5 @@
 # What a wheel holds beyond the ordinary install, whose prefix is the package's folder.
 install(TARGETS colligo_python LIBRARY DESTINATION .)
-install(DIRECTORY ${PROJECT_SOURCE_DIR}/bindings/torch/ DESTINATION torch/src
-        FILES_MATCHING PATTERN *.cpp PATTERN *.hpp)
 
 # A wheel cannot hold links, so each library has just the one name by which it is loaded.
 set_property(TARGET colligo PROPERTY VERSION)
