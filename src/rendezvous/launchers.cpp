@@ -70,6 +70,7 @@ std::vector<Launcher> known_launchers() {
        .rank = "RANK",
        .size = {"WORLD_SIZE"},
        .job = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"},
+       .local_size = "LOCAL_WORLD_SIZE",
        .hosts = "GROUP_WORLD_SIZE",
        .active = [] { return is_set("WORLD_SIZE"); }},
       {.name = "Open MPI",

@@ -43,17 +43,21 @@ bool is_remote(const std::string& host) {
   }
 }
 
-void require_one_host(const Launch& launch, int size) {
-  std::string evidence;
-  if (launch.hosts.value_or(1) > 1) {
-    evidence = fmt::format("{} started it on {} hosts", launch.launcher, launch.hosts.value_or(1));
-  } else if (const int here = launch.local_size.value_or(size);
-             here < launch.size.value_or(size) && launch.local_size) {
-    evidence = fmt::format("{} started only {} of its ranks on this host", launch.launcher, here);
-  } else if (const auto master = settings::read("MASTER_ADDR"); master && !launch.hosts && !launch.local_size) {
-    if (is_remote(*master)) evidence = fmt::format("MASTER_ADDR={} is another host", *master);
+/// Why the job must have ranks on other hosts, by the best witness that there is; empty if nothing says so.
+std::string evidence_of_other_hosts(const Launch& launch, int size) {
+  if (launch.hosts) {
+    return *launch.hosts > 1 ? fmt::format("{} started it on {} hosts", launch.launcher, *launch.hosts) : "";
   }
-  if (!evidence.empty()) {
+  if (launch.local_size) {
+    if (*launch.local_size >= launch.size.value_or(size)) return {};
+    return fmt::format("{} started only {} of its ranks here", launch.launcher, *launch.local_size);
+  }
+  const auto master = settings::read("MASTER_ADDR");
+  return master && is_remote(*master) ? fmt::format("MASTER_ADDR={} is another host", *master) : "";
+}
+
+void require_one_host(const Launch& launch, int size) {
+  if (const std::string evidence = evidence_of_other_hosts(launch, size); !evidence.empty()) {
     throw InvalidArgument(fmt::format("this job spans hosts ({}), and Colligo runs on one host only", evidence));
   }
 }
@@ -90,6 +94,7 @@ Placement locate(const Options& options, Duration timeout) {
     return meet(venue, placement.rank, placement.size, timeout, options.interrupted);
   };
   if (options.port) {
+    if (!self_sufficient && placement.size > 1) require_one_host(launch, placement.size);
     const std::string address = options.address.empty() ? "127.0.0.1" : options.address;
     Venue venue = tcp_venue(address, *options.port, placement.token, placement.size == 1);
     venue.name = fmt::format("rank 0's store at {}:{}", address, *options.port);

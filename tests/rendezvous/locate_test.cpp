@@ -93,6 +93,7 @@ TEST(Locate, NamesWhatIsWrongInTheEnvironment) {
            {"RANK=0 WORLD_SIZE=2 MASTER_PORT=1 GROUP_WORLD_SIZE=2", "spans hosts"},
            {"RANK=1 WORLD_SIZE=2 MASTER_PORT=1 MASTER_ADDR=203.0.113.9", "spans hosts"},  // Only bound, never dialled.
            {"OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=1", "spans hosts"},
+           {"RANK=0 WORLD_SIZE=4 MASTER_PORT=1 LOCAL_WORLD_SIZE=2", "spans hosts"},
            {"PMI_RANK=0 PMI_SIZE=4 MPI_LOCALNRANKS=2", "spans hosts"},
            {"PALS_RANKID=0 PALS_LOCAL_SIZE=12 WORLD_SIZE=24", "spans hosts"},
            {"SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2", "spans hosts"}}) {

@@ -260,9 +260,9 @@ TEST(FileStore, OutlivesKilledWriters) {
   const auto store = file_store(file.path);
   for (const std::string round : {"a", "b", "c", "d", "e"}) {
     Process writer([&] {
-      for (const auto own = file_store(file.path);; std::this_thread::sleep_for(1ms)) {
-        own->set(round, std::string(1 << 18, round[0]), ample);
-      }
+      const auto own = file_store(file.path);
+      for (int i = 0; i < 40; ++i) own->set(round, std::string(1 << 18, round[0]), ample);
+      pause();
     });
     ASSERT_TRUE(store->wait(round, ample));
     writer.kill();
