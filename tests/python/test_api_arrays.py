@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 import pytest
-from api_support import DLPackOnly, on_ranks
+from api_support import DLPackOnly, on_ranks, outcomes
 
 import colligo
 
@@ -236,3 +236,24 @@ def test_a_refused_message_loses_nothing():
         return data
 
     assert on_ranks(2, rank_main)[1] == b"abc"
+
+
+def test_torch_tensors_come_through_dlpack():
+    def importer(_):  # In a process of its own, so that the other tests fork a small one.
+        import torch
+
+        def rank_main(world):
+            for dtype in (torch.bfloat16, torch.float16, torch.complex64, torch.int16):
+                whole = torch.arange(6).to(dtype) * (world.rank + 1)
+                world.all_reduce(whole[2:].view(2, 2))
+                assert whole.tolist() == [0, world.rank + 1, 6, 9, 12, 15]
+            small = torch.tensor([world.rank + 0.5]).to(torch.float8_e5m2)
+            world.broadcast(small, 1)
+            assert small.float().item() == 1.5
+            for unusable in (torch.ones(2, 2).T, torch.ones(2, requires_grad=True), torch.tensor([1j]).conj()):
+                with pytest.raises(ValueError, match=r"contiguous|detach|conjugate"):
+                    world.all_reduce(unusable)
+
+        return on_ranks(2, rank_main)
+
+    assert outcomes(1, importer) == [[None, None]]

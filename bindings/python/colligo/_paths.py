@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parent
+from colligo import _core
+
+_PACKAGE = Path(_core.__file__).parent  # In an editable install, this file is elsewhere.
 
 COMMAND = _PACKAGE / "bin" / "colligo"
 LIBRARY_DIR = _PACKAGE / "lib"
