@@ -11,6 +11,7 @@
 #include "base/deadline.hpp"
 #include "processes.hpp"
 #include "relay.hpp"
+#include "rendezvous/bystander.hpp"
 #include "spawn.hpp"
 
 namespace colligo::cli {
@@ -41,6 +42,7 @@ class Supervisor {
       while (!running_.empty()) {
         if (!attend(next_step_)) escalate();
       }
+      report_failures();
       for (const Deadline deadline(afterlife); reap_all() && attend(deadline);) {
       }
     }
@@ -54,6 +56,12 @@ class Supervisor {
   }
 
  private:
+  struct Failure {
+    int rank;
+    pid_t pid;
+    int status;
+  };
+
   /// Deals with one signal. Returns false if the deadline came first.
   bool attend(const Deadline& deadline) {
     const auto left = deadline.left().count();
@@ -100,18 +108,24 @@ class Supervisor {
     const pid_t pid = waitpid(which, &status, WNOHANG);
     const auto rank = running_.extract(pid);
     if (!rank || status == 0) return pid;
-    const bool first = status_ == 0;
-    const bool our_doing = WIFSIGNALED(status) && (WTERMSIG(status) == stop_signal_ || ending_);
-    if (first) status_ = shell_status(status);
-    if (first && !stop_signal_) schedule(SIGTERM, job_.grace);
-    if (!our_doing) {
-      relay_.say(fmt::format("rank {} (pid {}) {}{}", rank.mapped(), pid,
-                             !first           ? "then "
-                             : job_.ranks > 1 ? "failed first: it "
-                                              : "",
-                             describe_end(status)));
+    if (status_ == 0 && unreported_.empty() && !stop_signal_) schedule(SIGTERM, job_.grace);
+    const Failure failure{rank.mapped(), pid, status};
+    if (status_ == 0 && rendezvous::is_bystander(*spawned_.store, pid)) {
+      unreported_.push_back(failure);  // The rank that it lost may still be on its way out.
+    } else {
+      unreported_.insert(unreported_.begin(), failure);
+      report_failures();
     }
     return pid;
+  }
+
+  void report_failures() {
+    for (const auto& [rank, pid, status] : std::exchange(unreported_, {})) {
+      const char* order = status_ != 0 ? "then " : job_.ranks > 1 ? "failed first: it " : "";
+      if (status_ == 0) status_ = shell_status(status);
+      const bool our_doing = WIFSIGNALED(status) && (WTERMSIG(status) == stop_signal_ || ending_);
+      if (!our_doing) relay_.say(fmt::format("rank {} (pid {}) {}{}", rank, pid, order, describe_end(status)));
+    }
   }
 
   void schedule(int number, Duration delay) {
@@ -120,6 +134,7 @@ class Supervisor {
   }
 
   void escalate() {
+    report_failures();
     std::vector<int> ranks;
     ranks.reserve(running_.size());
     for (const auto& [pid, rank] : running_) ranks.push_back(rank);
@@ -143,6 +158,7 @@ class Supervisor {
   Relay relay_;
   Spawned spawned_;
   std::map<pid_t, int> running_;
+  std::vector<Failure> unreported_;
   int status_ = 0;
   std::optional<int> stop_signal_;  // The first that asked the job to end.
   Deadline echoes_end_{never};

@@ -6,6 +6,7 @@
 
 #include "base/blame.hpp"
 #include "host/roster.hpp"
+#include "rendezvous/bystander.hpp"
 
 namespace colligo::host {
 
@@ -31,6 +32,9 @@ std::exception_ptr Link::error() const {
   std::vector<int> culprits;
   for (int rank = 0; rank < size(); ++rank) {
     if (report.culprits[rank]) culprits.push_back(rank);
+  }
+  if ((report.fault == Fault::peer_lost || report.fault == Fault::aborted) && !report.culprits[rank()]) {
+    rendezvous::declare_bystander();
   }
   switch (report.fault) {
     case Fault::mismatch: return std::make_exception_ptr(Mismatch(report.text.data(), culprits));

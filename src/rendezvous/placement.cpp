@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <colligo/error.hpp>
 
+#include "base/process.hpp"
 #include "base/settings.hpp"
-#include "rendezvous/entries.hpp"
 #include "rendezvous/launchers.hpp"
 #include "rendezvous/socket_store.hpp"
 
@@ -60,15 +60,6 @@ void require_one_host(const Launch& launch, int size) {
   if (const std::string evidence = evidence_of_other_hosts(launch, size); !evidence.empty()) {
     throw InvalidArgument(fmt::format("this job spans hosts ({}), and Colligo runs on one host only", evidence));
   }
-}
-
-Venue launchers_venue(const std::string& address, const std::string& token) {
-  const auto colon = address.rfind(':');
-  const auto port = colon == std::string::npos ? std::nullopt : parse_integer<int>(address.substr(colon + 1));
-  if (!port) throw InvalidArgument(fmt::format("{} must be ADDRESS:PORT, not \"{}\"", settings::store, address));
-  Venue venue = tcp_venue(address.substr(0, colon), *port, token);
-  venue.name = fmt::format("the store of `colligo run` at {}", address);
-  return venue;
 }
 
 /// Needs no port, which the launcher or torch may hold, and leaves no file.

@@ -225,6 +225,15 @@ Venue tcp_venue(const std::string& address, int port, std::string token, bool se
   return {Endpoint::resolve(address, port), fmt::format("the store at {}:{}", address, port), std::move(token)};
 }
 
+Venue launchers_venue(const std::string& address, const std::string& token) {
+  const auto colon = address.rfind(':');
+  const auto port = colon == std::string::npos ? std::nullopt : parse_integer<int>(address.substr(colon + 1));
+  if (!port) throw InvalidArgument(fmt::format("{} must be ADDRESS:PORT, not \"{}\"", settings::store, address));
+  Venue venue = tcp_venue(address.substr(0, colon), *port, token);
+  venue.name = fmt::format("the store of `colligo run` at {}", address);
+  return venue;
+}
+
 std::shared_ptr<Store> private_store() { return serve({{}, "this process's store", {}}, {}, 0); }
 
 std::shared_ptr<Store> join(const Venue& venue, Duration timeout, const std::function<bool()>& interrupted) {

@@ -21,6 +21,9 @@ struct Venue {
 /// Throws InvalidArgument for an address that does not resolve or a port out of range. Only `serving` allows port 0.
 Venue tcp_venue(const std::string& address, int port, std::string token, bool serving = false);
 
+/// Where `colligo run` serves, given the value of COLLIGO_STORE.
+Venue launchers_venue(const std::string& address, const std::string& token);
+
 /// A store for this process alone.
 std::shared_ptr<Store> private_store();
 

@@ -1,6 +1,7 @@
 """Real ranks find each other under `colligo run` and torchrun, also one inside the other."""
 
 import importlib.util
+import re
 import socket
 import subprocess
 import sys
@@ -61,6 +62,24 @@ def test_a_duplicate_rank_is_named_to_all(run, init_again, twin, route):
     command = [*map(str, run(3)), "--grace=120", *route, *impostor, init_again]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.stderr.count(f"several processes claim rank {twin}") == 3, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("manner", "own_status", "status", "first"),
+    [("leave", 7, 7, "1"), ("abort", 7, 7, "1"), ("die", 7, 7, "1"), ("leave", 0, 3, "[02]")],
+)
+def test_the_cause_is_blamed_even_if_it_ends_last(run, init_again, tmp_path, manner, own_status, status, first):
+    script = f"""
+[ "$RANK" = 1 ] || {{ echo $$ >> others; exec "$@"; }}
+"$@"
+for pid in $(cat others); do while kill -0 "$pid" 2> /dev/null; do sleep 0.01; done; done
+exit {own_status}
+"""
+    command = [*map(str, run(3)), "--grace=120", "sh", "-c", script, "sh", init_again.with_name("desert"), manner]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=tmp_path)
+    assert result.returncode == status
+    assert re.search(rf"rank {first} \(pid \d+\) failed first", result.stderr), result.stderr
+    assert result.stderr.count("exited with status 3") == 2
 
 
 def test_torchrun_whose_agent_holds_the_port(check_jobs, torch):

@@ -1,0 +1,16 @@
+// Ranks that lose a peer often end before that peer does. This keeps `colligo run` from taking them for the cause.
+#pragma once
+
+#include <sys/types.h>
+
+#include <colligo/store.hpp>
+
+namespace colligo::rendezvous {
+
+/// Tells `colligo run`, if it started this process, that another rank has made one of its calls fail.
+void declare_bystander() noexcept;
+
+/// For the launcher: whether a process in that process group has said so.
+bool is_bystander(Store& store, pid_t process_group);
+
+}  // namespace colligo::rendezvous
