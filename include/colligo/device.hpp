@@ -16,7 +16,7 @@ struct Device {
   void* stream = nullptr;  ///< `cudaStream_t`, `hipStream_t` or `sycl::queue*`; null is the default one.
 };
 
-/// The route that a collective takes. Host buffers go through shared memory on every route.
+/// The route that a collective takes. Host buffers go through shared memory on every route but `ccl`.
 enum class Backend : std::uint8_t {
   automatic,  ///< The vendor's library where every rank has it and its own device; otherwise `shm`.
   shm,        ///< Shared memory; device buffers are staged through it.

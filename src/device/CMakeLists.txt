@@ -1,4 +1,4 @@
-target_sources(colligo_core PRIVATE plugins.cpp)
+target_sources(colligo_core PRIVATE adapter.cpp communicator.cpp memory.cpp plugins.cpp routes.cpp staging.cpp vigil.cpp)
 
 # Plugins share C++ types with the library, so each serves only the version that it was built with.
 string(REPLACE "." "_" abi ${PROJECT_VERSION})

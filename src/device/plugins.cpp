@@ -106,7 +106,7 @@ Vendor& vendor(Backend backend) {
 }
 
 Backend vendor_backend(DeviceType type) {
-  return type == DeviceType::cpu ? Backend::shm : vendor_backends[place_in(device_types, type)];
+  return type == DeviceType::cpu ? Backend::ccl : vendor_backends[place_in(device_types, type)];
 }
 
 DeviceType hidden_on(const void* address) {

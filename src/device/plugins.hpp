@@ -12,7 +12,7 @@ namespace colligo::device {
 Driver& driver(DeviceType type);
 Vendor& vendor(Backend backend);
 
-/// The library that serves a type of device; `shm` for the CPU.
+/// The library that serves a type of device. oneCCL also serves the CPU.
 Backend vendor_backend(DeviceType type);
 
 /// The type of device that alone can reach `address`, as far as the drivers already in the process know; else `cpu`.

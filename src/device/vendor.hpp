@@ -36,6 +36,7 @@ struct Vendor {
   virtual std::string explain(int status) = 0;
 
   std::size_t id_bytes = 0;
+  bool fuses_collectives = true;  ///< Whether collectives, and not only sends and receives, may be grouped.
 
   // The library's own functions. Each returns a status, which is 0 for success.
   int (*broadcast)(const void*, void*, Count, Type, int root, Comm, Stream) = nullptr;

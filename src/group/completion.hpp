@@ -12,6 +12,7 @@
 
 #include "base/process.hpp"
 #include "base/wait.hpp"
+#include "device/ticket.hpp"
 #include "group/callbacks.hpp"
 #include "host/link.hpp"
 
@@ -73,6 +74,13 @@ class Completion {
   const std::exception_ptr& error() const { return error_; }
   Received received() const { return received_; }
 
+  /// For a call on device memory. Set before the call is queued.
+  void set_ticket(std::shared_ptr<const device::Ticket> ticket) { ticket_ = std::move(ticket); }
+  /// Once done: makes the later work of the caller's stream follow the result.
+  void join() const {
+    if (ticket_ && !origin_.forked()) ticket_->join();
+  }
+
   /// Rings when the completion is done.
   Bell& bell() { return bell_; }
 
@@ -90,6 +98,7 @@ class Completion {
   bool helpable_ = true;  // A callback is not: its waiter only borrows the driver's patience.
   std::shared_ptr<Callbacks> callbacks_;
   std::shared_ptr<const void> owner_;
+  std::shared_ptr<const device::Ticket> ticket_;
   std::exception_ptr error_;
   Received received_;
   std::atomic<bool> done_ = false;

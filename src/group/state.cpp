@@ -9,6 +9,7 @@
 #include "base/blame.hpp"
 #include "base/digest.hpp"
 #include "base/shape.hpp"
+#include "device/memory.hpp"
 #include "group/arguments.hpp"
 
 namespace colligo::group {
@@ -42,6 +43,12 @@ State::State(const Charter& charter, host::Link::Setup setup)
       key_(charter.key),
       link_(std::make_shared<host::Link>(std::move(setup))),
       collectives_(*link_),
+      routes_({.link = *link_,
+               .run = std::bind_front(&host::Collectives::run, &collectives_),
+               .agree = std::bind_front(&host::Collectives::agree, &collectives_),
+               .local_rank = *context_->options().rank,  // Init refuses a job that spans hosts.
+               .local_size = *context_->options().size},
+              context_->options().backend, context_->options().placement_invariant),
       queue_(std::make_shared<Queue>(link_)),
       courier_(std::make_shared<Courier>(link_)),
       callbacks_(std::make_shared<Callbacks>()) {}
@@ -108,15 +115,25 @@ void State::check_origin() const {
   if (forked()) throw InvalidArgument(link_->headline({}, "a forked child cannot use its parent's group"));
 }
 
-/// One collective, in its turn.
-void State::perform(const Call& call) {
-  host::Steps& steps = collectives_.steps();
-  steps.next_call(call.kind, call.timeout.value_or(*context_->options().timeout));
-  std::string refusal = check_call(call, link_->rank(), link_->size());
-  // Device buffers are refused here.
-  if (refusal.empty() && sample_of(call).device.type != DeviceType::cpu) refusal = "device buffers are not supported";
+/// Ties a call to its stream as that is now. Null for the calls that go straight to shared memory.
+std::shared_ptr<device::Ticket> State::admit(Call& call) const {
+  if (!routes_.concern(call)) return nullptr;
+  call.refusal = check_call(call, link_->rank(), link_->size());
+  return std::make_shared<device::Ticket>(routes_.admit(call));
+}
 
-  const auto error = outcome_of([&] { refusal.empty() ? collectives_.run(call) : collectives_.refuse(call, refusal); });
+/// One collective, in its turn.
+void State::perform(const Call& call, device::Ticket* ticket) {
+  host::Steps& steps = collectives_.steps();
+  const Duration timeout = call.timeout.value_or(*context_->options().timeout);
+  steps.next_call(call.kind, timeout);
+  std::string refusal = ticket != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
+  if (refusal.empty() && ticket == nullptr) device::check_host_memory(call, link_->rank(), refusal);
+
+  const auto error = outcome_of([&] {
+    if (!refusal.empty()) return collectives_.refuse(call, refusal);
+    ticket != nullptr ? routes_.run(call, *ticket, steps.subject(), timeout) : collectives_.run(call);
+  });
   if (error) {
     // Whatever stopped this rank halfway, its peers must not wait for the rest.
     link_->abort(text_of(error));
@@ -138,17 +155,31 @@ void State::see_through(Completion& completion, Wait wait) {
 
 void State::run(const Call& call) {
   check_origin();
-  if (queue_->try_run([&] { perform(call); })) return;
+  if (!routes_.concern(call)) return run(call, nullptr);
+  Call admitted = call;
+  const auto ticket = admit(admitted);
+  run(admitted, ticket.get());
+  ticket->join();
+}
+
+void State::run(const Call& call, device::Ticket* ticket) {
+  const auto at_once = [&] {
+    if (ticket != nullptr) ticket->blocking = true;
+    perform(call, ticket);
+  };
+  if (queue_->try_run(at_once)) return;
   if (queue_->in_turn()) throw InvalidArgument(link_->headline({}, "a collective cannot be made inside another"));
   const auto completion = std::make_shared<Completion>(queue_, callbacks_);
-  queue_->push([&] { perform(call); }, completion);
+  queue_->push([&] { perform(call, ticket); }, completion);
   see_through(*completion, [&] { completion->wait(std::nullopt); });
 }
 
 Work State::start(Call call) {
   check_origin();
+  const auto ticket = admit(call);
   const auto completion = std::make_shared<Completion>(queue_, callbacks_, std::move(call.owner));
-  queue_->push([this, call = std::move(call)] { perform(call); }, completion);
+  completion->set_ticket(ticket);
+  queue_->push([this, call = std::move(call), ticket] { perform(call, ticket.get()); }, completion);
   return Work(completion);
 }
 
@@ -156,16 +187,16 @@ Work State::transfer(bool sending, Buffer data, int peer, MessageOptions options
   check_origin();
   const auto completion = std::make_shared<Completion>(courier_, callbacks_, std::move(options.owner));
   std::string refusal = check_message(data, sending ? "destination" : "source", peer, link_->size());
-  // Device buffers are refused here.
-  if (refusal.empty() && data.device.type != DeviceType::cpu) refusal = "device buffers are not supported";
+  const Duration timeout = options.timeout.value_or(*context_->options().timeout);
+  std::unique_ptr<host::Copier> copier;
+  if (refusal.empty()) copier = routes_.copier(data, sending ? "send" : "recv", timeout, refusal);
 
   if (!refusal.empty()) {
     completion->finish(std::make_exception_ptr(InvalidArgument(link_->headline(sending ? "send" : "recv", refusal))));
     return Work(completion);
   }
-  const Duration timeout = options.timeout.value_or(*context_->options().timeout);
   const auto submit = [&] {
-    courier_->submit({sending, peer, options.tag, data, timeout, {}, {}}, completion, blocking);
+    courier_->submit({sending, peer, options.tag, data, timeout, std::move(copier), {}}, completion, blocking);
   };
   blocking ? see_through(*completion, submit) : submit();
   return Work(completion);
@@ -219,6 +250,7 @@ void State::shutdown() {
   }
   const auto error = std::make_exception_ptr(Aborted(link_->headline({}, "the group has been shut down")));
   queue_->close(error);
+  routes_.close();
   courier_->close(error);
   callbacks_->close();
 }

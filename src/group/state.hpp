@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "context/context.hpp"
+#include "device/routes.hpp"
 #include "group/courier.hpp"
 #include "group/queue.hpp"
 #include "host/collectives.hpp"
@@ -49,7 +50,9 @@ class State {
 
   void meet(const Charter& charter);
   void check_origin() const;
-  void perform(const Call& call);
+  std::shared_ptr<device::Ticket> admit(Call& call) const;
+  void perform(const Call& call, device::Ticket* ticket);
+  void run(const Call& call, device::Ticket* ticket);
   template <class Wait>
   void see_through(Completion& completion, Wait wait);
 
@@ -58,6 +61,7 @@ class State {
   std::uint64_t key_;
   std::shared_ptr<host::Link> link_;
   host::Collectives collectives_;
+  device::Routes routes_;
   // Shared with their threads, because the last handle may be released on one of those.
   std::shared_ptr<Queue> queue_;
   std::shared_ptr<Courier> courier_;

@@ -7,6 +7,7 @@ namespace colligo {
 void Work::wait() const {
   if (completion_) completion_->wait(std::nullopt);
   if (const auto failure = error()) std::rethrow_exception(failure);
+  if (completion_) completion_->join();
 }
 
 bool Work::wait(Duration timeout) const {
@@ -15,7 +16,12 @@ bool Work::wait(Duration timeout) const {
   return true;
 }
 
-bool Work::test() const { return !completion_ || completion_->done(); }
+bool Work::test() const {
+  if (!completion_) return true;
+  if (!completion_->done()) return false;
+  completion_->join();
+  return true;
+}
 
 std::exception_ptr Work::error() const { return completion_ && completion_->done() ? completion_->error() : nullptr; }
 
@@ -35,6 +41,7 @@ Work Work::then(std::function<void(const Work&)> callback) const {
   const auto next = completion_ ? completion_->successor()
                                 : std::make_shared<group::Completion>(std::weak_ptr<group::Driver>(), nullptr);
   auto task = [work = *this, next, callback = std::move(callback)] {
+    group::outcome_of([&] { work.test(); });  // Orders the stream. Should that fail, so does the callback's `wait`.
     next->finish(group::outcome_of([&] { callback(work); }));
   };
   if (completion_) {

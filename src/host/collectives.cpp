@@ -202,7 +202,7 @@ void Collectives::run(const Call& call) {
   });
 }
 
-std::size_t Collectives::agree(const Call& call) {
+Agreement Collectives::agree(const Call& call, std::uint8_t flags) {
   std::size_t longest = 0;
   const auto measure = [&](const auto& blocks, Side side) {
     if (side == Side::single) longest = std::max(longest, blocks.flat.size_bytes());
@@ -213,10 +213,11 @@ std::size_t Collectives::agree(const Call& call) {
   measure(call.input, shape_of(call, rank_).input);
   measure(call.output, shape_of(call, rank_).output);
   return explained(call, {}, [&] {
-    steps_.begin(sign(call, rank_, size_), {}, longest);
+    steps_.begin(sign(call, rank_, size_), {}, longest << 8 | flags);
     steps_.post();
     steps_.await();
-    return longest_note();
+    for (int rank = 0; rank < size_; ++rank) flags |= static_cast<std::uint8_t>(steps_.note(rank));
+    return Agreement{longest_note() >> 8, flags};
   });
 }
 

@@ -9,6 +9,12 @@
 
 namespace colligo::host {
 
+/// What ranks learn by comparing a call.
+struct Agreement {
+  std::size_t longest = 0;  ///< Bytes of the longest block on any rank.
+  std::uint8_t flags = 0;   ///< Those that any rank raised.
+};
+
 /// The collectives among the ranks of one host. Used by one thread at a time, on calls whose arguments are valid.
 ///
 /// Each method is itself a collective. It returns only if all ranks made the same call, and otherwise throws the
@@ -23,8 +29,8 @@ class Collectives {
   /// Carries out a call on host buffers.
   void run(const Call& call);
 
-  /// Only compares the call, and touches no buffer. Returns the bytes of the longest block on any rank.
-  std::size_t agree(const Call& call);
+  /// Only compares the call, and touches no buffer. The caller gives `flags` their meaning.
+  Agreement agree(const Call& call, std::uint8_t flags = 0);
 
   /// Takes the turn of a call that cannot be made. Returns if all ranks refused theirs.
   void refuse(const Call& call, const std::string& reason);

@@ -73,6 +73,11 @@ bool Link::gone(int rank, Stage stage) const {
          setup_.roster->presence(setup_.members[rank]) >= Presence::left;
 }
 
+bool Link::died(int rank) const {
+  return setup_.roster->presence(setup_.members[rank]) == Presence::ended &&
+         layout_.member(rank).stage.load(std::memory_order_acquire) == Stage::open;
+}
+
 Failure Link::lost(const std::string& subject, std::vector<int> ranks) const {
   std::string text;
   for (const int rank : ranks) {

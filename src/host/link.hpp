@@ -65,6 +65,8 @@ class Link {
 
   /// Whether `rank` has ended, or its shutdown has reached `stage`.
   bool gone(int rank, Stage stage = Stage::closing) const;
+  /// Whether `rank` has ended without shutting the group down.
+  bool died(int rank) const;
   /// The failure of `subject` for want of `ranks`, which are gone.
   Failure lost(const std::string& subject, std::vector<int> ranks) const;
   /// The failure of `subject` because `ranks` did not arrive.

@@ -27,7 +27,9 @@ void visit_counts(const Call& call, int ranks, Visit visit) {
 
 /// The backend matters only where there is a choice.
 Backend backend_of(const Call& call, DeviceType memory) {
-  return memory == DeviceType::cpu ? Backend::automatic : call.backend.value_or(Backend::automatic);
+  const Backend backend = call.backend.value_or(Backend::automatic);
+  const bool has_choice = memory != DeviceType::cpu || (backend == Backend::ccl && call.kind != Kind::barrier);
+  return has_choice ? backend : Backend::automatic;
 }
 
 }  // namespace
@@ -91,7 +93,8 @@ std::string describe(const Call& call, int ranks) {
     }
   }
   if (is_rooted(call.kind)) text += fmt::format(" root {}", call.root);
-  if (const DeviceType memory = sample.device.type; memory != DeviceType::cpu) {
+  if (const DeviceType memory = sample.device.type;
+      memory != DeviceType::cpu || backend_of(call, memory) != Backend::automatic) {
     text += fmt::format(" on {} by {}", name(memory), name(backend_of(call, memory)));
   }
   return text;

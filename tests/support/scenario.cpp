@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -37,13 +38,14 @@ std::vector<Op> ops_of(Dtype dtype) {
 }
 
 /// Floats spread over a few binades, so that the order of a sum shows in its bits.
-Bytes random_values(Dtype dtype, std::size_t count, Random random) {
+Bytes random_values(Dtype dtype, std::size_t count, Values values, Random random) {
   const bool is_complex = dtype >= Dtype::complex64;
   const std::size_t width = size_of(dtype) / (is_complex ? 2 : 1);
   Bytes data(count * size_of(dtype));
   for (std::size_t at = 0; at < data.size(); at += width) {
     std::uint64_t bits = random();
-    const double real = static_cast<double>(static_cast<std::int64_t>(bits)) * 0x1p-63 * (1 << (bits % 4));
+    double real = static_cast<double>(static_cast<std::int64_t>(bits)) * 0x1p-63 * (1 << (bits % 4));
+    if (values == Values::in_any_order) real = std::copysign(static_cast<double>(1 + (bits >> 8) % 4), real);
     if (dtype == Dtype::boolean) bits = bits % 4 == 0 ? 0 : 1;
     if (dtype >= Dtype::float16) {
       bits = width == 8   ? std::bit_cast<std::uint64_t>(real)
@@ -57,7 +59,8 @@ Bytes random_values(Dtype dtype, std::size_t count, Random random) {
 
 /// The call as a whole, from which any rank's inputs and outputs follow.
 struct Plan {
-  Plan(std::uint64_t number, int size, const std::vector<std::size_t>& sizes) : seed(number), ranks(size) {
+  Plan(std::uint64_t number, int size, const std::vector<std::size_t>& sizes, Values sort)
+      : seed(number), ranks(size), values(sort) {
     Random random(seed);
     kind = static_cast<Kind>(1 + random.below(8));
     reduces = kind == Kind::reduce || kind == Kind::all_reduce || kind == Kind::reduce_scatter;
@@ -77,10 +80,11 @@ struct Plan {
   Bytes sent(int from, int to) const {
     const bool personal = kind >= Kind::scatter;
     const int cell = (kind == Kind::reduce_scatter ? 0 : from) * ranks + (personal ? to : 0);
-    return random_values(dtype, counts[cell], Random(Random(seed + 1)() + 4096ULL * from + (personal ? to : 0)));
+    return random_values(dtype, counts[cell], values,
+                         Random(Random(seed + 1)() + 4096ULL * from + (personal ? to : 0)));
   }
 
-  static double factor(int rank) { return 0.3 + rank; }
+  double factor(int rank) const { return rank + (values == Values::any ? 0.3 : 0.5); }
 
   std::vector<Bytes> inputs(int rank) const {
     if (kind == Kind::broadcast || (kind == Kind::scatter && rank != root)) return {};
@@ -104,6 +108,7 @@ struct Plan {
 
   std::uint64_t seed;
   int ranks;
+  Values values;
   Kind kind;
   bool reduces;
   Dtype dtype;
@@ -136,8 +141,8 @@ BasicBlocks<Void> view(Bytes& memory, const Placement& place, const std::vector<
 
 }  // namespace
 
-Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<std::size_t>& sizes) {
-  const Plan plan(seed, ranks, sizes);
+Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<std::size_t>& sizes, Values values) {
+  const Plan plan(seed, ranks, sizes, values);
   const std::vector<Bytes> inputs = plan.inputs(rank);
   const std::vector<Bytes> outputs = plan.outputs(rank);
   dtype_ = plan.dtype;
@@ -158,8 +163,8 @@ Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<st
   Placement out = place(outputs);
   gap();
 
-  const bool in_place = !inputs.empty() && !outputs.empty() && random.below(2) == 0 &&
-                        !(plan.kind == Kind::all_to_all && plan.uneven);
+  const bool in_place =
+      !inputs.empty() && !outputs.empty() && random.below(2) == 0 && !(plan.kind == Kind::all_to_all && plan.uneven);
   if (in_place && inputs.size() == outputs.size()) out = in;
   if (in_place && inputs.size() < outputs.size()) in.offsets[0] = out.offsets[rank];
   if (in_place && inputs.size() > outputs.size()) out.offsets[0] = in.offsets[rank];
@@ -174,7 +179,7 @@ Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<st
   write(expected_, out, outputs);
 
   call_ = {plan.kind, view<void>(memory_, out, outputs, dtype_), view<const void>(memory_, in, inputs, dtype_),
-           plan.op == Op::premul_sum ? Reduction::premul_sum(Plan::factor(rank)) : plan.op, plan.root};
+           plan.op == Op::premul_sum ? Reduction::premul_sum(plan.factor(rank)) : plan.op, plan.root};
   title_ = fmt::format("seed {}: {} {}[{}{}] {} root {}{}", seed, name(plan.kind), name(dtype_), plan.counts[0],
                        plan.uneven ? ", ..." : "", name(plan.op), plan.root, in_place ? ", in place" : "");
 }

@@ -10,15 +10,22 @@
 
 namespace colligo::test {
 
+enum class Values : std::uint8_t {
+  any,
+  in_any_order,  ///< Floats so short that up to four give the same sum or product in any order.
+};
+
 /// One rank's part in a collective. Ranks that use the same seed make the same call, each with its own data and its
 /// own choice of flat or list, and of in place or not.
 class Scenario {
  public:
   /// Each block has about one of `sizes`, in bytes: that, or an element more or less.
-  Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<std::size_t>& sizes);
+  Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<std::size_t>& sizes, Values values = Values::any);
   Scenario(const Scenario&) = delete;
 
   const Call& call() const { return call_; }
+  /// Holds all of the call's buffers.
+  std::span<std::byte> memory() { return memory_; }
 
   /// Whether the outputs are bit for bit the reference's, and all other memory is as it was.
   testing::AssertionResult verify() const;

@@ -1,0 +1,218 @@
+#include "device/adapter.hpp"
+
+#include <array>
+#include <colligo/error.hpp>
+#include <optional>
+
+#include "base/shape.hpp"
+#include "kernels/reduce.hpp"
+
+namespace colligo::device {
+namespace {
+
+constexpr VendorType raw = VendorType::uint8;
+
+/// How a vendor sees a dtype in a reduction.
+struct Element {
+  VendorType type;
+  Dtype part;  // A complex number is two of these.
+};
+
+std::optional<Element> element_of(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::boolean:
+    case Dtype::uint8: return Element{VendorType::uint8, dtype};
+    case Dtype::int8: return Element{VendorType::int8, dtype};
+    case Dtype::int32: return Element{VendorType::int32, dtype};
+    case Dtype::uint32: return Element{VendorType::uint32, dtype};
+    case Dtype::int64: return Element{VendorType::int64, dtype};
+    case Dtype::uint64: return Element{VendorType::uint64, dtype};
+    case Dtype::float16: return Element{VendorType::float16, dtype};
+    case Dtype::bfloat16: return Element{VendorType::bfloat16, dtype};
+    case Dtype::float32:
+    case Dtype::complex64: return Element{VendorType::float32, Dtype::float32};
+    case Dtype::float64:
+    case Dtype::complex128: return Element{VendorType::float64, Dtype::float64};
+    default: return std::nullopt;
+  }
+}
+
+/// A premultiplied sum counts as a sum here.
+std::optional<VendorOp> op_of(Dtype dtype, Op op) {
+  if (dtype == Dtype::boolean) {
+    if (op == Op::sum || op == Op::max || op == Op::bit_or) return VendorOp::max;
+    if (op == Op::product || op == Op::min || op == Op::bit_and) return VendorOp::min;
+    return std::nullopt;
+  }
+  if (op == Op::sum || op == Op::premul_sum) return VendorOp::sum;
+  if (op == Op::avg) return VendorOp::avg;
+  if (op == Op::product && dtype < Dtype::complex64) return VendorOp::product;
+  // The vendors' min and max of floats drop a NaN.
+  if (op == Op::min && dtype < Dtype::float16) return VendorOp::min;
+  if (op == Op::max && dtype < Dtype::float16) return VendorOp::max;
+  return std::nullopt;
+}
+
+/// `factor` as one element of a floating-point `dtype`: the product of it and one.
+std::array<std::byte, 8> scalar_of(double factor, Dtype dtype) {
+  static constexpr Float16 half_one{0x3c00};
+  static constexpr BFloat16 brain_one{0x3f80};
+  static constexpr float single_one = 1;
+  static constexpr double double_one = 1;
+  const void* one = &double_one;
+  if (dtype == Dtype::float16) one = &half_one;
+  if (dtype == Dtype::bfloat16) one = &brain_one;
+  if (dtype == Dtype::float32) one = &single_one;
+
+  std::array<std::byte, 8> scalar{};
+  const std::array sources{static_cast<const std::byte*>(one)};
+  kernels::reduce(dtype, Op::premul_sum, {sources, &factor, scalar.data(), nullptr, size_of(dtype)});
+  return scalar;
+}
+
+template <class Void>
+bool is_flat(const BasicBlocks<Void>& blocks) {
+  for (std::size_t rank = 0; rank < blocks.list.size(); ++rank) {
+    const auto expected = blocks.list.front().slice(rank * blocks.list.front().count, blocks.list.front().count);
+    if (blocks.list[rank].data != expected.data || blocks.list[rank].count != expected.count) return false;
+  }
+  return true;
+}
+
+/// One call on its way into the vendor's library.
+class Launch {
+ public:
+  Launch(const Adapter& adapter, const Call& call, const Device& stream)
+      : adapter_(adapter), vendor_(*adapter.vendor), call_(call), stream_(stream) {}
+
+  void broadcast() const { broadcast(call_.output.flat, call_.output.flat, call_.root); }
+
+  void all_gather(bool irregular) const {
+    const ConstBuffer& own = call_.input.flat;
+    if (!irregular) return check(vendor_.all_gather(own.data, output(0).data, own.size_bytes(), raw, comm(), stream()));
+    for_each_rank(vendor_.fuses_collectives,
+                  [&](int rank) { broadcast(output(rank), rank == adapter_.rank ? own : output(rank), rank); });
+  }
+
+  void reduce(bool irregular) const {
+    const Dtype dtype = sample_of(call_).dtype;
+    const Element element = element_of(dtype).value();
+    VendorOp op = op_of(dtype, call_.reduction.op).value();
+    const bool scaled = call_.reduction.op == Op::premul_sum;
+    if (scaled) {
+      alignas(double) auto factor = scalar_of(call_.reduction.factor, element.part);
+      check(vendor_.create_premul_sum(&op, factor.data(), element.type, vendor_host_scalar, comm()));
+    }
+
+    void* out = call_.output.flat.data;
+    const auto count = [&](const ConstBuffer& block) { return block.size_bytes() / size_of(element.part); };
+    const auto reduce_to = [&](int root, const ConstBuffer& in) {
+      if (in.count == 0) return;
+      check(vendor_.reduce(in.data, root == adapter_.rank ? out : nullptr, count(in), element.type, op, root, comm(),
+                           stream()));
+    };
+    if (call_.kind == Kind::all_reduce) {
+      check(
+          vendor_.all_reduce(call_.input.flat.data, out, count(call_.input.flat), element.type, op, comm(), stream()));
+    } else if (call_.kind == Kind::reduce) {
+      reduce_to(call_.root, call_.input.flat);
+    } else if (!irregular) {
+      check(vendor_.reduce_scatter(input(0).data, out, count(input(0)), element.type, op, comm(), stream()));
+    } else {
+      for_each_rank(vendor_.fuses_collectives, [&](int rank) { reduce_to(rank, input(rank)); });
+    }
+    if (scaled) check(vendor_.destroy_op(op, comm()));
+  }
+
+  /// Gather, scatter and all_to_all, from sends and receives.
+  void exchange() const {
+    const Shape shape = shape_of(call_, adapter_.rank);
+    const auto block = [&](const auto& blocks, Side side, int peer) {
+      if (side == Side::blocks) return blocks.block(peer, adapter_.size);
+      return side == Side::single && peer == call_.root ? blocks.flat : decltype(blocks.flat)();
+    };
+    const ConstBuffer kept = block(call_.input, shape.input, adapter_.rank);
+    void* home = block(call_.output, shape.output, adapter_.rank).data;
+    if (kept.count > 0 && kept.data != home) adapter_.driver->copy(stream_, home, kept.data, kept.size_bytes());
+
+    for_each_rank(true, [&](int peer) {
+      if (peer == adapter_.rank) return;
+      const ConstBuffer sent = block(call_.input, shape.input, peer);
+      const Buffer received = block(call_.output, shape.output, peer);
+      if (sent.count > 0) check(vendor_.send(sent.data, sent.size_bytes(), raw, peer, comm(), stream()));
+      if (received.count > 0) check(vendor_.recv(received.data, received.size_bytes(), raw, peer, comm(), stream()));
+    });
+  }
+
+ private:
+  Vendor::Comm comm() const { return adapter_.comm; }
+  Vendor::Stream stream() const { return stream_.stream; }
+  void check(int status) const { adapter_.check(status); }
+  ConstBuffer input(int rank) const { return call_.input.block(rank, adapter_.size); }
+  Buffer output(int rank) const { return call_.output.block(rank, adapter_.size); }
+
+  void broadcast(const Buffer& to, const ConstBuffer& from, int root) const {
+    if (to.count > 0) check(vendor_.broadcast(from.data, to.data, to.size_bytes(), raw, root, comm(), stream()));
+  }
+
+  /// If `fused`, the vendor runs all that `body` enqueues at once.
+  template <class Body>
+  void for_each_rank(bool fused, Body body) const {
+    if (fused) check(vendor_.group_start());
+    try {
+      for (int rank = 0; rank < adapter_.size; ++rank) body(rank);
+    } catch (...) {
+      if (fused) vendor_.group_end();  // An open group would swallow this thread's later calls.
+      throw;
+    }
+    if (fused) check(vendor_.group_end());
+  }
+
+  const Adapter& adapter_;
+  Vendor& vendor_;
+  const Call& call_;
+  const Device& stream_;
+};
+
+}  // namespace
+
+bool is_irregular(const Call& call, int rank, int ranks) {
+  if (call.kind == Kind::all_gather) return !is_flat(call.output);
+  if (call.kind == Kind::reduce_scatter) return !is_flat(call.input);
+  for (int peer = 0; call.kind == Kind::all_to_all && peer < ranks; ++peer) {
+    const Buffer received = call.output.block(peer, ranks);
+    if (peer != rank && received.count > 0 && received.data == call.input.block(peer, ranks).data) return true;
+  }
+  return false;
+}
+
+bool vendor_serves(const Call& call, bool irregular) {
+  const ConstBuffer sample = sample_of(call);
+  const Op op = call.reduction.op;
+  // On host memory oneCCL cannot group sends, cannot scale, and has 16-bit floats only on some processors.
+  const bool on_host = sample.device.type == DeviceType::cpu;
+  if (is_reduction(call.kind)) {
+    const bool half = sample.dtype == Dtype::float16 || sample.dtype == Dtype::bfloat16;
+    if (on_host && (half || op == Op::avg || op == Op::premul_sum)) return false;
+    return element_of(sample.dtype) && op_of(sample.dtype, op);
+  }
+  if (call.kind == Kind::broadcast || call.kind == Kind::all_gather) return true;
+  return !on_host && !irregular;  // A receive in place could overtake the send.
+}
+
+void Adapter::check(int status) const {
+  if (status != 0) throw Error(vendor->explain(status));
+}
+
+void Adapter::launch(const Call& call, bool irregular, const Device& stream) const {
+  const Launch launch(*this, call, stream);
+  const auto body = [&] {
+    if (is_reduction(call.kind)) return launch.reduce(irregular);
+    if (call.kind == Kind::broadcast) return launch.broadcast();
+    if (call.kind == Kind::all_gather) return launch.all_gather(irregular);
+    launch.exchange();
+  };
+  driver != nullptr ? driver->with_device(stream.index, std::cref(body)) : body();
+}
+
+}  // namespace colligo::device

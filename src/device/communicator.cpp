@@ -1,0 +1,192 @@
+#include "device/communicator.hpp"
+
+#include <colligo/error.hpp>
+
+namespace colligo::device {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration look_interval = 1ms;
+constexpr int idle_looks = 100;  // Before the watcher dozes, and the next launch pays for waking it.
+
+/// Keeps for ever what a device may yet write.
+void forsake(std::shared_ptr<const void> owner) {
+  static std::mutex mutex;
+  static auto* const forsaken = new std::vector<std::shared_ptr<const void>>;
+  const std::lock_guard lock(mutex);
+  forsaken->push_back(std::move(owner));
+}
+
+}  // namespace
+
+Communicator::Communicator(const Team& team, Vendor& vendor, Driver* driver, int index)
+    : team_(team),
+      adapter_{.vendor = &vendor, .driver = driver, .rank = team.rank(), .size = team.size()},
+      index_(index),
+      stream_(driver != nullptr ? driver->open_stream(index) : nullptr) {}
+
+void Communicator::await_aside(Vigil& vigil, std::function<void()> body) {
+  std::future<void> outcome = aside_.start(std::move(body));
+  poll_until([&] { return is_ready(outcome); }, [&] { vigil.check(Vigil::Suspect::unknown); });
+  outcome.get();
+}
+
+void Communicator::connect(Vigil& vigil) {
+  Vendor* vendor = adapter_.vendor;
+  Driver* driver = adapter_.driver;
+  const Seat seat{team_.rank(), team_.size(), team_.local_rank, team_.local_size, driver != nullptr ? index_ : -1};
+  const auto aside = [&](const std::function<void()>& body) {
+    await_aside(vigil, [=] { driver != nullptr ? driver->with_device(seat.device, body) : body(); });
+  };
+
+  // The id travels through the group, which unlike the store notices a lost rank, and outlives its host.
+  const auto id = std::make_shared<std::string>(vendor->id_bytes, '\0');
+  if (team_.rank() == 0) aside([=] { *id = vendor->make_id(seat); });
+  team_.run({.kind = Kind::broadcast, .output = *id});
+
+  const auto comm = std::make_shared<Vendor::Comm>();
+  aside([=] { *comm = vendor->connect(seat, *id); });
+  adapter_.comm = *comm;
+  if (driver != nullptr) watcher_ = start_thread("colligo-device", [self = shared_from_this()] { self->watch(); });
+}
+
+// A launch may block on its peers. Where an abort cannot end that, it must not be on this thread.
+void Communicator::launch(const Call& call, bool irregular, const Device& stream, const Ticket& ticket, Vigil& vigil) {
+  if (adapter_.vendor->abort != nullptr) return adapter_.launch(call, irregular, stream);
+  await_aside(vigil, [adapter = adapter_, call, irregular, stream, kept = std::pair(ticket.owner.lock(), stream_)] {
+    adapter.launch(call, irregular, stream);
+  });
+}
+
+void Communicator::run(const Call& call, bool irregular, Ticket& ticket, Vigil& vigil) {
+  Driver* driver = adapter_.driver;
+  if (driver == nullptr) return launch(call, irregular, {}, ticket, vigil);
+
+  // Going from the caller's stream to ours and straight back would only add two gaps. A SYCL queue may be unordered.
+  const bool direct = ticket.blocking && ticket.stream.type != DeviceType::xpu;
+  const Device stream = direct ? ticket.stream : Device{ticket.stream.type, index_, stream_.get()};
+  if (!direct) driver->follow(stream, ticket.ready);
+  if (last_done_ && stream.stream != last_stream_) driver->follow(stream, last_done_);
+
+  // Listed before the launch, so that the watcher also ends a launch that is stuck.
+  const auto flight = std::make_shared<Flight>(Flight{vigil, ticket.ready, ticket.owner.lock()});
+  {
+    const std::lock_guard lock(mutex_);
+    if (team_.link.failed()) std::rethrow_exception(team_.link.error());
+    flights_.push_back(flight);
+    launching_ = true;
+    if (dozing_) changed_.notify_one();
+  }
+  const auto launched = [&](const Event& done) {
+    const std::lock_guard lock(mutex_);
+    flight->done = done;
+    launching_ = false;
+  };
+  try {
+    launch(call, irregular, stream, ticket, vigil);
+    last_done_ = driver->record(stream);
+  } catch (...) {
+    launched(nullptr);
+    throw;
+  }
+  launched(last_done_);
+  last_stream_ = stream.stream;
+  if (!direct) ticket.done = last_done_;
+}
+
+void Communicator::watch() {
+  std::unique_lock lock(mutex_);
+  for (int idle = 0; !closed_;) {
+    lock.unlock();
+    idle = tend() ? 0 : idle + 1;
+    lock.lock();
+    if (idle < idle_looks) {
+      changed_.wait_for(lock, look_interval, [this] { return closed_; });
+      continue;
+    }
+    dozing_ = true;
+    changed_.wait(lock, [this] { return closed_ || !flights_.empty(); });
+    dozing_ = false;
+    idle = 0;
+  }
+}
+
+/// Drops the flights that have landed. Returns whether there were or are any.
+bool Communicator::tend() {
+  for (bool any = false;; any = true) {
+    std::shared_ptr<Flight> flight;  // Outlives the lock: releasing an owner may do anything, even close the group.
+    std::unique_lock lock(mutex_);
+    if (flights_.empty()) return any;
+    flight = flights_.front();
+    const Event done = flight->done;
+    lock.unlock();
+    try {
+      if (!has_landed(*flight, done)) return true;
+    } catch (const std::exception& error) {
+      team_.link.abort(error.what());
+      abandon_flights();
+      return true;
+    }
+    lock.lock();
+    flights_.pop_front();
+  }
+}
+
+bool Communicator::has_landed(Flight& flight, const Event& done) {
+  Driver& driver = *adapter_.driver;
+  if (done && driver.reached(done)) return true;
+  int status = 0;
+  if (done && adapter_.vendor->async_error != nullptr) adapter_.vendor->async_error(adapter_.comm, &status);
+  if (status != 0) flight.vigil.fail(adapter_.vendor->explain(status));
+  flight.vigil.check(driver.reached(flight.ready) ? Vigil::Suspect::unknown : Vigil::Suspect::own_device);
+  return false;
+}
+
+// The group has failed first: whoever finds a stream released by the abort also finds the error.
+void Communicator::abandon_flights() {
+  const auto locked = [this](auto read) {
+    const std::lock_guard lock(mutex_);
+    return read();
+  };
+  // An abort frees the communicator, so it cuts in on a launch only if that is stuck.
+  const Deadline stuck(Vigil::grace);
+  poll_briefly([&] { return !locked([this] { return launching_; }) || stuck.passed(); });
+  release(adapter_.vendor->abort);
+
+  const auto flights = locked([this] { return std::exchange(flights_, {}); });
+  const auto has_stopped = [&](const std::shared_ptr<Flight>& flight) {
+    const Event done = locked([&] { return flight->done; });
+    return !done || adapter_.driver->reached(done);
+  };
+  if (adapter_.vendor->abort != nullptr && poll_briefly([&] { return std::ranges::all_of(flights, has_stopped); })) {
+    return;
+  }
+  for (const auto& flight : flights) forsake(flight->owner);
+}
+
+/// Without a `how`, the communicator stays until the process ends.
+void Communicator::release(int (*how)(Vendor::Comm)) {
+  if (std::exchange(released_, true) || how == nullptr || adapter_.comm == nullptr) return;
+  const std::future<void> outcome = aside_.start([how, adapter = adapter_, index = index_] {
+    const auto body = [&] { how(adapter.comm); };
+    adapter.driver != nullptr ? adapter.driver->with_device(index, body) : body();
+  });
+  poll_briefly([&] { return is_ready(outcome); });
+}
+
+void Communicator::close() {
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  changed_.notify_one();
+  finish_thread(watcher_);
+  poll_until([this] { return !tend(); }, [] {});
+
+  bool orderly = !team_.link.failed();
+  for (int rank = 0; rank < team_.size(); ++rank) orderly = orderly && !team_.link.died(rank);
+  release(orderly ? adapter_.vendor->destroy : adapter_.vendor->abort);
+}
+
+}  // namespace colligo::device

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "device/adapter.hpp"
+#include "device/aside.hpp"
+#include "device/team.hpp"
+#include "device/ticket.hpp"
+#include "device/vigil.hpp"
+
+namespace colligo::device {
+
+/// A vendor's communicator, and the calls that are in flight on it after their turns have ended.
+///
+/// A thread watches those. It releases their owners as they land. If one cannot land, it fails the group and then
+/// aborts the communicator, so that no stream stays stuck.
+class Communicator : public std::enable_shared_from_this<Communicator> {
+ public:
+  /// `driver` is null for host memory.
+  Communicator(const Team& team, Vendor& vendor, Driver* driver, int index);
+
+  /// A collective, made once before all else.
+  void connect(Vigil& vigil);
+
+  /// Launches a call that the ranks have agreed on, and sets the ticket's `done`.
+  void run(const Call& call, bool irregular, Ticket& ticket, Vigil& vigil);
+
+  /// Sees the calls in flight to their end, and frees the vendor's communicator. The team may then be destroyed.
+  void close();
+
+ private:
+  struct Flight {
+    Vigil vigil;
+    Event ready;
+    std::shared_ptr<const void> owner;
+    Event done{};  // Null until launched. Guarded by the mutex.
+  };
+
+  void await_aside(Vigil& vigil, std::function<void()> body);
+  void launch(const Call& call, bool irregular, const Device& stream, const Ticket& ticket, Vigil& vigil);
+  void watch();
+  bool tend();
+  bool has_landed(Flight& flight, const Event& done);
+  void abandon_flights();
+  void release(int (*how)(Vendor::Comm));
+
+  const Team& team_;
+  Adapter adapter_;
+  int index_;
+  std::shared_ptr<void> stream_;
+  Aside aside_;
+  void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only in turns.
+  Event last_done_;
+  bool released_ = false;  // Used by the watcher, and after it has ended by `close`.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::shared_ptr<Flight>> flights_;
+  bool launching_ = false;
+  bool dozing_ = false;
+  bool closed_ = false;
+  std::thread watcher_;
+};
+
+}  // namespace colligo::device

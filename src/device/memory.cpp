@@ -1,0 +1,91 @@
+#include "device/memory.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <atomic>
+#include <colligo/error.hpp>
+
+#include "base/shape.hpp"
+#include "device/plugins.hpp"
+
+namespace colligo::device {
+namespace {
+
+template <class Visit>
+void for_each_buffer(const Call& call, int rank, Visit visit) {
+  const auto visit_side = [&](const auto& blocks, Side side) {
+    if (side == Side::unused) return;
+    if (blocks.list.empty()) return visit(blocks.flat);
+    for (const auto& block : blocks.list) visit(block);
+  };
+  const Shape shape = shape_of(call, rank);
+  visit_side(call.input, shape.input);
+  visit_side(call.output, shape.output);
+}
+
+// Drivers reserve addresses in whole regions of 2 MiB, so one answer serves a region. Relaxed: an entry stands alone,
+// and a stale one costs a question or a diagnosis, never a good call.
+constexpr int region_bits = 21;
+std::array<std::atomic<std::uintptr_t>, 256> host_regions;
+
+[[gnu::cold, gnu::noinline]] void ask_drivers(const void* address, std::uintptr_t region, std::string& refusal) {
+  const DeviceType type = hidden_on(address);
+  if (type == DeviceType::cpu)
+    return host_regions[region % host_regions.size()].store(region, std::memory_order_relaxed);
+  refusal = fmt::format("the buffer at {} is given as host memory, but is {} device memory", address, name(type));
+}
+
+Driver& check_stream(const Device& device) {
+  Driver& found = driver(device.type);
+  if (const int count = found.count(); device.index < 0 || device.index >= count) {
+    throw Error(fmt::format("there is no device {}:{}; this process sees {}", name(device.type), device.index, count));
+  }
+  if (found.capturing(device)) throw Error("the stream is capturing a graph, and graph capture is not supported");
+  return found;
+}
+
+void check_place(Driver& driver, const ConstBuffer& buffer) {
+  if (buffer.count == 0) return;
+  const Device& said = buffer.device;
+  const auto object = [&](const std::string& truth) {
+    throw Error(
+        fmt::format("the buffer at {} is given as on {}:{}, but {}", buffer.data, name(said.type), said.index, truth));
+  };
+  const std::optional<int> holder = driver.holder(buffer.data, said.index);
+  if (!holder) object("is not device memory; is it a host pointer?");
+  if (holder != said.index) object(fmt::format("is on {}:{}", name(said.type), holder.value_or(0)));
+  if (driver.holder(static_cast<const std::byte*>(buffer.data) + buffer.size_bytes() - 1, said.index) != said.index) {
+    object(fmt::format("its {} bytes reach beyond that device's memory", buffer.size_bytes()));
+  }
+}
+
+}  // namespace
+
+void check_host_memory(const ConstBuffer& buffer, std::string& refusal) {
+  const std::uintptr_t region = reinterpret_cast<std::uintptr_t>(buffer.data) >> region_bits;
+  const bool known = host_regions[region % host_regions.size()].load(std::memory_order_relaxed) == region;
+  if (!known && buffer.count > 0) ask_drivers(buffer.data, region, refusal);
+}
+
+void check_host_memory(const Call& call, int rank, std::string& refusal) {
+  for_each_buffer(call, rank, [&](const ConstBuffer& buffer) { check_host_memory(buffer, refusal); });
+}
+
+Driver& check_device_memory(const ConstBuffer& buffer) {
+  Driver& found = check_stream(buffer.device);
+  check_place(found, buffer);
+  return found;
+}
+
+Driver& check_device_memory(const Call& call, int rank) {
+  const Device device = sample_of(call).device;
+  Driver& found = check_stream(device);
+  for_each_buffer(call, rank, [&](const ConstBuffer& buffer) {
+    if (buffer.count > 0 && buffer.device.stream != device.stream) throw Error("the buffers name different streams");
+    check_place(found, buffer);
+  });
+  return found;
+}
+
+}  // namespace colligo::device

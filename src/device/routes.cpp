@@ -1,0 +1,190 @@
+#include "device/routes.hpp"
+
+#include <fmt/core.h>
+
+#include <colligo/error.hpp>
+#include <set>
+
+#include "base/digest.hpp"
+#include "device/communicator.hpp"
+#include "device/memory.hpp"
+#include "device/plugins.hpp"
+#include "device/staging.hpp"
+
+namespace colligo::device {
+namespace {
+
+// What a rank tells the others along with its call.
+constexpr std::uint8_t moved_flag = 1;  // Its device is not that of the last call.
+constexpr std::uint8_t irregular_flag = 2;
+
+bool has_library(DeviceType type) {
+  try {
+    vendor(vendor_backend(type));
+    return true;
+  } catch (const InvalidArgument&) {
+    return false;
+  }
+}
+
+void check_backend(Backend backend, DeviceType type) {
+  if (backend == Backend::automatic || backend == Backend::shm) return;
+  if (backend != vendor_backend(type)) {
+    throw Error(fmt::format("the backend \"{}\" does not serve {} memory", name(backend), name(type)));
+  }
+  vendor(backend);
+}
+
+/// Copies straight between the device and the mailbox's rings, which the driver stages by itself.
+class MessageCopier final : public host::Copier {
+ public:
+  MessageCopier(Driver& driver, const Device& caller, std::shared_ptr<void> stream, Vigil vigil)
+      : driver_(driver),
+        index_(caller.index),
+        ready_(driver.record(caller)),
+        stream_(std::move(stream)),
+        vigil_(std::move(vigil)) {}
+
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    vigil_.await(driver_, std::exchange(ready_, nullptr));
+    const Device stream{.index = index_, .stream = stream_.get()};
+    driver_.copy(stream, to, from, bytes);
+    const Event copied = driver_.record(stream);
+    try {
+      vigil_.await(driver_, copied);
+    } catch (...) {
+      poll_briefly([&] { return driver_.reached(copied); });
+      throw;
+    }
+  }
+
+ private:
+  Driver& driver_;
+  int index_;
+  Event ready_;
+  std::shared_ptr<void> stream_;
+  Vigil vigil_;
+};
+
+}  // namespace
+
+Routes::Routes(Team team, Backend backend, bool always_stage)
+    : team_(std::move(team)), backend_(backend), always_stage_(always_stage) {}
+
+Routes::~Routes() = default;
+
+Ticket Routes::admit(Call& call) const {
+  const Backend backend = always_stage_ ? Backend::shm : call.backend.value_or(backend_);
+  call.backend = backend;
+  if (!call.refusal.empty()) return {};
+  Ticket ticket;
+  ticket.stream = sample_of(call).device;
+  try {
+    if (ticket.stream.type == DeviceType::cpu) {
+      check_host_memory(call, team_.rank(), call.refusal);
+    } else {
+      ticket.driver = &check_device_memory(call, team_.rank());
+      ticket.ready = ticket.driver->record(ticket.stream);
+    }
+    check_backend(backend, ticket.stream.type);
+  } catch (const Error& error) {
+    call.refusal = error.what();
+  }
+  if (!call.refusal.empty()) return {};
+  ticket.owner = call.owner;
+  return ticket;
+}
+
+void Routes::run(const Call& call, Ticket& ticket, const std::string& subject, Duration timeout) {
+  if (ticket.driver == nullptr && call.backend == Backend::shm) return team_.run(call);
+  Vigil vigil(team_.link, fmt::format("{} ({})", subject, name(call.kind)), timeout);
+  try {
+    take_turn(call, ticket, vigil);
+  } catch (const Aborted&) {
+    throw;
+  } catch (const Error& error) {
+    vigil.fail(error.what());  // Which throws the group's failure, if it has one already.
+  }
+}
+
+void Routes::take_turn(const Call& call, Ticket& ticket, Vigil& vigil) {
+  const Place own(ticket.stream.type, ticket.driver != nullptr ? ticket.stream.index : 0);
+  const bool moved = seating_ == nullptr || seating_->own != own;
+  const bool irregular = is_irregular(call, team_.rank(), team_.size());
+  const auto [longest, flags] = team_.agree(call, (moved ? moved_flag : 0) | (irregular ? irregular_flag : 0));
+  if (longest == 0) return;
+
+  // Every choice from here on rests on what all ranks know alike.
+  const bool any_irregular = (flags & irregular_flag) != 0;
+  if (call.backend != Backend::shm && vendor_serves(call, any_irregular)) {
+    if ((flags & moved_flag) != 0) seating_ = &compare_seats(own, ticket.driver);
+    if (call.backend != Backend::automatic || seating_->suits_vendor) {
+      auto& communicator = seating_->communicator;
+      if (!communicator) {
+        communicator =
+            std::make_shared<Communicator>(team_, vendor(vendor_backend(own.first)), ticket.driver, own.second);
+        communicator->connect(vigil);
+      }
+      return communicator->run(call, any_irregular, ticket, vigil);
+    }
+  }
+  if (ticket.driver == nullptr) return team_.run(call);
+
+  auto& staging = stagings_[own];
+  if (!staging) staging = std::make_unique<Staging>(team_, *ticket.driver, own.second);
+  // The host waits, rather than the copies, so that a call that fails leaves none behind a stuck stream.
+  vigil.await(*ticket.driver, ticket.ready);
+  staging->run(call, longest, vigil);
+}
+
+Routes::Seating& Routes::compare_seats(Place own, Driver* driver) {
+  struct Offer {
+    std::uint64_t device;
+    std::uint32_t type;
+    std::uint32_t has_library;
+  };
+  const std::string identity = driver != nullptr ? driver->identity(own.second) : "";
+  const Offer mine{Digest().add(identity).value(), static_cast<std::uint32_t>(own.first), has_library(own.first)};
+  std::vector<Offer> offers(team_.size());
+  team_.run({.kind = Kind::all_gather, .output = offers, .input = std::span(&mine, 1)});
+
+  std::set<std::uint64_t> devices;
+  for (const Offer& offer : offers) {
+    if (offer.has_library != 0) devices.insert(offer.device);
+  }
+  Seating& seating = seatings_[{reinterpret_cast<const char*>(offers.data()), offers.size() * sizeof(Offer)}];
+  seating.own = own;
+  seating.suits_vendor = devices.size() == offers.size();
+  return seating;
+}
+
+std::unique_ptr<host::Copier> Routes::copier(const ConstBuffer& buffer, const char* subject, Duration timeout,
+                                             std::string& refusal) {
+  if (buffer.device.type == DeviceType::cpu) {
+    check_host_memory(buffer, refusal);
+    return nullptr;
+  }
+  try {
+    Driver& driver = check_device_memory(buffer);
+    const std::lock_guard lock(mail_mutex_);
+    auto& stream = mail_streams_[{buffer.device.type, buffer.device.index}];
+    if (!stream) stream = driver.open_stream(buffer.device.index);
+    return std::make_unique<MessageCopier>(driver, buffer.device, stream, Vigil(team_.link, subject, timeout));
+  } catch (const Error& error) {
+    refusal = error.what();
+    return nullptr;
+  }
+}
+
+void Routes::close() {
+  std::call_once(closed_, [this] {
+    for (auto& [key, seating] : seatings_) {
+      if (seating.communicator) seating.communicator->close();
+    }
+    seating_ = nullptr;
+    seatings_.clear();
+    stagings_.clear();
+  });
+}
+
+}  // namespace colligo::device

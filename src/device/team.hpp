@@ -1,0 +1,23 @@
+#pragma once
+
+#include <colligo/call.hpp>
+#include <functional>
+
+#include "host/collectives.hpp"
+#include "host/link.hpp"
+
+namespace colligo::device {
+
+/// The group, as the device routes see it. Any route for host memory can stand behind the two functions.
+struct Team {
+  host::Link& link;
+  std::function<void(const Call&)> run;                                   ///< As `host::Collectives::run`.
+  std::function<host::Agreement(const Call&, std::uint8_t flags)> agree;  ///< As `host::Collectives::agree`.
+  int local_rank = 0;                                                     ///< Among the job's ranks on this host.
+  int local_size = 1;
+
+  int rank() const { return link.rank(); }
+  int size() const { return link.size(); }
+};
+
+}  // namespace colligo::device

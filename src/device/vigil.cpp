@@ -1,0 +1,60 @@
+#include "device/vigil.hpp"
+
+#include <fmt/core.h>
+
+#include <colligo/error.hpp>
+
+namespace colligo::device {
+
+using namespace std::chrono_literals;
+
+bool poll_briefly(const std::function<bool()>& ready) noexcept {
+  try {
+    const Deadline end(5s);
+    bool done = false;
+    poll_until([&] { return (done = ready()) || end.passed(); }, [] {});
+    return done;
+  } catch (...) {
+    return false;
+  }
+}
+
+// A rank that has left is not among them: it finished its device work first.
+std::vector<int> Vigil::dead() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < link_->size(); ++rank) {
+    if (link_->died(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Vigil::check(Suspect suspect) {
+  link_->check_interrupt();
+  const bool expired = deadline_.passed();
+  if (expired && suspect == Suspect::own_device) {
+    link_->fail(link_->late(subject_ + ", on its device", {link_->rank()}, timeout_));
+  }
+
+  // The grace also lets a rank whose own device is late say so first.
+  const std::vector<int> lost = dead();
+  if (!last_chance_ && (expired || link_->failed() || !lost.empty())) last_chance_.emplace(grace);
+  if (!last_chance_ || !last_chance_->passed()) return;
+  if (!lost.empty()) link_->fail(link_->lost(subject_, lost));
+  const std::string text = fmt::format("timed out after {:g} s inside the vendor's library", seconds(timeout_));
+  link_->fail({host::Fault::timeout, {}, link_->headline(subject_, text)});
+}
+
+void Vigil::await(Driver& driver, const Event& event) {
+  if (event) poll_until([&] { return driver.reached(event); }, [&] { check(Suspect::own_device); });
+}
+
+void Vigil::fail(const std::string& why) {
+  // A dying process's sockets may close a moment before its death shows.
+  const Deadline settled(100ms);
+  poll_briefly([&] { return link_->size() == 1 || link_->failed() || !dead().empty() || settled.passed(); });
+  if (const std::vector<int> lost = dead(); !lost.empty()) link_->fail(link_->lost(subject_, lost));
+  const std::string text = fmt::format("{} failed: {}", link_->introduce(link_->rank()), why);
+  link_->fail({host::Fault::aborted, {link_->rank()}, link_->headline(subject_, text)});
+}
+
+}  // namespace colligo::device

@@ -1,0 +1,61 @@
+// Waiting for a device or a vendor library, neither of which rings a bell or knows when to give up.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/wait.hpp"
+#include "device/driver.hpp"
+#include "host/link.hpp"
+
+namespace colligo::device {
+
+/// Waits until `ready()`, calling `check()` before each nap. Naps grow, so a short copy is seen at once and a long
+/// computation costs no core.
+template <class Ready, class Check>
+void poll_until(Ready&& ready, Check&& check) {
+  using namespace std::chrono_literals;
+  Bell silent;
+  Duration nap = 20us;
+  wait_until(silent, {.yield = 300us}, ready, [&] {
+    check();
+    return nap = std::min<Duration>(nap + nap / 4, 500us);
+  });
+}
+
+/// As `poll_until`, for cleaning up: gives up after a few seconds, or if `ready` throws, and then returns false.
+bool poll_briefly(const std::function<bool()>& ready) noexcept;
+
+/// Watches over one call's device work, after the ranks have agreed on it.
+class Vigil {
+ public:
+  /// Whose fault it is if time runs out.
+  enum class Suspect : std::uint8_t { own_device, unknown };
+
+  /// How long work may go on once the group has failed or a rank has died. Such work often needs nobody any more.
+  static constexpr Duration grace = std::chrono::seconds(1);
+
+  Vigil(host::Link& link, std::string subject, Duration timeout)
+      : link_(&link), subject_(std::move(subject)), timeout_(timeout), deadline_(timeout) {}
+
+  /// Fails the group and throws, if there is no point in waiting.
+  void check(Suspect suspect);
+
+  /// Waits for this rank's own device. A null event has been reached.
+  void await(Driver& driver, const Event& event);
+
+  /// Fails the group for an error of this rank's device or library, and throws. A death, which is the likelier
+  /// cause, is reported in its place.
+  [[noreturn]] void fail(const std::string& why);
+
+ private:
+  std::vector<int> dead() const;
+
+  host::Link* link_;
+  std::string subject_;
+  Duration timeout_;
+  Deadline deadline_;
+  std::optional<Deadline> last_chance_;
+};
+
+}  // namespace colligo::device

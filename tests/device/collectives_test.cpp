@@ -1,0 +1,168 @@
+// Every call on device memory gives the reference's result, by each route.
+#include <cmath>
+#include <limits>
+
+#include "device/rig.hpp"
+#include "support/scenario.hpp"
+
+namespace colligo::test {
+namespace {
+
+template <class Void>
+void move_to(BasicBlocks<Void>& blocks, const std::byte* from, const Buffer& to) {
+  const auto move = [&](BasicBuffer<Void>& buffer) {
+    if (buffer.data == nullptr) return;
+    buffer.data = static_cast<std::byte*>(to.data) + (static_cast<const std::byte*>(buffer.data) - from);
+    buffer.device = to.device;
+  };
+  move(blocks.flat);
+  std::ranges::for_each(blocks.list, move);
+}
+
+void run_scenarios(Backend backend, int ranks, int count, const std::vector<std::size_t>& sizes) {
+  on_devices(backend, {.size = ranks}, [&](const Group& world, Gpu& own_stream) {
+    const Gpu default_stream(world.rank(), true);
+    const Buffer arena = own_stream.allocate((std::ranges::max(sizes) + 256) * 2 * (ranks + 1), Dtype::bytes);
+    const bool exact = backend == Backend::shm;
+    for (int seed = 1000 * ranks; seed < 1000 * ranks + count; ++seed) {
+      Scenario scenario(seed, world.rank(), ranks, sizes, exact ? Values::any : Values::in_any_order);
+      Call call = scenario.call();
+      // A vendor multiplies by the inverse, which only a power of two has exactly.
+      if (!exact && call.reduction.op == Op::avg && ranks == 3) continue;
+
+      const Gpu& gpu = (seed + world.rank()) % 3 == 0 ? default_stream : own_stream;
+      const std::span<std::byte> memory = scenario.memory();
+      const Buffer mirror(arena.data, memory.size(), Dtype::bytes, gpu.device());
+      move_to(call.input, memory.data(), mirror);
+      move_to(call.output, memory.data(), mirror);
+
+      gpu.copy(mirror, memory);
+      (seed / 3 + world.rank()) % 2 == 0 ? world.run(call) : world.start(call).wait();
+      gpu.copy(memory, mirror);
+      gpu.finish();
+      ASSERT_TRUE(scenario.verify());
+    }
+  });
+}
+
+TEST_P(Route, ShortCallsMatchTheReference) {
+  for (const int ranks : {1, 2, 3, 4})
+    run_scenarios(GetParam(), ranks, ranks == 4 ? 100 : 200, {0, 16, 40, 1000, 20'000});
+}
+
+TEST_P(Route, LongCallsMatchTheReference) {
+  run_scenarios(GetParam(), 2, 40, {0, 100, 128 << 10, 256 << 10, 1'300'000});
+  run_scenarios(GetParam(), 3, 40, {0, 100, 87'376, 500'000});
+}
+
+TEST_P(Route, ACallLongerThanAllPinnedMemoryIsRight) {
+  constexpr std::size_t count = 5'000'003;
+  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    world.all_reduce(data);
+    EXPECT_TRUE(gpu.download(data) == sum_of_patterns(count, 2));
+  });
+}
+
+TEST_P(Route, TheBlocksOfAListMayBeSeparateAllocations) {
+  constexpr std::size_t count = 128;  // Allocations of this size tend to be neighbours.
+  on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
+    const std::vector<Buffer> blocks{gpu.allocate(count, Dtype::int32), gpu.allocate(count, Dtype::int32),
+                                     gpu.allocate(count, Dtype::int32)};
+    const Buffer own = gpu.upload(pattern(count, world.rank()));
+    world.all_gather(blocks, own);
+    for (int rank = 0; rank < 3; ++rank) EXPECT_EQ(gpu.download(blocks[rank]), pattern(count, rank));
+
+    world.reduce_scatter(own, blocks);
+    std::vector<std::int32_t> tripled = pattern(count, world.rank());
+    for (std::int32_t& value : tripled) value *= 3;
+    EXPECT_EQ(gpu.download(own), tripled);
+  });
+}
+
+TEST_P(Route, ACustomReductionSeesWholeElementsInRankOrder) {
+  struct Span {
+    std::int32_t first, last, count;
+  };
+  constexpr std::int32_t count = 100'001;
+  on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
+    std::vector<Span> spans(count);
+    for (std::int32_t i = 0; i < count; ++i) spans[i] = {i + world.rank(), -i - world.rank(), 1};
+    const Buffer data = gpu.upload(spans);
+    world.all_reduce(data, Reduction::custom<Span>([](Span a, Span b) {
+                       return Span{a.first, b.last, a.count + b.count};
+                     }));
+    spans = gpu.download<Span>(data);
+    for (std::int32_t i = 0; i < count; ++i) {
+      ASSERT_EQ(std::tuple(spans[i].first, spans[i].last, spans[i].count), std::tuple(i, -i - 2, 3));
+    }
+  });
+}
+
+TEST_P(Route, MinAndMaxKeepANaN) {
+  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
+    for (const Op op : {Op::min, Op::max}) {
+      std::vector<float> values{1, 2};
+      values[world.rank()] = std::numeric_limits<float>::quiet_NaN();
+      const Buffer data = gpu.upload(values);
+      world.all_reduce(data, op);
+      for (const float value : gpu.download<float>(data)) EXPECT_TRUE(std::isnan(value));
+    }
+  });
+}
+
+TEST_P(Route, CallsOnHostAndDeviceMemoryShareOneQueue) {
+  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
+    constexpr int calls = 20;
+    std::vector<std::vector<std::int32_t>> on_host;
+    std::vector<Buffer> on_device;
+    for (int i = 0; i < calls; ++i) {
+      on_device.push_back(gpu.upload(on_host.emplace_back(pattern(100 + i, world.rank()))));
+    }
+    std::vector<Work> works;
+    for (int i = 0; i < calls; ++i) {
+      works.push_back(world.all_reduce_async(on_host[i]));
+      i % 4 == 3 ? world.all_reduce(on_device[i]) : works.push_back(world.all_reduce_async(on_device[i]));
+    }
+    for (const Work& work : works) work.wait();
+    for (int i = 0; i < calls; ++i) {
+      EXPECT_EQ(on_host[i], sum_of_patterns(100 + i, 2));
+      EXPECT_EQ(gpu.download(on_device[i]), on_host[i]);
+    }
+  });
+}
+
+TEST_P(Route, SubgroupsHaveRoutesOfTheirOwn) {
+  on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
+    if (world.rank() != 1) {
+      const Buffer data = gpu.upload(pattern(50, world.rank()));
+      world.subgroup({2, 0}).broadcast(data, 0);
+      EXPECT_EQ(gpu.download(data), pattern(50, 2));
+    }
+    const Buffer data = gpu.upload(pattern(50, world.rank()));
+    world.all_reduce(data);
+    EXPECT_EQ(gpu.download(data), sum_of_patterns(50, 3));
+  });
+}
+
+TEST(Messages, MoveBetweenAnyTwoKindsOfMemory) {
+  on_devices(Backend::automatic, {}, [](const Group& world, Gpu& gpu) {
+    const int peer = 1 - world.rank();
+    for (const std::size_t count : {0, 1, 1000, 700'001}) {
+      std::vector<std::int32_t> on_host(count);
+      const Buffer sent = gpu.upload(pattern(count, world.rank()));
+      const Buffer received = gpu.allocate(count + 1, Dtype::int32);
+      const Work first = world.send_async(sent, peer);
+      const Work second = world.send_async(sent, peer);
+      EXPECT_EQ(world.recv(received).bytes, sent.size_bytes());
+      world.recv(on_host);
+      first.wait();
+      second.wait();
+      EXPECT_TRUE(gpu.download(received.slice(0, count)) == pattern(count, peer));
+      EXPECT_TRUE(on_host == pattern(count, peer));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace colligo::test

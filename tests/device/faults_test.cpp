@@ -1,0 +1,138 @@
+// Stuck streams, broken devices and killed ranks.
+#include <gmock/gmock.h>
+
+#include <csignal>
+#include <thread>
+
+#include "device/rig.hpp"
+#include "vendor/tables.hpp"
+
+namespace colligo::test {
+namespace {
+
+constexpr std::size_t count = 1000;
+
+/// Makes an all_reduce that cannot end. The vendor's has returned by then, so its failure comes with the next call.
+void all_reduce_in_vain(const Group& world, const Buffer& data, std::optional<Duration> timeout = {}) {
+  world.run({.kind = Kind::all_reduce, .output = data, .input = data, .timeout = timeout});
+  EXPECT_TRUE(eventually([&] { return world.error() != nullptr; }));
+  world.barrier();
+}
+
+TEST_P(Route, ARankWhoseStreamIsStuckIsNamed) {
+  on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    world.all_reduce(data);
+    gpu.finish();
+    std::optional<Hold> hold;
+    if (world.rank() == 1) hold.emplace(gpu.device());
+    line_up();
+    // Only the stuck rank's time is short, so that on a busy machine no other rank is late.
+    const Duration timeout = world.rank() == 1 ? 1s : 60s;
+    EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data, timeout); }, "Timeout", {1}, "on its device"));
+    if (!hold) gpu.finish();
+    line_up();
+  });
+}
+
+TEST_P(Route, AnAbortEndsACallThatIsUnderWay) {
+  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    world.all_reduce(data);
+    gpu.finish();
+    if (world.rank() == 0) {
+      EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data); }, "Aborted", {1}, "enough"));
+      gpu.finish();
+      return line_up();
+    }
+    const Hold hold(gpu.device());
+    world.all_reduce_async(data).wait(200ms);
+    world.abort("enough");
+    line_up();
+  });
+}
+
+TEST(Staging, NothingWritesAnOutputAfterItsCallHasFailed) {
+  constexpr std::size_t many = 2'000'000;
+  on_devices(Backend::shm, {}, [](const Group& world, Gpu& gpu) {
+    const std::vector<std::int32_t> mark = pattern(many, 77);
+    const Buffer marks = gpu.upload(mark);
+    const Buffer data = gpu.upload(pattern(many, world.rank()));
+    std::size_t combined = 0;
+    const auto combine = [&](const void*, const void*, void*, std::size_t elements) {
+      if (world.rank() == 1 && (combined += elements) > many / 4) throw std::runtime_error("halfway");
+    };
+    EXPECT_THAT(caught([&] {
+                  world.all_reduce(data, Reduction::custom({combine, 4, "fails"}));
+                }).text,
+                testing::HasSubstr("halfway"));
+    gpu.copy(data, marks);
+    std::this_thread::sleep_for(20ms);
+    EXPECT_TRUE(gpu.download(data) == mark);
+  });
+}
+
+#ifndef __SANITIZE_THREAD__  // The rest needs ranks that are processes.
+
+TEST_P(Route, AKilledRankIsNamedAndNoStreamStaysStuck) {
+  on_devices(GetParam(), {.size = 3, .victims = {1}}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    world.all_reduce(data);
+    gpu.finish();
+    line_up();
+    if (world.rank() == 1) {
+      const Hold hold(gpu.device());
+      world.all_reduce_async(data).wait(staged() ? 200ms : 30s);
+      raise(SIGKILL);
+    }
+    EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data); }, "PeerLost", {1}, "has died"));
+    gpu.finish();
+  });
+}
+
+TEST_F(Vendor, ARankKilledWhileItConnectsIsNamed) {
+  if (platform().vendor == Backend::ccl) GTEST_SKIP() << "the test knows only the table of NCCL and RCCL";
+  on_devices(platform().vendor, {.victims = {1}}, [](const Group& world, Gpu& gpu) {
+    auto& library = static_cast<plugin::NcclFunctions&>(device::vendor(platform().vendor));
+    if (world.rank() == 1) library.init_rank = [](auto...) { return raise(SIGKILL); };
+    EXPECT_TRUE(throws([&] { world.all_reduce(gpu.upload(pattern(count, 0))); }, "PeerLost", {1}, "has died"));
+  });
+}
+
+TEST_F(Vendor, AFailureOnOneRankFailsTheGroupForAll) {
+  on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    world.all_reduce(data);
+    gpu.finish();
+    line_up();
+    if (world.rank() == 1) device::vendor(platform().vendor).all_reduce = [](auto...) { return 4; };
+    EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data); }, "Aborted", {1}, "nvalid argument"));
+    gpu.finish();
+  });
+}
+
+TEST(Staging, ADeviceThatBreaksOnOneRankFailsTheGroupForAll) {
+  if (!platform().simulated) GTEST_SKIP() << "only the simulated device breaks on demand";
+  on_devices(Backend::shm, {.size = 3}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(500'000, world.rank()));
+    if (world.rank() == 2)
+      reinterpret_cast<void (*)(long)>(native("simulated_break_after", "simulated_break_after"))(5);
+    EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "Aborted", {2}, "cannot copy: simulated fault"));
+  });
+}
+
+TEST(Staging, PinsLessThan8MiBAndReusesIt) {
+  if (!platform().simulated) GTEST_SKIP() << "only the simulated device counts";
+  on_devices(Backend::shm, {}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.allocate(12 << 20, Dtype::uint8);
+    for (int round = 0; round < 2; ++round) world.subgroup({0, 1}).all_to_all(data, data);
+    const auto pinned = reinterpret_cast<std::size_t (*)()>(native("simulated_pinned_bytes", "simulated_pinned_bytes"));
+    EXPECT_GT(pinned(), 0);
+    EXPECT_LT(pinned(), 8 << 20);
+  });
+}
+
+#endif
+
+}  // namespace
+}  // namespace colligo::test
