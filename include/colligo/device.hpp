@@ -23,6 +23,9 @@ enum class Backend : std::uint8_t {
   nccl,
   rccl,
   ccl,
+  tcp,  ///< As `shm`, with this transport between hosts.
+  ucx,
+  mpi,
 };
 
 COLLIGO_API std::string_view name(DeviceType type);

@@ -32,6 +32,8 @@ std::string_view name(Kind kind) {
 
 std::string_view name(DeviceType type) { return pick(type, "cpu", "cuda", "hip", "xpu"); }
 
-std::string_view name(Backend backend) { return pick(backend, "auto", "shm", "nccl", "rccl", "ccl"); }
+std::string_view name(Backend backend) {
+  return pick(backend, "auto", "shm", "nccl", "rccl", "ccl", "tcp", "ucx", "mpi");
+}
 
 }  // namespace colligo

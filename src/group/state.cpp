@@ -127,6 +127,8 @@ void State::perform(const Call& call, device::Ticket* ticket) {
   host::Steps& steps = collectives_.steps();
   const Duration timeout = call.timeout.value_or(*context_->options().timeout);
   steps.next_call(call.kind, timeout);
+  // Before any slot is written: after a failed step, a slow peer may still be reading the one that would be next.
+  raise_if(link_->error());
   std::string refusal = ticket != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
   if (refusal.empty() && ticket == nullptr) device::check_host_memory(call, link_->rank(), refusal);
 

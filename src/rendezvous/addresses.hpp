@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace colligo::rendezvous {
+
+/// The numeric addresses at which other hosts might reach this one, best first, and at most 16. Which of them works
+/// is found by trying. Loopback and link-local addresses are left out, unless `COLLIGO_INTERFACE`, a list of
+/// interface names, selects loopback. Throws InvalidArgument if that list selects nothing.
+std::vector<std::string> local_addresses();
+
+}  // namespace colligo::rendezvous
