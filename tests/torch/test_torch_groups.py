@@ -1,0 +1,141 @@
+import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+from torch_ranks import FORK, eventually, on_ranks, run_ranks
+
+import colligo
+
+
+def check(group, members, salt=0):
+    mine = torch.tensor([dist.get_rank() * 10 + salt])
+    dist.all_gather_into_tensor(everyone := torch.empty(len(members), dtype=torch.int64), mine, group)
+    assert everyone.tolist() == [member * 10 + salt for member in members]
+
+
+@on_ranks(4)
+def test_new_groups_overlap_and_end_apart(rank):
+    lists = [[0, 1, 2], [1, 3], [2], [0, 1, 2, 3]]
+    groups = [(dist.new_group(members), members) for members in lists]
+    for group, members in groups:
+        if rank in members:
+            assert dist.get_backend(group) == "colligo"
+            check(group, members)
+            dist.destroy_process_group(group)
+    check(None, range(4))
+
+
+@on_ranks()
+def test_members_alone_may_make_a_group(rank):
+    if rank > 0:
+        check(dist.new_group([1, 2], use_local_synchronization=True), [1, 2])
+
+
+@on_ranks(4)
+def test_split(rank):
+    members = [0, 3] if rank in (0, 3) else [1, 2]
+    half = dist.group.WORLD.split_group(members, group_name=f"half {members[0]}")
+    check(half, members)
+    check(half.split_group([half.rank()], group_name=f"alone {rank}"), [rank])
+    assert dist.group.WORLD.split_group([(rank + 1) % 4], group_name="without me") is None
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions bind and split only groups on an accelerator")
+@on_ranks(device_id=torch.device("cpu", 0))
+def test_groups_of_a_world_that_is_bound_to_a_device(rank):
+    for group in (dist.new_group([0, 2]), dist.split_group(split_ranks=[[0, 2]])):
+        if rank != 1:
+            check(group, [0, 2])
+
+
+@on_ranks(2, backend="cpu:colligo")
+def test_the_name_may_come_with_a_device(rank):
+    check(None, [0, 1])
+    dist.monitored_barrier()
+
+
+@on_ranks(2)
+def test_gloo_works_beside_it(rank):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    gloo = dist.new_group(backend="gloo")
+    assert gloo._get_backend(torch.device("cpu")).name() == "gloo"
+    check(gloo, [0, 1])
+    check(None, [0, 1])
+
+
+@on_ranks(2)
+def test_the_debug_wrapper_accepts_it(rank):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    check(dist.new_group(), [0, 1])
+
+
+@on_ranks()
+def test_init_again_through_the_same_store(rank, tmp_path):
+    store = dist.FileStore(str(tmp_path / "store"), 3)
+    for generation in range(5):
+        dist.destroy_process_group()
+        dist.init_process_group("colligo", store=store, rank=rank, world_size=3, timeout=timedelta(minutes=2))
+        check(None, range(3), generation)
+
+
+@on_ranks(2)
+def test_a_destroyed_group_leaves_no_thread_or_descriptor(rank):
+    def use_a_group():
+        group = dist.new_group()
+        dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()
+        dist.irecv(torch.ones(1), 1 - rank, group).get_future()
+        dist.destroy_process_group(group)
+        del group
+        gc.collect()
+
+    def resources():
+        return len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd"))
+
+    use_a_group()
+    before = resources()
+    for _ in range(5):
+        use_a_group()
+    eventually(lambda: resources() <= before)
+
+
+@on_ranks()
+def test_threads_use_a_group_each(rank):
+    def loop(group):
+        for step in range(100):
+            check(group, range(3), step)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(loop, [dist.new_group() for _ in range(3)]))
+
+
+@on_ranks(2)
+def test_forked_children_neither_use_nor_harm_the_group(rank):
+    def child():
+        for async_op in (False, True):
+            with pytest.raises(dist.DistBackendError, match="forked child"):
+                dist.all_reduce(torch.ones(1), async_op=async_op).wait()
+        dist.destroy_process_group()
+        gc.collect()
+
+    dist.barrier(async_op=True).get_future().wait()  # There is a worker thread, which the child lacks.
+    process = FORK.Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    for number in DataLoader(range(4), None, num_workers=2, multiprocessing_context="fork"):
+        check(None, [0, 1], number)
+
+
+def test_override_backend_reaches_torchs_calls():
+    def body(rank):
+        with colligo.override_backend("shm"):
+            check(None, [0, 1])
+        check(None, [0, 1])
+
+    run_ranks(body, 2)
