@@ -1,6 +1,11 @@
 """The pytest process is the warm parent: it imports torch and loads the adapter once, and every rank is its fork."""
 
+import os
+
 import pytest
+
+# Or asking whether there is a GPU would start CUDA, which a fork cannot use.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 pytest.register_assert_rewrite("collective_suite", "training")
 
