@@ -50,9 +50,9 @@ def venv(request, tmp_path_factory):
     run(sys.executable, "-m", "venv", environment, cwd=root)
 
     def pip(*args):
-        # With the relative paths and the flags of the `dev` preset, ccache has most objects already.
+        # With the compiler, the flags and the relative paths of the `dev` preset, ccache has most objects already.
         cached = {"SKBUILD_BUILD_DIR": "build", "CMAKE_ARGS": "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON"}
-        cached |= {"CCACHE_BASEDIR": str(scratch), "TMPDIR": str(scratch)}
+        cached |= {"CCACHE_BASEDIR": str(scratch), "TMPDIR": str(scratch), "CXX": os.environ.get("CXX", "c++")}
         run(environment / "bin/python", "-m", "pip", *args, cwd=source, **cached)
 
     if request.param == "wheel":

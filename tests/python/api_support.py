@@ -19,7 +19,7 @@ def on_ranks(size, function, *args):
 
 
 def outcomes(size, function):
-    """Runs `function(rank)` in forked processes that may fail or die. Returns each one's result, exception or status."""
+    """Runs `function(rank)` in forked processes that may fail or die. Returns each result, exception or status."""
 
     def main(rank, pipe):
         try:

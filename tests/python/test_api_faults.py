@@ -60,7 +60,7 @@ def test_abort_reaches_every_rank_with_its_reason():
     def rank_main(world):
         if world.rank == 1:
             world.abort("out of patience: 100% {é}")
-        with pytest.raises(colligo.Aborted, match="out of patience: 100% {é}") as caught:
+        with pytest.raises(colligo.Aborted, match=r"out of patience: 100% \{é\}") as caught:
             world.barrier()
         return caught.value.culprits
 
