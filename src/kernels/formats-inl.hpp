@@ -19,11 +19,26 @@ namespace colligo::kernels::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// The constructors below are spelled out because GCC compiles implicit ones for the default target, and on Arm then
+// cannot inline the vector's own.
+
 /// The accumulators of a format that splits each load in two.
 template <class V>
 struct Pair {
+  HWY_INLINE Pair() {}
+  HWY_INLINE Pair(V evens, V odds) : even(evens), odd(odds) {}
+
   V even;
   V odd;
+};
+
+template <class V>
+struct Parts {
+  HWY_INLINE Parts() {}
+  HWY_INLINE Parts(V reals, V imaginaries) : real(reals), imaginary(imaginaries) {}
+
+  V real;
+  V imaginary;
 };
 
 template <class T>
@@ -38,12 +53,6 @@ struct Plain {
 /// Any byte but zero is true, and becomes 1.
 struct Boolean : Plain<std::uint8_t> {
   static HWY_INLINE hn::Vec<D> load(const std::byte* from) { return hn::Min(Plain::load(from), hn::Set(D(), 1)); }
-};
-
-template <class V>
-struct Parts {
-  V real;
-  V imaginary;
 };
 
 /// Only the product needs it: the other ops treat a complex number as two reals.
