@@ -45,11 +45,11 @@ def race(args: argparse.Namespace, ranks: int, cores: list[int], ops: list[str],
     samples: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     def sample(library: str, command: Sequence[object], env: dict[str, str] | None = None) -> None:
-        print(f"{ranks} ranks, round {round_number} of {args.rounds}: {library}", file=sys.stderr)
         for row in run_for_json(command, cores, env)["results"]:
             samples[row["op"], row["bytes"]][library].append(row["us"])
 
-    for round_number in range(1, args.rounds + 1):  # noqa: B007 - `sample` reads it
+    for index in range(args.rounds):
+        print(f"{ranks} ranks: round {index + 1} of {args.rounds}", file=sys.stderr)
         sample(COLLIGO, [args.colligo, "bench", "-n", ranks, "--op", ",".join(ops), "--sizes", args.sizes, "--json"])
         pairs = [word for cell in samples for word in cell]
         for mpi, program in programs.items():
@@ -93,7 +93,7 @@ def measure(args: argparse.Namespace) -> Record:
     if "memory" in args.parts:
         results["memory"] = [
             {"ranks": ranks, "bytes": size, **footprint(args, ranks, "memory", size)}
-            for ranks, size in ((2, 4 << 20), (2, 256 << 20), (8, 16 << 20))
+            for ranks, size in ((2, 4 << 20), (2, 64 << 20), (8, 8 << 20))
         ]
     return results
 

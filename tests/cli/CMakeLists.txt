@@ -7,3 +7,8 @@ foreach(program init_again desert)
   target_link_libraries(${program} PRIVATE colligo::colligo)
   set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endforeach()
+
+colligo_test(bench_test bench_test.cpp ${PROJECT_SOURCE_DIR}/cli/bench_pattern.cpp
+             ${PROJECT_SOURCE_DIR}/cli/bench_workload.cpp LABELS asan)
+target_include_directories(bench_test PRIVATE ${PROJECT_SOURCE_DIR}/cli)
+target_link_libraries(bench_test PRIVATE test_support)

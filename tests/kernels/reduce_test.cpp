@@ -241,7 +241,7 @@ TEST_P(OnTarget, EverySixteenBitValueRoundsToNearestEven) {
   std::vector<std::uint16_t> all(1 << 16);
   std::iota(all.begin(), all.end(), 0);
   std::vector<std::uint16_t> next = all;
-  std::ranges::rotate(next, next.begin() + 1);
+  std::rotate(next.begin(), next.begin() + 1, next.end());
   std::vector<std::uint16_t> shuffled = all;
   std::ranges::shuffle(shuffled, random);
 

@@ -1,0 +1,105 @@
+"""`colligo bench`, as a user runs it. Nothing here depends on how fast it is."""
+
+import json
+import subprocess
+
+import pytest
+
+MOVES = ["broadcast", "gather", "all_gather", "scatter", "all_to_all"]
+SIZED = ["broadcast", "reduce", "all_reduce", "gather", "all_gather", "scatter", "reduce_scatter", "all_to_all"]
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+DTYPES = ["bool", *INTEGERS, "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+
+
+@pytest.fixture
+def bench(colligo_command):
+    def run(*flags, launcher=()):
+        command = [*launcher, colligo_command, "bench", *flags]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    return run
+
+
+def cells(done):
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report.keys() == {"version", "results"}
+    assert report["version"] == 1
+    assert all(row.keys() == {"op", "bytes", "us"} and row["us"] > 0 for row in report["results"])
+    return [(row["op"], row["bytes"]) for row in report["results"]]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_every_collective_runs_at_the_sizes_asked_for(bench, ranks):
+    done = bench("-n", str(ranks), "--op", "all", "--sizes", "4,1000,1M", "--json")
+    assert cells(done) == [("barrier", 0)] + [(op, size) for op in SIZED for size in (4, 1000, 1 << 20)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_is_reduced(bench, dtype):
+    done = bench("-n", "3", "--op", "reduce_scatter", "--sizes", "80K", "--dtype", dtype, "--json")
+    assert cells(done) == [("reduce_scatter", 80 << 10)]
+
+
+def test_raw_bytes_move(bench):
+    done = bench("-n", "2", "--op", ",".join(MOVES), "--sizes", "0,33", "--dtype", "bytes", "--json")
+    assert cells(done) == [(op, size) for op in MOVES for size in (0, 33)]
+
+
+def test_sizes_are_read_as_people_type_them(bench):
+    done = bench("-n", "2", "--sizes", "32B, 1k,2KB,3KiB", "--sizes", "1m", "--json")
+    assert [size for _, size in cells(done)] == [32, 1 << 10, 2 << 10, 3 << 10, 1 << 20]
+
+
+def test_it_joins_the_job_of_a_launcher(bench, colligo_command):
+    done = bench("--sizes", "32", launcher=[colligo_command, "run", "-n", "3"])
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("float32, 3 ranks")
+    assert done.stdout.count("all_reduce") == 1
+
+
+def test_the_table_has_latency_and_bandwidth(bench):
+    done = bench("-n", "2", "--op", "barrier,all_gather", "--sizes", "4M")
+    assert done.returncode == 0, done.stderr
+    _, header, barrier, all_gather = done.stdout.splitlines()
+    assert "latency (us)" in header and "bandwidth (GB/s)" in header
+    assert barrier.split()[:3] == ["barrier", "0", "B"]
+    op, size, unit, latency, bandwidth = all_gather.split()
+    assert (op, size, unit) == ("all_gather", "4", "MiB")
+    assert float(bandwidth) == pytest.approx((4 << 20) / float(latency) / 1000, abs=0.02)
+
+
+def test_rows_appear_while_it_runs(colligo_command):
+    command = [colligo_command, "bench", "-n", "2", "--sizes", ",".join(["32"] + ["64M"] * 1000)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as job:
+        try:
+            lines = [job.stdout.readline() for _ in range(3)]
+        finally:
+            job.terminate()
+        later = job.stdout.readlines()
+    assert lines[2].split()[:3] == ["all_reduce", "32", "B"]
+    assert len(later) < 50, "the first row came only with a buffer full of others"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--op", "allreduce"], ["--op", '"allreduce"', "all_reduce"]),
+        (["--op", ""], ["--op"]),
+        (["--dtype", "float"], ["--dtype", '"float"', "float32"]),
+        (["--dtype", "bytes"], ["bytes has no sum", "all_reduce"]),
+        (["--sizes", "1X"], ["--sizes", '"1X"']),
+        (["--sizes", "1.5M"], ["--sizes", '"1.5M"']),
+        (["--sizes", "K"], ["--sizes", '"K"']),
+        (["--sizes=-4"], ["--sizes", '"-4"']),
+        (["--sizes", ""], ["--sizes"]),
+        (["--sizes", "32,30"], ["30 is not a whole number of float32"]),
+        (["--sizes", "17179869184G"], ["do not fit"]),
+        (["--sizes", "9" * 30], ["do not fit"]),
+    ],
+)
+def test_bad_flags_are_refused_once_before_any_rank_starts(bench, flags, words):
+    done = bench("-n", "2", *flags)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert len(done.stderr.splitlines()) == 1
+    assert all(word in done.stderr for word in words), done.stderr
