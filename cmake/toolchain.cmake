@@ -13,7 +13,11 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
-find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+# With paths taken relative to the sources, checkouts in different folders share the cache.
+find_program(COLLIGO_CCACHE ccache)
+if(COLLIGO_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${COLLIGO_CCACHE})
+endif()
 
 # A fused multiply-add would change the bits of a result with the instruction set.
 add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off)

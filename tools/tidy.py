@@ -1,0 +1,74 @@
+"""Runs clang-tidy on the named C++ files, or on all of them, and remembers those that passed."""
+
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+PASSED = CACHE / "colligo-tidy"
+
+
+def run(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
+
+
+def flags_in_build() -> dict[Path, list[str]]:
+    """Each command, less the compiler at its start and `-o OBJECT -c SOURCE` at its end."""
+    entries = json.loads((ROOT / "build/compile_commands.json").read_text())
+    return {Path(entry["file"]).resolve(): shlex.split(entry["command"])[1:-4] for entry in entries}
+
+
+def flags_outside_build() -> list[str]:
+    """For what is compiled elsewhere, against torch, an MPI or a device's toolkit."""
+    torch = Path(sysconfig.get_path("platlib"), "torch/include")
+    foreign = [
+        *(torch, torch / "torch/csrc/api/include", sysconfig.get_path("include")),
+        *Path("/usr/include").glob("*/mpich"),
+        Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"),
+        *sorted(CACHE.glob("colligo-devices/*/include")),
+    ]
+    own = [ROOT / folder for folder in ("include", "src", "cli", "plugins", "tests")]
+    flags = ["-std=c++20", "-DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING"]
+    return [*flags, *(f"-I{folder}" for folder in own), *(f"-isystem{folder}" for folder in foreign)]
+
+
+def check(source: Path, flags: list[str], checker: str) -> bool:
+    name = source.relative_to(ROOT)
+    # Comments and macros stay, because the checks read them too.
+    text = run("c++", "-E", "-C", "-dD", *flags, str(source))
+    if text.returncode != 0 and "No such file or directory" in text.stderr:
+        print(f"skipped: {name}: {text.stderr.partition('error: ')[2].splitlines()[0]}", flush=True)
+        return True
+    inputs = "\0".join([checker, *flags, text.stdout]).replace(str(ROOT), "")  # Any checkout may reuse the result.
+    stamp = PASSED / hashlib.sha256(inputs.encode()).hexdigest()
+    if stamp.exists():
+        return True
+    result = run("clang-tidy", "--quiet", str(source), "--", *flags)
+    if result.returncode == 0:
+        stamp.touch()
+    else:
+        print(f"clang-tidy {name}\n{result.stdout}{result.stderr}", flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    names = sys.argv[1:] or run("git", "ls-files", "-co", "--exclude-standard", "*.cpp").stdout.splitlines()
+    sources = [(ROOT / name).resolve() for name in names]
+    in_build, outside = flags_in_build(), flags_outside_build()
+    checker = run("clang-tidy", "--dump-config").stdout + run("clang-tidy", "--version").stdout
+    PASSED.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        failures = list(pool.map(lambda file: check(file, in_build.get(file, outside), checker), sources)).count(False)
+    print(f"clang-tidy: findings in {failures} of {len(sources)} files")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
