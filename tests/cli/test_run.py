@@ -126,7 +126,9 @@ def test_environment(run):
     script = python("import json; print(json.dumps(dict(os.environ)))")
     _, output, _ = run(3, "--replace", "gloo,mpi", *script, env={**os.environ, **outer})
     ranks = sorted(map(json.loads, output.splitlines()), key=lambda seen: seen["RANK"])
-    common = {name: "3" for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")} | {
+    common = {
+        "WORLD_SIZE": "3",
+        "LOCAL_WORLD_SIZE": "3",
         "MASTER_ADDR": "127.0.0.1",
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "OMP_NUM_THREADS": "5",
@@ -135,6 +137,7 @@ def test_environment(run):
     }
     assert [(seen["RANK"], seen["LOCAL_RANK"]) for seen in ranks] == [("0", "0"), ("1", "1"), ("2", "2")]
     assert all(common.items() <= seen.items() for seen in ranks)
+    assert ranks[0]["COLLIGO_STORE"].startswith("127.0.0.1:")
     assert len({(seen["MASTER_PORT"], seen["COLLIGO_STORE"], seen["COLLIGO_TOKEN"]) for seen in ranks}) == 1
 
 

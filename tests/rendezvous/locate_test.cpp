@@ -211,11 +211,12 @@ TEST(Locate, KeepsUsersApart) {
   const Endpoint place = Endpoint::abstract("colligo-test-" + random_token());
   const Venue venue{{place}, "the store", ""};
   const Process owner([&] { meet(venue, 0, 2, ample, {})->get("over", ample); });
-  Process([&] {
+  Process stranger([&] {
     ASSERT_EQ(seteuid(65534), 0);
     expect_error<Error>("another user", [&] { meet(venue, 1, 2, ample, {}); });
     EXPECT_TRUE(await(place.connect(Deadline(ample)), POLLRDHUP, Deadline(ample)));
   });
+  stranger.join();
   meet(venue, 1, 2, ample, {})->set("over", "", ample);
 }
 

@@ -129,7 +129,7 @@ TEST_P(EveryStore, AForkedChildNeitherUsesNorHarmsIt) {
     expect_error<Error>("forked", [&] { one->set("key", "child", ample); });
     one.reset();
     other.reset();
-  });
+  }).join();
   EXPECT_EQ(one->get("key", ample), "before");
   EXPECT_EQ(other->add("n", 1, ample), 1);
 }

@@ -31,10 +31,10 @@ class Process {
   }
   Process(Process&& other) noexcept : pid_(std::exchange(other.pid_, 0)) {}
   ~Process() {
-    if (pid_ == 0) return;
-    EXPECT_EQ(reap(), 0);
+    if (pid_ != 0) join();
   }
 
+  void join() { EXPECT_EQ(reap(), 0); }
   void kill() {
     signal(SIGKILL);
     EXPECT_EQ(reap(), SIGKILL);
