@@ -203,7 +203,7 @@ os.write(1, b"end")
     _, output, _ = run(4, *tag, *python(script), stderr=subprocess.STDOUT)
     lines = [(rank, str(rank) * length * 3) for rank in range(4) for length in (10, 300_000, 2_000_000, 1)]
     lines += [(rank, "end") for rank in range(4)]
-    assert sorted(output.split("\n")) == sorted(f"[{rank}] {line}" if tag else line for rank, line in lines)
+    assert sorted(output.splitlines()) == sorted(f"[{rank}] {line}" if tag else line for rank, line in lines)
 
 
 def test_one_writers_bytes_pass_unchanged(start, tmp_path):
