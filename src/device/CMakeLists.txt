@@ -1,7 +1,1 @@
 target_sources(colligo_core PRIVATE adapter.cpp communicator.cpp memory.cpp plugins.cpp routes.cpp staging.cpp vigil.cpp)
-
-# Plugins share C++ types with the library, so each serves only the version that it was built with.
-string(REPLACE "." "_" abi ${PROJECT_VERSION})
-set(COLLIGO_PLUGIN_ABI ${abi} CACHE INTERNAL "")
-set_source_files_properties(plugins.cpp TARGET_DIRECTORY colligo_core PROPERTIES COMPILE_DEFINITIONS
-                            "COLLIGO_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\";COLLIGO_PLUGIN_ABI=\"${abi}\"")

@@ -1,68 +1,20 @@
 #include "device/plugins.hpp"
 
-#include <dlfcn.h>
-#include <fmt/format.h>
+#include <fmt/core.h>
 #include <link.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <colligo/error.hpp>
-#include <filesystem>
+
+#include "base/plugins.hpp"
 
 namespace colligo::device {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr std::array device_types{DeviceType::cuda, DeviceType::hip, DeviceType::xpu};
 constexpr std::array vendor_backends{Backend::nccl, Backend::rccl, Backend::ccl};
-
-// The command and the tests hold the library's code themselves, in a folder next to the library's.
-fs::path find_plugin_folder() {
-  Dl_info symbol{};
-  link_map* object = nullptr;
-  dladdr1(device_types.data(), &symbol, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
-  std::error_code ignored;
-  if (*object->l_name != '\0') return fs::absolute(object->l_name, ignored).parent_path() / "colligo";
-  const fs::path root = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
-  const fs::path installed = root / COLLIGO_LIBDIR / "colligo";
-  return fs::exists(installed, ignored) ? installed : root / "lib/colligo";
-}
-
-// Found at load time, because the library's path may be relative to a directory that the process later leaves.
-const fs::path plugin_folder = find_plugin_folder();
-
-void* open_plugin(std::string_view name) {
-  const fs::path path = plugin_folder / fmt::format("{}.so", name);
-  if (!fs::exists(path)) throw Error(fmt::format("Colligo was built without {}", path.string()));
-  void* plugin = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = plugin != nullptr ? dlsym(plugin, "colligo_plugin_" COLLIGO_PLUGIN_ABI) : nullptr;
-  if (entry == nullptr) throw Error(dlerror());
-  return reinterpret_cast<void* (*)()>(entry)();
-}
-
-// A failure is not remembered: the process may yet load the library, as `import torch` does.
-template <class Interface>
-class Plugin {
- public:
-  Interface& load(std::string_view name) {
-    if (Interface* known = loaded()) return *known;
-    try {
-      // A plugin makes its object once, so threads that race here get the same one.
-      auto* made = static_cast<Interface*>(open_plugin(name));
-      object_.store(made, std::memory_order_release);
-      return *made;
-    } catch (const std::exception& error) {
-      throw InvalidArgument(fmt::format("{} is not available: {}", name, error.what()));
-    }
-  }
-
-  Interface* loaded() const { return object_.load(std::memory_order_acquire); }  // Pairs with the store in `load`.
-
- private:
-  std::atomic<Interface*> object_ = nullptr;
-};
 
 std::array<Plugin<Driver>, device_types.size()> drivers;
 std::array<Plugin<Vendor>, vendor_backends.size()> vendors;
@@ -121,39 +73,6 @@ DeviceType hidden_on(const void* address) {
 }  // namespace colligo::device
 
 namespace colligo {
-
-std::vector<Backend> available_backends() {
-  std::vector<Backend> backends{Backend::automatic, Backend::shm};
-  for (const Backend backend : device::vendor_backends) {
-    try {
-      device::vendor(backend);
-      backends.push_back(backend);
-    } catch (const InvalidArgument&) {
-      // `backend_named` tells why.
-    }
-  }
-  return backends;
-}
-
-Backend backend_named(std::string_view wanted) {
-  std::string reason = "it is unknown";
-  for (const Backend backend : {Backend::automatic, Backend::shm}) {
-    if (name(backend) == wanted) return backend;
-  }
-  for (const Backend backend : device::vendor_backends) {
-    if (name(backend) != wanted) continue;
-    try {
-      device::vendor(backend);
-      return backend;
-    } catch (const InvalidArgument& error) {
-      reason = error.what();
-    }
-  }
-  std::vector<std::string_view> names;
-  for (const Backend backend : available_backends()) names.push_back(name(backend));
-  throw InvalidArgument(
-      fmt::format("cannot use the backend \"{}\": {}; available: {}", wanted, reason, fmt::join(names, ", ")));
-}
 
 int device_count(DeviceType type) {
   if (type == DeviceType::cpu) return 1;

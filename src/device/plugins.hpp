@@ -1,4 +1,4 @@
-// Loads drivers and vendor libraries, once each, from the folder `colligo` beside the library.
+// The drivers and vendor libraries, which are loaded on first need.
 #pragma once
 
 #include <colligo/device.hpp>
