@@ -25,6 +25,13 @@ colligo_plugin(rccl vendor/nccl.cpp)
 target_compile_definitions(plugin_rccl PRIVATE COLLIGO_LIBRARY="librccl.so.1")
 colligo_plugin(ccl vendor/ccl.cpp)
 
+# In a wheel, the vendors' own wheels come before the system's libraries. Torch, imported later, needs its own NCCL.
+if(SKBUILD)
+  set(site_packages $ORIGIN/../../..)
+  set_target_properties(plugin_nccl PROPERTIES INSTALL_RPATH ${site_packages}/nvidia/nccl/lib)
+  set_target_properties(plugin_ccl PROPERTIES INSTALL_RPATH ${site_packages}/../..)
+endif()
+
 # SYCL is a C++ API, which cannot be declared by hand. oneAPI's scripts set CMPLR_ROOT; its Python packages install
 # under the environment's prefix.
 set(sycl_hints ENV CMPLR_ROOT ENV VIRTUAL_ENV ENV CONDA_PREFIX)

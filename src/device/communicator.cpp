@@ -2,6 +2,8 @@
 
 #include <colligo/error.hpp>
 
+#include "device/exit.hpp"
+
 namespace colligo::device {
 namespace {
 
@@ -48,6 +50,7 @@ void Communicator::connect(Vigil& vigil) {
   const auto comm = std::make_shared<Vendor::Comm>();
   aside([=] { *comm = vendor->connect(seat, *id); });
   adapter_.comm = *comm;
+  at_exit_ = before_vendor_exits(*vendor, [this] { land_before_exit(); });
   if (driver != nullptr) watcher_ = start_thread("colligo-device", [self = shared_from_this()] { self->watch(); });
 }
 
@@ -117,7 +120,7 @@ bool Communicator::tend() {
   for (bool any = false;; any = true) {
     std::shared_ptr<Flight> flight;  // Outlives the lock: releasing an owner may do anything, even close the group.
     std::unique_lock lock(mutex_);
-    if (flights_.empty()) return any;
+    if (flights_.empty() || vendors_have_exited()) return any;
     flight = flights_.front();
     const Event done = flight->done;
     lock.unlock();
@@ -165,9 +168,19 @@ void Communicator::abandon_flights() {
   for (const auto& flight : flights) forsake(flight->owner);
 }
 
+// Peers take a rank that leaves to have done its part, and the shutdown of a static group comes too late to see to it.
+void Communicator::land_before_exit() {
+  std::unique_lock lock(mutex_);
+  if (flights_.empty() || !flights_.back()->done) return;
+  const std::shared_ptr<Flight> last = flights_.back();
+  lock.unlock();
+  forsake(last);  // Its owner may need an interpreter that has ended.
+  poll_until([&] { return last->vigil.troubled() || adapter_.driver->reached(last->done); }, [] {});
+}
+
 /// Without a `how`, the communicator stays until the process ends.
 void Communicator::release(int (*how)(Vendor::Comm)) {
-  if (std::exchange(released_, true) || how == nullptr || adapter_.comm == nullptr) return;
+  if (std::exchange(released_, true) || how == nullptr || adapter_.comm == nullptr || vendors_have_exited()) return;
   const std::future<void> outcome = aside_.start([how, adapter = adapter_, index = index_] {
     const auto body = [&] { how(adapter.comm); };
     adapter.driver != nullptr ? adapter.driver->with_device(index, body) : body();
@@ -183,6 +196,8 @@ void Communicator::close() {
   changed_.notify_one();
   finish_thread(watcher_);
   poll_until([this] { return !tend(); }, [] {});
+
+  at_exit_.reset();
 
   bool orderly = !team_.link.failed();
   for (int rank = 0; rank < team_.size(); ++rank) orderly = orderly && !team_.link.died(rank);

@@ -46,6 +46,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool tend();
   bool has_landed(Flight& flight, const Event& done);
   void abandon_flights();
+  void land_before_exit();
   void release(int (*how)(Vendor::Comm));
 
   const Team& team_;
@@ -53,6 +54,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int index_;
   std::shared_ptr<void> stream_;
   Aside aside_;
+  std::shared_ptr<void> at_exit_;
   void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only in turns.
   Event last_done_;
   bool released_ = false;  // Used by the watcher, and after it has ended by `close`.

@@ -30,16 +30,14 @@ std::vector<int> Vigil::dead() const {
 
 void Vigil::check(Suspect suspect) {
   link_->check_interrupt();
-  const bool expired = deadline_.passed();
-  if (expired && suspect == Suspect::own_device) {
+  if (deadline_.passed() && suspect == Suspect::own_device) {
     link_->fail(link_->late(subject_ + ", on its device", {link_->rank()}, timeout_));
   }
 
   // The grace also lets a rank whose own device is late say so first.
-  const std::vector<int> lost = dead();
-  if (!last_chance_ && (expired || link_->failed() || !lost.empty())) last_chance_.emplace(grace);
+  if (!last_chance_ && troubled()) last_chance_.emplace(grace);
   if (!last_chance_ || !last_chance_->passed()) return;
-  if (!lost.empty()) link_->fail(link_->lost(subject_, lost));
+  if (const std::vector<int> lost = dead(); !lost.empty()) link_->fail(link_->lost(subject_, lost));
   const std::string text = fmt::format("timed out after {:g} s inside the vendor's library", seconds(timeout_));
   link_->fail({host::Fault::timeout, {}, link_->headline(subject_, text)});
 }

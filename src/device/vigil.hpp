@@ -41,6 +41,9 @@ class Vigil {
   /// Fails the group and throws, if there is no point in waiting.
   void check(Suspect suspect);
 
+  /// Whether `check` would at least begin the grace. Any thread may ask.
+  bool troubled() const { return deadline_.passed() || link_->failed() || !dead().empty(); }
+
   /// Waits for this rank's own device. A null event has been reached.
   void await(Driver& driver, const Event& event);
 

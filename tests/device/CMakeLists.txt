@@ -38,9 +38,14 @@ add_dependencies(device_rig colligo_plugins device_libraries)
 colligo_test(device_test choices_test.cpp collectives_test.cpp faults_test.cpp streams_test.cpp LABELS asan tsan)
 target_link_libraries(device_test PRIVATE device_rig)
 
+# What only the script `run` builds and starts.
 add_executable(device_bench EXCLUDE_FROM_ALL bench.cpp)
-target_link_libraries(device_bench PRIVATE colligo_core device_rig)
-set_target_properties(device_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_executable(ccl_test EXCLUDE_FROM_ALL ccl_test.cpp)
+foreach(program device_bench ccl_test)
+  target_link_libraries(${program} PRIVATE colligo_core device_rig GTest::gtest_main)
+  target_compile_options(${program} PRIVATE -O1)
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endforeach()
 
 # HIP shares all but its table of functions with CUDA.
 add_test(NAME device_test_hip COMMAND device_test --gtest_filter=*Follows*:*Refused*:*Current*:*Separate*:*Missing*)

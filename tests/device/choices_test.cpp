@@ -2,12 +2,17 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include <set>
+
 #include "device/rig.hpp"
 
 namespace colligo::test {
 namespace {
 
 constexpr std::size_t count = 100;
+
+INSTANTIATE_TEST_SUITE_P(By, Route, testing::ValuesIn(std::set{Backend::shm, platform().vendor}),
+                         [](const auto& route) { return std::string(name(route.param)); });
 
 /// Whether an all_reduce, which must be right, went to the vendor.
 bool goes_to_vendor(const Group& world, Gpu& gpu, std::optional<Backend> backend = {}) {

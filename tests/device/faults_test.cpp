@@ -90,6 +90,23 @@ TEST_P(Route, AKilledRankIsNamedAndNoStreamStaysStuck) {
   });
 }
 
+TEST_F(Vendor, ARankThatExitsWithAStaticGroupFirstDoesItsPart) {
+  on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
+    static const Group pair = world.subgroup({0, 1});
+    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    pair.all_reduce(gpu.upload(pattern(count, 0)));
+    gpu.finish();
+    if (world.rank() == 1) {
+      std::thread([hold = std::make_unique<Hold>(gpu.device())] { std::this_thread::sleep_for(300ms); }).detach();
+      pair.all_reduce(data);
+      std::exit(0);
+    }
+    pair.all_reduce(data);
+    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
+    EXPECT_EQ(pair.error(), nullptr);
+  });
+}
+
 TEST_F(Vendor, ARankKilledWhileItConnectsIsNamed) {
   if (platform().vendor == Backend::ccl) GTEST_SKIP() << "the test knows only the table of NCCL and RCCL";
   on_devices(platform().vendor, {.victims = {1}}, [](const Group& world, Gpu& gpu) {

@@ -60,15 +60,7 @@ bool count_calls(device::Vendor& vendor, std::atomic<int>& calls) {
   return true;
 }
 
-std::vector<Backend> routes() {
-  if (platform().vendor == Backend::shm) return {Backend::shm};
-  return {Backend::shm, platform().vendor};
-}
-
 }  // namespace
-
-INSTANTIATE_TEST_SUITE_P(By, Route, testing::ValuesIn(routes()),
-                         [](const auto& route) { return std::string(name(route.param)); });
 
 const Platform& platform() {
   static const Platform chosen = choose_platform();
