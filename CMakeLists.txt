@@ -23,7 +23,9 @@ target_link_libraries(colligo PRIVATE colligo_core)
 target_compile_features(colligo PUBLIC cxx_std_20)
 target_include_directories(colligo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-set_target_properties(colligo PROPERTIES VERSION ${PROJECT_VERSION}
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+target_link_options(colligo PRIVATE LINKER:--version-script=${exports})
+set_target_properties(colligo PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 add_subdirectory(cli)
