@@ -32,7 +32,7 @@ execute_process(
 
 # `cmake --build build --target develop` points the Python environment at that layout, with the `colligo` command.
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/colligo.pth "${site}\n")
-file(GENERATE OUTPUT colligo CONTENT "#!${Python_EXECUTABLE}\nfrom colligo.__main__ import main\n\nmain()\n"
+file(GENERATE OUTPUT colligo CONTENT "#!/bin/sh\nexec \"${Python_EXECUTABLE}\" -m colligo \"$@\"\n"
      FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
 get_filename_component(scripts ${Python_EXECUTABLE} DIRECTORY)
 add_custom_target(develop COMMAND ${CMAKE_COMMAND} -E copy colligo.pth ${Python_SITEARCH}
