@@ -1,0 +1,34 @@
+import contextlib
+import os
+import shutil
+
+import pytest
+from namespaces import Network
+
+
+@pytest.fixture(scope="session")
+def require(unavailable):
+    """Skips a test unless all of these programs are installed."""
+
+    def check(*programs):
+        for program in programs:
+            if shutil.which(program) is None:
+                unavailable(f"{program} is not installed")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def make_network(require, unavailable, tmp_path_factory):
+    """For fixtures that outlast a test: `with make_network() as network`."""
+    if os.geteuid() != 0:
+        unavailable("network namespaces need root")
+    require("ip", "unshare", "nsenter", "setpriv")
+    return lambda: contextlib.closing(Network(tmp_path_factory.mktemp("hosts")))
+
+
+@pytest.fixture
+def network(make_network):
+    """A network with no hosts yet. Whatever still runs on them is killed after the test."""
+    with make_network() as made:
+        yield made

@@ -1,0 +1,211 @@
+"""Hosts made of namespaces, on a bridge that has a namespace of its own and no way out.
+
+The namespaces have no names: each lasts as long as the processes in it. Files and process ids are shared, so a test
+can signal any rank. Each host has its own network, host name, /etc/hosts and /dev/shm.
+"""
+
+import contextlib
+import itertools
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+# The host of each rank.
+LAYOUTS = {"1+1": [0, 1], "2x2": [0, 0, 1, 1], "3+1": [0, 0, 0, 1], "interleaved": [0, 1, 0, 1]}
+
+PATIENCE = 240  # Seconds; the machine may be very busy.
+
+
+def eventually(condition, what=None):
+    """Returns the first true value of `condition()`. `what()` explains a failure."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, what and what()
+        time.sleep(0.05)
+    return value
+
+
+class Process(subprocess.Popen):
+    """A command whose output goes to files, so that it never waits for a reader."""
+
+    def __init__(self, command, stem: Path, **options):
+        self._files = stem.with_suffix(".out"), stem.with_suffix(".err")
+        with self._files[0].open("w") as stdout, self._files[1].open("w") as stderr:
+            super().__init__(command, **{"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr, **options})
+
+    @property
+    def output(self) -> str:
+        return self._files[0].read_text()
+
+    @property
+    def complaints(self) -> str:
+        return self._files[1].read_text()
+
+    def finish(self, status: int | None = 0, timeout: float = PATIENCE) -> str:
+        """Waits, checks the exit status unless `status` is None, and returns the output."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.wait(timeout)
+        assert self.returncode is not None and status in (None, self.returncode), (
+            f"status {self.returncode} from {self.args}\n{self.output}\n{self.complaints}"
+        )
+        return self.output
+
+
+class Namespace:
+    def __init__(self, folder: Path):
+        folder.mkdir()
+        self.folder = folder
+        self._started = []
+        unshare = ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo; read _"]
+        self._holder = subprocess.Popen(unshare, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self._holder.stdout.readline(), "cannot make namespaces"
+        self.pid = self._holder.pid
+        self._identity = os.readlink(f"/proc/{self.pid}/ns/net")
+        # Goes before a command, to run it here. The command keeps the process id.
+        self.prefix = ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount", f"--wdns={Path.cwd()}"]
+
+    def start(self, command: Sequence, env: Mapping | None = None, cwd=None, **options) -> Process:
+        """`env` adds to this process's environment."""
+        folder = [f"--wdns={cwd}"] if cwd else []
+        process = Process(
+            ["setpriv", "--pdeathsig=KILL", *self.prefix, *folder, *map(str, command)],
+            self.folder / str(len(self._started)),
+            env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+            **options,
+        )
+        self._started.append(process)
+        return process
+
+    def run(self, command: Sequence, status: int | None = 0, **options) -> Process:
+        process = self.start(command, **options)
+        process.finish(status)
+        return process
+
+    def shell(self, script: str) -> str:
+        return self.run(["sh", "-ec", script]).output
+
+    def processes(self) -> list[int]:
+        """Those that live here. Only the test can have started them, or their ancestors."""
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.readlink(entry / "ns/net") == self._identity and entry.name != str(self.pid):
+                    found.append(int(entry.name))
+        return found
+
+    def close(self):
+        while left := self.processes():
+            for pid in left:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        for process in self._started:
+            process.wait()
+        self._holder.communicate()
+
+
+class Host(Namespace):
+    """Its interface is eth0. `address` is its first address, which `ipv4` or `ipv6` repeats."""
+
+    def __init__(self, switch: Namespace, number: int, name: str, families: Sequence[int]):
+        super().__init__(switch.folder / f"host{number}")
+        self.name = name
+        self.ipv4 = f"10.77.0.{number + 1}" if 4 in families else None
+        self.ipv6 = f"fd77::{number + 1}" if 6 in families else None
+        self.address = self.ipv4 or self.ipv6
+        self._switch, self._port = switch, f"port{number}"
+        switch.shell(f"""
+            ip link add name {self._port} type veth peer name eth0 netns {self.pid}
+            ip link set dev {self._port} master switch up""")
+        self.know({})
+        self.shell(f"""
+            hostname {name}
+            mount --bind '{self.folder}/hosts' /etc/hosts
+            mount --bind /dev/null /etc/resolv.conf
+            mount -t sysfs sysfs /sys
+            mount -t tmpfs tmpfs /dev/shm
+            ip link set dev lo up
+            ip link set dev eth0 addrgenmode none
+            {f"ip address add {self.ipv4}/24 dev eth0" if self.ipv4 else ""}
+            {f"ip address add {self.ipv6}/64 dev eth0 nodad" if self.ipv6 else ""}
+            ip link set dev eth0 up""")
+
+    def know(self, names: Mapping[str, str | Sequence[str]]):
+        """Replaces /etc/hosts with localhost and these names, each with an address or several."""
+        lines = ["127.0.0.1 localhost\n", "::1 localhost\n"]
+        for name, addresses in names.items():
+            lines += [f"{address} {name}\n" for address in ([addresses] if isinstance(addresses, str) else addresses)]
+        (self.folder / "hosts").write_text("".join(lines))
+
+    def add_bridge(self, name: str = "docker0", address: str = "172.17.0.1/16"):
+        """An interface that leads nowhere."""
+        self.shell(f"ip link add name {name} type bridge; ip address add {address} dev {name}; ip link set {name} up")
+
+    def cut_off(self):
+        """Drops the host's packets in silence: its link stays up."""
+        self._switch.shell(f"ip link set dev {self._port} nomaster")
+
+    def reconnect(self):
+        self._switch.shell(f"ip link set dev {self._port} master switch")
+
+    def traffic(self) -> tuple[int, int]:
+        """The bytes sent and received so far, with their headers."""
+        counters = Path(f"/proc/{self.pid}/net/dev").read_text().partition("eth0:")[2].split()
+        return int(counters[8]), int(counters[0])
+
+
+class Network:
+    def __init__(self, folder: Path):
+        self._switch = Namespace(folder / "network")
+        self._switch.shell("ip link add name switch type bridge mcast_snooping 0; ip link set dev switch up")
+        self._ports = itertools.count(29500)
+        self.hosts: list[Host] = []
+
+    def add_host(self, name: str | None = None, families: Sequence[int] = (4,)) -> Host:
+        """Adds node0, node1 and so on. Rewrites every /etc/hosts to list them all."""
+        number = len(self.hosts)
+        self.hosts.append(Host(self._switch, number, name or f"node{number}", families))
+        for host in self.hosts:
+            host.know({other.name: [a for a in (other.ipv4, other.ipv6) if a] for other in self.hosts})
+        return self.hosts[-1]
+
+    def first(self, count: int) -> list[Host]:
+        """That many hosts, made if need be."""
+        while len(self.hosts) < count:
+            self.add_host()
+        return self.hosts[:count]
+
+    def start_ranks(self, layout: str | Sequence[int], command: Sequence, env: Mapping | None = None) -> list[Process]:
+        """Starts a job by hand, with torchrun's variables. `layout` is in LAYOUTS, or gives each rank's host."""
+        places = LAYOUTS[layout] if isinstance(layout, str) else layout
+        hosts = self.first(max(places) + 1)
+        job = {"WORLD_SIZE": len(places), "MASTER_ADDR": hosts[places[0]].address, "MASTER_PORT": next(self._ports)}
+        return [
+            hosts[place].start(
+                command,
+                env={
+                    **job,
+                    "RANK": rank,
+                    "LOCAL_RANK": places[:rank].count(place),
+                    "LOCAL_WORLD_SIZE": places.count(place),
+                    **(env or {}),
+                },
+            )
+            for rank, place in enumerate(places)
+        ]
+
+    def run_ranks(self, layout: str | Sequence[int], command: Sequence, env: Mapping | None = None) -> list[str]:
+        """Returns each rank's output, once all have succeeded."""
+        ranks = self.start_ranks(layout, command, env)
+        eventually(
+            lambda: any(statuses := [rank.poll() for rank in ranks]) or None not in statuses,
+            lambda: [rank.complaints for rank in ranks],
+        )
+        assert not any(rank.returncode for rank in ranks), [(rank.returncode, rank.complaints) for rank in ranks]
+        return [rank.output for rank in ranks]
+
+    def close(self):
+        for namespace in (*self.hosts, self._switch):
+            namespace.close()
