@@ -34,6 +34,7 @@ class Gpu final : public device::Driver {
   }
 
   std::optional<int> holder(const void* address, int preferred) override {
+    const Current current(*this, preferred);
     const Memory memory = look_up(address);
     if (memory.managed != 0) return preferred;
     if (memory.type == gpu::device_memory) return memory.device;
@@ -62,7 +63,7 @@ class Gpu final : public device::Driver {
     const Current current(*this, index);
     void* stream = nullptr;
     check(api_.create_stream(&stream, gpu::non_blocking_stream), "create a stream");
-    return {stream, api_.destroy_stream};
+    return {stream, [this, index](void* handle) { destroy(api_.destroy_stream, handle, index); }};
   }
 
   std::byte* pin(int index, std::size_t bytes) override {
@@ -79,21 +80,20 @@ class Gpu final : public device::Driver {
 
   device::Event record(const Device& stream) override {
     const Current current(*this, stream.index);
-    void* handle = nullptr;
-    check(api_.create_event(&handle, gpu::untimed_event), "create an event");
-    device::Event event(handle, api_.destroy_event);
-    check(api_.record_event(handle, stream.stream), "record an event");
+    auto event = std::make_shared<Event>(*this, stream.index);
+    check(api_.record_event(event->handle, stream.stream), "record an event");
     return event;
   }
 
   void follow(const Device& stream, const device::Event& event) override {
     const Current current(*this, stream.index);
-    check(api_.wait_event(stream.stream, event.get(), 0), "order two streams");
+    check(api_.wait_event(stream.stream, static_cast<Event*>(event.get())->handle, 0), "order two streams");
   }
 
   bool reached(const device::Event& event) override {
-    const Relaxed relaxed(api_);
-    const int status = api_.query_event(event.get());
+    const Event& point = *static_cast<Event*>(event.get());
+    const Current current(*this, point.index);
+    const int status = api_.query_event(point.handle);
     if (status == gpu::not_ready) {
       api_.forget();
       return false;
@@ -114,30 +114,46 @@ class Gpu final : public device::Driver {
     int device = 0;
   };
 
-  // While any thread captures a graph, queries and allocations would by default spoil that capture.
-  class Relaxed {
+  struct Event {
+    Event(Gpu& owner, int device) : driver(owner), index(device) {
+      driver.check(driver.api_.create_event(&handle, gpu::untimed_event), "create an event");
+    }
+    Event(const Event&) = delete;
+    ~Event() { driver.destroy(driver.api_.destroy_event, handle, index); }
+
+    Gpu& driver;
+    int index;
+    void* handle = nullptr;
+  };
+
+  // Makes a device current. It also keeps this thread's queries and allocations from spoiling a graph that another
+  // thread is capturing, as they would by default.
+  class Current {
    public:
-    explicit Relaxed(Api& api) : api_(api) { api_.exchange_capture_mode(&mode_); }
-    Relaxed(const Relaxed&) = delete;
-    ~Relaxed() { api_.exchange_capture_mode(&mode_); }
+    Current(Gpu& driver, int index) : api_(driver.api_) {
+      driver.check(api_.enter(index, saved_), "use the device");
+      api_.exchange_capture_mode(&mode_);
+    }
+    Current(const Current&) = delete;
+    ~Current() {
+      api_.exchange_capture_mode(&mode_);
+      api_.leave(saved_);
+    }
 
    private:
     Api& api_;
+    typename Api::Saved saved_{};
     int mode_ = gpu::relaxed_capture;
   };
 
-  class Current {
-   public:
-    Current(Gpu& driver, int index) : api_(driver.api_), relaxed_(api_) {
-      driver.check(api_.enter(index, saved_), "use the device");
+  void destroy(int (*how)(void*), void* handle, int index) noexcept {
+    try {
+      const Current current(*this, index);
+      how(handle);
+    } catch (const std::exception&) {
+      // The driver has ended, as it does at exit, and the handle with it.
     }
-    ~Current() { api_.leave(saved_); }
-
-   private:
-    Api& api_;
-    Relaxed relaxed_;
-    typename Api::Saved saved_{};
-  };
+  }
 
   Memory look_up(const void* address) {
     Memory memory;

@@ -141,7 +141,7 @@ bool Communicator::has_landed(Flight& flight, const Event& done) {
   if (done && driver.reached(done)) return true;
   int status = 0;
   if (done && adapter_.vendor->async_error != nullptr) adapter_.vendor->async_error(adapter_.comm, &status);
-  if (status != 0) flight.vigil.fail(adapter_.vendor->explain(status));
+  if (status != 0 && status != vendor_in_progress) flight.vigil.fail(adapter_.vendor->explain(status));
   flight.vigil.check(driver.reached(flight.ready) ? Vigil::Suspect::unknown : Vigil::Suspect::own_device);
   return false;
 }

@@ -16,7 +16,7 @@ constexpr std::size_t least_step = 256 << 10;
 // Steps that a call is cut into, if they fit. Only the first copy down and the last copy up are not hidden.
 constexpr std::size_t wanted_steps = 8;
 
-static_assert(Staging::slot_bytes / (2 * host::max_ranks) >= kernels::max_element_size);
+static_assert(Staging::slot_bytes / 2 / host::max_ranks >= kernels::max_element_size);
 
 /// Pinned memory that no group is using, by device.
 struct Spares {

@@ -10,6 +10,7 @@ namespace colligo::device {
 enum class VendorType : int { int8, uint8, int32, uint32, int64, uint64, float16, float32, float64, bfloat16 };
 enum class VendorOp : int { sum, product, max, min, avg };
 inline constexpr int vendor_host_scalar = 1;
+inline constexpr int vendor_in_progress = 7;  ///< What `async_error` may say that is none.
 
 /// A rank's place in a communicator that is about to be made.
 struct Seat {

@@ -66,6 +66,7 @@ void measure(const Group& world, Gpu& gpu, std::size_t largest) {
     };
     for (Contender& contender : contenders) time_batch(world, gpu, contender, 2);
     std::vector<int> calls;  // Enough for about 10 ms.
+    calls.reserve(contenders.size());
     for (const Contender& contender : contenders) {
       calls.push_back(std::clamp(static_cast<int>(1e4 / time_batch(world, gpu, contender, 2)), 2, 200));
     }

@@ -114,11 +114,9 @@ TEST_P(Route, MinAndMaxKeepANaN) {
 TEST_P(Route, CallsOnHostAndDeviceMemoryShareOneQueue) {
   on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
     constexpr int calls = 20;
-    std::vector<std::vector<std::int32_t>> on_host;
-    std::vector<Buffer> on_device;
-    for (int i = 0; i < calls; ++i) {
-      on_device.push_back(gpu.upload(on_host.emplace_back(pattern(100 + i, world.rank()))));
-    }
+    std::vector<std::vector<std::int32_t>> on_host(calls);
+    std::vector<Buffer> on_device(calls);
+    for (int i = 0; i < calls; ++i) on_device[i] = gpu.upload(on_host[i] = pattern(100 + i, world.rank()));
     std::vector<Work> works;
     for (int i = 0; i < calls; ++i) {
       works.push_back(world.all_reduce_async(on_host[i]));

@@ -101,7 +101,7 @@ Gpu::Gpu(int index, bool default_stream) : driver_(device::driver(platform().typ
              default_stream && platform().type != DeviceType::xpu ? nullptr : stream_.get()};
 }
 
-Gpu::~Gpu() {
+Gpu::~Gpu() noexcept(false) {
   finish();
   for (void* address : allocations_) {
     if (device_.type == DeviceType::xpu) {

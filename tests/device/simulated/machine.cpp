@@ -259,8 +259,7 @@ int cuEventCreate(void** event, unsigned) {
 }
 
 int cuEventDestroy_v2(void* event) {
-  delete static_cast<Event*>(event);
-  return ok;
+  return in_context([&] { delete static_cast<Event*>(event); });
 }
 
 int cuEventRecord(void* event, void* stream) {
@@ -268,7 +267,10 @@ int cuEventRecord(void* event, void* stream) {
   return in_context([&] { enqueue(stream, [reached] { *reached = true; }); });
 }
 
-int cuEventQuery(void* event) { return **static_cast<Event*>(event) ? ok : not_ready; }
+int cuEventQuery(void* event) {
+  if (current_device() < 0) return no_context;
+  return **static_cast<Event*>(event) ? ok : not_ready;
+}
 
 int cuStreamWaitEvent(void* stream, void* event, unsigned) {
   return in_context([&] {
