@@ -46,3 +46,27 @@ if(SYCL_INCLUDE_DIR AND SYCL_LIBRARY)
   target_link_libraries(plugin_xpu PRIVATE sycl::sycl)
   set_target_properties(plugin_xpu PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
+
+add_library(fabric_support OBJECT fabric/sweeper.cpp ../src/base/descriptor.cpp ../src/base/process.cpp)
+target_link_libraries(fabric_support PUBLIC colligo_plugin_headers fmt::fmt)
+
+colligo_plugin(mpi "mpi/calls.cpp;mpi/channel.cpp;mpi/fabric.cpp;mpi/hub.cpp;mpi/libraries.cpp")
+target_link_libraries(plugin_mpi PRIVATE fabric_support)
+if(SKBUILD) # MPI's own wheels install under the environment's prefix.
+  set_target_properties(plugin_mpi PROPERTIES INSTALL_RPATH ${site_packages}/../..)
+endif()
+
+# UCX keeps its ABI, so the headers of any version from 1.13 on give a plugin for all of them.
+find_path(UCX_INCLUDE_DIR ucp/api/ucp.h HINTS ENV UCX_HOME ENV CONDA_PREFIX PATH_SUFFIXES include)
+if(UCX_INCLUDE_DIR)
+  file(STRINGS ${UCX_INCLUDE_DIR}/ucp/api/ucp_version.h ucx_is_recent REGEX "UCP_API_MINOR +(1[3-9]|[2-9][0-9])")
+endif()
+if(ucx_is_recent)
+  colligo_plugin(ucx "ucx/channel.cpp;ucx/fabric.cpp;ucx/worker.cpp")
+  target_include_directories(plugin_ucx SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
+  target_link_libraries(plugin_ucx PRIVATE fabric_support)
+  if(NOT UCX_INCLUDE_DIR STREQUAL /usr/include)
+    set_target_properties(plugin_ucx PROPERTIES BUILD_RPATH ${UCX_INCLUDE_DIR}/../lib
+                                                INSTALL_RPATH ${UCX_INCLUDE_DIR}/../lib)
+  endif()
+endif()

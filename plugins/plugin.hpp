@@ -5,10 +5,11 @@
 
 #include <colligo/error.hpp>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <type_traits>
 
-/// Returns the plugin's one Driver or Vendor, which lives as long as the process, or throws Error.
+/// Returns the plugin's one object, which lives as long as the process, or throws Error.
 extern "C" COLLIGO_API void* COLLIGO_PLUGIN_ENTRY();
 
 namespace colligo::plugin {
@@ -30,9 +31,19 @@ class Library {
     throw Error(reason);
   }
 
+  /// Why the loader cannot find `name`, or nothing if it can. Runs none of the library's code.
+  static std::optional<std::string> why_absent(const char* name) {
+    dlerror();
+    const char* error = dlopen(name, RTLD_LAZY | RTLD_NOLOAD) == nullptr ? dlerror() : nullptr;
+    return error != nullptr ? std::optional<std::string>(error) : std::nullopt;
+  }
+
+  /// Null if the library and those that it needs have no such symbol.
+  void* find(const char* symbol) const { return dlsym(handle_, symbol); }
+
   template <class Function>
   void bind(Function*& function, const char* symbol) const {
-    function = reinterpret_cast<Function*>(dlsym(handle_, symbol));
+    function = reinterpret_cast<Function*>(find(symbol));
     if (function == nullptr) throw Error(std::string("the library is too old: ") + dlerror());
   }
 

@@ -1,0 +1,184 @@
+// MPI's life in this process: joining the program's, or starting it and finalising it at exit.
+#include <fmt/core.h>
+
+#include <array>
+#include <csignal>
+#include <cstdlib>
+#include <future>
+#include <numeric>
+
+#include "base/deadline.hpp"
+#include "base/process.hpp"
+#include "mpi/abis.hpp"
+#include "mpi/channel.hpp"
+#include "net/fabrics.hpp"
+
+namespace colligo::plugin {
+namespace {
+
+/// Puts back the signal handlers that MPI and the libraries under it replace as they load and start.
+class KeptHandlers {
+ public:
+  KeptHandlers() {
+    for (int number = 1; number < NSIG; ++number) sigaction(number, nullptr, &actions_[number]);
+  }
+
+  ~KeptHandlers() {
+    for (int number = 1; number < NSIG; ++number) {
+      struct sigaction now {};
+      sigaction(number, nullptr, &now);
+      // Hydra, if told to outlive a process, tells the others with a signal that would otherwise end them.
+      if (number == SIGUSR1 && actions_[number].sa_handler == SIG_DFL) continue;
+      if (now.sa_handler != actions_[number].sa_handler) sigaction(number, &actions_[number], nullptr);
+    }
+  }
+
+ private:
+  std::array<struct sigaction, NSIG> actions_{};
+};
+
+void check_thread_level(int level) {
+  constexpr std::array names{"MPI_THREAD_SINGLE", "MPI_THREAD_FUNNELED", "MPI_THREAD_SERIALIZED"};
+  if (level >= mpi_thread_multiple) return;
+  throw InvalidArgument(fmt::format(
+      "MPI runs at the thread level {}, and Colligo needs MPI_THREAD_MULTIPLE; ask MPI_Init_thread for that level",
+      names.at(level)));
+}
+
+class Mpi final : public net::MpiFabric {
+ public:
+  static Mpi& instance() {
+    static auto* const mpi = new Mpi;
+    return *mpi;
+  }
+
+  std::optional<rendezvous::MpiWorld> world(Duration timeout) override {
+    const Hub* hub = join(Deadline(timeout));
+    return hub != nullptr ? std::optional(hub->world) : std::nullopt;
+  }
+
+  std::unique_ptr<net::Channel> open(Duration timeout) override {
+    return std::make_unique<MpiChannel>(require(Deadline(timeout)));
+  }
+
+  std::string broadcast(std::string text, Duration timeout) override {
+    const Deadline deadline(timeout);
+    Hub& hub = require(deadline);
+    std::uint64_t length = text.size();
+    spread(hub, std::as_writable_bytes(std::span(&length, 1)), deadline);
+    text.resize(length);
+    spread(hub, std::as_writable_bytes(std::span(text)), deadline);
+    return text;
+  }
+
+  void lost_a_process() override { lost_a_process_ = true; }
+
+ private:
+  Mpi() {
+    if (!some_mpi_is_installed()) throw Error("neither libmpi.so.40, libmpi.so.12 nor libmpich.so.12 was found");
+  }
+
+  Hub& require(const Deadline& deadline) {
+    if (Hub* hub = join(deadline)) return *hub;
+    throw InvalidArgument(started_by_mpi_launcher()
+                              ? "no installed MPI library suits this launcher; put its folder on LD_LIBRARY_PATH"
+                              : "the mpi transport needs each rank to be started by mpiexec, or by srun with PMI");
+  }
+
+  /// Null if there is no MPI to join.
+  Hub* join(const Deadline& deadline) {
+    if (origin_ && origin_->forked()) throw InvalidArgument("a forked child cannot use its parent's MPI");
+    const std::lock_guard lock(mutex_);
+    if (!calls_) {
+      const KeptHandlers handlers;
+      std::optional<MpiLibrary> library = running_mpi();
+      if (!library && started_by_mpi_launcher()) library = launchers_mpi();
+      if (!library) return nullptr;
+      calls_ = bind_calls(*library);
+      origin_.emplace();
+      if (!calls_->initialised()) start();
+      if (started_.valid()) started_.wait_until(deadline.at());
+      on_exit([](int status, void* self) { static_cast<Mpi*>(self)->leave(status); }, this);
+    }
+    if (started_.valid()) {
+      if (started_.wait_until(deadline.at()) == std::future_status::timeout) {
+        throw Timeout("MPI did not start in time: every process of its launcher must use it");
+      }
+      started_.get();
+    }
+    if (calls_->finalised()) throw InvalidArgument("the program has finalised MPI");
+    check_thread_level(calls_->thread_level());
+    if (!hub_) hub_ = Hub::create(*calls_);
+    return hub_.get();
+  }
+
+  /// On a thread of its own: starting has no timeout, may bind its caller to cores, and obliges it to finalise.
+  void start() {
+    const auto started = std::make_shared<std::promise<void>>();
+    started_ = started->get_future().share();
+    owner_ = start_thread("colligo-mpi", [this, started] {
+      try {
+        calls_->initialise();
+        started->set_value();
+      } catch (const Error&) {
+        return started->set_exception(std::current_exception());
+      }
+      leaving_.get_future().wait();
+      if (!calls_->finalised()) calls_->finalise();
+    });
+  }
+
+  /// Launchers fail a job whose process ends without finalising, and finalising waits for all processes. So it is left
+  /// out only where the job has failed already.
+  void leave(int status) {
+    if (origin_->forked()) return;
+    stop_sweeping();
+    if (!owner_.joinable() || status != 0 || lost_a_process_) return;
+    if (started_.wait_for(Duration::zero()) == std::future_status::timeout) return;
+    leaving_.set_value();
+    owner_.join();
+  }
+
+  static void spread(Hub& hub, std::span<std::byte> bytes, const Deadline& deadline) {
+    std::vector<int> everyone(hub.world.size);
+    std::iota(everyone.begin(), everyone.end(), 0);
+    std::unique_lock lock(hub.mutex);
+    const Hub::Communicator& communicator = hub.communicator_of(std::move(everyone));
+    std::optional<Hub::Parcel> parcel;
+    for (;; lock.lock()) {
+      if (!communicator.trouble.empty()) throw Error(communicator.trouble);
+      if (!parcel && communicator.handle) {
+        parcel = hub.take_parcel(bytes.size());
+        std::ranges::copy(bytes, parcel->bytes.get());
+        parcel->request = hub.mpi.start_broadcast(*communicator.handle, {parcel->bytes.get(), bytes.size()});
+      }
+      if (parcel && hub.mpi.is_complete(parcel->request)) break;
+      if (deadline.passed()) {
+        if (parcel) hub.abandon(std::move(*parcel));
+        throw Timeout("not every process of MPI_COMM_WORLD came to meet in time");
+      }
+      lock.unlock();
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    std::copy_n(parcel->bytes.get(), bytes.size(), bytes.data());
+    hub.stir();
+  }
+
+  std::mutex mutex_;
+  std::optional<Origin> origin_;
+  std::unique_ptr<MpiCalls> calls_;
+  std::shared_ptr<Hub> hub_;
+  std::atomic<bool> lost_a_process_ = false;
+
+  // Only where the program did not start MPI.
+  std::thread owner_;
+  std::shared_future<void> started_;
+  std::promise<void> leaving_;
+};
+
+}  // namespace
+}  // namespace colligo::plugin
+
+void* COLLIGO_PLUGIN_ENTRY() {
+  return static_cast<colligo::rendezvous::MpiMeeting*>(&colligo::plugin::Mpi::instance());
+}

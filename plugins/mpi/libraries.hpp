@@ -1,0 +1,31 @@
+// Which of a system's MPI libraries this process should use.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "plugin.hpp"
+
+namespace colligo::plugin {
+
+enum class MpiFamily : std::uint8_t { open_mpi, mpich, unknown };
+
+struct MpiLibrary {
+  Library code;
+  MpiFamily family;
+};
+
+/// Loads none.
+bool some_mpi_is_installed();
+
+/// The one that the program has initialised. Throws InvalidArgument if its family is unknown.
+std::optional<MpiLibrary> running_mpi();
+
+/// Whether an MPI launcher started this process as one of its ranks. Anywhere else, initialising MPI would make a job
+/// of one, or abort.
+bool started_by_mpi_launcher();
+
+/// Loads the one that suits that launcher, if any is installed.
+std::optional<MpiLibrary> launchers_mpi();
+
+}  // namespace colligo::plugin

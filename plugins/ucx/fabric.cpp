@@ -1,0 +1,139 @@
+// Loads and configures UCX. Whatever the user has set in UCX's own variables comes before our choices.
+#include <fmt/format.h>
+
+#include <cstdlib>
+#include <optional>
+
+#include "base/process.hpp"
+#include "net/fabrics.hpp"
+#include "ucx/channel.hpp"
+
+namespace colligo::plugin {
+namespace {
+
+constexpr const char* library_name = "libucp.so.0";
+
+struct Setting {
+  std::string_view name;
+  const char* value;
+
+  std::string variable() const { return fmt::format("UCX_{}", name); }
+  bool is_users() const { return std::getenv(variable().c_str()) != nullptr; }
+};
+
+/// Unless the environment says otherwise at that moment, merely loading UCX takes over signals and patches `mmap`.
+Library load_harmlessly() {
+  struct Variables {
+    std::vector<std::string> added;
+    ~Variables() {
+      for (const std::string& name : added) unsetenv(name.c_str());
+    }
+  } variables;
+  for (const Setting& setting :
+       {Setting{"HANDLE_ERRORS", "none"}, {"ERROR_SIGNALS", ""}, {"DEBUG_SIGNO", "0"}, {"MEM_EVENTS", "n"}}) {
+    if (!setting.is_users()) setenv(variables.added.emplace_back(setting.variable()).c_str(), setting.value, 0);
+  }
+  return {library_name};
+}
+
+ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices) {
+  unsigned major = 0, minor = 0, release = 0;
+  ucx.get_version(&major, &minor, &release);
+  const bool is_old = major == 1 && minor < 16;
+
+  std::vector<Setting> settings{
+      {"NET_DEVICES", devices.c_str()}, {"TLS", "^sm,cuda,rocm"},     // Only host memory moves, and only between hosts.
+      {"WARN_INVALID_CONFIG", "n"},     {"PROTO_INDIRECT_ID", "on"},  // So that a reply to an abandoned transfer finds
+                                                                      // nothing, not freed memory.
+      {"KEEPALIVE_INTERVAL", "inf"},                                  // Heartbeats decide when a silent host is lost.
+      {"TCP_KEEPIDLE", "inf"},          {"TCP_CONN_NB", "y"},        {"TCP_TX_SEG_SIZE", "256K"},
+      {"TCP_RX_SEG_SIZE", "256K"},
+  };
+  // Over TCP, 1.13 aborts the process if a connection fails during a rendezvous's handshake or a send without a copy.
+  const bool has_rdma_port = devices.find(':') != std::string::npos;
+  if (is_old && !has_rdma_port) settings.insert(settings.end(), {{"RNDV_THRESH", "inf"}, {"ZCOPY_THRESH", "inf"}});
+
+  ucp_config_t* read = nullptr;
+  ucx.check(ucx.config_read(nullptr, nullptr, &read), "read the UCX_ variables");
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config(read, ucx.config_release);
+  for (const Setting& setting : settings) {
+    if (setting.is_users()) continue;
+    // Old versions know a transport's settings only without its name.
+    const std::string name(setting.name.substr(is_old && setting.name.starts_with("TCP_") ? 4 : 0));
+    ucx.check(ucx.config_modify(read, name.c_str(), setting.value), "set " + setting.variable());
+  }
+
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED | UCP_PARAM_FIELD_TAG_SENDER_MASK;
+  params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+  params.mt_workers_shared = 1;
+  params.tag_sender_mask = ~std::uint64_t{0};
+  ucp_context_h context = nullptr;
+  ucx.check(ucx.init_version(1, 13, &params, read, &context), "start on " + devices);
+  return context;
+}
+
+class Ucx final : public net::UcxFabric {
+ public:
+  static Ucx& instance() {
+    static auto* const ucx = new Ucx;
+    return *ucx;
+  }
+
+  void load() override {
+    if (origin_ && origin_->forked()) throw InvalidArgument("a forked child cannot use UCX once its parent has");
+    const std::lock_guard lock(mutex_);
+    if (functions_) return;
+    try {
+      functions_.emplace(load_harmlessly());
+    } catch (const Error& error) {
+      throw InvalidArgument(fmt::format("ucx is not available: {}", error.what()));
+    }
+    origin_.emplace();
+    std::atexit([] { instance().leave(); });
+  }
+
+  std::unique_ptr<net::Channel> open(const std::vector<std::string>& devices) override {
+    load();
+    const std::lock_guard lock(mutex_);
+    const std::string list = fmt::to_string(fmt::join(devices, ","));
+    ucp_context_h& context = contexts_[list];
+    if (context == nullptr) context = create_context(*functions_, list);
+    auto worker = std::make_shared<Worker>(*functions_, context);
+    std::erase_if(workers_, [](const auto& known) { return known.expired(); });
+    workers_.push_back(worker);
+    start_sweeping(worker);
+    return std::make_unique<UcxChannel>(*functions_, std::move(worker));
+  }
+
+ private:
+  Ucx() {
+    if (const auto reason = Library::why_absent(library_name)) throw Error(*reason);
+  }
+
+  /// What is done must still arrive. Workers are left standing, because other threads may yet use them.
+  void leave() {
+    if (origin_->forked()) return;
+    const Deadline deadline(std::chrono::seconds(2));
+    const std::lock_guard lock(mutex_);
+    for (const auto& known : workers_) {
+      const auto worker = known.lock();
+      if (!worker) continue;
+      const std::lock_guard in_use(worker->mutex);
+      // The buffers of pending transfers may have gone with `main`.
+      if (worker->handle() != nullptr && worker->transfers == 0) worker->flush(deadline.left());
+    }
+    stop_sweeping();
+  }
+
+  std::mutex mutex_;
+  std::optional<Origin> origin_;
+  std::optional<UcxFunctions> functions_;
+  std::map<std::string, ucp_context_h> contexts_;  // By their devices. They are slow to make, so they stay.
+  std::vector<std::weak_ptr<Worker>> workers_;
+};
+
+}  // namespace
+}  // namespace colligo::plugin
+
+void* COLLIGO_PLUGIN_ENTRY() { return static_cast<colligo::net::UcxFabric*>(&colligo::plugin::Ucx::instance()); }

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "base/deadline.hpp"
+#include "fabric/sweeper.hpp"
+#include "ucx/functions.hpp"
+
+namespace colligo::plugin {
+
+/// A UCX worker with its endpoints. Each channel has its own, because destroying the worker is the only sure way to end
+/// a transfer that has begun. It outlives its channel until peers have what was sent. All methods but `sweep` need
+/// `mutex`.
+class Worker final : public Chore {
+ public:
+  Worker(const UcxFunctions& ucx, ucp_context_h context);
+  ~Worker() override { destroy(); }
+
+  std::mutex mutex;
+  std::size_t transfers = 0;  ///< How many may still touch a buffer of the program's.
+
+  ucp_worker_h handle() const { return handle_; }
+  std::string address() const;
+
+  /// Connects on first use. Throws Error if UCX knows no route.
+  ucp_ep_h endpoint(int peer, const std::string& address);
+
+  /// Fails the transfers on the peer's endpoint, if it has one.
+  void disconnect(int peer);
+
+  /// Returns whether anything has moved since the last call, here or in a sweep.
+  bool progress();
+
+  /// As `Channel::arm`.
+  int arm();
+
+  /// Waits up to `patience` for peers to have all that was sent. Returns whether they do, or never will.
+  bool flush(Duration patience);
+
+  /// Leaves it to the sweeper to finish a flush and then destroy the worker.
+  void linger() { linger_.emplace(std::chrono::seconds(30)); }
+
+  void destroy();
+
+  Outcome sweep() override;
+
+ private:
+  bool advance();
+  void discard_unread();
+
+  const UcxFunctions& ucx_;
+  ucp_worker_h handle_ = nullptr;
+  int descriptor_ = -1;
+  std::map<int, ucp_ep_h> endpoints_;
+  bool moved_ = false;
+  bool armed_ = false;
+  void* flush_ = nullptr;
+  std::optional<Deadline> linger_;
+};
+
+}  // namespace colligo::plugin
