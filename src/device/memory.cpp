@@ -29,11 +29,14 @@ void for_each_buffer(const Call& call, int rank, Visit visit) {
 constexpr int region_bits = 21;
 std::array<std::atomic<std::uintptr_t>, 256> host_regions;
 
-[[gnu::cold, gnu::noinline]] void ask_drivers(const void* address, std::uintptr_t region, std::string& refusal) {
-  const DeviceType type = hidden_on(address);
-  if (type == DeviceType::cpu)
-    return host_regions[region % host_regions.size()].store(region, std::memory_order_relaxed);
-  refusal = fmt::format("the buffer at {} is given as host memory, but is {} device memory", address, name(type));
+std::uintptr_t region_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address) >> region_bits; }
+auto& entry_for(const void* address) { return host_regions[region_of(address) % host_regions.size()]; }
+bool seen_on_host(const void* address) {
+  return entry_for(address).load(std::memory_order_relaxed) == region_of(address);
+}
+
+[[gnu::noinline]] void check_each_on_host(const Call& call, int rank, std::string& refusal) {
+  for_each_buffer(call, rank, [&](const ConstBuffer& buffer) { check_host_memory(buffer, refusal); });
 }
 
 Driver& check_stream(const Device& device) {
@@ -63,13 +66,16 @@ void check_place(Driver& driver, const ConstBuffer& buffer) {
 }  // namespace
 
 void check_host_memory(const ConstBuffer& buffer, std::string& refusal) {
-  const std::uintptr_t region = reinterpret_cast<std::uintptr_t>(buffer.data) >> region_bits;
-  const bool known = host_regions[region % host_regions.size()].load(std::memory_order_relaxed) == region;
-  if (!known && buffer.count > 0) ask_drivers(buffer.data, region, refusal);
+  if (buffer.count == 0 || seen_on_host(buffer.data)) return;
+  const DeviceType type = hidden_on(buffer.data);
+  if (type == DeviceType::cpu) return entry_for(buffer.data).store(region_of(buffer.data), std::memory_order_relaxed);
+  refusal = fmt::format("the buffer at {} is given as host memory, but is {} device memory", buffer.data, name(type));
 }
 
 void check_host_memory(const Call& call, int rank, std::string& refusal) {
-  for_each_buffer(call, rank, [&](const ConstBuffer& buffer) { check_host_memory(buffer, refusal); });
+  const bool flat = call.input.list.empty() && call.output.list.empty();
+  if (flat && seen_on_host(call.input.flat.data) && seen_on_host(call.output.flat.data)) return;
+  check_each_on_host(call, rank, refusal);
 }
 
 Driver& check_device_memory(const ConstBuffer& buffer) {

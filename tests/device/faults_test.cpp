@@ -138,6 +138,22 @@ TEST(Staging, ADeviceThatBreaksOnOneRankFailsTheGroupForAll) {
   });
 }
 
+TEST(Staging, NoSlotIsUsedWhileASlowCopyStillNeedsIt) {
+  if (!platform().simulated) GTEST_SKIP() << "only the simulated device slows down on demand";
+  constexpr std::size_t many = 500'000;
+  on_devices(Backend::shm, {}, [](const Group& world, Gpu& gpu) {
+    for (const int direction : {1, -1}) {
+      reinterpret_cast<void (*)(int)>(native("simulated_slow_down", "simulated_slow_down"))(direction);
+      const Buffer summed = gpu.upload(pattern(many, world.rank()));
+      const Buffer copied = gpu.upload(pattern(many, world.rank()));
+      world.all_reduce(summed);
+      EXPECT_TRUE(gpu.download(summed) == sum_of_patterns(many, 2));
+      world.broadcast(copied, 1);
+      EXPECT_TRUE(gpu.download(copied) == pattern(many, 1));
+    }
+  });
+}
+
 TEST(Staging, PinsLessThan8MiBAndReusesIt) {
   if (!platform().simulated) GTEST_SKIP() << "only the simulated device counts";
   on_devices(Backend::shm, {}, [](const Group& world, Gpu& gpu) {

@@ -82,6 +82,7 @@ struct Machine {
   std::atomic<bool> started = false;
   std::atomic<long> copies_left = -1;
   std::atomic<std::size_t> pinned = 0;
+  std::atomic<int> slow_direction = 0;
 
   // Device addresses are regions of their own, as with a real driver, and are never used twice.
   static constexpr std::size_t region = 2 << 20;
@@ -143,6 +144,8 @@ extern "C" {
 
 /// After this many more copies, each one fails.
 void simulated_break_after(long copies) { machine().copies_left = copies; }
+/// Makes copies to the device (1) or to the host (-1) far slower than all else, or neither (0).
+void simulated_slow_down(int direction) { machine().slow_direction = direction; }
 std::size_t simulated_pinned_bytes() { return machine().pinned; }
 
 int cuInit(unsigned) {
@@ -224,7 +227,13 @@ int cuPointerGetAttributes(unsigned count, const int* attributes, void** answers
 int cuMemcpyAsync(void* to, const void* from, std::size_t bytes, void* stream) {
   if (machine().copies_left == 0) return broken;
   if (machine().copies_left > 0) --machine().copies_left;
-  return in_context([&] { enqueue(stream, [=] { std::memcpy(resolve(to, bytes), resolve(from, bytes), bytes); }); });
+  const bool slow = machine().slow_direction == (machine().holds(to) ? 1 : -1);
+  return in_context([&] {
+    enqueue(stream, [=] {
+      if (slow) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      std::memcpy(resolve(to, bytes), resolve(from, bytes), bytes);
+    });
+  });
 }
 
 int cuLaunchHostFunc(void* stream, void (*function)(void*), void* argument) {
