@@ -13,11 +13,11 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup
 
 import colligo
 
@@ -113,10 +113,12 @@ def main() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
-    # Under its own name, "fake", torch spares it the hooks that it attaches to every real backend.
-    dist.Backend.register_backend(
-        "nothing", lambda store, rank, size, timeout: FakeProcessGroup._create_internal(rank, size), devices=["cpu", "cuda"]
-    )
+    if "nothing" in options.backends:
+        from torch.utils import cpp_extension
+
+        source = str(Path(__file__).with_name("torch_nothing.cpp"))
+        nothing = cpp_extension.load("torch_nothing", [source], extra_cflags=["-O2", "-std=c++20", "-fvisibility=hidden"])
+        dist.Backend.register_backend("nothing", nothing.create, devices=["cpu", "cuda"])
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(run, (options, f"file://{folder}/store"), options.ranks, start_method="fork")
 

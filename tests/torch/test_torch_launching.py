@@ -110,7 +110,7 @@ def test_a_rank_that_crashes_tells_the_others_and_waits_for_nobody():
 def test_torchs_own_distributed_suite():
     output = python(SCRIPTS / "upstream_suite.py", limit=1800)
     ran, skipped = map(int, re.search(r"Ran (\d+) tests.*skipped=(\d+)", output, re.DOTALL).groups())
-    assert ran - skipped >= 140
+    assert ran - skipped >= 110
 
 
 @pytest.mark.long

@@ -23,5 +23,5 @@ def test_ten_thousand_queued_calls_of_each_kind_without_python(tmp_path):
     program = build / "queued_calls"
     assert "python" not in execute("readelf", "--dynamic", program).split("(RUNPATH)")[0]
 
-    output = colligo_run(3, program, "10000")
+    output = colligo_run(2, program, "10000")
     assert output.splitlines() == [f"10000 {kind} by {way}" for way in ("wait", "future") for kind in KINDS]

@@ -1,4 +1,4 @@
-"""Runs the distributed tests that ship with torch on Colligo, with three forked ranks. Arguments go to unittest.
+"""Runs the distributed tests that ship with torch on Colligo, with four forked ranks. Arguments go to unittest.
 
 Torch reserves many of them for a backend by its name. Those that it gives to Gloo or MPI run here too.
 """
@@ -8,15 +8,19 @@ import os
 import re
 import sys
 import unittest
+from unittest import mock
 
-os.environ.update(BACKEND="colligo", WORLD_SIZE="3", CUDA_VISIBLE_DEVICES="")
+os.environ.update(BACKEND="colligo", WORLD_SIZE="4", CUDA_VISIBLE_DEVICES="")
 
 import torch
 from torch.testing._internal import common_distributed, common_utils
 
 from colligo.torch import _backend
 
-EXPECT_GLOOS_OWN_WORDS = re.compile("monitored_barrier|barrier_timeout")
+LEFT_OUT = {
+    "monitored_barrier|barrier_timeout": "expects the text of Gloo's errors",
+    "ddp_logging_data_cpu": "expects the backend's name in DDP's log, where torch writes 'custom' for every plugin",
+}
 
 
 def skip_unless_reserved(reason):
@@ -29,6 +33,7 @@ common_utils.skip_but_pass_in_sandcastle_if = lambda condition, reason: (
     skip_unless_reserved(reason) if condition else lambda test: test
 )
 common_distributed.skip_if_no_gpu = unittest.skip("needs a GPU")  # Without starting ranks to find that out.
+common_distributed.skip_if_small_worldsize = lambda test: test  # It asks for eight ranks, but three do.
 for feature in ("ddp", "subgroup", "plugin"):
     common_distributed.DistTestCases.backend_feature[feature].add("colligo")
 
@@ -40,10 +45,15 @@ upstream.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.append("colligo")
 
 class Suite(upstream.TestDistBackend, upstream.DistributedTest._DistTestBase):
     def setUp(self):
-        if EXPECT_GLOOS_OWN_WORDS.search(self.id()):
-            self.skipTest("expects the text of Gloo's errors")
+        for names, reason in LEFT_OUT.items():
+            if re.search(names, self.id()):
+                self.skipTest(reason)
         super().setUp()
         self._start_processes(multiprocessing.get_context("fork").Process)
+
+    def _test_accumulate_gradients_no_sync(self, *arguments, **options):
+        with mock.patch.object(upstream, "BACKEND", "gloo"):  # Its way to choose the CPU; the group stays Colligo's.
+            super()._test_accumulate_gradients_no_sync(*arguments, **options)
 
     def _barrier(self, *arguments, **options):
         super()._barrier(*arguments, **{**options, "timeout": 120})  # Ten seconds are few on a loaded machine.
