@@ -97,6 +97,7 @@ struct BasicBuffer {
   Void* data = nullptr;
   std::size_t count = 0;
   Dtype dtype = Dtype::bytes;
+  std::uint32_t grain = 1;  ///< The size of a struct, whose buffer counts bytes. Blocks never cut one in two.
   Device device;
 
   BasicBuffer() = default;
@@ -106,16 +107,19 @@ struct BasicBuffer {
   template <detail::FlatRange<Void> Range>
   BasicBuffer(Range&& range)  // NOLINT(bugprone-forwarding-reference-overload): the concept excludes buffers
       : data(std::ranges::data(range)), dtype(dtype_of<std::remove_cv_t<detail::ElementOf<Range>>>) {
-    count = std::ranges::size(range) * (sizeof(detail::ElementOf<Range>) / size_of(dtype));
+    grain = static_cast<std::uint32_t>(sizeof(detail::ElementOf<Range>) / size_of(dtype));
+    count = std::ranges::size(range) * grain;
   }
 
   template <std::same_as<void> Mutable>
   requires std::is_const_v<Void> BasicBuffer(const BasicBuffer<Mutable>& other)
-      : BasicBuffer(other.data, other.count, other.dtype, other.device) {}
+      : BasicBuffer(other.data, other.count, other.dtype, other.device) {
+    grain = other.grain;
+  }
 
   std::size_t size_bytes() const { return count * size_of(dtype); }
 
-  /// `elements` elements, starting with element `first`. Unchecked.
+  /// `elements` elements of the dtype, starting with element `first`. Unchecked.
   BasicBuffer slice(std::size_t first, std::size_t elements) const {
     return {reinterpret_cast<Void*>(reinterpret_cast<std::uintptr_t>(data) + first * size_of(dtype)), elements, dtype,
             device};
@@ -138,13 +142,13 @@ struct BasicBlocks {
   BasicBlocks(Flat&& whole)  // NOLINT(bugprone-forwarding-reference-overload): the concept excludes blocks
       : flat(std::forward<Flat>(whole)) {}
 
-  /// A flat buffer of uneven blocks. The counts must add up to the buffer's.
+  /// A flat buffer of uneven blocks. The counts are of the range's elements, and must add up to its size.
   BasicBlocks(BasicBuffer<Void> whole, const std::vector<std::size_t>& counts) : flat(whole) {
     list.reserve(counts.size());
     std::size_t first = 0;
     for (const std::size_t count : counts) {
-      list.push_back(whole.slice(first, count));
-      first += count;
+      list.push_back(whole.slice(first, count * whole.grain));
+      first += count * whole.grain;
     }
   }
 

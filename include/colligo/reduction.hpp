@@ -34,6 +34,7 @@ struct Reduction {
     std::function<void(const void* left, const void* right, void* out, std::size_t count)> combine;
     std::size_t element_size = 0;  ///< In bytes, at most 256.
     std::string name;              ///< Ranks cannot compare code, so they compare this.
+    Dtype dtype = Dtype::bytes;    ///< That it is for; `bytes` takes any.
   };
 
   Op op = Op::sum;
@@ -56,15 +57,16 @@ struct Reduction {
   }
 
   /// Reduces elements of type T with `T combine(T left, T right)`; `left` comes from the lower ranks.
+  /// Ranks that give different names disagree.
   template <detail::Plain T, std::invocable<T, T> Combine>
-  static Reduction custom(Combine combine, std::string name = {}) {
+  static Reduction custom(Combine combine, std::string name) {
     static_assert(alignof(T) <= 32, "elements in shared memory are aligned to at most 32 bytes");
     auto each = [combine](const void* left, const void* right, void* out, std::size_t count) {
       for (std::size_t i = 0; i < count; ++i) {
         static_cast<T*>(out)[i] = combine(static_cast<const T*>(left)[i], static_cast<const T*>(right)[i]);
       }
     };
-    return custom({each, sizeof(T), std::move(name)});
+    return custom({each, sizeof(T), std::move(name), dtype_of<T>});
   }
 };
 

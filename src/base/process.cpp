@@ -31,6 +31,7 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     Blocked() {
       sigset_t all;
       sigfillset(&all);
+      for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
       pthread_sigmask(SIG_SETMASK, &all, &previous);
     }
     ~Blocked() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }

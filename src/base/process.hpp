@@ -19,7 +19,7 @@ class Origin {
   unsigned generation_;
 };
 
-/// Starts a named thread that blocks all signals, so that the caller's handlers run on the caller's threads.
+/// Starts a named thread that blocks all signals but faults, so that the caller's handlers run on the caller's threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 /// Whether this thread came from `start_thread`.

@@ -23,7 +23,9 @@ inline std::optional<std::string> read(const char* name) {
   return value;
 }
 
-/// `COLLIGO_TIMEOUT`, or 30 minutes.
-Duration default_timeout();
+/// A variable that holds a positive number of seconds.
+Duration read_seconds(const char* name, Duration otherwise);
+
+inline Duration default_timeout() { return read_seconds(timeout, std::chrono::minutes(30)); }
 
 }  // namespace colligo::settings

@@ -1,6 +1,7 @@
 // Which of a call's buffers each kind of collective uses, and how.
 #pragma once
 
+#include <algorithm>
 #include <colligo/call.hpp>
 
 namespace colligo {
@@ -44,6 +45,28 @@ inline ConstBuffer sample_of(const Call& call) {
   if (call.kind == Kind::broadcast || call.kind == Kind::scatter) return call.output.flat;
   return call.input.list.empty() ? call.input.flat : call.input.list.front();
 }
+
+/// The bytes of the longest buffer or block that `rank` has in the call.
+inline std::size_t longest_block(const Call& call, int rank, int ranks) {
+  std::size_t longest = 0;
+  const auto measure = [&](const auto& blocks, Side side) {
+    if (side == Side::unused) return;
+    longest = std::max(longest, (side == Side::blocks ? blocks.block(0, ranks) : blocks.flat).size_bytes());
+    for (const auto& block : blocks.list) longest = std::max(longest, block.size_bytes());
+  };
+  measure(call.input, shape_of(call, rank).input);
+  measure(call.output, shape_of(call, rank).output);
+  return longest;
+}
+
+/// In a gather, scatter or all_to_all: the part of one side that concerns `peer`, which may be empty.
+template <class Void>
+BasicBuffer<Void> block_for(const BasicBlocks<Void>& blocks, Side side, int root, int peer, int ranks) {
+  if (side == Side::blocks) return blocks.block(peer, ranks);
+  return side == Side::single && peer == root ? blocks.flat : BasicBuffer<Void>();
+}
+
+constexpr bool is_transport(Backend backend) { return backend >= Backend::tcp; }
 
 /// The bytes that a reduction treats as one value.
 inline std::size_t element_size(const Call& call) {

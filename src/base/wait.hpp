@@ -52,9 +52,9 @@ inline void relax() {
 }
 
 /// Waits until `ready()`. Before each sleep it calls `patience()`, which may throw, and which returns how much
-/// longer to wait. Returns false if that is no longer.
-template <class Ready, class Patience>
-bool wait_until(Bell& bell, Pace pace, Ready&& ready, Patience&& patience) {
+/// longer to wait. Returns false if that is no longer. `bell` is a `Bell`, or has its `arm` and `sleep`.
+template <class AnyBell, class Ready, class Patience>
+bool wait_until(AnyBell& bell, Pace pace, Ready&& ready, Patience&& patience) {
   const auto burst = [&] {
     constexpr int polls = 32;  // Long enough that a prompt peer costs no look at the clock.
     for (int i = 0; i < polls; ++i, relax()) {
@@ -74,7 +74,7 @@ bool wait_until(Bell& bell, Pace pace, Ready&& ready, Patience&& patience) {
     if (ready()) return true;
   }
   do {
-    const std::uint32_t ticket = bell.arm();
+    const auto ticket = bell.arm();
     if (ready()) break;
     const Duration left = patience();
     if (left <= Duration::zero()) return ready();

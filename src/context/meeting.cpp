@@ -3,7 +3,7 @@
 // judges those same cards, and so all succeed or all throw the same error.
 #include "context/meeting.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -22,8 +22,9 @@ using namespace std::chrono_literals;
 
 // Version, rank and size open the line in every release, so that any two releases can name each other.
 std::string write(const Card& card) {
-  return fmt::format("{} {} {} {} {} {} {} {}\n", card.version, card.rank, card.size, card.machine, card.nonce,
-                     card.identity.door, card.identity.pid, card.identity.host);
+  return fmt::format("{} {} {} {} {} {} {} {} [{}] {}\n", card.version, card.rank, card.size, card.machine, card.nonce,
+                     card.identity.door, card.identity.pid, card.port, fmt::join(card.addresses, ","),
+                     card.identity.host);
 }
 
 std::vector<Card> read(const std::string& text) {
@@ -35,8 +36,12 @@ std::vector<Card> read(const std::string& text) {
     if (!(words >> card.version >> card.rank >> card.size) || card.rank < 0) {
       throw Error("colligo: init: the store holds something else under Colligo's keys");
     }
-    words >> card.machine >> card.nonce >> card.identity.door >> card.identity.pid >> std::ws;
-    std::getline(words, card.identity.host);
+    words >> card.machine >> card.nonce >> card.identity.door >> card.identity.pid >> card.port;
+    std::string addresses;
+    std::getline(words.ignore(2), addresses, ']');
+    std::getline(words >> std::ws, card.identity.host);
+    std::istringstream list(addresses);
+    for (std::string address; std::getline(list, address, ',');) card.addresses.push_back(address);
   }
   std::ranges::stable_sort(cards, {}, &Card::rank);
   return cards;
@@ -60,15 +65,26 @@ class Round {
   }
 
   /// Returns whether the round was closed in time.
-  bool await(const std::function<bool()>& stop) {
-    while (!store_.wait(prefix_ + "cards", std::min(tick, deadline_.left()))) {
-      if (deadline_.passed() || stop()) return false;
+  bool await(const std::function<bool()>& interrupted) {
+    // Only a caller who wants to be asked makes this more than one request.
+    while (!store_.wait(prefix_ + "cards", interrupted ? std::min(5 * tick, deadline_.left()) : deadline_.left())) {
+      stopped_ = interrupted && interrupted();
+      if (stopped_ || deadline_.passed()) return false;
     }
     return true;
   }
 
-  void close() {
+  bool stopped() const { return stopped_; }
+
+  /// The rank whose interruption closed the round, if one did.
+  std::optional<int> quitter() {
+    const std::int64_t mark = add("quitter", 0);
+    return mark == 0 ? std::nullopt : std::optional(static_cast<int>(mark - 1));
+  }
+
+  void close(int rank) {
     if (add("closers", 1) != 1) return;
+    if (stopped_) add("quitter", rank + 1);
     store_.add("colligo/round", 1, limit());
     std::string cards;
     const Deadline patience(limit());  // For a process between its ticket and its card.
@@ -100,6 +116,7 @@ class Round {
   Store& store_;
   Deadline deadline_;
   std::string prefix_;
+  bool stopped_ = false;
 };
 
 template <class View>
@@ -141,8 +158,6 @@ void judge(std::vector<Card> cards, const Card& mine, Duration timeout) {
                               name_ranks(missing), mine.size, seconds(timeout)),
                   missing);
   }
-  require_unanimous(cards, "this release joins only ranks on one host, in one network namespace",
-                    [](const Card& card) { return card.machine; });
 }
 
 }  // namespace
@@ -163,13 +178,15 @@ Card Card::draw(int rank, int size, const std::string& door) {
 
 std::vector<Card> meet(Store& store, const Card& mine, Duration timeout, const std::function<bool()>& interrupted) {
   Round round(store, timeout);
-  bool stopped = false;
   // Whoever gives up closes the round, so that another attempt starts afresh.
-  if (round.enter(mine) || !round.await([&] { return stopped = interrupted && interrupted(); })) round.close();
-  if (stopped) throw Aborted("colligo: init: interrupted", {mine.rank});
+  if (round.enter(mine) || !round.await(interrupted)) round.close(mine.rank);
+  if (round.stopped()) throw Aborted("colligo: init: interrupted", {mine.rank});
 
   std::vector<Card> cards = round.cards();
   try {
+    if (const auto quitter = std::ssize(cards) < mine.size ? round.quitter() : std::nullopt) {
+      throw Aborted(fmt::format("colligo: init: rank {} was interrupted", *quitter), {*quitter});
+    }
     judge(cards, mine, timeout);
   } catch (const Error&) {
     round.linger(cards.size());

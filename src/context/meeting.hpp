@@ -18,6 +18,8 @@ struct Card {
   std::string machine;  ///< Equal for processes that can reach each other's doors.
   std::string nonce;
   host::Identity identity;
+  int port = 0;  ///< With the addresses, only once the job is known to span hosts.
+  std::vector<std::string> addresses{};
 
   /// This process's.
   static Card draw(int rank, int size, const std::string& door);

@@ -18,6 +18,10 @@ namespace {
 constexpr std::uint8_t moved_flag = 1;  // Its device is not that of the last call.
 constexpr std::uint8_t irregular_flag = 2;
 
+bool always_stages(std::optional<Backend> backend) {
+  return backend == Backend::shm || is_transport(backend.value_or(Backend::automatic));
+}
+
 bool has_library(DeviceType type) {
   try {
     vendor(vendor_backend(type));
@@ -28,7 +32,7 @@ bool has_library(DeviceType type) {
 }
 
 void check_backend(Backend backend, DeviceType type) {
-  if (backend == Backend::automatic || backend == Backend::shm) return;
+  if (backend == Backend::automatic || always_stages(backend)) return;
   if (backend != vendor_backend(type)) {
     throw Error(fmt::format("the backend \"{}\" does not serve {} memory", name(backend), name(type)));
   }
@@ -74,7 +78,8 @@ Routes::Routes(Team team, Backend backend, bool always_stage)
 Routes::~Routes() = default;
 
 Ticket Routes::admit(Call& call) const {
-  const Backend backend = always_stage_ ? Backend::shm : call.backend.value_or(backend_);
+  Backend backend = call.backend.value_or(backend_);
+  if (always_stage_ && !always_stages(backend)) backend = Backend::shm;
   call.backend = backend;
   if (!call.refusal.empty()) return {};
   Ticket ticket;
@@ -96,7 +101,7 @@ Ticket Routes::admit(Call& call) const {
 }
 
 void Routes::run(const Call& call, Ticket& ticket, const std::string& subject, Duration timeout) {
-  if (ticket.driver == nullptr && call.backend == Backend::shm) return team_.run(call);
+  if (ticket.driver == nullptr && always_stages(call.backend)) return team_.run(call);
   Vigil vigil(team_.link, fmt::format("{} ({})", subject, name(call.kind)), timeout);
   try {
     take_turn(call, ticket, vigil);
@@ -116,7 +121,7 @@ void Routes::take_turn(const Call& call, Ticket& ticket, Vigil& vigil) {
 
   // Every choice from here on rests on what all ranks know alike.
   const bool any_irregular = (flags & irregular_flag) != 0;
-  if (call.backend != Backend::shm && vendor_serves(call, any_irregular)) {
+  if (!always_stages(call.backend) && vendor_serves(call, any_irregular)) {
     if ((flags & moved_flag) != 0) seating_ = &compare_seats(own, ticket.driver);
     if (call.backend != Backend::automatic || seating_->suits_vendor) {
       auto& communicator = seating_->communicator;

@@ -34,6 +34,10 @@ void check_rank(std::string_view role, int rank, int ranks) {
   if (rank < 0 || rank >= ranks) object("{} {} is out of range for a group of {}", role, rank, ranks);
 }
 
+void check_timeout(std::optional<Duration> timeout) {
+  if (timeout && *timeout <= Duration::zero()) object("the timeout must be positive");
+}
+
 void check_buffer(const ConstBuffer& buffer, std::string_view what) {
   constexpr std::size_t max_count = std::size_t{1} << 52;  // Beyond any address space, and far from overflow.
   if (buffer.dtype > Dtype::complex128) object("the {} has an unknown dtype", what);
@@ -58,10 +62,11 @@ template <class Void>
 void check_side(const BasicBlocks<Void>& blocks, Side side, std::string_view what, const ConstBuffer& sample,
                 int ranks) {
   if (side == Side::unused) return;
+  const std::uint32_t grain = std::max(blocks.flat.grain, 1U);
   if (blocks.list.empty()) {
     check_like(blocks.flat, sample, what);
-    if (side == Side::blocks && blocks.flat.count % ranks != 0) {
-      object("the {} has {} elements, which do not divide among {} ranks", what, blocks.flat.count, ranks);
+    if (side == Side::blocks && blocks.flat.count % (std::size_t{grain} * ranks) != 0) {
+      object("the {} has {} elements, which do not divide among {} ranks", what, blocks.flat.count / grain, ranks);
     }
     return;
   }
@@ -74,7 +79,7 @@ void check_side(const BasicBlocks<Void>& blocks, Side side, std::string_view wha
   }
   const bool divided = blocks.flat.data != nullptr || blocks.flat.count > 0;
   if (divided && total != blocks.flat.count) {
-    object("the {} has {} elements, but its counts add up to {}", what, blocks.flat.count, total);
+    object("the {} has {} elements, but its counts add up to {}", what, blocks.flat.count / grain, total / grain);
   }
 }
 
@@ -85,6 +90,9 @@ void check_reduction(const Call& call, Dtype dtype) {
   }
   if (reduction.op != Op::custom) return;
   if (!reduction.function || !reduction.function->combine) object("the custom reduction has no function");
+  if (const Dtype own = reduction.function->dtype; own != Dtype::bytes && dtype != Dtype::bytes && own != dtype) {
+    object("the custom reduction is for {}, not {}", name(own), name(dtype));
+  }
   const std::size_t element = reduction.function->element_size;
   if (element == 0 || element > kernels::max_element_size) {
     object("a custom reduction's elements have 1 to {} bytes, not {}", kernels::max_element_size, element);
@@ -161,6 +169,7 @@ std::string check_call(const Call& call, int rank, int ranks) {
   if (!call.refusal.empty()) return call.refusal;
   return objection_to([&] {
     if (call.kind > Kind::all_to_all) object("there is no such collective");
+    check_timeout(call.timeout);
     if (is_rooted(call.kind)) check_rank("root", call.root, ranks);
     const Shape shape = shape_of(call, rank);
     const ConstBuffer sample = sample_of(call);
@@ -171,8 +180,10 @@ std::string check_call(const Call& call, int rank, int ranks) {
   });
 }
 
-std::string check_message(const ConstBuffer& data, std::string_view role, int peer, int ranks) {
+std::string check_message(const ConstBuffer& data, std::string_view role, int peer, int ranks,
+                          std::optional<Duration> timeout) {
   return objection_to([&] {
+    check_timeout(timeout);
     if (peer != any_source || role != "source") check_rank(role, peer, ranks);
     check_buffer(data, "buffer");
   });

@@ -10,7 +10,8 @@ namespace colligo::group {
 std::string check_call(const Call& call, int rank, int ranks);
 
 /// `role` is "destination" or "source".
-std::string check_message(const ConstBuffer& data, std::string_view role, int peer, int ranks);
+std::string check_message(const ConstBuffer& data, std::string_view role, int peer, int ranks,
+                          std::optional<Duration> timeout);
 
 std::string check_members(const std::vector<int>& members, int rank, int ranks);
 

@@ -33,6 +33,10 @@ std::exception_ptr outcome_of(Body body) {
   }
 }
 
+inline void raise_if(const std::exception_ptr& error) {
+  if (error) std::rethrow_exception(error);
+}
+
 /// Whatever carries a call out. A thread that waits for the call lends it a hand, which saves a hand-off.
 class Driver {
  public:

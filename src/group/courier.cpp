@@ -1,5 +1,7 @@
 #include "group/courier.hpp"
 
+#include "net/sleeper.hpp"
+
 namespace colligo::group {
 
 /// While one lives, its thread moves the mail. The last to end hands what is left to the courier's own thread.
@@ -67,8 +69,25 @@ void Courier::serve() {
   }
 }
 
+void Courier::connect(std::unique_ptr<net::Channel> channel) {
+  mailbox_.connect(std::move(channel));
+  const Chime& stop = stop_listening_.emplace();
+  listener_ = start_thread("colligo-listen", [self = shared_from_this(), &stop] { self->listen(stop); });
+}
+
+void Courier::listen(const Chime& stop) {
+  for (net::Sleeper sleeper; !closed_;) {
+    if (mailbox_.progress()) {
+      sleeper.rouse();
+    } else {
+      sleeper.sleep(mailbox_.arm(), std::chrono::seconds(1), stop.get());
+    }
+  }
+}
+
 void Courier::close(const std::exception_ptr& error) {
   std::thread thread;
+  std::thread listener;
   {
     const Shift shift(*this);
     const auto patience = [this] { return patience_to_close(); };
@@ -84,9 +103,13 @@ void Courier::close(const std::exception_ptr& error) {
     const std::lock_guard lock(mutex_);
     closed_ = true;
     thread = std::move(thread_);
+    listener = std::move(listener_);
   }
   wanted_.notify_one();
   finish_thread(thread);
+  if (stop_listening_) stop_listening_->ring();
+  finish_thread(listener);
+  mailbox_.disconnect();
 }
 
 }  // namespace colligo::group

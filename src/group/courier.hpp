@@ -4,6 +4,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/chime.hpp"
 #include "group/completion.hpp"
 #include "host/mailbox.hpp"
 
@@ -16,6 +17,10 @@ namespace colligo::group {
 class Courier : public Driver, public std::enable_shared_from_this<Courier> {
  public:
   explicit Courier(const std::shared_ptr<host::Link>& link) : Driver(link), mailbox_(*link) {}
+
+  /// For a group that spans hosts, before the first transfer. Another thread then listens to `channel` for as long
+  /// as the group lives, since what comes from the network rings no bell.
+  void connect(std::unique_ptr<net::Channel> channel);
 
   /// Starts a transfer. If `blocking`, also waits until `completion` is done.
   void submit(host::Transfer transfer, const std::shared_ptr<Completion>& completion, bool blocking);
@@ -32,13 +37,16 @@ class Courier : public Driver, public std::enable_shared_from_this<Courier> {
   bool work_until(Pace pace, Done done, Patience patience);
   bool unattended() const { return helpers_ == 0 && mailbox_.busy(); }
   void serve();
+  void listen(const Chime& stop);
 
   host::Mailbox mailbox_;
   std::mutex mutex_;
-  std::condition_variable wanted_;  // The thread waits here for `unattended`.
-  std::atomic<int> helpers_ = 0;    // Lowered before the mutex is taken to notify `wanted_`.
-  bool closed_ = false;
+  std::condition_variable wanted_;    // The thread waits here for `unattended`.
+  std::atomic<int> helpers_ = 0;      // Lowered before the mutex is taken to notify `wanted_`.
+  std::atomic<bool> closed_ = false;  // Set under the mutex, before the threads are woken.
   std::thread thread_;
+  std::optional<Chime> stop_listening_;
+  std::thread listener_;
 };
 
 }  // namespace colligo::group

@@ -20,9 +20,8 @@ const std::vector<int>& Group::members() const { return state_->link().members()
 const std::string& Group::name() const { return state_->link().name(); }
 std::shared_ptr<Store> Group::store() const { return state_->context().options().store; }
 
-// Init refuses a job that spans hosts.
-int Group::local_rank() const { return *state_->context().options().rank; }
-bool Group::on_one_host() const { return true; }
+int Group::local_rank() const { return state_->context().local_rank(); }
+bool Group::on_one_host() const { return std::ssize(state_->link().locals()) == size(); }
 
 Group Group::subgroup(const std::vector<int>& ranks) const { return state_->subgroup(ranks); }
 

@@ -25,7 +25,12 @@ void Queue::push(std::function<void()> body, std::shared_ptr<Completion> complet
     completion->finish(link().failed() ? link().error() : closed_);
     return;
   }
-  if (!worker_.joinable()) worker_ = start_thread("colligo-work", [self = shared_from_this()] { self->serve(); });
+  try {
+    if (!worker_.joinable()) worker_ = start_thread("colligo-work", [self = shared_from_this()] { self->serve(); });
+  } catch (const Error& error) {
+    link().abort(error.what());  // The call loses its turn, so the next must not pair with the peers' current one.
+    throw;
+  }
   jobs_.push_back({std::move(body), std::move(completion)});
   const bool wanted = available();
   lock.unlock();
@@ -42,7 +47,14 @@ bool Queue::run_next() {
 
   std::shared_ptr<const void> owner;  // Outlives the turn: releasing it may block, or even make a call.
   const Turn turn{*this};
-  owner = job.completion->finish(outcome_of(job.body));
+  std::exception_ptr error;
+  try {
+    error = outcome_of(job.body);
+  } catch (const abi::__forced_unwind&) {
+    job.completion->finish(link().error());
+    throw;
+  }
+  owner = job.completion->finish(error);
   return true;
 }
 

@@ -1,23 +1,13 @@
 #include "group/state.hpp"
 
-#include <fmt/core.h>
-
-#include <algorithm>
 #include <colligo/error.hpp>
-#include <numeric>
 
-#include "base/blame.hpp"
-#include "base/digest.hpp"
-#include "base/shape.hpp"
 #include "device/memory.hpp"
 #include "group/arguments.hpp"
+#include "group/mismatch.hpp"
 
 namespace colligo::group {
 namespace {
-
-void raise_if(const std::exception_ptr& error) {
-  if (error) std::rethrow_exception(error);
-}
 
 std::string text_of(const std::exception_ptr& error) {
   try {
@@ -31,84 +21,33 @@ std::string text_of(const std::exception_ptr& error) {
 
 }  // namespace
 
-Group init(const Options& options, context::Seams seams) {
-  const auto context = std::make_shared<context::Context>(options, std::move(seams));
-  std::vector<int> everyone(*context->options().size);
-  std::iota(everyone.begin(), everyone.end(), 0);
-  return State::form({context, options.name, 1, everyone});
-}
-
 State::State(const Charter& charter, host::Link::Setup setup)
     : context_(charter.context),
       key_(charter.key),
       link_(std::make_shared<host::Link>(std::move(setup))),
-      collectives_(*link_),
+      turn_(*link_),
+      collectives_(turn_),
       routes_({.link = *link_,
-               .run = std::bind_front(&host::Collectives::run, &collectives_),
-               .agree = std::bind_front(&host::Collectives::agree, &collectives_),
-               .local_rank = *context_->options().rank,  // Init refuses a job that spans hosts.
-               .local_size = *context_->options().size},
+               .run = std::bind_front(&State::run_on_host_memory, this),
+               .agree =
+                   [this](const Call& call, std::uint8_t flags) {
+                     return way_ != nullptr ? way_->agree(call, flags) : collectives_.agree(call, flags);
+                   },
+               .local_rank = context_->local_rank(),
+               .local_size = context_->local_size()},
               context_->options().backend, context_->options().placement_invariant),
       queue_(std::make_shared<Queue>(link_)),
       courier_(std::make_shared<Courier>(link_)),
       callbacks_(std::make_shared<Callbacks>()) {}
 
-Group State::form(const Charter& charter) {
-  context::Context& context = *charter.context;
-  const int size = static_cast<int>(charter.members.size());
-  const auto listed = [size](const host::Segment& memory) {
-    return std::span(host::Layout(memory.get(), size).commons().members).first(size);
-  };
-  const host::Segment segment = context.share({
-      .key = charter.key,
-      .members = charter.members,
-      .bytes = host::Layout(nullptr, size).bytes(),
-      .title = fmt::format("colligo: group \"{}\", while forming", charter.name),
-      .prepare = [&](const host::Segment& memory) { std::ranges::copy(charter.members, listed(memory).begin()); },
-      .watch = [&] { raise_if(charter.parent_error()); },
-  });
-
-  // Everyone goes by the order in the memory, so that no two take one place even if they disagree.
-  const std::vector<int> members(listed(segment).begin(), listed(segment).end());
-  const int rank = static_cast<int>(std::ranges::find(members, *context.options().rank) - members.begin());
-  const auto release = [](State* state) {
-    if (state->forked()) return;  // Its threads and its memory stayed with the parent.
+void State::release(State* state) {
+  if (state->forked()) return;  // Its threads and its memory stayed with the parent.
+  const auto end = [state] {
     state->shutdown();
     delete state;
   };
-  const std::shared_ptr<State> state(
-      new State(charter, {charter.name, members, rank, segment, context.roster(), context.options().interrupted}),
-      release);
-  if (const auto error = outcome_of([&] { state->meet(charter); })) {
-    state->abort(text_of(error));
-    raise_if(charter.parent_error());
-    raise_if(error);
-  }
-  return Group(state);
-}
-
-void State::meet(const Charter& charter) {
-  Digest order;
-  for (const int member : charter.members) order.add(member);
-  host::Steps& steps = collectives_.steps();
-  steps.watch = [&] { raise_if(charter.parent_error()); };
-  steps.next_call(Kind::barrier, *context_->options().timeout);
-  steps.begin({}, {}, order.value());
-  steps.post();
-  steps.await();
-  steps.watch = nullptr;
-
-  std::vector<Camp> camps;
-  for (int rank = 0; rank < link_->size(); ++rank) enlist(camps, std::to_string(steps.note(rank)), rank);
-  if (camps.size() > 1) {
-    const std::vector<int> odd = minority(camps);
-    const std::string text = fmt::format("the members are listed in different orders; see {}", name_ranks(odd));
-    link_->fail({host::Fault::mismatch, odd, link_->headline(steps.subject(), text)});
-  }
-
-  const bool crowded = context_->roster()->crowded();
-  link_->set_crowded(crowded);
-  collectives_.tune(context_->seams().tuning.value_or(host::Tuning::choose(link_->size(), crowded)));
+  // A signal handler or a custom reduction may drop the last handle in the middle of a call, which still needs this.
+  state->queue_->in_turn() ? start_thread("colligo-end", end).detach() : end();
 }
 
 void State::check_origin() const {
@@ -122,28 +61,43 @@ std::shared_ptr<device::Ticket> State::admit(Call& call) const {
   return std::make_shared<device::Ticket>(routes_.admit(call));
 }
 
+void State::run_on_host_memory(const Call& call) { way_ != nullptr ? way_->run(call) : collectives_.run(call); }
+
+void State::carry_out(const Call& call, device::Ticket* ticket, const std::string& refusal, Duration timeout) {
+  try {
+    if (!refusal.empty()) return network_ ? network_->usual().refuse() : collectives_.refuse();
+    if (network_) way_ = &network_->way_for(call);
+    ticket != nullptr ? routes_.run(call, *ticket, turn_.subject(), timeout) : run_on_host_memory(call);
+  } catch (const host::Disagreement&) {
+    if (network_) way_ = &network_->usual();
+    link_->fail(explain_mismatch(std::bind_front(&State::run_on_host_memory, this), turn_, call, refusal));
+  }
+}
+
+/// Whatever stopped this rank halfway, its peers must not wait for the rest, and its buffers must be let go.
+void State::give_up(const std::exception_ptr& error) {
+  link_->abort(text_of(error));
+  if (network_) network_->close();
+}
+
 /// One collective, in its turn.
 void State::perform(const Call& call, device::Ticket* ticket) {
-  host::Steps& steps = collectives_.steps();
   const Duration timeout = call.timeout.value_or(*context_->options().timeout);
-  steps.next_call(call.kind, timeout);
-  // Before any slot is written: after a failed step, a slow peer may still be reading the one that would be next.
-  raise_if(link_->error());
+  turn_.begin(call.kind, timeout > Duration::zero() ? timeout : *context_->options().timeout);
+  if (link_->failed()) raise_if(link_->error());
   std::string refusal = ticket != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
   if (refusal.empty() && ticket == nullptr) device::check_host_memory(call, link_->rank(), refusal);
 
-  const auto error = outcome_of([&] {
-    if (!refusal.empty()) return collectives_.refuse(call, refusal);
-    ticket != nullptr ? routes_.run(call, *ticket, steps.subject(), timeout) : collectives_.run(call);
-  });
-  if (error) {
-    // Whatever stopped this rank halfway, its peers must not wait for the rest.
-    link_->abort(text_of(error));
-    std::rethrow_exception(error);
+  try {
+    carry_out(call, ticket, refusal, timeout);
+  } catch (const abi::__forced_unwind&) {
+    give_up(std::make_exception_ptr(Error("its thread was ended")));
+    throw;
+  } catch (...) {
+    give_up(std::current_exception());
+    throw;
   }
-  if (!refusal.empty()) {
-    throw InvalidArgument(link_->headline(fmt::format("{} ({})", steps.subject(), name(call.kind)), refusal));
-  }
+  if (!refusal.empty()) throw InvalidArgument(link_->headline(turn_.title(), refusal));
 }
 
 /// Runs `wait` for a blocking call. Its buffers are only borrowed, so even an interrupt cannot leave it running.
@@ -188,7 +142,7 @@ Work State::start(Call call) {
 Work State::transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking) {
   check_origin();
   const auto completion = std::make_shared<Completion>(courier_, callbacks_, std::move(options.owner));
-  std::string refusal = check_message(data, sending ? "destination" : "source", peer, link_->size());
+  std::string refusal = check_message(data, sending ? "destination" : "source", peer, link_->size(), options.timeout);
   const Duration timeout = options.timeout.value_or(*context_->options().timeout);
   std::unique_ptr<host::Copier> copier;
   if (refusal.empty()) copier = routes_.copier(data, sending ? "send" : "recv", timeout, refusal);
@@ -202,35 +156,6 @@ Work State::transfer(bool sending, Buffer data, int peer, MessageOptions options
   };
   blocking ? see_through(*completion, submit) : submit();
   return Work(completion);
-}
-
-Group State::subgroup(const std::vector<int>& ranks) {
-  check_origin();
-  if (const std::string refusal = check_members(ranks, link_->rank(), link_->size()); !refusal.empty()) {
-    throw InvalidArgument(link_->headline("subgroup", refusal));
-  }
-  raise_if(link_->error());
-
-  std::vector<int> members;
-  std::string name;
-  for (const int rank : ranks) {
-    members.push_back(link_->members()[rank]);
-    name += fmt::format("{}{}", name.empty() ? "" : ",", members.back());
-  }
-  // The key ignores the order, so that members who disagree on it meet, and are told.
-  Digest key;
-  std::vector<int> sorted = members;
-  std::ranges::sort(sorted);
-  key.add(key_);
-  for (const int member : sorted) key.add(member);
-  {
-    const std::lock_guard lock(mutex_);
-    if (shut_down_) throw Aborted(link_->headline("subgroup", "the group has been shut down"));
-    key.add(subgroups_[key.value()]++);
-  }
-  constexpr std::size_t max_name = 60;
-  if (name.size() > max_name) name = name.substr(0, name.rfind(',', max_name)) + ",...";
-  return form({context_, name, key.value(), members, link_.get()});
 }
 
 void State::abort(const std::string& reason) {
@@ -254,6 +179,7 @@ void State::shutdown() {
   queue_->close(error);
   routes_.close();
   courier_->close(error);
+  if (network_) std::call_once(network_closed_, [this] { network_->close(); });
   callbacks_->close();
 }
 

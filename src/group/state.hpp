@@ -4,10 +4,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "context/context.hpp"
 #include "device/routes.hpp"
 #include "group/courier.hpp"
+#include "group/network.hpp"
 #include "group/queue.hpp"
 #include "host/collectives.hpp"
 
@@ -28,10 +30,14 @@ class State {
 
     /// A member who found the parent failed will not come.
     std::exception_ptr parent_error() const { return parent != nullptr ? parent->error() : nullptr; }
+    /// Nor will one who has left it.
+    bool deserted(int in_job) const;
+    /// The memory of the members on this host.
+    host::Segment share_memory() const;
   };
 
   /// Waits for all members, and returns the first handle.
-  static Group form(const Charter& charter);
+  static Group form(const Charter& charter, const host::Segment& segment);
 
   const context::Context& context() const { return *context_; }
   const host::Link& link() const { return *link_; }
@@ -48,10 +54,14 @@ class State {
  private:
   State(const Charter& charter, host::Link::Setup setup);
 
+  static void release(State* state);
   void meet(const Charter& charter);
   void check_origin() const;
   std::shared_ptr<device::Ticket> admit(Call& call) const;
   void perform(const Call& call, device::Ticket* ticket);
+  void carry_out(const Call& call, device::Ticket* ticket, const std::string& refusal, Duration timeout);
+  void run_on_host_memory(const Call& call);
+  void give_up(const std::exception_ptr& error);
   void run(const Call& call, device::Ticket* ticket);
   template <class Wait>
   void see_through(Completion& completion, Wait wait);
@@ -60,7 +70,11 @@ class State {
   std::shared_ptr<context::Context> context_;
   std::uint64_t key_;
   std::shared_ptr<host::Link> link_;
+  host::Turn turn_;
   host::Collectives collectives_;
+  std::optional<Network> network_;  // If the group spans hosts...
+  Hierarchy* way_ = nullptr;        // ...and then, the way of the call in progress.
+  std::once_flag network_closed_;
   device::Routes routes_;
   // Shared with their threads, because the last handle may be released on one of those.
   std::shared_ptr<Queue> queue_;

@@ -1,2 +1,2 @@
-target_sources(colligo_core PRIVATE collectives.cpp door.cpp link.cpp mailbox.cpp mismatch.cpp roster.cpp segment.cpp
-                                    signature.cpp steps.cpp)
+target_sources(colligo_core PRIVATE collectives.cpp door.cpp link.cpp mailbox.cpp roster.cpp segment.cpp signature.cpp
+                                    steps.cpp turn.cpp)

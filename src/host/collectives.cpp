@@ -3,38 +3,15 @@
 #include "host/collectives.hpp"
 
 #include <bit>
-#include <cstring>
-#include <span>
 
+#include "base/bytes.hpp"
 #include "base/shape.hpp"
-#include "host/mismatch.hpp"
 #include "kernels/reduce.hpp"
 
 namespace colligo::host {
 namespace {
 
-using Bytes = std::span<std::byte>;
-using ConstBytes = std::span<const std::byte>;
-
 static_assert(max_ranks <= kernels::max_sources && kernels::max_element_size <= Slot::capacity / max_ranks);
-
-Bytes bytes_of(const Buffer& buffer) { return {static_cast<std::byte*>(buffer.data), buffer.size_bytes()}; }
-
-ConstBytes bytes_of(const ConstBuffer& buffer) {
-  return {static_cast<const std::byte*>(buffer.data), buffer.size_bytes()};
-}
-
-/// Up to `length` bytes of `all`, from `at`.
-template <class Byte>
-std::span<Byte> window(std::span<Byte> all, std::size_t at, std::size_t length) {
-  return at < all.size() ? all.subspan(at, std::min(length, all.size() - at)) : std::span<Byte>();
-}
-
-void put(std::byte* to, ConstBytes from) {
-  if (!from.empty() && to != from.data()) std::memcpy(to, from.data(), from.size());
-}
-
-void get(Bytes to, const std::byte* from) { put(to.data(), {from, to.size()}); }
 
 /// The rank `distance` places after `rank`. Visiting peers in this order spreads the readers over the slots.
 int after(int rank, int distance, int ranks) { return rank + distance - (rank + distance < ranks ? 0 : ranks); }
@@ -44,22 +21,19 @@ int lane_of(int from, int to, int ranks) { return to - from - 1 + (to > from ? 0
 
 }  // namespace
 
-Collectives::Collectives(Link& link)
-    : link_(link),
-      steps_(link),
-      tuning_(Tuning::choose(link.size(), true)),
-      rank_(link.rank()),
-      size_(link.size()),
+Collectives::Collectives(Turn& turn)
+    : steps_(turn),
+      tuning_(Tuning::choose(steps_.size(), true)),
+      rank_(steps_.rank()),
+      size_(steps_.size()),
       sources_(size_),
       factors_(size_) {}
 
-template <class Body>
-auto Collectives::explained(const Call& call, const std::string& refusal, Body body) {
-  try {
-    return body();
-  } catch (const Disagreement&) {
-    link_.fail(explain_mismatch(steps_, link_, call, refusal));
-  }
+/// One step with no payload.
+void Collectives::meet(Signature signature, std::uint64_t note) {
+  steps_.begin(signature, {}, note);
+  steps_.post();
+  steps_.await();
 }
 
 std::size_t Collectives::piece_for(int lanes, std::size_t element) const {
@@ -184,49 +158,25 @@ void Collectives::run(const Call& call) {
     return [=](int rank) { return condition ? blocks(rank) : decltype(blocks(rank))(); };
   };
 
-  explained(call, {}, [&] {
-    switch (call.kind) {
-      case Kind::barrier:
-        steps_.begin(sign(call, rank_, size_), {});
-        steps_.post();
-        return steps_.await();
-      case Kind::broadcast: return move(call, false, only_if(root, output), output_from_root);
-      case Kind::gather: return move(call, false, input, only_if(root, output_block));
-      case Kind::all_gather: return move(call, false, input, output_block);
-      case Kind::scatter: return move(call, true, only_if(root, input_block), output_from_root);
-      case Kind::all_to_all: return move(call, true, input_block, output_block);
-      case Kind::reduce:
-      case Kind::all_reduce: return reduce(call);
-      case Kind::reduce_scatter: return reduce_slices(call, input_block, output);
-    }
-  });
+  switch (call.kind) {
+    case Kind::barrier: return meet(sign(call, rank_, size_));
+    case Kind::broadcast: return move(call, false, only_if(root, output), output_from_root);
+    case Kind::gather: return move(call, false, input, only_if(root, output_block));
+    case Kind::all_gather: return move(call, false, input, output_block);
+    case Kind::scatter: return move(call, true, only_if(root, input_block), output_from_root);
+    case Kind::all_to_all: return move(call, true, input_block, output_block);
+    case Kind::reduce:
+    case Kind::all_reduce: return reduce(call);
+    case Kind::reduce_scatter: return reduce_slices(call, input_block, output);
+  }
 }
 
 Agreement Collectives::agree(const Call& call, std::uint8_t flags) {
-  std::size_t longest = 0;
-  const auto measure = [&](const auto& blocks, Side side) {
-    if (side == Side::single) longest = std::max(longest, blocks.flat.size_bytes());
-    for (int rank = 0; side == Side::blocks && rank < size_; ++rank) {
-      longest = std::max(longest, blocks.block(rank, size_).size_bytes());
-    }
-  };
-  measure(call.input, shape_of(call, rank_).input);
-  measure(call.output, shape_of(call, rank_).output);
-  return explained(call, {}, [&] {
-    steps_.begin(sign(call, rank_, size_), {}, longest << 8 | flags);
-    steps_.post();
-    steps_.await();
-    for (int rank = 0; rank < size_; ++rank) flags |= static_cast<std::uint8_t>(steps_.note(rank));
-    return Agreement{longest_note() >> 8, flags};
-  });
+  meet(sign(call, rank_, size_), longest_block(call, rank_, size_) << 8 | flags);
+  for (int rank = 0; rank < size_; ++rank) flags |= static_cast<std::uint8_t>(steps_.note(rank));
+  return {longest_note() >> 8, flags};
 }
 
-void Collectives::refuse(const Call& call, const std::string& reason) {
-  explained(call, reason, [&] {
-    steps_.begin(refused, {});
-    steps_.post();
-    steps_.await();
-  });
-}
+void Collectives::refuse() { meet(refused); }
 
 }  // namespace colligo::host

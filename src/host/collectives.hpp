@@ -1,7 +1,6 @@
 #pragma once
 
 #include <colligo/call.hpp>
-#include <string>
 #include <vector>
 
 #include "host/steps.hpp"
@@ -17,11 +16,11 @@ struct Agreement {
 
 /// The collectives among the ranks of one host. Used by one thread at a time, on calls whose arguments are valid.
 ///
-/// Each method is itself a collective. It returns only if all ranks made the same call, and otherwise throws the
-/// group's failure.
+/// Each method is itself a collective. It returns only if all ranks made the same call, and otherwise throws
+/// `Disagreement`, or the group's failure.
 class Collectives {
  public:
-  explicit Collectives(Link& link);
+  explicit Collectives(Turn& turn);
 
   Steps& steps() { return steps_; }
   void tune(const Tuning& tuning) { tuning_ = tuning; }
@@ -33,11 +32,10 @@ class Collectives {
   Agreement agree(const Call& call, std::uint8_t flags = 0);
 
   /// Takes the turn of a call that cannot be made. Returns if all ranks refused theirs.
-  void refuse(const Call& call, const std::string& reason);
+  void refuse();
 
  private:
-  template <class Body>
-  auto explained(const Call& call, const std::string& refusal, Body body);
+  void meet(Signature signature, std::uint64_t note = 0);
   std::size_t piece_for(int lanes, std::size_t element) const;
   std::size_t longest_note() const;
 
@@ -49,7 +47,6 @@ class Collectives {
   void reduce(const Call& call);
   void combine(const Call& call, bool personal, std::span<const std::byte> own, std::byte* out, std::byte* copy);
 
-  Link& link_;
   Steps steps_;
   Tuning tuning_;
   int rank_;

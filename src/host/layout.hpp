@@ -9,16 +9,16 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/bytes.hpp"
 #include "base/wait.hpp"
 
 namespace colligo::host {
 
-inline constexpr int max_ranks = 1024;
+inline constexpr int max_ranks = 1024;  // On one host.
+inline constexpr int max_job_ranks = 32'768;
 inline constexpr std::size_t line = 64;
 inline constexpr std::size_t apart = 2 * line;  // Processors fetch lines in pairs.
 inline constexpr std::size_t page = 4096;
-
-constexpr std::size_t round_up(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit * unit; }
 
 enum class Fault : std::uint32_t { mismatch, peer_lost, timeout, aborted };
 
@@ -26,17 +26,17 @@ enum class Fault : std::uint32_t { mismatch, peer_lost, timeout, aborted };
 enum class Stage : std::uint32_t { open, closing, left };
 
 struct Commons {
-  /// One more than the rank whose `Report` failed the group. Set once, with release; loaded with acquire.
+  /// One more than the seat whose `Report` failed the group. Set once, with release; loaded with acquire.
   alignas(apart) std::atomic<int> reporter;
   alignas(apart) Bell steps;
-  /// The members' ranks in the job, in the order of the one who made the memory. Never changes.
+  /// The job's ranks of the members on this host, in the order of the one who made the memory. Never changes.
   alignas(apart) std::array<std::uint16_t, max_ranks> members;
 };
 
 struct Report {
   Fault fault;
-  std::bitset<max_ranks> culprits;
-  std::array<char, 3500> text;
+  std::bitset<max_job_ranks> culprits{};
+  std::array<char, 3500> text{};
 };
 
 struct alignas(page) Member {
@@ -47,7 +47,7 @@ struct alignas(page) Member {
 
 /// What a rank shows the others in one step. A small payload arrives in the same cache line as the news of it.
 struct alignas(line) Post {
-  std::atomic<std::uint32_t> turn;  ///< Stored with release, after the rest and the payload; loaded with acquire.
+  std::atomic<std::uint32_t> step;  ///< Stored with release, after the rest and the payload; loaded with acquire.
   std::uint32_t stride;
   std::uint64_t digest;
   std::uint64_t balance;
@@ -66,7 +66,6 @@ struct alignas(page) Slot {
 struct RingCounters {
   alignas(line) std::atomic<std::uint64_t> written;  ///< By the sender, with release; the receiver acquires.
   alignas(line) std::atomic<std::uint64_t> read;     ///< By the receiver, with release; the sender acquires.
-  std::atomic<std::uint64_t> repaid;                 ///< Credit that the receiver has returned. Guards no data.
 };
 
 class Layout {
@@ -96,6 +95,6 @@ class Layout {
   std::size_t ranks_;
 };
 
-static_assert(sizeof(Post) == line && sizeof(Member) == page && sizeof(Commons) <= page);
+static_assert(sizeof(Post) == line && sizeof(Commons) <= page);
 
 }  // namespace colligo::host

@@ -8,8 +8,13 @@
 #include <vector>
 
 #include "base/process.hpp"
+#include "health/monitor.hpp"
 #include "host/layout.hpp"
 #include "host/segment.hpp"
+
+namespace colligo::net {
+class Heartbeat;
+}
 
 namespace colligo::host {
 
@@ -22,29 +27,46 @@ struct Failure {
   std::string text;
 };
 
-/// One rank's attachment to a group's shared memory: who the members are, whether they are still there, and
-/// whether the group has failed. Thread-safe.
+/// One rank's attachment to a group: who the members are, whether they are still there, and whether the group has
+/// failed. Thread-safe.
 ///
-/// The first failure that any member reports is the group's, and all raise that one. So a rank that gives up and
-/// exits is never blamed in place of the rank that it was waiting for.
+/// The first failure that any member reports is the group's, and all raise that one: on a host through shared
+/// memory, and between hosts through the heartbeat. So a rank that gives up and exits is never blamed in place of
+/// the rank that it was waiting for.
 class Link {
  public:
   struct Setup {
     std::string name;
-    std::vector<int> members;  ///< Their ranks in the roster.
+    std::uint64_t key = 0;
+    std::vector<int> members;  ///< Their ranks in the job.
     int rank = 0;
-    Segment segment;
+    Segment segment;  ///< Shared by the members on this host.
     std::shared_ptr<const Roster> roster;
+    std::shared_ptr<net::Heartbeat> heartbeat;  ///< Null if all members are on this host.
     std::function<bool()> interrupted;
   };
 
+  /// How much later than news of a rank's end its last message may come from another host, or the other way round.
+  static constexpr Duration news_delay = std::chrono::milliseconds(400);
+
   explicit Link(Setup setup);
+  ~Link();
+  Link(const Link&) = delete;
 
   const std::string& name() const { return setup_.name; }
   const std::vector<int>& members() const { return setup_.members; }
   int rank() const { return setup_.rank; }
   int size() const { return static_cast<int>(setup_.members.size()); }
+
+  /// The members on this host, ascending. Their places in this list are their seats in the layout.
+  const std::vector<int>& locals() const { return locals_; }
+  /// Negative for a member on another host.
+  int seat(int rank) const { return seats_[rank]; }
   const Layout& layout() const { return layout_; }
+
+  /// The number of the last collective that this rank began.
+  std::int64_t call() const { return call_.load(std::memory_order_relaxed); }
+  void count_call() { call_.store(call() + 1, std::memory_order_relaxed); }
 
   /// "rank 2 (host node7, pid 31877)".
   std::string introduce(int rank) const;
@@ -67,8 +89,23 @@ class Link {
   bool gone(int rank, Stage stage = Stage::closing) const;
   /// Whether `rank` has ended without shutting the group down.
   bool died(int rank) const;
+  bool cut_off(int rank) const { return standing(rank).loss.fate == health::Fate::cut_off; }
+
+  struct Casualties {
+    std::vector<int> ended;
+    bool any_cut_off = false;
+  };
+  /// The members that are known to have died on other hosts.
+  Casualties casualties() const;
+
+  /// The ranks that hold up this rank's collective, given those that it is `waiting_for`. Across hosts these may
+  /// themselves be waiting, so all members are asked where they are, which takes a moment.
+  std::vector<int> roll_call(std::vector<int> waiting_for) const;
+
   /// The failure of `subject` for want of `ranks`, which are gone.
   Failure lost(const std::string& subject, std::vector<int> ranks) const;
+  /// The failure of `subject` because the way to `rank` has broken, though it is not known to be gone.
+  Failure severed(const std::string& subject, int rank, const std::string& reason) const;
   /// The failure of `subject` because `ranks` did not arrive.
   Failure late(const std::string& subject, std::vector<int> ranks, Duration timeout) const;
   void advance(Stage stage);
@@ -78,15 +115,26 @@ class Link {
 
   /// How this thread should wait.
   Pace pace() const;
-  /// Until this is called, waiters assume that cores are short. Call it before other threads use the link.
-  void set_crowded(bool crowded) { crowded_ = crowded; }
+  /// Until this is called, waiters assume that cores are short.
+  void set_crowded(bool crowded) { crowded_.store(crowded, std::memory_order_relaxed); }
 
  private:
+  struct Standing {
+    Stage stage;
+    health::Loss loss;
+  };
+
+  Standing standing(int rank) const;
+  const Report& first_report() const;
+  void record(const Report& report);
   void wake_everyone() const;
 
   Setup setup_;
+  std::vector<int> seats_;
+  std::vector<int> locals_;
   Layout layout_;
-  bool crowded_ = true;
+  std::atomic<std::int64_t> call_ = -1;  // Relaxed, as is `crowded_`: neither guards other data.
+  std::atomic<bool> crowded_ = true;
   std::mutex reporting_;
 };
 

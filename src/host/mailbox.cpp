@@ -5,9 +5,15 @@
 #include <algorithm>
 #include <colligo/error.hpp>
 #include <cstring>
+#include <set>
 
 namespace colligo::host {
 namespace {
+
+constexpr std::size_t longest_letter = 128 << 10;
+
+/// A receiver keeps whole messages, with some bookkeeping, until they are asked for. So a sender needs credit.
+std::size_t cost_of(std::size_t bytes) { return bytes + 128; }
 
 void copy(const Transfer& transfer, void* to, const void* from, std::size_t bytes) {
   if (bytes == 0) return;
@@ -40,15 +46,41 @@ std::string misfit(const Buffer& buffer, const Frame& frame, int source) {
 
 }  // namespace
 
-Mailbox::Mailbox(Link& link) : link_(link) {
-  peers_.reserve(link.size());
-  for (int rank = 0; rank < link.size(); ++rank) peers_.emplace_back(link.layout(), link.rank(), rank);
+Mailbox::Mailbox(Link& link) : link_(link), credit_(std::min(512 << 10, (2 << 20) / link.size())) {
+  const int own = link.seat(link.rank());
+  for (const int rank : link.locals()) {
+    peer_of(rank).out.emplace(link.layout(), own, link.seat(rank));
+    peer_of(rank).in.emplace(link.layout(), link.seat(rank), own);
+  }
+}
+
+Mailbox::Peer& Mailbox::peer_of(int rank) {
+  const auto known = peers_.find(rank);
+  return known != peers_.end() ? known->second : peers_.emplace(rank, Peer{rank}).first->second;
+}
+
+void Mailbox::connect(std::unique_ptr<net::Channel> channel) {
+  const std::lock_guard lock(mutex_);
+  letters_.emplace(std::move(channel), longest_letter);
+}
+
+int Mailbox::arm() {
+  const std::lock_guard lock(mutex_);
+  return letters_ ? letters_->channel().arm() : net::Channel::silent;
+}
+
+void Mailbox::disconnect() {
+  const std::lock_guard lock(mutex_);
+  letters_.reset();
 }
 
 template <class Visit>
 void Mailbox::for_each_list(Visit visit) {
-  for (Peer& peer : peers_) {
-    for (List* list : {&peer.unsent, &peer.offered, &peer.granted, &peer.matched, &peer.filling}) visit(*list);
+  for (auto& entry : peers_) {
+    Peer& peer = entry.second;
+    for (List* list : {&peer.unsent, &peer.offered, &peer.granted, &peer.leaving, &peer.matched, &peer.filling}) {
+      visit(*list);
+    }
   }
   for (auto& entry : posted_) visit(entry.second);
 }
@@ -104,7 +136,7 @@ void Mailbox::submit(Transfer transfer) {
     }
     if (closed_ || link_.failed()) return end(fresh, fresh.begin(), closed_ ? closed_ : link_.error());
     if (pending.sending) {
-      List& unsent = peers_[pending.peer].unsent;
+      List& unsent = peer_of(pending.peer).unsent;
       unsent.splice(unsent.end(), fresh);
     } else {
       post_recv(fresh);
@@ -123,42 +155,68 @@ bool Mailbox::progress() {
 }
 
 bool Mailbox::exchange() {
-  bool moved = false;
-  for (int rank = 0; rank < static_cast<int>(peers_.size()); ++rank) {
-    const bool drained =
-        peers_[rank].in.drain([&](const Frame& frame, const std::byte* payload) { accept(rank, frame, payload); });
-    if (push(peers_[rank]) || drained) {
-      link_.layout().member(rank).mail.ring();
-      moved = true;
-    }
+  bool moved = letters_ && letters_->progress([this](int source, ConstBytes letter) {
+    Frame frame;
+    if (letter.size() >= sizeof frame) std::memcpy(&frame, letter.data(), sizeof frame);
+    require_sound(letter.size() == sizeof frame + frame.length);
+    if (!peers_.empty()) accept(source, frame, letter.data() + sizeof frame);  // Else the group has failed.
+  });
+  for (auto& entry : peers_) {
+    Peer& peer = entry.second;
+    const bool drained = peer.in && peer.in->drain([&](const Frame& frame, const std::byte* payload) {
+      accept(peer.rank, frame, payload);
+    });
+    if (!push(peer) && !drained) continue;
+    if (peer.in) link_.layout().member(link_.seat(peer.rank)).mail.ring();
+    moved = true;
   }
   return moved;
 }
 
-/// Writes frames for `peer` while there is room: grants, then envelopes, then payloads. Returns whether it wrote any.
+/// Sends `frame`, with the next bytes of `transfer` as its payload. Returns false if there is no room yet.
+bool Mailbox::write(Peer& peer, const Frame& frame, Pending* transfer) {
+  const auto fill = [&](std::byte* to) {
+    if (frame.length > 0) copy(*transfer, to, data_of(*transfer) + transfer->moved, frame.length);
+  };
+  if (peer.out) return peer.out->push(frame, fill);
+  if (!letters_ || !letters_->has_room(peer.rank)) return false;
+  const std::uint64_t letter = letters_->post(peer.rank, sizeof frame + frame.length, [&](std::byte* to) {
+    std::memcpy(to, &frame, sizeof frame);
+    fill(to + sizeof frame);
+  });
+  if (transfer != nullptr) transfer->last_letter = letter;
+  return true;
+}
+
+/// Writes frames for `peer` while there is room: credit and grants, then envelopes, then payloads.
+/// Returns whether anything happened.
 bool Mailbox::push(Peer& peer) {
   bool wrote = false;
-  const auto write = [&](Pending& transfer, Frame::Type type, std::size_t length) {
+  const std::size_t max_length = peer.out ? peer.out->max_length() : longest_letter - sizeof(Frame);
+  const auto advance = [&](Pending& transfer, Frame::Type type, std::size_t length) {
     const Frame frame{type,         transfer.buffer.dtype, static_cast<std::uint32_t>(length),
                       transfer.tag, transfer.bytes,        transfer.id};
-    const auto fill = [&](std::byte* to) { copy(transfer, to, data_of(transfer) + transfer.moved, length); };
-    if (!peer.out.push(frame, fill)) return false;
+    if (!write(peer, frame, &transfer)) return false;
     transfer.moved += length;
     return wrote = true;
   };
 
-  while (!peer.matched.empty() && write(peer.matched.front(), Frame::Type::grant, 0)) {
+  if (peer.owed > credit_ / 4 && write(peer, {.type = Frame::Type::credit, .bytes = peer.owed}, nullptr)) {
+    peer.owed = 0;
+    wrote = true;
+  }
+  while (!peer.matched.empty() && advance(peer.matched.front(), Frame::Type::grant, 0)) {
     peer.filling.splice(peer.filling.end(), peer.matched, peer.matched.begin());
   }
   while (!peer.unsent.empty()) {
     const auto send = peer.unsent.begin();
-    if (send->bytes <= peer.out.max_length() && peer.out.has_credit(send->bytes)) {
-      if (!write(*send, Frame::Type::message, send->bytes)) break;
-      peer.out.borrow(send->bytes);
-      end(peer.unsent, send);
+    if (send->bytes <= max_length && peer.borrowed + cost_of(send->bytes) <= credit_) {
+      if (!advance(*send, Frame::Type::message, send->bytes)) break;
+      peer.borrowed += cost_of(send->bytes);
+      peer.leaving.splice(peer.leaving.end(), peer.unsent, send);
     } else {
       send->id = next_id_++;
-      if (!write(*send, Frame::Type::offer, 0)) break;
+      if (!advance(*send, Frame::Type::offer, 0)) break;
       offers_.emplace(send->id, send);
       peer.offered.splice(peer.offered.end(), peer.unsent, send);
     }
@@ -166,19 +224,31 @@ bool Mailbox::push(Peer& peer) {
   // No more than one lap of the ring, so that one long message does not starve the other peers.
   for (int frames = 0; frames < Ring::frames_per_lap && !peer.granted.empty(); ++frames) {
     const auto send = peer.granted.begin();
-    if (!write(*send, Frame::Type::data, std::min(send->bytes - send->moved, peer.out.max_length()))) break;
-    if (send->moved == send->bytes) end(peer.granted, send);
+    if (!advance(*send, Frame::Type::data, std::min(send->bytes - send->moved, max_length))) break;
+    if (send->moved == send->bytes) peer.leaving.splice(peer.leaving.end(), peer.granted, send);
+  }
+  // A send is over when its sender may exit: at once in a ring, and otherwise when the transport has taken it.
+  while (!peer.leaving.empty() && (peer.out || peer.leaving.front().last_letter <= letters_->dispatched(peer.rank))) {
+    end(peer.leaving, peer.leaving.begin());
+    wrote = true;
   }
   return wrote;
 }
 
 void Mailbox::accept(int source, const Frame& frame, const std::byte* payload) {
-  Peer& peer = peers_[source];
+  Peer& peer = peer_of(source);
+  if (frame.type == Frame::Type::credit) {
+    peer.borrowed -= frame.bytes;
+    return;
+  }
   if (frame.type == Frame::Type::grant) {
-    peer.granted.splice(peer.granted.end(), peer.offered, offers_.extract(frame.id).mapped());
+    const auto offer = offers_.extract(frame.id);
+    require_sound(!offer.empty() && offer.mapped()->peer == source);
+    peer.granted.splice(peer.granted.end(), peer.offered, offer.mapped());
     return;
   }
   if (frame.type == Frame::Type::data) {
+    require_sound(!peer.filling.empty() && frame.length <= peer.filling.front().bytes - peer.filling.front().moved);
     Pending& recv = peer.filling.front();
     copy(recv, data_of(recv) + recv.moved, payload, frame.length);
     recv.moved += frame.length;
@@ -186,6 +256,7 @@ void Mailbox::accept(int source, const Frame& frame, const std::byte* payload) {
     return;
   }
 
+  require_sound(frame.length <= frame.bytes);
   bool delivered = false;
   if (const auto posted = posted_.find(frame.tag); posted != posted_.end()) {
     List& list = posted->second;
@@ -204,7 +275,7 @@ bool Mailbox::deliver(List& list, List::iterator recv, int source, const Frame& 
     end(list, recv, std::make_exception_ptr(InvalidArgument(link_.headline(subject_of(*recv, link_.rank()), why))));
     return false;
   }
-  Peer& peer = peers_[source];
+  Peer& peer = peer_of(source);
   recv->peer = source;
   recv->bytes = frame.bytes;
   recv->id = frame.id;
@@ -212,7 +283,7 @@ bool Mailbox::deliver(List& list, List::iterator recv, int source, const Frame& 
     peer.matched.splice(peer.matched.end(), list, recv);
   } else {
     copy(*recv, data_of(*recv), payload, frame.length);
-    peer.in.repay(frame.length);
+    peer.owed += cost_of(frame.length);
     end(list, recv);
   }
   return true;
@@ -235,40 +306,57 @@ void Mailbox::post_recv(List& fresh) {
   if (posted.empty()) posted_.erase(tag);
 }
 
-/// The ranks of which `transfer` needs one.
-std::vector<int> Mailbox::awaited(const Pending& transfer) const {
-  if (transfer.peer != any_source) return {transfer.peer};
-  std::vector<int> others;
-  for (int rank = 0; rank < link_.size(); ++rank) {
-    if (rank != link_.rank() || link_.size() == 1) others.push_back(rank);
-  }
-  return others;
+/// Whether there is no point in waiting for `rank` to receive, or to send.
+bool Mailbox::is_lost(int rank, bool as_receiver) {
+  const bool afar = link_.seat(rank) < 0;
+  const bool severed = afar && letters_ && !letters_->send_trouble(rank).empty();
+  if (!severed && !link_.gone(rank, as_receiver ? Stage::closing : Stage::left)) return false;
+  if (!afar || !letters_ || link_.cut_off(rank)) return true;
+  std::optional<Deadline>& last_word = peer_of(rank).last_word;
+  if (!last_word) last_word.emplace(Link::news_delay);
+  return last_word->passed() && (as_receiver || !letters_->channel().hears(rank));
 }
 
 void Mailbox::inspect() {
   next_inspection_ = Deadline(tick);
-  // Look for the departed first and at the rings second: what a rank sent before it went still counts.
-  std::vector<bool> deaf(link_.size());
-  std::vector<bool> mute(link_.size());
-  for (int rank = 0; rank < link_.size(); ++rank) {
-    deaf[rank] = link_.gone(rank, Stage::closing);
-    mute[rank] = deaf[rank] && link_.gone(rank, Stage::left);
+  // Look for the departed first and for messages second: what a rank sent before it went still counts.
+  std::set<std::pair<int, bool>> awaited;
+  for_each_list([&](const List& list) {
+    for (const Pending& transfer : list) awaited.emplace(transfer.peer, transfer.sending);
+  });
+  std::vector<int> others;
+  for (int rank = 0; awaited.contains({any_source, false}) && rank < link_.size(); ++rank) {
+    if (rank != link_.rank()) others.push_back(rank);
   }
+  std::erase_if(awaited, [&](const std::pair<int, bool>& need) {
+    if (need.first != any_source) return !is_lost(need.first, need.second);
+    const auto lost = std::ranges::count_if(others, [&](int rank) { return is_lost(rank, false); });
+    return others.empty() || lost < std::ssize(others);
+  });
   exchange();
 
   const auto now = Clock::now();
   for_each_list([&](const List& list) {
     for (const Pending& transfer : list) {
-      if (link_.failed()) return;
-      const auto is_gone = [&](int rank) -> bool { return (transfer.sending ? deaf : mute)[rank]; };
-      const std::vector<int> ranks = awaited(transfer);
-      if (std::ranges::all_of(ranks, is_gone)) {
-        link_.report(link_.lost(subject_of(transfer, link_.rank()), ranks));
-      } else if (now >= transfer.deadline.at()) {
-        link_.report(link_.late(subject_of(transfer, link_.rank()), ranks, transfer.timeout));
-      }
+      const bool lost = awaited.contains({transfer.peer, transfer.sending});
+      if (!link_.failed() && (lost || now >= transfer.deadline.at())) link_.report(failure_of(transfer, lost, others));
     }
   });
+}
+
+/// `transfer` is overdue, or else its peer is `lost`; for a recv from any source, that is all the `others`.
+Failure Mailbox::failure_of(const Pending& transfer, bool lost, const std::vector<int>& others) {
+  const std::string subject = subject_of(transfer, link_.rank());
+  if (transfer.peer != any_source) {
+    if (!lost) return link_.late(subject, {transfer.peer}, transfer.timeout);
+    if (link_.gone(transfer.peer)) return link_.lost(subject, {transfer.peer});
+    return link_.severed(subject, transfer.peer, letters_->send_trouble(transfer.peer));
+  }
+  // A rank that ended without leaving may just have finished, so it is blamed only now that nothing has come.
+  std::vector<int> dead = others;
+  std::erase_if(dead, [&](int rank) { return !link_.died(rank); });
+  if (lost || !dead.empty()) return link_.lost(subject, dead.empty() ? others : dead);
+  return link_.late(subject, others.empty() ? std::vector{link_.rank()} : others, transfer.timeout);
 }
 
 void Mailbox::close(const std::exception_ptr& error) {

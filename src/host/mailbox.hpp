@@ -2,6 +2,7 @@
 
 #include <colligo/call.hpp>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,6 +11,7 @@
 
 #include "host/link.hpp"
 #include "host/ring.hpp"
+#include "net/letters.hpp"
 
 namespace colligo::host {
 
@@ -42,9 +44,14 @@ class Mailbox {
  public:
   explicit Mailbox(Link& link);
 
-  Bell& bell() const { return link_.layout().member(link_.rank()).mail; }
+  Bell& bell() const { return link_.layout().member(link_.seat(link_.rank())).mail; }
   bool busy() const { return sends_ + receives_ > 0; }
   bool receiving() const { return receives_ > 0; }
+
+  /// The way to members on other hosts. `progress` is also due when the result of `arm` says so.
+  void connect(std::unique_ptr<net::Channel> channel);
+  int arm();
+  void disconnect();
 
   void submit(Transfer transfer);
 
@@ -64,6 +71,7 @@ class Mailbox {
     std::size_t bytes;  // The message's, once known.
     std::size_t moved = 0;
     std::uint64_t id = 0;
+    std::uint64_t last_letter = 0;
     std::exception_ptr error;
   };
   using List = std::list<Pending>;  // A transfer is spliced from list to list as it advances.
@@ -75,12 +83,13 @@ class Mailbox {
   };
 
   struct Peer {
-    Peer(const Layout& layout, int self, int other) : out(layout, self, other), in(layout, other, self) {}
-
-    Ring out;
-    Ring in;
-    List unsent, offered, granted;  // Sends.
-    List matched, filling;          // Receives.
+    int rank;
+    std::optional<Ring> out{}, in{};                 // If it is on this host.
+    List unsent{}, offered{}, granted{}, leaving{};  // Sends.
+    List matched{}, filling{};                       // Receives.
+    std::size_t borrowed = 0;                        // Credit that it has yet to return.
+    std::size_t owed = 0;                            // Credit that it has yet to be given back.
+    std::optional<Deadline> last_word{};             // For what it sent before it went, from another host.
   };
 
   template <class Action>
@@ -91,15 +100,20 @@ class Mailbox {
 
   bool exchange();
   void inspect();
+  Peer& peer_of(int rank);
+  bool write(Peer& peer, const Frame& frame, Pending* transfer);
   bool push(Peer& peer);
+  bool is_lost(int rank, bool as_receiver);
+  Failure failure_of(const Pending& transfer, bool lost, const std::vector<int>& others);
   void accept(int source, const Frame& frame, const std::byte* payload);
   bool deliver(List& list, List::iterator recv, int source, const Frame& frame, const std::byte* payload);
   void post_recv(List& fresh);
-  std::vector<int> awaited(const Pending& transfer) const;
 
   Link& link_;
   std::mutex mutex_;
-  std::vector<Peer> peers_;
+  std::size_t credit_;  // The bytes of whole messages that each peer may have here unreceived.
+  std::map<int, Peer> peers_;
+  std::optional<net::Letters> letters_;
   std::unordered_map<std::int64_t, List> posted_;                  // Receives without a message, by tag.
   std::unordered_map<std::int64_t, std::list<Envelope>> arrived_;  // Messages without a recv, by tag.
   std::unordered_map<std::uint64_t, List::iterator> offers_;

@@ -6,7 +6,7 @@
 
 namespace colligo::host {
 
-/// The head of each item in a ring; `length` bytes of payload follow it.
+/// The head of each item that passes between two mailboxes; `length` bytes of payload follow it.
 struct Frame {
   enum class Type : std::uint8_t {
     padding,  ///< Fills the end of the ring where the next frame would not fit.
@@ -14,6 +14,7 @@ struct Frame {
     offer,    ///< The envelope of a message whose payload stays with the sender until it is granted.
     grant,    ///< Asks for the payload of offer `id`.
     data,     ///< The next bytes of the oldest grant.
+    credit,   ///< Returns `bytes` of credit, for whole messages that have been received.
   };
 
   Type type = Type::padding;
@@ -66,17 +67,7 @@ class Ring {
     return true;
   }
 
-  // A receiver keeps whole messages until they are asked for, so a sender needs credit for each.
-
-  bool has_credit(std::size_t bytes) {
-    if (borrowed_ + cost(bytes) - repaid_ > capacity_) repaid_ = counters_->repaid.load(std::memory_order_relaxed);
-    return borrowed_ + cost(bytes) - repaid_ <= capacity_;
-  }
-  void borrow(std::size_t bytes) { borrowed_ += cost(bytes); }
-  void repay(std::size_t bytes) { counters_->repaid.store(repaid_ += cost(bytes), std::memory_order_relaxed); }
-
  private:
-  static std::size_t cost(std::size_t bytes) { return bytes + 128; }  // With the receiver's bookkeeping.
   Frame* frame_at(std::uint64_t position) const { return reinterpret_cast<Frame*>(start_ + position % capacity_); }
 
   RingCounters* counters_;
@@ -84,8 +75,6 @@ class Ring {
   std::size_t capacity_;
   std::uint64_t position_ = 0;  // This side's counter.
   std::uint64_t read_ = 0;      // The receiver's, as the sender last saw it.
-  std::uint64_t borrowed_ = 0;
-  std::uint64_t repaid_ = 0;
 };
 
 }  // namespace colligo::host

@@ -39,7 +39,10 @@ void Roster::format(const Segment& segment, int size) {
 
 Roster::Roster(Segment segment, std::vector<Identity> identities, int rank)
     : segment_(std::move(segment)), identities_(std::move(identities)) {
-  Seat& seat = seats_in(segment_)[rank];
+  for (const Identity& other : identities_) {
+    places_.push_back(other.host_number == identities_[rank].host_number ? count_++ : -1);
+  }
+  Seat& seat = seats_in(segment_)[places_[rank]];
   // This fails only on a machine with more cores than the set can hold.
   if (sched_getaffinity(0, sizeof seat.cores, &seat.cores) != 0) {
     for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &seat.cores);
@@ -63,7 +66,7 @@ Roster::~Roster() {
 }
 
 Presence Roster::presence(int rank) const {
-  Seat& seat = seats_in(segment_)[rank];
+  Seat& seat = seats_in(segment_)[places_[rank]];
   Presence seen = seat.presence.load(std::memory_order_acquire);
   if (seen == Presence::expected) return Door::answers(identities_[rank].door) ? seen : Presence::ended;
   if (seen != Presence::present) return seen;
@@ -80,8 +83,8 @@ Presence Roster::presence(int rank) const {
 
 bool Roster::crowded() const {
   cpu_set_t all{};
-  for (std::size_t rank = 0; rank < identities_.size(); ++rank) CPU_OR(&all, &all, &seats_in(segment_)[rank].cores);
-  return static_cast<std::size_t>(CPU_COUNT(&all)) < identities_.size();
+  for (int place = 0; place < count_; ++place) CPU_OR(&all, &all, &seats_in(segment_)[place].cores);
+  return CPU_COUNT(&all) < count_;
 }
 
 }  // namespace colligo::host

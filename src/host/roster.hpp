@@ -15,6 +15,7 @@ struct Identity {
   std::string host;
   int pid = 0;
   std::string door;
+  int host_number = 0;  ///< Equal for the ranks that can share memory.
 
   /// "(host node7, pid 31877)", with its rank in the job if that is not its `rank` in the group at hand.
   std::string whereabouts(int rank, int in_job) const;
@@ -33,15 +34,17 @@ class Roster {
   /// Prepares new memory, before anyone else sees it.
   static void format(const Segment& segment, int size);
 
-  /// Takes this rank's seat, until destroyed.
+  /// Takes this rank's seat, until destroyed. `identities` are those of the whole job.
   Roster(Segment segment, std::vector<Identity> identities, int rank);
   ~Roster();
   Roster(const Roster&) = delete;
 
   const Identity& identity(int rank) const { return identities_[rank]; }
+  bool is_local(int rank) const { return places_[rank] >= 0; }
+  /// Of a rank on this host.
   Presence presence(int rank) const;
 
-  /// Whether the job has more ranks than cores. Once all have taken their seats, all give the same answer.
+  /// Whether the job has more ranks here than cores. Once all have taken their seats, all give the same answer.
   bool crowded() const;
 
  private:
@@ -50,6 +53,8 @@ class Roster {
 
   Segment segment_;
   std::vector<Identity> identities_;
+  std::vector<int> places_;  // Of each rank among those on this host, or -1.
+  int count_ = 0;
   std::promise<void> leave_;
   std::thread keeper_;  // A mutex belongs to a thread, and the caller's threads may come and go.
 };

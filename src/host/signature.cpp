@@ -28,7 +28,8 @@ void visit_counts(const Call& call, int ranks, Visit visit) {
 /// The backend matters only where there is a choice.
 Backend backend_of(const Call& call, DeviceType memory) {
   const Backend backend = call.backend.value_or(Backend::automatic);
-  const bool has_choice = memory != DeviceType::cpu || (backend == Backend::ccl && call.kind != Kind::barrier);
+  const bool has_choice =
+      memory != DeviceType::cpu || is_transport(backend) || (backend == Backend::ccl && call.kind != Kind::barrier);
   return has_choice ? backend : Backend::automatic;
 }
 
@@ -36,11 +37,8 @@ Backend backend_of(const Call& call, DeviceType memory) {
 
 Traffic traffic(const Call& call, int rank, int peer, int ranks) {
   const Shape shape = shape_of(call, rank);
-  const auto count = [&](const auto& blocks, Side side) -> std::uint64_t {
-    if (side == Side::blocks) return blocks.block(peer, ranks).count;
-    return side == Side::single && peer == call.root ? blocks.flat.count : 0;
-  };
-  return {count(call.input, shape.input), count(call.output, shape.output)};
+  return {block_for(call.input, shape.input, call.root, peer, ranks).count,
+          block_for(call.output, shape.output, call.root, peer, ranks).count};
 }
 
 Signature sign(const Call& call, int rank, int ranks) {
@@ -77,7 +75,10 @@ Signature sign(const Call& call, int rank, int ranks) {
 
 std::string describe(const Call& call, int ranks) {
   std::string text(name(call.kind));
-  if (call.kind == Kind::barrier) return text;
+  if (call.kind == Kind::barrier) {
+    const Backend backend = backend_of(call, DeviceType::cpu);
+    return backend == Backend::automatic ? text : fmt::format("{} by {}", text, name(backend));
+  }
 
   const ConstBuffer sample = sample_of(call);
   std::string counts;

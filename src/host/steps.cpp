@@ -1,10 +1,6 @@
 #include "host/steps.hpp"
 
-#include <fmt/core.h>
-
 namespace colligo::host {
-
-std::string Steps::subject() const { return calls_ == 0 ? "while forming" : fmt::format("call {}", calls_); }
 
 void Steps::await() {
   int next = 0;
@@ -20,29 +16,17 @@ void Steps::await() {
 }
 
 Duration Steps::patience() {
-  if (!deadline_) deadline_.emplace(timeout_);
-
   // Look for trouble first and at the posts second: what a rank posted before it went must not be held against it.
-  const bool failed = link_.failed();
-  const bool expired = deadline_->passed();
+  const Turn::Outlook outlook = turn_.outlook();
   std::vector<int> gone;
   std::vector<int> missing;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (rank != rank_ && link_.gone(rank)) gone.push_back(rank);
+  for (const int rank : link_.locals()) {
+    if (rank != link_.rank() && turn_.gone(rank)) gone.push_back(rank);
   }
-  for (int rank = 0; rank < size_; ++rank) {
-    if (!has_posted(rank)) missing.push_back(rank);
+  for (const int rank : link_.locals()) {
+    if (!has_posted(link_.seat(rank))) missing.push_back(rank);
   }
-  if (missing.empty()) return Duration::zero();
-
-  if (failed) std::rethrow_exception(link_.error());
-  if (!gone.empty() || expired) {
-    const std::string what = calls_ == 0 ? subject() : fmt::format("{} ({})", subject(), name(kind_));
-    link_.fail(gone.empty() ? link_.late(what, missing, timeout_) : link_.lost(what, gone));
-  }
-  if (watch) watch();
-  link_.check_interrupt();
-  return std::max(deadline_->left(), Duration(1));
+  return missing.empty() ? Duration::zero() : turn_.judge(outlook, std::move(gone), std::move(missing));
 }
 
 void Steps::compare() {
@@ -51,7 +35,7 @@ void Steps::compare() {
   std::uint64_t balance = signature_.balance;
   for (int rank = 0; rank < size_; ++rank) {
     if (rank == rank_) continue;
-    const Post& theirs = slot(rank, turn_).post;
+    const Post& theirs = slot(rank, step_).post;
     difference |= theirs.digest ^ signature_.digest;
     balance += theirs.balance;
   }

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <functional>
-#include <optional>
-
-#include "host/link.hpp"
 #include "host/signature.hpp"
+#include "host/turn.hpp"
 
 namespace colligo::host {
 
@@ -24,24 +21,21 @@ class Steps {
     std::size_t width = 0;
   };
 
-  explicit Steps(Link& link) : link_(link), slots_(link.layout().slots()), rank_(link.rank()), size_(link.size()) {}
+  /// Ranks here are seats: places among the group's members on this host.
+  explicit Steps(Turn& turn)
+      : turn_(turn),
+        link_(turn.link()),
+        slots_(link_.layout().slots()),
+        rank_(link_.seat(link_.rank())),
+        size_(static_cast<int>(link_.locals().size())) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  /// Starts the clock of the group's next call. It may `begin` several times.
-  void next_call(Kind kind, Duration timeout) {
-    ++calls_;
-    kind_ = kind;
-    timeout_ = timeout;
-    deadline_.reset();
-  }
-
-  /// "call 12".
-  std::string subject() const;
-
   /// Starts a series of steps, the first of which compares `signature`. Peers can read `note` in each.
   void begin(Signature signature, Lanes lanes, std::uint64_t note = 0) {
+    // After a step that failed, a slow peer may still be reading the slot that would be written next.
+    if (link_.failed()) std::rethrow_exception(link_.error());
     signature_ = signature;
     lanes_ = lanes.count;
     stride_ = lanes.width <= sizeof(Post::small) ? lanes.width : round_up(lanes.width, line);
@@ -50,16 +44,16 @@ class Steps {
   }
 
   /// Where to write a lane of the next post.
-  std::byte* outgoing(int lane) const { return lane_in(slot(rank_, turn_ + 1), stride_, lane); }
+  std::byte* outgoing(int lane) const { return lane_in(slot(rank_, step_ + 1), stride_, lane); }
 
   void post() {
     if (link_.failed()) std::rethrow_exception(link_.error());
-    Post& mine = slot(rank_, ++turn_).post;
+    Post& mine = slot(rank_, ++step_).post;
     mine.stride = static_cast<std::uint32_t>(stride_);
     mine.digest = signature_.digest;
     mine.balance = signature_.balance;
     mine.note = note_;
-    mine.turn.store(turn_, std::memory_order_release);  // Pairs with the load in `has_posted`.
+    mine.step.store(step_, std::memory_order_release);  // Pairs with the load in `has_posted`.
   }
 
   /// Waits until all ranks have posted this step.
@@ -67,39 +61,32 @@ class Steps {
 
   /// A lane of the step last awaited.
   const std::byte* incoming(int rank, int lane) const {
-    Slot& theirs = slot(rank, turn_);
+    Slot& theirs = slot(rank, step_);
     return lane_in(theirs, theirs.post.stride, lane);
   }
 
-  std::uint64_t note(int rank) const { return rank == rank_ ? note_ : slot(rank, turn_).post.note; }
-
-  /// Also called before each sleep, to throw if there is no point in waiting.
-  std::function<void()> watch;
+  std::uint64_t note(int rank) const { return rank == rank_ ? note_ : slot(rank, step_).post.note; }
 
  private:
-  Slot& slot(int rank, std::uint32_t turn) const { return slots_[2 * rank + static_cast<int>(turn % 2)]; }
+  Slot& slot(int rank, std::uint32_t step) const { return slots_[2 * rank + static_cast<int>(step % 2)]; }
 
   std::byte* lane_in(Slot& slot, std::size_t stride, int lane) const {
     return (lanes_ * stride <= sizeof(Post::small) ? slot.post.small.data() : slot.large.data()) + lane * stride;
   }
 
   bool has_posted(int rank) const {
-    return rank == rank_ || slot(rank, turn_).post.turn.load(std::memory_order_acquire) == turn_;
+    return rank == rank_ || slot(rank, step_).post.step.load(std::memory_order_acquire) == step_;
   }
 
   Duration patience();
   void compare();
 
+  Turn& turn_;
   Link& link_;
   Slot* slots_;
   int rank_;
   int size_;
-  std::uint32_t turn_ = 0;  // Wraps, which is harmless: ranks are never more than a step apart.
-
-  std::int64_t calls_ = -1;  // Call 0 is the one in which the members first meet.
-  Kind kind_ = Kind::barrier;
-  Duration timeout_{};
-  std::optional<Deadline> deadline_;  // Set at the call's first sleep, so that quick calls never read the clock.
+  std::uint32_t step_ = 0;  // Wraps, which is harmless: ranks are never more than a step apart.
 
   Signature signature_;
   std::size_t lanes_ = 0;

@@ -13,6 +13,17 @@ struct Tuning {
   /// The longest vector that every rank reduces whole. A longer one is reduced in slices, one for each rank.
   std::size_t longest_whole;
 
+  // Across hosts. These never depend on a host's own ranks or cores.
+
+  /// The longest vector that the opening exchange reduces or broadcasts by itself.
+  std::size_t longest_carried = 32 << 10;
+  /// The most, over all ranks, that it gathers by itself, and that may hop.
+  std::size_t longest_joined = 256 << 10;
+  /// The longest block that hops to its rank through others, to spare links.
+  std::size_t longest_hopping = 1 << 10;
+  /// Bytes that a rail takes through the pipeline at a time.
+  std::size_t rail_chunk = 512 << 10;
+
   static constexpr Tuning choose(int ranks, bool crowded) {
     // With too few cores each step costs a context switch per rank.
     if (crowded) return {.chunk = 512 << 10, .least_piece = 64 << 10, .longest_whole = 16 << 10};

@@ -1,4 +1,4 @@
-target_sources(colligo_core PRIVATE custom.cpp reduce.cpp targets.cpp)
+target_sources(colligo_core PRIVATE accumulation.cpp custom.cpp reduce.cpp targets.cpp)
 
 # Only Highway's headers. Its library would add just the processor check, and calibrates a timer for milliseconds
 # in every process that loads it.

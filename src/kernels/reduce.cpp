@@ -28,6 +28,14 @@ void reduce_on(std::span<const Target> targets, Dtype dtype, Op op, const Operan
   }
 }
 
+void convert(Dtype dtype, Kernel Conversions::*direction, const Operands& operands) {
+  const StandardFloatMode mode;
+  std::size_t done = 0;
+  for (const Target& target : usable_targets()) {
+    done = ((dtype == Dtype::float16 ? target.float16 : target.bfloat16).*direction)(operands, done);
+  }
+}
+
 void reduce(Dtype dtype, const Reduction& reduction, const Operands& operands) {
   if (reduction.op == Op::custom) {
     reduce_custom(*reduction.function, operands);

@@ -19,6 +19,7 @@ struct Operands {
   std::byte* out = nullptr;                   ///< May be one of the sources, but may not partly overlap one.
   std::byte* copy = nullptr;                  ///< If not null, gets the result too. The same rule holds.
   std::size_t bytes = 0;                      ///< Of each array: a whole number of elements, at any alignment.
+  std::size_t divisor = 0;                    ///< For `Op::avg`, instead of the number of sources.
 };
 
 /// Combines the sources along a pairwise tree that splits at the largest power of two below their count.

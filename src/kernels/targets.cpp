@@ -73,7 +73,44 @@ constexpr KernelTable table{
     complex_row<double>,
 };
 
-constexpr Target target(std::string_view name) { return {name, Plain<std::uint8_t>::step, &table}; }
+HWY_INLINE void store_floats(hn::Vec<Floats> value, float* to) { hn::StoreU(value, Floats(), to); }
+HWY_INLINE void load_floats(const float* from, hn::Vec<Floats>& value) { value = hn::LoadU(Floats(), from); }
+
+template <class V>
+HWY_INLINE void store_floats(const Pair<V>& value, float* to) {
+  hn::StoreInterleaved2(value.even, value.odd, Floats(), to);
+}
+
+template <class V>
+HWY_INLINE void load_floats(const float* from, Pair<V>& value) {
+  hn::LoadInterleaved2(Floats(), from, value.even, value.odd);
+}
+
+template <class Format>
+std::size_t widen(const Operands& operands, std::size_t at) {
+  const std::byte* const from = operands.sources[0];
+  auto* const to = reinterpret_cast<float*>(operands.out);
+  for (const std::size_t end = operands.bytes; at + Format::step <= end; at += Format::step) {
+    store_floats(Format::load(from + at), to + at / 2);
+  }
+  return at;
+}
+
+template <class Format>
+std::size_t narrow(const Operands& operands, std::size_t at) {
+  const auto* const from = reinterpret_cast<const float*>(operands.sources[0]);
+  std::byte* const to = operands.out;
+  for (const std::size_t end = operands.bytes; at + Format::step <= end; at += Format::step) {
+    decltype(Format::load(nullptr)) value;
+    load_floats(from + at / 2, value);
+    Format::store(value, to + at);
+  }
+  return at;
+}
+
+constexpr Target target(std::string_view name) {
+  return {name, Plain<std::uint8_t>::step, &table, {widen<Ieee16>, narrow<Ieee16>}, {widen<Brain16>, narrow<Brain16>}};
+}
 
 }  // namespace
 }  // namespace colligo::kernels::HWY_NAMESPACE

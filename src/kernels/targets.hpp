@@ -17,10 +17,18 @@ inline constexpr std::size_t built_in_op_count = static_cast<std::size_t>(Op::cu
 /// By dtype, then op. Null where the dtype lacks the op.
 using KernelTable = std::array<std::array<Kernel, built_in_op_count>, dtype_count>;
 
+/// Between a 16-bit float and float32. `Operands::bytes` counts the narrow side.
+struct Conversions {
+  Kernel widen;
+  Kernel narrow;
+};
+
 struct Target {
   std::string_view name;
   std::size_t vector_bytes;
   const KernelTable* kernels;
+  Conversions float16;
+  Conversions bfloat16;
 
   Kernel kernel(Dtype dtype, Op op) const {
     return (*kernels)[static_cast<std::size_t>(dtype)][static_cast<std::size_t>(op)];
@@ -33,5 +41,7 @@ std::span<const Target> find_targets();
 /// `reduce` for a built-in op. All targets give the same bits, so each leaves its remainder to the next: no kernel
 /// needs code for a partial vector. `targets` must end with the scalar one.
 void reduce_on(std::span<const Target> targets, Dtype dtype, Op op, const Operands& operands);
+
+void convert(Dtype dtype, Kernel Conversions::*direction, const Operands& operands);
 
 }  // namespace colligo::kernels

@@ -53,14 +53,18 @@ class Tree {
   struct Root {
     std::byte* out;
     std::byte* copy;
-    std::size_t sources;
+    std::size_t divisor;
 
     HWY_INLINE void put(Value value, std::size_t offset) const {
-      if constexpr (op == Op::avg) value = divide(value, static_cast<Lane>(static_cast<int>(sources)));
+      if constexpr (op == Op::avg) value = divide(value, static_cast<Lane>(static_cast<int>(divisor)));
       Format::store(value, out + offset);
       if (copy != nullptr) Format::store(value, copy + offset);
     }
   };
+
+  static HWY_INLINE Root root_of(const Operands& operands) {
+    return {operands.out, operands.copy, operands.divisor != 0 ? operands.divisor : operands.sources.size()};
+  }
 
   static HWY_INLINE Leaf leaf(const Operands& operands, std::size_t index) {
     Leaf result{operands.sources[index], 1};
@@ -75,7 +79,7 @@ class Tree {
   static HWY_INLINE void reduce_two(const Operands& operands, std::size_t first, std::size_t end) {
     const Leaf a = leaf(operands, 0);
     const Leaf b = leaf(operands, 1);
-    const Root root{operands.out, operands.copy, 2};
+    const Root root = root_of(operands);
     for (std::size_t at = first; at < end; at += Format::step) root.put(combine<op>(a.at(at), b.at(at)), at);
   }
 
@@ -85,7 +89,7 @@ class Tree {
   static HWY_NOINLINE void reduce_many(const Operands& operands, std::size_t first, std::size_t end) {
     Value pending[max_pending][block_steps];
     const std::size_t count = operands.sources.size();
-    const Root root{operands.out, operands.copy, count};
+    const Root root = root_of(operands);
     const std::size_t block = count <= fan_in ? end - first : block_steps * Format::step;
 
     for (; first < end; first += block) {

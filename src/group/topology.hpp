@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+namespace colligo::group {
+
+/// Which of a group's ranks share a host, as one of them sees it.
+struct Topology {
+  /// `hosts` lists each host's ranks, ascending.
+  Topology(std::vector<std::vector<int>> hosts, int self) : ranks_on(std::move(hosts)), rank(self) {
+    for (const auto& ranks : ranks_on) size += static_cast<int>(ranks.size());
+    host_of.resize(size);
+    seat_of.resize(size);
+    rails = size;
+    for (int each = 0; each < count(); ++each) {
+      rails = std::min(rails, static_cast<int>(ranks_on[each].size()));
+      for (int place = 0; place < std::ssize(ranks_on[each]); ++place) {
+        host_of[ranks_on[each][place]] = each;
+        seat_of[ranks_on[each][place]] = place;
+      }
+    }
+    host = host_of[rank];
+    seat = seat_of[rank];
+  }
+
+  /// From any numbering of each rank's host. Hosts come in the order of their lowest ranks.
+  static Topology of(const std::vector<int>& labels, int self) {
+    std::map<int, std::size_t> index;
+    std::vector<std::vector<int>> hosts;
+    for (int each = 0; each < std::ssize(labels); ++each) {
+      const auto [entry, fresh] = index.emplace(labels[each], hosts.size());
+      if (fresh) hosts.emplace_back();
+      hosts[entry->second].push_back(each);
+    }
+    return {std::move(hosts), self};
+  }
+
+  int count() const { return static_cast<int>(ranks_on.size()); }
+  const std::vector<int>& locals() const { return ranks_on[host]; }
+  bool alone() const { return locals().size() == 1; }
+
+  /// The ranks in the same seat on every host form a rail, and each rail carries its share of a large call.
+  bool on_rail() const { return seat < rails; }
+  /// This rank's counterpart on a host.
+  int partner(int other) const { return ranks_on[other][seat]; }
+
+  std::vector<std::vector<int>> ranks_on;
+  std::vector<int> host_of;
+  std::vector<int> seat_of;
+  int rank;
+  int size = 0;
+  int host = 0;
+  int seat = 0;
+  int rails = 0;
+};
+
+}  // namespace colligo::group

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "base/chime.hpp"
+#include "health/monitor.hpp"
+#include "net/letters.hpp"
+#include "net/tcp.hpp"
+
+namespace colligo::net {
+
+/// Runs a `health::Monitor` over TCP, on a thread of its own, whatever transport carries the data. Thread-safe.
+///
+/// The beats themselves are the kernel's: it closes the links of a process that ends, and probes those that are idle.
+class Heartbeat {
+ public:
+  /// `hosts` numbers each rank's host.
+  Heartbeat(const std::shared_ptr<Switchboard>& switchboard, int rank, const std::vector<int>& hosts);
+  ~Heartbeat();
+
+  /// Returns `action(monitor)`. What that has to say is with the kernel by then, so the process may exit.
+  template <class Action>
+  auto with(Action action) {
+    const Access access(*this);
+    return action(monitor_);
+  }
+
+ private:
+  struct Access {
+    explicit Access(Heartbeat& owner) : heartbeat(owner), lock(owner.mutex_) {}
+    ~Access() { heartbeat.flush(); }
+
+    Heartbeat& heartbeat;
+    std::lock_guard<std::mutex> lock;
+  };
+
+  TcpChannel& channel() const { return static_cast<TcpChannel&>(letters_.channel()); }
+  void flush() noexcept;
+  void listen();
+  void serve();
+
+  std::mutex mutex_;
+  health::Monitor monitor_;
+  Letters letters_;
+  bool stopping_ = false;
+  Chime stop_;
+  std::thread thread_;
+};
+
+}  // namespace colligo::net

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "base/chime.hpp"
+#include "net/socket.hpp"
+
+namespace colligo::net {
+
+/// Where a rank may be reached. Which of the addresses works is found by trying them.
+struct Contact {
+  int host = 0;
+  int port = 0;
+  std::vector<std::string> addresses;
+};
+
+/// Makes and accepts all of a rank's TCP connections, on a thread of its own. Thread-safe.
+///
+/// The rank that accepts speaks first, with its job and rank. Only if those are the ones wanted does the caller give
+/// the job's secret, so an address that leads somewhere else hears nothing.
+class Switchboard {
+ public:
+  struct Setup {
+    int rank = 0;
+    std::string job;  ///< Public.
+    std::string secret;
+    Duration host_timeout{};
+  };
+
+  struct Arrival {
+    int rank = 0;
+    bool dialled = false;  ///< By this end.
+    Socket socket;         ///< Empty if the dial failed.
+    std::string failure;   ///< Each address tried, and what happened.
+  };
+
+  /// Where the connections for one key go.
+  class Desk {
+   public:
+    int descriptor() const { return chime_.get(); }  ///< Readable when there are arrivals.
+    std::vector<Arrival> take();
+
+   private:
+    friend Switchboard;
+    void put(Arrival arrival);
+
+    Chime chime_;
+    std::mutex mutex_;
+    std::vector<Arrival> arrivals_;
+  };
+
+  /// Listens on a free port.
+  explicit Switchboard(Setup setup);
+  ~Switchboard();
+
+  int port() const { return port_; }
+  Duration host_timeout() const { return setup_.host_timeout; }
+
+  /// An address of this host through which a connection with another host runs; empty before there is one.
+  std::string reached_at();
+
+  /// Called once, before the first dial. By rank.
+  void set_contacts(std::vector<Contact> contacts);
+
+  /// Connections that came for `key` before it was opened are on the desk.
+  std::shared_ptr<Desk> open(std::uint64_t key);
+
+  void dial(int rank, std::uint64_t key);
+
+ private:
+  struct Handshake;
+  struct Dial;
+
+  void serve();
+  bool accept_callers();
+  bool greet(Handshake& caller);
+  bool pursue(Dial& dial);
+  std::string converse(Dial& dial, Handshake& attempt) const;
+  void deliver(std::uint64_t key, Arrival arrival);
+
+  Setup setup_;
+  Socket listener_;
+  int port_ = 0;
+  Chime chime_;
+  std::mutex mutex_;  // Guards all below.
+  std::vector<Contact> contacts_;
+  std::string reached_at_;
+  std::map<int, std::string> routes_;  // The address that has worked for each host.
+  std::map<std::uint64_t, std::weak_ptr<Desk>> desks_;
+  std::list<std::pair<std::uint64_t, Arrival>> early_;
+  std::list<Dial> dials_;
+  std::list<Handshake> callers_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace colligo::net
