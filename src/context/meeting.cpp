@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <colligo/error.hpp>
 #include <fstream>
+#include <optional>
 #include <sstream>
 
 #include "base/blame.hpp"

@@ -9,6 +9,7 @@
 #include "base/digest.hpp"
 #include "group/arguments.hpp"
 #include "group/state.hpp"
+#include "net/heartbeat.hpp"
 #include "net/transports.hpp"
 
 namespace colligo::group {
@@ -55,6 +56,11 @@ bool State::Charter::deserted(int in_job) const {
 host::Segment State::Charter::share_memory() const {
   std::vector<int> locals = members;
   std::erase_if(locals, [&](int member) { return !context->roster()->is_local(member); });
+  // While it waits for the memory, this rank has no link yet to answer a roll call with. But it is not late.
+  const auto heartbeat = locals.size() < members.size() ? context->heartbeat() : nullptr;
+  if (heartbeat) {
+    heartbeat->with([&](health::Monitor& monitor) { monitor.join(key, {[] { return 0; }, [](const auto&) {}}); });
+  }
   return context->share({
       .key = key,
       .members = members,

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <colligo/error.hpp>
-#include <numeric>
 
 #include "base/digest.hpp"
 #include "base/shape.hpp"
@@ -60,9 +59,9 @@ std::unique_ptr<net::Channel> Network::open_fabric(Backend transport) {
   std::string own;
   try {
     channel = net::open_channel(transport, {*context_.options().timeout, context_.switchboard()->reached_at()});
-    own = "+" + channel->address();
+    own = fmt::format("+{}", channel->address());
   } catch (const Error& error) {
-    own = std::string("-") + error.what();
+    own = fmt::format("-{}", error.what());
   }
 
   std::vector<std::size_t> lengths(link.size());

@@ -89,9 +89,11 @@ TEST_P(Route, ACustomReductionSeesWholeElementsInRankOrder) {
     std::vector<Span> spans(count);
     for (std::int32_t i = 0; i < count; ++i) spans[i] = {i + world.rank(), -i - world.rank(), 1};
     const Buffer data = gpu.upload(spans);
-    world.all_reduce(data, Reduction::custom<Span>([](Span a, Span b) {
-                       return Span{a.first, b.last, a.count + b.count};
-                     }));
+    world.all_reduce(data, Reduction::custom<Span>(
+                               [](Span a, Span b) {
+                                 return Span{a.first, b.last, a.count + b.count};
+                               },
+                               "join"));
     spans = gpu.download<Span>(data);
     for (std::int32_t i = 0; i < count; ++i) {
       ASSERT_EQ(std::tuple(spans[i].first, spans[i].last, spans[i].count), std::tuple(i, -i - 2, 3));

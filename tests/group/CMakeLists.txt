@@ -6,3 +6,14 @@ colligo_test(scale_test scale_test.cpp)
 foreach(test group_test process_test scale_test)
   target_link_libraries(${test} PRIVATE test_support)
 endforeach()
+
+colligo_test(simulation_test simulation.cpp simulation_test.cpp)
+
+# The same suites with the ranks on pretend hosts. The property tests take fewer rank counts, for time.
+foreach(hosts 0,0,1,1 0,1,2,3,4,5,6,7,8)
+  add_test(NAME group_test_on_${hosts} COMMAND group_test --gtest_filter=-Ranks.*/1:Ranks.*/2:Ranks.*/4:Ranks.*/6:Ranks.*/7:Ranks.*/8:*OfAnyShape)
+  add_test(NAME faults_test_on_${hosts} COMMAND process_test --gtest_filter=Faults.*)
+  set_tests_properties(group_test_on_${hosts} faults_test_on_${hosts} PROPERTIES ENVIRONMENT TEST_HOSTS=${hosts})
+endforeach()
+set_tests_properties(group_test_on_0,0,1,1 PROPERTIES LABELS "asan;tsan")
+set_tests_properties(faults_test_on_0,0,1,1 PROPERTIES LABELS asan)

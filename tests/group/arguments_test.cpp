@@ -31,9 +31,12 @@ TEST(Arguments, AreRefusedByNameAndTheGroupLivesOn) {
     refused("partly overlap", [&] { world.all_reduce(all.first(5), all.last(5)); });
     refused("partly overlap", [&] { world.all_gather(all.first(6), own(1)); });
     refused("partly overlap", [&] { world.reduce_scatter(own(2), all.first(6)); });
-    refused("partly overlap", [&] { world.all_to_all(std::vector{all.first(4), all.last(4)}, std::vector{all.last(4), all.first(4)}); });
-    refused("blocks of the output overlap",
-            [&] { world.all_gather(std::vector{all.subspan(0, 2), all.subspan(1, 2)}, all.last(2)); });
+    refused("partly overlap", [&] {
+      world.all_to_all(std::vector{all.first(4), all.last(4)}, std::vector{all.last(4), all.first(4)});
+    });
+    refused("blocks of the output overlap", [&] {
+      world.all_gather(std::vector{all.subspan(0, 2), all.subspan(1, 2)}, all.last(2));
+    });
     refused("differ in dtype", [&] { world.all_reduce(floats, ints); });
     refused("is null", [&] { world.all_reduce(Buffer(nullptr, 4, Dtype::int8)); });
     refused("unknown dtype", [&] { world.broadcast(Buffer(ints.data(), 4, Dtype{99}), 0); });
@@ -45,6 +48,18 @@ TEST(Arguments, AreRefusedByNameAndTheGroupLivesOn) {
     const auto nothing = [](const void*, const void*, void*, std::size_t) {};
     refused("1 to 256 bytes, not 257", [&] { world.all_reduce(bytes, Reduction::custom({nothing, 257, ""})); });
     refused("not a whole number", [&] { world.all_reduce(bytes, Reduction::custom({nothing, 3, ""})); });
+    refused("is for float64, not float32",
+            [&] { world.all_reduce(floats, Reduction::custom<double>(std::plus(), "+")); });
+    refused("must be positive", [&] { world.run({.timeout = 0s}); });
+    refused("must be positive", [&] { world.recv(ints, 0, {.timeout = -1s}); });
+    struct Point {
+      float x, y;
+    };
+    std::vector<Point> points(3);
+    refused("3 elements, which do not divide among 2 ranks", [&] { world.all_to_all(points, points); });
+    refused("has 3 elements, but its counts add up to 4", [&] {
+      world.all_gather({points, {2, 2}}, std::span(points).first(2));
+    });
     refused("as the binding said {}", [&] { world.run({.refusal = "as the binding said {}"}); });
 
     refused("destination 2 is out of range", [&] { world.send(floats, 2); });

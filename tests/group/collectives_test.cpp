@@ -9,7 +9,7 @@ namespace {
 
 void run_scenarios(const Group& world, std::uint64_t first, int count, const std::vector<std::size_t>& sizes) {
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
-    const Scenario scenario(seed, world.rank(), world.size(), sizes);
+    const Scenario scenario(seed, world.rank(), world.size(), sizes, Values::any, hosts_of(world));
     seed % 4 == 0 ? world.start(scenario.call()).wait() : world.run(scenario.call());
     ASSERT_TRUE(scenario.verify());
   }
@@ -21,13 +21,16 @@ INSTANTIATE_TEST_SUITE_P(, Ranks, testing::Range(1, 10), testing::PrintToStringP
 // Tiny pieces give short vectors many steps. The sizes straddle the post's own cache line, and one and two pieces.
 const std::vector<std::size_t> short_sizes{0, 0, 4, 8, 16, 32, 64, 128, 192, 256, 512, 1000, 3000};
 
+const host::Tuning in_pieces{256, 64, 0, 0, 0, 0, 300};
+
 TEST_P(Ranks, MatchTheReferenceWhenEveryVectorIsReducedWhole) {
-  on_ranks({.size = GetParam(), .tuning = {{.chunk = 256, .least_piece = 64, .longest_whole = SIZE_MAX}}},
+  on_ranks({.size = GetParam(),
+            .tuning = {{.chunk = 256, .least_piece = 64, .longest_whole = SIZE_MAX, .longest_carried = 200'000}}},
            [](const Group& world) { run_scenarios(world, 10'000ULL * world.size(), 300, short_sizes); });
 }
 
 TEST_P(Ranks, MatchTheReferenceWhenEveryVectorIsReducedInSlices) {
-  on_ranks({.size = GetParam(), .tuning = {{.chunk = 256, .least_piece = 64, .longest_whole = 0}}},
+  on_ranks({.size = GetParam(), .tuning = in_pieces},
            [](const Group& world) { run_scenarios(world, 10'000ULL * world.size() + 1000, 300, short_sizes); });
 }
 
@@ -35,10 +38,36 @@ TEST_P(Ranks, MatchTheReferenceOnBothSidesOfEachRealThreshold) {
   for (const bool crowded : {false, true}) {
     const host::Tuning tuning = host::Tuning::choose(GetParam(), crowded);
     const std::size_t piece = std::max(tuning.chunk / GetParam(), tuning.least_piece);
+    const std::vector here{tuning.longest_whole, tuning.longest_whole, piece, tuning.chunk};
+    const std::vector afar{tuning.longest_carried, tuning.longest_joined / GetParam(), tuning.longest_hopping,
+                           tuning.rail_chunk / (crowded ? GetParam() : 1)};
     on_ranks({.size = GetParam(), .tuning = tuning}, [&](const Group& world) {
       run_scenarios(world, 10'000ULL * world.size() + 2000 + (crowded ? 100 : 0), 48 / world.size(),
-                    {tuning.longest_whole, tuning.longest_whole, piece, tuning.chunk});
+                    world.on_one_host() ? here : afar);
     });
+  }
+}
+
+TEST(Collectives, MatchTheReferenceOnHostsOfAnyShape) {
+  const std::vector<std::vector<int>> layouts{{0, 1},
+                                              {0, 0, 1, 1},
+                                              {0, 0, 0, 1},
+                                              {0, 1, 0, 1},
+                                              {4, 2, 0, 1, 3},
+                                              {0, 1, 1, 2, 0, 2, 1},
+                                              {2, 2, 2, 0, 0, 0, 1, 1, 1}};
+  for (const std::vector<int>& hosts : layouts) {
+    for (const bool invariant : {false, true}) {
+      const auto adjust = [=](Options& options) { options.placement_invariant = invariant; };
+      const host::Tuning mixed{256, 64, 100, 200, 1500, 100, 300};
+      on_ranks({.size = static_cast<int>(hosts.size()), .tuning = mixed, .adjust = adjust, .hosts = hosts},
+               [&](const Group& world) {
+                 EXPECT_FALSE(world.on_one_host());
+                 EXPECT_EQ(world.local_rank(),
+                           std::count(hosts.begin(), hosts.begin() + world.rank(), hosts[world.rank()]));
+                 run_scenarios(world, 777ULL * hosts.size(), invariant ? 40 : 200, short_sizes);
+               });
+    }
   }
 }
 
@@ -62,7 +91,8 @@ Affine tree(int first, int count, std::size_t index) {
 }
 
 TEST_P(Ranks, ApplyACallersFunctionAlongTheTree) {
-  on_ranks({.size = GetParam(), .tuning = {{.chunk = 512, .least_piece = 64, .longest_whole = 600}}},
+  const auto one_tree = [](Options& options) { options.placement_invariant = true; };
+  on_ranks({.size = GetParam(), .tuning = {{512, 64, 600, 600, 0, 0, 1000}}, .adjust = one_tree},
            [](const Group& world) {
              const Reduction op = Reduction::custom<Affine>(compose, "compose");
              for (const std::size_t each : {0, 1, 2, 333}) {
@@ -131,7 +161,9 @@ TEST(Collectives, TenThousandQueueBeforeTheFirstWait) {
     std::vector<Work> works;
     if (world.rank() == 0) line_up();  // So the others' calls really do pile up.
     for (int seed = 0; seed < 10'000; ++seed) {
-      works.push_back(world.start(scenarios.emplace_back(seed, world.rank(), 3, std::vector<std::size_t>{40}).call()));
+      works.push_back(world.start(
+          scenarios.emplace_back(seed, world.rank(), 3, std::vector<std::size_t>{40}, Values::any, hosts_of(world))
+              .call()));
     }
     if (world.rank() != 0) line_up();
     works.back().wait();
@@ -163,9 +195,7 @@ TEST(Collectives, ThreadsShareOneGroup) {
         total += value[0];
       }
     };
-    {
-      const std::array threads{std::jthread(work, 0), std::jthread(work, 1), std::jthread(work, 2)};
-    }
+    { const std::array threads{std::jthread(work, 0), std::jthread(work, 1), std::jthread(work, 2)}; }
     EXPECT_EQ(total, 900 * 1000 + 2 * 300 * 30 + 6 * (299 * 300 / 2));
   });
 }

@@ -33,7 +33,9 @@ TEST(Faults, AKilledRankIsNamedWhateverTheOthersAreDoing) {
       [](auto& world, auto& data) { world.broadcast_async(data, 1).then([] {}).wait(); },
       [](auto& world, auto& data) { world.recv(data, 0); },
       [](auto& world, auto& data) { world.send(data, 0); },
-      [](auto& world, auto&) { world.subgroup({0, 1, 2}); },
+      [](auto& world, auto&) {
+        world.subgroup({0, 1, 2});
+      },
       [](auto& world, auto&) { world.split(0); },
       // Rank 2 waits for a neighbour who is only waiting.
       [](auto& world, auto& data) { world.recv(data, world.rank() - 1); },
@@ -146,7 +148,7 @@ TEST(Faults, ExitWithWorkInFlightAndNoShutdownIsClean) {
 
 TEST(Faults, AChildForkedInMidCollectiveNeitherUsesNorHarmsTheGroup) {
   before_init({.size = 2}, [](const Options& options) {
-    std::optional<Group> world = init(options);
+    std::optional<Group> world = join(options);
     const int rank = world->rank();
     auto data = pattern(1 << 20, rank);
     if (rank == 1) line_up();
@@ -155,7 +157,9 @@ TEST(Faults, AChildForkedInMidCollectiveNeitherUsesNorHarmsTheGroup) {
       const Work work = round == 0 ? first : world->all_reduce_async(data, Op::max);
       const pid_t child = fork();
       if (child == 0) {
-        const auto refuses = [](const std::function<void()>& use) { return throws(use, "InvalidArgument", {}, "forked"); };
+        const auto refuses = [](const std::function<void()>& use) {
+          return throws(use, "InvalidArgument", {}, "forked");
+        };
         const bool refused = refuses([&] { world->barrier(); }) && refuses([&] { world->send(data, 0); }) &&
                              (work.test() || refuses([&] { work.wait(); }));
         world->abort();

@@ -76,17 +76,14 @@ TEST(Init, NamesAnotherVersion) {
   meet_with_stranger([](auto& card) { card.version = "99.1.0"; }, "Mismatch", "rank 2: 99.1.0");
 }
 
-TEST(Init, NamesARankOnAnotherHost) {
-  meet_with_stranger([](auto& card) { card.machine = "elsewhere"; }, "Mismatch", "only ranks on one host");
-}
-
 TEST(Init, NamesARankThatDiesBeforeItHasJoined) {
   meet_with_stranger([](auto&) {}, "PeerLost", "rank 2 (host ");
 }
 
 TEST(Init, RefusesItsLimitsAtOnce) {
   before_init({.size = 1}, [](const Options& options) {
-    EXPECT_TRUE(throws([&] { init({.rank = 0, .size = 1025, .store = options.store}); }, "InvalidArgument", {}, "1024"));
+    EXPECT_TRUE(
+        throws([&] { init({.rank = 0, .size = 40000, .store = options.store}); }, "InvalidArgument", {}, "32768"));
     EXPECT_TRUE(throws([&] { init({.timeout = 0s}); }, "InvalidArgument", {}, "timeout must be positive"));
     for (const char* text : {"soon", "-1", "5s", "nan"}) {
       setenv("COLLIGO_TIMEOUT", text, 1);
@@ -98,11 +95,32 @@ TEST(Init, RefusesItsLimitsAtOnce) {
   });
 }
 
-TEST(Init, CanBeInterrupted) {
-  before_init({.size = 1}, [](Options options) {
-    options.size = 2;
-    options.interrupted = [] { return true; };
+TEST(Init, CanBeInterruptedAndTheOthersAreToldByWhom) {
+  before_init({.size = 2}, [](Options options) {
+    options.size = 3;
+    const auto both_came = [&] { return options.store->add("colligo/0/tickets", 0, 60s) == 2; };
+    if (options.rank == 0) options.interrupted = both_came;
     EXPECT_TRUE(throws([&] { init(options); }, "Aborted", {0}, "interrupted"));
+  });
+}
+
+TEST(Init, NamesRanksThatAskForDifferentRoutes) {
+  before_init({.size = 3, .hosts = {0, 1, 1}}, [](Options options) {
+    options.placement_invariant = options.rank == 1;
+    EXPECT_TRUE(throws([&] { join(options); }, "Mismatch", {1}, "rank 1: transport auto, placement invariant"));
+  });
+}
+
+TEST(Init, RefusesUnknownNetworkSettings) {
+  before_init({.size = 2, .hosts = {0, 1}}, [](const Options& options) {
+    for (const auto& [name, value] : {std::pair("COLLIGO_TRANSPORT", "pigeon"),
+                                      {"COLLIGO_TRANSPORT", "shm"},
+                                      {"COLLIGO_HOST_TIMEOUT", "never"},
+                                      {"COLLIGO_INTERFACE", "nowhere0"}}) {
+      setenv(name, value, 1);
+      EXPECT_TRUE(throws([&] { join(options); }, "InvalidArgument", {}, value));
+      unsetenv(name);
+    }
   });
 }
 

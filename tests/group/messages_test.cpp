@@ -175,8 +175,11 @@ TEST(Messages, ATimeoutNamesThePeerOnEveryRank) {
   on_ranks({.size = 3}, [](const Group& world) {
     std::array<int, 1> value{};
     // Rank 0 waits for rank 1, which is only waiting for rank 2.
-    const auto recv = [&] { world.recv(value, world.rank() + 1, {.tag = 7, .timeout = world.rank() == 0 ? 60s : 100ms}); };
-    EXPECT_TRUE(world.rank() == 2 || throws(recv, "Timeout", {2}, "with tag 7: timed out after 0.1 s waiting for rank 2"));
+    const auto recv = [&] {
+      world.recv(value, world.rank() + 1, {.tag = 7, .timeout = world.rank() == 0 ? 60s : 100ms});
+    };
+    EXPECT_TRUE(world.rank() == 2 ||
+                throws(recv, "Timeout", {2}, "with tag 7: timed out after 0.1 s waiting for rank 2"));
     line_up();
   });
 }

@@ -30,9 +30,10 @@ void expect_mismatch(const std::string& part, const Step& step, const std::vecto
 }
 
 TEST(Mismatch, OfAnyPartOfACallNamesTheOddRank) {
-  expect_mismatch("call 1: ranks disagree\n  ranks 0-1, 3  all_reduce float32[4096] sum\n"
-                  "  rank 2        all_reduce float32[4100] sum    (host ",
-                  [](auto& g, auto& b, bool odd) { g.all_reduce(b.first(odd ? 4100 : 4096)); });
+  expect_mismatch(
+      "call 1: ranks disagree\n  ranks 0-1, 3  all_reduce float32[4096] sum\n"
+      "  rank 2        all_reduce float32[4100] sum    (host ",
+      [](auto& g, auto& b, bool odd) { g.all_reduce(b.first(odd ? 4100 : 4096)); });
   expect_mismatch("float32[1000000]", [](auto& g, auto& b, bool odd) { g.all_reduce(b.first(odd ? 1'000'000 : 1)); });
   expect_mismatch("float32[0]", [](auto& g, auto& b, bool odd) { g.broadcast(b.first(odd ? 0 : 500'000), 0); });
   expect_mismatch("barrier", [](auto& g, auto& b, bool odd) { odd ? g.barrier() : g.all_reduce(b.first(0)); });
@@ -48,9 +49,8 @@ TEST(Mismatch, OfAnyPartOfACallNamesTheOddRank) {
     const std::vector<std::size_t> counts{odd ? 2U : 1U, odd ? 1U : 2U, 3, 4};
     g.all_gather({b.first(10), counts}, b.last(counts[g.rank()]));
   });
-  expect_mismatch("Group::split", [](auto& g, auto& b, bool odd) {
-    odd ? static_cast<void>(g.split(0)) : g.all_reduce(b.first(8));
-  });
+  expect_mismatch("Group::split",
+                  [](auto& g, auto& b, bool odd) { odd ? static_cast<void>(g.split(0)) : g.all_reduce(b.first(8)); });
 }
 
 TEST(Mismatch, OfCountsThatOnlyTwoRanksKnowNamesThem) {
@@ -60,12 +60,14 @@ TEST(Mismatch, OfCountsThatOnlyTwoRanksKnowNamesThem) {
                   [](auto& g, auto& b, bool odd) { g.scatter(b.last(odd ? 1 : 2), b.first(8), 1); });
   expect_mismatch("rank 0 sends 2 elements to rank 2, which expects 3",
                   [](auto& g, auto& b, bool odd) { g.gather(b.first(12), b.last(odd ? 3 : 2), 2); });
-  expect_mismatch("all_to_all float32: rank 0 sends 2 elements to rank 2",
-                  [](auto& g, auto& b, bool odd) { g.all_to_all(b.first(odd ? 400'000 : 8), b.last(odd ? 400'000 : 8)); });
-  expect_mismatch(
-      "rank 2 sends 5 elements to rank 3, which expects 2",
-      [](auto& g, auto& b, bool odd) { g.all_to_all(b.first(8), {b.last(odd ? 11 : 8), {2, 2, 2, odd ? 5U : 2U}}); },
-      {2, 3});
+  expect_mismatch("all_to_all float32: rank 0 sends 2 elements to rank 2", [](auto& g, auto& b, bool odd) {
+    g.all_to_all(b.first(odd ? 400'000 : 8), b.last(odd ? 400'000 : 8));
+  });
+  expect_mismatch("rank 2 sends 5 elements to rank 3, which expects 2",
+                  [](auto& g, auto& b, bool odd) {
+                    g.all_to_all(b.first(8), {b.last(odd ? 11 : 8), {2, 2, 2, odd ? 5U : 2U}});
+                  },
+                  {2, 3});
 }
 
 TEST(Mismatch, ACallRefusedOnSomeRanksStillTakesItsTurn) {
@@ -102,7 +104,9 @@ TEST(Timeout, StartsWhenTheCallDoesAndNotWhenItIsQueued) {
 TEST(Abort, WakesEveryWaiterOnEveryRank) {
   on_ranks({.size = 3}, [](const Group& world) {
     std::array<int, 1> value{};
-    const auto aborted = [](const std::function<void()>& wait) { return throws(wait, "Aborted", {2}, "aborted: {why}"); };
+    const auto aborted = [](const std::function<void()>& wait) {
+      return throws(wait, "Aborted", {2}, "aborted: {why}");
+    };
     const Work recv = world.recv_async(value);
     line_up();
     if (world.rank() == 2) {
@@ -121,15 +125,44 @@ TEST(Abort, WakesEveryWaiterOnEveryRank) {
 }
 
 TEST(Abort, FollowsAnExceptionInACallersFunction) {
-  on_ranks({.size = 3}, [](const Group& world) {
+  on_ranks({.size = 3, .hosts = {0, 0, 0}}, [](const Group& world) {
     auto values = pattern(500'000, world.rank());
-    const Reduction op = Reduction::custom<int>([&](int left, int right) {
-      if (world.rank() == 1) world.barrier();
-      return left + right;
-    });
+    const Reduction op = Reduction::custom<int>(
+        [&](int left, int right) {
+          if (world.rank() == 1) world.barrier();
+          return left + right;
+        },
+        "plus");
     const auto call = [&] { world.all_reduce(values, op); };
     EXPECT_TRUE(world.rank() == 1 ? throws(call, "InvalidArgument", {}, "inside another")
                                   : throws(call, "Aborted", {1}, "inside another"));
+  });
+}
+
+TEST(Abort, ACallOnAFailedGroupNeverSpoilsOneThatASlowRankIsFinishing) {
+  on_ranks({.size = 2, .hosts = {0, 0}}, [](const Group& world) {
+    std::array<int, 1> value{1};
+    // Rank 1 stops with rank 0's value still to be read, while rank 0 fails a call and then tries another.
+    const auto slow = [&](const void* left, const void* right, void* out, std::size_t) {
+      for (int i = 0; world.rank() == 1 && i < 2; ++i) line_up();
+      *static_cast<int*>(out) = *static_cast<const int*>(left) + *static_cast<const int*>(right);
+    };
+    world.all_reduce(value, Reduction::custom({slow, sizeof(int), "slow"}));
+    EXPECT_EQ(value[0], 2);
+    if (world.rank() == 1) return;
+    line_up();
+    for (int i = 0; i < 3; ++i) {
+      value[0] = 1000;
+      EXPECT_EQ(caught([&] { world.run({Kind::all_reduce, value, value, {}, 0, 10ms}); }).type, "Timeout");
+    }
+    line_up();
+  });
+}
+
+TEST(Mismatch, OfTransportsIsNamedOnTheUsualOne) {
+  on_ranks({.size = 3, .hosts = {0, 1, 2}}, [](const Group& world) {
+    const Call call{.backend = world.rank() == 1 ? Backend::ucx : Backend::tcp};
+    EXPECT_TRUE(throws([&] { world.run(call); }, "Mismatch", {1}, "barrier by ucx"));
   });
 }
 

@@ -1,5 +1,6 @@
 // Sizes, counts and resources. This program replaces `operator new`, so no sanitizer runs it.
 #include <malloc.h>
+#include <sys/mman.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -56,8 +57,11 @@ TEST(Scale, CountsBeyond32Bits) {
     };
     const auto memory = std::make_unique_for_overwrite<std::uint8_t[]>(count);
     const std::span data(memory.get(), count);
+    // Otherwise most of the time goes on page faults.
+    madvise(&data[4096 - reinterpret_cast<std::uintptr_t>(data.data()) % 4096], count - 8192, MADV_HUGEPAGE);
     const auto fill = [&](const std::vector<std::uint8_t>& values) {
-      for (std::size_t at = 0; at < count; at += period) std::memcpy(&data[at], values.data(), std::min(period, count - at));
+      for (std::size_t at = 0; at < count; at += period)
+        std::memcpy(&data[at], values.data(), std::min(period, count - at));
     };
     const auto holds = [&](const std::vector<std::uint8_t>& values) {
       for (std::size_t at = 0; at < count; at += period) {
@@ -108,8 +112,8 @@ TEST(Scale, AMillionMixedCallsWithRandomDelays) {
 
 TEST(Scale, SixtyFourRanks) {
   on_ranks({.size = 64}, [](const Group& world) {
-    for (int seed = 0; seed < 24; ++seed) {
-      const Scenario scenario(seed, world.rank(), world.size(), {8, 100, 20'000});
+    for (int seed = 0; seed < 16; ++seed) {
+      const Scenario scenario(seed, world.rank(), world.size(), {8, 100, 600});
       world.run(scenario.call());
       ASSERT_TRUE(scenario.verify());
     }

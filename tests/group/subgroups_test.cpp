@@ -16,13 +16,12 @@ std::vector<int> roll_call(const Group& group, const Group& world) {
 TEST(Subgroups, AreOrderedAsListedAndOnlyMembersCall) {
   on_ranks({.size = 4}, [](const Group& world) {
     EXPECT_EQ(world.members(), (std::vector{0, 1, 2, 3}));
-    EXPECT_TRUE(world.on_one_host());
     if (world.rank() == 1) return;
     const Group three = world.subgroup({3, 0, 2});
     EXPECT_EQ(three.name(), "3,0,2");
     EXPECT_EQ(three.members(), (std::vector{3, 0, 2}));
     EXPECT_EQ(roll_call(three, world), three.members());
-    EXPECT_EQ(three.local_rank(), world.rank());
+    EXPECT_EQ(three.local_rank(), world.local_rank());
     if (three.rank() == 1) return;
     const Group two = three.subgroup({2, 0});
     EXPECT_EQ(two.members(), (std::vector{2, 3}));
@@ -86,6 +85,20 @@ TEST(Subgroups, NameAMemberThatDoesNotCome) {
     on_ranks({.size = 3}, [&](const Group& world) {
       if (world.rank() == absent) return;
       EXPECT_TRUE(throws([&] { world.subgroup({2, 1, 0}); }, "PeerLost", {2 - absent}, "in the job"));
+    });
+  }
+}
+
+TEST(Subgroups, DoNotWaitForAMemberWhoHasLeftTheParent) {
+  for (const int leaver : {0, 2}) {
+    on_ranks({.size = 3}, [&](const Group& world) {
+      if (world.rank() == leaver) world.shutdown();
+      EXPECT_TRUE(world.rank() == leaver || throws(
+                                                [&] {
+                                                  world.subgroup({0, 1, 2});
+                                                },
+                                                "PeerLost", {leaver}, "while forming"));
+      line_up();
     });
   }
 }

@@ -19,7 +19,8 @@ TEST(Work, AWaitThatRunsOutFailsNothing) {
     std::array<int, 1> message{world.rank() + 7};
     std::vector<Work> works;
     rank_0_goes_first(world, [&] {
-      works = {world.all_reduce_async(sum), world.rank() == 0 ? world.recv_async(message) : world.send_async(message, 0)};
+      works = {world.all_reduce_async(sum),
+               world.rank() == 0 ? world.recv_async(message) : world.send_async(message, 0)};
       for (const Work& work : world.rank() == 0 ? works : std::vector<Work>()) {
         EXPECT_FALSE(work.wait(0s) || work.wait(30ms) || work.test() || work.error());
       }
@@ -122,6 +123,24 @@ TEST(Work, TheLastHandleMayGoOnAnyOfTheGroupsThreads) {
       released.get_future().wait();
       EXPECT_EQ(value[0], 2);
     }
+  });
+}
+
+TEST(Work, TheLastHandleMayGoInTheMiddleOfACall) {
+  on_ranks({.size = 2, .hosts = {0, 0}}, [](const Group& world) {
+    auto group = std::make_shared<std::optional<Group>>(world.subgroup({0, 1}));
+    auto values = pattern(200'000, 1);
+    std::promise<void> started;
+    const auto drop = [group, ready = started.get_future().share()](int left, int right) {
+      if (*group) ready.wait();
+      group->reset();
+      return left + right;
+    };
+    const Work work = (*group)->all_reduce_async(values, Reduction::custom<int>(drop, "drop"));
+    started.set_value();
+    work.wait();
+    EXPECT_EQ(values.back(), 2 * pattern(200'000, 1).back());
+    std::this_thread::sleep_for(200ms);  // The group ends on a thread of its own.
   });
 }
 

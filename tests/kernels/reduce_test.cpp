@@ -368,10 +368,12 @@ TEST(CustomKernel, FollowsTheTreeAndSeesAlignedElements) {
 TEST(CustomKernel, RunsInTheStandardModeAndRestoresTheCallersOnThrow) {
   const std::uint64_t standard = HostileFloatMode::current();
   std::uint64_t inside = 0;
-  const auto reduction = Reduction::custom<int>([&](int, int) -> int {
-    inside = HostileFloatMode::current();
-    throw std::runtime_error("from the caller's function");
-  });
+  const auto reduction = Reduction::custom<int>(
+      [&](int, int) -> int {
+        inside = HostileFloatMode::current();
+        throw std::runtime_error("from the caller's function");
+      },
+      "throws");
   std::vector<Bytes> sources(2, Bytes(sizeof(int)));
   const HostileFloatMode mode;
   const std::uint64_t before = HostileFloatMode::current();

@@ -1,5 +1,6 @@
 #include "support/ranks.hpp"
 
+#include <fcntl.h>
 #include <sanitizer/lsan_interface.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -11,8 +12,10 @@
 #include <csignal>
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <thread>
 
+#include "base/settings.hpp"
 #include "group/state.hpp"
 
 namespace colligo::test {
@@ -29,6 +32,20 @@ struct Line {
   int size;
 };
 Line* line = nullptr;
+const Job* running = nullptr;
+
+std::vector<std::string> list_in(const char* variable) {
+  std::vector<std::string> items;
+  std::istringstream text(settings::read(variable).value_or(""));
+  for (std::string item; std::getline(text, item, ',');) items.push_back(item);
+  return items;
+}
+
+int host_of(int rank) {
+  if (!running->hosts.empty()) return running->hosts.at(rank);
+  static const std::vector<std::string> hosts = list_in("TEST_HOSTS");
+  return hosts.empty() ? 0 : std::stoi(hosts[rank % hosts.size()]);
+}
 
 host::Segment map_once(const Descriptor& memory) {
   static std::mutex mutex;
@@ -44,6 +61,10 @@ host::Segment map_once(const Descriptor& memory) {
 void be_rank(const Job& job, int rank, const std::string& path, const std::function<void(const Options&)>& body) {
   SCOPED_TRACE("rank " + std::to_string(rank) + " of " + std::to_string(job.size));
   try {
+    if (const auto namespaces = list_in("TEST_NAMESPACES"); !namespaces.empty() && job.hosts.empty()) {
+      const Descriptor space(open(namespaces.at(host_of(rank)).c_str(), O_RDONLY));
+      checked(setns(space.get(), CLONE_NEWNET), "enter a network namespace");
+    }
     Options options{.rank = rank, .size = job.size, .store = file_store(path), .timeout = job.timeout};
     if (job.adjust) job.adjust(options);
     body(options);
@@ -86,6 +107,8 @@ void before_init(const Job& job, const std::function<void(const Options&)>& body
   const std::string path = "/proc/self/fd/" + std::to_string(file.get());
   line = static_cast<Line*>(mmap(nullptr, sizeof(Line), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   line->size = job.size;
+  running = &job;
+  if (!settings::read("TEST_NAMESPACES")) setenv(settings::interface, "lo", 1);
 
   const auto run = [&](int rank) { be_rank(job, rank, path, body); };
   if (ranks_are_threads) {
@@ -97,10 +120,23 @@ void before_init(const Job& job, const std::function<void(const Options&)>& body
   munmap(line, sizeof(Line));
 }
 
+Group join(const Options& options) {
+  return group::init(options, {.map = ranks_are_threads ? map_once : host::map_memory,
+                               .tuning = running->tuning,
+                               .machine = std::to_string(host_of(options.rank.value_or(0)))});
+}
+
+std::vector<int> hosts_of(const Group& group) {
+  Options options;
+  if (running->adjust) running->adjust(options);
+  if (options.placement_invariant || group.on_one_host()) return {};
+  std::vector<int> hosts = group.members();
+  for (int& host : hosts) host = host_of(host);
+  return hosts;
+}
+
 void on_ranks(const Job& job, const std::function<void(const Group&)>& body) {
-  before_init(job, [&](const Options& options) {
-    body(group::init(options, {.map = ranks_are_threads ? map_once : host::map_memory, .tuning = job.tuning}));
-  });
+  before_init(job, [&](const Options& options) { body(join(options)); });
 }
 
 void line_up() {

@@ -1,4 +1,7 @@
 // Runs a test's body on several ranks: real processes, or threads on one mapping under the thread sanitizer.
+//
+// TEST_HOSTS, such as "0,0,1", spreads the ranks of every job over hosts, repeating as needed. Those are pretend hosts
+// that talk over loopback, unless TEST_NAMESPACES lists the file of a network namespace for each.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -20,11 +23,18 @@ struct Job {
   std::optional<host::Tuning> tuning{};
   std::vector<int> victims{};  ///< Ranks that must not end by themselves; they are killed once the others have.
   std::function<void(Options&)> adjust{};
+  std::vector<int> hosts{};  ///< Instead of TEST_HOSTS.
 };
 
 /// Calls `body` on each rank with the options that would make it join. A failed expectation, an exception or a
 /// crash on any rank fails the test.
 void before_init(const Job& job, const std::function<void(const Options&)>& body);
+
+/// `init`, on this rank's host.
+Group join(const Options& options);
+
+/// The host of each rank of `group`, or nothing if the order of a sum does not depend on them.
+std::vector<int> hosts_of(const Group& group);
 
 /// Calls `body` on each rank of a new group.
 void on_ranks(const Job& job, const std::function<void(const Group&)>& body);

@@ -57,6 +57,56 @@ Bytes random_values(Dtype dtype, std::size_t count, Values values, Random random
   return data;
 }
 
+template <class Real>
+void divide(Bytes& data, int divisor) {
+  for (Real& value : std::span(reinterpret_cast<Real*>(data.data()), data.size() / sizeof(Real))) {
+    value /= static_cast<Real>(divisor);
+  }
+}
+
+/// The contract across hosts: each host's tree, then the tree of hosts by their lowest ranks, and one rounding.
+Bytes reduce_by_host(Dtype dtype, Op op, std::vector<Bytes> blocks, const std::vector<double>& factors,
+                     const std::vector<int>& hosts) {
+  const bool half = dtype == Dtype::float16 || dtype == Dtype::bfloat16;
+  const std::size_t count = blocks[0].size() / size_of(dtype);
+  for (Bytes& block : blocks) {
+    if (!half) break;
+    Bytes wide(4 * count);
+    for (std::size_t i = 0; i < count; ++i) {
+      reinterpret_cast<float*>(wide.data())[i] =
+          reference::widen(dtype, reinterpret_cast<std::uint16_t*>(block.data())[i]);
+    }
+    block = wide;
+  }
+
+  const Dtype wide = half ? Dtype::float32 : dtype;
+  std::vector<Bytes> partials;
+  for (std::size_t first = 0; first < hosts.size(); ++first) {
+    if (std::ranges::find(hosts, hosts[first]) - hosts.begin() != static_cast<std::ptrdiff_t>(first)) continue;
+    std::vector<Bytes> own;
+    std::vector<double> weights;
+    for (std::size_t rank = first; rank < hosts.size(); ++rank) {
+      if (hosts[rank] != hosts[first]) continue;
+      own.push_back(blocks[rank]);
+      weights.push_back(factors[rank]);
+    }
+    partials.push_back(reference::reduce(wide, op == Op::avg ? Op::sum : op, own, weights));
+  }
+  Bytes total = reference::reduce(wide, op == Op::avg || op == Op::premul_sum ? Op::sum : op, partials, factors);
+  if (op == Op::avg) {
+    const bool doubles = wide == Dtype::float64 || wide == Dtype::complex128;
+    (doubles ? divide<double> : divide<float>)(total, static_cast<int>(hosts.size()));
+  }
+  if (!half) return total;
+
+  Bytes result(2 * count);
+  for (std::size_t i = 0; i < count; ++i) {
+    reinterpret_cast<std::uint16_t*>(result.data())[i] =
+        reference::narrow(dtype, reinterpret_cast<float*>(total.data())[i]);
+  }
+  return result;
+}
+
 /// The call as a whole, from which any rank's inputs and outputs follow.
 struct Plan {
   Plan(std::uint64_t number, int size, const std::vector<std::size_t>& sizes, Values sort)
@@ -93,7 +143,7 @@ struct Plan {
     return blocks;
   }
 
-  std::vector<Bytes> outputs(int rank) const {
+  std::vector<Bytes> outputs(int rank, const std::vector<int>& hosts) const {
     if (kind == Kind::broadcast || kind == Kind::scatter) return {sent(root, rank)};
     if ((kind == Kind::reduce || kind == Kind::gather) && rank != root) return {};
     std::vector<Bytes> blocks(ranks);
@@ -102,6 +152,7 @@ struct Plan {
       blocks[from] = sent(from, rank);
       factors[from] = factor(from);
     }
+    if (reduces && !hosts.empty()) return {reduce_by_host(dtype, op, blocks, factors, hosts)};
     if (reduces) return {reference::reduce(dtype, op, blocks, factors)};
     return blocks;
   }
@@ -141,10 +192,11 @@ BasicBlocks<Void> view(Bytes& memory, const Placement& place, const std::vector<
 
 }  // namespace
 
-Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<std::size_t>& sizes, Values values) {
+Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<std::size_t>& sizes, Values values,
+                   const std::vector<int>& hosts) {
   const Plan plan(seed, ranks, sizes, values);
   const std::vector<Bytes> inputs = plan.inputs(rank);
-  const std::vector<Bytes> outputs = plan.outputs(rank);
+  const std::vector<Bytes> outputs = plan.outputs(rank, hosts);
   dtype_ = plan.dtype;
 
   Random random(seed * 1031 + rank);

@@ -20,7 +20,9 @@ enum class Values : std::uint8_t {
 class Scenario {
  public:
   /// Each block has about one of `sizes`, in bytes: that, or an element more or less.
-  Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<std::size_t>& sizes, Values values = Values::any);
+  /// `hosts` gives each rank's, if there are several.
+  Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<std::size_t>& sizes, Values values = Values::any,
+           const std::vector<int>& hosts = {});
   Scenario(const Scenario&) = delete;
 
   const Call& call() const { return call_; }

@@ -1,0 +1,1 @@
+colligo_test(health_test monitor_test.cpp LABELS asan)
