@@ -18,6 +18,14 @@
 #include "base/settings.hpp"
 #include "group/state.hpp"
 
+#ifdef __SANITIZE_THREAD__
+// glibc frees a finished thread's storage when it trims its cache of stacks, under a lock that the sanitizer cannot
+// see.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:_dl_deallocate_tls";
+}
+#endif
+
 namespace colligo::test {
 namespace {
 
