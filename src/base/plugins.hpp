@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <string_view>
 
 namespace colligo {
@@ -15,7 +16,9 @@ class Plugin {
  public:
   Interface& load(std::string_view name) {
     if (Interface* known = loaded()) return *known;
-    // A plugin makes its object once, so threads that race here get the same one.
+    // The object is a static of the plugin's, whose constructor may throw. Under GCC 12's thread sanitizer a thread
+    // that waits for such a constructor is then never woken, so threads wait here instead.
+    const std::lock_guard lock(loading_);
     auto* made = static_cast<Interface*>(open_plugin(name));
     object_.store(made, std::memory_order_release);
     return *made;
@@ -24,6 +27,7 @@ class Plugin {
   Interface* loaded() const { return object_.load(std::memory_order_acquire); }  // Pairs with the store in `load`.
 
  private:
+  std::mutex loading_;
   std::atomic<Interface*> object_ = nullptr;
 };
 
