@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 
 import colligo
 
@@ -46,7 +47,7 @@ class Contender:
     route: str | None
 
     def batch(self, op: str, tensors: list[torch.Tensor], calls: int) -> float:
-        settle = torch.cuda.synchronize if tensors[0].is_cuda else lambda: None
+        settle: Callable[[], None] = torch.cuda.synchronize if tensors[0].is_cuda else lambda: None
         source = tensors[2] if op == "all_gather" else tensors[0]
         seconds = 0.0
         with colligo.override_backend(self.route) if self.route else contextlib.nullcontext():
@@ -106,21 +107,28 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--backends", nargs="+", choices=CONTENDERS, default=["colligo", "gloo", "nothing"])
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
-    parser.add_argument("--sizes", nargs="+", type=int, metavar="BYTES", default=[32, *(1 << n for n in (10, 14, 18, 22, 26))])
+    parser.add_argument(
+        "--sizes", nargs="+", type=int, metavar="BYTES", default=[32, *(1 << n for n in (10, 14, 18, 22, 26))]
+    )
     parser.add_argument("--batches", type=int, default=9)
     options = parser.parse_args()
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")  # Colligo does without torch's flight recorder, so all do.
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
     if "nothing" in options.backends:
         from torch.utils import cpp_extension
 
         source = str(Path(__file__).with_name("torch_nothing.cpp"))
-        nothing = cpp_extension.load("torch_nothing", [source], extra_cflags=["-O2", "-std=c++20", "-fvisibility=hidden"])
+        nothing = cpp_extension.load(
+            "torch_nothing", [source], extra_cflags=["-O2", "-std=c++20", "-fvisibility=hidden"]
+        )
         dist.Backend.register_backend("nothing", nothing.create, devices=["cpu", "cuda"])
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(run, (options, f"file://{folder}/store"), options.ranks, start_method="fork")
+        start_processes(  # type: ignore[no-untyped-call]
+            run, (options, f"file://{folder}/store"), options.ranks, start_method="fork"
+        )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@
 #pragma once
 
 #include <pthread.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <colligo/group.hpp>
@@ -67,7 +66,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   explicit Lane(Group group) : group_(std::move(group)) {}
 
   const Group& group() const { return group_; }
-  bool forked() const { return getpid() != process_; }
+  bool forked() const { return generation() != generation_; }
 
   /// Puts the job in line. If the caller is going to wait and the line is empty, carries it out here.
   void submit(const c10::intrusive_ptr<Job>& job, bool caller_waits) {
@@ -153,6 +152,12 @@ class Lane : public std::enable_shared_from_this<Lane> {
     return *all;
   }
 
+  /// How many forks this process is from the one that first asked. Cheaper than asking for its id at every call.
+  static int generation() {
+    static int forks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+    return forks;
+  }
+
   static inline thread_local const Group* calling = nullptr;
   static inline thread_local const Lane* employer = nullptr;
   static inline thread_local int duties = 0;
@@ -235,7 +240,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   }
 
   const Group group_;
-  const pid_t process_ = getpid();
+  const int generation_ = generation();
   std::atomic<std::thread::id> holder_;  ///< Who has the turn.
 
   std::mutex mutex_;

@@ -1,4 +1,4 @@
-"""Teaches a small transformer to reverse sequences, sharded with FSDP: `colligo run -n 2 python fsdp_transformer.py`."""
+"""A small transformer learns to reverse sequences under FSDP: `colligo run -n 2 python fsdp_transformer.py`."""
 
 import os
 

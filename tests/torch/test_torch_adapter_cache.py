@@ -1,4 +1,4 @@
-"""Compiling on first use. The compiler is a stand-in that hands out the real adapter, so that nothing takes a minute."""
+"""Compiling on first use. The compiler is a stand-in that hands out the real adapter, which saves minutes."""
 
 import os
 import shutil

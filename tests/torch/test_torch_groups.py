@@ -75,6 +75,20 @@ def test_the_debug_wrapper_accepts_it(rank):
     check(dist.new_group(), [0, 1])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions record only their own backends")
+def test_the_flight_recorder_is_attached_only_when_it_is_asked_for(monkeypatch):
+    def recorded(wanted):
+        def body(rank):
+            check(None, [0, 1])
+            assert (dist.group.WORLD in dist.distributed_c10d._world.pg_flight_recorder_hooks) == wanted
+
+        run_ranks(body, 2)
+
+    recorded(False)
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100")
+    recorded(True)
+
+
 @on_ranks()
 def test_init_again_through_the_same_store(rank, tmp_path):
     store = dist.FileStore(str(tmp_path / "store"), 3)

@@ -61,7 +61,10 @@ def test_fsdp_transformer_under_colligo_run():
 
 
 def test_mp_spawn(tmp_path):
-    assert lines(python(SCRIPTS / "spawned.py", f"file://{tmp_path}/store"), " has ") == ["rank 0 has 3", "rank 1 has 3"]
+    assert lines(python(SCRIPTS / "spawned.py", f"file://{tmp_path}/store"), " has ") == [
+        "rank 0 has 3",
+        "rank 1 has 3",
+    ]
 
 
 def test_replace_serves_scripts_that_name_another_backend_or_none():
@@ -73,7 +76,10 @@ def test_replace_serves_scripts_that_name_another_backend_or_none():
 
 def test_without_replace_other_backends_are_untouched():
     output = python(SCRIPTS / "unedited.py", "colligo", "gloo", "ccl", status=1, COLLIGO_REPLACE="")
-    assert lines(output, "served") == ["colligo: called colligo, served by colligo", "gloo: called gloo, served by gloo"]
+    assert lines(output, "served") == [
+        "colligo: called colligo, served by colligo",
+        "gloo: called gloo, served by gloo",
+    ]
     assert "Intel's bindings were used" in output
 
 

@@ -16,7 +16,9 @@ def test_ten_thousand_queued_calls_of_each_kind_without_python(tmp_path):
     prefix, build = tmp_path / "prefix", tmp_path / "build"
     execute("cmake", "--install", build_tree, "--prefix", prefix)
     # Paths relative to the temporary folder let ccache recognise the compilations of an earlier run.
-    cached = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(tmp_path)} if shutil.which("ccache") else {}
+    cached = (
+        {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(tmp_path)} if shutil.which("ccache") else {}
+    )
     prefixes = os.pathsep.join([str(prefix), str(Path(torch.__file__).parent)])
     execute("cmake", "-S", Path(__file__).parent / "libtorch", "-B", build, CMAKE_PREFIX_PATH=prefixes, **cached)
     execute("cmake", "--build", build, "--parallel", "2", limit=900, **cached)

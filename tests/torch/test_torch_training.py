@@ -127,7 +127,9 @@ def test_hsdp(rank):
 
 @on_ranks(4)
 def test_tensor_parallel(rank):
-    model = parallelize_module(network(), init_device_mesh("cpu", (4,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    model = parallelize_module(
+        network(), init_device_mesh("cpu", (4,)), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    )
     assert_matches(train(model, [0]), alone(1))
 
 

@@ -98,7 +98,9 @@ def eventually(condition):
 
 def execute(*command, status=0, limit=2 * PATIENCE, **environment):
     """Runs a command in a session of its own, which ends with it, and returns what it printed."""
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment}
+    # Without cached bytecode, each `import torch` takes several times as long.
+    defaults = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": ""}
+    environment = {**os.environ, **defaults, **environment}
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
         try:

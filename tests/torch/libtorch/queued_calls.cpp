@@ -132,7 +132,9 @@ struct Maker {
     Tensors data = tensors({of(rank)});
     if (rank == sender) return {backend.send(data, 0, call % 3), {}};
     if (rank != 0) return {};
-    return {any_source ? backend.recvAnysource(data, call % 3) : backend.recv(data, sender, call % 3), {of(sender)}, sender};
+    return {any_source ? backend.recvAnysource(data, call % 3) : backend.recv(data, sender, call % 3),
+            {of(sender)},
+            sender};
   }
 
   template <class Options>
@@ -169,7 +171,8 @@ void exercise(const char* name, Queued (Maker::*make)() const, int count, bool t
     calls.push_back(std::move(queued));
   }
   for (std::size_t call = 0; call < calls.size(); ++call) check(calls[call], futures[call]);
-  if (backend->getRank() == 0) std::cout << calls.size() << ' ' << name << (through_futures ? " by future\n" : " by wait\n");
+  if (backend->getRank() == 0)
+    std::cout << calls.size() << ' ' << name << (through_futures ? " by future\n" : " by wait\n");
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 import colligo
 from colligo import _override
@@ -21,10 +21,10 @@ def adapter() -> ModuleType:
     return module
 
 
-def create(options: Any) -> object:
+def create(options: Any) -> Any:
     """`options` are torch's `_DistributedBackendOptions`."""
     # Torchrun's store outlives a failed attempt, and with it whatever that left half written.
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), options.store)
+    store = PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), options.store)
     name = _name(options.global_ranks_in_group)
     return adapter().create(store, options.group_rank, options.group_size, options.timeout, name)
 
@@ -35,7 +35,7 @@ def _name(members: list[int]) -> str:
     return ",".join(map(str, members[:shown])) + (",..." if len(members) > shown else "") or "world"
 
 
-def meet_under_launcher(timeout: timedelta) -> tuple[dist.Store, int, int]:
+def meet_under_launcher(timeout: timedelta) -> tuple[Store, int, int]:
     """A store, the rank and the size, for a script that expects MPI to know them."""
     world = colligo.init(timeout=timeout)
     try:
@@ -48,7 +48,7 @@ def meet_under_launcher(timeout: timedelta) -> tuple[dist.Store, int, int]:
         shared = bytearray(port.to_bytes(2, "little"))
         world.broadcast(shared, 0)
         port = int.from_bytes(shared, "little")
-        store = dist.TCPStore(address, port, world.size, world.rank == 0, timeout, master_listen_fd=descriptor)
+        store = TCPStore(address, port, world.size, world.rank == 0, timeout, master_listen_fd=descriptor)
         return store, world.rank, world.size
     finally:
         world.shutdown()

@@ -17,6 +17,9 @@ def register(name: str = NAME) -> None:
 
     devices = ["cpu", "cuda", *(["xpu"] if torch.version.xpu else [])]
     torch.distributed.Backend.register_backend(name, _create, extended_api=True, devices=devices)
+    # Torch's flight recorder doubles the cost of a small call, to explain hangs that Colligo reports by itself.
+    if not any(os.environ.get(variable) for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
+        getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", {NAME}).add(NAME)
 
 
 def autoload() -> None:
@@ -39,7 +42,7 @@ def autoload() -> None:
         _allow_monitored_barrier(c10d)
 
 
-def _create(options: Any, _backend_options: object) -> object:
+def _create(options: Any, _backend_options: object) -> Any:
     from colligo.torch import _backend
 
     _close_at_exit()
