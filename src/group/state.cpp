@@ -178,8 +178,8 @@ void State::shutdown() {
   const auto error = std::make_exception_ptr(Aborted(link_->headline({}, "the group has been shut down")));
   queue_->close(error);
   routes_.close();
-  courier_->close(error);
   if (network_) std::call_once(network_closed_, [this] { network_->close(); });
+  courier_->close(error);
   callbacks_->close();
 }
 

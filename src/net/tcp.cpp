@@ -95,7 +95,8 @@ int TcpChannel::probe() {
 
 bool TcpChannel::hears(int peer) {
   const Peer& state = peers_[peer];
-  return (state.in && state.in_ended.empty()) || !state.unread.empty();
+  // A connection that has never spoken may be lying unattended at a rank that will not come.
+  return (state.has_spoken && state.in_ended.empty()) || !state.unread.empty();
 }
 
 bool TcpChannel::progress() {
@@ -165,6 +166,7 @@ std::size_t TcpChannel::read_some(Peer& peer, std::span<std::byte> into) {
   if (!peer.readable || !peer.in_ended.empty()) return 0;
   const ssize_t count = ::recv(peer.in->get(), into.data(), into.size(), 0);
   if (count == 0 || (count < 0 && errno != EAGAIN)) peer.in_ended = note_end(peer, count == 0 ? 0 : errno);
+  if (count > 0) peer.has_spoken = true;
   // A short read has emptied the socket, and more will raise another event. An end that has come already will not.
   if (count < std::ssize(into) && !peer.hung_up) peer.readable = false;
   return std::max<ssize_t>(count, 0);

@@ -57,6 +57,7 @@ class TcpChannel final : public Channel {
     bool writable = false;
     bool readable = false;
     bool hung_up = false;
+    bool has_spoken = false;
     std::string out_ended, in_ended;  // Why.
     health::Fate fate = health::Fate::present;
 

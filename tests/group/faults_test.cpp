@@ -87,11 +87,11 @@ TEST(Faults, ADeathIsSeenWhileTheDeadRanksChildLives) {
 }
 
 TEST(Faults, AStoppedRankIsNamedAtTheTimeout) {
-  on_ranks({.size = 3, .victims = {1}}, [](const Group& world) {
+  on_ranks({.size = 3, .victims = {0}}, [](const Group& world) {
     std::vector<int> data(4 << 20);
-    const Call call{Kind::all_reduce, data, data, sum_until(world.rank() == 1, SIGSTOP), 0, 1s};
+    const Call call{Kind::all_reduce, data, data, sum_until(world.rank() == 0, SIGSTOP), 0, 1s};
     line_up();
-    EXPECT_TRUE(throws([&] { world.run(call); }, "Timeout", {1}, "waiting for rank 1 (host "));
+    EXPECT_TRUE(throws([&] { world.run(call); }, "Timeout", {0}, "waiting for rank 0 (host "));
   });
 }
 

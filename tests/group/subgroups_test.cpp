@@ -70,7 +70,12 @@ TEST(Subgroups, FormOnSeveralThreadsAtOnce) {
 TEST(Subgroups, ListedInDifferentOrdersAreAMismatch) {
   on_ranks({.size = 3}, [](const Group& world) {
     const std::vector<int> members = world.rank() == 0 ? std::vector{0, 1, 2} : std::vector{2, 1, 0};
-    EXPECT_TRUE(throws([&] { world.subgroup(members); }, "Mismatch", {0}, "different orders"));
+    // Who is which rank is the very thing in dispute. Each host goes by the list of its lowest rank in the job.
+    const std::vector<int> hosts = hosts_of(world);
+    const Caught got = caught([&] { world.subgroup(members); });
+    EXPECT_EQ(got.type, "Mismatch");
+    EXPECT_NE(got.text.find("different orders"), std::string::npos);
+    EXPECT_TRUE(hosts.empty() ? got.culprits == std::vector{0} : got.culprits.size() == 1) << got.text;
     world.barrier();
   });
 }
