@@ -19,10 +19,12 @@
 #include "group/state.hpp"
 
 #ifdef __SANITIZE_THREAD__
-// glibc frees a finished thread's storage when it trims its cache of stacks, under a lock that the sanitizer cannot
-// see.
+// What libraries that are not instrumented free, in an order that the sanitizer cannot see: a finished thread's
+// storage, under glibc's own lock, and an exception, when libstdc++'s count of references to it reaches zero.
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
-  return "race:_dl_deallocate_tls";
+  return "race:_dl_deallocate_tls\n"
+         "race:std::__exception_ptr::exception_ptr::_M_release\n"
+         "race:colligo::Error::~Error\n";
 }
 #endif
 
