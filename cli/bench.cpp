@@ -20,6 +20,7 @@ int start_ranks(const BenchOptions& options, int ranks) {
                       fmt::format("--op={}", fmt::join(options.ops, ",")),
                       fmt::format("--sizes={}", fmt::join(options.sizes, ",")), "--dtype=" + options.dtype}};
   if (options.json) job.command.emplace_back("--json");
+  if (options.placement_invariant) job.command.emplace_back("--placement-invariant");
   return run_job(job);
 }
 
@@ -35,8 +36,9 @@ void print_row(std::string_view op, std::string_view size, std::string_view time
   std::fflush(stdout);
 }
 
-void run_rank(const BenchPlan& plan, bool json) {
-  const Group world = init();
+void run_rank(const BenchPlan& plan, const BenchOptions& options) {
+  const Group world = init({.placement_invariant = options.placement_invariant});
+  const bool json = options.json;
   const BenchMemory memory(plan, world.size());
   const bool table = world.rank() == 0 && !json;
   if (table) {
@@ -68,7 +70,7 @@ void run_rank(const BenchPlan& plan, bool json) {
 int bench(const BenchOptions& options) {
   const BenchPlan plan = plan_bench(options);
   if (options.ranks) return start_ranks(options, *options.ranks);
-  run_rank(plan, options.json);
+  run_rank(plan, options);
   return 0;
 }
 

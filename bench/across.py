@@ -1,0 +1,87 @@
+#!/usr/bin/env python3
+"""Times all_reduce between two network namespaces, beside Open MPI and Gloo, and prints Markdown. Needs root."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from peers import MPIS, ROOT
+from report import size_text, table, time_text
+
+sys.path.append(str(ROOT / "tests" / "hosts"))
+from namespaces import Network
+
+SIZES = [32, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
+COLLIGO = [ROOT / "build" / "bin" / "colligo", "bench", "--json", "--sizes", ",".join(map(str, SIZES))]
+
+Contender = Callable[[Network], str]  # Returns output that holds the results.
+
+
+def ranks_of(command: Sequence[object], layout: str = "1+1", **env: str) -> Contender:
+    """With one rank on each host, each gets a core of its own."""
+    cores = sorted(os.sched_getaffinity(0))
+    bind = ["sh", "-c", f'exec taskset -c $((RANK == 0 ? {cores[0]} : {cores[-1]})) "$@"', "sh"]
+    return lambda network: network.run_ranks(layout, [*(bind if layout == "1+1" else []), *command], env)[0]
+
+
+def open_mpi(network: Network) -> str:
+    mpi = MPIS["openmpi"]
+    program = mpi.build(ROOT / "build" / "bench")
+    first, second = network.first(2)
+    agent = first.folder / "agent"  # Stands in for ssh.
+    agent.write_text(f'#!/bin/sh\nshift\nexec {" ".join(second.prefix)} sh -c "$*"\n')
+    agent.chmod(0o755)
+    cores = sorted(os.sched_getaffinity(0))
+    bind = ["sh", "-c", f'exec taskset -c $((OMPI_COMM_WORLD_RANK == 0 ? {cores[0]} : {cores[-1]})) "$@"', "sh"]
+    flags = f"--allow-run-as-root --bind-to none --mca pml ob1 --mca btl self,tcp --host {first.name},{second.name}"
+    launcher = [mpi.home / "bin" / "mpiexec", *flags.split(), "--prtemca", "plm_ssh_agent", agent, "-n", 2]
+    cells = [word for size in SIZES for word in ("all_reduce", size)]
+    return first.run([*launcher, *bind, program, *cells], env=mpi.environment()).output
+
+
+def race(network: Network, contenders: Mapping[str, Contender], rounds: int) -> str:
+    """The contenders take turns. The last row is the geometric mean of their times over the first one's."""
+    samples: dict[str, dict[int, list[float]]] = {name: defaultdict(list) for name in contenders}
+    for number in range(1, rounds + 1):
+        for name, contender in contenders.items():
+            print(f"round {number} of {rounds}: {name}", file=sys.stderr)
+            for row in json.loads(re.findall(r"^\{.*\}$", contender(network), re.M | re.S)[0])["results"]:
+                samples[name][row["bytes"]].append(row["us"])
+    columns = [[median(times[size]) for size in SIZES] for times in samples.values()]
+    rows = [[size_text(size), *(time_text(column[i]) for column in columns)] for i, size in enumerate(SIZES)]
+    means = [geometric_mean(us / ours for us, ours in zip(column, columns[0], strict=True)) for column in columns]
+    return table(["µs per call", *contenders], [*rows, ["relative time", *(f"{mean:.2f}x" for mean in means)]])
+
+
+def main() -> None:
+    races = {
+        "transports": {
+            "Colligo, TCP": ranks_of(COLLIGO, COLLIGO_TRANSPORT="tcp"),
+            "Colligo, UCX": ranks_of(COLLIGO, COLLIGO_TRANSPORT="ucx"),
+            "Open MPI, TCP": open_mpi,
+            "Gloo": ranks_of([sys.executable, ROOT / "bench" / "gloo_bench.py", *SIZES], GLOO_SOCKET_IFNAME="eth0"),
+        },
+        "invariant": {
+            "by host": ranks_of(COLLIGO, "2x2"),
+            "placement invariant": ranks_of([*COLLIGO, "--placement-invariant"], "2x2"),
+        },
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=races, default=list(races))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Network(Path(folder))) as network:
+        for part in args.parts:
+            print(race(network, races[part], args.rounds), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
