@@ -1,5 +1,6 @@
 """Runs clang-tidy on the named C++ files, or on all of them, and remembers those that passed."""
 
+import functools
 import hashlib
 import json
 import os
@@ -39,14 +40,19 @@ def flags_outside_build() -> list[str]:
     return [*flags, *(f"-I{folder}" for folder in own), *(f"-isystem{folder}" for folder in foreign)]
 
 
+@functools.cache
+def digest(file: str) -> str:
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+
+
 def check(source: Path, flags: list[str], checker: str) -> bool:
     name = source.relative_to(ROOT)
-    # Comments and macros stay, because the checks read them too.
-    text = run("c++", "-E", "-C", "-dD", *flags, str(source))
-    if text.returncode != 0 and "No such file or directory" in text.stderr:
-        print(f"skipped: {name}: {text.stderr.partition('error: ')[2].splitlines()[0]}", flush=True)
+    rule = run("c++", "-M", *flags, str(source))
+    if "No such file or directory" in rule.stderr:
+        print(f"skipped: {name}: {rule.stderr.partition('error: ')[2].splitlines()[0]}", flush=True)
         return True
-    inputs = "\0".join([checker, *flags, text.stdout]).replace(str(ROOT), "")  # Any checkout may reuse the result.
+    files = shlex.split(rule.stdout.replace("\\\n", ""))[1:] or [str(source)]
+    inputs = "\0".join([checker, *flags, *map(digest, files)]).replace(str(ROOT), "")  # For any checkout to reuse.
     stamp = PASSED / hashlib.sha256(inputs.encode()).hexdigest()
     if stamp.exists():
         return True
