@@ -202,6 +202,7 @@ def test_nobody_leaves_a_barrier_early(rank, barrier, tmp_path):
         assert len(list(tmp_path.glob(f"{step}-*"))) == 3
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions ask only their own backends")
 @on_ranks(2)
 def test_sequence_numbers_count_a_groups_collectives(rank):
     other = dist.new_group()

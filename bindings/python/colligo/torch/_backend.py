@@ -39,7 +39,9 @@ def meet_under_launcher(timeout: timedelta) -> tuple[Store, int, int]:
     """A store, the rank and the size, for a script that expects MPI to know them."""
     world = colligo.init(timeout=timeout)
     try:
-        address = "127.0.0.1"  # A job is on one host.
+        if not world.is_single_machine:
+            raise RuntimeError('colligo stands in for "mpi" on one host only; name "colligo" and use torchrun')
+        address = "127.0.0.1"
         if world.rank == 0:
             listener = socket.create_server((address, 0))
             port, descriptor = listener.getsockname()[1], listener.detach()
