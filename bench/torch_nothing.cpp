@@ -18,7 +18,7 @@ struct Done : c10d::Work {
 struct Nothing : c10d::Backend {
   using Backend::Backend;
 
-  const std::string getBackendName() const override { return "nothing"; }
+  const std::string getBackendName() const override { return "nothing"; }  // NOLINT(readability-const-return-type)
 
   Handle allreduce(Tensors&, const c10d::AllreduceOptions&) override { return done(); }
   Handle broadcast(Tensors&, const c10d::BroadcastOptions&) override { return done(); }
@@ -33,7 +33,7 @@ struct Nothing : c10d::Backend {
 
 }  // namespace
 
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+PYBIND11_MODULE(torch_nothing, module) {
   pybind11::class_<Nothing, c10d::Backend, c10::intrusive_ptr<Nothing>>(module, "Nothing");
   module.def("create", [](const pybind11::object& /*store*/, int rank, int size, const pybind11::object& /*timeout*/) {
     return c10::make_intrusive<Nothing>(rank, size);

@@ -52,8 +52,6 @@ class Adapter final : public TorchBackend {
   }
 
   ~Adapter() override {
-    // A forked child has none of the lane's threads to join.
-    if (lane_->forked()) new std::shared_ptr<Lane>(lane_);  // NOLINT(bugprone-unused-raii)
     failure_of([this] { lane_->close(); });
   }
 
@@ -178,7 +176,8 @@ class Adapter final : public TorchBackend {
         [root = options.rootRank](auto& exchange, auto& out, auto& in) { exchange.gather(List(out), in[0], root); });
   }
 
-  // NOLINTNEXTLINE(modernize-use-override): older versions lack this method
+  // Older versions lack this method.
+  // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
   Handle gather_into_tensor(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) {
     return submit(Kind::gather, {OpType::GATHER, on_root({{output}}, options.rootRank), {input}}, options,
                   [root = options.rootRank](auto& exchange, auto& out, auto& in) {

@@ -38,7 +38,10 @@ class Lane : public std::enable_shared_from_this<Lane> {
   };
 
   static std::shared_ptr<Lane> open(Group group) {
-    auto lane = std::make_shared<Lane>(std::move(group));
+    const auto release = [](const Lane* lane) {
+      if (!lane->forked()) delete lane;  // A forked child has none of its threads to join.
+    };
+    std::shared_ptr<Lane> lane(new Lane(std::move(group)), release);
     Registry& all = registry();
     const std::lock_guard lock(all.mutex);
     std::erase_if(all.lanes, [](const auto& entry) { return entry.expired(); });
