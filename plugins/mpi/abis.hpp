@@ -79,6 +79,7 @@ struct OpenMpiAbi {
   X(get_count, MPI_Get_count, int(const Status*, Handle, int*))                      \
   X(imrecv, MPI_Imrecv, int(void*, int, Handle, Handle*, Handle*))                   \
   X(ibcast, MPI_Ibcast, int(void*, int, Handle, int, Handle, Handle*))               \
+  X(ibarrier, MPI_Ibarrier, int(Handle, Handle*))                                    \
   X(test, MPI_Test, int(Handle*, int*, Status*))
 
 template <class Abi>

@@ -89,6 +89,10 @@ class Calls final : public MpiCalls {
     return handle(ask<Native>(mpi_.ibcast, bytes.data(), count, abi_.byte, 0, native(communicator)));
   }
 
+  Handle start_barrier(Handle communicator) override {
+    return handle(ask<Native>(mpi_.ibarrier, native(communicator)));
+  }
+
   bool is_complete(Handle request) override {
     Native own = native(request);
     int complete = 0;

@@ -47,6 +47,7 @@ class MpiCalls {
   virtual Handle start_send(Handle communicator, int rank, int tag, std::span<const std::byte> bytes) = 0;
   virtual Handle start_recv(const Arrival& arrival, std::byte* bytes) = 0;
   virtual Handle start_broadcast(Handle communicator, std::span<std::byte> bytes) = 0;
+  virtual Handle start_barrier(Handle communicator) = 0;
 
   /// The request ends with the first true result, or error.
   virtual bool is_complete(Handle request) = 0;

@@ -141,7 +141,8 @@ bool MpiChannel::advance(int peer, std::list<Transfer<Byte>>& transfers) {
         if (bytes >= window_bytes || count >= window_transfers || !start(peer, *transfer)) break;
         moved = true;
       }
-      if (!hub_.mpi.is_complete(transfer->parcel->request)) {
+      // Asking about one that is not complete runs all of MPI's progress, so those behind it wait.
+      if (count > 0 || !hub_.mpi.is_complete(transfer->parcel->request)) {
         bytes += transfer->bytes.size();
         ++count;
         ++transfer;

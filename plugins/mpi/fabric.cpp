@@ -71,7 +71,7 @@ class Mpi final : public net::MpiFabric {
     return text;
   }
 
-  void lost_a_process() override { lost_a_process_ = true; }
+  void heed(const rendezvous::MpiExit& exit) override { exit_ = &exit; }
 
  private:
   Mpi() {
@@ -108,7 +108,7 @@ class Mpi final : public net::MpiFabric {
     }
     if (calls_->finalised()) throw InvalidArgument("the program has finalised MPI");
     check_thread_level(calls_->thread_level());
-    if (!hub_) hub_ = Hub::create(*calls_);
+    if (!hub_) hub_ = Hub::create(*calls_, *exit_);
     return hub_.get();
   }
 
@@ -133,8 +133,10 @@ class Mpi final : public net::MpiFabric {
   void leave(int status) {
     if (origin_->forked()) return;
     stop_sweeping();
-    if (!owner_.joinable() || status != 0 || lost_a_process_) return;
-    if (started_.wait_for(Duration::zero()) == std::future_status::timeout) return;
+    if (status != 0 || !started_.valid() || started_.wait_for(Duration::zero()) == std::future_status::timeout) return;
+    const rendezvous::MpiExit& exit = *exit_;
+    if (const auto hook = exit.hook.load()) hook();
+    if (exit.lost_a_process) return;
     leaving_.set_value();
     owner_.join();
   }
@@ -168,7 +170,7 @@ class Mpi final : public net::MpiFabric {
   std::optional<Origin> origin_;
   std::unique_ptr<MpiCalls> calls_;
   std::shared_ptr<Hub> hub_;
-  std::atomic<bool> lost_a_process_ = false;
+  std::atomic<const rendezvous::MpiExit*> exit_ = nullptr;  // Set before any other call, always to the same.
 
   // Only where the program did not start MPI.
   std::thread owner_;

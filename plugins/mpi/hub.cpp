@@ -17,9 +17,9 @@ int Hub::Communicator::place_of(int world_rank) const {
   return static_cast<int>(std::ranges::lower_bound(members, world_rank) - members.begin());
 }
 
-std::shared_ptr<Hub> Hub::create(MpiCalls& mpi) {
+std::shared_ptr<Hub> Hub::create(MpiCalls& mpi, const rendezvous::MpiExit& exit) {
   auto hub = std::make_shared<Hub>(mpi);
-  mpi.before_finalising([hub] { hub->close(); });
+  mpi.before_finalising([hub, &exit] { hub->close(exit); });
   start_sweeping(hub);
   return hub;
 }
@@ -120,13 +120,15 @@ void Hub::discard(const MpiCalls::Arrival& arrival) {
 
 void Hub::tidy() {
   for (const auto& [key, communicator] : communicators_) collect(communicator);
-  abandoned_.remove_if([this](const Parcel& parcel) {
-    try {
-      return mpi.is_complete(parcel.request);
-    } catch (const Error&) {
-      return true;
-    }
-  });
+  abandoned_.remove_if([this](const Parcel& parcel) { return has_ended(parcel.request); });
+}
+
+bool Hub::has_ended(MpiCalls::Handle request) {
+  try {
+    return mpi.is_complete(request);
+  } catch (const Error&) {
+    return true;
+  }
 }
 
 Chore::Outcome Hub::sweep() {
@@ -138,22 +140,43 @@ Chore::Outcome Hub::sweep() {
 }
 
 // MPI must not be finalised while a thread is inside it, and should not be while transfers are open.
-void Hub::close() {
+void Hub::close(const rendezvous::MpiExit& exit) {
   std::unique_lock lock(mutex);
-  const Deadline for_transfers(1s), for_threads(10s);
-  do {
-    for (auto& [tag, inbox] : inboxes_) {
-      for (const auto& [sender, arrivals] : std::exchange(inbox, {})) {
-        for (const MpiCalls::Arrival& arrival : arrivals) discard(arrival);
+  const auto tidy_until = [&](const auto& goal, Duration limit) {
+    for (const Deadline deadline(limit); !goal() && !deadline.passed() && !exit.lost_a_process; lock.lock()) {
+      for (auto& [tag, inbox] : inboxes_) {
+        for (const auto& [sender, arrivals] : std::exchange(inbox, {})) {
+          for (const MpiCalls::Arrival& arrival : arrivals) discard(arrival);
+        }
       }
+      tidy();
+      lock.unlock();
+      std::this_thread::sleep_for(1ms);
     }
-    tidy();
-    lock.unlock();
-    std::this_thread::sleep_for(1ms);
-    lock.lock();
-  } while ((!abandoned_.empty() && !for_transfers.passed()) || (being_made_ > 0 && !for_threads.passed()));
+  };
+  tidy_until([&] { return being_made_ == 0; }, 30s);
+
+  // Finalising would wait for these processes anyway, but spinning, and deaf to what they still send.
+  std::list<MpiCalls::Handle> barriers;
+  for (const auto& [key, communicator] : communicators_) {
+    try {
+      if (communicator.handle) barriers.push_back(mpi.start_barrier(*communicator.handle));
+    } catch (const Error&) {
+      // Then MPI knows that one of them is gone.
+    }
+  }
+  const auto all_have_come = [&] {
+    barriers.remove_if([this](MpiCalls::Handle barrier) { return has_ended(barrier); });
+    return barriers.empty();
+  };
+  tidy_until(all_have_come, Duration::max());
+  tidy_until([&] { return abandoned_.empty(); }, 1s);
   closed_ = true;
   for (auto& [key, communicator] : communicators_) communicator.trouble = "the program has finalised MPI";
+
+  // MPICH 4.0 over UCX's TCP hangs in MPI_Finalize if a process answers a peer's disconnection before it has begun its
+  // own. This lets all peers make their last call first.
+  std::this_thread::sleep_for(100ms);
 }
 
 }  // namespace colligo::plugin

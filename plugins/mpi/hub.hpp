@@ -36,7 +36,7 @@ class Hub final : public Chore {
     MpiCalls::Handle request = 0;
   };
 
-  static std::shared_ptr<Hub> create(MpiCalls& mpi);
+  static std::shared_ptr<Hub> create(MpiCalls& mpi, const rendezvous::MpiExit& exit);
   explicit Hub(MpiCalls& calls) : mpi(calls), world(calls.world()), highest_tag_(calls.highest_tag()) {}
 
   std::mutex mutex;
@@ -72,7 +72,8 @@ class Hub final : public Chore {
  private:
   void make(Communicator& communicator);
   void tidy();
-  void close();
+  bool has_ended(MpiCalls::Handle request);
+  void close(const rendezvous::MpiExit& exit);
 
   const int highest_tag_;
   int last_tag_ = 0;

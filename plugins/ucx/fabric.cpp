@@ -39,14 +39,18 @@ Library load_harmlessly() {
 ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices) {
   unsigned major = 0, minor = 0, release = 0;
   ucx.get_version(&major, &minor, &release);
-  const bool is_old = major == 1 && minor < 16;
+  const bool is_old = major == 1 && minor < 17;
 
   std::vector<Setting> settings{
-      {"NET_DEVICES", devices.c_str()}, {"TLS", "^sm,cuda,rocm"},     // Only host memory moves, and only between hosts.
-      {"WARN_INVALID_CONFIG", "n"},     {"PROTO_INDIRECT_ID", "on"},  // So that a reply to an abandoned transfer finds
-                                                                      // nothing, not freed memory.
-      {"KEEPALIVE_INTERVAL", "inf"},                                  // Heartbeats decide when a silent host is lost.
-      {"TCP_KEEPIDLE", "inf"},          {"TCP_CONN_NB", "y"},        {"TCP_TX_SEG_SIZE", "256K"},
+      {"NET_DEVICES", devices.c_str()},
+      {"TLS", "^sm,cuda,rocm"},  // Only host memory moves, and only between hosts.
+      {"WARN_INVALID_CONFIG", "n"},
+      {"PROTO_INDIRECT_ID", "on"},    // So that a reply to an abandoned transfer finds
+                                      // nothing, not freed memory.
+      {"KEEPALIVE_INTERVAL", "inf"},  // Heartbeats decide when a silent host is lost.
+      {"TCP_KEEPIDLE", "inf"},
+      {"TCP_CONN_NB", "y"},
+      {"TCP_TX_SEG_SIZE", "256K"},
       {"TCP_RX_SEG_SIZE", "256K"},
   };
   // Over TCP, 1.13 aborts the process if a connection fails during a rendezvous's handshake or a send without a copy.

@@ -9,6 +9,7 @@
 #include "base/process.hpp"
 #include "base/settings.hpp"
 #include "base/shape.hpp"
+#include "context/departure.hpp"
 #include "context/meeting.hpp"
 #include "host/layout.hpp"
 #include "net/heartbeat.hpp"
@@ -72,6 +73,7 @@ Context::Context(Options options, Seams seams)
   const auto format = [&](const host::Segment& segment) { host::Roster::format(segment, local_size_); };
   const host::Segment seats = share({0, everyone, host::Roster::bytes_for(local_size_), "colligo: init", format});
   roster_ = std::make_shared<const host::Roster>(seats, identities_, place.rank);
+  departure_ = std::make_shared<const Departure>(*roster_, heartbeat_.get());
 }
 
 /// Only now that the job is known to span hosts does a port open, so the ranks meet again to learn each other's.

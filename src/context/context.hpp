@@ -20,6 +20,7 @@ class Switchboard;
 namespace colligo::context {
 
 struct Card;
+class Departure;
 
 /// What tests replace.
 struct Seams {
@@ -83,6 +84,7 @@ class Context {
   std::shared_ptr<net::Switchboard> switchboard_;
   std::shared_ptr<net::Heartbeat> heartbeat_;
   std::shared_ptr<const host::Roster> roster_;
+  std::shared_ptr<const Departure> departure_;
 };
 
 }  // namespace colligo::context

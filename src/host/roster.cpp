@@ -38,7 +38,7 @@ void Roster::format(const Segment& segment, int size) {
 }
 
 Roster::Roster(Segment segment, std::vector<Identity> identities, int rank)
-    : segment_(std::move(segment)), identities_(std::move(identities)) {
+    : segment_(std::move(segment)), identities_(std::move(identities)), rank_(rank) {
   for (const Identity& other : identities_) {
     places_.push_back(other.host_number == identities_[rank].host_number ? count_++ : -1);
   }
@@ -79,6 +79,17 @@ Presence Roster::presence(int rank) const {
   }
   pthread_mutex_unlock(&seat.life);
   return seat.presence.load(std::memory_order_acquire);
+}
+
+bool Roster::some_ended() const {
+  for (int rank = 0; rank < std::ssize(places_); ++rank) {
+    if (is_local(rank) && presence(rank) == Presence::ended) return true;
+  }
+  return false;
+}
+
+void Roster::leave() const {
+  seats_in(segment_)[places_[rank_]].presence.store(Presence::left, std::memory_order_release);
 }
 
 bool Roster::crowded() const {

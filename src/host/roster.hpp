@@ -43,6 +43,10 @@ class Roster {
   bool is_local(int rank) const { return places_[rank] >= 0; }
   /// Of a rank on this host.
   Presence presence(int rank) const;
+  bool some_ended() const;
+
+  /// Shows this rank as having left, ahead of its destruction.
+  void leave() const;
 
   /// Whether the job has more ranks here than cores. Once all have taken their seats, all give the same answer.
   bool crowded() const;
@@ -55,6 +59,7 @@ class Roster {
   std::vector<Identity> identities_;
   std::vector<int> places_;  // Of each rank among those on this host, or -1.
   int count_ = 0;
+  int rank_;
   std::promise<void> leave_;
   std::thread keeper_;  // A mutex belongs to a thread, and the caller's threads may come and go.
 };

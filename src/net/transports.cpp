@@ -1,8 +1,7 @@
 #include "net/transports.hpp"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 #include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 
 #include <algorithm>
@@ -10,12 +9,11 @@
 #include <colligo/error.hpp>
 #include <filesystem>
 #include <fstream>
-#include <set>
-#include <sstream>
 
 #include "base/descriptor.hpp"
 #include "base/plugins.hpp"
 #include "net/fabrics.hpp"
+#include "rendezvous/addresses.hpp"
 
 namespace colligo::net {
 namespace {
@@ -60,41 +58,22 @@ std::vector<std::string> rdma_ports() {
   return ports;
 }
 
-std::set<std::string> ip_interfaces(const std::string& reachable_at) {
+/// UCX cannot try addresses, and takes any interface for a route, so it gets just one.
+std::string ip_interface(std::string address) {
+  const std::vector<std::string> allowed = rendezvous::local_addresses();
+  if (address.empty() || (settings::read(settings::interface) && std::ranges::count(allowed, address) == 0)) {
+    address = allowed.empty() ? "127.0.0.1" : allowed.front();
+  }
   ifaddrs* first = nullptr;
   checked(getifaddrs(&first), "list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
-
-  std::set<std::string> up, known, plain;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     std::array<char, NI_MAXHOST> text{};
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_RUNNING) == 0 ||
-        getnameinfo(entry->ifa_addr, sizeof(sockaddr_in6), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
-      continue;
-    }
-    const std::string_view address = text.data();
-    if (address.starts_with("fe80:")) continue;
-    up.insert(entry->ifa_name);
-    if (address == reachable_at) known.insert(entry->ifa_name);
-    std::error_code absent;
-    const bool bridge = fs::exists(fs::path("/sys/class/net") / entry->ifa_name / "bridge", absent);
-    if ((entry->ifa_flags & IFF_LOOPBACK) == 0 && !bridge) plain.insert(entry->ifa_name);
+    if (entry->ifa_addr == nullptr) continue;
+    getnameinfo(entry->ifa_addr, sizeof(sockaddr_storage), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+    if (address == text.data()) return entry->ifa_name;
   }
-
-  const auto setting = settings::read(settings::interface);
-  if (!setting) return !known.empty() ? known : !plain.empty() ? plain : up;
-  std::string words = *setting;
-  std::ranges::replace(words, ',', ' ');
-  std::istringstream list(words);
-  std::set<std::string> chosen;
-  for (std::string word; list >> word;) {
-    if (up.contains(word)) chosen.insert(word);
-  }
-  if (chosen.empty()) {
-    throw InvalidArgument(fmt::format("{}={} names no interface that is up; this host has {}", settings::interface,
-                                      *setting, fmt::join(up, ", ")));
-  }
-  return std::ranges::includes(chosen, known) && !known.empty() ? known : chosen;
+  throw Error(fmt::format("no interface of this host has the address {} any more", address));
 }
 
 }  // namespace
@@ -110,7 +89,7 @@ void require(Backend transport) {
 std::unique_ptr<Channel> open_channel(Backend transport, const ChannelOptions& options) {
   if (transport == Backend::mpi) return mpi().open(options.timeout);
   std::vector<std::string> devices = rdma_ports();
-  std::ranges::copy(ip_interfaces(options.reachable_at), std::back_inserter(devices));
+  devices.push_back(ip_interface(options.reachable_at));
   return ucx().open(devices);
 }
 

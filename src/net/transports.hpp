@@ -14,8 +14,7 @@ struct ChannelOptions {
   /// For MPI, whose start waits for all of the launcher's processes.
   Duration timeout = settings::default_timeout();
 
-  /// For UCX: a numeric address of this host that other hosts are known to reach. UCX cannot try addresses, so without
-  /// this it gets every interface but loopback and bridges. COLLIGO_INTERFACE comes first.
+  /// For UCX: a numeric address of this host that other hosts are known to reach. COLLIGO_INTERFACE comes first.
   std::string reachable_at{};
 };
 

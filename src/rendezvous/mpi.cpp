@@ -8,10 +8,15 @@ namespace colligo::rendezvous {
 namespace {
 
 Plugin<MpiMeeting> plugin;
+MpiExit at_exit;
 
 }  // namespace
 
-MpiMeeting& mpi_plugin() { return plugin.load("mpi"); }
+MpiMeeting& mpi_plugin() {
+  MpiMeeting& mpi = plugin.load("mpi");
+  mpi.heed(at_exit);
+  return mpi;
+}
 
 std::optional<MpiWorld> mpi_world(Duration timeout) {
   try {
@@ -26,8 +31,8 @@ std::string mpi_broadcast(std::string from_rank_0, Duration timeout) {
   return mpi_plugin().broadcast(std::move(from_rank_0), timeout);
 }
 
-void mpi_lost_a_process() {
-  if (MpiMeeting* mpi = plugin.loaded()) mpi->lost_a_process();
-}
+void before_mpi_holds_exit(void (*hook)()) { at_exit.hook = hook; }
+
+void mpi_lost_a_process() { at_exit.lost_a_process = true; }
 
 }  // namespace colligo::rendezvous
