@@ -28,9 +28,11 @@ def flags_in_build() -> dict[Path, list[str]]:
 
 def flags_outside_build() -> list[str]:
     """For what is compiled elsewhere, against torch, an MPI or a device's toolkit."""
-    torch = Path(sysconfig.get_path("platlib"), "torch/include")
+    packages = Path(sysconfig.get_path("platlib"))
+    torch = packages / "torch/include"
     foreign = [
         *(torch, torch / "torch/csrc/api/include", sysconfig.get_path("include")),
+        packages / "triton/backends/amd/include",  # HIP's headers.
         *Path("/usr/include").glob("*/mpich"),
         Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"),
         *sorted(CACHE.glob("colligo-devices/*/include")),
