@@ -30,11 +30,18 @@ void Hierarchy::refuse() {
 }
 
 void Hierarchy::run(const Call& call) {
-  if (is_reduction(call.kind)) return reduce(call);
-  if (call.kind == Kind::broadcast) return broadcast(call);
-  if (call.kind == Kind::all_gather) return all_gather(call);
-  if (call.kind != Kind::barrier) return exchange(call);
-  open(call);
+  try {
+    if (is_reduction(call.kind)) return reduce(call);
+    if (call.kind == Kind::broadcast) return broadcast(call);
+    if (call.kind == Kind::all_gather) return all_gather(call);
+    if (call.kind != Kind::barrier) return exchange(call);
+    open(call);
+  } catch (const host::Disagreement&) {
+    throw;  // Which leaves nothing in flight.
+  } catch (...) {
+    port_.close();  // Before unwinding frees a buffer that is.
+    throw;
+  }
 }
 
 /// The root's host scatters each chunk among the other hosts, which then share it: no host sends it more than once.

@@ -10,6 +10,14 @@
 #include "net/transports.hpp"
 
 namespace colligo::group {
+namespace {
+
+struct Lacking {
+  std::string text;
+  std::vector<int> ranks;
+};
+
+}  // namespace
 
 Network::Network(const context::Context& context, host::Turn& turn, host::Collectives& local, std::uint64_t key)
     : context_(context),
@@ -32,7 +40,7 @@ Network::Way& Network::add_way(Backend transport, std::unique_ptr<net::Channel> 
   return ways_.try_emplace(transport, std::move(channel), std::move(manners)).first->second;
 }
 
-void Network::furnish(Way& way) {
+Hierarchy& Network::furnish(Way& way) {
   const host::Link& link = turn_.link();
   // With every rank a host of its own, the tree over hosts is the one tree over all ranks.
   std::vector<int> hosts = link.members();
@@ -41,7 +49,7 @@ void Network::furnish(Way& way) {
   }
   Topology topology = Topology::of(hosts, link.rank());
   host::Collectives* const local = topology.alone() ? nullptr : &local_;
-  way.hierarchy.emplace(std::move(topology), way.port, local, tuning_);
+  return way.hierarchy.emplace(std::move(topology), way.port, local, tuning_);
 }
 
 std::unique_ptr<net::Channel> Network::open_tcp(int purpose, bool paired) const {
@@ -52,7 +60,7 @@ std::unique_ptr<net::Channel> Network::open_tcp(int purpose, bool paired) const 
   return channel;
 }
 
-/// Throws the same InvalidArgument on all ranks if any of them lacks the transport.
+/// Throws the same `Lacking` on all ranks if any of them lacks the transport.
 std::unique_ptr<net::Channel> Network::open_fabric(Backend transport) {
   const host::Link& link = turn_.link();
   std::unique_ptr<net::Channel> channel;
@@ -78,8 +86,7 @@ std::unique_ptr<net::Channel> Network::open_fabric(Backend transport) {
     addresses[rank].erase(0, 1);
   }
   if (!lacking.empty()) {
-    const std::string text = fmt::format("{}: {}", link.introduce(lacking[0]), addresses[lacking[0]]);
-    throw InvalidArgument(link.headline(turn_.subject(), text), lacking);
+    throw Lacking{fmt::format("{}: {}", link.introduce(lacking[0]), addresses[lacking[0]]), lacking};
   }
   channel->connect(addresses, link.rank());
   return channel;
@@ -97,22 +104,25 @@ std::unique_ptr<net::Channel> Network::settle(Backend transport, bool required, 
       furnish(*usual_);
       return mail;
     }
-  } catch (const InvalidArgument& error) {
-    // Only an error with culprits is known to all ranks.
-    if (required || error.culprits().empty()) throw;
+  } catch (const Lacking& lacking) {
+    if (required) throw InvalidArgument(turn_.link().headline(turn_.subject(), lacking.text), lacking.ranks);
   }
   return open_tcp(1, false);
 }
 
-Hierarchy& Network::way_for(const Call& call) {
+Hierarchy* Network::way_for(const Call& call, std::string& refusal) {
   const Backend transport = call.backend.value_or(Backend::automatic);
   const auto known = ways_.find(transport);
-  if (!is_transport(transport) || (known != ways_.end() && &known->second == usual_)) return usual();
+  if (!is_transport(transport) || (known != ways_.end() && &known->second == usual_)) return &usual();
   // Ranks that chose different transports would never hear of each other there.
   usual().agree(call, 0);
-  Way& way = known != ways_.end() ? known->second : add_way(transport, open_fabric(transport));
-  if (!way.hierarchy) furnish(way);
-  return *way.hierarchy;
+  try {
+    Way& way = known != ways_.end() ? known->second : add_way(transport, open_fabric(transport));
+    return way.hierarchy ? &*way.hierarchy : &furnish(way);
+  } catch (const Lacking& lacking) {
+    refusal = lacking.text;
+    return nullptr;
+  }
 }
 
 void Network::progress() {
@@ -145,8 +155,9 @@ Duration Network::patience(net::Channel& channel, const net::Port::Batch& batch,
   }
 
   if (moved || (silent.empty() && broken == nullptr)) grace_.reset();
-  if (!grace_ && (!silent.empty() || broken != nullptr)) grace_.emplace(host::Link::news_delay);
-  if (grace_ && grace_->passed()) {
+  if (!grace_ && (!silent.empty() || broken != nullptr)) grace_ = Clock::now();
+  // A link that breaks with no death behind it mostly means that a failure is on its way, perhaps over many hops.
+  if (grace_ && Clock::now() - *grace_ > host::Link::news_delay * (silent.empty() ? 10 : 1)) {
     lost.insert(lost.end(), silent.begin(), silent.end());
     if (lost.empty() && broken != nullptr) link.fail(link.severed(turn_.title(), broken->peer, broken->request.reason));
   }

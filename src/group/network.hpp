@@ -26,8 +26,9 @@ class Network {
   /// The group's own way, on which every call is first compared.
   Hierarchy& usual() { return *usual_->hierarchy; }
 
-  /// The way for `call`, if it names another transport. A collective.
-  Hierarchy& way_for(const Call& call);
+  /// The way for `call`, if it names another transport. A collective. If a rank lacks that transport, all get null
+  /// and the same `refusal`.
+  Hierarchy* way_for(const Call& call, std::string& refusal);
 
   /// Lets transports do what they owe their peers while this rank waits for something else.
   void progress();
@@ -45,7 +46,7 @@ class Network {
   };
 
   Way& add_way(Backend transport, std::unique_ptr<net::Channel> channel);
-  void furnish(Way& way);
+  Hierarchy& furnish(Way& way);
   std::unique_ptr<net::Channel> open_tcp(int purpose, bool paired) const;
   std::unique_ptr<net::Channel> open_fabric(Backend transport);
   Duration patience(net::Channel& channel, const net::Port::Batch& batch, bool moved);
@@ -57,7 +58,7 @@ class Network {
   host::Tuning tuning_;
   std::map<Backend, Way> ways_;
   Way* usual_;
-  std::optional<Deadline> grace_;
+  std::optional<Clock::time_point> grace_;  // Since when a peer has looked lost.
 };
 
 }  // namespace colligo::group

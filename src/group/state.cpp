@@ -63,10 +63,11 @@ std::shared_ptr<device::Ticket> State::admit(Call& call) const {
 
 void State::run_on_host_memory(const Call& call) { way_ != nullptr ? way_->run(call) : collectives_.run(call); }
 
-void State::carry_out(const Call& call, device::Ticket* ticket, const std::string& refusal, Duration timeout) {
+void State::carry_out(const Call& call, device::Ticket* ticket, std::string& refusal, Duration timeout) {
   try {
     if (!refusal.empty()) return network_ ? network_->usual().refuse() : collectives_.refuse();
-    if (network_) way_ = &network_->way_for(call);
+    if (network_) way_ = network_->way_for(call, refusal);
+    if (!refusal.empty()) return;
     ticket != nullptr ? routes_.run(call, *ticket, turn_.subject(), timeout) : run_on_host_memory(call);
   } catch (const host::Disagreement&) {
     if (network_) way_ = &network_->usual();

@@ -59,7 +59,7 @@ class State {
   void check_origin() const;
   std::shared_ptr<device::Ticket> admit(Call& call) const;
   void perform(const Call& call, device::Ticket* ticket);
-  void carry_out(const Call& call, device::Ticket* ticket, const std::string& refusal, Duration timeout);
+  void carry_out(const Call& call, device::Ticket* ticket, std::string& refusal, Duration timeout);
   void run_on_host_memory(const Call& call);
   void give_up(const std::exception_ptr& error);
   void run(const Call& call, device::Ticket* ticket);

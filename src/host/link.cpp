@@ -174,8 +174,12 @@ std::vector<int> Link::roll_call(std::vector<int> waiting_for) const {
   if (membership([](const auto& mine) { return mine.inquired; })) await(2 * time_to_answer, [] { return false; });
   if (failed()) return waiting_for;
   setup_.heartbeat->with([this](Monitor& monitor) { monitor.inquire(setup_.key); });
-  await(time_to_answer,
-        [&] { return membership([&](const auto& mine) { return std::ssize(mine.answers) + 1 >= size(); }); });
+  const auto answered = [&] { return membership([](const auto& mine) { return std::ssize(mine.answers); }); };
+  // Until all have answered, or none has for a while.
+  for (std::ptrdiff_t heard = -1; heard < answered() && answered() + 1 < size() && !failed();) {
+    heard = answered();
+    await(time_to_answer, [&] { return answered() > heard; });
+  }
 
   const auto answers = membership([](const auto& mine) { return mine.answers; });
   std::vector<int> absent;

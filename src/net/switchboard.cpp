@@ -23,6 +23,7 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_callers = 256;  // In mid-handshake. Beyond that, one that has been silent makes room.
 constexpr Duration caller_patience = 2s;
 constexpr std::size_t max_early = 4096;
+constexpr std::size_t max_closed = 256;
 constexpr Duration head_start = 100ms;  // Of each address over the next, so that the better one wins if it works.
 constexpr std::string_view welcome = "!";
 
@@ -109,6 +110,7 @@ struct Switchboard::Handshake {
 struct Switchboard::Dial {
   int rank;
   std::uint64_t key;
+  bool persistent;
   std::list<std::string> untried;
   std::list<Handshake> attempts{};
   Deadline next_attempt{0s};
@@ -158,7 +160,12 @@ void Switchboard::set_contacts(std::vector<Contact> contacts) {
 std::shared_ptr<Switchboard::Desk> Switchboard::open(std::uint64_t key) {
   auto desk = std::make_shared<Desk>();
   const std::lock_guard lock(mutex_);
-  std::erase_if(desks_, [](const auto& entry) { return entry.second.expired(); });
+  std::erase_if(desks_, [this](const auto& entry) {
+    const bool closed = entry.second.expired();
+    if (closed) closed_.push_back(entry.first);
+    return closed;
+  });
+  while (closed_.size() > max_closed) closed_.pop_front();
   desks_[key] = desk;
   early_.remove_if([&](auto& entry) {
     if (entry.first == key) desk->put(std::move(entry.second));
@@ -167,7 +174,7 @@ std::shared_ptr<Switchboard::Desk> Switchboard::open(std::uint64_t key) {
   return desk;
 }
 
-void Switchboard::dial(int rank, std::uint64_t key) {
+void Switchboard::dial(int rank, std::uint64_t key, bool persistent) {
   const std::lock_guard lock(mutex_);
   const Contact& contact = contacts_[rank];
   std::list<std::string> addresses(contact.addresses.begin(), contact.addresses.end());
@@ -176,7 +183,7 @@ void Switchboard::dial(int rank, std::uint64_t key) {
     addresses.remove(route->second);
     addresses.push_front(route->second);
   }
-  dials_.push_back({rank, key, std::move(addresses)});
+  dials_.push_back({rank, key, persistent, std::move(addresses)});
   chime_.ring();
 }
 
@@ -190,7 +197,7 @@ void Switchboard::deliver(std::uint64_t key, Arrival arrival) {
   }
   if (const auto entry = desks_.find(key); entry != desks_.end()) {
     if (const auto desk = entry->second.lock()) desk->put(std::move(arrival));
-  } else if (!arrival.dialled) {
+  } else if (!arrival.dialled && std::ranges::find(closed_, key) == closed_.end()) {
     if (early_.size() == max_early) early_.pop_front();
     early_.emplace_back(key, std::move(arrival));
   }
@@ -286,6 +293,12 @@ bool Switchboard::pursue(Dial& dial) {
     if (Socket socket = start_connecting(dial.untried.front(), contact.port, setup_.host_timeout)) {
       dial.attempts.push_back({std::move(socket), dial.untried.front()});
       dial.next_attempt = Deadline(head_start);
+    } else if (errno == EMFILE || errno == ENFILE) {
+      // That says nothing about the peer.
+      dial.next_attempt = Deadline(head_start);
+      if (dial.persistent || !dial.attempts.empty()) return false;
+      deliver(dial.key, {dial.rank, true, {}, fmt::format(" {}; see ulimit -n", errno_text()), true});
+      return true;
     } else {
       note_failure(dial.untried.front(), errno_text());
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <list>
 #include <map>
 #include <memory>
@@ -36,9 +37,10 @@ class Switchboard {
 
   struct Arrival {
     int rank = 0;
-    bool dialled = false;  ///< By this end.
-    Socket socket;         ///< Empty if the dial failed.
-    std::string failure;   ///< Each address tried, and what happened.
+    bool dialled = false;    ///< By this end.
+    Socket socket;           ///< Empty if the dial failed.
+    std::string failure;     ///< Each address tried, and what happened.
+    bool own_fault = false;  ///< This process has run out of descriptors.
   };
 
   /// Where the connections for one key go.
@@ -72,7 +74,8 @@ class Switchboard {
   /// Connections that came for `key` before it was opened are on the desk.
   std::shared_ptr<Desk> open(std::uint64_t key);
 
-  void dial(int rank, std::uint64_t key);
+  /// A `persistent` dial waits for a free descriptor instead of failing.
+  void dial(int rank, std::uint64_t key, bool persistent);
 
  private:
   struct Handshake;
@@ -95,6 +98,7 @@ class Switchboard {
   std::map<int, std::string> routes_;  // The address that has worked for each host.
   std::map<std::uint64_t, std::weak_ptr<Desk>> desks_;
   std::list<std::pair<std::uint64_t, Arrival>> early_;
+  std::deque<std::uint64_t> closed_;  // The latest keys whose desks have gone.
   std::list<Dial> dials_;
   std::list<Handshake> callers_;
   bool stopping_ = false;

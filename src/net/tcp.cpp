@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <colligo/error.hpp>
 #include <cstring>
 #include <system_error>
 
@@ -49,7 +50,7 @@ void TcpChannel::connect(const std::vector<std::string>& addresses, int /*self*/
 
 void TcpChannel::need_link(int peer, Peer& state, bool sending) {
   const bool dials = mode_ == Mode::paired ? rank_ < ranks_[peer] : sending;
-  if (dials && !std::exchange(state.dialled, true)) switchboard_->dial(ranks_[peer], key_);
+  if (dials && !std::exchange(state.dialled, true)) switchboard_->dial(ranks_[peer], key_, mode_ == Mode::watchful);
 }
 
 void TcpChannel::admit(Switchboard::Arrival arrival) {
@@ -57,17 +58,21 @@ void TcpChannel::admit(Switchboard::Arrival arrival) {
   if (known == ranks_.end()) return;
   const auto index = static_cast<std::uint64_t>(known - ranks_.begin());
   Peer& peer = peers_[static_cast<int>(index)];
+  if (arrival.own_fault) throw Error("cannot open a socket:" + arrival.failure);
   if (!arrival.socket) {
     peer.out_ended = "cannot be reached:" + arrival.failure;
-    if (!peer.in) peer.fate = health::Fate::unreachable;
+    if (!peer.linked) peer.fate = health::Fate::unreachable;
     return;
   }
-  mode_ == Mode::watchful ? arrival.socket.expect_answers(switchboard_->host_timeout()) : arrival.socket.be_patient();
+  // Only a socket that is never written can be impatient: the limit would also end one whose reader is stopped.
+  mode_ == Mode::watchful && !arrival.dialled ? arrival.socket.expect_answers(switchboard_->host_timeout())
+                                              : arrival.socket.be_patient();
 
   const std::uint64_t directions = mode_ == Mode::paired ? outbound | inbound : arrival.dialled ? outbound : inbound;
   const auto socket = std::make_shared<Socket>(std::move(arrival.socket));
   if ((directions & outbound) != 0) peer.out = socket;
   if ((directions & inbound) != 0) peer.in = socket;
+  peer.linked = peer.linked || peer.in;
   epoll_event event{EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, {.u64 = index << 2 | directions}};
   checked(epoll_ctl(poller_.get(), EPOLL_CTL_ADD, socket->get(), &event), "watch a connection");
 }
@@ -87,14 +92,20 @@ void TcpChannel::recv(int peer, std::span<std::byte> buffer, Request& request) {
 }
 
 int TcpChannel::probe() {
-  for (auto& [index, peer] : peers_) {
-    if (peer.recvs.empty() && (!peer.unread.empty() || read_ahead(peer))) return index;
+  // In turn, so that a busy peer does not hide the others.
+  auto next = peers_.upper_bound(probed_);
+  for (std::size_t looked = 0; looked < peers_.size(); ++looked, ++next) {
+    if (next == peers_.end()) next = peers_.begin();
+    Peer& peer = next->second;
+    if (peer.recvs.empty() && (!peer.unread.empty() || read_ahead(peer))) return probed_ = next->first;
   }
   return -1;
 }
 
 bool TcpChannel::hears(int peer) {
-  const Peer& state = peers_[peer];
+  Peer& state = peers_[peer];
+  if (state.recvs.empty() && state.unread.empty()) read_ahead(state);
+  if (mode_ == Mode::paired && state.dialled && !state.linked) return state.out_ended.empty();
   // A connection that has never spoken may be lying unattended at a rank that will not come.
   return (state.has_spoken && state.in_ended.empty()) || !state.unread.empty();
 }
@@ -159,6 +170,7 @@ bool TcpChannel::write(Peer& peer) {
     peer.sends.pop_front();
     peer.sent = 0;
   }
+  if (!peer.out_ended.empty()) peer.out.reset();
   return (!peer.out_ended.empty() && break_all(peer.sends, peer.out_ended)) || moved;
 }
 
@@ -215,8 +227,11 @@ bool TcpChannel::read(Peer& peer) {
   bool moved = false;
   while (!peer.recvs.empty() && take_message(peer)) moved = true;
   // While there is a connection from the peer, that alone tells when the last of its messages has come.
-  const std::string& ended = peer.in ? peer.in_ended : peer.out_ended;
-  return (!ended.empty() && break_all(peer.recvs, ended)) || moved;
+  const std::string& ended = peer.linked ? peer.in_ended : peer.out_ended;
+  if (!peer.in_ended.empty()) peer.in.reset();
+  if (ended.empty() || !break_all(peer.recvs, ended)) return moved;
+  peer.unread = {};  // The stump of a message.
+  return true;
 }
 
 }  // namespace colligo::net

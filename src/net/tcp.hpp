@@ -54,6 +54,7 @@ class TcpChannel final : public Channel {
   struct Peer {
     std::shared_ptr<Socket> out, in;
     bool dialled = false;
+    bool linked = false;  // Whether `in` has ever been open.
     bool writable = false;
     bool readable = false;
     bool hung_up = false;
@@ -88,6 +89,7 @@ class TcpChannel final : public Channel {
   Descriptor poller_;
   std::vector<int> ranks_;
   std::map<int, Peer> peers_;
+  int probed_ = -1;
 };
 
 }  // namespace colligo::net

@@ -166,6 +166,14 @@ TEST(Mismatch, OfTransportsIsNamedOnTheUsualOne) {
   });
 }
 
+TEST(Mismatch, ATransportThatCannotOpenIsRefusedAndTheGroupLivesOn) {
+  on_ranks({.size = 2, .hosts = {0, 1}}, [](const Group& world) {
+    // No MPI launcher started these ranks.
+    EXPECT_TRUE(throws([&] { world.run({.backend = Backend::mpi}); }, "InvalidArgument", {}, "rank 0 (host "));
+    world.barrier();
+  });
+}
+
 TEST(Interrupt, FailsOnlyACallThatTheThreadWasCarryingOut) {
   static thread_local bool pressed = false;
   const Job job{.size = 2, .adjust = [](Options& options) { options.interrupted = [] { return pressed; }; }};
