@@ -37,7 +37,12 @@ void Communicator::await_aside(Vigil& vigil, std::function<void()> body) {
 void Communicator::connect(Vigil& vigil) {
   Vendor* vendor = adapter_.vendor;
   Driver* driver = adapter_.driver;
-  const Seat seat{team_.rank(), team_.size(), team_.local_rank, team_.local_size, driver != nullptr ? index_ : -1};
+  const Seat seat{team_.rank(),
+                  team_.size(),
+                  team_.local_rank,
+                  team_.local_size,
+                  team_.local_size == team_.job_size,
+                  driver != nullptr ? index_ : -1};
   const auto aside = [&](const std::function<void()>& body) {
     await_aside(vigil, [=] { driver != nullptr ? driver->with_device(seat.device, body) : body(); });
   };

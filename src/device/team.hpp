@@ -15,6 +15,7 @@ struct Team {
   std::function<host::Agreement(const Call&, std::uint8_t flags)> agree;  ///< As `host::Collectives::agree`.
   int local_rank = 0;                                                     ///< Among the job's ranks on this host.
   int local_size = 1;
+  int job_size = 1;
 
   int rank() const { return link.rank(); }
   int size() const { return link.size(); }

@@ -18,6 +18,7 @@ struct Seat {
   int size = 1;
   int local_rank = 0;  ///< Among the whole job's ranks on this host.
   int local_size = 1;
+  bool job_on_one_host = true;
   int device = -1;  ///< Negative for host memory.
 };
 

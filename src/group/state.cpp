@@ -34,7 +34,8 @@ State::State(const Charter& charter, host::Link::Setup setup)
                      return way_ != nullptr ? way_->agree(call, flags) : collectives_.agree(call, flags);
                    },
                .local_rank = context_->local_rank(),
-               .local_size = context_->local_size()},
+               .local_size = context_->local_size(),
+               .job_size = *context_->options().size},
               context_->options().backend, context_->options().placement_invariant),
       queue_(std::make_shared<Queue>(link_)),
       courier_(std::make_shared<Courier>(link_)),

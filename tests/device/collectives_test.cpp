@@ -19,13 +19,14 @@ void move_to(BasicBlocks<Void>& blocks, const std::byte* from, const Buffer& to)
   std::ranges::for_each(blocks.list, move);
 }
 
-void run_scenarios(Backend backend, int ranks, int count, const std::vector<std::size_t>& sizes) {
-  on_devices(backend, {.size = ranks}, [&](const Group& world, Gpu& own_stream) {
+void run_scenarios(Backend backend, int ranks, int count, const std::vector<std::size_t>& sizes,
+                   const std::vector<int>& hosts = {}) {
+  on_devices(backend, {.size = ranks, .hosts = hosts}, [&](const Group& world, Gpu& own_stream) {
     const Gpu default_stream(world.rank(), true);
     const Buffer arena = own_stream.allocate((std::ranges::max(sizes) + 256) * 2 * (ranks + 1), Dtype::bytes);
     const bool exact = backend == Backend::shm;
     for (int seed = 1000 * ranks; seed < 1000 * ranks + count; ++seed) {
-      Scenario scenario(seed, world.rank(), ranks, sizes, exact ? Values::any : Values::in_any_order);
+      Scenario scenario(seed, world.rank(), ranks, sizes, exact ? Values::any : Values::in_any_order, hosts_of(world));
       Call call = scenario.call();
       // A vendor multiplies by the inverse, which only a power of two has exactly.
       if (!exact && call.reduction.op == Op::avg && ranks == 3) continue;
@@ -53,6 +54,10 @@ TEST_P(Route, ShortCallsMatchTheReference) {
 TEST_P(Route, LongCallsMatchTheReference) {
   run_scenarios(GetParam(), 2, 40, {0, 100, 128 << 10, 256 << 10, 1'300'000});
   run_scenarios(GetParam(), 3, 40, {0, 100, 87'376, 500'000});
+}
+
+TEST_P(Route, CallsAcrossHostsMatchTheReference) {
+  run_scenarios(GetParam(), 4, 60, {0, 40, 1000, 150'000}, {0, 1, 0, 1});
 }
 
 TEST_P(Route, ACallLongerThanAllPinnedMemoryIsRight) {
@@ -85,7 +90,7 @@ TEST_P(Route, ACustomReductionSeesWholeElementsInRankOrder) {
     std::int32_t first, last, count;
   };
   constexpr std::int32_t count = 100'001;
-  on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
+  on_devices(GetParam(), {.size = 3, .hosts = {0, 0, 0}}, [](const Group& world, Gpu& gpu) {
     std::vector<Span> spans(count);
     for (std::int32_t i = 0; i < count; ++i) spans[i] = {i + world.rank(), -i - world.rank(), 1};
     const Buffer data = gpu.upload(spans);
