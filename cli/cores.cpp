@@ -2,10 +2,16 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <colligo/error.hpp>
+#include <cstring>
 #include <fstream>
 #include <map>
+#include <set>
+#include <sstream>
 
 #include "base/descriptor.hpp"
+#include "rendezvous/entries.hpp"
 
 namespace colligo::cli {
 
@@ -23,6 +29,56 @@ Cpus allowed_cpus() {
     if (CPU_ISSET_S(cpu, sizeof mask, mask.data())) cpus.push_back(cpu);
   }
   return cpus;
+}
+
+std::vector<Cpus> parse_cpu_lists(const std::string& text) {
+  const auto wrong = [&](const std::string& part) {
+    return InvalidArgument(
+        fmt::format("--cpu-bind must be none or read like list:0-3,8:4-7,9, and \"{}\" does not", part));
+  };
+  std::string_view rest = text;
+  if (rest.starts_with("verbose,")) rest.remove_prefix(8);
+  if (!rest.starts_with("list:")) throw wrong(text);
+  std::vector<Cpus> shares;
+  std::istringstream lists(std::string(rest.substr(5)) + ':');
+  for (std::string list; std::getline(lists, list, ':');) {
+    std::set<int> cpus;
+    std::istringstream ranges(list + ',');
+    for (std::string range; std::getline(ranges, range, ',');) {
+      const auto dash = range.find('-');
+      const auto first = rendezvous::parse_integer<unsigned>(range.substr(0, dash));
+      const auto last = rendezvous::parse_integer<unsigned>(range.substr(dash + 1));
+      if (!first || !last || *first > *last || *last >= sizeof(CpuMask) * 8) throw wrong(range.empty() ? text : range);
+      for (unsigned cpu = *first; cpu <= *last; ++cpu) cpus.insert(static_cast<int>(cpu));
+    }
+    shares.emplace_back(cpus.begin(), cpus.end());
+  }
+  return shares;
+}
+
+std::string cpu_text(const Cpus& cpus) {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
+    while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ",", cpus[first]);
+    if (last > first) text += fmt::format("-{}", cpus[last]);
+  }
+  return text;
+}
+
+void require_usable(const std::vector<Cpus>& shares) {
+  // The kernel drops from a mask, in silence, what is offline or outside the job's control group.
+  const CpuMask original = mask_of(allowed_cpus());
+  CpuMask all;
+  std::memset(all.data(), 0xff, sizeof all);
+  sched_setaffinity(0, sizeof all, all.data());
+  const Cpus usable = allowed_cpus();
+  sched_setaffinity(0, sizeof original, original.data());
+  for (const Cpus& share : shares) {
+    if (std::ranges::includes(usable, share)) continue;
+    throw InvalidArgument(
+        fmt::format("--cpu-bind asks for CPUs {}, but this job may use only {}", cpu_text(share), cpu_text(usable)));
+  }
 }
 
 std::vector<Cpus> physical_cores(const Cpus& cpus, const std::string& topology) {

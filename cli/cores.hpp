@@ -18,6 +18,15 @@ CpuMask mask_of(const Cpus& cpus);
 /// The CPUs that this process may run on.
 Cpus allowed_cpus();
 
+/// Each local rank's CPUs from "list:0-7,104-111:8-15,112-119". Throws InvalidArgument.
+std::vector<Cpus> parse_cpu_lists(const std::string& text);
+
+/// "0-7,104-111".
+std::string cpu_text(const Cpus& cpus);
+
+/// Throws InvalidArgument unless the kernel would let a child run on all of these.
+void require_usable(const std::vector<Cpus>& shares);
+
 /// Groups hardware threads into physical cores, socket by socket.
 std::vector<Cpus> physical_cores(const Cpus& cpus, const std::string& topology = "/sys/devices/system/cpu");
 

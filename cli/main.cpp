@@ -4,23 +4,42 @@
 #include <colligo/common.hpp>
 #include <colligo/error.hpp>
 
+#include "agent.hpp"
 #include "base/settings.hpp"
 #include "bench.hpp"
-#include "job.hpp"
+#include "guard.hpp"
+#include "plan.hpp"
+#include "starters.hpp"
 
 namespace colligo::cli {
 namespace {
 
-constexpr int max_ranks = 1024;
 constexpr int usage_error = 2;
 
 class RunCommand {
  public:
-  explicit RunCommand(CLI::App& app) : command_(app.add_subcommand("run", "Start a program's ranks on this host")) {
+  explicit RunCommand(CLI::App& app)
+      : command_(app.add_subcommand("run", "Start a program's ranks, on this host or on several")) {
     command_->footer("After the options: [--] PROGRAM [ARGUMENTS...]");
-    command_->add_option("-n,--ranks", job_.ranks, "How many ranks")->required()->check(CLI::Range(1, max_ranks));
+    command_->add_option("-n,--ranks", plan_.ranks, "How many ranks in all; by itself, on this host")
+        ->check(CLI::Range(1, max_ranks));
+    command_
+        ->add_option("--nproc-per-node", plan_.ranks_per_host,
+                     "How many ranks on each host; by itself, of the PBS or Slurm allocation")
+        ->check(CLI::Range(1, max_host_ranks));
+    CLI::Option* hosts = command_->add_option("--hosts", plan_.hosts, "Hosts, such as a,b or a:4,b:2 or node[01-16]");
+    command_->add_option("--hostfile", plan_.hostfile, "A file of hosts, each with an optional slots=N")
+        ->excludes(hosts);
+    command_->add_option("--via", plan_.via, "How to reach the hosts")->check(CLI::IsMember({"ssh", "pbsdsh", "srun"}));
+    command_->add_option("--nnodes", plan_.nodes, "How many copies of this command there are, one on each host")
+        ->check(CLI::Range(1, max_ranks));
+    command_->add_option("--node-rank", plan_.node, "Which copy this is")->check(CLI::Range(0, max_ranks - 1));
+    command_->add_option("--master", plan_.master, "HOST[:PORT] of the first copy");
+    command_->add_flag("--dry-run", dry_run_, "Print the plan, and start nothing");
     command_->add_flag("--tag", job_.tag, "Start each line of output with its rank");
-    command_->add_flag("--no-bind", no_bind_, "Do not bind ranks to cores");
+    CLI::Option* no_bind = command_->add_flag("--no-bind", no_bind_, "Do not bind ranks to cores");
+    command_->add_option("--cpu-bind", plan_.cpu_bind, "Each local rank's CPUs, such as list:0-3,8:4-7,9")
+        ->excludes(no_bind);
     command_->add_option("--grace", grace_, "Seconds that the others may run on after a rank fails")
         ->check(CLI::Range(0.0, 1e6))
         ->capture_default_str();
@@ -50,13 +69,18 @@ class RunCommand {
     job_.bind = !no_bind_;
     job_.grace = std::chrono::duration_cast<Duration>(std::chrono::duration<double>(grace_));
     if (!replace_.empty()) job_.environment[settings::replace] = fmt::format("{}", fmt::join(replace_, ","));
-    return run_job(job_);
+    plan(plan_, job_);
+    if (!dry_run_) return run_job(job_);
+    std::cout << describe(job_);
+    return 0;
   }
 
  private:
   CLI::App* command_;
   Job job_;
+  PlanOptions plan_;
   bool no_bind_ = false;
+  bool dry_run_ = false;
   double grace_ = std::chrono::duration<double>(job_.grace).count();
   std::vector<std::string> replace_;
 };
@@ -64,7 +88,7 @@ class RunCommand {
 void add_bench_command(CLI::App& app, BenchOptions& options) {
   CLI::App* command = app.add_subcommand("bench", "Check and time collectives");
   command->add_option("-n,--ranks", options.ranks, "How many ranks to start; without it, joins the launcher's job")
-      ->check(CLI::Range(1, max_ranks));
+      ->check(CLI::Range(1, max_host_ranks));
   const auto add_list = [&](const char* flag, std::vector<std::string>& words, const char* help) {
     command->add_option(flag, words, help)
         ->delimiter(',')
@@ -79,6 +103,9 @@ void add_bench_command(CLI::App& app, BenchOptions& options) {
 }
 
 int dispatch(int argc, char** argv) {
+  // Not for users: this is what `run` starts on each host.
+  if (argc == 5 && argv[1] == std::string_view("agent"))
+    return run_agent(via_named(argv[2]), std::stoi(argv[3]), argv[4]);
   CLI::App app("Collective communication for C++, Python and PyTorch", "colligo");
   app.set_version_flag("--version", fmt::format("colligo {}", version()));
   app.require_subcommand(0, 1);
@@ -103,7 +130,7 @@ int main(int argc, char** argv) {
   try {
     return colligo::cli::dispatch(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "colligo: " << error.what() << '\n';
-    return dynamic_cast<const colligo::InvalidArgument*>(&error) != nullptr ? colligo::cli::usage_error : 1;
+    std::cerr << fmt::format("colligo: {}\n", error.what());
+    return colligo::cli::status_for(error);
   }
 }

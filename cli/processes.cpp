@@ -11,6 +11,8 @@
 #include <sstream>
 #include <vector>
 
+#include "base/deadline.hpp"
+
 namespace colligo::cli {
 namespace {
 
@@ -65,6 +67,18 @@ void kill_children() {
     if (killed.empty()) return;  // What is left has become another user's.
     for (const pid_t pid : killed) waitpid(pid, nullptr, 0);
   }
+}
+
+void end_children(Duration patience) {
+  sigset_t deaths;
+  sigemptyset(&deaths);
+  sigaddset(&deaths, SIGCHLD);
+  const timespec pause{0, 20'000'000};
+  const Deadline deadline(patience);
+  for (pid_t pid = 0; (pid = waitpid(-1, nullptr, WNOHANG)) >= 0 && !deadline.passed();) {
+    if (pid == 0) sigtimedwait(&deaths, nullptr, &pause);
+  }
+  kill_children();
 }
 
 void kill_session(pid_t session) {

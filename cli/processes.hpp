@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <colligo/common.hpp>
 #include <string>
 
 namespace colligo::cli {
@@ -16,6 +17,9 @@ int shell_status(int status);          ///< The exit code, or 128 plus the signa
 
 /// Kills and reaps this process's children until it has none. In a subreaper that takes in all descendants.
 void kill_children();
+
+/// The same, after giving them that long to end by themselves. SIGCHLD must be blocked.
+void end_children(Duration patience);
 
 void kill_session(pid_t session);
 

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <termios.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
@@ -27,15 +28,16 @@ struct Channel {
 };
 
 /// A program whose output is a terminal writes each line at once, so a rank gets one if the launcher has one.
-Channel open_channel(int stream, bool terminal) {
-  if (terminal) {
+Channel open_channel(const Screen& screen) {
+  if (screen.terminal) {
     constexpr int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
     Descriptor master(posix_openpt(flags));
     Descriptor slave(master && unlockpt(master.get()) == 0 ? ::open(ptsname(master.get()), flags) : -1);
     if (termios mode{}; slave && tcgetattr(slave.get(), &mode) == 0) {
       cfmakeraw(&mode);
       tcsetattr(slave.get(), TCSANOW, &mode);
-      if (winsize size{}; ioctl(stream, TIOCGWINSZ, &size) == 0) ioctl(slave.get(), TIOCSWINSZ, &size);
+      const winsize size{screen.rows, screen.columns, 0, 0};
+      ioctl(slave.get(), TIOCSWINSZ, &size);
       return {std::move(master), std::move(slave)};
     }
   }
@@ -60,23 +62,33 @@ std::size_t finished_bytes(std::string_view text, std::size_t from) {
 
 }  // namespace
 
-Relay::Relay() : wake_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "open an eventfd")) {
-  std::array<struct stat, 3> files{};
+Screens own_screens() {
+  Screens screens;
   for (const int stream : {1, 2}) {
-    sinks_[stream].terminal = isatty(stream) != 0;
-    fstat(stream, &files[stream]);
+    winsize size{};
+    ioctl(stream, TIOCGWINSZ, &size);
+    screens[stream] = {isatty(stream) != 0, size.ws_row, size.ws_col};
   }
-  one_file_ = files[1].st_dev == files[2].st_dev && files[1].st_ino == files[2].st_ino;
+  return screens;
+}
+
+Relay::Relay(const Screens& screens) : wake_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "open an eventfd")) {
+  for (const int stream : {1, 2}) sinks_[stream] = {screens[stream]};
 }
 
 Descriptor Relay::open(int stream, std::string tag) {
-  Channel channel = open_channel(stream, sinks_[stream].terminal);
+  Channel channel = open_channel(sinks_[stream]);
   fcntl(channel.reader.get(), F_SETFL, O_NONBLOCK);
   sources_.push_back({std::move(channel.reader), stream, std::move(tag)});
   return std::move(channel.writer);
 }
 
+void Relay::adopt(int stream, Descriptor socket) { sources_.push_back({std::move(socket), stream, "", true}); }
+
 void Relay::start(std::function<void()> on_done) {
+  std::array<struct stat, 3> files{};
+  for (const int stream : {1, 2}) fstat(stream, &files[stream]);
+  one_file_ = files[1].st_dev == files[2].st_dev && files[1].st_ino == files[2].st_ino;
   // Never joined: it may be stuck in a write when the process has to end.
   start_thread("colligo-relay", [this, on_done = std::move(on_done)] {
     run();
@@ -105,11 +117,13 @@ void Relay::run() {
       own_.held = std::exchange(said_, {});
       last = finishing_;
     }
+    last = last && std::ranges::none_of(sources_, [](const Source& source) { return source.remote && source.input; });
     if (!last && own_.held.empty()) continue;
     for (Source& source : sources_) {
       // Bounded, since a writer may still be at work, but by more than a pipe or terminal holds.
       for (int reads = 0; reads < 32 && read(source);) ++reads;
       if (last) emit(source, source.held.size());
+      if (!last && source.remote && !source.input) eventfd_write(wake_.get(), 1);  // Perhaps it was the last.
     }
     if (last) {
       const std::lock_guard lock(mutex_);
@@ -124,7 +138,6 @@ void Relay::await_input() {
   int timeout = -1;
   for (Source& source : sources_) {
     const Sink& sink = sinks_[source.stream];
-    if (sink.closed) source.input = {};  // The rank now meets a broken pipe, as it would without us.
     if (sink.terminal && Clock::now() >= source.held_since + prompt_delay) emit(source, source.held.size());
     if (sink.terminal && !source.held.empty()) timeout = prompt_delay.count() / 4;
     watched.push_back({source.input.get(), POLLIN, 0});
@@ -135,6 +148,9 @@ void Relay::await_input() {
   if (watched.back().revents != 0) eventfd_read(wake_.get(), &count);
   for (std::size_t i = 0; i < sources_.size(); ++i) {
     if (watched[i].revents != 0) read(sources_[i]);
+  }
+  for (Source& source : sources_) {
+    if (sinks_[source.stream].closed) source.input = {};  // The rank now meets a broken pipe, as it would without us.
   }
 }
 
@@ -187,7 +203,7 @@ void Relay::write(int stream, std::string_view bytes) {
       poll(&watched, 1, -1);
     } else if (const int code = errno; code != EINTR) {
       sinks_[stream].closed = true;
-      if (code == EPIPE) return;
+      if (code == EPIPE || code == ECONNRESET) return;
       failed_ = true;
       say(fmt::format("cannot write the ranks' output: {}", std::generic_category().message(code)));
     }

@@ -13,13 +13,24 @@
 
 namespace colligo::cli {
 
+/// What a standard stream leads to in the end.
+struct Screen {
+  bool terminal = false;
+  unsigned short rows = 0;
+  unsigned short columns = 0;
+};
+using Screens = std::array<Screen, 3>;
+Screens own_screens();
+
 /// Works on a thread of its own, so that a slow reader holds up the ranks that write, but never the launcher.
 class Relay {
  public:
-  Relay();
+  explicit Relay(const Screens& screens = own_screens());
 
   /// Before `start`: returns what a rank writes to in place of `stream`, which is 1 or 2.
   Descriptor open(int stream, std::string tag);
+  /// Before `start`: takes in another host's relay, which `finish` lets run to its end.
+  void adopt(int stream, Descriptor socket);
   /// `on_done` is called on the relay's thread after `finish`, when all has been written.
   void start(std::function<void()> on_done);
 
@@ -37,11 +48,11 @@ class Relay {
     Descriptor input;
     int stream;
     std::string tag;
+    bool remote = false;
     std::string held{};  // The start of a line.
     Clock::time_point held_since{};
   };
-  struct Sink {
-    bool terminal = false;
+  struct Sink : Screen {
     bool closed = false;
     const Source* open_line = nullptr;  // Whose unfinished line was written last.
   };

@@ -1,18 +1,12 @@
 #include "supervisor.hpp"
 
 #include <fmt/core.h>
-#include <fmt/format.h>
 #include <sys/wait.h>
 
-#include <cerrno>
 #include <optional>
-#include <system_error>
 
-#include "base/deadline.hpp"
+#include "base/blame.hpp"
 #include "processes.hpp"
-#include "relay.hpp"
-#include "rendezvous/bystander.hpp"
-#include "spawn.hpp"
 
 namespace colligo::cli {
 namespace {
@@ -22,109 +16,76 @@ using namespace std::chrono_literals;
 constexpr Duration never = Duration::max();
 constexpr Duration term_to_kill = 2s;
 constexpr Duration signal_to_kill = 10s;  // At least; time for a handler to save its work.
-constexpr Duration echo = 500ms;          // `timeout` and others signal both a process and its group.
-constexpr Duration afterlife = 1s;        // For what the ranks leave running, such as a `tee`, to end by itself.
+constexpr Duration last_words = 3s;       // For output, in a job that was told to stop.
 
 class Supervisor {
  public:
-  Supervisor(const Job& job, const Signals& signals)
-      : job_(job), signals_(signals), spawned_(spawn(job, relay_, signals.original_mask)) {
-    for (int rank = 0; rank < job.ranks; ++rank) running_[spawned_.pids[rank]] = rank;
-    relay_.start([] { kill(getpid(), SIGCHLD); });
-  }
+  Supervisor(Ranks& ranks, Relay& relay, Duration grace, const Signals& signals)
+      : ranks_(ranks), relay_(relay), grace_(grace), signals_(signals), alone_(ranks.running().size() == 1) {}
 
   int run() {
-    if (spawned_.exec_error != 0) {
-      relay_.say(
-          fmt::format("cannot run \"{}\": {}", job_.command[0], std::generic_category().message(spawned_.exec_error)));
-      status_ = spawned_.exec_error == ENOENT ? 127 : 126;
-    } else {
-      while (!running_.empty()) {
-        if (!attend(next_step_)) escalate();
-      }
-      report_failures();
-      for (const Deadline deadline(afterlife); reap_all() && attend(deadline);) {
-      }
+    relay_.start([] { kill(getpid(), SIGCHLD); });
+    while (!ranks_.running().empty()) {
+      if (!attend(next_step_)) escalate();
     }
-    kill_children();
+    report_failures();
+    ranks_.dismiss(status_);
     relay_.finish();
     // Output waits for its reader for as long as any program's would: until a signal says to stop.
-    while (!relay_.done() && attend(stop_signal_ ? Deadline(afterlife) : Deadline(never))) {
+    while (!relay_.done() && attend(Deadline(stop_signal_ ? last_words : never))) {
     }
+    ranks_.release();
     if (status_ == 0 && !relay_.done()) return 128 + stop_signal_.value_or(0);
     return status_ == 0 && relay_.failed() ? 1 : status_;
   }
 
  private:
-  struct Failure {
-    int rank;
-    pid_t pid;
-    int status;
-  };
-
   /// Deals with one signal. Returns false if the deadline came first.
   bool attend(const Deadline& deadline) {
-    const auto left = deadline.left().count();
-    const timespec timeout{left / 1'000'000'000, left % 1'000'000'000};
-    siginfo_t info{};
-    const int number = sigtimedwait(&signals_.awaited, &info, &timeout);
-    switch (number) {
-      case -1: return errno != EAGAIN;
-      case front_died: kill_children(); _exit(1);
-      case SIGCHLD:
-        reap(info.si_pid);  // Deaths that pile up leave one signal, which tells of the earliest.
-        reap_all();
-        break;
-      case SIGHUP:
-      case SIGINT:
-      case SIGQUIT:
-      case SIGTERM: stop(number); break;
-      default: signal_ranks(number);
+    const siginfo_t info = signals_.next(deadline);
+    if (info.si_signo == SIGCHLD || info.si_signo == SIGIO) {
+      for (const Ending& ending : ranks_.collect(info.si_signo == SIGCHLD ? info.si_pid : 0)) note(ending);
+    } else if (is_stop(info.si_signo)) {
+      stop(info.si_signo);
+    } else if (info.si_signo != 0) {
+      ranks_.signal(info.si_signo);
     }
-    return true;
+    return info.si_signo != 0;
   }
 
   void stop(int number) {
     if (!stop_signal_) {
       stop_signal_ = number;
-      echoes_end_ = Deadline(echo);
-      schedule(SIGKILL, std::max(job_.grace, signal_to_kill));
-      signal_ranks(number);
+      echoes_end_ = Deadline(signal_echo);
+      schedule(SIGKILL, std::max(grace_, signal_to_kill));
+      ranks_.signal(number);
     } else if (echoes_end_.passed()) {
       schedule(SIGKILL, 0s);
     }
   }
 
-  /// Returns whether any child is left.
-  bool reap_all() {
-    pid_t pid = 0;
-    while ((pid = reap(-1)) > 0) {
-    }
-    return pid == 0;
-  }
-
-  pid_t reap(pid_t which) {
-    int status = 0;
-    const pid_t pid = waitpid(which, &status, WNOHANG);
-    const auto rank = running_.extract(pid);
-    if (!rank || status == 0) return pid;
-    if (status_ == 0 && unreported_.empty() && !stop_signal_) schedule(SIGTERM, job_.grace);
-    const Failure failure{rank.mapped(), pid, status};
-    if (status_ == 0 && rendezvous::is_bystander(*spawned_.store, pid)) {
-      unreported_.push_back(failure);  // The rank that it lost may still be on its way out.
+  void note(const Ending& ending) {
+    if (ending.status == 0) return;
+    if (status_ == 0 && unreported_.empty() && !stop_signal_) schedule(SIGTERM, grace_);
+    if (status_ == 0 && ending.bystander) {
+      unreported_.push_back(ending);  // The rank that it lost may still be on its way out.
     } else {
-      unreported_.insert(unreported_.begin(), failure);
+      unreported_.insert(unreported_.begin(), ending);
       report_failures();
     }
-    return pid;
   }
 
   void report_failures() {
-    for (const auto& [rank, pid, status] : std::exchange(unreported_, {})) {
-      const char* order = status_ != 0 ? "then " : job_.ranks > 1 ? "failed first: it " : "";
-      if (status_ == 0) status_ = shell_status(status);
-      const bool our_doing = WIFSIGNALED(status) && (WTERMSIG(status) == stop_signal_ || ending_);
-      if (!our_doing) relay_.say(fmt::format("rank {} (pid {}) {}{}", rank, pid, order, describe_end(status)));
+    for (const Ending& ending : std::exchange(unreported_, {})) {
+      const char* order = status_ != 0 ? "then " : alone_ ? "" : "failed first: it ";
+      if (status_ == 0) status_ = shell_status(ending.status);
+      const bool our_doing = WIFSIGNALED(ending.status) && (WTERMSIG(ending.status) == stop_signal_ || ending_);
+      const std::string host = ending.host.empty() ? "" : fmt::format("host {}, ", ending.host);
+      if (!ending.trouble.empty()) {
+        say(ending.trouble);
+      } else if (!our_doing) {
+        say(fmt::format("rank {} ({}pid {}) {}{}", ending.rank, host, ending.pid, order, describe_end(ending.status)));
+      }
     }
   }
 
@@ -135,30 +96,24 @@ class Supervisor {
 
   void escalate() {
     report_failures();
-    std::vector<int> ranks;
-    ranks.reserve(running_.size());
-    for (const auto& [pid, rank] : running_) ranks.push_back(rank);
-    std::ranges::sort(ranks);
-    relay_.say(fmt::format("ending rank{} {} with {}", ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "),
-                           signal_name(next_signal_)));
+    const std::vector<int> left(ranks_.running().begin(), ranks_.running().end());
+    say(fmt::format("ending {} with {}", name_ranks(left), signal_name(next_signal_)));
     ending_ = true;
-    signal_ranks(next_signal_);
+    ranks_.signal(next_signal_);
     schedule(SIGKILL, next_signal_ == SIGKILL ? never : term_to_kill);
   }
 
-  void signal_ranks(int number) const {
-    for (const auto& [pid, rank] : running_) {
-      kill(-pid, number);
-      if (getpgid(pid) != pid) kill(pid, number);  // It has moved to another group.
-    }
+  void say(const std::string& text) {
+    relay_.say(text);
+    ranks_.echo(text);
   }
 
-  const Job& job_;
+  Ranks& ranks_;
+  Relay& relay_;
+  Duration grace_;
   const Signals& signals_;
-  Relay relay_;
-  Spawned spawned_;
-  std::map<pid_t, int> running_;
-  std::vector<Failure> unreported_;
+  bool alone_;
+  std::vector<Ending> unreported_;
   int status_ = 0;
   std::optional<int> stop_signal_;  // The first that asked the job to end.
   Deadline echoes_end_{never};
@@ -169,9 +124,8 @@ class Supervisor {
 
 }  // namespace
 
-void supervise(const Job& job, const Signals& signals) {
-  Supervisor supervisor(job, signals);
-  _exit(supervisor.run());
+int supervise(Ranks& ranks, Relay& relay, Duration grace, const Signals& signals) {
+  return Supervisor(ranks, relay, grace, signals).run();
 }
 
 }  // namespace colligo::cli

@@ -1,20 +1,13 @@
 #pragma once
 
-#include <csignal>
-
-#include "job.hpp"
+#include "guard.hpp"
+#include "ranks.hpp"
+#include "relay.hpp"
 
 namespace colligo::cli {
 
-/// What the kernel sends the supervisor when the process that the user started is gone.
-inline constexpr int front_died = SIGPWR;
-
-struct Signals {
-  sigset_t awaited;  ///< Blocked: those to pass on, SIGCHLD and `front_died`.
-  sigset_t original_mask;
-};
-
-/// Runs the job, and ends this process, which must be a subreaper, with the job's status.
-[[noreturn]] void supervise(const Job& job, const Signals& signals);
+/// Passes on signals, names the rank that failed first, and ends the others after `grace`. Returns the job's status.
+/// The relay's thread may still be stuck in a write, so the caller must then `_exit`.
+int supervise(Ranks& ranks, Relay& relay, Duration grace, const Signals& signals);
 
 }  // namespace colligo::cli

@@ -27,29 +27,45 @@ int preference(std::string_view interface) {
   return std::ranges::any_of(std::array{"docker", "br-", "virbr", "cni", "podman"}, is) ? 2 : 1;
 }
 
-}  // namespace
+struct Assignment {
+  std::string interface;
+  std::string address;
+  bool loopback;
+};
 
-std::vector<std::string> local_addresses() {
+std::vector<Assignment> assignments() {
   ifaddrs* first = nullptr;
   checked(getifaddrs(&first), "list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> all(first, freeifaddrs);
-  const auto wanted = settings::read(settings::interface);
-
-  std::multimap<std::size_t, std::string> ranked;
-  std::set<std::string> names;
+  std::vector<Assignment> found;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
     if ((family != AF_INET && family != AF_INET6) || (entry->ifa_flags & IFF_UP) == 0) continue;
     std::array<char, NI_MAXHOST> text{};
     getnameinfo(entry->ifa_addr, sizeof(sockaddr_storage), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-    const std::string address = text.data();
+    found.push_back({entry->ifa_name, text.data(), (entry->ifa_flags & IFF_LOOPBACK) != 0});
+  }
+  return found;
+}
+
+}  // namespace
+
+bool is_local_address(const std::string& address) {
+  return std::ranges::count(assignments(), address, &Assignment::address) > 0;
+}
+
+std::vector<std::string> local_addresses() {
+  const auto wanted = settings::read(settings::interface);
+  std::multimap<std::size_t, std::string> ranked;
+  std::set<std::string> names;
+  for (const auto& [interface, address, loopback] : assignments()) {
     if (address.starts_with("fe80:")) continue;
-    names.insert(entry->ifa_name);
+    names.insert(interface);
     if (wanted) {
-      const std::size_t place = fmt::format(",{},", *wanted).find(fmt::format(",{},", entry->ifa_name));
+      const std::size_t place = fmt::format(",{},", *wanted).find(fmt::format(",{},", interface));
       if (place != std::string::npos) ranked.emplace(place, address);
-    } else if ((entry->ifa_flags & IFF_LOOPBACK) == 0) {
-      ranked.emplace(preference(entry->ifa_name), address);
+    } else if (!loopback) {
+      ranked.emplace(preference(interface), address);
     }
   }
   if (wanted && ranked.empty()) {

@@ -10,4 +10,7 @@ namespace colligo::rendezvous {
 /// interface names, selects loopback. Throws InvalidArgument if that list selects nothing.
 std::vector<std::string> local_addresses();
 
+/// Whether one of this host's interfaces has this numeric address.
+bool is_local_address(const std::string& address);
+
 }  // namespace colligo::rendezvous

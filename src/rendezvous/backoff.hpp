@@ -11,13 +11,15 @@ namespace colligo::rendezvous {
 /// so that a short wait ends promptly and a long one costs almost nothing.
 class Backoff {
  public:
-  void pause(const Deadline& deadline) const {
-    using namespace std::chrono_literals;
-    std::this_thread::sleep_for(
-        std::min(std::clamp<Duration>((Clock::now() - start_) / 8, 500us, 20ms), deadline.left()));
+  explicit Backoff(Duration longest = std::chrono::milliseconds(20)) : longest_(longest) {}
+
+  Duration next() const {
+    return std::clamp<Duration>((Clock::now() - start_) / 8, std::chrono::microseconds(500), longest_);
   }
+  void pause(const Deadline& deadline) const { std::this_thread::sleep_for(std::min(next(), deadline.left())); }
 
  private:
+  Duration longest_;
   Clock::time_point start_ = Clock::now();
 };
 

@@ -10,7 +10,9 @@
 namespace colligo::rendezvous {
 namespace {
 
-std::string key_for(pid_t process_group) { return fmt::format("colligo/bystander/{}", process_group); }
+std::string key_for(const std::string& node, pid_t process_group) {
+  return fmt::format("colligo/bystander/{}/{}", node, process_group);
+}
 
 }  // namespace
 
@@ -21,13 +23,16 @@ void declare_bystander() noexcept {
     // A connection of its own, since the job may have met elsewhere, such as in torch's store.
     if (const auto address = settings::read(settings::store)) {
       const Venue venue = launchers_venue(*address, settings::read(settings::token).value_or(""));
-      join(venue, Duration::zero(), {})->set(key_for(getpgrp()), "", Duration::zero());
+      const std::string key = key_for(settings::read("GROUP_RANK").value_or(""), getpgrp());
+      join(venue, -1, Duration::zero(), {})->set(key, "", Duration::zero());
     }
   } catch (const std::exception&) {
     // The launcher then goes by the order in which ranks end.
   }
 }
 
-bool is_bystander(Store& store, pid_t process_group) { return store.wait(key_for(process_group), Duration::zero()); }
+bool is_bystander(Store& store, int node, pid_t process_group) {
+  return store.wait(key_for(std::to_string(node), process_group), Duration::zero());
+}
 
 }  // namespace colligo::rendezvous

@@ -29,6 +29,7 @@ class Client {
   /// The halves of `ask`, for a caller that has more to do while it waits. The first request is the hello.
   std::uint32_t post(wire::Message request, const Deadline& deadline);
   std::optional<wire::Message> collect(std::uint32_t id, const Deadline& deadline);
+  int descriptor() const { return socket_.get(); }
 
  private:
   bool flush(const Deadline& deadline);

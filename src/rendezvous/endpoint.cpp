@@ -58,6 +58,24 @@ Endpoint Endpoint::abstract(std::string_view name) {
   return endpoint;
 }
 
+Endpoint Endpoint::anywhere(int port) {
+  const Endpoint both = resolve("::", port).front();
+  return both.open() ? both : resolve("0.0.0.0", port).front();
+}
+
+Endpoint Endpoint::peer_of(const Descriptor& socket) {
+  Endpoint endpoint;
+  checked(getpeername(socket.get(), endpoint.address(), &endpoint.size_), "read a peer's address");
+  return endpoint;
+}
+
+Endpoint Endpoint::at_port(int port) const {
+  Endpoint endpoint = *this;
+  const in_port_t bytes = htons(port);
+  std::memcpy(reinterpret_cast<char*>(&endpoint.storage_) + offsetof(sockaddr_in, sin_port), &bytes, sizeof bytes);
+  return endpoint;
+}
+
 Endpoint Endpoint::bound_to(const Descriptor& socket) {
   Endpoint endpoint;
   checked(getsockname(socket.get(), endpoint.address(), &endpoint.size_), "read a socket's address");
@@ -71,6 +89,8 @@ Descriptor Endpoint::open() const {
     const int on = 1;  // Accepted sockets inherit both options.
     setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    const int off = 0;
+    if (storage_.ss_family == AF_INET6) setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
   }
   return socket;
 }
@@ -81,22 +101,44 @@ Descriptor Endpoint::bind() const {
   return socket;
 }
 
-Descriptor Endpoint::connect(const Deadline& deadline) const {
-  Descriptor socket = open();
-  if (!socket || ::connect(socket.get(), address(), size_) == 0) return socket;
-  if (errno != EINPROGRESS) return failure(socket, errno);
-  if (!await(socket, POLLOUT, deadline)) return failure(socket, ETIMEDOUT);
-  if (const int code = socket_option(socket, SO_ERROR); code != 0) return failure(socket, code);
-  // With no server yet, the kernel may give us the very port that we ask for, and connect the socket to itself.
-  if (bound_to(socket).text() == text()) return failure(socket, ECONNREFUSED);
+Descriptor Endpoint::listen() const {
+  Descriptor socket = bind();
+  if (socket && ::listen(socket.get(), SOMAXCONN) < 0) return failure(socket, errno);
   return socket;
 }
 
-std::string Endpoint::text() const {
-  std::array<char, NI_MAXHOST> host{};
+Descriptor Endpoint::dial() const {
+  Descriptor socket = open();
+  if (socket && ::connect(socket.get(), address(), size_) < 0 && errno != EINPROGRESS) return failure(socket, errno);
+  return socket;
+}
+
+int Endpoint::outcome(const Descriptor& socket) const {
+  if (const int code = socket_option(socket, SO_ERROR); code != 0) return code;
+  // With no server yet, the kernel may give us the very port that we ask for, and connect the socket to itself.
+  return storage_.ss_family != AF_UNIX && bound_to(socket).text() == text() ? ECONNREFUSED : 0;
+}
+
+Descriptor Endpoint::connect(const Deadline& deadline) const {
+  Descriptor socket = dial();
+  if (!socket) return socket;
+  const int code = await(socket, POLLOUT, deadline) ? outcome(socket) : ETIMEDOUT;
+  return code == 0 ? std::move(socket) : failure(socket, code);
+}
+
+std::string Endpoint::host() const {
   if (storage_.ss_family == AF_UNIX) return {};
-  getnameinfo(address(), size_, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-  return fmt::format(fmt::runtime(storage_.ss_family == AF_INET6 ? "[{}]:{}" : "{}:{}"), host.data(), port());
+  std::array<char, NI_MAXHOST> buffer{};
+  getnameinfo(address(), size_, buffer.data(), buffer.size(), nullptr, 0, NI_NUMERICHOST);
+  const std::string host = buffer.data();
+  // This is how IPv4 looks on a socket that takes both.
+  return host.starts_with("::ffff:") && host.find('.') != std::string::npos ? host.substr(7) : host;
+}
+
+std::string Endpoint::text() const {
+  const std::string name = host();
+  if (name.empty()) return {};
+  return fmt::format(fmt::runtime(name.find(':') != std::string::npos ? "[{}]:{}" : "{}:{}"), name, port());
 }
 
 int Endpoint::port() const {
@@ -108,10 +150,14 @@ int Endpoint::port() const {
 
 bool await(const Descriptor& socket, short events, const Deadline& deadline) {
   pollfd watched{socket.get(), events, 0};
+  return await({&watched, 1}, deadline);
+}
+
+bool await(std::span<pollfd> watched, const Deadline& deadline) {
   for (;;) {
     const auto left = deadline.left().count();
     const timespec timeout{left / 1'000'000'000, left % 1'000'000'000};
-    const int ready = ppoll(&watched, 1, &timeout, nullptr);
+    const int ready = ppoll(watched.data(), watched.size(), &timeout, nullptr);
     if (ready >= 0 || errno != EINTR) return checked(ready, "wait for a socket") > 0;
   }
 }

@@ -7,11 +7,15 @@
 
 #include "base/process.hpp"
 #include "base/settings.hpp"
+#include "rendezvous/hosts.hpp"
 #include "rendezvous/launchers.hpp"
+#include "rendezvous/mpi.hpp"
 #include "rendezvous/socket_store.hpp"
 
 namespace colligo::rendezvous {
 namespace {
+
+std::string under(const Launch& launch) { return launch.launcher.empty() ? "" : " under " + launch.launcher; }
 
 Placement identify(const Options& options, const Launch& launch) {
   const auto rank = options.rank ? options.rank : launch.rank;
@@ -20,11 +24,12 @@ Placement identify(const Options& options, const Launch& launch) {
   if (rank && !size) {
     throw InvalidArgument(
         fmt::format("this process is rank {}{}, but the job's size is unknown: set WORLD_SIZE, or give init the size",
-                    *rank, launch.launcher.empty() ? "" : " under " + launch.launcher));
+                    *rank, under(launch)));
   }
   if (!rank && size.value_or(1) > 1) {
-    throw InvalidArgument(fmt::format(
-        "the job has {} ranks, but this process's rank is unknown: set RANK, or give init the rank", size.value_or(1)));
+    throw InvalidArgument(
+        fmt::format("the job has {} ranks{}, but this process's rank is unknown: set RANK, or give init the rank",
+                    size.value_or(1), under(launch)));
   }
   Placement placement{rank.value_or(0), size.value_or(1), options.store, settings::read(settings::token).value_or("")};
   if (placement.rank < 0 || placement.rank >= placement.size) {
@@ -33,76 +38,127 @@ Placement identify(const Options& options, const Launch& launch) {
   return placement;
 }
 
-/// Whether `host` names another machine. Only an address of this one can be bound.
-bool is_remote(const std::string& host) {
-  if (host == host_name()) return false;
-  try {
-    return std::ranges::none_of(Endpoint::resolve(host, 0), [](const Endpoint& at) { return bool(at.bind()); });
-  } catch (const InvalidArgument&) {
-    return false;  // A name that resolves to nothing is no evidence.
-  }
+/// Whether the job has ranks on other hosts, if its launcher says.
+std::optional<bool> spans_hosts(const Launch& launch) {
+  if (launch.hosts) return *launch.hosts > 1;
+  if (launch.local_size && launch.size) return *launch.local_size < *launch.size;
+  return std::nullopt;
 }
 
-/// Why the job must have ranks on other hosts, by the best witness that there is; empty if nothing says so.
-std::string evidence_of_other_hosts(const Launch& launch, int size) {
-  if (launch.hosts) {
-    return *launch.hosts > 1 ? fmt::format("{} started it on {} hosts", launch.launcher, *launch.hosts) : "";
-  }
-  if (launch.local_size) {
-    if (*launch.local_size >= launch.size.value_or(size)) return {};
-    return fmt::format("{} started only {} of its ranks here", launch.launcher, *launch.local_size);
-  }
+/// What rank 0's host may be called; nothing if the job is on this host, or nobody knows.
+std::vector<std::string> first_host(const Launch& launch) {
+  const auto spans = spans_hosts(launch);
+  if (spans == false) return {};
+  std::vector<std::string> names = launch.first_host();
+  // Rank 0's torchrun may have been told of itself as "localhost". Anyone else who says that means one host.
   const auto master = settings::read("MASTER_ADDR");
-  return master && is_remote(*master) ? fmt::format("MASTER_ADDR={} is another host", *master) : "";
+  if (master && (!names_loopback(*master) || (spans && launch.launcher == "torchrun"))) names.push_back(*master);
+  return names;
 }
 
-void require_one_host(const Launch& launch, int size) {
-  if (const std::string evidence = evidence_of_other_hosts(launch, size); !evidence.empty()) {
-    throw InvalidArgument(fmt::format("this job spans hosts ({}), and Colligo runs on one host only", evidence));
+/// MPI, where it has something to tell. It is left alone otherwise, since a process can start it only once.
+class MpiWitness {
+ public:
+  /// Completes `launch`.
+  MpiWitness(const Options& options, Launch& launch, Duration timeout) : timeout_(timeout) {
+    const bool has_place = options.store || !options.address.empty() || spans_hosts(launch) == false;
+    // Ranks that the caller numbers differently are another job, which not all of MPI's processes may be joining.
+    const bool renumbered =
+        (options.rank && options.rank != launch.rank) || (options.size && launch.size && options.size != launch.size);
+    if (!launch.serves_mpi || renumbered || launch.size == 1 || (has_place && (launch.size || options.size))) return;
+    try {
+      const auto world = mpi_world(timeout);
+      if (!world) return;
+      // An MPI that does not suit the launcher takes each process for a job of its own.
+      usable_ = world->rank == launch.rank && world->size == launch.size.value_or(options.size.value_or(world->size)) &&
+                world->size >= launch.local_size.value_or(1);
+      if (usable_) launch.size = world->size;
+      trouble_ = "the MPI library that was found does not suit this launcher";
+    } catch (const InvalidArgument& error) {
+      trouble_ = error.what();
+    }
   }
+
+  bool usable() const { return usable_; }
+  const std::string& trouble() const { return trouble_; }
+
+  /// Rank 0 serves at any port, and MPI tells the others where.
+  std::shared_ptr<Store> meet(const Placement& placement, const Options& options) const {
+    Descriptor listener;
+    if (placement.rank == 0) listener = Endpoint::anywhere(options.port.value_or(0)).listen();
+    if (placement.rank == 0 && !listener) throw_errno("listen for the other ranks");
+    const std::string invitation = mpi_broadcast(listener ? invitation_to(listener, random_token()) : "", timeout_);
+    const Venue venue = invited_venue(invitation, "rank 0's store", placement.token);
+    return listener ? serve(venue, std::move(listener), placement.size)
+                    : join(venue, placement.rank, timeout_, options.interrupted);
+  }
+
+ private:
+  Duration timeout_;
+  bool usable_ = false;
+  std::string trouble_ = "no MPI library was found that suits this launcher";
+};
+
+/// A number is the very address to serve at. A name may mean loopback on its own host, and more to the others.
+Venue venue_at(const std::string& address, int port, const Launch& launch, const Placement& placement) {
+  const bool numeric =
+      address.find(':') != std::string::npos || address.find_first_not_of("0123456789.") == std::string::npos;
+  const bool exact = numeric || names_loopback(address) || spans_hosts(launch) == false;
+  Venue venue = exact ? tcp_venue(address, port, placement.token) : host_venue({address}, port, placement.token);
+  if (!numeric && exact && !names_loopback(address)) venue.endpoints = Endpoint::resolve(loopback, port);
+  venue.name = fmt::format("rank 0's store at {}:{}", address, port);
+  return venue;
 }
 
-/// Needs no port, which the launcher or torch may hold, and leaves no file.
-Venue local_venue(const Launch& launch, const std::string& token) {
-  const std::string name = fmt::format("colligo-store-{}-{:016x}", geteuid(), std::hash<std::string>()(launch.job));
-  return {{Endpoint::abstract(name)}, fmt::format("rank 0's store for this job ({})", launch.job), token};
+Venue find_venue(const Options& options, const Launch& launch, const Placement& placement, const MpiWitness& mpi) {
+  if (!options.address.empty()) return venue_at(options.address, options.port.value_or(0), launch, placement);
+  const std::vector<std::string> names = first_host(launch);
+  const bool spans = spans_hosts(launch) == true;
+  if (spans && names.empty()) {
+    throw InvalidArgument(fmt::format(
+        "rank {} of {}{} does not know rank 0's host{}: set MASTER_ADDR on all ranks, or give init an address and a "
+        "port",
+        placement.rank, placement.size, under(launch), launch.serves_mpi ? fmt::format(" ({})", mpi.trouble()) : ""));
+  }
+  if (options.port) {
+    return names.empty() ? venue_at(loopback, *options.port, launch, placement)
+                         : host_venue(names, *options.port, placement.token);
+  }
+  const std::string& job = names.empty() && !launch.parent.empty() ? launch.parent : launch.job;
+  if (job.empty()) {
+    throw InvalidArgument(
+        fmt::format("rank {} of {} does not know where its job meets: start it with a launcher such as `colligo "
+                    "run`, set MASTER_PORT, or give init a port or a store",
+                    placement.rank, placement.size));
+  }
+  return names.empty() ? local_venue(job, placement.token) : job_venue(names, job, placement.token);
 }
 
 }  // namespace
 
 Placement locate(const Options& options, Duration timeout) {
-  const bool addressed = options.port || !options.address.empty();
-  if (options.store && addressed) throw InvalidArgument("give init a store, or an address and a port, but not both");
-  if (addressed && !options.port) {
+  if (options.store && (options.port || !options.address.empty())) {
+    throw InvalidArgument("give init a store, or an address and a port, but not both");
+  }
+  if (!options.address.empty() && !options.port) {
     throw InvalidArgument(fmt::format("init was given the address \"{}\" but no port", options.address));
   }
-  const bool self_sufficient = options.size == 1 || (options.rank && options.size && (options.store || addressed));
-  const Launch launch = self_sufficient ? Launch() : find_launch();
+  const bool self_sufficient = options.size == 1 || (options.rank && options.size && (options.store || options.port));
+  Launch launch = self_sufficient ? Launch() : find_launch();
+  const MpiWitness mpi(options, launch, timeout);
   Placement placement = identify(options, launch);
   if (placement.store) return placement;
 
-  const auto meet_at = [&](const Venue& venue) {
-    return meet(venue, placement.rank, placement.size, timeout, options.interrupted);
-  };
-  if (options.port) {
-    if (!self_sufficient && placement.size > 1) require_one_host(launch, placement.size);
-    const std::string address = options.address.empty() ? "127.0.0.1" : options.address;
-    Venue venue = tcp_venue(address, *options.port, placement.token, placement.size == 1);
-    venue.name = fmt::format("rank 0's store at {}:{}", address, *options.port);
-    placement.store = placement.size == 1 ? private_store() : meet_at(venue);
-  } else if (placement.size == 1) {
+  if (placement.size == 1) {
+    if (options.port) tcp_venue(loopback, *options.port, placement.token, true);  // Refuses what a larger job would.
     placement.store = private_store();
-  } else if (!launch.store.empty()) {
-    placement.store = join(launchers_venue(launch.store, placement.token), timeout, options.interrupted);
+  } else if (!launch.store.empty() && !options.port) {
+    placement.store = join(launchers_venue(launch.store, placement.token), -1, timeout, options.interrupted);
+  } else if (mpi.usable() && options.address.empty() && spans_hosts(launch) != false) {
+    placement.store = mpi.meet(placement, options);
   } else {
-    require_one_host(launch, placement.size);
-    if (launch.job.empty()) {
-      throw InvalidArgument(
-          fmt::format("rank {} of {} does not know where its job meets: start it with a launcher such as `colligo "
-                      "run`, set MASTER_PORT, or give init a port or a store",
-                      placement.rank, placement.size));
-    }
-    placement.store = meet_at(local_venue(launch, placement.token));
+    const Venue venue = find_venue(options, launch, placement, mpi);
+    placement.store = meet(venue, placement.rank, placement.size, timeout, options.interrupted);
   }
   return placement;
 }

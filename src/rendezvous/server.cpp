@@ -29,12 +29,6 @@ using wire::Verb;
 constexpr std::size_t max_strangers = 128;    // Connections that have not proved the token; the oldest gives way.
 constexpr std::size_t max_unanswered = 4096;  // Per connection: waits in progress, and replies not yet sent.
 
-bool same_secret(std::string_view offered, std::string_view secret) {
-  unsigned difference = offered.size() != secret.size();
-  for (std::size_t i = 0; i < std::min(offered.size(), secret.size()); ++i) difference |= offered[i] ^ secret[i];
-  return difference == 0;
-}
-
 /// A socket that Asio watches. We do its I/O ourselves, for Asio would neither accept with close-on-exec nor promise
 /// that a reply has left before the next one is looked at.
 class Socket {
@@ -108,7 +102,10 @@ struct Waiter {
 class Server::Loop {
  public:
   explicit Loop(Options options)
-      : listener_(io_, std::move(options.listener)), token_(std::move(options.token)), ranks_(options.ranks) {
+      : listener_(io_, std::move(options.listener)),
+        token_(std::move(options.token)),
+        job_(std::move(options.job)),
+        ranks_(options.ranks) {
     owner_ = adopt(std::move(options.owner));
     owner_->admitted = true;
     accept();
@@ -198,6 +195,10 @@ class Server::Loop {
 
   void greet(const Peer& peer, const Message& hello) {
     if (hello.verb != Verb::hello) throw wire::Garbage();
+    if (hello.value.substr(0, hello.value.find('\n')) != job_) {
+      reply(peer, {hello.id, Verb::other_job});
+      return drop(peer);
+    }
     if (!same_secret(hello.key, token_)) {
       refuse(peer, hello.id, "its token is different; COLLIGO_TOKEN must be the same on all ranks");
       return drop(peer);
@@ -302,6 +303,7 @@ class Server::Loop {
   asio::steady_timer pause_{io_};
   Socket listener_;
   std::string token_;
+  std::string job_;
   int ranks_;
   std::set<std::pair<std::int64_t, std::string>> claims_;
   std::set<std::int64_t> arrived_;

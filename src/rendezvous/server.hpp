@@ -17,6 +17,7 @@ class Server {
     /// If positive, the server is rank 0's for one init: it stops listening once ranks 1 to `ranks - 1` have come.
     /// So a rank that hurries on to its next init can only find the next server, however long this one lives.
     int ranks = 0;
+    std::string job{};  ///< What a hello must name.
   };
 
   explicit Server(Options options);

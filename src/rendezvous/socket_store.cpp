@@ -1,7 +1,6 @@
 #include "rendezvous/socket_store.hpp"
 
 #include <fmt/core.h>
-#include <sys/syscall.h>
 
 #include <array>
 #include <cerrno>
@@ -11,7 +10,7 @@
 
 #include "base/settings.hpp"
 #include "rendezvous/backoff.hpp"
-#include "rendezvous/client.hpp"
+#include "rendezvous/dialer.hpp"
 #include "rendezvous/server.hpp"
 
 namespace colligo::rendezvous {
@@ -88,23 +87,63 @@ class SocketStore final : public Store {
   std::unique_ptr<Parts> parts_;
 };
 
-std::string last_failure() { return std::generic_category().message(errno); }
-
 /// Listens on the first of the venue's addresses that this host has. Returns nothing if that one is in use.
 Descriptor listen_at(const Venue& venue) {
-  std::string failure;
-  for (const Endpoint& endpoint : venue.endpoints) {
-    Descriptor socket = endpoint.bind();
-    if (socket && listen(socket.get(), SOMAXCONN) == 0) return socket;
-    if (errno == EADDRINUSE) return {};
-    failure = last_failure();
+  int failure = 0;
+  for (const Endpoint& endpoint :
+       venue.ports.empty() ? venue.endpoints : std::vector{Endpoint::anywhere(venue.ports[0])}) {
+    if (Descriptor socket = endpoint.listen(); socket || errno == EADDRINUSE) return socket;
+    failure = errno;
   }
-  throw InvalidArgument(fmt::format("cannot serve {}: {}", venue.name, failure));
+  throw InvalidArgument(fmt::format("cannot serve {}: {}", venue.name, std::generic_category().message(failure)));
 }
 
 [[noreturn]] void throw_in_use(const Venue& venue) {
   throw Error(fmt::format("cannot serve {}: the address is already in use", venue.name));
 }
+
+/// The places at which a venue's server may settle, in order, as its own host sees them.
+std::vector<Venue> berths(const Venue& venue) {
+  if (venue.ports.empty()) return {venue};
+  std::vector<Venue> all;
+  all.reserve(venue.ports.size());
+  for (const int port : venue.ports) all.push_back({{}, venue.name, venue.token, venue.job, {loopback}, {port}});
+  return all;
+}
+
+std::vector<int> server_of(int rank) { return rank < 0 ? std::vector<int>() : std::vector{0}; }
+
+/// Attempts to get into a store that another process serves.
+class Visit : public Dialer {
+ public:
+  Visit(const Venue& venue, int rank) : Dialer(venue, rank), name_(venue.name), rank_(rank) {}
+
+  /// Returns nothing once `enough` says so, or once time is up and each address has had a fair chance.
+  std::shared_ptr<Store> attempt(Duration timeout, const std::function<bool()>& interrupted,
+                                 bool (Dialer::*enough)() const) {
+    const Deadline deadline(timeout);
+    const Deadline last_chance = access_deadline(timeout);
+    do {
+      if (auto admission = advance(20ms)) {
+        return std::make_shared<SocketStore>(SocketStore::Parts{name_, rank_ < 0 ? admission->endpoint.text() : "",
+                                                                server_of(rank_), std::move(admission->client)});
+      }
+      if (interrupted && interrupted()) throw Aborted(fmt::format("interrupted while waiting for {}", name_));
+    } while (!(this->*enough)() && !(deadline.passed() && tried_all()) && !last_chance.passed());
+    return nullptr;
+  }
+
+  [[noreturn]] void throw_late(Duration timeout) const {
+    throw Timeout(fmt::format("{} did not appear within {:g} s:{}", name_, seconds(timeout), account()),
+                  server_of(rank_));
+  }
+
+ private:
+  std::string name_;
+  int rank_;
+};
+
+}  // namespace
 
 std::shared_ptr<Store> serve(const Venue& venue, Descriptor listener, int ranks) {
   std::array<int, 2> ends{};
@@ -114,144 +153,50 @@ std::shared_ptr<Store> serve(const Venue& venue, Descriptor listener, int ranks)
   // The store of one init is soon closed to newcomers, so it has no address to tell.
   std::string address = listener && ranks == 0 ? Endpoint::bound_to(listener).text() : "";
   auto client = std::make_unique<Client>(std::move(near));
-  auto server = std::make_unique<Server>(Server::Options{std::move(listener), std::move(far), venue.token, ranks});
+  auto server =
+      std::make_unique<Server>(Server::Options{std::move(listener), std::move(far), venue.token, ranks, venue.job});
   client->ask({}, Deadline(0s));
   return std::make_shared<SocketStore>(
       SocketStore::Parts{venue.name, std::move(address), {}, std::move(client), std::move(server)});
 }
 
-/// Attempts to get into a store that another process serves.
-class Visitor {
- public:
-  Visitor(const Venue& venue, int rank, Duration timeout, std::function<bool()> interrupted)
-      : venue_(venue), rank_(rank), timeout_(timeout), deadline_(timeout), interrupted_(std::move(interrupted)) {
-    if (rank >= 0) culprits_ = {0};
-  }
-
-  /// Tries each address once. Returns nothing if the store is not there yet, or has not answered by `limit`.
-  std::shared_ptr<Store> knock(const Deadline& limit) {
-    unreachable_ = true;
-    for (const Endpoint& endpoint : venue_.endpoints) {
-      Descriptor socket = endpoint.connect(Deadline(std::min<Duration>(limit.left(), 1s)));
-      if (!socket) {
-        unreachable_ = unreachable_ && errno == ECONNREFUSED;
-        obstacle_ = last_failure();
-        continue;
-      }
-      unreachable_ = false;
-      if (peer_is_other_user(socket)) throw Error(fmt::format("another user holds the place of {}", venue_.name));
-      auto client = std::make_unique<Client>(std::move(socket));
-      if (greet(*client, limit)) {
-        return std::make_shared<SocketStore>(
-            SocketStore::Parts{venue_.name, rank_ < 0 ? endpoint.text() : "", culprits_, std::move(client)});
-      }
-    }
-    return nullptr;
-  }
-  std::shared_ptr<Store> knock() { return knock(access_deadline(deadline_.left())); }
-
-  /// Between attempts. Throws once there are to be no more.
-  void pause() {
-    check_interrupt();
-    if (deadline_.passed()) {
-      throw Timeout(fmt::format("{} did not appear within {:g} s: {}", venue_.name, seconds(timeout_), obstacle_),
-                    culprits_);
-    }
-    backoff_.pause(deadline_);
-  }
-
-  /// Whether the last attempt found nobody listening, and whether any found a store that told us to come back.
-  bool unreachable() const { return unreachable_; }
-  bool put_off() const { return put_off_; }
-
- private:
-  bool greet(Client& client, const Deadline& limit) {
-    try {
-      const std::string claimant = fmt::format("{}/{}", host_name(), syscall(SYS_gettid));
-      const auto id = client.post({.number = rank_, .key = venue_.token, .value = claimant}, limit);
-      std::optional<Message> reply;
-      while (!(reply = client.collect(id, Deadline(20ms))) && !limit.passed()) check_interrupt();
-      if (!reply) {
-        obstacle_ = "something listens there but does not answer";
-        return false;
-      }
-      if (reply->verb == Verb::done) return true;
-      if (reply->verb == Verb::refused) {
-        throw InvalidArgument(fmt::format("{} refused this process: {}", venue_.name, reply->value));
-      }
-      if (reply->verb != Verb::not_yet) throw wire::Garbage();
-      put_off_ = true;
-      obstacle_ = "rank 0 is still in an earlier init";
-    } catch (const Client::Closed&) {
-      obstacle_ = "the connection was closed";
-    } catch (const wire::Garbage&) {
-      throw Error(fmt::format("another program holds the place of {}", venue_.name));
-    }
-    return false;
-  }
-
-  void check_interrupt() const {
-    if (interrupted_ && interrupted_()) throw Aborted(fmt::format("interrupted while waiting for {}", venue_.name));
-  }
-
-  const Venue& venue_;
-  int rank_;
-  Duration timeout_;
-  Deadline deadline_;
-  std::function<bool()> interrupted_;
-  std::vector<int> culprits_;
-  Backoff backoff_;
-  std::string obstacle_;
-  bool unreachable_ = false;
-  bool put_off_ = false;
-};
-
-std::shared_ptr<Store> wait_for(Visitor visitor) {
-  for (;; visitor.pause()) {
-    if (auto store = visitor.knock()) return store;
-  }
-}
-
-}  // namespace
-
-Venue tcp_venue(const std::string& address, int port, std::string token, bool serving) {
-  const int lowest = serving ? 0 : 1;
-  if (port < lowest || port > 65535) {
-    throw InvalidArgument(fmt::format("the store's port must be from {} to 65535, not {}", lowest, port));
-  }
-  if (token.size() > max_key_bytes) {
-    throw InvalidArgument(fmt::format("a token may have {} bytes, not {}", max_key_bytes, token.size()));
-  }
-  return {Endpoint::resolve(address, port), fmt::format("the store at {}:{}", address, port), std::move(token)};
-}
-
-Venue launchers_venue(const std::string& address, const std::string& token) {
-  const auto colon = address.rfind(':');
-  const auto port = colon == std::string::npos ? std::nullopt : parse_integer<int>(address.substr(colon + 1));
-  if (!port) throw InvalidArgument(fmt::format("{} must be ADDRESS:PORT, not \"{}\"", settings::store, address));
-  Venue venue = tcp_venue(address.substr(0, colon), *port, token);
-  venue.name = fmt::format("the store of `colligo run` at {}", address);
-  return venue;
-}
-
 std::shared_ptr<Store> private_store() { return serve({{}, "this process's store", {}}, {}, 0); }
 
-std::shared_ptr<Store> join(const Venue& venue, Duration timeout, const std::function<bool()>& interrupted) {
-  for (Visitor visitor(venue, -1, timeout, interrupted);; visitor.pause()) {
-    if (auto store = visitor.knock()) return store;
-    if (visitor.unreachable()) throw PeerLost(fmt::format("{} is gone", venue.name));
-  }
+std::shared_ptr<Store> join(const Venue& venue, int rank, Duration timeout, const std::function<bool()>& interrupted) {
+  Visit visit(venue, rank);
+  if (auto store = visit.attempt(timeout, interrupted, &Dialer::hopeless)) return store;
+  if (!visit.hopeless()) visit.throw_late(timeout);
+  throw PeerLost(fmt::format("{} is gone, or cannot be reached from {}:{}", venue.name, host_name(), visit.account()),
+                 server_of(rank));
+}
+
+std::shared_ptr<Store> wait_for(const Venue& venue, int rank, Duration timeout,
+                                const std::function<bool()>& interrupted) {
+  Visit visit(venue, rank);
+  if (auto store = visit.attempt(timeout, interrupted, &Dialer::nameless)) return store;
+  if (!visit.nameless()) visit.throw_late(timeout);
+  throw InvalidArgument(fmt::format("{} cannot be found from {}:{}", venue.name, host_name(), visit.account()));
 }
 
 std::shared_ptr<Store> meet(const Venue& venue, int rank, int size, Duration timeout,
                             const std::function<bool()>& interrupted) {
-  Visitor visitor(venue, rank, timeout, interrupted);
-  if (rank != 0) return wait_for(std::move(visitor));
-  // Whatever holds the address may be a twin, or about to let go. If it is neither, waiting long will not help.
-  for (const Deadline patience(std::min<Duration>(timeout, 3s));; visitor.pause()) {
-    if (Descriptor listener = listen_at(venue)) return serve(venue, std::move(listener), size);
-    if (auto store = visitor.put_off() ? visitor.knock() : visitor.knock(patience)) return store;
-    if (patience.passed() && !visitor.put_off()) throw_in_use(venue);
+  if (rank != 0) return wait_for(venue, rank, timeout, interrupted);
+  // Whatever holds an address may be a twin, or about to let go. If it is neither, waiting long will not help.
+  const Deadline deadline(timeout);
+  const Duration fair_chance = std::min<Duration>(timeout, 3s);
+  Deadline patience(fair_chance);
+  for (const Backoff backoff;; backoff.pause(deadline)) {
+    bool put_off = false;
+    for (const Venue& berth : berths(venue)) {
+      if (Descriptor listener = listen_at(berth)) return serve(venue, std::move(listener), size);
+      Visit visit(berth, rank);
+      if (auto store = visit.attempt(fair_chance, interrupted, &Dialer::tried_all)) return store;
+      put_off = visit.put_off();
+      if (put_off && deadline.passed()) visit.throw_late(timeout);
+      if (put_off) break;
+    }
+    if (put_off) patience = Deadline(fair_chance);
+    if (!put_off && patience.passed()) throw_in_use(venue);
   }
 }
 
@@ -263,7 +208,7 @@ std::shared_ptr<Store> tcp_store(const TcpStoreOptions& options) {
   using namespace rendezvous;
   const std::string token = options.token.empty() ? settings::read(settings::token).value_or("") : options.token;
   const Venue venue = tcp_venue(options.address, options.port, token, options.serve);
-  if (!options.serve) return wait_for({venue, -1, options.timeout, {}});
+  if (!options.serve) return wait_for(venue, -1, options.timeout, {});
   Descriptor listener = listen_at(venue);
   if (!listener) throw_in_use(venue);
   return serve(venue, std::move(listener), 0);

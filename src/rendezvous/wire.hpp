@@ -17,14 +17,15 @@ namespace colligo::rendezvous::wire {
 inline constexpr std::uint32_t hello_id = 0x01'67'6c'63;
 
 enum class Verb : std::uint32_t {
-  hello,  ///< First on a connection. Key: the token. Number: the rank claimed, or -1. Value: who claims it.
+  hello,  ///< First on a connection. Key: the token. Number: the rank claimed, or -1. Value: "JOB\nWHO".
   set,
   add,   ///< Number: the amount, and in the reply the sum.
   get,   ///< Number: nanoseconds to wait for the key.
   wait,  ///< As get, but the reply has no value.
   done,
-  not_yet,  ///< The key was not set in time, or the hello should be repeated later.
-  refused,  ///< Value: why.
+  not_yet,    ///< The key was not set in time, or the hello should be repeated later.
+  refused,    ///< Value: why.
+  other_job,  ///< Answers a hello that was meant for another store.
 };
 
 struct Header {

@@ -45,13 +45,17 @@ def default_signals():
         signal.signal(number, signal.SIG_DFL)
 
 
-@pytest.fixture
-def start(colligo_command, tmp_path):
+one_host = pytest.mark.parametrize("start", [[]], ids=["here"], indirect=True)
+
+
+@pytest.fixture(params=[[], ["--hosts", "127.0.0.1,127.0.0.2"]], ids=["here", "agents"])
+def start(request, colligo_command, tmp_path):
+    """Starts ranks directly, or through two agents on this host as if they were on two."""
     jobs = []
 
     def start(ranks, *arguments, prefix=(), **options):
         defaults = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE, "cwd": tmp_path, "preexec_fn": default_signals}
-        command = [*prefix, colligo_command, "run", "-n", str(ranks), *arguments]
+        command = [*prefix, colligo_command, "run", "-n", str(ranks), *request.param, *arguments]
         jobs.append(subprocess.Popen(command, **{"bufsize": 0, **defaults, **options}))
         return jobs[-1]
 
@@ -90,7 +94,8 @@ def test_version(colligo_command, root):
         ("walk", "walk"),
         ("run true", "--ranks"),
         ("run -n", "--ranks"),
-        ("run -n 0 true", "1024"),
+        ("run -n 0 true", "--ranks"),
+        ("run -n 1025 true", "1024"),
         ("run -n two true", "two"),
         ("run -n 2", "needs a program"),
         ("run -n 2 --", "needs a program"),
@@ -112,6 +117,7 @@ def test_arguments_arrive_unchanged(run, separator):
     assert json.loads(output) == arguments
 
 
+@one_host
 def test_a_program_that_cannot_run(run, tmp_path):
     assert run(3, "no-such-program") == (127, "", 'colligo: cannot run "no-such-program": No such file or directory\n')
     (tmp_path / "text").touch()
@@ -121,6 +127,7 @@ def test_a_program_that_cannot_run(run, tmp_path):
 # What a rank starts with
 
 
+@one_host
 def test_environment(run):
     outer = {"RANK": "7", "WORLD_SIZE": "9", "TORCHELASTIC_USE_AGENT_STORE": "True", "OMP_NUM_THREADS": "5", "A": "b=c"}
     script = python("import json; print(json.dumps(dict(os.environ)))")
@@ -162,6 +169,7 @@ socket.create_server(place)
     assert run(1, *python(script)) == (0, "EADDRINUSE\n", "")
 
 
+@one_host
 def test_binding(run):
     mine = sorted(os.sched_getaffinity(0))[:2]
     script = python("print(sorted(os.sched_getaffinity(0)))")
@@ -174,9 +182,12 @@ def test_binding(run):
     assert shares(mine, 1) == [mine]
     assert shares(mine, 3) == [mine] * 3
     assert shares(mine, 2, "--no-bind") == [mine] * 2
+    assert shares(mine, 2, "--cpu-bind", "none") == [mine] * 2
+    assert shares(mine[:1], 2, "--cpu-bind", f"list:{mine[-1]}:{mine[0]},{mine[-1]}") == sorted([mine, mine[-1:]])
     assert shares(mine[-1:], 1) == [mine[-1:]]
 
 
+@one_host
 def test_threads_are_limited_unless_the_user_chose(run):
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     one_cpu = {"env": env, "preexec_fn": lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])}
@@ -289,6 +300,7 @@ print("again:", signal.sigtimedwait([signal.SIGINT], 0.3), "bye")
     ("death", "status", "how"),
     [("exit 7", 7, "exited with status 7"), ("kill -9 $$", 137, "was killed by SIGKILL (signal 9)")],
 )
+@one_host
 def test_the_first_failure_counts_and_the_others_may_report(run, death, status, how):
     script = f"""
 if [ "$RANK" = 1 ]; then echo $$ > new; mv new pid; echo dying >&2; {death}; fi
@@ -312,7 +324,7 @@ def test_ranks_that_stay_are_ended_with_their_children(start):
     pids = numbers(job, 3)
     status, _, errors = finish(job, b"\n")
     assert status == 5
-    assert errors.splitlines()[1:] == [f"colligo: ending ranks 1, 2 with {name}" for name in ("SIGTERM", "SIGKILL")]
+    assert errors.splitlines()[1:] == [f"colligo: ending ranks 1-2 with {name}" for name in ("SIGTERM", "SIGKILL")]
     assert {state(pid) for pid in pids} == {"Z"}
 
 
@@ -326,6 +338,7 @@ def test_success_leaves_nothing_running(run):
 
 
 @pytest.mark.parametrize("victim", ["front", "group", "supervisor"])
+@one_host
 def test_no_rank_outlives_a_killed_launcher(start, victim):
     job = start(2, *sh(FAMILY + "wait"), start_new_session=True)
     pids = numbers(job, 2)

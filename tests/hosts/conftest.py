@@ -3,7 +3,8 @@ import os
 import shutil
 
 import pytest
-from namespaces import Network
+from namespaces import PATIENCE, Network
+from sites import serve_ssh
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +33,17 @@ def network(make_network):
     """A network with no hosts yet. Whatever still runs on them is killed after the test."""
     with make_network() as made:
         yield made
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """A job that cannot meet says why before the test gives up on it."""
+    monkeypatch.setenv("COLLIGO_TIMEOUT", str(PATIENCE * 3 // 4))
+
+
+@pytest.fixture
+def ssh_hosts(network, require):
+    """Three hosts that can log in to each other."""
+    require("ssh", "ssh-keygen", "/usr/sbin/sshd")
+    serve_ssh(network.first(3))
+    return network.hosts

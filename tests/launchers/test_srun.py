@@ -94,10 +94,8 @@ def test_a_batch_script_is_one_process(cluster, init_again, tmp_path):
     assert (tmp_path / "out").read_text() == "0/1 5 6 7\n"
 
 
-def test_a_job_on_two_nodes_is_refused(cluster, init_again):
-    result = subprocess.run([*cluster, "srun", "-N2", "-n2", init_again], capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr.count("spans hosts") == 2
+def test_two_nodes_on_one_host(check_jobs, cluster):
+    check_jobs([[*cluster, "srun", "-N2", "-n3"]], size=3)
 
 
 def test_a_run_inside(check_jobs, cluster, colligo_command):

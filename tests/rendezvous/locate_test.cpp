@@ -52,7 +52,8 @@ constexpr std::array environments{
     "PMI_RANK={0} PMI_SIZE=3 SLURM_PROCID={0} SLURM_NTASKS=3 SLURM_JOB_ID={1} SLURM_STEP_ID=2",
     "PALS_RANKID={0} PALS_APID={1} WORLD_SIZE=3",
     "RANK={0} WORLD_SIZE=3 MASTER_PORT={1} SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2",
-    "RANK={0} WORLD_SIZE=3 OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE={1}",
+    "RANK={0} WORLD_SIZE=3 OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_SIZE=3 "
+    "PMIX_NAMESPACE={1}",
 };
 
 TEST(Locate, KeepsSixtyFourJobsApart) {
@@ -71,7 +72,8 @@ TEST(Locate, KeepsSixtyFourJobsApart) {
 
 TEST(Locate, IsAloneOutsideALauncher) {
   for (const char* variables : {"", "MASTER_PORT=29500", "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=7",
-                                "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290", "RANK=0 WORLD_SIZE=1"}) {
+                                "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290", "RANK=0 WORLD_SIZE=1",
+                                "PBS_NODENUM=0 PBS_TASKNUM=1"}) {
     under(variables, [] {
       const Placement placement = locate({}, ample);
       EXPECT_EQ(std::pair(placement.rank, placement.size), std::pair(0, 1));
@@ -90,13 +92,11 @@ TEST(Locate, NamesWhatIsWrongInTheEnvironment) {
            {"RANK=0 WORLD_SIZE=99999999999", "WORLD_SIZE must be"},
            {"RANK=2 WORLD_SIZE=2", "rank 2 is out of range"},
            {"RANK=0 WORLD_SIZE=2 COLLIGO_STORE=nowhere", "ADDRESS:PORT"},
-           {"RANK=0 WORLD_SIZE=2 MASTER_PORT=1 GROUP_WORLD_SIZE=2", "spans hosts"},
-           {"RANK=1 WORLD_SIZE=2 MASTER_PORT=1 MASTER_ADDR=203.0.113.9", "spans hosts"},  // Only bound, never dialled.
-           {"OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=1", "spans hosts"},
-           {"RANK=0 WORLD_SIZE=4 MASTER_PORT=1 LOCAL_WORLD_SIZE=2", "spans hosts"},
-           {"PMI_RANK=0 PMI_SIZE=4 MPI_LOCALNRANKS=2", "spans hosts"},
-           {"PALS_RANKID=0 PALS_LOCAL_SIZE=12 WORLD_SIZE=24", "spans hosts"},
-           {"SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2", "spans hosts"}}) {
+           {"RANK=0 WORLD_SIZE=2 MASTER_PORT=1 GROUP_WORLD_SIZE=2", "set MASTER_ADDR"},
+           {"RANK=0 WORLD_SIZE=4 MASTER_PORT=1 LOCAL_WORLD_SIZE=2", "set MASTER_ADDR"},
+           {"PALS_RANKID=0 PALS_LOCAL_SIZE=12 WORLD_SIZE=24 MASTER_ADDR=localhost", "set MASTER_ADDR"},
+           {"PBS_NODENUM=1 PBS_TASKNUM=0000000A", "under pbsdsh, but the job's size is unknown"},
+           {"SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2", "set MASTER_ADDR"}}) {
     under(variables, [&text = complaint] { expect_error<InvalidArgument>(text, [] { locate({}, 1s); }); });
   }
 }

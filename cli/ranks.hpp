@@ -1,0 +1,42 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <set>
+#include <string>
+#include <vector>
+
+namespace colligo::cli {
+
+struct Ending {
+  int rank = 0;
+  pid_t pid = 0;
+  int status = 0;          ///< From waitpid.
+  bool bystander = false;  ///< It failed because another rank had.
+  std::string host{};      ///< Empty in a job on one host.
+  std::string trouble{};   ///< If not empty, this is the end of all of a host's ranks, and says why.
+};
+
+/// A job's running ranks, on this host or on several.
+class Ranks {
+ public:
+  virtual ~Ranks() = default;
+
+  const std::set<int>& running() const { return running_; }
+
+  /// Call after SIGCHLD or SIGIO. Deaths that pile up leave one signal, which tells of the `earliest`.
+  virtual std::vector<Ending> collect(pid_t earliest) = 0;
+  virtual void signal(int number) = 0;
+  /// Repeats a line of the launcher's where the ranks' output does not pass through this process.
+  virtual void echo(const std::string& /*text*/) {}
+
+  /// All have ended. Ends what they left behind, so that their output ends too.
+  virtual void dismiss(int status) = 0;
+  /// Their output has been written.
+  virtual void release() {}
+
+ protected:
+  std::set<int> running_;
+};
+
+}  // namespace colligo::cli
