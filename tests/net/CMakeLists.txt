@@ -1,4 +1,5 @@
 colligo_test(channel_test channel_rig.cpp channel_test.cpp)
+colligo_test(tcp_test tcp_test.cpp LABELS asan tsan)
 
 add_executable(fabric_job fabric_job.cpp)
 target_link_libraries(fabric_job PRIVATE colligo_core test_support GTest::gtest_main)
