@@ -8,6 +8,7 @@ namespace {
 using State = net::Request::State;
 
 constexpr ucp_tag_t whole_tag = ~ucp_tag_t{0};
+constexpr std::size_t fits_a_socket = 32 << 10;
 
 }  // namespace
 
@@ -15,7 +16,10 @@ UcxChannel::~UcxChannel() {
   const std::lock_guard lock(worker_->mutex);
   const bool interrupted = !transfers_.empty();
   for (const Transfer& transfer : transfers_) {
-    if (transfer.receiving) ucx_.request_cancel(worker_->handle(), transfer.handle);
+    if (transfer.step == Step::recv) ucx_.request_cancel(worker_->handle(), transfer.handle);
+  }
+  for (Transfer& transfer : transfers_) {
+    if (transfer.step == Step::send_then_flush) transfer.step = Step::send;
   }
   reap_all();
   for (const Transfer& transfer : transfers_) worker_->disconnect(transfer.peer);
@@ -48,7 +52,8 @@ void UcxChannel::send(int peer, std::span<const std::byte> message, net::Request
   try {
     const ucp_request_param_t params{};
     ucp_ep_h endpoint = worker_->endpoint(peer, addresses_[peer]);
-    track({peer, false, &request}, ucx_.tag_send(endpoint, message.data(), message.size(), self_, &params));
+    const Step step = copies_all_ && message.size() > fits_a_socket ? Step::send_then_flush : Step::send;
+    track({peer, step, &request, ucx_.tag_send(endpoint, message.data(), message.size(), self_, &params)});
   } catch (const Error& error) {
     request = {.state = State::broken, .reason = error.what()};
   }
@@ -58,32 +63,42 @@ void UcxChannel::recv(int peer, std::span<std::byte> buffer, net::Request& reque
   const std::lock_guard lock(worker_->mutex);
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;  // Only a request tells the length in every version.
-  track({peer, true, &request},
-        ucx_.tag_recv(worker_->handle(), buffer.data(), buffer.size(), peer, whole_tag, &params));
+  track({peer, Step::recv, &request,
+         ucx_.tag_recv(worker_->handle(), buffer.data(), buffer.size(), peer, whole_tag, &params)});
 }
 
-void UcxChannel::track(Transfer transfer, ucs_status_ptr_t started) {
+void UcxChannel::track(Transfer transfer) {
   worker_->stir();
-  if (!UCS_PTR_IS_PTR(started)) return conclude(*transfer.request, UCS_PTR_STATUS(started));
   transfer.request->state = State::pending;
-  transfer.handle = started;
   if (!reap(transfer)) transfers_.push_back(transfer);
   worker_->transfers = transfers_.size();
 }
 
-bool UcxChannel::reap(const Transfer& transfer) {
+bool UcxChannel::reap(Transfer& transfer) {
   ucp_tag_recv_info_t info{};
-  const ucs_status_t status =
-      transfer.receiving ? ucx_.tag_recv_status(transfer.handle, &info) : ucx_.request_status(transfer.handle);
-  if (status == UCS_INPROGRESS) return false;
-  ucx_.request_free(transfer.handle);
-  if (status == UCS_OK) transfer.request->bytes = info.length;
-  conclude(*transfer.request, status);
+  ucs_status_t status = UCS_OK;
+  if (UCS_PTR_IS_PTR(transfer.handle)) {
+    status = transfer.step == Step::recv ? ucx_.tag_recv_status(transfer.handle, &info)
+                                         : ucx_.request_status(transfer.handle);
+    if (status == UCS_INPROGRESS) return false;
+    ucx_.request_free(transfer.handle);
+  } else {
+    status = UCS_PTR_STATUS(transfer.handle);
+  }
+  if (status == UCS_OK && transfer.step == Step::send_then_flush) {
+    const ucp_request_param_t params{};
+    transfer.handle = ucx_.ep_flush(worker_->endpoint(transfer.peer, addresses_[transfer.peer]), &params);
+    transfer.step = Step::flush;
+    return reap(transfer);
+  }
+  transfer.request->bytes = status == UCS_OK ? info.length : 0;
+  // A peer may take the message and exit before it has answered the flush.
+  conclude(*transfer.request, transfer.step == Step::flush ? UCS_OK : status);
   return true;
 }
 
 bool UcxChannel::reap_all() {
-  const bool any = std::erase_if(transfers_, [this](const Transfer& transfer) { return reap(transfer); }) > 0;
+  const bool any = transfers_.remove_if([this](Transfer& transfer) { return reap(transfer); }) > 0;
   worker_->transfers = transfers_.size();
   return any;
 }
@@ -95,7 +110,8 @@ void UcxChannel::conclude(net::Request& request, ucs_status_t status) const {
 }
 
 bool UcxChannel::is_receiving(int peer) const {
-  return std::ranges::any_of(transfers_, [&](const Transfer& one) { return one.receiving && one.peer == peer; });
+  return std::ranges::any_of(transfers_,
+                             [&](const Transfer& one) { return one.step == Step::recv && one.peer == peer; });
 }
 
 int UcxChannel::probe() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <vector>
 
@@ -12,7 +13,10 @@ namespace colligo::plugin {
 /// caller's buffers, by whichever protocol UCX prefers.
 class UcxChannel final : public net::Channel {
  public:
-  UcxChannel(const UcxFunctions& ucx, std::shared_ptr<Worker> worker) : ucx_(ucx), worker_(std::move(worker)) {}
+  /// `copies_all` says that UCX is set to copy even long messages, and so calls them sent while it still holds their
+  /// end.
+  UcxChannel(const UcxFunctions& ucx, std::shared_ptr<Worker> worker, bool copies_all)
+      : ucx_(ucx), worker_(std::move(worker)), copies_all_(copies_all) {}
   ~UcxChannel() override;
 
   std::string address() override;
@@ -24,24 +28,27 @@ class UcxChannel final : public net::Channel {
   int arm() override;
 
  private:
+  enum class Step : std::uint8_t { recv, send, send_then_flush, flush };
+
   struct Transfer {
     int peer;
-    bool receiving;
+    Step step;
     net::Request* request;
-    void* handle = nullptr;
+    ucs_status_ptr_t handle;  // Or the outcome, if UCX had it at once.
   };
 
-  void track(Transfer transfer, ucs_status_ptr_t started);
-  bool reap(const Transfer& transfer);
+  void track(Transfer transfer);
+  bool reap(Transfer& transfer);
   bool reap_all();
   void conclude(net::Request& request, ucs_status_t status) const;
   bool is_receiving(int peer) const;
 
   const UcxFunctions& ucx_;
   std::shared_ptr<Worker> worker_;
+  bool copies_all_;
   std::vector<std::string> addresses_;
   ucp_tag_t self_ = 0;
-  std::vector<Transfer> transfers_;
+  std::list<Transfer> transfers_;
 };
 
 }  // namespace colligo::plugin

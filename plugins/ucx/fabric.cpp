@@ -36,11 +36,19 @@ Library load_harmlessly() {
   return {library_name};
 }
 
-ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices) {
+bool is_old(const UcxFunctions& ucx) {
   unsigned major = 0, minor = 0, release = 0;
   ucx.get_version(&major, &minor, &release);
-  const bool is_old = major == 1 && minor < 17;
+  return major == 1 && minor < 17;
+}
 
+/// Over TCP, 1.13 aborts the process if a connection fails during a rendezvous's handshake or a send without a copy.
+bool must_copy_all(const UcxFunctions& ucx, const std::string& devices) {
+  const bool has_rdma_port = devices.find(':') != std::string::npos;
+  return is_old(ucx) && !has_rdma_port;
+}
+
+ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices) {
   std::vector<Setting> settings{
       {"NET_DEVICES", devices.c_str()},
       {"TLS", "^sm,cuda,rocm"},  // Only host memory moves, and only between hosts.
@@ -53,9 +61,7 @@ ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices
       {"TCP_TX_SEG_SIZE", "256K"},
       {"TCP_RX_SEG_SIZE", "256K"},
   };
-  // Over TCP, 1.13 aborts the process if a connection fails during a rendezvous's handshake or a send without a copy.
-  const bool has_rdma_port = devices.find(':') != std::string::npos;
-  if (is_old && !has_rdma_port) settings.insert(settings.end(), {{"RNDV_THRESH", "inf"}, {"ZCOPY_THRESH", "inf"}});
+  if (must_copy_all(ucx, devices)) settings.insert(settings.end(), {{"RNDV_THRESH", "inf"}, {"ZCOPY_THRESH", "inf"}});
 
   ucp_config_t* read = nullptr;
   ucx.check(ucx.config_read(nullptr, nullptr, &read), "read the UCX_ variables");
@@ -63,7 +69,7 @@ ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices
   for (const Setting& setting : settings) {
     if (setting.is_users()) continue;
     // Old versions know a transport's settings only without its name.
-    const std::string name(setting.name.substr(is_old && setting.name.starts_with("TCP_") ? 4 : 0));
+    const std::string name(setting.name.substr(is_old(ucx) && setting.name.starts_with("TCP_") ? 4 : 0));
     ucx.check(ucx.config_modify(read, name.c_str(), setting.value), "set " + setting.variable());
   }
 
@@ -107,7 +113,7 @@ class Ucx final : public net::UcxFabric {
     std::erase_if(workers_, [](const auto& known) { return known.expired(); });
     workers_.push_back(worker);
     start_sweeping(worker);
-    return std::make_unique<UcxChannel>(*functions_, std::move(worker));
+    return std::make_unique<UcxChannel>(*functions_, std::move(worker), must_copy_all(*functions_, list));
   }
 
  private:

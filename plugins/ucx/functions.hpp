@@ -25,6 +25,7 @@
   X(worker_flush, ucp_worker_flush_nbx)          \
   X(ep_create, ucp_ep_create)                    \
   X(ep_close, ucp_ep_close_nbx)                  \
+  X(ep_flush, ucp_ep_flush_nbx)                  \
   X(tag_send, ucp_tag_send_nbx)                  \
   X(tag_recv, ucp_tag_recv_nbx)                  \
   X(tag_probe, ucp_tag_probe_nb)                 \

@@ -95,7 +95,7 @@ def test_ucx_group_suite(lab, ucx, layout):
         "TEST_HOSTS": ",".join(map(str, LAYOUTS[layout])),
         "TEST_NAMESPACES": ",".join(f"/proc/{host.pid}/ns/net" for host in lab.hosts),
     }
-    chosen = "Ranks.*Threshold/4:Mismatch.*:Messages.*:Abort.*:Subgroups.*-*TenThousand*"
+    chosen = "Ranks.*Threshold/4:Mismatch.*:Messages.*:Abort.*:Subgroups.*-*TenThousand*:Mismatch.OfAny*:Mismatch.OfCounts*"
     for program, tests in (("group_test", chosen), ("process_test", "Faults.*")):
         done = lab.hosts[0].run([BUILD / "tests" / program, f"--gtest_filter={tests}"], env=ucx | places)
         assert passes(done.output) == 1
