@@ -43,7 +43,6 @@ Starter slurm_starter(const Job& job, const std::string& invitation) {
                      fmt::format("--nodes={}", names.size()),
                      fmt::format("--ntasks={}", names.size()),
                      "--ntasks-per-node=1",
-                     "--quiet",
                      "--whole",
                      "--overlap",
                      "--cpu-bind=none",

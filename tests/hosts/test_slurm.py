@@ -8,6 +8,8 @@ from jobs import PROBE, greetings, lines, sums
 from namespaces import eventually
 from sites import serve_slurm
 
+NO_BINDING = "srun: cluster configuration lacks support for cpu binding"
+
 
 @pytest.fixture(scope="module")
 def cluster(make_network, require):
@@ -48,7 +50,7 @@ def test_node_names_that_resolve_to_nothing(start, cluster, init_again):
 def test_a_run_spans_the_allocation(start, init_again):
     job = start("salloc", "-N3", "colligo", "run", "--nproc-per-node=2", init_again)
     assert lines(job.finish()) == sums(6)
-    assert [line for line in lines(job.complaints) if not line.startswith("salloc:")] == []
+    assert [line for line in lines(job.complaints) if not line.startswith(("salloc:", NO_BINDING))] == []
 
 
 def test_a_run_on_some_of_its_nodes(start):
@@ -84,4 +86,4 @@ def test_copies_inside_a_step(start, init_again):
 def test_the_example(start, root, tmp_path):
     script = root / "examples/cluster/slurm.sh"
     start("sbatch", "--wait", f"--output={tmp_path}/out", script, cwd=root / "build/examples").finish()
-    assert lines((tmp_path / "out").read_text()) == sorted(greetings(8) * 2)
+    assert lines((tmp_path / "out").read_text().replace(NO_BINDING + "\n", "")) == sorted(greetings(8) * 2)
