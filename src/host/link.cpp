@@ -192,6 +192,9 @@ std::vector<int> Link::roll_call(std::vector<int> waiting_for) const {
 }
 
 Failure Link::lost(const std::string& subject, std::vector<int> ranks) const {
+  if (std::ranges::any_of(ranks, [this](int rank) { return cut_off(rank); })) {
+    std::ranges::copy(casualties().ended, std::back_inserter(ranks));  // A host goes with all of its ranks.
+  }
   ranks = ascending_set(std::move(ranks));
   std::string text;
   for (const int rank : ranks) {
