@@ -39,18 +39,21 @@ def meet_under_launcher(timeout: timedelta) -> tuple[Store, int, int]:
     """A store, the rank and the size, for a script that expects MPI to know them."""
     world = colligo.init(timeout=timeout)
     try:
-        if not world.is_single_machine:
-            raise RuntimeError('colligo stands in for "mpi" on one host only; name "colligo" and use torchrun')
-        address = "127.0.0.1"
+        alone = world.is_single_machine
+        host, port, descriptor = "127.0.0.1", 0, None
         if world.rank == 0:
-            listener = socket.create_server((address, 0))
+            both = not alone and socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            listener = socket.create_server((host if alone else "", 0), family=family, dualstack_ipv6=both)
             port, descriptor = listener.getsockname()[1], listener.detach()
-        else:
-            port, descriptor = 0, None
-        shared = bytearray(port.to_bytes(2, "little"))
+        name = host if alone else os.environ.get("MASTER_ADDR") or socket.gethostname()
+        shared = bytearray(f"{name} {port}".encode().ljust(512))
         world.broadcast(shared, 0)
-        port = int.from_bytes(shared, "little")
-        store = TCPStore(address, port, world.size, world.rank == 0, timeout, master_listen_fd=descriptor)
+        name, number = shared.decode().split()
+        serves = world.rank == 0
+        store = TCPStore(
+            host if serves else name, int(number), world.size, serves, timeout, master_listen_fd=descriptor
+        )
         return store, world.rank, world.size
     finally:
         world.shutdown()
