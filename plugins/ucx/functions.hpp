@@ -38,7 +38,7 @@
 namespace colligo::plugin {
 
 struct UcxFunctions {
-#define COLLIGO_DECLARE_AS_IN_HEADER(member, symbol) decltype(&::symbol) member = nullptr;
+#define COLLIGO_DECLARE_AS_IN_HEADER(member, symbol) COLLIGO_DECLARE(member, symbol, decltype(::symbol))
   COLLIGO_UCX_FUNCTIONS(COLLIGO_DECLARE_AS_IN_HEADER)
 #undef COLLIGO_DECLARE_AS_IN_HEADER
 

@@ -16,9 +16,9 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "collig
 PATIENT = {"COLLIGO_TIMEOUT": 120}
 
 FSDP = """
-import torch, torch.distributed as dist, training
+import os, torch, torch.distributed as dist, training
 torch.set_num_threads(1)
-dist.init_process_group("colligo")
+dist.init_process_group("mpi" if os.environ.get("COLLIGO_REPLACE") else "colligo")
 training.assert_matches(training.train(training.fsdp2(), [dist.get_rank()]), training.alone())
 dist.destroy_process_group()
 print("trained")
@@ -95,7 +95,9 @@ def test_ucx_group_suite(lab, ucx, layout):
         "TEST_HOSTS": ",".join(map(str, LAYOUTS[layout])),
         "TEST_NAMESPACES": ",".join(f"/proc/{host.pid}/ns/net" for host in lab.hosts),
     }
-    chosen = "Ranks.*Threshold/4:Mismatch.*:Messages.*:Abort.*:Subgroups.*-*TenThousand*:Mismatch.OfAny*:Mismatch.OfCounts*"
+    chosen = (
+        "Ranks.*Threshold/4:Mismatch.*:Messages.*:Abort.*:Subgroups.*-*TenThousand*:Mismatch.OfAny*:Mismatch.OfCounts*"
+    )
     for program, tests in (("group_test", chosen), ("process_test", "Faults.*")):
         done = lab.hosts[0].run([BUILD / "tests" / program, f"--gtest_filter={tests}"], env=ucx | places)
         assert passes(done.output) == 1
@@ -174,8 +176,7 @@ class Mpi:
     def start(self, layout, command, env=None, outlive_deaths=False):
         places = LAYOUTS[layout] if isinstance(layout, str) else layout
         hosts = [self.lab.hosts[place].name for place in places]
-        meeting = {"MASTER_ADDR": self.lab.hosts[0].address, "MASTER_PORT": 29300}
-        env = {**PATIENT, **meeting, "COLLIGO_TRANSPORT": "mpi", "TEST_TRANSPORT": "mpi", **(env or {})}
+        env = {**PATIENT, "COLLIGO_TRANSPORT": "mpi", "TEST_TRANSPORT": "mpi", **(env or {})}
         if "openmpi" in str(self.launcher):
             options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
             options += ["--enable-recovery"] * outlive_deaths
@@ -259,7 +260,7 @@ def test_mpi_for_one_call(mpi):
 
 @with_mpi("openmpi")
 def test_mpi_fsdp(mpi):
-    assert mpi.run("1+1", [sys.executable, "-c", FSDP], FOR_FSDP).count("trained") == 2
+    assert mpi.run("1+1", [sys.executable, "-c", FSDP], FOR_FSDP | {"COLLIGO_REPLACE": "mpi"}).count("trained") == 2
 
 
 def test_mpi_that_the_program_started(mpi, tmp_path):

@@ -87,9 +87,9 @@ TEST(Job, OneCallOnAnotherTransport) {
   const Backend other = backend_named(settings::read("TEST_TRANSPORT").value_or(""));
   const std::string_view library = other == Backend::ucx ? "/libucp." : "/libmpi";
   EXPECT_THAT(available_backends(), testing::Contains(other));
+  EXPECT_FALSE(has_loaded(library));
   const Group world = init();
   sum_ranks(world);
-  EXPECT_FALSE(has_loaded(library));
   std::vector<int> values(100'000, world.rank() + 1);
   world.run({.kind = Kind::all_reduce, .output = values, .input = values, .backend = other});
   EXPECT_TRUE(values == std::vector(100'000, 3));

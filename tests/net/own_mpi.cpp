@@ -74,8 +74,7 @@ int main(int argc, char** argv) {
   MPI_Irecv(&got, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &wildcard);
 
   // First without rank 1, which meanwhile waits in a collective of the program's.
-  if (rank != 1)
-    join({.rank = rank == 0 ? 0 : rank - 1, .size = size - 1, .address = std::getenv("MASTER_ADDR"), .port = 29400});
+  if (rank != 1) join({.rank = rank == 0 ? 0 : rank - 1, .size = size - 1, .address = "node0", .port = 29400});
   MPI_Barrier(MPI_COMM_WORLD);
   const std::optional<colligo::Group> world = join({});  // Outlives MPI, as a local variable of `main` does.
 
