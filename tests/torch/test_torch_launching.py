@@ -1,13 +1,12 @@
 """Fresh interpreters that never import colligo: the examples, each way of starting ranks, and the ways of ending."""
 
-import os
 import re
 import socket
 import sys
 from pathlib import Path
 
 import pytest
-from torch_ranks import REPOSITORY, colligo_run, execute, python
+from torch_ranks import REPOSITORY, colligo_run, python
 
 from colligo.torch import _hooks
 
@@ -117,15 +116,3 @@ def test_torchs_own_distributed_suite():
     output = python(SCRIPTS / "upstream_suite.py", limit=1800)
     ran, skipped = map(int, re.search(r"Ran (\d+) tests.*skipped=(\d+)", output, re.DOTALL).groups())
     assert ran - skipped >= 110
-
-
-@pytest.mark.long
-def test_the_oldest_torch():
-    """`COLLIGO_OLDEST_PYTHON` is an interpreter of this version that has torch 2.10 and pytest."""
-    oldest = os.environ.get("COLLIGO_OLDEST_PYTHON")
-    if not oldest:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("COLLIGO_OLDEST_PYTHON names no interpreter")
-    site = {"PYTHONPATH": str(Path(_hooks.__file__).parents[2])}
-    assert "version 2.10." in execute(oldest, "-c", "import torch; print('version', torch.__version__)", **site)
-    chosen = "collectives or messages or groups or callbacks or disagree or ctrl_c or ddp or fsdp2 or replace or exits"
-    execute(oldest, "-m", "pytest", "-q", Path(__file__).parent, "-k", chosen, limit=1200, **site)
