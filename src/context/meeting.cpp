@@ -10,6 +10,7 @@
 #include <colligo/error.hpp>
 #include <fstream>
 #include <optional>
+#include <span>
 #include <sstream>
 
 #include "base/blame.hpp"
@@ -142,7 +143,8 @@ void judge(std::vector<Card> cards, const Card& mine, Duration timeout) {
   std::vector<int> missing;
   std::string claims;
   for (int rank = 0; rank < mine.size; ++rank) {
-    const auto claimants = std::ranges::equal_range(cards, rank, {}, &Card::rank);
+    const std::span claimants(std::ranges::lower_bound(cards, rank, {}, &Card::rank),
+                              std::ranges::upper_bound(cards, rank, {}, &Card::rank));
     if (claimants.empty() || (!included && rank == mine.rank && claimants.size() == 1)) missing.push_back(rank);
     if (claimants.size() < 2) continue;
     duplicates.push_back(rank);

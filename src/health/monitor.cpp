@@ -19,7 +19,7 @@ Notice loss_notice(int rank, const Loss& what) {
 Monitor::Monitor(int rank, std::vector<int> hosts) : rank_(rank), hosts_(std::move(hosts)), ring_(hosts_.size()) {
   std::iota(ring_.begin(), ring_.end(), 0);
   std::ranges::stable_sort(ring_, {}, [&](int member) { return hosts_[member]; });
-  std::ranges::rotate(ring_, std::ranges::find(ring_, rank_));
+  std::rotate(ring_.begin(), std::ranges::find(ring_, rank_), ring_.end());
   mend_links();
 }
 
