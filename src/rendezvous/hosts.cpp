@@ -78,7 +78,7 @@ class HostList {
 
  private:
   void expand(const std::string& pattern, int slots) {
-    if (pattern.size() > 1024 * 1024 || std::ranges::count(pattern, '[') > 8) throw InvalidArgument("it is too long");
+    if (std::ranges::count(pattern, '[') > 8) throw InvalidArgument("it has too many ranges");
     const auto open = pattern.find('[');
     const auto close = pattern.find(']', open);
     if (close == none) return add(pattern, slots);

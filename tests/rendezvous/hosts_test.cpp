@@ -15,11 +15,8 @@ std::string read_back(std::string_view text) {
 }
 
 TEST(Hosts, ReadAlikeHoweverTheyAreTyped) {
-  for (const char* text :
-       {"a:2\nb", "a slots=2\r\nb\r\n", "a slots=2\rb\r",
-        "\xEF\xBB\xBF"
-        "a:2\nb\n",
-        "a 2\nb 1\n", " a:2 , b, ", "# mine, all mine\n\n  a\tSlots = 2  max_slots=8 # fast\n \t\nb#slow\n\n"}) {
+  for (const char* text : {"a:2\nb", "a slots=2\r\nb\r\n", "a slots=2\rb\r", "\357\273\277a:2\nb\n", "a 2\nb 1\n",
+                           " a:2 , b, ", "# mine, all mine\n\n  a\tSlots = 2  max_slots=8 # fast\n \t\nb#slow\n\n"}) {
     EXPECT_EQ(read_back(text), "a*2@0 b*1@1 ") << text;
   }
 }
