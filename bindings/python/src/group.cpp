@@ -19,12 +19,13 @@ std::optional<Backend> backend_override;  // Guarded by the GIL.
 
 struct PyWork {
   Handle<Work> work;
-  std::shared_ptr<Loan> loan;  // Null for the result of `then`.
+  mutable std::shared_ptr<Loan> loan{};  // Null where only the library knows when it may end.
+  bool may_be_abandoned = false;         // After a failure oneCCL may still use the arrays, and the library holds them.
 
   /// Whether the call is complete. If so, its arrays are the caller's again.
   bool test() const {
     if (!work->test()) return false;
-    if (loan) loan->end();
+    if (const auto over = std::exchange(loan, {}); over && !(may_be_abandoned && work->error())) over->end();
     return true;
   }
 
@@ -46,7 +47,7 @@ struct PyWork {
   PyWork then(nb::handle callback, bool even_after_failure) const {
     const auto run = [function = SharedObject(callback)] { with_gil([&] { (*function)(); }); };
     return without_gil([&] {
-      return PyWork{Handle(even_after_failure ? work->then([run](const Work&) { run(); }) : work->then(run)), {}};
+      return PyWork{Handle(even_after_failure ? work->then([run](const Work&) { run(); }) : work->then(run))};
     });
   }
 };
@@ -76,16 +77,16 @@ template <Mode mode>
 auto collective(const PyGroup& group, int kind, nb::handle output, nb::handle input, nb::handle op, nb::handle root,
                 nb::handle timeout, nb::handle output_counts, nb::handle input_counts) {
   const Arguments arguments{static_cast<Kind>(kind), output, input, op, root, timeout, output_counts, input_counts};
-  Loan loan;
-  Call call = or_refuse(*group, arguments.kind, mode, [&] { return make_call(arguments, *group, loan); });
+  auto loan = std::make_shared<Loan>();
+  Call call = or_refuse(*group, arguments.kind, mode, [&] { return make_call(arguments, *group, *loan); });
   call.backend = backend_override;
+  call.owner = loan;
+  if (loan->on_device()) loan.reset();  // A vendor's library moves the data after the call is complete.
   if constexpr (mode == Mode::blocking) {
     without_gil([&] { group->run(call); });
-    loan.end();
+    if (loan) loan->end();
   } else {
-    const auto owner = std::make_shared<Loan>(std::move(loan));
-    call.owner = owner;
-    return without_gil([&] { return PyWork{Handle(group->start(std::move(call))), owner}; });
+    return without_gil([&] { return PyWork{Handle(group->start(std::move(call))), std::move(loan), true}; });
   }
 }
 

@@ -3,7 +3,6 @@
 #include <nanobind/ndarray.h>
 
 #include <bit>
-#include <forward_list>
 #include <string_view>
 #include <vector>
 
@@ -12,15 +11,8 @@
 namespace colligo::python {
 namespace {
 
-/// What keeps one array's memory in place.
-struct Export {
-  Py_buffer view{};
-  nb::object capsule;  // Left unconsumed, so that its own destructor calls the producer's deleter.
-
-  ~Export() { PyBuffer_Release(&view); }
-};
-
 struct Exports : Kept {
+  explicit Exports(std::forward_list<Export> exports) : list(std::move(exports)) {}
   std::forward_list<Export> list;
 };
 
@@ -184,10 +176,13 @@ std::vector<std::size_t> to_counts(nb::handle counts, std::size_t elements, cons
 
 }  // namespace
 
-Loan::Loan() : exports_(new Exports) {}
+Loan::~Loan() {
+  if (!exports_.empty()) DeleteLater{}(new Exports(std::move(exports_)));
+}
 
 Buffer Loan::borrow(nb::handle array, Access access, const char* argument) {
-  const Description found = export_array(array, static_cast<Exports&>(*exports_).list.emplace_front(), argument);
+  const Description found = export_array(array, exports_.emplace_front(), argument);
+  on_device_ = on_device_ || found.device.type != DeviceType::cpu;
   if (!found.in_c_order) refuse(argument, "is not contiguous in C order; use a contiguous copy of it");
   if (found.read_only && access == Access::write) refuse(argument, "is read-only, and the call writes it");
   return {found.data, found.bytes / size_of(found.dtype), found.dtype, found.device};

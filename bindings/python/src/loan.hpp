@@ -3,7 +3,7 @@
 
 #include <colligo/buffer.hpp>
 #include <cstdint>
-#include <memory>
+#include <forward_list>
 
 #include "interpreter.hpp"
 
@@ -11,10 +11,20 @@ namespace colligo::python {
 
 enum class Access : std::uint8_t { read, write };
 
+/// What keeps one array's memory in place.
+struct Export {
+  Py_buffer view{};
+  nb::object capsule;  // Left unconsumed, so that its own destructor calls the producer's deleter.
+
+  ~Export() { PyBuffer_Release(&view); }
+};
+
 /// The memory that one call has borrowed, which stays where it is until the loan ends or is dropped on any thread.
 class Loan {
  public:
-  Loan();
+  Loan() = default;
+  Loan(const Loan&) = delete;
+  ~Loan();
 
   /// Throws InvalidArgument, naming `argument`, for whatever the library would misread or must not write.
   Buffer borrow(nb::handle array, Access access, const char* argument);
@@ -24,10 +34,13 @@ class Loan {
   BasicBlocks<Void> borrow_blocks(nb::handle arrays, nb::handle counts, const char* argument);
 
   /// Gives the memory back now, so that a bytearray can grow as soon as its call has returned. Needs the GIL.
-  void end() { delete exports_.release(); }
+  void end() { std::exchange(exports_, {}).clear(); }
+
+  bool on_device() const { return on_device_; }
 
  private:
-  std::unique_ptr<Kept, DeleteLater> exports_;
+  std::forward_list<Export> exports_;
+  bool on_device_ = false;
 };
 
 }  // namespace colligo::python
