@@ -33,21 +33,29 @@ class Adapter final : public TorchBackend {
     if (!options.interrupted) options.interrupted = interpreter.interrupted;
     std::optional<Group> group;
     raise_if(failure_of([&] { group = colligo::init(options); }));
-    return c10::make_intrusive<Adapter>(*std::move(group), options.timeout);
+    return c10::make_intrusive<Adapter>(*std::move(group), options);
   }
 
+  /// `options` give what torch does not.
   static c10::intrusive_ptr<Adapter> meet(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                                          std::chrono::milliseconds timeout, std::string name) {
-    return meet({.rank = rank,
-                 .size = size,
-                 .store = std::make_shared<TorchStore>(std::move(store)),
-                 .timeout = to_duration(timeout),
-                 .name = std::move(name)});
+                                          std::chrono::milliseconds timeout, std::string name,
+                                          colligo::Options options) {
+    options.rank = rank;
+    options.size = size;
+    options.store = std::make_shared<TorchStore>(std::move(store));
+    options.timeout = to_duration(timeout);
+    options.name = std::move(name);
+    return meet(std::move(options));
   }
 
-  /// Without a `timeout`, calls have the group's own.
-  Adapter(const Group& group, std::optional<Duration> timeout)
-      : TorchBackend(group.rank(), group.size()), lane_(Lane::open(group)), timeout_(timeout.value_or(unset)) {
+  /// Without a timeout in `options`, calls have the group's own.
+  Adapter(const Group& group, const colligo::Options& options)
+      : TorchBackend(group.rank(), group.size()),
+        inherited_{.backend = options.backend,
+                   .placement_invariant = options.placement_invariant,
+                   .interrupted = options.interrupted},
+        lane_(Lane::open(group)),
+        timeout_(options.timeout.value_or(unset)) {
     c10d::Backend::init();
   }
 
@@ -80,7 +88,7 @@ class Adapter final : public TorchBackend {
     const auto place = std::ranges::find(ranks, rank_);
     if (place == ranks.end()) return nullptr;
     return meet(store, static_cast<int>(place - ranks.begin()), static_cast<int>(ranks.size()), options->timeout,
-                c10::str("ranks [", c10::Join(", ", ranks), "] of ", lane_->group().name()));
+                c10::str("ranks [", c10::Join(", ", ranks), "] of ", lane_->group().name()), inherited_);
   }
 
   void shutdown() override { lane_->close(); }
@@ -366,6 +374,7 @@ class Adapter final : public TorchBackend {
     return work;
   }
 
+  const colligo::Options inherited_;  ///< What a split passes on.
   const std::shared_ptr<Lane> lane_;
   const std::shared_ptr<OwnStreams> streams_ = std::make_shared<OwnStreams>();
   OwnStreams message_streams_;  ///< Messages progress apart from collectives.

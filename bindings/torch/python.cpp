@@ -41,9 +41,10 @@ void rethrow_interrupt() {
 }
 
 c10::intrusive_ptr<Adapter> create(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                                   std::chrono::milliseconds timeout, std::string name) {
+                                   std::chrono::milliseconds timeout, std::string name, bool placement_invariant) {
   try {
-    return Adapter::meet(std::move(store), rank, size, timeout, std::move(name));
+    return Adapter::meet(std::move(store), rank, size, timeout, std::move(name),
+                         {.placement_invariant = placement_invariant});
   } catch (const c10::DistBackendError& error) {
     py::set_error(py::module_::import("torch.distributed").attr("DistBackendError"), error.what_without_backtrace());
     throw py::error_already_set();

@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+from collections.abc import Mapping
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,8 @@ import colligo
 from colligo import _override
 from colligo.torch import _build
 
+_of_the_world = {"placement_invariant": False}  # What a group gets that is given no options of its own.
+
 
 @functools.cache
 def adapter() -> ModuleType:
@@ -21,12 +24,22 @@ def adapter() -> ModuleType:
     return module
 
 
-def create(options: Any) -> Any:
+def create(options: Any, pg_options: object) -> Any:
     """`options` are torch's `_DistributedBackendOptions`."""
     # Torchrun's store outlives a failed attempt, and with it whatever that left half written.
     store = PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), options.store)
     name = _name(options.global_ranks_in_group)
-    return adapter().create(store, options.group_rank, options.group_size, options.timeout, name)
+    invariant = _is_placement_invariant(pg_options, is_world=not options.global_ranks_in_group)
+    return adapter().create(store, options.group_rank, options.group_size, options.timeout, name, invariant)
+
+
+def _is_placement_invariant(pg_options: object, is_world: bool) -> bool:
+    given = pg_options if isinstance(pg_options, Mapping) else {}  # Anything else is meant for a replaced backend.
+    if unknown := [key for key in given if key not in _of_the_world]:
+        raise ValueError(f"colligo: unknown pg_options {unknown}; the only one is 'placement_invariant'")
+    if is_world:
+        _of_the_world.update({"placement_invariant": False, **given})
+    return bool({**_of_the_world, **given}["placement_invariant"])
 
 
 def _name(members: list[int]) -> str:

@@ -42,11 +42,11 @@ def autoload() -> None:
         _allow_monitored_barrier(c10d)
 
 
-def _create(options: Any, _backend_options: object) -> Any:
+def _create(options: Any, pg_options: object) -> Any:
     from colligo.torch import _backend
 
     _close_at_exit()
-    return _backend.create(options)
+    return _backend.create(options, pg_options)
 
 
 @functools.cache
