@@ -343,7 +343,8 @@ class Adapter final : public TorchBackend {
         stream = streams_->on(*device);
       }
     }
-    const Collective::Terms terms{timeout_for(timeout), overriding_route, ++sequence_number_};
+    const Collective::Terms terms{timeout_for(timeout), overriding_route.load().value_or(inherited_.backend),
+                                  ++sequence_number_};
     auto job = c10::make_intrusive<Collective>(lane_, rank_, std::move(request), stream, terms, std::move(body));
     lane_->submit(job, !asynchronous);
     if (!asynchronous) job->wait();

@@ -17,7 +17,7 @@ class Collective final : public Lane::Job {
 
   struct Terms {
     std::optional<Duration> timeout;
-    std::optional<Backend> route;
+    Backend route;
     std::uint64_t sequence_number;
   };
 

@@ -38,7 +38,7 @@ class Exchange {
   using List = std::span<const at::Tensor>;
   using Splits = std::vector<std::int64_t>;
 
-  Exchange(const Group& group, std::optional<Duration> timeout, std::optional<Backend> route, Device device)
+  Exchange(const Group& group, std::optional<Duration> timeout, Backend route, Device device)
       : group_(group), timeout_(timeout), route_(route), device_(device) {}
 
   const Group& group() const { return group_; }
@@ -155,6 +155,8 @@ class Exchange {
   void run(Kind kind, Describe describe) const {
     Staging staging(device_, kind == Kind::all_reduce || kind == Kind::reduce || kind == Kind::reduce_scatter);
     Call call{.kind = kind, .timeout = timeout_, .backend = route_};
+    // oneCCL cannot abort, so it may use the buffers of a call that has failed. Every other route lets go of them.
+    if (route_ == Backend::ccl || device_.type == DeviceType::xpu) call.owner = staging.owner();
     try {
       describe(call, staging);
     } catch (const std::exception& error) {
@@ -248,9 +250,10 @@ class Exchange {
                    tensor.sparse_dim(), " sparse dimensions"));
 
     const at::Tensor mine = tensor.coalesce();
-    const std::array<std::int64_t, 1> count{mine._nnz()};
-    Splits counts(group_.size());
-    group_.run({.kind = Kind::all_gather, .output = counts, .input = count, .timeout = timeout_});
+    const auto owner = std::make_shared<std::pair<Splits, Splits>>(Splits{mine._nnz()}, Splits(group_.size()));
+    Splits& counts = owner->second;
+    group_.run(
+        {.kind = Kind::all_gather, .output = counts, .input = owner->first, .timeout = timeout_, .owner = owner});
     const auto gather_rows = [&](const at::Tensor& rows) {
       auto sizes = rows.sizes().vec();
       sizes[0] = std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
@@ -268,7 +271,7 @@ class Exchange {
 
   const Group& group_;
   std::optional<Duration> timeout_;
-  std::optional<Backend> route_;
+  Backend route_;
   Device device_;
 };
 

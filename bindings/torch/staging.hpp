@@ -5,6 +5,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include <colligo/buffer.hpp>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -51,6 +52,9 @@ class Staging {
  public:
   /// `reducing` says that the call does arithmetic, for which the narrowest floats are widened.
   Staging(Device device, bool reducing) : device_(device), reducing_(reducing) {}
+
+  /// Returns what keeps the memory of all the buffers that are made from now on.
+  std::shared_ptr<const void> owner() { return lent_ = std::make_shared<std::vector<c10::Storage>>(); }
 
   /// The tensors' type, if the library does not know it and so cannot compare it between ranks.
   std::optional<at::ScalarType> foreign_type() const {
@@ -128,6 +132,7 @@ class Staging {
     // FSDP frees a tensor's storage and keeps its shape.
     const std::size_t end = tensor.storage_offset() * tensor.itemsize() + tensor.nbytes();
     TORCH_CHECK(tensor.numel() == 0 || end <= tensor.storage().nbytes(), "a tensor's storage has been freed");
+    if (lent_) lent_->push_back(tensor.storage());
     return {tensor.data_ptr(), tensor.nbytes() / size_of(dtype), dtype, device_};
   }
 
@@ -135,6 +140,7 @@ class Staging {
   bool reducing_;
   std::optional<at::ScalarType> type_;
   std::vector<Copy> copies_;
+  std::shared_ptr<std::vector<c10::Storage>> lent_;
 };
 
 }  // namespace colligo::adapter
