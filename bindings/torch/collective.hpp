@@ -57,6 +57,11 @@ class Collective final : public Lane::Job {
     if (const auto lane = lane_.lock()) lane->help(*this, limit.endless());
   }
 
+  void check_landing() const override {
+    const auto lane = lane_.lock();
+    if (const auto error = lane ? lane->group().error() : nullptr) std::rethrow_exception(error);
+  }
+
   std::weak_ptr<Lane> lane_;
   Terms terms_;
   Body body_;

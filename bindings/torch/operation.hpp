@@ -47,7 +47,17 @@ class Operation : public c10d::Work {
 
   bool isCompleted() override {
     advance();
-    return settled() && (!handover_ || exception() || handover_->finished());
+    return settled() && over();
+  }
+
+  bool isSuccess() const override {
+    if (settled()) over();
+    return !exception();
+  }
+
+  std::exception_ptr exception() const override {
+    if (auto failure = Work::exception()) return failure;
+    return landed_.load(std::memory_order_acquire) ? late_failure_ : nullptr;  // Pairs with the store in `over`.
   }
 
   /// Without a timeout the host waits for its own part alone, and the caller's stream for the device's.
@@ -111,6 +121,8 @@ class Operation : public c10d::Work {
   virtual void help(const TimeLimit& limit) = 0;
   /// From now on the call must settle as soon as it can, even if nobody waits for it.
   virtual void want_notice() {}
+  /// Throws if the device's work may have been cut short after the host's part had succeeded.
+  virtual void check_landing() const {}
 
   bool settled() const { return settled_.load(std::memory_order_acquire); }  // Pairs with the store in `announce`.
 
@@ -143,6 +155,17 @@ class Operation : public c10d::Work {
     return request.inputs.empty() ? request.outputs : request.inputs;
   }
 
+  /// For a settled call: whether nothing of it is left on the device. An abort frees the stream just as success does.
+  bool over() const {
+    if (!handover_ || Work::exception()) return true;
+    if (!handover_->finished()) return false;
+    std::call_once(landing_, [this] {
+      late_failure_ = failure_of([this] { check_landing(); });
+      landed_.store(true, std::memory_order_release);  // Pairs with the load in `exception`.
+    });
+    return true;
+  }
+
   void publish() {
     if (*outcome_) return future_->setError(*outcome_);
     on_stream([this] { future_->markCompleted(outputs_); });
@@ -170,6 +193,10 @@ class Operation : public c10d::Work {
   std::optional<std::exception_ptr> outcome_;
   c10::intrusive_ptr<Future> future_;
   std::function<void(Future&)> marker_;
+
+  mutable std::once_flag landing_;
+  mutable std::exception_ptr late_failure_;  ///< Constant once `landed_` is set.
+  mutable std::atomic<bool> landed_ = false;
 
   std::atomic<bool> settled_ = false;
   std::atomic<bool> joined_ = false;  ///< A caller's stream has been ordered after the call.

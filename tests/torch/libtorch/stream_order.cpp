@@ -101,6 +101,24 @@ struct Rank {
     while (gpu.held_back == before) std::this_thread::sleep_for(1ms);
   }
 
+  /// On the vendor's route, where the host's part is over before the device's.
+  void a_call_that_is_aborted_on_the_device_fails() const {
+    std::promise<void> go;
+    Tensors tensors = rank == 1 ? late(0, go.get_future()) : late(0);
+    const Handle work = backend.allreduce(tensors);
+    if (rank == 0) work->wait(), backend.abort();
+    while (backend.getError() == c10d::ErrorType::SUCCESS) std::this_thread::sleep_for(1ms);
+    go.set_value();
+    std::string failure;
+    try {
+      work->wait(120s);
+    } catch (const c10::DistBackendError& error) {
+      failure = error.msg();
+    }
+    TORCH_CHECK(failure.find("aborted") != std::string::npos, "an aborted call reported: ", failure);
+    TORCH_CHECK(work->isCompleted() && !work->isSuccess() && work->exception());
+  }
+
   void capture_is_refused() const {
     const c10::StreamGuard guard(new_stream());
     Tensors tensors{gpu.empty(length)};
@@ -129,6 +147,7 @@ int main(int argc, char** argv) try {
   rank.ways_of_waiting();
   rank.memory_is_held_back_only_if_nobody_waited();
   backend->barrier()->wait();
+  if (argv[1] == std::string("nccl")) rank.a_call_that_is_aborted_on_the_device_fails();
   std::cout << "in order\n";
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
