@@ -347,7 +347,7 @@ class Adapter final : public TorchBackend {
                                   ++sequence_number_};
     auto job = c10::make_intrusive<Collective>(lane_, rank_, std::move(request), stream, terms, std::move(body));
     lane_->submit(job, !asynchronous);
-    if (!asynchronous) job->wait();
+    if (!asynchronous) job->see_through(lane_->group());
     interpreter.rethrow_interrupt();
     return noted(std::move(job));
   }

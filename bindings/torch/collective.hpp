@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -32,8 +33,22 @@ class Collective final : public Lane::Job {
     if (const auto lane = lane_.lock(); lane && !settled()) lane->group().abort("Work.abort() was called");
   }
 
+  /// Waits for a blocking call. Its tensors are the caller's again afterwards, so Ctrl-C cannot leave it running.
+  void see_through(const Group& group) {
+    try {
+      wait();
+    } catch (...) {
+      if (settled()) throw;
+      group.abort("interrupted");
+      // One that has not begun will find the group failed, and write nothing. Its turn may be far off.
+      if (claimed_.exchange(true)) poll_until(TimeLimit(Duration::max()), tick, [this] { return settled(); });
+      throw;
+    }
+  }
+
  private:
   void carry_out(const Group& group) override {
+    claimed_.exchange(true);
     settle(failure_of([&] {
       const Lane::InLibrary in_library(group);
       try {
@@ -65,6 +80,7 @@ class Collective final : public Lane::Job {
   std::weak_ptr<Lane> lane_;
   Terms terms_;
   Body body_;
+  std::atomic<bool> claimed_ = false;  ///< The exchanges in `see_through` and `carry_out` pair with each other.
 };
 
 }  // namespace colligo::adapter

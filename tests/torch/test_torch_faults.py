@@ -170,6 +170,30 @@ def test_waits_release_the_gil_and_answer_ctrl_c(rank, waiting):
     dist.group.WORLD.abort()
 
 
+def test_ctrl_c_does_not_leave_a_queued_blocking_call_to_write_later():
+    interrupted = FORK.Event()
+
+    @on_ranks(2)
+    def body(rank):
+        tensor = torch.tensor([rank + 1])
+        if rank == 0:
+            interrupted.wait()
+            with blames(1):
+                dist.barrier()
+                dist.all_reduce(tensor)
+            return
+        dist.barrier(async_op=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            dist.all_reduce(tensor)
+        interrupted.set()
+        dist.destroy_process_group()  # Runs whatever is still queued.
+        assert tensor == 2
+
+    body()
+
+
 @on_ranks(2)
 def test_a_signal_handler_may_destroy_the_group_that_it_interrupts(rank):
     def handler(*_):
