@@ -90,6 +90,19 @@ TEST_P(Route, AKilledRankIsNamedAndNoStreamStaysStuck) {
   });
 }
 
+TEST(Staging, AMessageBehindALongKernelOutlivesARankThatItDoesNotNeed) {
+  on_devices(Backend::shm, {.size = 3, .victims = {2}}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    gpu.finish();
+    line_up();
+    if (world.rank() == 2) raise(SIGKILL);
+    const Hold hold(gpu.device());
+    const std::jthread kernel([&] { std::this_thread::sleep_for(2s), hold.release(); });  // Longer than the grace.
+    world.rank() == 0 ? world.send(data, 1) : void(world.recv(data, 0));
+    EXPECT_EQ(gpu.download(data), pattern(count, 0));
+  });
+}
+
 TEST_F(Vendor, ARankThatExitsWithAStaticGroupFirstDoesItsPart) {
   on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
     static const Group pair = world.subgroup({0, 1});
