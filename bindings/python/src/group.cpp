@@ -19,6 +19,7 @@ std::optional<Backend> backend_override;  // Guarded by the GIL.
 
 struct PyWork {
   Handle<Work> work;
+  std::optional<SharedObject> stream{};  // The library uses it whenever the result is asked for.
   mutable std::shared_ptr<Loan> loan{};  // Null where only the library knows when it may end.
   bool may_be_abandoned = false;         // After a failure oneCCL may still use the arrays, and the library holds them.
 
@@ -45,9 +46,9 @@ struct PyWork {
   }
 
   PyWork then(nb::handle callback, bool even_after_failure) const {
-    const auto run = [function = SharedObject(callback)] { with_gil([&] { (*function)(); }); };
+    const auto run = [function = SharedObject(callback), kept = stream] { with_gil([&] { (*function)(); }); };
     return without_gil([&] {
-      return PyWork{Handle(even_after_failure ? work->then([run](const Work&) { run(); }) : work->then(run))};
+      return PyWork{Handle(even_after_failure ? work->then([run](const Work&) { run(); }) : work->then(run)), stream};
     });
   }
 };
@@ -73,20 +74,35 @@ auto or_refuse(const Group& group, Kind kind, Mode mode, Convert convert) {
   std::rethrow_exception(error);
 }
 
+/// A vendor's library only enqueues its work, which a producer with streams of its own would not wait for.
+std::optional<Backend> backend_for(const Loan& loan) {
+  if (!loan.unordered()) return backend_override;
+  const Backend asked = backend_override.value_or(Backend::automatic);
+  if (asked == Backend::nccl || asked == Backend::rccl || asked == Backend::ccl) {
+    throw InvalidArgument("the backend \"" + std::string(name(asked)) +
+                          "\" takes only device arrays of torch, CuPy and dpctl, whose streams are known");
+  }
+  return asked == Backend::automatic ? Backend::shm : asked;
+}
+
 template <Mode mode>
 auto collective(const PyGroup& group, int kind, nb::handle output, nb::handle input, nb::handle op, nb::handle root,
                 nb::handle timeout, nb::handle output_counts, nb::handle input_counts) {
   const Arguments arguments{static_cast<Kind>(kind), output, input, op, root, timeout, output_counts, input_counts};
   auto loan = std::make_shared<Loan>();
-  Call call = or_refuse(*group, arguments.kind, mode, [&] { return make_call(arguments, *group, *loan); });
-  call.backend = backend_override;
+  Call call = or_refuse(*group, arguments.kind, mode, [&] {
+    Call made = make_call(arguments, *group, *loan);
+    made.backend = backend_for(*loan);
+    return made;
+  });
+  const auto stream = loan->stream();
   call.owner = loan;
   if (loan->on_device()) loan.reset();  // A vendor's library moves the data after the call is complete.
   if constexpr (mode == Mode::blocking) {
     without_gil([&] { group->run(call); });
     if (loan) loan->end();
   } else {
-    return without_gil([&] { return PyWork{Handle(group->start(std::move(call))), std::move(loan), true}; });
+    return without_gil([&] { return PyWork{Handle(group->start(std::move(call))), stream, std::move(loan), true}; });
   }
 }
 
@@ -101,7 +117,7 @@ auto message(const PyGroup& group, nb::handle data, nb::handle peer, nb::handle 
   const MessageOptions options{to_integer(tag, "tag", Limits::min(), Limits::max()), to_timeout(timeout), loan};
   const auto call = [&] { return std::invoke(method, *group, buffer, rank, options); };
   if constexpr (std::is_same_v<decltype(call()), Work>) {
-    return without_gil([&] { return PyWork{Handle(call()), std::move(loan)}; });
+    return without_gil([&] { return PyWork{Handle(call()), loan->stream(), loan}; });
   } else if constexpr (receives) {
     const Received received = without_gil(call);
     loan->end();

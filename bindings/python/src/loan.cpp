@@ -129,6 +129,7 @@ struct VersionedTensor {
 Description export_dlpack(nb::handle array, Export& into, const char* argument) {
   const nb::object exported = nb::module_::import_("colligo._dlpack").attr("export")(array);
   into.capsule = exported[0];
+  into.stream = exported[2];
   void* const stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(exported[1]));
   const auto open = [&](const char* name) {
     return PyCapsule_IsValid(into.capsule.ptr(), name) != 0 ? PyCapsule_GetPointer(into.capsule.ptr(), name) : nullptr;
@@ -182,7 +183,12 @@ Loan::~Loan() {
 
 Buffer Loan::borrow(nb::handle array, Access access, const char* argument) {
   const Description found = export_array(array, exports_.emplace_front(), argument);
-  on_device_ = on_device_ || found.device.type != DeviceType::cpu;
+  if (found.device.type != DeviceType::cpu) {
+    const nb::handle stream = exports_.front().stream;
+    on_device_ = true;
+    unordered_ = unordered_ || stream.is_none();
+    if (!stream_) stream_.emplace(stream);
+  }
   if (!found.in_c_order) refuse(argument, "is not contiguous in C order; use a contiguous copy of it");
   if (found.read_only && access == Access::write) refuse(argument, "is read-only, and the call writes it");
   return {found.data, found.bytes / size_of(found.dtype), found.dtype, found.device};

@@ -4,6 +4,7 @@
 #include <colligo/buffer.hpp>
 #include <cstdint>
 #include <forward_list>
+#include <optional>
 
 #include "interpreter.hpp"
 
@@ -15,6 +16,7 @@ enum class Access : std::uint8_t { read, write };
 struct Export {
   Py_buffer view{};
   nb::object capsule;  // Left unconsumed, so that its own destructor calls the producer's deleter.
+  nb::object stream;   // The producer's own, or None if it cannot be asked for one.
 
   ~Export() { PyBuffer_Release(&view); }
 };
@@ -37,10 +39,16 @@ class Loan {
   void end() { std::exchange(exports_, {}).clear(); }
 
   bool on_device() const { return on_device_; }
+  /// Whether the later work of some array's producer would not follow the call's stream.
+  bool unordered() const { return unordered_; }
+  /// What keeps the call's stream alive.
+  const std::optional<SharedObject>& stream() const { return stream_; }
 
  private:
   std::forward_list<Export> exports_;
+  std::optional<SharedObject> stream_;
   bool on_device_ = false;
+  bool unordered_ = false;
 };
 
 }  // namespace colligo::python
