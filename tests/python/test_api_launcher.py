@@ -127,3 +127,36 @@ def test_the_example_agrees_with_one_process(ranks):
     )
     assert result.returncode == 0, result.stderr
     assert f"{ranks} rank(s) agree with one process" in result.stdout
+
+
+@pytest.mark.parametrize("ending", ["return", "exit", "thread", "raise"])
+def test_a_forked_process_finishes_its_calls_unless_it_fails(tmp_path, ending):
+    data = np.arange(3_000_000)  # More than a mailbox holds.
+    kept = []
+
+    def join(rank):
+        kept.append(colligo.init(rank=rank, size=2, store=colligo.file_store(tmp_path / "store"), timeout=PATIENCE))
+        return kept[0]
+
+    def send_late(world):
+        time.sleep(0.1)
+        world.send_async(data, 1)
+
+    def sender():
+        world = join(0)
+        if ending == "thread":
+            return threading.Thread(target=send_late, args=[world]).start()
+        world.send_async(data, 1)
+        if ending != "return":
+            raise SystemExit if ending == "exit" else ValueError
+
+    def rank_main(_):
+        process = multiprocessing.get_context("fork").Process(target=sender)
+        process.start()
+        world = join(1)
+        process.join(PATIENCE if ending == "raise" else 0.5)
+        world.recv(received := np.empty_like(data), 0)
+        return np.array_equal(received, data)
+
+    (outcome,) = outcomes(1, rank_main)
+    assert isinstance(outcome, colligo.PeerLost) if ending == "raise" else outcome is True

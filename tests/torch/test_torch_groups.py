@@ -1,5 +1,6 @@
 import gc
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -153,3 +154,29 @@ def test_override_backend_reaches_torchs_calls():
         check(None, [0, 1])
 
     run_ranks(body, 2)
+
+
+@pytest.mark.parametrize("start", ["process", "launcher"])
+def test_a_forked_rank_finishes_the_calls_that_nobody_awaits(tmp_path, start):
+    data = torch.arange(3_000_000)  # More than a mailbox holds.
+
+    def main(rank):
+        dist.init_process_group("colligo", f"file://{tmp_path}/store", timedelta(seconds=60), 2, rank)
+        if rank == 0:
+            dist.isend(data, 1)
+            dist.broadcast(data, 0, async_op=True)
+            return
+        time.sleep(0.5)
+        dist.recv(sent := torch.empty_like(data), 0)
+        dist.broadcast(shared := torch.empty_like(data), 0)
+        assert torch.equal(sent, data) and torch.equal(shared, data)
+
+    if start == "launcher":
+        colligo.launcher(2, device_type="cpu")(lambda: main(colligo.get_rank()))()
+        return
+    ranks = [FORK.Process(target=main, args=[rank]) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    assert [process.exitcode for process in ranks] == [0, 0]

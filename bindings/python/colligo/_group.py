@@ -3,11 +3,10 @@
 import atexit
 import contextlib
 import os
-import sys
 import weakref
 from collections.abc import Iterable, Sequence
 
-from colligo import _arguments, _core, _store
+from colligo import _arguments, _core, _ending, _store
 from colligo._arguments import Array, Blocks, Seconds
 from colligo._core import (
     ALL_GATHER,
@@ -50,6 +49,7 @@ class Group:
         self._binding = binding
         self._store = store
         _open_groups.add(self)
+        _ending.close_with_process(_close_groups)
 
     def __repr__(self) -> str:
         return f"<colligo.Group {self.name!r}: rank {self.rank} of {self.size}>"
@@ -324,8 +324,10 @@ def init(
     return Group(core, binding, _store.NativeStore(core.store) if store is None else store)
 
 
-def shutdown_all() -> None:
+def _close_groups(crash: BaseException | None) -> None:
     """Lets the calls in flight finish, as a process does before it ends."""
+    if crash is not None:  # Its peers may never make its queued calls. They will name it as lost.
+        return
     for group in list(_open_groups):
         with contextlib.suppress(Error):
             group._core.shutdown()
@@ -333,11 +335,9 @@ def shutdown_all() -> None:
 
 @atexit.register
 def _exit() -> None:
-    # This runs while callbacks can still use the interpreter. A program that has failed does not wait for its peers,
-    # who may never make its queued calls: they will name it as lost.
+    # This runs while callbacks can still use the interpreter.
     try:
-        if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
-            shutdown_all()
+        _close_groups(_ending.uncaught())
     finally:
         _core.prepare_for_exit()
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from colligo import _group
+from colligo import _ending
 from colligo._errors import Aborted, Error, PeerLost
 from colligo._store import tcp_store
 
@@ -128,14 +128,15 @@ def _serve(pipe: Any, parent: int, environment: dict[str, object], main: Callabl
     if os.getppid() != parent:
         return
     report: tuple[bytes, float | None, str]
+    crash = None
     try:
         os.environ.update({name: str(value) for name, value in environment.items()}, COLLIGO_STORE=pipe.recv())
         result = main()
-        _group.shutdown_all()
+        _ending.close_now(None)
         # Not the pipe's own pickler, with which torch would pass tensors by reference to a process about to end.
         report = pickle.dumps(result), None, ""
     except BaseException as error:
-        failed_at = time.monotonic()
+        crash, failed_at = error, time.monotonic()
         pickled = b""
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
@@ -144,3 +145,4 @@ def _serve(pipe: Any, parent: int, environment: dict[str, object], main: Callabl
         with contextlib.suppress(Exception):
             stream.flush()
     pipe.send(report)
+    _ending.close_now(crash)

@@ -8,6 +8,8 @@ import traceback
 from datetime import timedelta
 from typing import Any
 
+from colligo import _ending
+
 NAME = "colligo"
 
 
@@ -46,22 +48,22 @@ def _create(options: Any, pg_options: object) -> Any:
     from colligo.torch import _backend
 
     _close_at_exit()
+    _ending.close_with_process(_close_groups)
     return _backend.create(options, pg_options)
 
 
 @functools.cache
 def _close_at_exit() -> None:
     """Exit handlers run in reverse, so registering early lets the script's own handlers still use their groups."""
-    atexit.register(_close_groups)
+    atexit.register(lambda: _close_groups(_ending.uncaught()))
 
 
-def _close_groups() -> None:
+def _close_groups(crash: BaseException | None) -> None:
     """The adapter's threads run Python callbacks and release tensors, so they must end before the interpreter does."""
     backend = sys.modules.get("colligo.torch._backend")
     if backend is None or not backend.adapter.cache_info().currsize:
         return
     # A rank that has crashed does not wait for calls that its peers may never make.
-    crash = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     reason = "" if crash is None else "uncaught " + traceback.format_exception_only(crash)[-1].strip()
     backend.adapter().close_all(reason.encode(errors="replace"))
 
