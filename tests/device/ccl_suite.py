@@ -37,3 +37,9 @@ def test_under_torchrun(root, preset):
 def test_a_torch_script_switches_to_it():
     output = launch([*TORCHRUN, "--nproc-per-node=2", Path(__file__).with_name("ccl_script.py")])
     assert output.count("switched and back") == 2
+
+
+@pytest.mark.parametrize("way", ["blocking", "asynchronous", "torch"])
+def test_an_array_outlives_a_call_that_failed_inside_it(colligo_command, way):
+    script = Path(__file__).with_name("ccl_abandoned.py")
+    assert "kept" in launch([colligo_command, "run", "-n", "2", sys.executable, script, way])
