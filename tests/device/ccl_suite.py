@@ -1,6 +1,7 @@
 """The real oneCCL, on host memory, under each launcher. `tests/device/run ccl` installs it and runs this."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,3 +44,9 @@ def test_a_torch_script_switches_to_it():
 def test_an_array_outlives_a_call_that_failed_inside_it(colligo_command, way):
     script = Path(__file__).with_name("ccl_abandoned.py")
     assert "kept" in launch([colligo_command, "run", "-n", "2", sys.executable, script, way])
+
+
+def test_it_learns_each_ranks_place_in_the_job_even_from_a_torch_subgroup(colligo_command):
+    script = Path(__file__).with_name("ccl_subgroup.py")
+    output = launch([colligo_command, "run", "-n", "3", sys.executable, script], {"CCL_LOG_LEVEL": "info"})
+    assert set(re.findall(r"local_proc_idx: (\d+), local_proc_count: (\d+)", output)) == {(r, "3") for r in "012"}
