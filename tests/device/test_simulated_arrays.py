@@ -1,7 +1,10 @@
 """DLPack arrays on the simulated GPUs, through the Python package."""
 
+import contextlib
 import ctypes
+import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -29,25 +32,47 @@ def test_device_arrays_take_either_route(root, monkeypatch, backend):
         assert WORLD.device == f"cuda:{WORLD.rank}"
         driver.cuCtxPushCurrent_v2(ctypes.c_void_p(WORLD.rank + 1))
 
-        class OnDevice(DLPackOnly):
+        class Foreign(DLPackOnly):
             def __dlpack_device__(self):
                 return CUDA, WORLD.rank
+
+        class OnDevice(Foreign):
+            device = contextlib.nullcontext()
+
+        class Stream:
+            ptr = 0
+
+            def __init__(self):
+                streams.add(self)
+
+        streams = weakref.WeakSet()
+        sys.modules["cupy"] = SimpleNamespace(ndarray=OnDevice, cuda=SimpleNamespace(get_current_stream=Stream))
 
         host = values(WORLD.rank)
         address, size = ctypes.c_void_p(), ctypes.c_size_t(host.nbytes)
         driver.cuMemAlloc_v2(ctypes.byref(address), size)
         driver.cuMemcpyAsync(address, ctypes.c_void_p(host.ctypes.data), size, None)
 
-        def device_array():
-            return OnDevice(np.empty_like(host), data=address.value, device_type=CUDA, device_id=WORLD.rank)
+        def device_array(kind=OnDevice):
+            return kind(np.empty_like(host), data=address.value, device_type=CUDA, device_id=WORLD.rank)
 
         with colligo.override_backend(backend):
             WORLD.all_reduce(device_array())
             data = device_array()
             exported = weakref.ref(data.array)
-            WORLD.all_reduce_async(data).wait()
+            work = WORLD.all_reduce_async(data)
+            work.wait()
         del data
         eventually(lambda: exported() is None)
+        assert streams
+        del work
+        eventually(lambda: not streams)
+
+        # A producer whose stream is unknown is always staged, so it agrees with a rank that asks for that.
+        with colligo.override_backend("shm" if WORLD.rank == 0 else "auto"):
+            WORLD.all_reduce(device_array(Foreign), "max")
+        with colligo.override_backend("nccl"), pytest.raises(colligo.InvalidArgument, match="streams are known"):
+            WORLD.all_reduce(device_array(Foreign))
 
         sent = WORLD.send_async(device_array(), 1 - WORLD.rank)
         WORLD.recv(host)

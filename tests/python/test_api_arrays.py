@@ -253,6 +253,8 @@ def test_torch_tensors_come_through_dlpack():
             for unusable in (torch.ones(2, 2).T, torch.ones(2, requires_grad=True), torch.tensor([1j]).conj()):
                 with pytest.raises(ValueError, match=r"contiguous|detach|conjugate"):
                     world.all_reduce(unusable)
+            with pytest.raises(ValueError, match="resolve_neg"):
+                world.all_reduce(torch.tensor([1j]).conj().imag)
 
         return on_ranks(2, rank_main)
 
