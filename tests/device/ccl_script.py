@@ -28,6 +28,9 @@ def scatter_and_gather():
 
 dist.init_process_group("colligo")
 scatter_and_gather()
+invariant = dist.new_group(pg_options={"placement_invariant": True})
+with colligo.override_backend("ccl"):  # A split inherits the option, which rules out vendors' libraries.
+    dist.all_reduce(torch.ones(1), group=invariant.split_group([0, 1], group_name="split"))
 assert not oneccl_has_started()
 with colligo.override_backend("ccl"):
     scatter_and_gather()

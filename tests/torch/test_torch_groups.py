@@ -180,3 +180,13 @@ def test_a_forked_rank_finishes_the_calls_that_nobody_awaits(tmp_path, start):
     for process in ranks:
         process.join()
     assert [process.exitcode for process in ranks] == [0, 0]
+
+
+@on_ranks(2, pg_options={"placement_invariant": True})
+def test_placement_invariant_is_asked_through_pg_options_and_inherited(rank):
+    # Ranks must agree on it, which shows what rank 0 has inherited.
+    check(dist.new_group(pg_options={"placement_invariant": True} if rank == 1 else None), [0, 1])
+    with pytest.raises(dist.DistBackendError, match="placement invariant"):
+        dist.new_group(pg_options={"placement_invariant": False} if rank == 1 else None)
+    with pytest.raises(ValueError, match=r"unknown pg_options \['placement'\]"):
+        dist.new_group(pg_options={"placement": True})
