@@ -4,10 +4,13 @@ install(TARGETS colligo_python LIBRARY DESTINATION .)
 # A wheel cannot hold links, so each library has just the one name by which it is loaded.
 set_property(TARGET colligo PROPERTY VERSION)
 set_property(TARGET colligo PROPERTY SOVERSION)
-foreach(library fmt::fmt hwy::hwy)
+foreach(name fmt hwy)
+  set(library ${name}::${name})
   get_target_property(type ${library} TYPE)
   if(type STREQUAL SHARED_LIBRARY)
     install(FILES $<TARGET_FILE:${library}> DESTINATION lib RENAME $<TARGET_SONAME_FILE_NAME:${library}>)
+    # Where Debian and its derivatives keep the licence.
+    install(FILES /usr/share/doc/lib${name}-dev/copyright DESTINATION licenses/${name} OPTIONAL)
   endif()
 endforeach()
 
