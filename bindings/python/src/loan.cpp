@@ -178,6 +178,7 @@ std::vector<std::size_t> to_counts(nb::handle counts, std::size_t elements, cons
 }  // namespace
 
 Loan::~Loan() {
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): without the GIL there is no other way to release them
   if (!exports_.empty()) DeleteLater{}(new Exports(std::move(exports_)));
 }
 
