@@ -44,7 +44,7 @@ def open_mpi(network: Network) -> str:
     flags = f"--allow-run-as-root --bind-to none --mca pml ob1 --mca btl self,tcp --host {first.name},{second.name}"
     launcher = [mpi.home / "bin" / "mpiexec", *flags.split(), "--prtemca", "plm_ssh_agent", agent, "-n", 2]
     cells = [word for size in SIZES for word in ("all_reduce", size)]
-    return first.run([*launcher, *bind, program, *cells], env=mpi.environment()).output
+    return str(first.run([*launcher, *bind, program, *cells], env=mpi.environment()).output)
 
 
 def race(network: Network, contenders: Mapping[str, Contender], rounds: int) -> str:
