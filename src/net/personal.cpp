@@ -46,7 +46,8 @@ void exchange_directly(Port& port, const Exchange& exchange, Scratch& scratch) {
 }
 
 void exchange_in_hops(Port& port, const Exchange& exchange, std::size_t longest, Scratch& scratch) {
-  const auto [rank, ranks] = std::pair<std::uint32_t, std::uint32_t>(exchange.rank, exchange.ranks);
+  const auto rank = static_cast<std::uint32_t>(exchange.rank);
+  const auto ranks = static_cast<std::uint32_t>(exchange.ranks);
   // A rank never holds more than one block for each distance, or, in a gather or scatter, for each rank.
   const std::size_t capacity = ranks * (sizeof(Label) + longest);
   const Bytes both = scratch.take(2 * capacity);
