@@ -34,7 +34,7 @@ struct Nothing : c10d::Backend {
 }  // namespace
 
 PYBIND11_MODULE(torch_nothing, module) {
-  pybind11::class_<Nothing, c10d::Backend, c10::intrusive_ptr<Nothing>>(module, "Nothing");
+  const pybind11::class_<Nothing, c10d::Backend, c10::intrusive_ptr<Nothing>> type(module, "Nothing");
   module.def("create", [](const pybind11::object& /*store*/, int rank, int size, const pybind11::object& /*timeout*/) {
     return c10::make_intrusive<Nothing>(rank, size);
   });
