@@ -18,7 +18,7 @@ void expect_lost_within_a_second(const std::function<void()>& call, const std::v
   EXPECT_FALSE(second.passed());
 }
 
-/// A sum that signals its own process in the middle of a long all_reduce.
+/// A sum that signals its own process in the middle of a long all_reduce. Of all ranks, 0 sums on any hosts.
 Reduction sum_until(bool victim, int signal) {
   const auto combine = [victim, signal, calls = 0](const void*, const void*, void*, std::size_t) mutable {
     if (victim && ++calls == 3) raise(signal);
@@ -54,10 +54,10 @@ TEST(Faults, AKilledRankIsNamedWhateverTheOthersAreDoing) {
 }
 
 TEST(Faults, ARankKilledInMidCollectiveIsNamed) {
-  on_ranks({.size = 4, .victims = {2}}, [](const Group& world) {
+  on_ranks({.size = 4, .victims = {0}}, [](const Group& world) {
     std::vector<int> data(4 << 20);
     line_up();
-    expect_lost_within_a_second([&] { world.all_reduce(data, sum_until(world.rank() == 2, SIGKILL)); }, {2});
+    expect_lost_within_a_second([&] { world.all_reduce(data, sum_until(world.rank() == 0, SIGKILL)); }, {0});
   });
 }
 
