@@ -3,6 +3,7 @@
 #define OMPI_SKIP_MPICXX
 #define MPICH_SKIP_MPICXX
 #include <mpi.h>
+#include <unistd.h>
 
 #include <colligo/colligo.hpp>
 #include <cstdio>
@@ -89,5 +90,9 @@ int main(int argc, char** argv) {
   MPI_Errhandler handler{};
   MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
   expect(handler == MPI_ERRORS_ARE_FATAL, "the error handler is the program's");
+
+  // MPICH 4.0 over TCP can hang here by itself, if one rank is through before another has stopped making calls.
+  MPI_Barrier(MPI_COMM_WORLD);
+  usleep(300'000);
   MPI_Finalize();
 }
