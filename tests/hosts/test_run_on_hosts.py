@@ -109,7 +109,7 @@ def test_ranks_that_stay_are_ended(start):
 
 def test_signals_are_passed_on(start):
     job = start(
-        *sh('trap "echo noted" USR1; trap "echo saved; exit" TERM; echo ready; while :; do sleep 1000 & wait; done')
+        *sh('trap "echo noted" USR1; trap "echo saved; exit 0" TERM; echo ready; while :; do sleep 999 & wait; done')
     )
     for count, number in [(4, signal.SIGUSR1), (8, signal.SIGTERM)]:
         await_lines(job, count)
