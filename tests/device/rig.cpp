@@ -102,13 +102,17 @@ Gpu::Gpu(int index, bool default_stream) : driver_(device::driver(platform().typ
 }
 
 Gpu::~Gpu() noexcept(false) {
-  finish();
-  for (void* address : allocations_) {
-    if (device_.type == DeviceType::xpu) {
-      call_native(device_, "", "free_on_queue", address, device_.stream);
-    } else {
-      call_native(device_, "cuMemFree_v2", "hipFree", address);
+  try {
+    finish();
+    for (void* address : allocations_) {
+      if (device_.type == DeviceType::xpu) {
+        call_native(device_, "", "free_on_queue", address, device_.stream);
+      } else {
+        call_native(device_, "cuMemFree_v2", "hipFree", address);
+      }
     }
+  } catch (...) {
+    ADD_FAILURE() << "the device could not be cleaned up";
   }
 }
 

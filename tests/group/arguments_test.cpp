@@ -16,7 +16,7 @@ TEST(Arguments, AreRefusedByNameAndTheGroupLivesOn) {
       world.all_reduce(value);
       EXPECT_EQ(value[0], 3);
     };
-    const auto own = [&](std::size_t shift) { return all.subspan(3 * world.rank() + shift, 3); };
+    const auto own = [&](std::size_t shift) { return all.subspan(3UL * world.rank() + shift, 3); };
 
     refused("root 2 is out of range for a group of 2", [&] { world.broadcast(floats, 2); });
     refused("root -1 is out of range", [&] { world.reduce_async(floats, -1).wait(); });

@@ -159,6 +159,7 @@ TEST(Collectives, TenThousandQueueBeforeTheFirstWait) {
   on_ranks({.size = 3}, [](const Group& world) {
     std::deque<Scenario> scenarios;
     std::vector<Work> works;
+    works.reserve(10'000);
     if (world.rank() == 0) line_up();  // So the others' calls really do pile up.
     for (int seed = 0; seed < 10'000; ++seed) {
       works.push_back(world.start(

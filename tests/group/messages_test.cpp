@@ -15,7 +15,7 @@ TEST(Messages, OfAnySizeArriveInOrderPerSenderAndTag) {
       const auto message = [](int from, int to, int tag, int index) {
         const int seed = ((from * 16 + to) * tags + tag) * 64 + index;
         const std::array<std::size_t, 7> counts{0, 1, 9, 1000, 8184, 32'760, 70'000};
-        return pattern(counts[seed * 5 % counts.size()] + index % 2, seed);
+        return pattern(counts[seed * 5UL % counts.size()] + index % 2, seed);
       };
       // Sends go out index by index; receives are posted tag by tag, last tag first.
       std::vector<Work> sends;
@@ -71,6 +71,7 @@ TEST(Messages, TenThousandAreReceivedInReverse) {
     const auto sent = pattern(count * length, world.rank());
     std::vector<int> received(sent.size());
     std::vector<Work> works;
+    works.reserve(2UL * count);
     for (int i = 0; i < count; ++i) {
       works.push_back(world.send_async(std::span(sent).subspan(i * length, length), 1 - world.rank(), {.tag = i}));
     }

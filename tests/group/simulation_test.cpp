@@ -20,7 +20,7 @@ int log2_up(int count) { return static_cast<int>(std::bit_width(static_cast<unsi
 /// The rounds of the opening exchange.
 int opening_rounds(int ranks) { return log2_up(ranks) * (std::has_single_bit(static_cast<unsigned>(ranks)) ? 1 : 2); }
 
-float value(int rank, std::size_t index) { return 1.0F / static_cast<float>(1 + (rank * 7919 + index * 31) % 1009); }
+float value(int rank, std::size_t index) { return 1.0F / static_cast<float>(1 + (rank * 7919UL + index * 31) % 1009); }
 
 std::vector<float> values(int rank, std::size_t count, std::size_t first = 0) {
   std::vector<float> all(count);
