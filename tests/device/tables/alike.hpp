@@ -12,8 +12,8 @@ using Passed =
 
 template <class Theirs, class Ours>
 constexpr bool passed_alike() {
-  // Where both say what a pointer leads to, that must match too.
-  if constexpr (std::is_pointer_v<Theirs> && std::is_pointer_v<Ours> && !std::is_void_v<std::remove_pointer_t<Ours>>) {
+  // Where both say what data a pointer leads to, that must match too.
+  if constexpr (std::is_pointer_v<Theirs> && std::is_pointer_v<Ours> && std::is_object_v<std::remove_pointer_t<Ours>>) {
     return passed_alike<std::remove_pointer_t<Theirs>, std::remove_pointer_t<Ours>>();
   } else {
     return std::is_same_v<Passed<Theirs>, Passed<Ours>>;
