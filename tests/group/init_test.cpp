@@ -124,6 +124,7 @@ TEST(Init, RefusesUnknownNetworkSettings) {
   });
 }
 
+#ifndef __SANITIZE_ADDRESS__  // The checks of types in that build need descriptors of their own.
 TEST(Init, ReportsALackOfDescriptors) {
   before_init({.size = 1}, [](const Options& options) {
     rlimit limit{};
@@ -141,6 +142,7 @@ TEST(Init, ReportsALackOfDescriptors) {
     EXPECT_TRUE(throws([&] { std::rethrow_exception(error); }, "Error", {}, "Too many open files"));
   });
 }
+#endif
 
 TEST(Init, NeedsNoWritableDevShm) {
   if (geteuid() != 0) GTEST_SKIP() << "mounting needs root";

@@ -122,6 +122,7 @@ TEST_F(Tcp, AReaderThatIsStoppedForLongIsNotCutOff) {
   EXPECT_EQ(request.state, Request::State::pending) << request.reason;
 }
 
+#ifndef __SANITIZE_ADDRESS__  // The checks of types in that build need descriptors of their own.
 TEST_F(Tcp, ALackOfDescriptorsIsNotBlamedOnThePeer) {
   start();
   const auto channel = open(0);
@@ -136,6 +137,7 @@ TEST_F(Tcp, ALackOfDescriptorsIsNotBlamedOnThePeer) {
               testing::ThrowsMessage<Error>(HasSubstr("ulimit -n")));
   setrlimit(RLIMIT_NOFILE, &limit);
 }
+#endif
 
 }  // namespace
 }  // namespace colligo::net
