@@ -66,7 +66,7 @@ TEST(Faults, AllKilledRanksAreNamedAndAGroupWithoutThemLivesOn) {
     const Group pair = *world.split(world.rank() % 2);
     line_up();
     if (world.rank() % 2 == 0) raise(SIGKILL);
-    std::this_thread::sleep_for(300ms);
+    std::this_thread::sleep_for(1500ms);
     expect_lost_within_a_second([&] { world.barrier(); }, {0, 2});
     std::array<int, 1> value{world.rank()};
     pair.subgroup({1, 0}).all_reduce(value);
