@@ -39,13 +39,20 @@ class COLLIGO_API PeerLost : public Error {
   using Error::Error;
 };
 
-/// Some ranks did not arrive before the deadline.
+/// A rank that the call needs is frozen, or its host is cut off. Unlike one that has died, it may yet wake.
+class COLLIGO_API Unresponsive : public PeerLost {
+ public:
+  using PeerLost::PeerLost;
+};
+
+/// Some ranks are alive, but did not arrive before the deadline.
 class COLLIGO_API Timeout : public Error {
  public:
   using Error::Error;
 };
 
-/// A rank aborted the group, was interrupted, or shut the group down before the call could be made.
+/// A rank aborted the group, was interrupted, shut the group down before the call could be made, or was left out by
+/// `shrink`.
 class COLLIGO_API Aborted : public Error {
  public:
   using Error::Error;

@@ -69,6 +69,20 @@ class COLLIGO_API Group {
   /// The error that failed the group, or null.
   std::exception_ptr error() const;
 
+  /// The group of the members that are left, in the same order. All who want to go on call this, usually after an
+  /// error, and all get the same group. This group fails, if it has not already. A member that is lost at the last
+  /// moment fails the new group's first call. Throws Unresponsive on a side that lacks a majority, and Aborted on a
+  /// rank that the others have gone on without.
+  Group shrink() const;
+  /// Of a group from `shrink`: how many collectives each member had completed in the group before. Otherwise empty.
+  const std::vector<std::int64_t>& completed_calls() const;
+
+  /// A collective. If a process waits in `init` for each of the job's ranks that this group lacks, or comes to within
+  /// `patience`, returns the whole job as a new group, which is also what their `init` returns. This group lives on.
+  std::optional<Group> regrow(Duration patience = {}) const;
+  /// Of a group from `regrow`: the ranks that have just joined, ascending. Otherwise empty.
+  const std::vector<int>& newcomers() const;
+
   void run(const Call& call) const;
   Work start(Call call) const;
 

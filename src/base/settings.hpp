@@ -13,7 +13,8 @@ inline constexpr const char* token = "COLLIGO_TOKEN";                // The job'
 inline constexpr const char* store = "COLLIGO_STORE";                // Where `colligo run` serves the job's store.
 inline constexpr const char* transport = "COLLIGO_TRANSPORT";        // Between hosts: auto, tcp, ucx or mpi.
 inline constexpr const char* interface = "COLLIGO_INTERFACE";        // The network interfaces to use, with commas.
-inline constexpr const char* host_timeout = "COLLIGO_HOST_TIMEOUT";  // Seconds until a silent host is named.
+inline constexpr const char* host_timeout = "COLLIGO_HOST_TIMEOUT";  // Seconds until a silent host or rank is named.
+inline constexpr const char* trace = "COLLIGO_TRACE";                // The folder that gets each rank's timeline.
 inline constexpr const char* replace = "COLLIGO_REPLACE";  // Torch backends to stand in for; read by the package.
 
 /// The value of any environment variable; an empty one counts as unset.

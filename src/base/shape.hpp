@@ -66,7 +66,9 @@ BasicBuffer<Void> block_for(const BasicBlocks<Void>& blocks, Side side, int root
   return side == Side::single && peer == root ? blocks.flat : BasicBuffer<Void>();
 }
 
-constexpr bool is_transport(Backend backend) { return backend >= Backend::tcp; }
+constexpr bool is_transport(Backend backend) {
+  return backend == Backend::tcp || backend == Backend::ucx || backend == Backend::mpi;
+}
 
 /// The bytes that a reduction treats as one value.
 inline std::size_t element_size(const Call& call) {
