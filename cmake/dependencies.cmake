@@ -43,6 +43,11 @@ if(NOT CLI11_FOUND)
   colligo_fetch(cli11 CLIUtils/CLI11 v2.1.2)
 endif()
 
+find_package(nlohmann_json 3.11 QUIET)
+if(NOT nlohmann_json_FOUND)
+  colligo_fetch(json nlohmann/json v3.11.2)
+endif()
+
 if(COLLIGO_TESTS)
   find_package(GTest 1.12 QUIET CONFIG)
   if(NOT GTest_FOUND)

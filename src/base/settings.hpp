@@ -1,6 +1,7 @@
 // Every environment variable that Colligo defines.
 #pragma once
 
+#include <array>
 #include <colligo/common.hpp>
 #include <cstdlib>
 #include <optional>
@@ -16,6 +17,9 @@ inline constexpr const char* interface = "COLLIGO_INTERFACE";        // The netw
 inline constexpr const char* host_timeout = "COLLIGO_HOST_TIMEOUT";  // Seconds until a silent host or rank is named.
 inline constexpr const char* trace = "COLLIGO_TRACE";                // The folder that gets each rank's timeline.
 inline constexpr const char* replace = "COLLIGO_REPLACE";  // Torch backends to stand in for; read by the package.
+
+/// Any other variable with their prefix is taken for a misspelling.
+inline constexpr std::array all{timeout, token, store, transport, interface, host_timeout, trace, replace};
 
 /// The value of any environment variable; an empty one counts as unset.
 inline std::optional<std::string> read(const char* name) {
