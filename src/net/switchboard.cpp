@@ -110,6 +110,7 @@ struct Switchboard::Handshake {
 struct Switchboard::Dial {
   int rank;
   std::uint64_t key;
+  std::weak_ptr<Desk> desk;
   bool persistent;
   std::list<std::string> untried;
   std::list<Handshake> attempts{};
@@ -168,13 +169,13 @@ std::shared_ptr<Switchboard::Desk> Switchboard::open(std::uint64_t key) {
   while (closed_.size() > max_closed) closed_.pop_front();
   desks_[key] = desk;
   early_.remove_if([&](auto& entry) {
-    if (entry.first == key) desk->put(std::move(entry.second));
+    if (entry.first == key) deliver(desk, std::move(entry.second));
     return entry.first == key;
   });
   return desk;
 }
 
-void Switchboard::dial(int rank, std::uint64_t key, bool persistent) {
+void Switchboard::dial(int rank, std::uint64_t key, const std::shared_ptr<Desk>& desk, bool persistent) {
   const std::lock_guard lock(mutex_);
   const Contact& contact = contacts_[rank];
   std::list<std::string> addresses(contact.addresses.begin(), contact.addresses.end());
@@ -183,11 +184,11 @@ void Switchboard::dial(int rank, std::uint64_t key, bool persistent) {
     addresses.remove(route->second);
     addresses.push_front(route->second);
   }
-  dials_.push_back({rank, key, persistent, std::move(addresses)});
+  dials_.push_back({rank, key, desk, persistent, std::move(addresses)});
   chime_.ring();
 }
 
-void Switchboard::deliver(std::uint64_t key, Arrival arrival) {
+void Switchboard::deliver(const std::weak_ptr<Desk>& desk, Arrival arrival) {
   if (arrival.socket) {
     arrival.socket.set(IPPROTO_TCP, TCP_NODELAY, 1);
     const bool known = arrival.rank >= 0 && arrival.rank < std::ssize(contacts_);
@@ -195,9 +196,13 @@ void Switchboard::deliver(std::uint64_t key, Arrival arrival) {
       reached_at_ = own_address(arrival.socket);
     }
   }
+  if (const auto open = desk.lock()) open->put(std::move(arrival));
+}
+
+void Switchboard::deliver(std::uint64_t key, Arrival arrival) {
   if (const auto entry = desks_.find(key); entry != desks_.end()) {
-    if (const auto desk = entry->second.lock()) desk->put(std::move(arrival));
-  } else if (!arrival.dialled && std::ranges::find(closed_, key) == closed_.end()) {
+    deliver(entry->second, std::move(arrival));
+  } else if (std::ranges::find(closed_, key) == closed_.end()) {
     if (early_.size() == max_early) early_.pop_front();
     early_.emplace_back(key, std::move(arrival));
   }
@@ -209,7 +214,7 @@ void Switchboard::serve() {
     chime_.hush();
     const bool accepting = accept_callers();
     callers_.remove_if([this](Handshake& caller) { return greet(caller); });
-    dials_.remove_if([this](Dial& dial) { return pursue(dial); });
+    dials_.remove_if([this](Dial& dial) { return dial.desk.expired() || pursue(dial); });
 
     Duration limit = accepting ? Duration(1h) : 10ms;
     std::vector<pollfd> watched{{chime_.get(), POLLIN, 0}, {accepting ? listener_.get() : -1, POLLIN, 0}};
@@ -282,7 +287,7 @@ bool Switchboard::pursue(Dial& dial) {
     }
     if (trouble.empty() && attempt->heard.size() > greeting(setup_.job, dial.rank).size()) {
       routes_[contact.host] = attempt->address;
-      deliver(dial.key, {dial.rank, true, std::move(attempt->socket), {}});
+      deliver(dial.desk, {dial.rank, true, std::move(attempt->socket), {}});
       return true;
     }
     if (!trouble.empty()) note_failure(attempt->address, trouble);
@@ -297,14 +302,14 @@ bool Switchboard::pursue(Dial& dial) {
       // That says nothing about the peer.
       dial.next_attempt = Deadline(head_start);
       if (dial.persistent || !dial.attempts.empty()) return false;
-      deliver(dial.key, {dial.rank, true, {}, fmt::format(" {}; see ulimit -n", errno_text()), true});
+      deliver(dial.desk, {dial.rank, true, {}, fmt::format(" {}; see ulimit -n", errno_text()), true});
       return true;
     } else {
       note_failure(dial.untried.front(), errno_text());
     }
   }
   if (!dial.attempts.empty()) return false;
-  deliver(dial.key, {dial.rank, true, {}, dial.failures.empty() ? " its host has no address" : dial.failures});
+  deliver(dial.desk, {dial.rank, true, {}, dial.failures.empty() ? " its host has no address" : dial.failures});
   return true;
 }
 

@@ -74,8 +74,9 @@ class Switchboard {
   /// Connections that came for `key` before it was opened are on the desk.
   std::shared_ptr<Desk> open(std::uint64_t key);
 
-  /// A `persistent` dial waits for a free descriptor instead of failing.
-  void dial(int rank, std::uint64_t key, bool persistent);
+  /// Calls the desk that `rank` has for `key`. The outcome goes to `desk`, and the dial is dropped if that goes
+  /// first. A `persistent` dial waits for a free descriptor instead of failing.
+  void dial(int rank, std::uint64_t key, const std::shared_ptr<Desk>& desk, bool persistent);
 
  private:
   struct Handshake;
@@ -87,6 +88,7 @@ class Switchboard {
   bool pursue(Dial& dial);
   std::string converse(Dial& dial, Handshake& attempt) const;
   void deliver(std::uint64_t key, Arrival arrival);
+  void deliver(const std::weak_ptr<Desk>& desk, Arrival arrival);
 
   Setup setup_;
   Socket listener_;

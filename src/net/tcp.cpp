@@ -50,7 +50,8 @@ void TcpChannel::connect(const std::vector<std::string>& addresses, int /*self*/
 
 void TcpChannel::need_link(int peer, Peer& state, bool sending) {
   const bool dials = mode_ == Mode::paired ? rank_ < ranks_[peer] : sending;
-  if (dials && !std::exchange(state.dialled, true)) switchboard_->dial(ranks_[peer], key_, mode_ == Mode::watchful);
+  if (dials && !std::exchange(state.dialled, true))
+    switchboard_->dial(ranks_[peer], key_, desk_, mode_ == Mode::watchful);
 }
 
 void TcpChannel::admit(Switchboard::Arrival arrival) {
