@@ -50,7 +50,7 @@ endif()
 add_library(fabric_support OBJECT fabric/sweeper.cpp ../src/base/descriptor.cpp ../src/base/process.cpp)
 target_link_libraries(fabric_support PUBLIC colligo_plugin_headers fmt::fmt)
 
-colligo_plugin(mpi "mpi/calls.cpp;mpi/channel.cpp;mpi/fabric.cpp;mpi/hub.cpp;mpi/libraries.cpp")
+colligo_plugin(mpi "mpi/calls.cpp;mpi/channel.cpp;mpi/fabric.cpp;mpi/farewell.cpp;mpi/hub.cpp;mpi/libraries.cpp")
 target_link_libraries(plugin_mpi PRIVATE fabric_support)
 if(SKBUILD) # MPI's own wheels install under the environment's prefix.
   set_target_properties(plugin_mpi PROPERTIES INSTALL_RPATH ${site_packages}/../..)

@@ -95,6 +95,7 @@ class Mpi final : public net::MpiFabric {
       if (!library && started_by_mpi_launcher()) library = launchers_mpi();
       if (!library) return nullptr;
       calls_ = bind_calls(*library);
+      farewell_ = Farewell::needed_by(*library);
       origin_.emplace();
       if (!calls_->initialised()) start();
       if (started_.valid()) started_.wait_until(deadline.at());
@@ -108,7 +109,7 @@ class Mpi final : public net::MpiFabric {
     }
     if (calls_->finalised()) throw InvalidArgument("the program has finalised MPI");
     check_thread_level(calls_->thread_level());
-    if (!hub_) hub_ = Hub::create(*calls_, *exit_);
+    if (!hub_) hub_ = Hub::create(*calls_, *exit_, farewell_);
     return hub_.get();
   }
 
@@ -169,6 +170,7 @@ class Mpi final : public net::MpiFabric {
   std::mutex mutex_;
   std::optional<Origin> origin_;
   std::unique_ptr<MpiCalls> calls_;
+  std::optional<Farewell> farewell_;
   std::shared_ptr<Hub> hub_;
   std::atomic<const rendezvous::MpiExit*> exit_ = nullptr;  // Set before any other call, always to the same.
 

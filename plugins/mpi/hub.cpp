@@ -17,9 +17,9 @@ int Hub::Communicator::place_of(int world_rank) const {
   return static_cast<int>(std::ranges::lower_bound(members, world_rank) - members.begin());
 }
 
-std::shared_ptr<Hub> Hub::create(MpiCalls& mpi, const rendezvous::MpiExit& exit) {
+std::shared_ptr<Hub> Hub::create(MpiCalls& mpi, const rendezvous::MpiExit& exit, std::optional<Farewell> farewell) {
   auto hub = std::make_shared<Hub>(mpi);
-  mpi.before_finalising([hub, &exit] { hub->close(exit); });
+  mpi.before_finalising([hub, &exit, farewell] { hub->close(exit, farewell); });
   start_sweeping(hub);
   return hub;
 }
@@ -82,6 +82,7 @@ void Hub::collect(const Communicator& communicator) {
       if (const auto inbox = inboxes_.find(arrival->tag); inbox != inboxes_.end()) {
         inbox->second[communicator.members[arrival->source]].push_back(*arrival);
       } else {
+        if (arrival->tag == goodbye_tag) ++goodbyes_;
         discard(*arrival);
       }
     }
@@ -140,7 +141,7 @@ Chore::Outcome Hub::sweep() {
 }
 
 // MPI must not be finalised while a thread is inside it, and should not be while transfers are open.
-void Hub::close(const rendezvous::MpiExit& exit) {
+void Hub::close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell) {
   std::unique_lock lock(mutex);
   const auto tidy_until = [&](const auto& goal, Duration limit) {
     for (const Deadline deadline(limit); !goal() && !deadline.passed() && !exit.lost_a_process; lock.lock()) {
@@ -157,26 +158,31 @@ void Hub::close(const rendezvous::MpiExit& exit) {
   tidy_until([&] { return being_made_ == 0; }, 30s);
 
   // Finalising would wait for these processes anyway, but spinning, and deaf to what they still send.
-  std::list<MpiCalls::Handle> barriers;
+  std::list<MpiCalls::Handle> requests;
+  int goodbyes_due = 0;
   for (const auto& [key, communicator] : communicators_) {
+    if (!communicator.handle) continue;
     try {
-      if (communicator.handle) barriers.push_back(mpi.start_barrier(*communicator.handle));
+      requests.push_back(mpi.start_barrier(*communicator.handle));
+      // Only a communicator of all shows that all will do the same.
+      if (!farewell || std::ssize(communicator.members) < world.size) continue;
+      for (int rank = 0; rank < world.size; ++rank) {
+        if (rank != world.rank) requests.push_back(mpi.start_send(*communicator.handle, rank, goodbye_tag, {}));
+      }
+      goodbyes_due = world.size - 1;
     } catch (const Error&) {
       // Then MPI knows that one of them is gone.
     }
   }
   const auto all_have_come = [&] {
-    barriers.remove_if([this](MpiCalls::Handle barrier) { return has_ended(barrier); });
-    return barriers.empty();
+    requests.remove_if([this](MpiCalls::Handle request) { return has_ended(request); });
+    return requests.empty() && goodbyes_ >= goodbyes_due;
   };
   tidy_until(all_have_come, Duration::max());
   tidy_until([&] { return abandoned_.empty(); }, 1s);
   closed_ = true;
   for (auto& [key, communicator] : communicators_) communicator.trouble = "the program has finalised MPI";
-
-  // MPICH 4.0 over UCX's TCP hangs in MPI_Finalize if a process answers a peer's disconnection before it has begun its
-  // own. This lets all peers make their last call first.
-  std::this_thread::sleep_for(100ms);
+  if (farewell && goodbyes_due > 0 && !exit.lost_a_process) farewell->wait_for_all();
 }
 
 }  // namespace colligo::plugin

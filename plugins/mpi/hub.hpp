@@ -8,6 +8,7 @@
 
 #include "fabric/sweeper.hpp"
 #include "mpi/calls.hpp"
+#include "mpi/farewell.hpp"
 
 namespace colligo::plugin {
 
@@ -36,7 +37,7 @@ class Hub final : public Chore {
     MpiCalls::Handle request = 0;
   };
 
-  static std::shared_ptr<Hub> create(MpiCalls& mpi, const rendezvous::MpiExit& exit);
+  static std::shared_ptr<Hub> create(MpiCalls& mpi, const rendezvous::MpiExit& exit, std::optional<Farewell> farewell);
   explicit Hub(MpiCalls& calls) : mpi(calls), world(calls.world()), highest_tag_(calls.highest_tag()) {}
 
   std::mutex mutex;
@@ -73,10 +74,13 @@ class Hub final : public Chore {
   void make(Communicator& communicator);
   void tidy();
   bool has_ended(MpiCalls::Handle request);
-  void close(const rendezvous::MpiExit& exit);
+  void close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell);
+
+  static constexpr int goodbye_tag = 0;  // No inbox has it.
 
   const int highest_tag_;
-  int last_tag_ = 0;
+  int last_tag_ = goodbye_tag;
+  int goodbyes_ = 0;
   int being_made_ = 0;
   bool closed_ = false;
   std::map<std::uint64_t, Communicator> communicators_;

@@ -40,11 +40,7 @@ MpiFamily family_of(const Library& library, const fs::path& path) {
   // Both families can also be built with the standard interface of MPI 5, which differs from their own.
   if (path.filename().string().starts_with("libmpi_abi")) return MpiFamily::unknown;
   if (library.find("ompi_mpi_comm_world") != nullptr) return MpiFamily::open_mpi;
-  std::array<char, mpi_longest_text> text{};
-  int length = 0;
-  const auto describe = reinterpret_cast<int (*)(char*, int*)>(library.find("MPI_Get_library_version"));
-  if (describe != nullptr) describe(text.data(), &length);
-  const auto mentions = [&](const char* word) { return std::string_view(text.data()).find(word) != std::string::npos; };
+  const auto mentions = [text = describe(library)](const char* word) { return text.find(word) != std::string::npos; };
   return std::ranges::any_of(std::array{"MPICH", "Intel", "MVAPICH"}, mentions) ? MpiFamily::mpich : MpiFamily::unknown;
 }
 
@@ -93,6 +89,14 @@ std::vector<std::pair<std::string, MpiFamily>> installed_libraries() {
 }
 
 }  // namespace
+
+std::string describe(const Library& library) {
+  std::array<char, mpi_longest_text> text{};
+  int length = 0;
+  const auto ask = reinterpret_cast<int (*)(char*, int*)>(library.find("MPI_Get_library_version"));
+  if (ask != nullptr) ask(text.data(), &length);
+  return text.data();
+}
 
 bool some_mpi_is_installed() { return !installed_libraries().empty() || !loaded_libraries().empty(); }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "plugin.hpp"
 
@@ -14,6 +15,9 @@ struct MpiLibrary {
   Library code;
   MpiFamily family;
 };
+
+/// What an MPI says of its version and build.
+std::string describe(const Library& library);
 
 /// Loads none.
 bool some_mpi_is_installed();

@@ -115,10 +115,10 @@ class Host(Namespace):
         self.ipv4 = f"10.77.0.{number + 1}" if 4 in families else None
         self.ipv6 = f"fd77::{number + 1}" if 6 in families else None
         self.address = self.ipv4 or self.ipv6
-        self._switch, self._port = switch, f"port{number}"
+        self._switch, self.port = switch, f"port{number}"
         switch.shell(f"""
-            ip link add name {self._port} type veth peer name eth0 netns {self.pid}
-            ip link set dev {self._port} master switch up""")
+            ip link add name {self.port} type veth peer name eth0 netns {self.pid}
+            ip link set dev {self.port} master switch up""")
         self.know({})
         self.shell(f"""
             hostname {name}
@@ -143,12 +143,16 @@ class Host(Namespace):
         """An interface that leads nowhere."""
         self.shell(f"ip link add name {name} type bridge; ip address add {address} dev {name}; ip link set {name} up")
 
+    def await_link(self, interface: str = "eth0"):
+        """UCX passes over an interface until the kernel reports it as running, which can take a second."""
+        eventually(lambda: Path(f"/proc/{self.pid}/root/sys/class/net/{interface}/operstate").read_text() == "up\n")
+
     def cut_off(self):
         """Drops the host's packets in silence: its link stays up."""
-        self._switch.shell(f"ip link set dev {self._port} nomaster")
+        self._switch.shell(f"ip link set dev {self.port} nomaster")
 
     def reconnect(self):
-        self._switch.shell(f"ip link set dev {self._port} master switch")
+        self._switch.shell(f"ip link set dev {self.port} master switch")
 
     def traffic(self) -> tuple[int, int]:
         """The bytes sent and received so far, with their headers."""
@@ -177,14 +181,38 @@ class Network:
             self.add_host()
         return self.hosts[:count]
 
-    def start_ranks(self, layout: str | Sequence[int], command: Sequence, env: Mapping | None = None) -> list[Process]:
-        """Starts a job by hand, with torchrun's variables. `layout` is in LAYOUTS, or gives each rank's host."""
+    def partition(self, side: Sequence[Host]):
+        """Drops in silence all that passes between these hosts and the others."""
+        ports = "{ " + ", ".join(host.port for host in side) + " }"
+        self._filter(f"iifname {ports} oifname != {ports} drop; iifname != {ports} oifname {ports} drop;")
+
+    def lose_packets(self, percent: int):
+        self._filter(f"numgen random mod 100 < {percent} drop;")
+
+    def heal(self):
+        """Ends partitions and losses."""
+        self._switch.run(["nft", "flush ruleset"])
+
+    def forget_neighbours(self):
+        """A host remembers for a while whom it could not find."""
+        for host in self.hosts:
+            host.run(["ip", "neighbour", "flush", "all"])
+
+    def _filter(self, rules: str):
+        chain = f"chain forward {{ type filter hook forward priority 0; {rules} }}"
+        self._switch.run(["nft", f"table bridge faults {{ {chain}; }}"])
+
+    def start_ranks(self, layout: str | Sequence[int], command, env: Mapping | None = None, **options) -> list[Process]:
+        """Starts a job by hand, with torchrun's variables. `layout` is in LAYOUTS, or gives each rank's host.
+
+        `command` may be a function of the rank.
+        """
         places = LAYOUTS[layout] if isinstance(layout, str) else layout
         hosts = self.first(max(places) + 1)
         job = {"WORLD_SIZE": len(places), "MASTER_ADDR": hosts[places[0]].address, "MASTER_PORT": next(self._ports)}
         return [
             hosts[place].start(
-                command,
+                command(rank) if callable(command) else command,
                 env={
                     **job,
                     "RANK": rank,
@@ -192,6 +220,7 @@ class Network:
                     "LOCAL_WORLD_SIZE": places.count(place),
                     **(env or {}),
                 },
+                **options,
             )
             for rank, place in enumerate(places)
         ]

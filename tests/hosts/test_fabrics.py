@@ -40,8 +40,8 @@ def sent(hosts):
 
 
 def await_link(hosts, interface):
-    """UCX passes over an interface until the kernel reports it as running, which can take a second."""
-    eventually(lambda: all(host.shell(f"cat /sys/class/net/{interface}/operstate") == "up\n" for host in hosts))
+    for host in hosts:
+        host.await_link(interface)
 
 
 @pytest.fixture(scope="module")
@@ -270,6 +270,7 @@ def test_mpi_that_the_program_started(mpi, tmp_path):
     subprocess.run([mpi.compiler, "-std=c++20", "-Wno-pointer-arith", *paths, *sources, "-o", program], check=True)
     assert mpi.run([0, 0, 1], [program, "multiple"]).count("joined") == 5
     assert mpi.run([0, 0, 1], [program, "funneled"]).count("MPI_THREAD_FUNNELED") == 5
+    mpi.run("2x2", [program, "late"])
 
 
 def test_mpi_without_its_launcher_is_refused(lab, require):

@@ -1,5 +1,5 @@
-// A program with an MPI of its own: `own_mpi multiple|funneled`. tests/hosts/test_fabrics.py builds it for each MPI,
-// which also compares the plugin's declarations with that MPI's header.
+// A program with an MPI of its own: `own_mpi multiple|funneled|late`. tests/hosts/test_fabrics.py builds it for each
+// MPI, which also compares the plugin's declarations with that MPI's header.
 #define OMPI_SKIP_MPICXX
 #define MPICH_SKIP_MPICXX
 #include <mpi.h>
@@ -57,20 +57,45 @@ std::optional<colligo::Group> join(colligo::Options options) {
     sum_ranks(group);
     std::puts("joined");
     return group;
-  } catch (const colligo::InvalidArgument& error) {
+  } catch (const colligo::Error& error) {  // The refusal, or a quicker rank's report of it.
     std::puts(error.what());
     return std::nullopt;
   }
 }
 
+/// Makes this rank fall behind inside MPI_Finalize, after Colligo's part of it, as a busy machine would.
+void dawdle_when_finalising() {
+  const auto dawdle = [](MPI_Comm, int, void*, void*) { return usleep(500'000); };
+  int key = 0;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, dawdle, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+}
+
+/// Where Colligo has refused this MPI, it cannot see it safely through MPI_Finalize: see plugins/mpi/farewell.hpp.
+void part_by_hand(int rank, int size) {
+  MPI_Barrier(MPI_COMM_WORLD);  // Now no wildcard is left.
+  for (int step = 1; step < size; ++step) {
+    MPI_Sendrecv(nullptr, 0, MPI_BYTE, (rank + step) % size, 2, nullptr, 0, MPI_BYTE, (rank + size - step) % size, 2,
+                 MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  }
+  colligo::init({.rank = rank, .size = size, .address = "node0", .port = 29401, .backend = colligo::Backend::tcp});
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
-  int level = argc > 1 && std::string_view(argv[1]) == "funneled" ? MPI_THREAD_FUNNELED : MPI_THREAD_MULTIPLE;
+  const std::string_view mode = argc > 1 ? argv[1] : "";
+  int level = mode == "funneled" ? MPI_THREAD_FUNNELED : MPI_THREAD_MULTIPLE;
   int rank = 0, size = 0, got = -1, flag = 0;
   MPI_Init_thread(nullptr, nullptr, level, &level);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (mode == "late") {
+    if (rank == size - 1) dawdle_when_finalising();
+    sum_ranks(colligo::init({.backend = colligo::Backend::tcp}));
+    return MPI_Finalize();
+  }
+
   MPI_Request wildcard{};
   MPI_Irecv(&got, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &wildcard);
 
@@ -90,9 +115,6 @@ int main(int argc, char** argv) {
   MPI_Errhandler handler{};
   MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
   expect(handler == MPI_ERRORS_ARE_FATAL, "the error handler is the program's");
-
-  // MPICH 4.0 over TCP can hang here by itself, if one rank is through before another has stopped making calls.
-  MPI_Barrier(MPI_COMM_WORLD);
-  usleep(300'000);
+  if (!world) part_by_hand(rank, size);
   MPI_Finalize();
 }
