@@ -51,7 +51,7 @@ class Tcp : public testing::Test {
   /// A connection from `rank` to rank 0, past its handshake.
   Socket dial_by_hand(int rank) {
     const auto desk = boards[rank]->open(key);
-    boards[rank]->dial(0, key, false);
+    boards[rank]->dial(0, key, desk, false);
     std::vector<Switchboard::Arrival> arrivals;
     EXPECT_TRUE(eventually([&] { return !(arrivals = desk->take()).empty(); }));
     return std::move(arrivals.at(0).socket);
