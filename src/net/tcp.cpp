@@ -16,6 +16,14 @@ namespace {
 constexpr std::size_t ahead_bytes = 4096;
 constexpr std::size_t length_bytes = sizeof(std::uint32_t);
 
+// The kernel copies with `rep movsb`, which on AMD's Zen 3 is ten times slower when the destination lies 1 to 31 bytes
+// further into its page than the source. Large buffers and the kernel's both start near the top of a page, so a long
+// message is preceded by padding that keeps them apart.
+constexpr std::size_t padded_head_bytes = 320;
+constexpr std::size_t head_bytes(std::uint32_t length) {
+  return length < (32 << 10) ? length_bytes : padded_head_bytes;
+}
+
 // What an event is about: the desk, or a peer and which of its directions.
 constexpr std::uint64_t outbound = 1;
 constexpr std::uint64_t inbound = 2;
@@ -153,9 +161,11 @@ bool TcpChannel::write(Peer& peer) {
   bool moved = false;
   while (!peer.sends.empty() && peer.writable && peer.out_ended.empty()) {
     Send& send = peer.sends.front();
-    const std::size_t in_length = std::min(peer.sent, length_bytes);
-    const std::size_t in_data = peer.sent - in_length;
-    std::array<iovec, 2> parts{{{reinterpret_cast<char*>(&send.length) + in_length, length_bytes - in_length},
+    std::array<std::byte, padded_head_bytes> head{};
+    std::memcpy(head.data(), &send.length, length_bytes);
+    const std::size_t in_head = std::min(peer.sent, head_bytes(send.length));
+    const std::size_t in_data = peer.sent - in_head;
+    std::array<iovec, 2> parts{{{head.data() + in_head, head_bytes(send.length) - in_head},
                                 {const_cast<std::byte*>(send.data) + in_data, send.length - in_data}}};
     const msghdr header{nullptr, 0, parts.data(), parts.size(), nullptr, 0, 0};
     const ssize_t count = sendmsg(peer.out->get(), &header, MSG_NOSIGNAL);
@@ -166,7 +176,7 @@ bool TcpChannel::write(Peer& peer) {
     }
     moved = true;
     peer.sent += count;
-    if (peer.sent < length_bytes + send.length) continue;
+    if (peer.sent < head_bytes(send.length) + send.length) continue;
     send.request->state = Request::State::done;
     peer.sends.pop_front();
     peer.sent = 0;
@@ -201,12 +211,13 @@ bool TcpChannel::take_message(Peer& peer) {
     if (peer.unread.size() < length_bytes) return read_ahead(peer);
     std::uint32_t length = 0;
     std::memcpy(&length, peer.unread.data(), length_bytes);
-    peer.unread = peer.unread.subspan(length_bytes);
     if (length > recv.buffer.size()) {
       peer.in_ended = "has sent a message that is too long";
       peer.unread = {};
       return false;
     }
+    if (peer.unread.size() < head_bytes(length)) return read_ahead(peer);
+    peer.unread = peer.unread.subspan(head_bytes(length));
     peer.length = length;
   }
 

@@ -12,7 +12,7 @@
 namespace colligo::net {
 
 /// A channel on sockets of its own, so that payloads go straight between the kernel and their buffers.
-/// On the wire a message is its 32-bit length and then its bytes.
+/// On the wire a message is its 32-bit length, padding if it is long, and then its bytes.
 class TcpChannel final : public Channel {
  public:
   enum class Mode : std::uint8_t {
