@@ -13,6 +13,5 @@ inline constexpr int attribute_memory_type = 2;
 inline constexpr int attribute_is_managed = 8;
 inline constexpr int attribute_device = 9;
 inline constexpr unsigned device_memory = 2;
-inline constexpr unsigned uuid_bytes = 16;
 
 }  // namespace colligo::plugin::gpu

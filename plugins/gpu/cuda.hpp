@@ -10,7 +10,7 @@
   X(get_error_string, cuGetErrorString, int(int, const char**))                       \
   X(get_device_count, cuDeviceGetCount, int(int*))                                    \
   X(get_device, cuDeviceGet, int(int*, int))                                          \
-  X(get_uuid, cuDeviceGetUuid_v2, int(void*, int))                                    \
+  X(get_bus_id, cuDeviceGetPCIBusId, int(char*, int, int))                            \
   X(retain_context, cuDevicePrimaryCtxRetain, int(void**, int))                       \
   X(push_context, cuCtxPushCurrent_v2, int(void*))                                    \
   X(pop_context, cuCtxPopCurrent_v2, int(void**))                                     \

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <colligo/error.hpp>
+#include <fstream>
 #include <string>
 
 #include "device/driver.hpp"
@@ -25,12 +26,15 @@ class Gpu final : public device::Driver {
     return devices;
   }
 
+  // By host and bus, as NCCL tells devices apart. It refuses two MIG instances of one GPU, though their UUIDs differ.
   std::string identity(int index) override {
     int handle = 0;
-    std::string uuid(gpu::uuid_bytes, '\0');
+    std::array<char, 32> bus{};
     check(api_.get_device(&handle, index), "find a device");
-    check(api_.get_uuid(uuid.data(), handle), "identify a device");
-    return uuid;
+    check(api_.get_bus_id(bus.data(), bus.size(), handle), "identify a device");
+    std::string host;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> host;
+    return host + bus.data();
   }
 
   std::optional<int> holder(const void* address, int preferred) override {

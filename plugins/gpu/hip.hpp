@@ -11,7 +11,7 @@
   X(take_last_error, hipGetLastError, int())                                              \
   X(get_device_count, hipGetDeviceCount, int(int*))                                       \
   X(get_device, hipDeviceGet, int(int*, int))                                             \
-  X(get_uuid, hipDeviceGetUuid, int(void*, int))                                          \
+  X(get_bus_id, hipDeviceGetPCIBusId, int(char*, int, int))                               \
   X(get_current, hipGetDevice, int(int*))                                                 \
   X(set_current, hipSetDevice, int(int))                                                  \
   X(get_attributes, hipDrvPointerGetAttributes, int(unsigned, int*, void**, const void*)) \

@@ -168,8 +168,8 @@ int cuDeviceGet(int* device, int index) {
   return index >= 0 && index < devices ? ok : no_device;
 }
 
-int cuDeviceGetUuid_v2(void* uuid, int device) {
-  std::memset(uuid, 'a' + device, 16);
+int cuDeviceGetPCIBusId(char* text, int size, int device) {
+  std::snprintf(text, size, "0000:%02x:00.0", device);
   return ok;
 }
 
@@ -313,7 +313,7 @@ int hipMemcpyAsync(void* to, const void* from, std::size_t bytes, int kind, void
 SAME(hipInit, cuInit);
 SAME(hipGetDeviceCount, cuDeviceGetCount);
 SAME(hipDeviceGet, cuDeviceGet);
-SAME(hipDeviceGetUuid, cuDeviceGetUuid_v2);
+SAME(hipDeviceGetPCIBusId, cuDeviceGetPCIBusId);
 SAME(hipMalloc, cuMemAlloc_v2);
 SAME(hipFree, cuMemFree_v2);
 SAME(hipHostMalloc, cuMemHostAlloc);

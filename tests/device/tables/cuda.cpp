@@ -24,6 +24,5 @@ static_assert(same(CU_MEMHOSTALLOC_PORTABLE, portable_memory) && same(CU_MEMORYT
 static_assert(same(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, attribute_memory_type));
 static_assert(same(CU_POINTER_ATTRIBUTE_IS_MANAGED, attribute_is_managed));
 static_assert(same(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, attribute_device));
-static_assert(sizeof(CUuuid) == uuid_bytes);
 
 }  // namespace colligo::test

@@ -23,6 +23,6 @@ static_assert(same(hipHostMallocPortable, portable_memory) && same(hipMemoryType
 static_assert(same(HIP_POINTER_ATTRIBUTE_MEMORY_TYPE, attribute_memory_type));
 static_assert(same(HIP_POINTER_ATTRIBUTE_IS_MANAGED, attribute_is_managed));
 static_assert(same(HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL, attribute_device));
-static_assert(same(hipMemcpyDefault, plugin::hip_infer_copy_kind) && sizeof(hipUUID) == uuid_bytes);
+static_assert(same(hipMemcpyDefault, plugin::hip_infer_copy_kind));
 
 }  // namespace colligo::test
