@@ -35,7 +35,8 @@ target_compile_options(device_rig PRIVATE -O1)
 target_link_libraries(device_rig PUBLIC test_support colligo_plugin_headers)
 add_dependencies(device_rig colligo_plugins device_libraries)
 
-colligo_test(device_test choices_test.cpp collectives_test.cpp faults_test.cpp streams_test.cpp LABELS asan tsan)
+colligo_test(device_test choices_test.cpp collectives_test.cpp environment_test.cpp faults_test.cpp streams_test.cpp
+             LABELS asan tsan)
 target_link_libraries(device_test PRIVATE device_rig)
 
 # What only the script `run` builds and starts.
