@@ -101,7 +101,7 @@ Gpu::Gpu(int index, bool default_stream) : driver_(device::driver(platform().typ
              default_stream && platform().type != DeviceType::xpu ? nullptr : stream_.get()};
 }
 
-Gpu::~Gpu() noexcept(false) {
+Gpu::~Gpu() {
   try {
     finish();
     for (void* address : allocations_) {

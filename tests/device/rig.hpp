@@ -45,7 +45,7 @@ class Gpu {
   /// Device `index`, or as near as the machine's count allows.
   explicit Gpu(int index, bool default_stream = false);
   Gpu(const Gpu&) = delete;
-  ~Gpu() noexcept(false);
+  ~Gpu();
 
   const Device& device() const { return device_; }
   device::Driver& driver() const { return driver_; }
