@@ -98,7 +98,7 @@ def test_arrays_on_the_gpu(backend):
         os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         if torch.cuda.device_count() < 2:
             os.environ["NCCL_HOSTID"] = f"host{WORLD.rank}"  # NCCL lets ranks on different hosts share a GPU.
-        torch.cuda.set_device(WORLD.device)
+        assert WORLD.device == f"cuda:{cupy.zeros(1).device.id}" == str(torch.zeros(1, device="cuda").device)
         for library in (CuPy, Torch):
             for stream in (contextlib.nullcontext(), library.side_stream()):
                 with stream:

@@ -1,6 +1,9 @@
 """Which device a rank is bound to."""
 
 import functools
+import os
+import sys
+from typing import Any
 
 from colligo import _arguments, _core
 from colligo._errors import InvalidArgument
@@ -19,6 +22,8 @@ _CANDIDATES = {
 class Binding:
     """A rank's choice of device. Drivers load slowly and do not survive a fork, so the default is found late."""
 
+    _bound_process = 0  # A default binds a process once. A forked child is another process.
+
     def __init__(self, device_type: str, index: int | None) -> None:
         if _arguments.text("device_type", device_type) not in _CANDIDATES:
             raise InvalidArgument(f"unknown device_type {device_type!r}; the types are {', '.join(_CANDIDATES)}")
@@ -36,6 +41,38 @@ class Binding:
         if self._index >= count:
             raise InvalidArgument(f"there is no device {self._index}: this process sees {count} of type {kind}")
         return f"{kind}:{self._index}"
+
+    def bind(self, local_rank: int, *, cupy: bool = True) -> None:
+        """Makes the device the current one of the libraries that are imported. A default gives way to any choice."""
+        named = self._index is not None
+        if self._device_type == "cpu" or (Binding._bound_process == os.getpid() and not named):
+            return
+        Binding._bound_process = os.getpid()
+        if cupy and (library := sys.modules.get("cupy")):
+            self._bind_cupy(library.cuda, local_rank)
+        if torch := sys.modules.get("torch"):
+            for module, kinds in ((torch.cuda, ("cuda", "hip")), (torch.xpu, ("xpu",))):
+                # Torch defers this until it starts the device, so a job on host memory never does. Once it has
+                # started, the program may have chosen device 0, or have tensors there.
+                if named or not module.is_initialized():
+                    module._lazy_call(functools.partial(self._bind_torch, module, kinds, local_rank, os.getpid()))
+
+    def _bind_cupy(self, cuda: Any, local_rank: int) -> None:
+        kind, _, index = self.device(local_rank).partition(":")
+        if kind not in ("cuda", "hip"):
+            return
+        # On CUDA a thread that has chosen or used a device has a context. On HIP, choosing device 0 leaves no trace.
+        if self._index is not None or not (cuda.driver.ctxGetCurrent() if kind == "cuda" else cuda.runtime.getDevice()):
+            cuda.Device(int(index)).use()
+
+    def _bind_torch(self, module: Any, kinds: tuple[str, ...], local_rank: int, process: int) -> None:
+        if process != os.getpid():
+            return
+        kind, _, index = self.device(local_rank).partition(":")
+        world = getattr(sys.modules["torch"].distributed, "group", None)
+        chosen = module.current_device() != 0 or getattr(world and world.WORLD, "bound_device_id", None) is not None
+        if kind in kinds and (self._index is not None or not chosen):
+            module.set_device(int(index))
 
     @functools.cached_property
     def _present(self) -> tuple[str, int]:

@@ -321,6 +321,7 @@ def init(
     )
     binding = Binding(device_type, device)
     core = _core.init(*options)
+    binding.bind(core.local_rank)
     return Group(core, binding, _store.NativeStore(core.store) if store is None else store)
 
 
