@@ -17,3 +17,8 @@ endforeach()
 set_target_properties(colligo PROPERTIES INSTALL_RPATH $ORIGIN)
 set_target_properties(colligo_command PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
 set_target_properties(colligo_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+
+# The plugins lie one folder below the libraries, and some of them use fmt.
+get_directory_property(plugins DIRECTORY ${PROJECT_SOURCE_DIR}/plugins BUILDSYSTEM_TARGETS)
+list(FILTER plugins INCLUDE REGEX ^plugin_)
+set_property(TARGET ${plugins} APPEND PROPERTY INSTALL_RPATH $ORIGIN/..)

@@ -91,7 +91,7 @@ def test_no_other_system_library_is_needed(package):
     binaries = [package / "bin/colligo", *package.glob("*.so"), *package.glob("lib/**/*.so*")]
     assert {"libcolligo.so", "cuda.so", "nccl.so"} <= {binary.name for binary in binaries}
     for binary in binaries:
-        if binary.name == "sycl.so":  # Built only beside a SYCL runtime, and loaded only if that is there.
+        if binary.name == "xpu.so":  # Built only beside a SYCL runtime, and loaded only if that is there.
             continue
         needs = [
             line.strip().partition(" => ") for line in run("ldd", binary, cwd=package).splitlines() if "=>" in line
