@@ -3,7 +3,6 @@
 
 #include <array>
 #include <atomic>
-#include <colligo/torch.hpp>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,96 +12,26 @@
 
 #include "batch.hpp"
 #include "collective.hpp"
+#include "membership.hpp"
 #include "message.hpp"
-#include "store.hpp"
 
 namespace colligo::adapter {
 
 /// The route that `override_backend` has in force in this process.
 inline std::atomic<std::optional<Backend>> overriding_route;
 
-class Adapter final : public TorchBackend {
+class Adapter final : public Membership {
  public:
   using Handle = c10::intrusive_ptr<c10d::Work>;
   using Lists = std::vector<Tensors>;
   using OpType = c10d::OpType;
   using List = Exchange::List;
 
-  static c10::intrusive_ptr<Adapter> meet(colligo::Options options) {
-    const Blocking blocking;
-    if (!options.interrupted) options.interrupted = interpreter.interrupted;
-    std::optional<Group> group;
-    raise_if(failure_of([&] { group = colligo::init(options); }));
-    return c10::make_intrusive<Adapter>(*std::move(group), options);
-  }
+  explicit Adapter(const Origin& origin) : Membership(origin) {}
 
-  /// `options` give what torch does not.
-  static c10::intrusive_ptr<Adapter> meet(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                                          std::chrono::milliseconds timeout, std::string name,
-                                          colligo::Options options) {
-    options.rank = rank;
-    options.size = size;
-    options.store = std::make_shared<TorchStore>(std::move(store));
-    options.timeout = to_duration(timeout);
-    options.name = std::move(name);
-    return meet(std::move(options));
-  }
-
-  /// Without a timeout in `options`, calls have the group's own.
-  Adapter(const Group& group, const colligo::Options& options)
-      : TorchBackend(group.rank(), group.size()),
-        inherited_{.backend = options.backend,
-                   .placement_invariant = options.placement_invariant,
-                   .interrupted = options.interrupted},
-        lane_(Lane::open(group)),
-        timeout_(options.timeout.value_or(unset)) {
-    c10d::Backend::init();
-  }
-
+  /// Queued calls use the streams, so they finish while those exist.
   ~Adapter() override {
-    failure_of([this] { lane_->close(); });
-  }
-
-  const std::string getBackendName() const override { return "colligo"; }  // NOLINT(readability-const-return-type)
-
-  /// A new object each time, because torch changes the one that it gets.
-  c10::intrusive_ptr<Options> getBackendOptions() override {
-    const Duration timeout = timeout_;
-    return c10::make_intrusive<Options>(
-        "colligo", timeout == unset ? kBackendDefaultTimeout : std::chrono::floor<std::chrono::milliseconds>(timeout));
-  }
-
-  void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = to_duration(timeout); }
-
-  void setSequenceNumberForGroup() override {}  // Every rank counts from 0.
-  std::uint64_t getSequenceNumberForGroup() override { return sequence_number_; }
-
-  bool supportsSplitting() const override { return true; }
-
-  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
-                                          const c10::intrusive_ptr<Options>& options) override {
-    for (const int rank : ranks) {
-      if (rank >= 0 && rank < size_) continue;
-      throw backend_error(c10::str("colligo: split: rank ", rank, " is out of range for a group of ", size_));
-    }
-    const auto place = std::ranges::find(ranks, rank_);
-    if (place == ranks.end()) return nullptr;
-    return meet(store, static_cast<int>(place - ranks.begin()), static_cast<int>(ranks.size()), options->timeout,
-                c10::str("ranks [", c10::Join(", ", ranks), "] of ", lane_->group().name()), inherited_);
-  }
-
-  void shutdown() override { lane_->close(); }
-  void abort() override { lane_->group().abort(); }
-
-  c10d::ErrorType getError() override {
-    try {
-      if (const auto error = lane_->group().error()) std::rethrow_exception(error);
-      return c10d::ErrorType::SUCCESS;
-    } catch (const Timeout&) {
-      return c10d::ErrorType::TIMEOUT;
-    } catch (const Error&) {
-      return c10d::ErrorType::COMM_ERROR;
-    }
+    failure_of([this] { shutdown(); });
   }
 
   /// There is nothing to gain from holding calls back, so a batch only collects their handles.
@@ -268,10 +197,13 @@ class Adapter final : public TorchBackend {
   static constexpr std::array titles = {"colligo:barrier",    "colligo:broadcast",      "colligo:reduce",
                                         "colligo:all_reduce", "colligo:gather",         "colligo:all_gather",
                                         "colligo:scatter",    "colligo:reduce_scatter", "colligo:all_to_all"};
-  static constexpr Duration unset = Duration::min();
   static constexpr const char* one_tensor = "each rank passes one tensor, or one list of them";
   static constexpr const char* equal_lists = "the lists of inputs and outputs differ in length";
   static constexpr const char* no_capture = "graph capture is not supported, because ranks compare calls on the host";
+
+  c10::intrusive_ptr<c10d::Backend> make(const Origin& origin) const override {
+    return c10::make_intrusive<Adapter>(origin);
+  }
 
   Tensors on_root(const Lists& lists, std::int64_t root) const {
     return root == rank_ && !lists.empty() ? lists[0] : Tensors();
@@ -284,11 +216,6 @@ class Adapter final : public TorchBackend {
 
   static bool has_streams(std::optional<c10::Device> device) {
     return device && (device->is_cuda() || device->is_xpu());
-  }
-
-  std::optional<Duration> timeout_for(std::chrono::milliseconds asked) const {
-    const Duration timeout = asked == c10d::kUnsetTimeout ? timeout_.load() : to_duration(asked);
-    return timeout == unset ? std::nullopt : std::optional(timeout);
   }
 
   Handle all_reduce_each(OpType type, const Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -332,6 +259,7 @@ class Adapter final : public TorchBackend {
   Handle submit(Kind kind, Request request, std::optional<c10::Device> device, std::chrono::milliseconds timeout,
                 bool asynchronous, Collective::Body body) {
     const Blocking blocking;
+    const auto line = lane();
     request.title = titles.at(static_cast<std::size_t>(kind));
     std::optional<c10::Stream> stream;
     if (has_streams(device)) {
@@ -343,11 +271,11 @@ class Adapter final : public TorchBackend {
         stream = streams_->on(*device);
       }
     }
-    const Collective::Terms terms{timeout_for(timeout), overriding_route.load().value_or(inherited_.backend),
-                                  ++sequence_number_};
-    auto job = c10::make_intrusive<Collective>(lane_, rank_, std::move(request), stream, terms, std::move(body));
-    lane_->submit(job, !asynchronous);
-    if (!asynchronous) job->see_through(lane_->group());
+    const Collective::Terms terms{timeout_for(timeout), overriding_route.load().value_or(route()),
+                                  next_sequence_number()};
+    auto job = c10::make_intrusive<Collective>(line, rank_, std::move(request), stream, terms, std::move(body));
+    line->submit(job, !asynchronous);
+    if (!asynchronous) job->see_through(line->group());
     interpreter.rethrow_interrupt();
     return noted(std::move(job));
   }
@@ -355,6 +283,7 @@ class Adapter final : public TorchBackend {
   Handle post(const char* title, Request request, int peer, int tag) {
     request.title = title;
     const Blocking blocking;
+    const auto line = lane();
     c10::intrusive_ptr<Message> message;
     raise_if(failure_of([&] {
       TORCH_CHECK(request.outputs.size() + request.inputs.size() == 1, "colligo: a message is one tensor");
@@ -363,8 +292,8 @@ class Adapter final : public TorchBackend {
         TORCH_CHECK(!is_capturing(current_stream(*device)), "colligo: ", no_capture);
         stream = message_streams_.on(*device);
       }
-      message = c10::make_intrusive<Message>(lane_, std::move(request), stream);
-      message->start(lane_->group(), peer, tag, timeout_for(c10d::kUnsetTimeout));
+      message = c10::make_intrusive<Message>(line, std::move(request), stream);
+      message->start(line->group(), peer, tag, timeout_for(c10d::kUnsetTimeout));
     }));
     return noted(std::move(message));
   }
@@ -375,12 +304,8 @@ class Adapter final : public TorchBackend {
     return work;
   }
 
-  const colligo::Options inherited_;  ///< What a split passes on.
-  const std::shared_ptr<Lane> lane_;
   const std::shared_ptr<OwnStreams> streams_ = std::make_shared<OwnStreams>();
   OwnStreams message_streams_;  ///< Messages progress apart from collectives.
-  std::atomic<Duration> timeout_;
-  std::atomic<std::uint64_t> sequence_number_ = 0;
 
   std::mutex batch_mutex_;
   bool batching_ = false;

@@ -81,14 +81,37 @@ inline std::string text_of(const std::exception& error) {
   return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
 }
 
+/// The error of a call whose time ran out, which torch reports apart from the others.
+class TimedOut : public c10::DistBackendError {
+ public:
+  explicit TimedOut(const Timeout& error) : c10::DistBackendError(backend_error(error.what())) {}
+};
+
 /// Runs `step`, and returns what it throws as a DistBackendError.
 template <class Step>
 std::exception_ptr failure_of(Step step) {
   try {
     step();
     return nullptr;
+  } catch (const Timeout& error) {
+    return std::make_exception_ptr(TimedOut(error));
   } catch (const std::exception& error) {
     return std::make_exception_ptr(backend_error(text_of(error)));
+  }
+}
+
+/// `failure` as one of torch's enumerations, `ErrorType` or `WorkResult`.
+template <class Verdict>
+Verdict verdict_on(const std::exception_ptr& failure) {
+  try {
+    if (failure) std::rethrow_exception(failure);
+    return Verdict::SUCCESS;
+  } catch (const Timeout&) {
+    return Verdict::TIMEOUT;
+  } catch (const TimedOut&) {
+    return Verdict::TIMEOUT;
+  } catch (const std::exception&) {
+    return Verdict::COMM_ERROR;
   }
 }
 

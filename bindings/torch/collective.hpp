@@ -49,7 +49,7 @@ class Collective final : public Lane::Job {
  private:
   void carry_out(const Group& group) override {
     claimed_.exchange(true);
-    settle(failure_of([&] {
+    auto failure = failure_of([&] {
       const Lane::InLibrary in_library(group);
       try {
         on_stream([&] {
@@ -64,7 +64,8 @@ class Collective final : public Lane::Job {
         group.abort(text_of(error));
         throw;
       }
-    }));
+    });
+    settle(Lane::reported(lane_, std::move(failure)));
   }
 
   void help(const TimeLimit& limit) override {

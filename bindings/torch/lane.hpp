@@ -7,6 +7,7 @@
 // callbacks as they are attached. Later callbacks run beside the queue, and may wait for anything in it.
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -20,6 +21,7 @@
 #include <utility>
 #include <vector>
 
+#include "alarm.hpp"
 #include "blocking.hpp"
 #include "operation.hpp"
 
@@ -37,11 +39,15 @@ class Lane : public std::enable_shared_from_this<Lane> {
     virtual void carry_out(const Group& group) = 0;
   };
 
-  static std::shared_ptr<Lane> open(Group group) {
+  static std::shared_ptr<Lane> open(Group group, std::shared_ptr<const Alarm> alarm) {
+    // In a forked child, the first new thread to use torch replaces its thread pool, without a lock, and a second that
+    // comes meanwhile ends the process. A worker and autograd's thread would be two such, so one goes ahead of them.
+    std::thread([] { failure_of(at::init_num_threads); }).join();
+
     const auto release = [](const Lane* lane) {
       if (!lane->forked()) delete lane;  // A forked child has none of its threads to join.
     };
-    std::shared_ptr<Lane> lane(new Lane(std::move(group)), release);
+    std::shared_ptr<Lane> lane(new Lane(std::move(group), std::move(alarm)), release);
     Registry& all = registry();
     const std::lock_guard lock(all.mutex);
     std::erase_if(all.lanes, [](const auto& entry) { return entry.expired(); });
@@ -66,7 +72,14 @@ class Lane : public std::enable_shared_from_this<Lane> {
   /// Whether others may be waiting for this thread.
   static bool on_duty() { return duties > 0; }
 
-  explicit Lane(Group group) : group_(std::move(group)) {}
+  /// Passes on a call's `failure`. If the group has failed, the alarm sounds first: the error may end the process.
+  static std::exception_ptr reported(const std::weak_ptr<Lane>& where, std::exception_ptr failure) {
+    const auto lane = failure ? where.lock() : nullptr;
+    if (lane && !lane->forked() && lane->group_.error()) lane->alarm_->sound();
+    return failure;
+  }
+
+  Lane(Group group, std::shared_ptr<const Alarm> alarm) : group_(std::move(group)), alarm_(std::move(alarm)) {}
 
   const Group& group() const { return group_; }
   bool forked() const { return generation() != generation_; }
@@ -243,6 +256,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   }
 
   const Group group_;
+  const std::shared_ptr<const Alarm> alarm_;
   const int generation_ = generation();
   std::atomic<std::thread::id> holder_;  ///< Who has the turn.
 

@@ -43,7 +43,7 @@ class Message final : public Operation {
 
   void advance() override {
     if (!work_.test() || concluded_.exchange(true)) return;
-    settle(failure_of([this] {
+    auto failure = failure_of([this] {
       const Received received = work_.received();
       if (!outputs_.empty() && received.bytes != outputs_[0].nbytes()) {
         throw InvalidArgument(c10::str("colligo: recv: rank ", received.source, " sent ",
@@ -54,7 +54,8 @@ class Message final : public Operation {
         staging_.deliver();
         if (handover_) handover_->end();
       });
-    }));
+    });
+    settle(Lane::reported(lane_, std::move(failure)));
   }
 
   void help(const TimeLimit& limit) override {

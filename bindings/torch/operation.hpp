@@ -106,6 +106,21 @@ class Operation : public c10d::Work {
     return future_;
   }
 
+  /// How the host's part ended. Torch's flight recorder learns through this that a call is over.
+  c10::intrusive_ptr<Future> getFutureResult() override {
+    std::unique_lock lock(mutex_);
+    if (verdict_) return verdict_;
+    verdict_ = c10::make_intrusive<Future>(c10::AnyEnumType::get());
+    const bool known = outcome_.has_value();
+    lock.unlock();
+    known ? pronounce() : want_notice();
+    return verdict_;
+  }
+
+  // Older versions lack this method.
+  // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
+  bool hasFutureResult() const { return true; }
+
   /// Has `marker` called after the callbacks that the future has now, and before those that it gets later.
   /// It may not be called at all if the future is complete already.
   void mark_callbacks(std::function<void(Future&)> marker) {
@@ -131,8 +146,10 @@ class Operation : public c10d::Work {
     std::unique_lock lock(mutex_);
     outcome_ = std::move(failure);
     const bool has_future = static_cast<bool>(future_);
+    const bool has_verdict = static_cast<bool>(verdict_);
     lock.unlock();
     has_future ? publish() : announce();
+    if (has_verdict) pronounce();
   }
 
   /// Runs `step` with the call's stream as the current one.
@@ -171,6 +188,8 @@ class Operation : public c10d::Work {
     on_stream([this] { future_->markCompleted(outputs_); });
   }
 
+  void pronounce() { verdict_->markCompleted(static_cast<std::int64_t>(verdict_on<c10d::WorkResult>(*outcome_))); }
+
   void announce() {
     finish(*outcome_);
     settled_.store(true, std::memory_order_release);  // Pairs with the load in `settled`.
@@ -192,6 +211,7 @@ class Operation : public c10d::Work {
   // Under `mutex_`, and constant once set.
   std::optional<std::exception_ptr> outcome_;
   c10::intrusive_ptr<Future> future_;
+  c10::intrusive_ptr<Future> verdict_;
   std::function<void(Future&)> marker_;
 
   mutable std::once_flag landing_;

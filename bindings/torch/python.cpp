@@ -1,9 +1,11 @@
 // The adapter as a Python extension. It uses pybind11, in which torch's own types are bound.
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "backend.hpp"
 
@@ -40,11 +42,20 @@ void rethrow_interrupt() {
   if (pending_interrupt) std::rethrow_exception(std::exchange(pending_interrupt, nullptr));
 }
 
-c10::intrusive_ptr<Adapter> create(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                                   std::chrono::milliseconds timeout, std::string name, bool placement_invariant) {
+/// `members` is empty for the default group. One that is `deferred` meets nobody before it is reconfigured.
+c10::intrusive_ptr<Adapter> create(const c10::intrusive_ptr<c10d::PrefixStore>& store, const std::vector<int>& members,
+                                   int rank, int size, std::chrono::milliseconds timeout, std::string name,
+                                   bool placement_invariant, bool deferred) {
+  const Options options{.rank = rank,
+                        .size = size,
+                        .store = std::make_shared<Corner>(std::make_shared<TorchStore>(store), members),
+                        .timeout = to_duration(timeout),
+                        .name = std::move(name),
+                        .placement_invariant = placement_invariant};
+  const auto commons = std::make_shared<TorchStore>(store->getUnderlyingNonPrefixStore());
   try {
-    return Adapter::meet(std::move(store), rank, size, timeout, std::move(name),
-                         {.placement_invariant = placement_invariant});
+    return c10::make_intrusive<Adapter>(deferred ? Adapter::Origin{options, std::nullopt, commons}
+                                                 : Adapter::Origin::meet(options, commons));
   } catch (const c10::DistBackendError& error) {
     py::set_error(py::module_::import("torch.distributed").attr("DistBackendError"), error.what_without_backtrace());
     throw py::error_already_set();

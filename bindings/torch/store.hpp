@@ -1,7 +1,10 @@
-// Torch's store, as the one through which a group meets.
+// The stores through which groups meet.
 #pragma once
 
+#include <c10/util/hash.h>
+
 #include <colligo/store.hpp>
+#include <memory>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <utility>
@@ -50,6 +53,32 @@ class TorchStore final : public Store {
   }
 
   c10::intrusive_ptr<c10d::Store> store_;
+};
+
+/// The part of a store that is kept for one list of members. Torch's prefixes do not tell groups apart: it names them
+/// by counting, so groups that different ranks make at the same point of a program get the same name.
+class Corner final : public Store {
+ public:
+  template <class Member>
+  Corner(std::shared_ptr<Store> store, const std::vector<Member>& members)
+      : store_(std::move(store)), prefix_(c10::sha1("members " + c10::Join(" ", members)).str() + "/") {}
+
+  void set(const std::string& key, const std::string& value, Duration timeout) override {
+    store_->set(prefix_ + key, value, timeout);
+  }
+
+  std::string get(const std::string& key, Duration timeout) override { return store_->get(prefix_ + key, timeout); }
+
+  std::int64_t add(const std::string& key, std::int64_t amount, Duration timeout) override {
+    return store_->add(prefix_ + key, amount, timeout);
+  }
+
+  bool wait(const std::string& key, Duration timeout) override { return store_->wait(prefix_ + key, timeout); }
+  std::string address() const override { return store_->address(); }
+
+ private:
+  std::shared_ptr<Store> store_;
+  std::string prefix_;
 };
 
 }  // namespace colligo::adapter

@@ -1,5 +1,6 @@
 import gc
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -35,6 +36,18 @@ def test_new_groups_overlap_and_end_apart(rank):
 def test_members_alone_may_make_a_group(rank):
     if rank > 0:
         check(dist.new_group([1, 2], use_local_synchronization=True), [1, 2])
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@on_ranks(4)
+def test_groups_that_torch_gives_one_name_do_not_mix(rank, size):
+    for salt in range(5):
+        members = [other for other in range(4) if other // size == rank // size]
+        group = dist.new_group(members)
+        dist.all_gather_object(names := [None] * 4, group.group_name)
+        assert len(set(names)) == 1
+        check(group, members, salt)
+        check(group.split_group(list(range(size)), group_name=f"part {salt}"), members, salt)
 
 
 @on_ranks(4)
@@ -74,20 +87,6 @@ def test_the_debug_wrapper_accepts_it(rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     check(dist.new_group(), [0, 1])
-
-
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions record only their own backends")
-def test_the_flight_recorder_is_attached_only_when_it_is_asked_for(monkeypatch):
-    def recorded(wanted):
-        def body(rank):
-            check(None, [0, 1])
-            assert (dist.group.WORLD in dist.distributed_c10d._world.pg_flight_recorder_hooks) == wanted
-
-        run_ranks(body, 2)
-
-    recorded(False)
-    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100")
-    recorded(True)
 
 
 @on_ranks()
@@ -145,6 +144,27 @@ def test_forked_children_neither_use_nor_harm_the_group(rank):
     assert process.exitcode == 0
     for number in DataLoader(range(4), None, num_workers=2, multiprocessing_context="fork"):
         check(None, [0, 1], number)
+
+
+def test_threads_of_a_forked_rank_may_start_to_use_torch_together():
+    def body(rank):
+        gate = threading.Barrier(8)
+
+        def first_use(_):
+            gate.wait()
+            return torch.ones(1 << 16).sum().item()
+
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(first_use, range(8))) == [1 << 16] * 8
+
+    def parent():
+        torch.set_num_threads(32)  # The pool that a fork must replace is large, so that takes long.
+        run_ranks(body, 1)
+
+    process = FORK.Process(target=parent)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def test_override_backend_reaches_torchs_calls():

@@ -15,6 +15,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 FORK = multiprocessing.get_context("fork")
@@ -87,6 +88,10 @@ def on_ranks(size=3, **options):
         return test
 
     return decorate
+
+
+def backend_of(group=None):
+    return (group or dist.group.WORLD)._get_backend(torch.device("cpu"))
 
 
 def eventually(condition):

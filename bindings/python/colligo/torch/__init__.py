@@ -4,6 +4,24 @@
 
 import argparse
 import sys
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from colligo import Group
+
+
+def new_store(group: "Group", timeout: timedelta = timedelta(minutes=5)) -> "Store":
+    """A collective that returns a new, empty store of torch's, which the group's rank 0 serves on a free port.
+
+    With it, `dist.init_process_group` can follow a `colligo.Group` that shrinks and regrows, whichever rank is lost.
+    `timeout` limits the connection to the store, and each wait for a key.
+    """
+    from colligo.torch import _backend
+
+    return _backend.serve_store(group, timeout)
 
 
 def build_main() -> int:

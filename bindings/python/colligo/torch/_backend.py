@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 import colligo
 from colligo import _override
-from colligo.torch import _build
+from colligo.torch import _build, _shrinking
 
 _of_the_world = {"placement_invariant": False}  # What a group gets that is given no options of its own.
 
@@ -28,9 +28,13 @@ def create(options: Any, pg_options: object) -> Any:
     """`options` are torch's `_DistributedBackendOptions`."""
     # Torchrun's store outlives a failed attempt, and with it whatever that left half written.
     store = PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), options.store)
-    name = _name(options.global_ranks_in_group)
-    invariant = _is_placement_invariant(pg_options, is_world=not options.global_ranks_in_group)
-    return adapter().create(store, options.group_rank, options.group_size, options.timeout, name, invariant)
+    _shrinking.mend()
+    members = options.global_ranks_in_group
+    invariant = _is_placement_invariant(pg_options, is_world=not members)
+    deferred = getattr(options, "enable_reconfigure", False)  # Older versions lack it.
+    return adapter().create(
+        store, members, options.group_rank, options.group_size, options.timeout, _name(members), invariant, deferred
+    )
 
 
 def _is_placement_invariant(pg_options: object, is_world: bool) -> bool:
@@ -48,25 +52,27 @@ def _name(members: list[int]) -> str:
     return ",".join(map(str, members[:shown])) + (",..." if len(members) > shown else "") or "world"
 
 
+def serve_store(group: colligo.Group, timeout: timedelta) -> Store:
+    alone = group.is_single_machine
+    serves = group.rank == 0
+    host, port = "127.0.0.1", 0
+    if serves:
+        both = not alone and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        listener = socket.create_server((host if alone else "", 0), family=family, dualstack_ipv6=both)
+        port = listener.getsockname()[1]
+        store = TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    master = os.environ.get("MASTER_ADDR") if group.members[0] == 0 else None
+    shared = bytearray(f"{host if alone else master or socket.gethostname()} {port}".encode().ljust(512))
+    group.broadcast(shared, 0)
+    name, number = shared.decode().split()
+    return store if serves else TCPStore(name, int(number), None, False, timeout)
+
+
 def meet_under_launcher(timeout: timedelta) -> tuple[Store, int, int]:
     """A store, the rank and the size, for a script that expects MPI to know them."""
     world = colligo.init(timeout=timeout)
     try:
-        alone = world.is_single_machine
-        host, port, descriptor = "127.0.0.1", 0, None
-        if world.rank == 0:
-            both = not alone and socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
-            listener = socket.create_server((host if alone else "", 0), family=family, dualstack_ipv6=both)
-            port, descriptor = listener.getsockname()[1], listener.detach()
-        name = host if alone else os.environ.get("MASTER_ADDR") or socket.gethostname()
-        shared = bytearray(f"{name} {port}".encode().ljust(512))
-        world.broadcast(shared, 0)
-        name, number = shared.decode().split()
-        serves = world.rank == 0
-        store = TCPStore(
-            host if serves else name, int(number), world.size, serves, timeout, master_listen_fd=descriptor
-        )
-        return store, world.rank, world.size
+        return serve_store(world, timeout), world.rank, world.size
     finally:
         world.shutdown()

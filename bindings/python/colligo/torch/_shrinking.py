@@ -1,0 +1,50 @@
+"""Corrects the group that `dist.shrink_group` builds around a shrunk backend. Other backends' stay as they are."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from colligo.torch._hooks import NAME
+
+c10d: Any = torch.distributed.distributed_c10d
+
+
+@functools.cache
+def mend() -> None:
+    for name, ours in {"_create_shrunk_process_group": _create, "_finalize_shrunk_group": _finalize}.items():
+        if original := getattr(c10d, name, None):
+            setattr(c10d, name, functools.partial(ours, original))
+
+
+def _create(original: Callable[..., Any], backend: Any, ranks: list[int], about: dict[str, Any], *rest: Any) -> Any:
+    """Torch registers the backend for one device alone, and as Gloo or NCCL, to which DDP then casts it."""
+    draft = original(backend, ranks, about, *rest)
+    if backend.name() != NAME:
+        return draft
+    group = c10d.ProcessGroup(draft.get_group_store(), backend.rank(), backend.size())
+    kind = c10d.ProcessGroup.BackendType.CUSTOM
+    for device, name in c10d.BackendConfig(about["backend_config"]).get_device_backend_map().items():
+        if name == NAME:
+            group._register_backend(torch.device(device), kind, backend)
+    group._set_default_backend(kind)
+    group.bound_device_id = draft.bound_device_id
+    group._set_group_name(draft.group_name)
+    group._set_group_desc(draft.group_desc)
+    c10d._world.pg_backend_config.pop(draft, None)
+    return group
+
+
+def _finalize(original: Callable[..., Any], about: dict[str, Any], excluded: set[int], backend: Any, *rest: Any) -> Any:
+    """Torch takes the excluded for global ranks, which would give calls the wrong root, and forgets its recorder."""
+    before = c10d.get_process_group_ranks(about["process_group"])
+    group = original(about, excluded, backend, *rest)
+    if backend.name() != NAME:
+        return group
+    left = [member for rank, member in enumerate(before) if rank not in excluded]
+    members = list(range(backend.size())) if about["is_default_group"] else left
+    c10d._world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(members)}
+    if hasattr(c10d, "_maybe_attach_flight_recorder"):
+        c10d._maybe_attach_flight_recorder(group, c10d.BackendConfig(NAME), members)
+    return group

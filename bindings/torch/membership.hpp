@@ -1,0 +1,236 @@
+// Who is in a backend's group. Every change is a fresh `init` through a store, so it needs nothing of the ranks that
+// it leaves out: they may be dead, frozen or busy.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <colligo/torch.hpp>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "batch.hpp"
+#include "lane.hpp"
+#include "store.hpp"
+
+namespace colligo::adapter {
+
+/// The half of the backend that begins, changes and ends its group.
+class Membership : public TorchBackend {
+ public:
+  /// What a backend is made from.
+  struct Origin {
+    colligo::Options options;        ///< With the rank and the size. Without a timeout, calls have the group's own.
+    std::optional<Group> group;      ///< None while the backend waits for `reconfigure`.
+    std::shared_ptr<Store> commons;  ///< The whole store, where any of the job's processes can meet.
+
+    static Origin meet(colligo::Options options, std::shared_ptr<Store> commons = nullptr) {
+      const Blocking blocking;
+      if (!options.interrupted) options.interrupted = interpreter.interrupted;
+      std::optional<Group> group;
+      raise_if(failure_of([&] { group = colligo::init(options); }));
+      options.rank = group->rank();
+      options.size = group->size();
+      if (!commons) commons = group->store();
+      return {std::move(options), std::move(group), std::move(commons)};
+    }
+  };
+
+  explicit Membership(const Origin& origin)
+      : TorchBackend(origin.options.rank.value(), origin.options.size.value()),
+        inherited_{.name = origin.options.name,
+                   .backend = origin.options.backend,
+                   .placement_invariant = origin.options.placement_invariant,
+                   .interrupted = origin.options.interrupted},
+        commons_(origin.commons),
+        timeout_(origin.options.timeout.value_or(unset)),
+        lane_(origin.group ? Lane::open(*origin.group, alarm_) : nullptr) {
+    c10d::Backend::init();
+  }
+
+  const std::string getBackendName() const override { return "colligo"; }  // NOLINT(readability-const-return-type)
+
+  /// A new object each time, because torch changes the one that it gets.
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    const Duration timeout = timeout_;
+    return c10::make_intrusive<Options>(
+        "colligo", timeout == unset ? kBackendDefaultTimeout : std::chrono::floor<std::chrono::milliseconds>(timeout));
+  }
+
+  void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = to_duration(timeout); }
+
+  void setSequenceNumberForGroup() override {}  // Every rank counts from 0.
+  std::uint64_t getSequenceNumberForGroup() override { return sequence_number_; }
+
+  void shutdown() override {
+    if (const auto lane = lane_if_any()) lane->close();
+  }
+
+  void abort() override {
+    if (const auto lane = lane_if_any()) lane->group().abort();
+  }
+
+  c10d::ErrorType getError() override {
+    const auto lane = lane_if_any();
+    return verdict_on<c10d::ErrorType>(lane ? lane->group().error() : nullptr);
+  }
+
+  bool supportsSplitting() const override { return true; }
+
+  /// Torch's `store` is not used, because the parts of two groups may get the same.
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override {
+    for (const int rank : ranks) check_rank("split", rank);
+    if (std::ranges::count(ranks, rank_) == 0) return nullptr;
+    return part(ranks, options, c10::str("ranks [", c10::Join(", ", ranks), "] of ", lane()->group().name()));
+  }
+
+  bool supportsShrinking() const override { return true; }
+
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<std::int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override {
+    constexpr int abort_first = 1;  // Torch's SHRINK_ABORT, which only its Python defines.
+    for (const std::int64_t rank : excluded) check_rank("shrink", rank);
+    if (std::ranges::count(excluded, rank_) > 0) throw backend_error("colligo: shrink: an excluded rank cannot call");
+    if ((flags & ~abort_first) != 0) throw backend_error(c10::str("colligo: shrink: unknown flags ", flags));
+
+    const Group group = lane()->group();
+    const std::string without = c10::str("without [", c10::Join(", ", excluded), "]");
+    // Before the meeting, to which a rank that waits in one of this group's calls would never come.
+    if (flags == abort_first) group.abort("it goes on " + without);
+    std::vector<int> ranks;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (std::ranges::count(excluded, rank) == 0) ranks.push_back(rank);
+    }
+    return part(ranks, options, group.name() + " " + without);
+  }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }
+
+  /// Complete when it returns. If it throws, the group is as it was.
+  c10::intrusive_ptr<c10d::Work> reconfigure(const c10d::ReconfigureOptions& request) override {
+    std::vector<std::string> handles = in_rank_order(request);
+    const auto place = std::ranges::find(handles, handle_);
+    if (place == handles.end()) throw backend_error("colligo: reconfigure: this rank's own handle is not listed");
+
+    colligo::Options options = inherited_;
+    options.rank = static_cast<int>(place - handles.begin());
+    options.size = static_cast<int>(handles.size());
+    options.timeout = timeout_for(request.timeout.value_or(c10d::kUnsetTimeout));
+    options.name += c10::str(" #", request.uuid);
+    handles.push_back(std::to_string(request.uuid));
+    options.store = std::make_shared<Corner>(commons_, handles);
+    const Group group = Origin::meet(options).group.value();
+
+    auto lane = Lane::open(group, alarm_);
+    std::unique_lock lock(lane_mutex_);
+    lane.swap(lane_);
+    lock.unlock();
+    rank_ = group.rank();
+    size_ = group.size();
+    sequence_number_ = 0;
+    // The request's timeout has become the group's own, but is not meant for its calls.
+    if (request.timeout && timeout_.load() == unset) setTimeout(kBackendDefaultTimeout);
+    if (lane) {
+      lane->group().abort("it was reconfigured");
+      lane->close();
+    }
+    return c10::make_intrusive<Batch>(rank_, Batch::Parts());
+  }
+#endif
+
+#ifdef C10D_BACKEND_HAS_HOOKS
+  bool supportsAbortHooks() const override { return true; }
+  void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override { alarm_->add(id, std::move(hook)); }
+  void unregisterAbortHook(std::int64_t id) override { alarm_->remove(id); }
+#endif
+
+ protected:
+  /// A whole backend, for a part of this group.
+  virtual c10::intrusive_ptr<c10d::Backend> make(const Origin& origin) const = 0;
+
+  std::shared_ptr<Lane> lane() const {
+    if (auto lane = lane_if_any()) return lane;
+    throw backend_error("colligo: a group made with enable_reconfigure has no members until it is reconfigured");
+  }
+
+  std::optional<Duration> timeout_for(std::chrono::milliseconds asked) const {
+    const Duration timeout = asked == c10d::kUnsetTimeout ? timeout_.load() : to_duration(asked);
+    return timeout == unset ? std::nullopt : std::optional(timeout);
+  }
+
+  colligo::Backend route() const { return inherited_.backend; }
+  std::uint64_t next_sequence_number() { return ++sequence_number_; }
+
+ private:
+  static constexpr Duration unset = Duration::min();
+
+  std::shared_ptr<Lane> lane_if_any() const {
+    const std::lock_guard lock(lane_mutex_);
+    return lane_;
+  }
+
+  void check_rank(const char* call, std::int64_t rank) const {
+    if (rank >= 0 && rank < size_) return;
+    throw backend_error(c10::str("colligo: ", call, ": rank ", rank, " is out of range for a group of ", size_));
+  }
+
+  c10::intrusive_ptr<c10d::Backend> part(const std::vector<int>& ranks, const c10::intrusive_ptr<Options>& given,
+                                         std::string name) const {
+    colligo::Options options = inherited_;
+    options.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
+    options.size = static_cast<int>(ranks.size());
+    options.store = std::make_shared<Corner>(lane()->group().store(), ranks);
+    options.timeout = timeout_for(given ? given->timeout : c10d::kUnsetTimeout);
+    options.name = std::move(name);
+    return make(Origin::meet(std::move(options), commons_));
+  }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  static constexpr std::string_view handle_version = "colligo/1/";
+
+  /// Handles sort as the ranks with which their backends began, and no two backends have the same.
+  static std::string draw_handle(int rank) {
+    const std::string digits = std::to_string(rank);
+    std::random_device random;
+    return c10::str(handle_version, std::string(10 - digits.size(), '0'), digits, "/", random(), "-", random());
+  }
+
+  static std::vector<std::string> in_rank_order(const c10d::ReconfigureOptions& request) {
+    const auto listed = [](const auto& all) { return std::vector<std::string>(all.begin(), all.end()); };
+    std::vector<std::string> given = std::visit(listed, request.handles);
+    for (const std::string& handle : given) {
+      if (handle.starts_with(handle_version)) continue;
+      throw backend_error(c10::str("colligo: reconfigure: \"", handle, "\" is not a handle of Colligo's"));
+    }
+    std::vector<std::string> sorted = given;
+    std::sort(sorted.begin(), sorted.end());
+    if (const auto twin = std::adjacent_find(sorted.begin(), sorted.end()); twin != sorted.end()) {
+      throw backend_error(c10::str("colligo: reconfigure: the handle \"", *twin, "\" is listed twice"));
+    }
+    return std::holds_alternative<std::vector<std::string>>(request.handles) ? given : sorted;
+  }
+
+  const std::string handle_ = draw_handle(rank_);
+#endif
+
+  const colligo::Options inherited_;  ///< What passes to each part and successor of the group.
+  const std::shared_ptr<Store> commons_;
+  const std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
+  std::atomic<Duration> timeout_;
+  std::atomic<std::uint64_t> sequence_number_ = 0;
+
+  mutable std::mutex lane_mutex_;  ///< A watchdog may abort, or ask for the error, during `reconfigure`.
+  std::shared_ptr<Lane> lane_;
+};
+
+}  // namespace colligo::adapter
