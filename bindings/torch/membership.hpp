@@ -65,6 +65,8 @@ class Membership : public TorchBackend {
 
   void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = to_duration(timeout); }
 
+  int local_rank() const { return lane()->group().local_rank(); }
+
   void setSequenceNumberForGroup() override {}  // Every rank counts from 0.
   std::uint64_t getSequenceNumberForGroup() override { return sequence_number_; }
 

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch_ranks import run_ranks
 
 import colligo
 from colligo import _core
@@ -134,3 +136,17 @@ def test_torch_keeps_a_device_that_another_library_chose_after_init(machine):
         return torch.cuda.current_device()
 
     assert on_three(job) == [3, 3, 3]
+
+
+@pytest.mark.parametrize("case", ["default", "device_id", "replacing"])
+def test_torchs_default_group_binds_unless_the_script_has_decided_otherwise(machine, monkeypatch, case):
+    def body(rank):
+        dist.new_group([1, 2])
+        assert not machine.started
+        if case == "device_id":
+            dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+        assert torch.cuda.current_device() == (rank if case == "default" else 0)
+
+    if case == "replacing":
+        monkeypatch.setenv("COLLIGO_REPLACE", "gloo")
+    run_ranks(body, 3)

@@ -12,6 +12,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 import colligo
 from colligo import _override
+from colligo._devices import Binding
 from colligo.torch import _build, _shrinking
 
 _of_the_world = {"placement_invariant": False}  # What a group gets that is given no options of its own.
@@ -32,9 +33,13 @@ def create(options: Any, pg_options: object) -> Any:
     members = options.global_ranks_in_group
     invariant = _is_placement_invariant(pg_options, is_world=not members)
     deferred = getattr(options, "enable_reconfigure", False)  # Older versions lack it.
-    return adapter().create(
+    backend = adapter().create(
         store, members, options.group_rank, options.group_size, options.timeout, _name(members), invariant, deferred
     )
+    # A script that was written for a replaced backend keeps its meaning.
+    if not members and not deferred and not os.environ.get("COLLIGO_REPLACE"):
+        Binding("xpu", None).bind(backend._local_rank, cupy=False)
+    return backend
 
 
 def _is_placement_invariant(pg_options: object, is_world: bool) -> bool:
@@ -71,7 +76,7 @@ def serve_store(group: colligo.Group, timeout: timedelta) -> Store:
 
 def meet_under_launcher(timeout: timedelta) -> tuple[Store, int, int]:
     """A store, the rank and the size, for a script that expects MPI to know them."""
-    world = colligo.init(timeout=timeout)
+    world = colligo.init(timeout=timeout, device_type="cpu")
     try:
         return serve_store(world, timeout), world.rank, world.size
     finally:
