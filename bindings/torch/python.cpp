@@ -69,6 +69,7 @@ PYBIND11_MODULE(colligo_torch_adapter, module) {
 
   py::class_<Adapter, c10d::Backend, c10::intrusive_ptr<Adapter>>(module, "Backend")
       .def_property_readonly("_local_rank", [](const Adapter& adapter) { return adapter.local_rank(); })
+      .def("get_error", &Adapter::getError)  // Older versions bind this for NCCL alone.
       // With a `device_id`, torch calls this on the ranks that a new group leaves out. Here only members take part.
       .def("perform_nocolor_split", [](const Adapter&, const py::object& /*device*/) {});
 

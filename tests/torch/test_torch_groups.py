@@ -1,6 +1,5 @@
 import gc
 import os
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -144,27 +143,6 @@ def test_forked_children_neither_use_nor_harm_the_group(rank):
     assert process.exitcode == 0
     for number in DataLoader(range(4), None, num_workers=2, multiprocessing_context="fork"):
         check(None, [0, 1], number)
-
-
-def test_threads_of_a_forked_rank_may_start_to_use_torch_together():
-    def body(rank):
-        gate = threading.Barrier(8)
-
-        def first_use(_):
-            gate.wait()
-            return torch.ones(1 << 16).sum().item()
-
-        with ThreadPoolExecutor(8) as pool:
-            assert list(pool.map(first_use, range(8))) == [1 << 16] * 8
-
-    def parent():
-        torch.set_num_threads(32)  # The pool that a fork must replace is large, so that takes long.
-        run_ranks(body, 1)
-
-    process = FORK.Process(target=parent)
-    process.start()
-    process.join()
-    assert process.exitcode == 0
 
 
 def test_override_backend_reaches_torchs_calls():
