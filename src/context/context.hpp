@@ -7,15 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "base/deadline.hpp"
+#include "context/office.hpp"
 #include "host/door.hpp"
-#include "host/roster.hpp"
+#include "host/party.hpp"
 #include "host/tuning.hpp"
-
-namespace colligo::net {
-class Heartbeat;
-class Switchboard;
-}  // namespace colligo::net
 
 namespace colligo::context {
 
@@ -34,12 +29,18 @@ struct Seams {
 class Context {
  public:
   /// Meets the job's other ranks.
-  Context(Options options, Seams seams);
+  Context(Options options, Seams seams) : Context(std::move(options), std::move(seams), nullptr) {}
+
+  /// Meets them again, along with the processes that wait to take the places of lost ones.
+  std::shared_ptr<Context> reunite() const { return std::shared_ptr<Context>(new Context(options_, seams_, this)); }
+  /// The ranks that did so in this meeting.
+  const std::vector<int>& newcomers() const { return newcomers_; }
 
   /// The caller's options, with the rank, size, store and timeout filled in.
   const Options& options() const { return options_; }
   const Seams& seams() const { return seams_; }
-  const std::shared_ptr<const host::Roster>& roster() const { return roster_; }
+  const std::shared_ptr<const host::Job>& job() const { return job_; }
+  Office& office() { return *office_; }
 
   /// This rank's place among the job's ranks on this host, and their number.
   int local_rank() const { return local_rank_; }
@@ -47,15 +48,10 @@ class Context {
 
   /// The transport that was asked for, or `automatic`.
   Backend transport() const { return transport_; }
-  /// Null for a job on one host, which opens no port.
-  const std::shared_ptr<net::Switchboard>& switchboard() const { return switchboard_; }
-  const std::shared_ptr<net::Heartbeat>& heartbeat() const { return heartbeat_; }
 
   struct Request {
-    std::uint64_t key;         ///< Equal for the members, and used once.
-    std::vector<int> members;  ///< Their ranks in the job, in the group's order.
+    const host::Party& party;  ///< Its key is used once.
     std::size_t bytes;
-    std::string title;                                  ///< Opens an error's text.
     std::function<void(const host::Segment&)> prepare;  ///< Called on the rank that makes the memory.
     std::function<void()> watch{};                      ///< Called while waiting, to throw if there is no point.
     std::function<bool(int)> deserted{};                ///< Whether that rank of the job, though alive, will not come.
@@ -66,24 +62,27 @@ class Context {
   host::Segment share(const Request& request);
 
  private:
-  void join_hosts(Card card, const std::string& job);
-  bool is_local(int rank) const { return identities_[rank].host_number == identities_[*options_.rank].host_number; }
+  Context(Options options, Seams seams, const Context* before);
+
+  void enrol(host::Job& job, const std::vector<Card>& cards);
+  void join_hosts(host::Job& job, Card card);
   void hand_out(const Request& request, const host::Parcel& parcel);
   host::Parcel await(const Request& request, int founder);
-  void keep_waiting(const Request& request, const Deadline& deadline, int member) const;
-  std::string introduce(const Request& request, int member) const;
+  void keep_waiting(const Request& request, Duration lasted, int member) const;
+  std::string headline(const Request& request, const std::string& text) const;
 
   Options options_;
   Seams seams_;
+  Duration meeting_timeout_{};
   host::Door door_;
+  std::string token_;
   std::string secret_;
-  std::vector<host::Identity> identities_;
+  std::vector<int> newcomers_;
   int local_rank_ = 0;
   int local_size_ = 0;
   Backend transport_;
-  std::shared_ptr<net::Switchboard> switchboard_;
-  std::shared_ptr<net::Heartbeat> heartbeat_;
-  std::shared_ptr<const host::Roster> roster_;
+  std::shared_ptr<const host::Job> job_;  // Null until the job has met.
+  std::optional<Office> office_;
   std::shared_ptr<const Departure> departure_;
 };
 

@@ -24,9 +24,9 @@ using namespace std::chrono_literals;
 
 // Version, rank and size open the line in every release, so that any two releases can name each other.
 std::string write(const Card& card) {
-  return fmt::format("{} {} {} {} {} {} {} {} [{}] {}\n", card.version, card.rank, card.size, card.machine, card.nonce,
-                     card.identity.door, card.identity.pid, card.port, fmt::join(card.addresses, ","),
-                     card.identity.host);
+  return fmt::format("{} {} {} {} {} {} {} {:d} {} [{}] {}\n", card.version, card.rank, card.size, card.machine,
+                     card.nonce, card.identity.door, card.identity.pid, card.veteran, card.port,
+                     fmt::join(card.addresses, ","), card.identity.host);
 }
 
 std::vector<Card> read(const std::string& text) {
@@ -38,7 +38,7 @@ std::vector<Card> read(const std::string& text) {
     if (!(words >> card.version >> card.rank >> card.size) || card.rank < 0) {
       throw Error("colligo: init: the store holds something else under Colligo's keys");
     }
-    words >> card.machine >> card.nonce >> card.identity.door >> card.identity.pid >> card.port;
+    words >> card.machine >> card.nonce >> card.identity.door >> card.identity.pid >> card.veteran >> card.port;
     std::string addresses;
     std::getline(words.ignore(2), addresses, ']');
     std::getline(words >> std::ws, card.identity.host);
@@ -84,16 +84,21 @@ class Round {
     return mark == 0 ? std::nullopt : std::optional(static_cast<int>(mark - 1));
   }
 
-  void close(int rank) {
+  /// Without cards, all who have come enter the next round.
+  void close(int rank, bool with_cards) {
     if (add("closers", 1) != 1) return;
     if (stopped_) add("quitter", rank + 1);
     store_.add("colligo/round", 1, limit());
+    store_.set(prefix_ + "cards", with_cards ? collect(Deadline(limit())) : "", limit());
+  }
+
+  /// `patience` is for a process between its ticket and its card.
+  std::string collect(Deadline patience) {
     std::string cards;
-    const Deadline patience(limit());  // For a process between its ticket and its card.
     for (std::int64_t ticket = 1, drawn = add("tickets", 0); ticket <= drawn; ++ticket) {
       if (store_.wait(card_key(ticket), patience.left())) cards += store_.get(card_key(ticket), limit());
     }
-    store_.set(prefix_ + "cards", cards, limit());
+    return cards;
   }
 
   std::vector<Card> cards() { return read(store_.get(prefix_ + "cards", limit() + grace)); }
@@ -182,10 +187,11 @@ Card Card::draw(int rank, int size, const std::string& door) {
 std::vector<Card> meet(Store& store, const Card& mine, Duration timeout, const std::function<bool()>& interrupted) {
   Round round(store, timeout);
   // Whoever gives up closes the round, so that another attempt starts afresh.
-  if (round.enter(mine) || !round.await(interrupted)) round.close(mine.rank);
+  if (round.enter(mine) || !round.await(interrupted)) round.close(mine.rank, true);
   if (round.stopped()) throw Aborted("colligo: init: interrupted", {mine.rank});
 
   std::vector<Card> cards = round.cards();
+  if (cards.empty()) return meet(store, mine, timeout, interrupted);
   try {
     if (const auto quitter = std::ssize(cards) < mine.size ? round.quitter() : std::nullopt) {
       throw Aborted(fmt::format("colligo: init: rank {} was interrupted", *quitter), {*quitter});
@@ -197,5 +203,9 @@ std::vector<Card> meet(Store& store, const Card& mine, Duration timeout, const s
   }
   return cards;
 }
+
+std::vector<Card> waiting(Store& store) { return read(Round(store, {}).collect(Deadline(Duration::zero()))); }
+
+void call_again(Store& store) { Round(store, {}).close(0, false); }
 
 }  // namespace colligo::context

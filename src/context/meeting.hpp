@@ -18,7 +18,8 @@ struct Card {
   std::string machine;  ///< Equal for processes that can reach each other's doors.
   std::string nonce;
   host::Identity identity;
-  int port = 0;  ///< With the addresses, only once the job is known to span hosts.
+  bool veteran = false;  ///< It is in the job already, and meets those that replace lost ranks.
+  int port = 0;          ///< With the addresses, only once the job is known to span hosts.
   std::vector<std::string> addresses{};
 
   /// This process's.
@@ -28,5 +29,11 @@ struct Card {
 /// Returns everyone's card, by rank. Throws, on all who came, an error that names a missing or duplicate rank, or
 /// one with another version or size. A store can host any number of meetings, one after another.
 std::vector<Card> meet(Store& store, const Card& mine, Duration timeout, const std::function<bool()>& interrupted);
+
+/// The cards of those that wait in the meeting that is open, by rank. Some of them may have died since.
+std::vector<Card> waiting(Store& store);
+
+/// Starts that meeting afresh, which leaves out those that have died.
+void call_again(Store& store);
 
 }  // namespace colligo::context

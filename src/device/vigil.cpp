@@ -31,7 +31,7 @@ std::vector<int> Vigil::dead() const {
 void Vigil::check(Suspect suspect) {
   link_->check_interrupt();
   if (suspect == Suspect::own_device) {
-    if (deadline_.passed()) link_->fail(link_->late(subject_ + ", on its device", {link_->rank()}, timeout_));
+    if (deadline_.passed()) link_->fail(link_->party().late(subject_ + ", on its device", {link_->rank()}, timeout_));
     if (!link_->failed()) return;  // This wait needs no other rank. One that does will notice a death.
   }
 

@@ -16,7 +16,7 @@ namespace colligo::group {
 /// courier's own does; it starts when that first happens.
 class Courier : public Driver, public std::enable_shared_from_this<Courier> {
  public:
-  explicit Courier(const std::shared_ptr<host::Link>& link) : Driver(link), mailbox_(*link) {}
+  explicit Courier(const std::shared_ptr<host::Link>& link) : Driver(link), mailbox_(*link, helpers_) {}
 
   /// For a group that spans hosts, before the first transfer. Another thread then listens to `channel` for as long
   /// as the group lives, since what comes from the network rings no bell.
@@ -39,11 +39,11 @@ class Courier : public Driver, public std::enable_shared_from_this<Courier> {
   void serve();
   void listen(const Chime& stop);
 
-  host::Mailbox mailbox_;
   std::mutex mutex_;
   std::condition_variable wanted_;    // The thread waits here for `unattended`.
   std::atomic<int> helpers_ = 0;      // Lowered before the mutex is taken to notify `wanted_`.
   std::atomic<bool> closed_ = false;  // Set under the mutex, before the threads are woken.
+  host::Mailbox mailbox_;
   std::thread thread_;
   std::optional<Chime> stop_listening_;
   std::thread listener_;

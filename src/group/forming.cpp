@@ -9,7 +9,6 @@
 #include "base/digest.hpp"
 #include "group/arguments.hpp"
 #include "group/state.hpp"
-#include "net/heartbeat.hpp"
 #include "net/transports.hpp"
 
 namespace colligo::group {
@@ -38,14 +37,39 @@ std::span<std::uint16_t> listed_in(const host::Segment& memory, std::size_t coun
   return std::span(host::Layout(memory.get(), static_cast<int>(count)).commons().members).first(count);
 }
 
+void list(const std::vector<int>& locals, const host::Segment& memory) {
+  std::ranges::copy(locals, listed_in(memory, locals.size()).begin());
+}
+
+std::vector<int> locals_of(const host::Party& party) {
+  std::vector<int> locals = party.members;
+  std::erase_if(locals, [&](int member) { return !party.job->is_local(member); });
+  return locals;
+}
+
+std::size_t bytes_for(const std::vector<int>& locals) {
+  return host::Layout(nullptr, static_cast<int>(locals.size())).bytes();
+}
+
 }  // namespace
 
 Group init(const Options& options, context::Seams seams) {
-  const auto context = std::make_shared<context::Context>(options, std::move(seams));
-  std::vector<int> everyone(*context->options().size);
-  std::iota(everyone.begin(), everyone.end(), 0);
-  const State::Charter charter{context, options.name, 1, everyone};
-  return State::form(charter, charter.share_memory());
+  return State::form_world(std::make_shared<context::Context>(options, std::move(seams)));
+}
+
+Group State::form_world(const std::shared_ptr<context::Context>& context) {
+  Charter charter{context, context->options().name, Digest().add(context->job()->name()).value(),
+                  std::vector<int>(context->job()->size())};
+  std::iota(charter.members.begin(), charter.members.end(), 0);
+  charter.newcomers = context->newcomers();
+  return form(charter, charter.share_memory());
+}
+
+void State::Charter::watch() const {
+  raise_if(parent_error());
+  // Members that could not form the group have gone on to shrink it, and may share no memory with this one.
+  if (context->office().is_disputed(key))
+    throw Aborted(party().headline("while forming", "other members have given it up"));
 }
 
 bool State::Charter::deserted(int in_job) const {
@@ -54,52 +78,77 @@ bool State::Charter::deserted(int in_job) const {
 }
 
 host::Segment State::Charter::share_memory() const {
-  std::vector<int> locals = members;
-  std::erase_if(locals, [&](int member) { return !context->roster()->is_local(member); });
-  // While it waits for the memory, this rank has no link yet to answer a roll call with. But it is not late.
-  const auto heartbeat = locals.size() < members.size() ? context->heartbeat() : nullptr;
-  if (heartbeat) {
-    heartbeat->with([&](health::Monitor& monitor) { monitor.join(key, {[] { return 0; }, [](const auto&) {}}); });
-  }
+  const host::Party own = party();
+  const std::vector<int> locals = locals_of(own);
+  // While it waits for the memory, this rank has no link yet to show. But it is not late.
+  const host::Board::Pin<host::Board::GroupEntry> pin(*own.job->board, {own.job.get(), key, [this] {
+                                                                          return health::Progress{key, name};
+                                                                        }});
   return context->share({
-      .key = key,
-      .members = members,
-      .bytes = host::Layout(nullptr, static_cast<int>(locals.size())).bytes(),
-      .title = fmt::format("colligo: group \"{}\", while forming", name),
-      .prepare =
-          [&](const host::Segment& memory) { std::ranges::copy(locals, listed_in(memory, locals.size()).begin()); },
-      .watch = [&] { raise_if(parent_error()); },
+      .party = own,
+      .bytes = bytes_for(locals),
+      .prepare = [&](const host::Segment& memory) { list(locals, memory); },
+      .watch = [&] { watch(); },
       .deserted = [&](int member) { return deserted(member); },
   });
 }
 
-Group State::form(const Charter& charter, const host::Segment& segment) {
-  const context::Context& context = *charter.context;
-  const auto is_local = [&](int member) { return context.roster()->is_local(member); };
+std::shared_ptr<State> State::create(const Charter& charter, const host::Segment& segment) {
   // This host's members go by the order in the memory, so that no two take one seat even if they disagree.
-  std::vector<int> members = charter.members;
-  const auto locals = listed_in(segment, std::ranges::count_if(members, is_local));
-  for (std::size_t rank = 0, seat = 0; rank < members.size(); ++rank) {
-    if (is_local(members[rank])) members[rank] = locals[seat++];
+  host::Party party = charter.party();
+  auto listed = listed_in(segment, locals_of(party).size()).begin();
+  for (int& member : party.members) {
+    if (party.job->is_local(member)) member = *listed++;
   }
-  const int rank = static_cast<int>(std::ranges::find(members, *context.options().rank) - members.begin());
-  const auto heartbeat = locals.size() < members.size() ? context.heartbeat() : nullptr;
+  return {new State(charter, {std::move(party), segment, charter.context->options().interrupted}), release};
+}
 
-  const std::shared_ptr<State> state(new State(charter, {charter.name, charter.key, members, rank, segment,
-                                                         context.roster(), heartbeat, context.options().interrupted}),
-                                     release);
-  if (const auto error = outcome_of([&] { state->meet(charter); })) {
-    state->give_up(error);
+Group State::form(const Charter& charter, const host::Segment& segment) {
+  const std::shared_ptr<State> state = create(charter, segment);
+  if (const auto error = state->try_to_meet(charter)) {
     raise_if(charter.parent_error());
     raise_if(error);
   }
   return Group(state);
 }
 
+/// A member that is lost now leaves the others with a failed group, not with an error: some may have the group
+/// already, and all must shrink the same one.
+Group State::form_regardless(const Charter& charter) {
+  host::Segment segment;
+  std::optional<host::Failure> failure;
+  try {
+    segment = charter.share_memory();
+  } catch (const Error& error) {
+    failure = host::Failure::of(error);
+    const std::vector<int> locals = locals_of(charter.party());
+    segment = host::map_memory(host::create_memory(bytes_for(locals)));
+    list(locals, segment);
+  }
+  const std::shared_ptr<State> state = create(charter, segment);
+  if (failure) {
+    state->link_->report(*failure);
+  } else {
+    state->try_to_meet(charter);
+  }
+  return Group(state);
+}
+
+std::exception_ptr State::try_to_meet(const Charter& charter) {
+  const std::exception_ptr error = outcome_of([&] { meet(charter); });
+  turn_.deserted = nullptr;
+  turn_.watch = [this] {
+    if (network_) network_->progress();
+  };
+  turn_.end();
+  error ? give_up(error) : board_.go_on();
+  return error;
+}
+
 void State::meet(const Charter& charter) {
-  const bool spans_hosts = std::ssize(link_->locals()) < link_->size();
+  const bool spans_hosts = link_->party().spans_hosts();
   turn_.begin(Kind::barrier, *context_->options().timeout);
-  turn_.watch = [&] { raise_if(charter.parent_error()); };
+  turn_.watch = [&] { charter.watch(); };
   turn_.deserted = [&](int rank) { return charter.deserted(link_->members()[rank]); };
 
   Digest order;
@@ -109,7 +158,7 @@ void State::meet(const Charter& charter) {
                                     spans_hosts && wanted == Backend::automatic && net::has_rdma()}};
   std::vector<Introduction> all(link_->size());
   if (spans_hosts) {
-    network_.emplace(*context_, turn_, collectives_, key_).introduce(own, all);
+    network_.emplace(*context_, turn_, collectives_, charter.key).introduce(own, all);
   } else {
     collectives_.run({Kind::all_gather, all, own});
   }
@@ -121,7 +170,7 @@ void State::meet(const Charter& charter) {
   });
 
   // Once all have come, all of this host have taken their seats in the roster.
-  const bool crowded = context_->roster()->crowded();
+  const bool crowded = context_->job()->roster->crowded();
   const auto tuning = context_->seams().tuning.value_or(host::Tuning::choose(collectives_.steps().size(), crowded));
   link_->set_crowded(crowded);
   collectives_.tune(tuning);
@@ -130,9 +179,6 @@ void State::meet(const Charter& charter) {
     const bool chosen = wanted != Backend::automatic;
     courier_->connect(network_->settle(chosen ? wanted : best, chosen, tuning));
   }
-  turn_.watch = [this] {
-    if (network_) network_->progress();
-  };
 }
 
 Group State::subgroup(const std::vector<int>& ranks) {
@@ -154,7 +200,7 @@ Group State::subgroup(const std::vector<int>& ranks) {
   std::vector<int> sorted = charter.members;
   std::ranges::sort(sorted);
   Digest set;
-  set.add(key_);
+  set.add(link_->party().key);
   for (const int member : sorted) set.add(member);
   std::unique_lock lock(mutex_);
   if (shut_down_) throw Aborted(link_->headline("subgroup", "the group has been shut down"));

@@ -44,6 +44,11 @@ std::optional<Group> Group::split(int colour, int key) const {
   return subgroup(ranks);
 }
 
+Group Group::shrink() const { return state_->shrink(); }
+const std::vector<std::int64_t>& Group::completed_calls() const { return state_->completed_calls(); }
+std::optional<Group> Group::regrow(Duration patience) const { return state_->regrow(patience); }
+const std::vector<int>& Group::newcomers() const { return state_->newcomers(); }
+
 void Group::shutdown() const { state_->shutdown(); }
 void Group::abort(const std::string& reason) const { state_->abort(reason); }
 std::exception_ptr Group::error() const { return state_->error(); }

@@ -66,7 +66,7 @@ Account contrast_calls(const host::Link& link, const std::vector<Statement>& sta
     const bool lone_culprit = ranks.size() == 1 && std::ranges::binary_search(account.culprits, ranks.front());
     account.lines.push_back(fmt::format("{:{}}  {}{}", name_ranks(ranks), width,
                                         statements[ranks.front()].description.data(),
-                                        lone_culprit ? "    " + link.whereabouts(ranks.front()) : ""));
+                                        lone_culprit ? "    " + link.party().whereabouts(ranks.front()) : ""));
   }
   return account;
 }

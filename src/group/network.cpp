@@ -45,7 +45,7 @@ Hierarchy& Network::furnish(Way& way) {
   // With every rank a host of its own, the tree over hosts is the one tree over all ranks.
   std::vector<int> hosts = link.members();
   if (!context_.options().placement_invariant) {
-    for (int& host : hosts) host = context_.roster()->identity(host).host_number;
+    for (int& host : hosts) host = context_.job()->identities[host].host_number;
   }
   Topology topology = Topology::of(hosts, link.rank());
   host::Collectives* const local = topology.alone() ? nullptr : &local_;
@@ -54,7 +54,7 @@ Hierarchy& Network::furnish(Way& way) {
 
 std::unique_ptr<net::Channel> Network::open_tcp(int purpose, bool paired) const {
   using Mode = net::TcpChannel::Mode;
-  auto channel = std::make_unique<net::TcpChannel>(context_.switchboard(), Digest().add(key_).add(purpose).value(),
+  auto channel = std::make_unique<net::TcpChannel>(context_.job()->switchboard, Digest().add(key_).add(purpose).value(),
                                                    *context_.options().rank, paired ? Mode::paired : Mode::mail);
   channel->connect(turn_.link().members());
   return channel;
@@ -66,7 +66,7 @@ std::unique_ptr<net::Channel> Network::open_fabric(Backend transport) {
   std::unique_ptr<net::Channel> channel;
   std::string own;
   try {
-    channel = net::open_channel(transport, {*context_.options().timeout, context_.switchboard()->reached_at()});
+    channel = net::open_channel(transport, {*context_.options().timeout, context_.job()->switchboard->reached_at()});
     own = fmt::format("+{}", channel->address());
   } catch (const Error& error) {
     own = fmt::format("-{}", error.what());
@@ -161,7 +161,7 @@ Duration Network::patience(net::Channel& channel, const net::Port::Batch& batch,
     lost.insert(lost.end(), silent.begin(), silent.end());
     if (lost.empty() && broken != nullptr) link.fail(link.severed(turn_.title(), broken->peer, broken->request.reason));
   }
-  return turn_.judge(outlook, std::move(lost), std::move(missing));
+  return turn_.judge(outlook, std::move(lost), missing);
 }
 
 }  // namespace colligo::group

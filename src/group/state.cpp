@@ -23,8 +23,8 @@ std::string text_of(const std::exception_ptr& error) {
 
 State::State(const Charter& charter, host::Link::Setup setup)
     : context_(charter.context),
-      key_(charter.key),
       link_(std::make_shared<host::Link>(std::move(setup))),
+      board_(*context_->job()->board),
       turn_(*link_),
       collectives_(turn_),
       routes_({.link = *link_,
@@ -39,7 +39,9 @@ State::State(const Charter& charter, host::Link::Setup setup)
               context_->options().backend, context_->options().placement_invariant),
       queue_(std::make_shared<Queue>(link_)),
       courier_(std::make_shared<Courier>(link_)),
-      callbacks_(std::make_shared<Callbacks>()) {}
+      callbacks_(std::make_shared<Callbacks>()),
+      completed_calls_(charter.completed_calls),
+      newcomers_(charter.newcomers) {}
 
 void State::release(State* state) {
   if (state->forked()) return;  // Its threads and its memory stayed with the parent.
@@ -78,7 +80,9 @@ void State::carry_out(const Call& call, device::Ticket* ticket, std::string& ref
 
 /// Whatever stopped this rank halfway, its peers must not wait for the rest, and its buffers must be let go.
 void State::give_up(const std::exception_ptr& error) {
+  turn_.end();
   link_->abort(text_of(error));
+  link_->excuse();
   if (network_) network_->close();
 }
 
@@ -86,7 +90,11 @@ void State::give_up(const std::exception_ptr& error) {
 void State::perform(const Call& call, device::Ticket* ticket) {
   const Duration timeout = call.timeout.value_or(*context_->options().timeout);
   turn_.begin(call.kind, timeout > Duration::zero() ? timeout : *context_->options().timeout);
-  if (link_->failed()) raise_if(link_->error());
+  if (link_->failed()) {
+    link_->excuse();
+    raise_if(link_->error());
+  }
+  board_.go_on();
   std::string refusal = ticket != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
   if (refusal.empty() && ticket == nullptr) device::check_host_memory(call, link_->rank(), refusal);
 
@@ -99,7 +107,9 @@ void State::perform(const Call& call, device::Ticket* ticket) {
     give_up(std::current_exception());
     throw;
   }
+  turn_.end();
   if (!refusal.empty()) throw InvalidArgument(link_->headline(turn_.title(), refusal));
+  link_->complete_call();
 }
 
 /// Runs `wait` for a blocking call. Its buffers are only borrowed, so even an interrupt cannot leave it running.

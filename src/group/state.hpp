@@ -27,7 +27,12 @@ class State {
     std::uint64_t key;         ///< Equal on all members, and different for each of the job's groups.
     std::vector<int> members;  ///< Their ranks in the job.
     const host::Link* parent = nullptr;
+    std::vector<std::int64_t> completed_calls{};  ///< Only of a shrunk group.
+    std::vector<int> newcomers{};
 
+    host::Party party() const { return {context->job(), name, key, members}; }
+    /// Throws if there is no point in waiting for the members.
+    void watch() const;
     /// A member who found the parent failed will not come.
     std::exception_ptr parent_error() const { return parent != nullptr ? parent->error() : nullptr; }
     /// Nor will one who has left it.
@@ -36,8 +41,8 @@ class State {
     host::Segment share_memory() const;
   };
 
-  /// Waits for all members, and returns the first handle.
-  static Group form(const Charter& charter, const host::Segment& segment);
+  /// Waits for all of the job's ranks, and returns the first handle.
+  static Group form_world(const std::shared_ptr<context::Context>& context);
 
   const context::Context& context() const { return *context_; }
   const host::Link& link() const { return *link_; }
@@ -47,6 +52,10 @@ class State {
   Work start(Call call);
   Work transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking);
   Group subgroup(const std::vector<int>& ranks);
+  Group shrink();
+  std::optional<Group> regrow(Duration patience);
+  const std::vector<std::int64_t>& completed_calls() const { return completed_calls_; }
+  const std::vector<int>& newcomers() const { return newcomers_; }
   void abort(const std::string& reason);
   std::exception_ptr error() const;
   void shutdown();
@@ -54,7 +63,13 @@ class State {
  private:
   State(const Charter& charter, host::Link::Setup setup);
 
+  static std::shared_ptr<State> create(const Charter& charter, const host::Segment& segment);
+  static Group form(const Charter& charter, const host::Segment& segment);
+  static Group form_regardless(const Charter& charter);
   static void release(State* state);
+  std::exception_ptr try_to_meet(const Charter& charter);
+  std::unique_lock<std::mutex> begin_recovery(const char* subject);
+  health::Verdict confer(std::int64_t note);
   void meet(const Charter& charter);
   void check_origin() const;
   std::shared_ptr<device::Ticket> admit(Call& call) const;
@@ -68,8 +83,8 @@ class State {
 
   Origin origin_;
   std::shared_ptr<context::Context> context_;
-  std::uint64_t key_;
   std::shared_ptr<host::Link> link_;
+  host::Board& board_;
   host::Turn turn_;
   host::Collectives collectives_;
   std::optional<Network> network_;  // If the group spans hosts...
@@ -84,6 +99,12 @@ class State {
   std::mutex mutex_;
   std::map<std::uint64_t, std::uint64_t> subgroups_;  // How often each set of members has been asked for.
   bool shut_down_ = false;
+
+  const std::vector<std::int64_t> completed_calls_;
+  const std::vector<int> newcomers_;
+  std::mutex recovering_;  // Held by `shrink` and `regrow`, and guards the two below.
+  std::int64_t agreements_ = 0;
+  bool shrunk_ = false;
 };
 
 }  // namespace colligo::group

@@ -1,1 +1,1 @@
-target_sources(colligo_core PRIVATE monitor.cpp)
+target_sources(colligo_core PRIVATE agreement.cpp diagnosis.cpp monitor.cpp)

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace colligo::health {
@@ -19,21 +20,23 @@ struct Loss {
 
 struct Notice {
   enum class Type : std::uint8_t {
-    hello,    ///< Makes the sender a neighbour.
-    loss,     ///< Rank `rank` has met the fate `number`.
-    failure,  ///< Group `key` has failed, as `text` tells.
-    stage,    ///< Rank `rank` has reached stage `number` of its shutdown of group `key`.
-    inquiry,  ///< Rank `rank` asks the members of group `key` how many calls they have begun.
-    answer,   ///< For rank `inquirer` alone: rank `rank` has begun `number`.
+    hello,     ///< Makes the sender a neighbour.
+    loss,      ///< Rank `rank` has met the fate `number`.
+    bulletin,  ///< What holds for `key`, once and for all: a group's failure, or a verdict.
+    stage,     ///< Rank `rank` has reached stage `number` of its shutdown of group `key`.
+    words,     ///< What to say of rank `rank` if it should be missed.
   };
 
   Type type = Type::hello;
   int rank = 0;
-  int inquirer = 0;
-  std::uint64_t serial = 0;  ///< Counts the stages and inquiries that come from `rank`.
+  std::uint64_t serial = 0;  ///< Counts the stages and words that come from `rank`.
   std::uint64_t key = 0;
   std::int64_t number = 0;
   std::string text{};
+
+  static auto fields(auto& self) {
+    return std::tie(self.type, self.rank, self.serial, self.key, self.number, self.text);
+  }
 };
 
 /// Ranks stand in a ring, host by host. Each watches two ranks ahead of it, one near and one far, and is watched by
@@ -50,11 +53,8 @@ class Monitor {
 
   /// This rank's part in a group.
   struct Membership {
-    std::function<std::int64_t()> calls_begun;
     std::function<void(const std::string&)> on_failure;
     std::map<int, std::int64_t> stages{};
-    std::map<int, std::int64_t> answers{};
-    bool inquired = false;  ///< Whether another member is taking a roll call.
   };
 
   /// `hosts` numbers each rank's host.
@@ -66,13 +66,18 @@ class Monitor {
 
   void join(std::uint64_t key, Membership membership);
   void quit(std::uint64_t key) { groups_.erase(key); }
-  void fail(std::uint64_t key, const std::string& text);
+  void announce(std::uint64_t key, const std::string& text);
   void advance(std::uint64_t key, std::int64_t stage);
-  void inquire(std::uint64_t key);
+  void leave_words(const std::string& text);
+  /// Links up around `ranks`, which may be frozen.
+  void bypass(const std::set<int>& ranks);
   void leave() { flood({.type = Notice::Type::loss, .rank = rank_, .number = static_cast<int>(Fate::left)}, rank_); }
 
   const std::set<int>& neighbours() const { return neighbours_; }
   const std::map<int, Loss>& losses() const { return losses_; }
+  /// Both are empty if there has been none.
+  std::string bulletin(std::uint64_t key) const { return bulletins_.contains(key) ? bulletins_.at(key) : ""; }
+  std::string last_words(int rank) const { return words_.contains(rank) ? words_.at(rank) : ""; }
   const Membership& group(std::uint64_t key) const { return groups_.at(key); }
 
   /// What is to be sent, in order.
@@ -81,7 +86,7 @@ class Monitor {
  private:
   void flood(const Notice& notice, int except);
   bool note_loss(int rank, const Loss& loss);
-  bool note_failure(std::uint64_t key, const std::string& text);
+  bool note_bulletin(std::uint64_t key, const std::string& text);
   void befriend(int rank);
   void mend_links();
 
@@ -90,10 +95,11 @@ class Monitor {
   std::vector<int> ring_;
   std::set<int> neighbours_;
   std::map<int, Loss> losses_;
-  std::map<std::uint64_t, std::string> failures_;  // Also of groups that this rank has yet to join.
+  std::map<std::uint64_t, std::string> bulletins_;  // Also of groups that this rank has yet to join.
   std::map<std::uint64_t, Membership> groups_;
   std::map<int, std::uint64_t> serials_;
-  std::map<int, int> ways_back_;  // The neighbour from which each inquirer was first heard.
+  std::map<int, std::string> words_;
+  std::set<int> bypassed_;
   std::vector<Letter> letters_;
 };
 

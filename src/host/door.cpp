@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "base/process.hpp"
+#include "net/errand.hpp"
 
 namespace colligo::host {
 namespace {
@@ -25,16 +26,10 @@ Descriptor open_socket() {
   return Descriptor(checked(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a Unix socket"));
 }
 
-bool is_same_user(const Descriptor& connection) {
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  return getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
-}
-
 Door::Answer knock(const Descriptor& socket, const std::string& name) {
   const sockaddr_un address = address_of(name);
   if (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
-    return is_same_user(socket) ? Door::Answer::delivered : Door::Answer::nobody;
+    return net::is_same_user(socket.get()) ? Door::Answer::delivered : Door::Answer::nobody;
   }
   if (errno == EAGAIN) return Door::Answer::busy;
   if (errno == ECONNREFUSED) return Door::Answer::nobody;
@@ -114,7 +109,7 @@ std::optional<Parcel> Door::take(const std::string& secret, std::uint64_t key) {
     Descriptor caller(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!caller && errno == EAGAIN) break;
     if (!caller) throw_errno("accept a connection from another rank");
-    if (!is_same_user(caller) || hear(caller)) continue;
+    if (!net::is_same_user(caller.get()) || hear(caller)) continue;
     if (callers_.size() == max_silent_callers) callers_.erase(callers_.begin());
     callers_.push_back(std::move(caller));
   }

@@ -11,6 +11,7 @@
 
 #include "base/bytes.hpp"
 #include "base/wait.hpp"
+#include "host/failure.hpp"
 
 namespace colligo::host {
 
@@ -19,8 +20,6 @@ inline constexpr int max_job_ranks = 32'768;
 inline constexpr std::size_t line = 64;
 inline constexpr std::size_t apart = 2 * line;  // Processors fetch lines in pairs.
 inline constexpr std::size_t page = 4096;
-
-enum class Fault : std::uint32_t { mismatch, peer_lost, timeout, aborted };
 
 /// How far a member is with its shutdown. A closing one makes no more collectives and takes no more messages.
 enum class Stage : std::uint32_t { open, closing, left };

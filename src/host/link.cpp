@@ -3,10 +3,9 @@
 #include <fmt/core.h>
 
 #include <colligo/error.hpp>
-#include <cstring>
 
 #include "base/blame.hpp"
-#include "host/roster.hpp"
+#include "base/record.hpp"
 #include "net/heartbeat.hpp"
 #include "rendezvous/bystander.hpp"
 
@@ -25,84 +24,87 @@ std::vector<int> ascending_set(std::vector<int> ranks) {
 
 }  // namespace
 
-Link::Link(Setup setup) : setup_(std::move(setup)), seats_(size(), -1), layout_(nullptr, 1) {
+Link::Link(Setup setup)
+    : setup_(std::move(setup)),
+      rank_(party().rank_of(party().job->rank)),
+      heartbeat_(party().spans_hosts() ? party().job->heartbeat.get() : nullptr),
+      seats_(size(), -1),
+      layout_(nullptr, 1) {
+  const Job& job = *party().job;
   for (int rank = 0; rank < size(); ++rank) {
-    if (!setup_.roster->is_local(setup_.members[rank])) continue;
+    if (!job.is_local(members()[rank])) continue;
     seats_[rank] = static_cast<int>(locals_.size());
     locals_.push_back(rank);
   }
   layout_ = Layout(setup_.segment.get(), static_cast<int>(locals_.size()));
-  if (!setup_.heartbeat) return;
+  const auto progress = [this] {
+    return health::Progress{party().key, name(), std::max<std::int64_t>(call(), 0), completed(), failed()};
+  };
+  pin_.emplace(*job.board, Board::GroupEntry{&job, party().key, progress});
+  if (heartbeat_ == nullptr) return;
 
   const auto adopt = [this](const std::string& bytes) {
-    Report report{};
-    bytes.copy(reinterpret_cast<char*>(&report), sizeof report);
-    report.text.back() = '\0';
-    record(report);
+    if (const auto theirs = unpack<Failure>(bytes)) record(*theirs);
   };
-  setup_.heartbeat->with([&](Monitor& monitor) { monitor.join(setup_.key, {[this] { return call(); }, adopt}); });
+  heartbeat_->with([&](Monitor& monitor) { monitor.join(party().key, {adopt}); });
 }
 
 Link::~Link() {
-  if (setup_.heartbeat) setup_.heartbeat->with([this](Monitor& monitor) { monitor.quit(setup_.key); });
+  if (heartbeat_ != nullptr) heartbeat_->with([this](Monitor& monitor) { monitor.quit(party().key); });
 }
 
-std::string Link::introduce(int rank) const { return fmt::format("rank {} {}", rank, whereabouts(rank)); }
-
-std::string Link::whereabouts(int rank) const {
-  const int in_job = setup_.members[rank];
-  return setup_.roster->identity(in_job).whereabouts(rank, in_job);
+std::optional<Failure> Link::failure() const {
+  const int reporter = layout_.commons().reporter.load(std::memory_order_acquire);
+  if (reporter == 0) return std::nullopt;
+  const Report& report = layout_.member(reporter - 1).report;
+  Failure first{report.fault, {}, report.text.data()};
+  for (int rank = 0; rank < size(); ++rank) {
+    if (report.culprits[rank]) first.culprits.push_back(rank);
+  }
+  return first;
 }
 
-std::string Link::headline(const std::string& subject, const std::string& text) const {
-  return fmt::format("colligo: group \"{}\"{}{}: {}", name(), subject.empty() ? "" : ", ", subject, text);
-}
-
-const Report& Link::first_report() const {
-  return layout_.member(layout_.commons().reporter.load(std::memory_order_acquire) - 1).report;
+/// Whoever learns of the failure may exit, so other hosts must hear of it first, even if its reporter has died.
+void Link::spread() const {
+  if (heartbeat_ == nullptr || !failed()) return;
+  std::call_once(spread_, [this] {
+    heartbeat_->with([this](Monitor& monitor) { monitor.announce(party().key, pack(*failure())); });
+  });
 }
 
 std::exception_ptr Link::error() const {
-  if (!failed()) return nullptr;
-  const Report& report = first_report();
-  // Whoever learns of the failure may exit, so other hosts must hear of it first, even if its reporter has died.
-  if (setup_.heartbeat) {
-    const std::string bytes(reinterpret_cast<const char*>(&report), sizeof report);
-    setup_.heartbeat->with([&](Monitor& monitor) { monitor.fail(setup_.key, bytes); });
-  }
-
-  std::vector<int> culprits;
-  for (int rank = 0; rank < size(); ++rank) {
-    if (report.culprits[rank]) culprits.push_back(rank);
-  }
-  if ((report.fault == Fault::peer_lost || report.fault == Fault::aborted) && !report.culprits[rank()]) {
-    rendezvous::declare_bystander();
-  }
-  switch (report.fault) {
-    case Fault::mismatch: return std::make_exception_ptr(Mismatch(report.text.data(), culprits));
-    case Fault::peer_lost: return std::make_exception_ptr(PeerLost(report.text.data(), culprits));
-    case Fault::timeout: return std::make_exception_ptr(Timeout(report.text.data(), culprits));
-    case Fault::aborted: break;
-  }
-  return std::make_exception_ptr(Aborted(report.text.data(), culprits));
+  const std::optional<Failure> first = failure();
+  if (!first) return nullptr;
+  spread();
+  const bool anothers = first->fault != Fault::mismatch && first->fault != Fault::timeout;
+  if (anothers && !std::ranges::binary_search(first->culprits, rank())) rendezvous::declare_bystander();
+  return first->error();
 }
 
-void Link::record(const Report& report) {
+void Link::excuse() const {
+  Board& board = *party().job->board;
+  if (board.excused()) return;
+  if (const auto first = failure()) board.excuse({party().ids(first->culprits), first->text});
+}
+
+void Link::record(const Failure& failure) {
   const std::lock_guard lock(reporting_);
   if (failed()) return;
   // Each rank writes a report of its own before it claims to be first, so dying halfway leaves none torn.
-  layout_.member(seat(rank())).report = report;
+  Report& report = layout_.member(seat(rank())).report;
+  report.fault = failure.fault;
+  for (const int culprit : failure.culprits) {
+    if (culprit >= 0 && culprit < size()) report.culprits.set(culprit);
+  }
+  clip(failure.text, report.text.size() - 1).copy(report.text.data(), report.text.size());
   int nobody = 0;
   layout_.commons().reporter.compare_exchange_strong(nobody, seat(rank()) + 1, std::memory_order_acq_rel);
   wake_everyone();
 }
 
 void Link::report(const Failure& failure) {
-  Report report{.fault = failure.fault};
-  for (const int culprit : failure.culprits) report.culprits.set(culprit);
-  clip(failure.text, report.text.size() - 1).copy(report.text.data(), report.text.size());
-  record(report);
-  if (setup_.heartbeat) error();
+  record(failure);
+  spread();
 }
 
 void Link::fail(const Failure& failure) {
@@ -116,21 +118,13 @@ void Link::abort(const std::string& why) {
 }
 
 Link::Standing Link::standing(int rank) const {
-  const int in_job = setup_.members[rank];
-  if (seat(rank) >= 0) {
-    // The process first: if it shut the group down before it ended, the stage then shows that.
-    const Presence presence = setup_.roster->presence(in_job);
-    const Fate fate = presence == Presence::ended  ? Fate::died
-                      : presence == Presence::left ? Fate::left
-                                                   : Fate::present;
-    return {layout_.member(seat(rank)).stage.load(std::memory_order_acquire), {fate, {}}};
-  }
-  return setup_.heartbeat->with([&](const Monitor& monitor) {
-    const auto& stages = monitor.group(setup_.key).stages;
-    const auto stage = stages.find(in_job);
-    const auto loss = monitor.losses().find(in_job);
-    return Standing{stage == stages.end() ? Stage::open : static_cast<Stage>(stage->second),
-                    loss == monitor.losses().end() ? health::Loss() : loss->second};
+  // The process first: if it shut the group down before it ended, the stage then shows that.
+  health::Loss loss = party().job->loss(members()[rank]);
+  if (seat(rank) >= 0) return {layout_.member(seat(rank)).stage.load(std::memory_order_acquire), std::move(loss)};
+  return heartbeat_->with([&](const Monitor& monitor) {
+    const auto& stages = monitor.group(party().key).stages;
+    const auto stage = stages.find(members()[rank]);
+    return Standing{stage == stages.end() ? Stage::open : static_cast<Stage>(stage->second), std::move(loss)};
   });
 }
 
@@ -146,7 +140,7 @@ bool Link::died(int rank) const {
 
 Link::Casualties Link::casualties() const {
   Casualties found;
-  if (!setup_.heartbeat || setup_.heartbeat->with([](const Monitor& monitor) { return monitor.losses().empty(); })) {
+  if (heartbeat_ == nullptr || heartbeat_->with([](const Monitor& monitor) { return monitor.losses().empty(); })) {
     return found;
   }
   for (int rank = 0; rank < size(); ++rank) {
@@ -157,76 +151,44 @@ Link::Casualties Link::casualties() const {
   return found;
 }
 
-std::vector<int> Link::roll_call(std::vector<int> waiting_for) const {
-  if (!setup_.heartbeat) return waiting_for;
-  constexpr Duration time_to_answer = 700ms;
-  const auto membership = [this](auto look) {
-    return setup_.heartbeat->with([&](const Monitor& monitor) { return look(monitor.group(setup_.key)); });
-  };
-  const auto await = [this](Duration limit, auto done) {
-    Bell none;
-    const Deadline end(limit);
-    wait_until(
-        none, {}, [&] { return failed() || done(); }, [&] { return std::min<Duration>(end.left(), 2ms); });
-  };
-
-  // Most members time out together, and one verdict serves them all.
-  if (membership([](const auto& mine) { return mine.inquired; })) await(2 * time_to_answer, [] { return false; });
-  if (failed()) return waiting_for;
-  setup_.heartbeat->with([this](Monitor& monitor) { monitor.inquire(setup_.key); });
-  const auto answered = [&] { return membership([](const auto& mine) { return std::ssize(mine.answers); }); };
-  // Until all have answered, or none has for a while.
-  for (std::ptrdiff_t heard = -1; heard < answered() && answered() + 1 < size() && !failed();) {
-    heard = answered();
-    await(time_to_answer, [&] { return answered() > heard; });
-  }
-
-  const auto answers = membership([](const auto& mine) { return mine.answers; });
-  std::vector<int> absent;
-  for (int other = 0; other < size(); ++other) {
-    const auto answer = answers.find(setup_.members[other]);
-    const bool arrived = other == rank() || (answer != answers.end() && answer->second >= call());
-    if (!arrived && (!gone(other) || died(other))) absent.push_back(other);
-  }
-  return absent.empty() ? waiting_for : absent;
-}
-
 Failure Link::lost(const std::string& subject, std::vector<int> ranks) const {
-  if (std::ranges::any_of(ranks, [this](int rank) { return cut_off(rank); })) {
-    std::ranges::copy(casualties().ended, std::back_inserter(ranks));  // A host goes with all of its ranks.
-  }
-  ranks = ascending_set(std::move(ranks));
+  const bool silence = std::ranges::any_of(ranks, [this](int rank) { return cut_off(rank); });
+  if (silence) std::ranges::copy(casualties().ended, std::back_inserter(ranks));  // A host goes with all of its ranks.
+
   std::string text;
-  for (const int rank : ranks) {
+  std::string cause;
+  std::vector<int> culprits;
+  for (const int rank : ascending_set(std::move(ranks))) {
     const Standing now = standing(rank);
     const std::string how = !died(rank)                          ? "has left the group"
                             : now.loss.fate == Fate::died        ? "has died or exited"
                             : now.loss.fate == Fate::unreachable ? "has died, or " + now.loss.reason
                                                                  : now.loss.reason;
     text += fmt::format("{}{} {}", text.empty() ? "" : "; ", introduce(rank), how);
+
+    // One that went because of an error in another group passes the blame on, as far as members can take it.
+    const auto excuse = cut_off(rank) ? std::nullopt : party().job->excuse(members()[rank]);
+    const auto others =
+        excuse ? party().ranks_among({excuse->culprits.begin(), excuse->culprits.end()}) : std::vector<int>();
+    std::ranges::copy(others.empty() ? std::vector{rank} : others, std::back_inserter(culprits));
+    if (excuse) cause = "\n  after " + excuse->text;
   }
-  return {Fault::peer_lost, std::move(ranks), headline(subject, text)};
+  return {silence ? Fault::unresponsive : Fault::peer_lost, ascending_set(std::move(culprits)),
+          headline(subject, text + cause)};
 }
 
 Failure Link::severed(const std::string& subject, int other, const std::string& reason) const {
   const std::string text = fmt::format("{}, seen from host {}: {}", introduce(other),
-                                       setup_.roster->identity(setup_.members[rank()]).host, reason);
+                                       party().job->identities[members()[rank()]].host, reason);
   return {Fault::peer_lost, {other}, headline(subject, text)};
-}
-
-Failure Link::late(const std::string& subject, std::vector<int> ranks, Duration timeout) const {
-  ranks = ascending_set(std::move(ranks));
-  const std::string who = ranks.size() == 1 ? introduce(ranks.front()) : name_ranks(ranks);
-  return {Fault::timeout, std::move(ranks),
-          headline(subject, fmt::format("timed out after {:g} s waiting for {}", seconds(timeout), who))};
 }
 
 void Link::advance(Stage stage) {
   layout_.member(seat(rank())).stage.store(stage, std::memory_order_release);
   wake_everyone();
-  if (!setup_.heartbeat) return;
-  error();  // Passes on a failure, which is the cause, before the departure that follows from it.
-  setup_.heartbeat->with([&](Monitor& monitor) { monitor.advance(setup_.key, static_cast<int>(stage)); });
+  if (heartbeat_ == nullptr) return;
+  spread();  // A failure, which is the cause, goes before the departure that follows from it.
+  heartbeat_->with([&](Monitor& monitor) { monitor.advance(party().key, static_cast<int>(stage)); });
 }
 
 void Link::check_interrupt() const {

@@ -8,24 +8,12 @@
 #include <vector>
 
 #include "base/process.hpp"
-#include "health/monitor.hpp"
+#include "host/board.hpp"
 #include "host/layout.hpp"
+#include "host/party.hpp"
 #include "host/segment.hpp"
 
-namespace colligo::net {
-class Heartbeat;
-}
-
 namespace colligo::host {
-
-class Roster;
-
-/// Why a group failed.
-struct Failure {
-  Fault fault;
-  std::vector<int> culprits;
-  std::string text;
-};
 
 /// One rank's attachment to a group: who the members are, whether they are still there, and whether the group has
 /// failed. Thread-safe.
@@ -36,13 +24,8 @@ struct Failure {
 class Link {
  public:
   struct Setup {
-    std::string name;
-    std::uint64_t key = 0;
-    std::vector<int> members;  ///< Their ranks in the job.
-    int rank = 0;
+    Party party;
     Segment segment;  ///< Shared by the members on this host.
-    std::shared_ptr<const Roster> roster;
-    std::shared_ptr<net::Heartbeat> heartbeat;  ///< Null if all members are on this host.
     std::function<bool()> interrupted;
   };
 
@@ -53,10 +36,11 @@ class Link {
   ~Link();
   Link(const Link&) = delete;
 
-  const std::string& name() const { return setup_.name; }
-  const std::vector<int>& members() const { return setup_.members; }
-  int rank() const { return setup_.rank; }
-  int size() const { return static_cast<int>(setup_.members.size()); }
+  const Party& party() const { return setup_.party; }
+  const std::string& name() const { return party().name; }
+  const std::vector<int>& members() const { return party().members; }
+  int rank() const { return rank_; }
+  int size() const { return party().size(); }
 
   /// The members on this host, ascending. Their places in this list are their seats in the layout.
   const std::vector<int>& locals() const { return locals_; }
@@ -67,15 +51,17 @@ class Link {
   /// The number of the last collective that this rank began.
   std::int64_t call() const { return call_.load(std::memory_order_relaxed); }
   void count_call() { call_.store(call() + 1, std::memory_order_relaxed); }
+  /// The number of the last one that it completed.
+  std::int64_t completed() const { return completed_.load(std::memory_order_relaxed); }
+  void complete_call() { completed_.store(call(), std::memory_order_relaxed); }
 
-  /// "rank 2 (host node7, pid 31877)".
-  std::string introduce(int rank) const;
-  /// "(host node7, pid 31877)".
-  std::string whereabouts(int rank) const;
-  /// `text` as an error of this group; `subject` is the call, such as "call 12", or empty.
-  std::string headline(const std::string& subject, const std::string& text) const;
+  std::string introduce(int rank) const { return party().introduce(rank); }
+  std::string headline(const std::string& subject, const std::string& text) const {
+    return party().headline(subject, text);
+  }
 
   bool failed() const { return layout_.commons().reporter.load(std::memory_order_acquire) != 0; }
+  std::optional<Failure> failure() const;
   /// The group's failure, or null.
   std::exception_ptr error() const;
   /// Fails the group, unless it has failed already, and wakes every waiter on every rank.
@@ -84,6 +70,9 @@ class Link {
   [[noreturn]] void fail(const Failure& failure);
   /// Reports that this rank cannot go on, and why.
   void abort(const std::string& why);
+
+  /// The program is about to get the group's failure, and may then miss its calls in other groups.
+  void excuse() const;
 
   /// Whether `rank` has ended, or its shutdown has reached `stage`.
   bool gone(int rank, Stage stage = Stage::closing) const;
@@ -98,16 +87,10 @@ class Link {
   /// The members that are known to have died on other hosts.
   Casualties casualties() const;
 
-  /// The ranks that hold up this rank's collective, given those that it is `waiting_for`. Across hosts these may
-  /// themselves be waiting, so all members are asked where they are, which takes a moment.
-  std::vector<int> roll_call(std::vector<int> waiting_for) const;
-
   /// The failure of `subject` for want of `ranks`, which are gone.
   Failure lost(const std::string& subject, std::vector<int> ranks) const;
   /// The failure of `subject` because the way to `rank` has broken, though it is not known to be gone.
   Failure severed(const std::string& subject, int rank, const std::string& reason) const;
-  /// The failure of `subject` because `ranks` did not arrive.
-  Failure late(const std::string& subject, std::vector<int> ranks, Duration timeout) const;
   void advance(Stage stage);
 
   /// Throws Aborted if this is one of the caller's threads and the caller wants it back.
@@ -125,17 +108,22 @@ class Link {
   };
 
   Standing standing(int rank) const;
-  const Report& first_report() const;
-  void record(const Report& report);
+  void record(const Failure& failure);
+  void spread() const;
   void wake_everyone() const;
 
   Setup setup_;
+  int rank_;
+  net::Heartbeat* heartbeat_;  // Null if all members are on this host.
   std::vector<int> seats_;
   std::vector<int> locals_;
   Layout layout_;
-  std::atomic<std::int64_t> call_ = -1;  // Relaxed, as is `crowded_`: neither guards other data.
+  std::atomic<std::int64_t> call_ = -1;  // Relaxed, as are the next two: none guards other data.
+  std::atomic<std::int64_t> completed_ = 0;
   std::atomic<bool> crowded_ = true;
   std::mutex reporting_;
+  mutable std::once_flag spread_;
+  std::optional<Board::Pin<Board::GroupEntry>> pin_;
 };
 
 }  // namespace colligo::host

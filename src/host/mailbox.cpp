@@ -46,7 +46,8 @@ std::string misfit(const Buffer& buffer, const Frame& frame, int source) {
 
 }  // namespace
 
-Mailbox::Mailbox(Link& link) : link_(link), credit_(std::min(512 << 10, (2 << 20) / link.size())) {
+Mailbox::Mailbox(Link& link, const std::atomic<int>& waiters)
+    : link_(link), waiters_(waiters), credit_(std::min(512 << 10, (2 << 20) / link.size())) {
   const int own = link.seat(link.rank());
   for (const int rank : link.locals()) {
     peer_of(rank).out.emplace(link.layout(), own, link.seat(rank));
@@ -121,6 +122,8 @@ void Mailbox::locked(Action action) {
 }
 
 void Mailbox::end(List& list, List::iterator transfer, std::exception_ptr error) {
+  if (error && link_.failed()) link_.excuse();
+  inquests_.erase(transfer->serial);
   transfer->error = std::move(error);
   ended_.splice(ended_.end(), list, transfer);
 }
@@ -130,6 +133,8 @@ void Mailbox::submit(Transfer transfer) {
   Pending& pending = fresh.emplace_back(std::move(transfer));
   ++(pending.sending ? sends_ : receives_);
   locked([&] {
+    pending.begun = stopwatch_.read();
+    pending.serial = submitted_++;
     // A short message would otherwise vanish into the ring of a rank that will never read it.
     if (pending.sending && !closed_ && link_.gone(pending.peer)) {
       link_.report(link_.lost(subject_of(pending, link_.rank()), {pending.peer}));
@@ -335,28 +340,56 @@ void Mailbox::inspect() {
   });
   exchange();
 
-  const auto now = Clock::now();
   for_each_list([&](const List& list) {
     for (const Pending& transfer : list) {
-      const bool lost = awaited.contains({transfer.peer, transfer.sending});
-      if (!link_.failed() && (lost || now >= transfer.deadline.at())) link_.report(failure_of(transfer, lost, others));
+      if (!link_.failed() && awaited.contains({transfer.peer, transfer.sending}))
+        link_.report(loss_of(transfer, others));
     }
   });
+  if (!link_.failed()) inquire(others);
 }
 
-/// `transfer` is overdue, or else its peer is `lost`; for a recv from any source, that is all the `others`.
-Failure Mailbox::failure_of(const Pending& transfer, bool lost, const std::vector<int>& others) {
+/// The peer of `transfer` is lost; for a recv from any source, that is all the `others`.
+Failure Mailbox::loss_of(const Pending& transfer, const std::vector<int>& others) {
   const std::string subject = subject_of(transfer, link_.rank());
   if (transfer.peer != any_source) {
-    if (!lost) return link_.late(subject, {transfer.peer}, transfer.timeout);
     if (link_.gone(transfer.peer)) return link_.lost(subject, {transfer.peer});
     return link_.severed(subject, transfer.peer, letters_->send_trouble(transfer.peer));
   }
-  // A rank that ended without leaving may just have finished, so it is blamed only now that nothing has come.
   std::vector<int> dead = others;
   std::erase_if(dead, [&](int rank) { return !link_.died(rank); });
-  if (lost || !dead.empty()) return link_.lost(subject, dead.empty() ? others : dead);
-  return link_.late(subject, others.empty() ? std::vector{link_.rank()} : others, transfer.timeout);
+  return link_.lost(subject, dead.empty() ? others : dead);
+}
+
+void Mailbox::inquire(const std::vector<int>& others) {
+  const Duration now = stopwatch_.read();
+  std::map<int, const Pending*> urgent;
+  for_each_list([&](const List& list) {
+    for (const Pending& transfer : list) {
+      const Pending*& first = urgent[transfer.peer];
+      if (first == nullptr || transfer.left(now) < first->left(now)) first = &transfer;
+    }
+  });
+
+  std::map<std::uint64_t, Inquest> earlier = std::exchange(inquests_, {});
+  for (const auto& entry : urgent) {
+    const Pending& transfer = *entry.second;
+    if (now - transfer.begun < std::min(transfer.timeout, Inquest::threshold)) continue;
+    inquests_.insert(earlier.extract(transfer.serial));
+    const Inquest::Case matter{link_.party(), health::Wait::message, subject_of(transfer, link_.rank()),
+                               transfer.timeout};
+    Inquest& inquest = inquests_.try_emplace(transfer.serial, matter).first->second;
+
+    const bool any = transfer.peer == any_source;
+    const std::vector<int> missing = !any             ? std::vector{transfer.peer}
+                                     : others.empty() ? std::vector{link_.rank()}
+                                                      : others;
+    const auto failure = inquest.pursue({now - transfer.begun, missing, waiters_ > 0, std::chrono::milliseconds(1)});
+    if (!failure) continue;
+    // A rank that ended without leaving may just have finished, so it is blamed only now that nothing has come.
+    const bool deaths = any && std::ranges::any_of(others, [this](int rank) { return link_.died(rank); });
+    return link_.report(deaths ? loss_of(transfer, others) : *failure);
+  }
 }
 
 void Mailbox::close(const std::exception_ptr& error) {

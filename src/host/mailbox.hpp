@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "host/inquest.hpp"
 #include "host/link.hpp"
 #include "host/ring.hpp"
 #include "net/letters.hpp"
@@ -42,7 +43,8 @@ struct Transfer {
 /// matched it. So a receiver sees every envelope, in order, but holds a bounded amount of payload.
 class Mailbox {
  public:
-  explicit Mailbox(Link& link);
+  /// `waiters` counts the threads that wait for a transfer.
+  Mailbox(Link& link, const std::atomic<int>& waiters);
 
   Bell& bell() const { return link_.layout().member(link_.seat(link_.rank())).mail; }
   bool busy() const { return sends_ + receives_ > 0; }
@@ -64,10 +66,12 @@ class Mailbox {
 
  private:
   struct Pending : Transfer {
-    explicit Pending(Transfer transfer)
-        : Transfer(std::move(transfer)), deadline(timeout), bytes(buffer.size_bytes()) {}
+    explicit Pending(Transfer transfer) : Transfer(std::move(transfer)), bytes(buffer.size_bytes()) {}
 
-    Deadline deadline;
+    Duration left(Duration now) const { return timeout - (now - begun); }
+
+    Duration begun{};  // On the mailbox's stopwatch.
+    std::uint64_t serial = 0;
     std::size_t bytes;  // The message's, once known.
     std::size_t moved = 0;
     std::uint64_t id = 0;
@@ -104,12 +108,14 @@ class Mailbox {
   bool write(Peer& peer, const Frame& frame, Pending* transfer);
   bool push(Peer& peer);
   bool is_lost(int rank, bool as_receiver);
-  Failure failure_of(const Pending& transfer, bool lost, const std::vector<int>& others);
+  Failure loss_of(const Pending& transfer, const std::vector<int>& others);
+  void inquire(const std::vector<int>& others);
   void accept(int source, const Frame& frame, const std::byte* payload);
   bool deliver(List& list, List::iterator recv, int source, const Frame& frame, const std::byte* payload);
   void post_recv(List& fresh);
 
   Link& link_;
+  const std::atomic<int>& waiters_;
   std::mutex mutex_;
   std::size_t credit_;  // The bytes of whole messages that each peer may have here unreceived.
   std::map<int, Peer> peers_;
@@ -121,6 +127,9 @@ class Mailbox {
   List ended_;
   std::exception_ptr closed_;
   Deadline next_inspection_{tick};
+  Stopwatch stopwatch_;
+  std::uint64_t submitted_ = 0;
+  std::map<std::uint64_t, Inquest> inquests_;  // Into the most urgent transfer with each peer, by its serial.
   // Transfers that have not ended. Lowered before the bell rings, on which those who read them wait.
   std::atomic<std::size_t> sends_ = 0;
   std::atomic<std::size_t> receives_ = 0;

@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
 
@@ -20,6 +22,10 @@ struct alignas(128) Roster::Seat {
   pthread_mutex_t life;
   std::atomic<Presence> presence;  // Stored with release, after all else that the rank did; loaded with acquire.
   cpu_set_t cores;
+  // A sequence lock, odd while the words change. All of its accesses are sequentially consistent.
+  std::atomic<std::uint32_t> edition;
+  std::atomic<std::uint32_t> length;
+  std::array<std::atomic<char>, max_words> words;
 };
 
 Roster::Seat* Roster::seats_in(const Segment& segment) { return reinterpret_cast<Seat*>(segment.get()); }
@@ -83,13 +89,28 @@ Presence Roster::presence(int rank) const {
 
 bool Roster::some_ended() const {
   for (int rank = 0; rank < std::ssize(places_); ++rank) {
-    if (is_local(rank) && presence(rank) == Presence::ended) return true;
+    if (places_[rank] >= 0 && presence(rank) == Presence::ended) return true;
   }
   return false;
 }
 
 void Roster::leave() const {
   seats_in(segment_)[places_[rank_]].presence.store(Presence::left, std::memory_order_release);
+}
+
+void Roster::leave_words(const std::string& words) const {
+  Seat& seat = seats_in(segment_)[places_[rank_]];
+  ++seat.edition;
+  seat.length = std::min(words.size(), max_words);
+  std::copy_n(words.begin(), seat.length.load(), seat.words.begin());
+  ++seat.edition;
+}
+
+std::string Roster::last_words(int rank) const {
+  const Seat& seat = seats_in(segment_)[places_[rank]];
+  const std::uint32_t edition = seat.edition;
+  std::string words(seat.words.begin(), seat.words.begin() + seat.length);
+  return edition % 2 == 0 && edition == seat.edition ? words : "";
 }
 
 bool Roster::crowded() const {

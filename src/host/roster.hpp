@@ -39,14 +39,17 @@ class Roster {
   ~Roster();
   Roster(const Roster&) = delete;
 
-  const Identity& identity(int rank) const { return identities_[rank]; }
-  bool is_local(int rank) const { return places_[rank] >= 0; }
   /// Of a rank on this host.
   Presence presence(int rank) const;
   bool some_ended() const;
 
   /// Shows this rank as having left, ahead of its destruction.
   void leave() const;
+
+  /// What the others are to say of this rank if they miss it. At most `max_words` bytes; one thread at a time.
+  void leave_words(const std::string& words) const;
+  std::string last_words(int rank) const;
+  static constexpr std::size_t max_words = 1800;
 
   /// Whether the job has more ranks here than cores. Once all have taken their seats, all give the same answer.
   bool crowded() const;

@@ -26,7 +26,7 @@ Duration Steps::patience() {
   for (const int rank : link_.locals()) {
     if (!has_posted(link_.seat(rank))) missing.push_back(rank);
   }
-  return missing.empty() ? Duration::zero() : turn_.judge(outlook, std::move(gone), std::move(missing));
+  return missing.empty() ? Duration::zero() : turn_.judge(outlook, std::move(gone), missing);
 }
 
 void Steps::compare() {

@@ -4,11 +4,12 @@
 #include <functional>
 #include <optional>
 
+#include "host/inquest.hpp"
 #include "host/link.hpp"
 
 namespace colligo::host {
 
-/// The collective that a rank is in: its deadline, and the verdict when a wait within it lasts.
+/// The collective that a rank is in: its timeout, and the verdict when a wait within it lasts.
 /// Used by one thread at a time.
 class Turn {
  public:
@@ -21,7 +22,12 @@ class Turn {
     link_.count_call();
     kind_ = kind;
     timeout_ = timeout;
-    deadline_.reset();
+  }
+
+  /// Must follow, however the call ends.
+  void end() {
+    stopwatch_.reset();
+    inquest_.reset();
   }
 
   /// "call 12".
@@ -35,22 +41,25 @@ class Turn {
   /// A waiter takes this before its last look at what has come: what came before the trouble still counts.
   struct Outlook {
     bool failed;
-    bool expired;
+    Duration lasted;
   };
   Outlook outlook();
 
   /// Before a sleep. Throws if there is no point in waiting for the ranks that are `missing`, and otherwise
   /// returns for how long to. `gone` are ranks that the call cannot do without.
-  Duration judge(Outlook outlook, std::vector<int> gone, std::vector<int> missing);
+  Duration judge(Outlook outlook, std::vector<int> gone, const std::vector<int>& missing);
 
   std::function<void()> watch;        ///< Called before each sleep; may throw.
   std::function<bool(int)> deserted;  ///< While the group forms: whether a member has left its parent.
 
  private:
+  void inquire(Duration lasted, const std::vector<int>& missing);
+
   Link& link_;
   Kind kind_ = Kind::barrier;
   Duration timeout_{};
-  std::optional<Deadline> deadline_;  // Set at the call's first sleep, so that quick calls never read the clock.
+  std::optional<Stopwatch> stopwatch_;  // Started at the call's first sleep, so that quick calls never read the clock.
+  std::unique_ptr<Inquest> inquest_;
 };
 
 }  // namespace colligo::host

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/process.hpp"
+#include "base/record.hpp"
 #include "base/wait.hpp"
 #include "net/sleeper.hpp"
 
@@ -11,29 +12,7 @@ namespace colligo::net {
 namespace {
 
 constexpr std::uint64_t channel_key = 0;
-constexpr std::size_t max_notice = 64 << 10;
-
-/// A notice on the wire; its text follows.
-using Head = std::array<std::int64_t, 6>;
-
-Head head_of(const health::Notice& notice) {
-  return {
-      static_cast<std::int64_t>(notice.type), notice.rank,  notice.inquirer, static_cast<std::int64_t>(notice.serial),
-      static_cast<std::int64_t>(notice.key),  notice.number};
-}
-
-health::Notice notice_in(std::span<const std::byte> letter) {
-  Head head{};
-  if (letter.size() < sizeof head) return {};
-  std::memcpy(head.data(), letter.data(), sizeof head);
-  return {static_cast<health::Notice::Type>(head[0]),
-          static_cast<int>(head[1]),
-          static_cast<int>(head[2]),
-          static_cast<std::uint64_t>(head[3]),
-          static_cast<std::uint64_t>(head[4]),
-          head[5],
-          {reinterpret_cast<const char*>(letter.data()) + sizeof head, letter.size() - sizeof head}};
-}
+constexpr std::size_t max_notice = 512 << 10;  // A verdict on the largest job.
 
 }  // namespace
 
@@ -57,18 +36,17 @@ Heartbeat::~Heartbeat() {
 
 void Heartbeat::flush() noexcept {
   for (const auto& letter : monitor_.take_letters()) {
-    const Head head = head_of(letter.notice);
-    const std::string_view text = std::string_view(letter.notice.text).substr(0, max_notice - sizeof head);
+    const std::string bytes = pack(letter.notice);
     letters_.watch(letter.to);
-    letters_.post(letter.to, sizeof head + text.size(), [&](std::byte* to) {
-      std::memcpy(to, head.data(), sizeof head);
-      text.copy(reinterpret_cast<char*>(to) + sizeof head, text.size());
-    });
+    letters_.post(letter.to, bytes.size(), [&](std::byte* to) { std::memcpy(to, bytes.data(), bytes.size()); });
   }
 }
 
 void Heartbeat::listen() {
-  const auto hear = [this](int peer, std::span<const std::byte> letter) { monitor_.hear(peer, notice_in(letter)); };
+  const auto hear = [this](int peer, std::span<const std::byte> letter) {
+    const auto notice = unpack<health::Notice>({reinterpret_cast<const char*>(letter.data()), letter.size()});
+    if (notice) monitor_.hear(peer, *notice);
+  };
   for (bool news = true; news;) {
     flush();
     news = letters_.progress(hear);

@@ -69,6 +69,13 @@ void Socket::expect_answers(Duration limit) const {
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
+bool Socket::has_missed_probes() const {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &length);
+  return std::chrono::milliseconds(info.tcpi_last_ack_recv) > 1900ms;
+}
+
 void Socket::be_patient() const {
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
   set(SOL_SOCKET, SO_KEEPALIVE, 0);

@@ -150,9 +150,11 @@ bool TcpChannel::progress() {
   return moved;
 }
 
-std::string TcpChannel::note_end(Peer& peer, int error) {
-  // Only a living kernel closes or resets a connection.
-  const bool answered = error == 0 || error == ECONNRESET || error == EPIPE;
+std::string TcpChannel::note_end(Peer& peer, int error) const {
+  // Only a living kernel closes or resets a connection. But it also resets one that it gave up on in a partition.
+  const bool reset = error == ECONNRESET || error == EPIPE;
+  const bool was_silent = reset && mode_ == Mode::watchful && peer.in && peer.in->has_missed_probes();
+  const bool answered = error == 0 || (reset && !was_silent);
   peer.fate = answered ? health::Fate::died : health::Fate::cut_off;
   return answered ? "has closed its connection" : "is cut off: " + std::generic_category().message(error);
 }

@@ -79,7 +79,7 @@ class TcpChannel final : public Channel {
   bool take_message(Peer& peer);
   std::size_t read_some(Peer& peer, std::span<std::byte> into);
   bool read_ahead(Peer& peer);
-  static std::string note_end(Peer& peer, int error);
+  std::string note_end(Peer& peer, int error) const;
 
   std::shared_ptr<Switchboard> switchboard_;
   std::uint64_t key_;

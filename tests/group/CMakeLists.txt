@@ -1,7 +1,7 @@
 # What also runs with ranks as threads, what needs real processes, and what is too large for a sanitizer.
 colligo_test(group_test arguments_test.cpp collectives_test.cpp messages_test.cpp mismatch_test.cpp subgroups_test.cpp
              work_test.cpp LABELS asan tsan)
-colligo_test(process_test faults_test.cpp init_test.cpp LABELS asan)
+colligo_test(process_test blame_test.cpp faults_test.cpp init_test.cpp recovery_test.cpp LABELS asan)
 colligo_test(scale_test scale_test.cpp)
 foreach(test group_test process_test scale_test)
   target_link_libraries(${test} PRIVATE test_support)
@@ -12,7 +12,7 @@ colligo_test(simulation_test simulation.cpp simulation_test.cpp)
 # The same suites with the ranks on pretend hosts. The property tests take fewer rank counts, for time.
 foreach(hosts 0,0,1,1 0,1,2,3,4,5,6,7,8)
   add_test(NAME group_test_on_${hosts} COMMAND group_test --gtest_filter=-Ranks.*/1:Ranks.*/2:Ranks.*/4:Ranks.*/6:Ranks.*/7:Ranks.*/8:*OfAnyShape)
-  add_test(NAME faults_test_on_${hosts} COMMAND process_test --gtest_filter=Faults.*)
+  add_test(NAME faults_test_on_${hosts} COMMAND process_test --gtest_filter=Faults.*:Blame.*:Recovery.*)
   set_tests_properties(group_test_on_${hosts} faults_test_on_${hosts} PROPERTIES ENVIRONMENT TEST_HOSTS=${hosts})
 endforeach()
 set_tests_properties(group_test_on_0,0,1,1 PROPERTIES LABELS "asan;tsan")

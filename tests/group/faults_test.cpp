@@ -66,7 +66,7 @@ TEST(Faults, AllKilledRanksAreNamedAndAGroupWithoutThemLivesOn) {
     const Group pair = *world.split(world.rank() % 2);
     line_up();
     if (world.rank() % 2 == 0) raise(SIGKILL);
-    std::this_thread::sleep_for(1500ms);
+    await_ends({0, 2});
     expect_lost_within_a_second([&] { world.barrier(); }, {0, 2});
     std::array<int, 1> value{world.rank()};
     pair.subgroup({1, 0}).all_reduce(value);
@@ -91,7 +91,7 @@ TEST(Faults, AStoppedRankIsNamedAtTheTimeout) {
     std::vector<int> data(4 << 20);
     const Call call{Kind::all_reduce, data, data, sum_until(world.rank() == 0, SIGSTOP), 0, 1s};
     line_up();
-    EXPECT_TRUE(throws([&] { world.run(call); }, "Timeout", {0}, "waiting for rank 0 (host "));
+    EXPECT_TRUE(throws([&] { world.run(call); }, "Unresponsive", {0}, ") is frozen or cut off"));
   });
 }
 

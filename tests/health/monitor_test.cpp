@@ -15,8 +15,7 @@ class Job {
   Job(const std::vector<int>& hosts, unsigned seed)
       : told(hosts.size()), frozen(hosts.size()), ended_(hosts.size()), random_(seed) {
     for (int rank = 0; rank < std::ssize(hosts); ++rank) {
-      monitors.emplace_back(rank, hosts)
-          .join(key, {[rank] { return rank % 7; }, [this, rank](const std::string& text) { told[rank] += text; }});
+      monitors.emplace_back(rank, hosts).join(key, {[this, rank](const std::string& text) { told[rank] += text; }});
     }
     settle();
   }
@@ -76,7 +75,7 @@ std::vector<int> interleaved(int ranks, int hosts) {
 TEST(Monitor, EachRankKeepsAtMostFourLinksInAJobOfAnySize) {
   for (const int ranks : {2, 3, 5, 17, 100, 1500}) {
     Job job(interleaved(ranks, 2), ranks);
-    job.monitors[1].fail(Job::key, "x");
+    job.monitors[1].announce(Job::key, "x");
     job.settle();
     for (const Monitor& monitor : job.monitors) EXPECT_LE(monitor.neighbours().size(), 4);
     EXPECT_EQ(job.told, std::vector<std::string>(ranks, "x"));
@@ -93,7 +92,7 @@ TEST(Monitor, SurvivorsLearnOfExactlyTheDeadAndStayInTouch) {
       if (rank != speaker && random() % 4 != 0) job.end(rank, Fate::died);
     }
     job.settle();
-    job.monitors[speaker].fail(Job::key, "x");
+    job.monitors[speaker].announce(Job::key, "x");
     job.settle();
     for (int rank = 0; rank < ranks; ++rank) {
       if (!job.alive(rank)) continue;
@@ -108,27 +107,38 @@ TEST(Monitor, AFailureIsHeardBeforeItsReportersExit) {
   for (unsigned seed = 0; seed < 20; ++seed) {
     Job job(interleaved(30, 4), seed);
     for (int rank = 0; rank < 30; ++rank) {
-      job.monitors[rank].join(Job::key, {{}, [&job, rank](const std::string&) {
-                                           job.told[rank] = std::to_string(job.monitors[rank].losses().size());
-                                         }});
+      job.monitors[rank].join(Job::key, {[&job, rank](const std::string&) {
+                                job.told[rank] = std::to_string(job.monitors[rank].losses().size());
+                              }});
     }
-    job.monitors[seed].fail(Job::key, "x");
+    job.monitors[seed].announce(Job::key, "x");
     job.end(static_cast<int>(seed), Fate::died);
     job.settle();
     EXPECT_EQ(job.told, std::vector<std::string>(30, "0"));
   }
 }
 
-TEST(Monitor, ARollCallHearsFromAllButTheFrozen) {
+TEST(Monitor, NewsGetsPastFrozenRanksThatAreBypassed) {
   Job job(interleaved(50, 5), 1);
-  job.frozen[5] = job.frozen[31] = true;
-  job.monitors[0].inquire(Job::key);
-  job.settle();
-  std::map<int, std::int64_t> expected;
-  for (int rank = 1; rank < 50; ++rank) {
-    if (!job.frozen[rank]) expected[rank] = rank % 7;
+  std::set<int> frozen;
+  for (int rank = 0; rank < 50; ++rank) {
+    if (rank % 25 != 0) job.frozen[*frozen.insert(rank).first] = true;
   }
-  EXPECT_EQ(job.monitors[0].group(Job::key).answers, expected);
+  for (const int rank : {0, 25}) job.monitors[rank].bypass(frozen);
+  job.monitors[0].announce(Job::key, "x");
+  job.monitors[25].leave_words("y");
+  job.settle();
+  EXPECT_EQ(job.told[25], "x");
+  EXPECT_EQ(job.monitors[0].last_words(25), "y");
+}
+
+TEST(Monitor, AHostThatIsGivenUpLearnsOfItIfTheWayOpensAgain) {
+  Job job({0, 0, 1, 1}, 1);
+  job.monitors[0].lose(2, {Fate::cut_off, "silent"});
+  job.settle();
+  for (const int rank : {0, 1}) job.end(rank, Fate::died);
+  job.settle();
+  for (const int rank : {0, 1}) EXPECT_EQ(job.monitors[3].losses().at(rank).fate, Fate::cut_off);
 }
 
 TEST(Monitor, ACutOffHostTakesAllOfItsRanksAlong) {

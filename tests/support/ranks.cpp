@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <fstream>
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -40,6 +41,7 @@ constexpr bool ranks_are_threads = false;
 struct Line {
   std::atomic<int> arrivals;
   int size;
+  std::array<std::atomic<pid_t>, 1024> pids;
 };
 Line* line = nullptr;
 const Job* running = nullptr;
@@ -70,6 +72,7 @@ host::Segment map_once(const Descriptor& memory) {
 
 void be_rank(const Job& job, int rank, const std::string& path, const std::function<void(const Options&)>& body) {
   SCOPED_TRACE("rank " + std::to_string(rank) + " of " + std::to_string(job.size));
+  line->pids.at(rank) = getpid();
   try {
     if (const auto namespaces = list_in("TEST_NAMESPACES"); !namespaces.empty() && job.hosts.empty()) {
       const Descriptor space(open(namespaces.at(host_of(rank)).c_str(), O_RDONLY));
@@ -108,6 +111,18 @@ void as_processes(const Job& job, const std::function<void(int)>& run) {
       EXPECT_EQ(status, victims ? SIGKILL : 0) << "the wait status of rank " << rank;
     }
   }
+}
+
+/// One that has been reaped counts as a zombie.
+void await_state(int rank, char wanted) {
+  for (const Deadline deadline(60s); !deadline.passed(); std::this_thread::sleep_for(1ms)) {
+    std::string pid;
+    std::string name;
+    char state = 'Z';
+    std::ifstream("/proc/" + std::to_string(line->pids.at(rank)) + "/stat") >> pid >> name >> state;
+    if (state == wanted) return;
+  }
+  throw std::runtime_error("a rank never reached the state that was awaited");
 }
 
 }  // namespace
@@ -156,6 +171,15 @@ void line_up() {
   }
 }
 
+pid_t pid_of(int rank) { return line->pids.at(rank); }
+
+void await_ends(const std::vector<int>& ranks) {
+  for (const int rank : ranks) await_state(rank, 'Z');
+  std::this_thread::sleep_for(300ms);
+}
+
+void await_stop(int rank) { await_state(rank, 'T'); }
+
 Caught caught(const std::function<void()>& body) {
   try {
     body();
@@ -164,6 +188,7 @@ Caught caught(const std::function<void()>& body) {
     const auto is = [&]<class Type>(Type*) { return dynamic_cast<const Type*>(&error) != nullptr; };
     const char* type = is(static_cast<InvalidArgument*>(nullptr)) ? "InvalidArgument"
                        : is(static_cast<Mismatch*>(nullptr))      ? "Mismatch"
+                       : is(static_cast<Unresponsive*>(nullptr))  ? "Unresponsive"
                        : is(static_cast<PeerLost*>(nullptr))      ? "PeerLost"
                        : is(static_cast<Timeout*>(nullptr))       ? "Timeout"
                        : is(static_cast<Aborted*>(nullptr))       ? "Aborted"

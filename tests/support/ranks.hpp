@@ -42,6 +42,15 @@ void on_ranks(const Job& job, const std::function<void(const Group&)>& body);
 /// Returns once all of the job's ranks have called it as often, without the library.
 void line_up();
 
+/// The process of one of the job's ranks, once that has begun.
+pid_t pid_of(int rank);
+
+/// Returns once those ranks' processes have ended, and the news has had time to spread.
+void await_ends(const std::vector<int>& ranks);
+
+/// Returns once that rank's process is stopped.
+void await_stop(int rank);
+
 /// What was thrown, for tests to inspect.
 struct Caught {
   std::string type;  ///< "Mismatch", "PeerLost", ...; "nothing" if the body returned.

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "context/status.hpp"
+#include "host/job.hpp"
+
+namespace colligo::context {
+
+/// Asks all of a job's ranks where they are, in steps that never wait. One thread at a time.
+class Census {
+ public:
+  explicit Census(std::shared_ptr<const host::Job> job);
+
+  /// The result, once there is one.
+  std::optional<JobStatus> advance();
+
+  /// Whether whoever wanted it has stopped asking.
+  bool abandoned() const { return patience_.passed(); }
+
+ private:
+  void mark_stragglers();
+
+  std::shared_ptr<const host::Job> job_;
+  net::Canvass canvass_;
+  JobStatus ranks_;
+  Deadline patience_{Duration::zero()};
+};
+
+}  // namespace colligo::context
