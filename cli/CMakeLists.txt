@@ -1,5 +1,6 @@
 add_executable(colligo_command agent.cpp cores.cpp crew.cpp fleet.cpp guard.cpp job.cpp main.cpp muster.cpp plan.cpp
-                               processes.cpp protocol.cpp relay.cpp spawner.cpp starters.cpp supervisor.cpp)
+                               processes.cpp protocol.cpp recovery.cpp relay.cpp spawner.cpp starters.cpp
+                               supervisor.cpp)
 target_sources(colligo_command PRIVATE bench.cpp bench_pattern.cpp bench_plan.cpp bench_workload.cpp)
 set_target_properties(colligo_command PROPERTIES OUTPUT_NAME colligo)
 target_link_libraries(colligo_command PRIVATE colligo_core CLI11::CLI11)

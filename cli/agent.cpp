@@ -121,6 +121,13 @@ class Agent {
       start();
     } else if (verb == "signal" && crew_) {
       crew_->signal(take<int>(words));
+    } else if (verb == "replace" && crew_) {
+      const auto rank = take<int>(words);
+      crew_->replace(rank, take<int>(words));
+    } else if (verb == "look" && crew_) {
+      line_.send(fmt::format("stalled {:d}", crew_->stalled(take<bool>(words))));
+    } else if (verb == "cull" && crew_) {
+      crew_->cull(take<bool>(words));
     } else if (verb == "say" && copy_) {
       say(take_rest(words));
     } else if (verb == "end") {
@@ -209,11 +216,13 @@ int run_agent(Via via, int node, const std::string& invitation) {
   return guard([&](const Signals& signals) { Agent(job, briefing, via, node, nodes, signals).run(); });
 }
 
-int run_copy(const Job& job) {
+int run_copy(Job job) {
   const Copy copy = job.copy.value_or(Copy());
   auto venue = rendezvous::host_venue({copy.master}, copy.port, settings::read(settings::token).value_or(""));
   venue.name = fmt::format("the launcher with --node-rank 0 on {}", copy.master);
   const Briefing briefing(rendezvous::wait_for(venue, -1, settings::default_timeout(), {}));
+  job.on_failure = briefing.orders.job.on_failure;
+  job.max_restarts = briefing.orders.job.max_restarts;
   return guard([&](const Signals& signals) { Agent(job, briefing, Via::user, copy.node, copy.nodes, signals).run(); });
 }
 

@@ -14,6 +14,6 @@ namespace colligo::cli {
 int run_agent(Via via, int node, const std::string& invitation);
 
 /// For a copy other than the first.
-int run_copy(const Job& job);
+int run_copy(Job job);
 
 }  // namespace colligo::cli

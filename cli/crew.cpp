@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <sys/wait.h>
 
+#include <algorithm>
+
 #include "base/settings.hpp"
 #include "processes.hpp"
 #include "rendezvous/bystander.hpp"
@@ -26,13 +28,17 @@ Environment common_environment(const Job& job, const Post& post) {
                       {"MASTER_ADDR", post.master_address},
                       {"MASTER_PORT", std::to_string(post.master_port)},
                       {"TORCHELASTIC_RUN_ID", post.run_id},
-                      {"TORCHELASTIC_RESTART_COUNT", "0"},
-                      {"TORCHELASTIC_MAX_RESTARTS", "0"},
+                      {"TORCHELASTIC_MAX_RESTARTS", std::to_string(job.max_restarts)},
                       {"TORCHELASTIC_USE_AGENT_STORE", "False"}});
   environment.merge(own_environment());
   environment.erase("TORCHELASTIC_ERROR_FILE");  // An outer torchrun's, and meant for one process.
   environment.emplace("PYTHONUNBUFFERED", "1");  // Or a rank that is ended takes its last words with it.
   return environment;
+}
+
+void signal_family(pid_t pid, int number) {
+  kill(-pid, number);
+  if (getpgid(pid) != pid) kill(pid, number);  // It has moved to another group.
 }
 
 }  // namespace
@@ -43,55 +49,104 @@ Descriptor reserve_port(const rendezvous::Endpoint& where) {
   return port;
 }
 
-Crew::Crew(const Job& job, const Post& post, const Spawner& spawner, Relay& relay) : post_(post) {
+Crew::Crew(const Job& job, const Post& post, const Spawner& spawner, Relay& relay)
+    : job_(job), post_(post), spawner_(spawner), relay_(relay), common_(common_environment(job, post)) {
   const std::vector<Cpus> cores = physical_cores(allowed_cpus());
   std::vector<Cpus> shares = job.cpus.empty() && job.bind ? share_out(cores, job.ranks) : job.cpus;
   shares.resize(job.ranks);
   if (!job.cpus.empty()) require_usable(shares);
-  const Environment common = common_environment(job, post);
+  for (const Cpus& share : shares) {
+    const std::size_t threads = job.cpus.empty() ? cores.size() / job.ranks : physical_cores(share).size();
+    seats_.push_back({share, std::max<std::size_t>(threads, 1)});
+  }
+  start(post.first_rank, job.ranks);
+}
 
+void Crew::start(int first_rank, int count) {
   Descriptor output;
   Descriptor errors;
-  const std::vector<pid_t> pids = spawner.start(job.ranks, [&](int local) {
-    const int rank = post.first_rank + local;
-    Environment environment = common;
+  const std::vector<pid_t> pids = spawner_.start(count, [&](int index) {
+    const int rank = first_rank + index;
+    Environment environment = common_;
     environment["RANK"] = environment["ROLE_RANK"] = std::to_string(rank);
-    environment["LOCAL_RANK"] = std::to_string(local);
-    const std::size_t threads = job.cpus.empty() ? cores.size() / job.ranks : physical_cores(shares[local]).size();
-    if (job.ranks > 1) environment.emplace("OMP_NUM_THREADS", std::to_string(std::max<std::size_t>(threads, 1)));
-    const std::string tag = job.tag ? fmt::format("[{}] ", rank) : "";
-    output = relay.open(STDOUT_FILENO, tag);
-    errors = relay.open(STDERR_FILENO, tag);
-    return Spawner::Child{job.command,
+    environment["LOCAL_RANK"] = std::to_string(rank - post_.first_rank);
+    environment[rendezvous::restart_count] = std::to_string(seat(rank).restarts);
+    if (job_.ranks > 1) environment.emplace("OMP_NUM_THREADS", std::to_string(seat(rank).threads));
+    const std::string tag = job_.tag ? fmt::format("[{}] ", rank) : "";
+    output = relay_.open(STDOUT_FILENO, tag);
+    errors = relay_.open(STDERR_FILENO, tag);
+    return Spawner::Child{job_.command,
                           std::move(environment),
                           {rank == 0 ? STDIN_FILENO : -1, output.get(), errors.get()},
-                          shares[local]};
+                          seat(rank).cpus};
   });
-  for (int local = 0; local < job.ranks; ++local) running_.insert(ranks_[pids[local]] = post.first_rank + local);
+  for (int rank = first_rank; const pid_t pid : pids) {
+    seat(rank).pid = pid;
+    running_.insert(ranks_[pid] = rank++);
+  }
 }
 
 std::vector<Ending> Crew::collect(pid_t earliest) {
-  std::vector<Ending> endings;
+  std::vector<Ending> endings = std::exchange(unstarted_, {});
   const auto reap = [&](pid_t which) {
     int status = 0;
     const pid_t pid = waitpid(which, &status, WNOHANG);
     if (const auto rank = ranks_.extract(pid)) {
-      running_.erase(rank.mapped());
+      const bool matters = status != 0 || job_.on_failure != OnFailure::stop;
       endings.push_back(
-          {rank.mapped(), pid, status, status != 0 && rendezvous::is_bystander(*post_.store, post_.node, pid)});
+          {rank.mapped(), pid, status, matters && rendezvous::is_bystander(*post_.store, post_.node, pid)});
     }
     return pid > 0;
   };
   if (earliest > 0) reap(earliest);
   while (reap(-1)) {
   }
+  for (const Ending& ending : endings) running_.erase(ending.rank);
   return endings;
 }
 
 void Crew::signal(int number) {
+  if (number == SIGTSTP || number == SIGCONT) suspended_ = number == SIGTSTP;
+  for (const auto& [pid, rank] : ranks_) signal_family(pid, number);
+}
+
+bool Crew::replace(int rank, int count) {
+  // If a wrapper was killed, the program that it ran may live on, and there would be two of this rank.
+  if (const pid_t former = std::exchange(seat(rank).pid, 0); former != 0) kill(-former, SIGKILL);
+  seat(rank).restarts = count;
+  seat(rank).joined = false;
+  try {
+    start(rank, 1);
+  } catch (const Error& error) {
+    relay_.say(error.what());
+    running_.insert(rank);
+    unstarted_.push_back({rank, 0, W_EXITCODE(status_for(error), 0)});
+    kill(getpid(), SIGCHLD);
+  }
+  return true;
+}
+
+bool Crew::waits(int rank) {
+  Seat& own = seat(rank);
+  own.joined = own.joined || rendezvous::has_joined(*post_.store, rank, own.restarts);
+  return !own.joined;
+}
+
+bool Crew::stalled(bool /*broken*/) {
+  const auto idle = [&](const auto& entry) { return is_frozen(entry.first) || waits(entry.second); };
+  return !suspended_ && std::ranges::all_of(ranks_, idle);
+}
+
+void Crew::cull(bool broken) {
   for (const auto& [pid, rank] : ranks_) {
-    kill(-pid, number);
-    if (getpgid(pid) != pid) kill(pid, number);  // It has moved to another group.
+    if (is_frozen(pid)) {
+      relay_.say(fmt::format("killing rank {}: it is stopped, and no other rank is at work", rank));
+    } else if (broken && waits(rank)) {
+      relay_.say(fmt::format("killing rank {}: it waits for a job that can no longer be whole", rank));
+    } else {
+      continue;
+    }
+    signal_family(pid, SIGKILL);
   }
 }
 

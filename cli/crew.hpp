@@ -34,11 +34,33 @@ class Crew final : public Ranks {
 
   std::vector<Ending> collect(pid_t earliest) override;
   void signal(int number) override;
+  bool replace(int rank, int count) override;
+  bool stalled(bool broken) override;
+  void cull(bool broken) override;
   void dismiss(int status) override;
 
  private:
+  struct Seat {
+    Cpus cpus;
+    std::size_t threads = 1;
+    pid_t pid = 0;  // Of the latest process in it.
+    int restarts = 0;
+    bool joined = true;  // As far as is known.
+  };
+
+  void start(int first_rank, int count);
+  Seat& seat(int rank) { return seats_.at(rank - post_.first_rank); }
+  bool waits(int rank);
+
+  const Job& job_;
   const Post& post_;
+  const Spawner& spawner_;
+  Relay& relay_;
+  Environment common_;
+  std::vector<Seat> seats_;
   std::map<pid_t, int> ranks_;
+  std::vector<Ending> unstarted_;
+  bool suspended_ = false;  // By the user, and so not frozen.
 };
 
 }  // namespace colligo::cli

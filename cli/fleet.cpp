@@ -102,6 +102,8 @@ void Fleet::hear(std::size_t node, std::vector<Ending>& endings) {
       strike(node);
       endings.push_back(
           {.status = W_EXITCODE(number, 0), .trouble = fmt::format("on host {}: {}", outpost.name, take_rest(*words))});
+    } else if (verb == "stalled") {
+      number != 0 ? void(stalled_.insert(node)) : void(stalled_.erase(node));
     } else if (verb == "stop" && is_stop(number) && !std::exchange(asked_to_stop_, true)) {
       kill(getpid(), number);  // As if the user had signalled this launcher.
     }
@@ -111,7 +113,8 @@ void Fleet::hear(std::size_t node, std::vector<Ending>& endings) {
   if (const std::vector<int> lost = strike(node); !lost.empty()) {
     endings.push_back(
         {.status = W_EXITCODE(1, 0),
-         .trouble = fmt::format("lost the launcher on host {}, with {}: {}", outpost.name, name_ranks(lost), *loss)});
+         .trouble = fmt::format("lost the launcher on host {}, with {}: {}", outpost.name, name_ranks(lost), *loss),
+         .host_lost = true});
   }
 }
 
@@ -130,6 +133,33 @@ void Fleet::signal(int number) {
     const bool own_concern = number != SIGKILL && !is_stop(number) && std::ranges::binary_search(copies_, node);
     if (!own_concern) outposts_[node].line.send(fmt::format("signal {}", number));
   }
+}
+
+std::size_t Fleet::node_of(int rank) const {
+  return std::ranges::upper_bound(first_ranks_, rank) - first_ranks_.begin() - 1;
+}
+
+bool Fleet::replace(int rank, int count) {
+  Line& line = outposts_[node_of(rank)].line;
+  if (line.loss()) return false;
+  line.send(fmt::format("replace {} {}", rank, count));
+  running_.insert(rank);
+  return true;
+}
+
+bool Fleet::stalled(bool broken) {
+  bool all = true;
+  for (auto rank = running_.begin(); rank != running_.end();) {
+    const std::size_t node = node_of(*rank);
+    outposts_[node].line.send(fmt::format("look {:d}", broken));
+    all = all && stalled_.contains(node);
+    rank = running_.lower_bound(first_ranks_[node + 1]);
+  }
+  return all;
+}
+
+void Fleet::cull(bool broken) {
+  for (Outpost& outpost : outposts_) outpost.line.send(fmt::format("cull {:d}", broken));
 }
 
 void Fleet::echo(const std::string& text) {

@@ -13,11 +13,15 @@ class Fleet final : public Ranks {
 
   std::vector<Ending> collect(pid_t earliest) override;
   void signal(int number) override;
+  bool replace(int rank, int count) override;
+  bool stalled(bool broken) override;
+  void cull(bool broken) override;
   void echo(const std::string& text) override;
   void dismiss(int status) override;
   void release() override;
 
  private:
+  std::size_t node_of(int rank) const;
   void hear(std::size_t node, std::vector<Ending>& endings);
   /// Removes a host's ranks from those that run, and returns them.
   std::vector<int> strike(std::size_t node);
@@ -26,6 +30,7 @@ class Fleet final : public Ranks {
   std::vector<Outpost> outposts_;
   std::vector<int> first_ranks_{0};  // Of each host, and then the size.
   std::vector<std::size_t> copies_;  // Hosts whose output stays with them.
+  std::set<std::size_t> stalled_;    // Hosts that said so when last asked.
   bool asked_to_stop_ = false;
 };
 

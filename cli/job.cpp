@@ -23,13 +23,13 @@ namespace {
                   .master_port = rendezvous::Endpoint::bound_to(master_port).port()};
   Relay relay;
   Crew crew(job, post, spawner, relay);
-  _exit(supervise(crew, relay, job.grace, signals));
+  _exit(supervise(job, crew, relay, signals));
 }
 
 [[noreturn]] void run_on_hosts(const Job& job, const Signals& signals) {
   Relay relay;
   Fleet fleet(muster(job, signals), relay);
-  _exit(supervise(fleet, relay, job.grace, signals));
+  _exit(supervise(job, fleet, relay, signals));
 }
 
 }  // namespace

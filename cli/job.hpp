@@ -17,6 +17,8 @@ using Environment = std::map<std::string, std::string>;
 /// How the launcher's agent gets onto a host.
 enum class Via : std::uint8_t { fork, ssh, pbsdsh, srun, user };
 
+enum class OnFailure : std::uint8_t { stop, go_on, restart };
+
 struct Host {
   std::string name;
   int ranks = 0;
@@ -42,6 +44,8 @@ struct Job {
   Duration grace = std::chrono::seconds(3);  ///< How long the others may run on after a rank fails.
   std::vector<Host> hosts{};                 ///< Empty if this host is the only one. Copy 0 lists the copies.
   std::optional<Copy> copy{};
+  OnFailure on_failure = OnFailure::stop;
+  int max_restarts = 0;  ///< Of each rank.
 };
 
 /// Returns 0, or the status of the rank that failed first as a shell would give it. Takes over this process's

@@ -40,6 +40,11 @@ class RunCommand {
     CLI::Option* no_bind = command_->add_flag("--no-bind", no_bind_, "Do not bind ranks to cores");
     command_->add_option("--cpu-bind", plan_.cpu_bind, "Each local rank's CPUs, such as list:0-3,8:4-7,9")
         ->excludes(no_bind);
+    command_->add_option("--on-failure", on_failure_, "When a rank fails: stop the others, continue, or restart it")
+        ->check(CLI::IsMember({"stop", "continue", "restart"}))
+        ->capture_default_str();
+    command_->add_option("--max-restarts", max_restarts_, "How often each rank may be restarted; 3 unless told")
+        ->check(CLI::Range(0, 10'000));
     command_->add_option("--grace", grace_, "Seconds that the others may run on after a rank fails")
         ->check(CLI::Range(0.0, 1e6))
         ->capture_default_str();
@@ -66,6 +71,14 @@ class RunCommand {
     if (job_.command.empty())
       throw InvalidArgument("run needs a program: colligo run -n N [--] PROGRAM [ARGUMENTS...]");
     if (!(grace_ >= 0)) throw InvalidArgument("--grace must be a number of seconds");
+    if (on_failure_ == "restart") {
+      job_.on_failure = OnFailure::restart;
+      job_.max_restarts = max_restarts_.value_or(3);
+    } else if (max_restarts_) {
+      throw InvalidArgument("--max-restarts needs --on-failure restart");
+    } else if (on_failure_ == "continue") {
+      job_.on_failure = OnFailure::go_on;
+    }
     job_.bind = !no_bind_;
     job_.grace = std::chrono::duration_cast<Duration>(std::chrono::duration<double>(grace_));
     if (!replace_.empty()) job_.environment[settings::replace] = fmt::format("{}", fmt::join(replace_, ","));
@@ -81,6 +94,8 @@ class RunCommand {
   PlanOptions plan_;
   bool no_bind_ = false;
   bool dry_run_ = false;
+  std::string on_failure_ = "stop";
+  std::optional<int> max_restarts_;
   double grace_ = std::chrono::duration<double>(job_.grace).count();
   std::vector<std::string> replace_;
 };

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <optional>
 #include <sstream>
 #include <vector>
 
@@ -17,12 +18,20 @@ namespace colligo::cli {
 namespace {
 
 struct Process {
-  pid_t pid = 0;
   char state = 0;
   pid_t parent = 0;
   pid_t group = 0;
   pid_t session = 0;
 };
+
+std::optional<Process> examine(pid_t pid) {
+  std::string line;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), line, '\0');
+  std::istringstream fields(line.substr(line.rfind(')') + 1));  // The name before that may hold anything.
+  Process process;
+  if (!(fields >> process.state >> process.parent >> process.group >> process.session)) return std::nullopt;
+  return process;
+}
 
 /// Returns those that it could kill.
 template <class Predicate>
@@ -30,13 +39,10 @@ std::vector<pid_t> kill_each(Predicate chosen) {
   std::vector<pid_t> killed;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    Process process;
-    if (!(std::istringstream(entry.path().filename()) >> process.pid)) continue;
-    std::string line;
-    std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
-    std::istringstream fields(line.substr(line.rfind(')') + 1));  // The name before that may hold anything.
-    if (!(fields >> process.state >> process.parent >> process.group >> process.session)) continue;
-    if (chosen(process) && kill(process.pid, SIGKILL) == 0) killed.push_back(process.pid);
+    pid_t pid = 0;
+    if (!(std::istringstream(entry.path().filename()) >> pid)) continue;
+    if (const auto process = examine(pid); process && chosen(*process) && kill(pid, SIGKILL) == 0)
+      killed.push_back(pid);
   }
   return killed;
 }
@@ -59,6 +65,15 @@ std::string describe_end(int status) {
 }
 
 int shell_status(int status) { return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status); }
+
+bool is_frozen(pid_t pid) {
+  if (examine(pid).value_or(Process()).state == 'T') return true;
+  std::ifstream children(fmt::format("/proc/{0}/task/{0}/children", pid));
+  for (pid_t child = 0; children >> child;) {
+    if (is_frozen(child)) return true;
+  }
+  return false;
+}
 
 void kill_children() {
   const auto is_child = [self = getpid()](const Process& process) { return process.parent == self; };

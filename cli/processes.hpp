@@ -15,6 +15,9 @@ std::string signal_name(int number);
 std::string describe_end(int status);  ///< "exited with status 3", or "was killed by SIGSEGV (signal 11)".
 int shell_status(int status);          ///< The exit code, or 128 plus the signal.
 
+/// Whether a signal has stopped this process or a descendant, such as the program that a wrapper runs.
+bool is_frozen(pid_t pid);
+
 /// Kills and reaps this process's children until it has none. In a subreaper that takes in all descendants.
 void kill_children();
 

@@ -45,6 +45,11 @@ class Archive {
   void move(std::string& word) {
     reading_ ? void(text_ >> std::quoted(word)) : void(text_ << std::quoted(word) << ' ');
   }
+  void move(OnFailure& policy) {
+    int number = static_cast<int>(policy);
+    move(number);
+    policy = static_cast<OnFailure>(number);
+  }
   void move(Host& host) { (*this)(host.name, host.ranks); }
   void move(Screen& screen) { (*this)(screen.terminal, screen.rows, screen.columns); }
   void move(std::pair<std::string, std::string>& entry) { (*this)(entry.first, entry.second); }
@@ -75,6 +80,7 @@ void transfer(Archive& archive, Orders& orders) {
   Job& job = orders.job;
   archive(orders.token, orders.run_id, orders.store_port, orders.line_port, orders.folder, orders.environment);
   archive(orders.screens[1], orders.screens[2], job.command, job.environment, job.bind, job.cpus, job.tag, job.hosts);
+  archive(job.on_failure, job.max_restarts);
 }
 
 void transfer(Archive& archive, Greeting& greeting) {

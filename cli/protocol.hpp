@@ -3,7 +3,8 @@
 // An agent finds the launcher's lobby, a store that holds the orders. It then opens a line, and a connection for each
 // standard stream that passes through the launcher. Each of these starts with a greeting. On the line follow
 //   to the agent:     go FIRST_RANK SIZE MASTER_PORT MASTER_ADDR | signal NUMBER | say TEXT | end STATUS
-//   to the launcher:  ended RANK PID WAIT_STATUS IS_BYSTANDER | failed STATUS TEXT | stop SIGNAL
+//                     | replace RANK COUNT | look IS_BROKEN | cull IS_BROKEN
+//   to the launcher:  ended RANK PID WAIT_STATUS IS_BYSTANDER | failed STATUS TEXT | stop SIGNAL | stalled IS_IT
 #pragma once
 
 #include <optional>

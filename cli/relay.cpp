@@ -79,7 +79,9 @@ Relay::Relay(const Screens& screens) : wake_(checked(eventfd(0, EFD_CLOEXEC | EF
 Descriptor Relay::open(int stream, std::string tag) {
   Channel channel = open_channel(sinks_[stream]);
   fcntl(channel.reader.get(), F_SETFL, O_NONBLOCK);
-  sources_.push_back({std::move(channel.reader), stream, std::move(tag)});
+  const std::lock_guard lock(mutex_);
+  opened_.push_back({std::move(channel.reader), stream, std::move(tag)});
+  eventfd_write(wake_.get(), 1);
   return std::move(channel.writer);
 }
 
@@ -114,6 +116,7 @@ void Relay::run() {
     await_input();
     {
       const std::lock_guard lock(mutex_);
+      for (Source& source : std::exchange(opened_, {})) sources_.push_back(std::move(source));
       own_.held = std::exchange(said_, {});
       last = finishing_;
     }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <mutex>
 #include <string>
@@ -27,7 +28,7 @@ class Relay {
  public:
   explicit Relay(const Screens& screens = own_screens());
 
-  /// Before `start`: returns what a rank writes to in place of `stream`, which is 1 or 2.
+  /// Returns what a rank writes to in place of `stream`, which is 1 or 2.
   Descriptor open(int stream, std::string tag);
   /// Before `start`: takes in another host's relay, which `finish` lets run to its end.
   void adopt(int stream, Descriptor socket);
@@ -63,13 +64,14 @@ class Relay {
   void emit(Source& source, std::size_t bytes);
   void write(int stream, std::string_view bytes);
 
-  std::vector<Source> sources_;
+  std::deque<Source> sources_;  // They never move, as a sink may point at one.
   Source own_{{}, 2, ""};
   std::array<Sink, 3> sinks_;
   bool one_file_ = false;  // Both streams lead to the same place, and so share their lines.
   Descriptor wake_;
 
-  std::mutex mutex_;  // Guards these two.
+  std::mutex mutex_;  // Guards these three.
+  std::vector<Source> opened_;
   std::string said_;
   bool finishing_ = false;
 

@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "base/blame.hpp"
 #include "processes.hpp"
+#include "recovery.hpp"
 
 namespace colligo::cli {
 namespace {
@@ -20,15 +22,23 @@ constexpr Duration last_words = 3s;       // For output, in a job that was told 
 
 class Supervisor {
  public:
-  Supervisor(Ranks& ranks, Relay& relay, Duration grace, const Signals& signals)
-      : ranks_(ranks), relay_(relay), grace_(grace), signals_(signals), alone_(ranks.running().size() == 1) {}
+  Supervisor(const Job& job, Ranks& ranks, Relay& relay, const Signals& signals)
+      : ranks_(ranks), relay_(relay), grace_(job.grace), signals_(signals), alone_(ranks.running().size() == 1) {
+    if (job.on_failure != OnFailure::stop) recovery_.emplace(job, ranks);
+  }
 
   int run() {
     relay_.start([] { kill(getpid(), SIGCHLD); });
     while (!ranks_.running().empty()) {
-      if (!attend(next_step_)) escalate();
+      if (!recovering()) {
+        if (!attend(next_step_)) escalate();
+      } else if (!attend(recovery_->next_look())) {
+        recovery_->look();
+      }
     }
     report_failures();
+    // Ranks that save their work when told to stop have finished, whatever was lost before.
+    if (recovery_ && status_ == 0 && !(stop_signal_ && finished_)) status_ = recovery_->status();
     ranks_.dismiss(status_);
     relay_.finish();
     // Output waits for its reader for as long as any program's would: until a signal says to stop.
@@ -44,7 +54,7 @@ class Supervisor {
   bool attend(const Deadline& deadline) {
     const siginfo_t info = signals_.next(deadline);
     if (info.si_signo == SIGCHLD || info.si_signo == SIGIO) {
-      for (const Ending& ending : ranks_.collect(info.si_signo == SIGCHLD ? info.si_pid : 0)) note(ending);
+      note(ranks_.collect(info.si_signo == SIGCHLD ? info.si_pid : 0));
     } else if (is_stop(info.si_signo)) {
       stop(info.si_signo);
     } else if (info.si_signo != 0) {
@@ -64,8 +74,23 @@ class Supervisor {
     }
   }
 
+  /// Whether the job goes on after a failure. It does not once it has been told to stop, or could not be started.
+  bool recovering() const { return recovery_ && !stop_signal_ && status_ == 0; }
+
+  void note(const std::vector<Ending>& endings) {
+    const auto unstarted = [](const Ending& ending) { return !ending.trouble.empty() && !ending.host_lost; };
+    if (recovering() && std::ranges::none_of(endings, unstarted)) {
+      for (const std::string& text : recovery_->note(endings)) say(text);
+    } else {
+      for (const Ending& ending : endings) note(ending);
+    }
+  }
+
   void note(const Ending& ending) {
-    if (ending.status == 0) return;
+    if (ending.status == 0) {
+      finished_ = true;
+      return;
+    }
     if (status_ == 0 && unreported_.empty() && !stop_signal_) schedule(SIGTERM, grace_);
     if (status_ == 0 && ending.bystander) {
       unreported_.push_back(ending);  // The rank that it lost may still be on its way out.
@@ -80,11 +105,10 @@ class Supervisor {
       const char* order = status_ != 0 ? "then " : alone_ ? "" : "failed first: it ";
       if (status_ == 0) status_ = shell_status(ending.status);
       const bool our_doing = WIFSIGNALED(ending.status) && (WTERMSIG(ending.status) == stop_signal_ || ending_);
-      const std::string host = ending.host.empty() ? "" : fmt::format("host {}, ", ending.host);
       if (!ending.trouble.empty()) {
         say(ending.trouble);
       } else if (!our_doing) {
-        say(fmt::format("rank {} ({}pid {}) {}{}", ending.rank, host, ending.pid, order, describe_end(ending.status)));
+        say(fmt::format("{} {}{}", ending.who(), order, describe_end(ending.status)));
       }
     }
   }
@@ -113,7 +137,9 @@ class Supervisor {
   Duration grace_;
   const Signals& signals_;
   bool alone_;
+  std::optional<Recovery> recovery_;
   std::vector<Ending> unreported_;
+  bool finished_ = false;  // Some rank has, and `recovery_` was not told.
   int status_ = 0;
   std::optional<int> stop_signal_;  // The first that asked the job to end.
   Deadline echoes_end_{never};
@@ -124,8 +150,8 @@ class Supervisor {
 
 }  // namespace
 
-int supervise(Ranks& ranks, Relay& relay, Duration grace, const Signals& signals) {
-  return Supervisor(ranks, relay, grace, signals).run();
+int supervise(const Job& job, Ranks& ranks, Relay& relay, const Signals& signals) {
+  return Supervisor(job, ranks, relay, signals).run();
 }
 
 }  // namespace colligo::cli

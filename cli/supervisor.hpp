@@ -1,13 +1,14 @@
 #pragma once
 
 #include "guard.hpp"
+#include "job.hpp"
 #include "ranks.hpp"
 #include "relay.hpp"
 
 namespace colligo::cli {
 
-/// Passes on signals, names the rank that failed first, and ends the others after `grace`. Returns the job's status.
+/// Passes on signals, names the ranks that fail, and does about them what `job` says. Returns the job's status.
 /// The relay's thread may still be stuck in a write, so the caller must then `_exit`.
-int supervise(Ranks& ranks, Relay& relay, Duration grace, const Signals& signals);
+int supervise(const Job& job, Ranks& ranks, Relay& relay, const Signals& signals);
 
 }  // namespace colligo::cli

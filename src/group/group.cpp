@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "group/state.hpp"
+#include "rendezvous/bystander.hpp"
 
 namespace colligo {
 namespace {
@@ -12,7 +13,11 @@ Buffer outgoing(const ConstBuffer& data) { return {const_cast<void*>(data.data),
 
 }  // namespace
 
-Group init(const Options& options) { return group::init(options, {}); }
+Group init(const Options& options) {
+  Group world = group::init(options, {});
+  if (world.size() > 1) rendezvous::declare_joined();
+  return world;
+}
 
 int Group::rank() const { return state_->link().rank(); }
 int Group::size() const { return state_->link().size(); }

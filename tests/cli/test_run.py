@@ -7,77 +7,10 @@ import re
 import select
 import signal
 import subprocess
-import sys
-import time
-from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import PIPE
 
 import pytest
-
-PATIENCE = 120
-
-
-def sh(script):
-    return ["sh", "-c", script]
-
-
-def python(script):
-    return [sys.executable, "-S", "-c", "import os, signal, sys, time\nrank = int(os.environ['RANK'])\n" + script]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-def state(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return "Z"
-
-
-def default_signals():
-    """A shell makes its background jobs, which these tests may be, ignore some."""
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
-        signal.signal(number, signal.SIG_DFL)
-
-
-one_host = pytest.mark.parametrize("start", [[]], ids=["here"], indirect=True)
-
-
-@pytest.fixture(params=[[], ["--hosts", "127.0.0.1,127.0.0.2"]], ids=["here", "agents"])
-def start(request, colligo_command, tmp_path):
-    """Starts ranks directly, or through two agents on this host as if they were on two."""
-    jobs = []
-
-    def start(ranks, *arguments, prefix=(), **options):
-        defaults = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE, "cwd": tmp_path, "preexec_fn": default_signals}
-        command = [*prefix, colligo_command, "run", "-n", str(ranks), *request.param, *arguments]
-        jobs.append(subprocess.Popen(command, **{"bufsize": 0, **defaults, **options}))
-        return jobs[-1]
-
-    yield start
-    for job in jobs:
-        job.kill()
-        job.wait()
-
-
-def finish(job, feed=None):
-    output, errors = job.communicate(feed, timeout=PATIENCE)
-    return job.returncode, (output or b"").decode(), (errors or b"").decode()
-
-
-@pytest.fixture
-def run(start):
-    return lambda *arguments, **options: finish(start(*arguments, **options))
-
-
-def numbers(job, lines):
-    return [int(word) for _ in range(lines) for word in job.stdout.readline().split()]
-
+from launching import PATIENCE, default_signals, eventually, finish, numbers, one_host, python, sh, state
 
 # The command line
 
@@ -101,6 +34,9 @@ def test_version(colligo_command, root):
         ("run -n 2 --", "needs a program"),
         ("run -n 2 --tga true", "--tga"),
         ("run -n 2 --grace nan true", "--grace"),
+        ("run -n 2 --on-failure panic true", "panic"),
+        ("run -n 2 --max-restarts 2 true", "needs --on-failure restart"),
+        ("run -n 2 --on-failure restart --max-restarts -1 true", "--max-restarts"),
         ("run -n 2 --replace gloo,glue true", "glue"),
     ],
 )

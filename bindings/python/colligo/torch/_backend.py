@@ -27,8 +27,10 @@ def adapter() -> ModuleType:
 
 def create(options: Any, pg_options: object) -> Any:
     """`options` are torch's `_DistributedBackendOptions`."""
-    # Torchrun's store outlives a failed attempt, and with it whatever that left half written.
-    store = PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), options.store)
+    # Torchrun's store outlives a failed attempt, and with it whatever that left half written. Under `colligo run`
+    # the count is each rank's own, and a replacement must use the same keys as the survivors.
+    attempt = "0" if _under_colligo_run() else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = PrefixStore(attempt, options.store)
     _shrinking.mend()
     members = options.global_ranks_in_group
     invariant = _is_placement_invariant(pg_options, is_world=not members)
@@ -40,6 +42,11 @@ def create(options: Any, pg_options: object) -> Any:
     if not members and not deferred and not os.environ.get("COLLIGO_REPLACE"):
         Binding("xpu", None).bind(backend._local_rank, cupy=False)
     return backend
+
+
+def _under_colligo_run() -> bool:
+    """As the innermost launcher: torchrun, unlike it, gives each rank an error file."""
+    return "COLLIGO_STORE" in os.environ and "TORCHELASTIC_ERROR_FILE" not in os.environ
 
 
 def _is_placement_invariant(pg_options: object, is_world: bool) -> bool:
