@@ -10,6 +10,9 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <unordered_set>
+
+#include "base/digest.hpp"
 
 namespace colligo::health {
 namespace {
@@ -19,6 +22,7 @@ struct Limits {
   int proposals;
   int deaths;
   bool split;
+  bool latecomer = true;
 };
 
 struct Member {
@@ -27,8 +31,6 @@ struct Member {
   unsigned answered = 0;
   bool alive = true;
   bool died_before_split = false;
-
-  auto operator<=>(const Member&) const = default;
 };
 
 struct World {
@@ -38,8 +40,6 @@ struct World {
   int deaths = 0;
   unsigned side = 0;  // The ranks on one side of the split, once there has been one.
   bool healed = false;
-
-  auto operator<=>(const World&) const = default;
 
   int size() const { return static_cast<int>(members.size()); }
   bool same_side(int a, int b) const { return (side >> a & 1) == (side >> b & 1); }
@@ -85,13 +85,14 @@ class Explorer {
 
   std::size_t run() {
     World start{std::vector<Member>(limits_.size)};
-    for (int rank = 0; rank + 1 < limits_.size; ++rank) start.members[rank].voter.note = 10 + rank;
+    for (int rank = 0; rank < limits_.size - (limits_.latecomer ? 1 : 0); ++rank)
+      start.members[rank].voter.note = 10 + rank;
     add(start);
     while (!open_.empty() && !testing::Test::HasFailure()) {
-      const World& world = *open_.back();
+      const World world = std::move(open_.back());
       open_.pop_back();
       check_safety(world);
-      check_progress(world);
+      if (calmed_.insert(fingerprint(world, false)).second) check_progress(world);
       expand(world);
     }
     return seen_.size();
@@ -104,7 +105,22 @@ class Explorer {
       voter.hear(stray.second);
       return !world.members[stray.first].alive || voter == world.members[stray.first].voter;
     });
-    if (const auto [at, fresh] = seen_.insert(std::move(world)); fresh) open_.push_back(&*at);
+    if (seen_.insert(fingerprint(world, true)).second) open_.push_back(std::move(world));
+  }
+
+  /// Of the voters and the network, and if `whole` also of what is under way.
+  std::uint64_t fingerprint(const World& world, bool whole) {
+    const auto number = [](auto& known, const auto& value) {
+      return known.try_emplace(value, known.size()).first->second;
+    };
+    Digest digest;
+    digest.add(world.side).add(world.healed).add(whole ? world.proposals : 0);
+    for (const Member& member : world.members) {
+      digest.add(number(voters_, member.voter)).add(member.alive).add(member.died_before_split);
+      digest.add(member.proposer.has_value());
+      if (whole && member.proposer) digest.add(number(proposers_, *member.proposer)).add(member.answered);
+    }
+    return whole ? digest.add(number(strays_, world.strays)).value() : digest.value();
   }
 
   template <class Change>
@@ -192,12 +208,17 @@ class Explorer {
         if (rival == no_ballot) rival = 0;
       }
       ASSERT_EQ(calm.members[rank].voter.decided, majority || rumour);
+      check_safety(calm);
     }
   }
 
   Limits limits_;
-  std::set<World> seen_;
-  std::vector<const World*> open_;
+  std::map<Voter, std::size_t> voters_;
+  std::map<Proposer, std::size_t> proposers_;
+  std::map<std::set<std::pair<int, Motion>>, std::size_t> strays_;
+  std::unordered_set<std::uint64_t> seen_;
+  std::unordered_set<std::uint64_t> calmed_;
+  std::vector<World> open_;
 };
 
 void explore(Limits limits) {
@@ -209,8 +230,14 @@ void explore(Limits limits) {
 
 TEST(Agreement, TwoRanks) { explore({.size = 2, .proposals = 3, .deaths = 1, .split = true}); }
 TEST(Agreement, ThreeRanksWithDeaths) { explore({.size = 3, .proposals = 2, .deaths = 2, .split = false}); }
-TEST(Agreement, DISABLED_ThreeRanksWithADeathAndASplit) { explore({.size = 3, .proposals = 2, .deaths = 1, .split = true}); }
-TEST(Agreement, FourRanksWithASplit) { explore({.size = 4, .proposals = 1, .deaths = 1, .split = true}); }
+TEST(Agreement, ThreeRanksWithADeathAndASplit) { explore({.size = 3, .proposals = 1, .deaths = 1, .split = true}); }
+TEST(Agreement, FourRanksWithADeathAndASplit) { explore({.size = 4, .proposals = 1, .deaths = 1, .split = true}); }
+
+TEST(Agreement, RivalsWithADeathAndASplit) {
+  // `AGREEMENT_DEEP=1` takes some minutes.
+  explore(
+      {.size = 3, .proposals = 2, .deaths = 1, .split = true, .latecomer = std::getenv("AGREEMENT_DEEP") != nullptr});
+}
 
 }  // namespace
 }  // namespace colligo::health
