@@ -55,6 +55,19 @@ TEST(Recovery, SurvivorsGoOnAfterEachOfSeveralDeathsDownToOne) {
   });
 }
 
+TEST(Recovery, MoreRanksThanAreAskedAtOnceAgree) {
+  const std::vector<int> victims{0, 1, 33, 63};
+  on_ranks({.size = 64, .victims = victims}, [&](const Group& world) {
+    std::vector<int> left = world.members();
+    for (const int victim : victims) std::erase(left, victim);
+    line_up();
+    if (std::ranges::count(victims, world.rank()) > 0) raise(SIGKILL);
+    const Group rest = world.shrink();
+    EXPECT_EQ(rest.members(), left);
+    rest.barrier();
+  });
+}
+
 TEST(Recovery, TheStoresHostMayBeTheOneThatIsLost) {
   before_init({.size = 3, .victims = {0}}, [](Options options) {
     const auto store = options.store;

@@ -13,6 +13,25 @@ std::vector<int> roll_call(const Group& group, const Group& world) {
   return all;
 }
 
+// With ranks as threads, this is how the thread sanitizer sees the clerks at work.
+TEST(Subgroups, ShrinkLeavesOutARankThatHasLeftAndKeepsOneThatWasLate) {
+  on_ranks({.size = 4}, [](const Group& world) {
+    const Group group = world.subgroup({0, 1, 2, 3});
+    if (world.rank() == 0) group.shutdown();
+    if (world.rank() != 0) {
+      const Group rest = group.shrink();
+      EXPECT_EQ(rest.members(), (std::vector{1, 2, 3}));
+      if (world.rank() == 3) world.recv(Buffer(), 2);
+      if (world.rank() != 3) {
+        EXPECT_EQ(caught([&] { rest.run({.timeout = 300ms}); }).culprits, std::vector{2});
+      }
+      if (world.rank() == 2) world.send(ConstBuffer(), 3);
+      EXPECT_EQ(rest.shrink().members(), rest.members());
+    }
+    world.barrier();
+  });
+}
+
 TEST(Subgroups, AreOrderedAsListedAndOnlyMembersCall) {
   on_ranks({.size = 4}, [](const Group& world) {
     EXPECT_EQ(world.members(), (std::vector{0, 1, 2, 3}));

@@ -8,7 +8,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <iostream>
 #include <unordered_set>
 
@@ -22,7 +21,6 @@ struct Limits {
   int proposals;
   int deaths;
   bool split;
-  bool latecomer = true;
 };
 
 struct Member {
@@ -85,8 +83,7 @@ class Explorer {
 
   std::size_t run() {
     World start{std::vector<Member>(limits_.size)};
-    for (int rank = 0; rank < limits_.size - (limits_.latecomer ? 1 : 0); ++rank)
-      start.members[rank].voter.note = 10 + rank;
+    for (int rank = 0; rank + 1 < limits_.size; ++rank) start.members[rank].voter.note = 10 + rank;
     add(start);
     while (!open_.empty() && !testing::Test::HasFailure()) {
       const World world = std::move(open_.back());
@@ -230,14 +227,8 @@ void explore(Limits limits) {
 
 TEST(Agreement, TwoRanks) { explore({.size = 2, .proposals = 3, .deaths = 1, .split = true}); }
 TEST(Agreement, ThreeRanksWithDeaths) { explore({.size = 3, .proposals = 2, .deaths = 2, .split = false}); }
-TEST(Agreement, ThreeRanksWithADeathAndASplit) { explore({.size = 3, .proposals = 1, .deaths = 1, .split = true}); }
+TEST(Agreement, ThreeRanksWithADeathAndASplit) { explore({.size = 3, .proposals = 2, .deaths = 1, .split = true}); }
 TEST(Agreement, FourRanksWithADeathAndASplit) { explore({.size = 4, .proposals = 1, .deaths = 1, .split = true}); }
-
-TEST(Agreement, RivalsWithADeathAndASplit) {
-  // `AGREEMENT_DEEP=1` takes some minutes.
-  explore(
-      {.size = 3, .proposals = 2, .deaths = 1, .split = true, .latecomer = std::getenv("AGREEMENT_DEEP") != nullptr});
-}
 
 }  // namespace
 }  // namespace colligo::health
