@@ -50,9 +50,9 @@ def outcomes(size, function):
             process.join()
 
 
-def run_script(size, source, *args):
+def run_script(size, source, *args, options=()):
     """Runs `source` in fresh interpreters under `python -m colligo run`."""
-    command = [sys.executable, "-m", "colligo", "run", "-n", str(size), "--"]
+    command = [sys.executable, "-m", "colligo", "run", "-n", str(size), *options, "--"]
     script = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
     return subprocess.run(command + script, capture_output=True, text=True, timeout=PATIENCE)
 

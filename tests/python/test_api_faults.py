@@ -1,5 +1,6 @@
 """Errors, signals, forks, and the end of the interpreter."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -12,6 +13,7 @@ from api_support import PATIENCE, on_ranks, outcomes, run_script
 import colligo
 
 ERRORS = [colligo.Error, colligo.InvalidArgument, colligo.Mismatch, colligo.PeerLost, colligo.Timeout, colligo.Aborted]
+ERRORS += [colligo.Unresponsive]
 
 
 @pytest.mark.parametrize("kind", ERRORS)
@@ -46,13 +48,14 @@ def test_a_killed_rank_is_named_on_every_survivor(tmp_path):
 
 def test_a_timeout_names_the_late_rank():
     def rank_main(world):
-        other = world.subgroup([0, 1])
         if world.rank == 0:
             with pytest.raises(TimeoutError) as caught:
-                other.barrier(timeout=0.05)
+                world.barrier(timeout=0.05)
             assert (type(caught.value), caught.value.culprits) == (colligo.Timeout, [1])
-        world.barrier()
+            given_up.set()
+        assert given_up.wait(PATIENCE)  # In a call, rank 1 would be part of a cycle.
 
+    given_up = multiprocessing.get_context("fork").Event()
     on_ranks(2, rank_main)
 
 

@@ -5,7 +5,7 @@ Call `init_process_group()` and use `WORLD`. PyTorch needs no import from here: 
 
 from colligo._backends import available_backends, override_backend
 from colligo._core import version as __version__
-from colligo._errors import Aborted, Error, InvalidArgument, Mismatch, PeerLost, Timeout
+from colligo._errors import Aborted, Error, InvalidArgument, Mismatch, PeerLost, Timeout, Unresponsive
 from colligo._group import Group, init
 from colligo._launcher import launcher
 from colligo._reduction import Reduction
@@ -36,6 +36,7 @@ __all__ = [
     "Reduction",
     "Store",
     "Timeout",
+    "Unresponsive",
     "Work",
     "__version__",
     "available_backends",

@@ -38,6 +38,12 @@ class PeerLost(Error):
     __module__ = "colligo"
 
 
+class Unresponsive(PeerLost):
+    """A rank that the call needs is frozen, or its host is cut off. Unlike one that has died, it may yet wake."""
+
+    __module__ = "colligo"
+
+
 class Timeout(Error, TimeoutError):
     """Some ranks did not arrive, or a key was not set, before the deadline."""
 
@@ -45,6 +51,6 @@ class Timeout(Error, TimeoutError):
 
 
 class Aborted(Error):
-    """A rank aborted the group, was interrupted, or shut the group down before the call could be made."""
+    """A rank aborted the group, was interrupted, shut the group down before the call, or was left out by `shrink`."""
 
     __module__ = "colligo"

@@ -66,7 +66,7 @@ class Group:
 
     @property
     def members(self) -> list[int]:
-        """Each member's rank in the world, in this group's order."""
+        """Each member's rank in the whole job, in this group's order."""
         return self._core.members
 
     @property
@@ -104,6 +104,16 @@ class Group:
         """The error that failed the group, or None."""
         return error_of(self._core)
 
+    @property
+    def completed_calls(self) -> list[int]:
+        """Of a group from `shrink`: how many collectives each member had completed in the group before. Else empty."""
+        return self._core.completed_calls
+
+    @property
+    def newcomers(self) -> list[int]:
+        """Of a group from `regrow`, and a replacement's from init: the ranks that have just joined. Else empty."""
+        return self._core.newcomers
+
     def subgroup(self, ranks: Iterable[int]) -> "Group":
         """The group of `ranks`, numbered in that order. Only they call this."""
         numbers = [_arguments.integer("each rank", rank, 0) for rank in ranks]
@@ -116,6 +126,30 @@ class Group:
         """
         core = self._core.split(colour, key)
         return None if core is None else Group(core, self._binding, self._store)
+
+    def shrink(self) -> "Group":
+        """The group of the members that are left, in the same order. On `WORLD`, it becomes `WORLD`.
+
+        All who want to go on call this, usually after an error, and all get the same group. This group fails, if it
+        has not already. A member that is lost at the last moment fails the new group's first call.
+
+        Raises:
+            Unresponsive: This side of a partition lacks a majority.
+            Aborted: The others have gone on without this rank.
+        """
+        return self._successor(self._core.shrink())
+
+    def regrow(self, patience: Seconds = 0) -> "Group | None":
+        """A collective that makes the job whole again, if it can. On `WORLD`, the result becomes `WORLD`.
+
+        If a process waits in init for each of the job's ranks that this group lacks, or comes to within `patience`,
+        returns the whole job as a new group, which is also what their init gives. Otherwise returns None.
+        """
+        core = self._core.regrow(patience)
+        return None if core is None else self._successor(core)
+
+    def _successor(self, core: _core.Group) -> "Group":
+        return Group(core, self._binding, self._store)
 
     def shutdown(self) -> None:
         """Finishes queued collectives and sends, cancels unmatched receives, and leaves. Other groups live on."""

@@ -26,6 +26,8 @@ class _Alone:
 
     def __init__(self) -> None:
         self.members = [0]
+        self.completed_calls: list[int] = []
+        self.newcomers: list[int] = []
 
     def run(self, kind: int, *_: object) -> None:
         if kind != _core.BARRIER:
@@ -60,6 +62,10 @@ class _World(Group):
     def store(self) -> Store:
         return self._store if is_distributed() else _not_initialised()
 
+    def _successor(self, core: _core.Group) -> Group:
+        self._core = core
+        return self
+
     def shutdown(self) -> None:
         """As for any group. Afterwards, all is as before `init_process_group`, which may be called again."""
         try:
@@ -71,7 +77,10 @@ class _World(Group):
 _world = _World()
 
 WORLD: Group = _world
-"""The group of all ranks. Before `init_process_group`, it is rank 0 of 1 and can make no call but a barrier."""
+"""The group of all ranks. Before `init_process_group`, it is rank 0 of 1 and can make no call but a barrier.
+
+Its `shrink` and `regrow` change it in place, and with it `get_rank`, `get_world_size` and the ranks of `new_group`.
+"""
 
 
 def init_process_group(

@@ -135,6 +135,12 @@ std::optional<PyGroup> split(const PyGroup& group, nb::handle colour, nb::handle
   return without_gil([&] { return std::optional<PyGroup>(group->split(numbers.first, numbers.second)); });
 }
 
+std::optional<PyGroup> regrow(const PyGroup& group, nb::handle patience) {
+  const Duration limit =
+      or_refuse(*group, Kind::barrier, Mode::blocking, [&] { return to_duration(patience, "patience"); });
+  return without_gil([&] { return std::optional<PyGroup>(group->regrow(limit)); });
+}
+
 PyGroup init_group(std::optional<int> rank, std::optional<int> size, std::string address, std::optional<int> port,
                    nb::handle store, nb::handle timeout, std::string name, const std::string& backend,
                    bool placement_invariant) {
@@ -191,12 +197,16 @@ void bind_group(nb::module_& module) {
            [](const PyGroup& self, const std::vector<int>& ranks) {
              return without_gil([&] { return PyGroup(self->subgroup(ranks)); });
            })
+      .def("shrink", [](const PyGroup& self) { return without_gil([&] { return PyGroup(self->shrink()); }); })
+      .def("regrow", regrow, any)
       .def("shutdown", [](const PyGroup& self) { without_gil([&] { self->shutdown(); }); })
       .def("abort", [](const PyGroup& self, const std::string& reason) { without_gil([&] { self->abort(reason); }); })
       .def("check", [](const PyGroup& self) { raise_if(self->error()); })
       .def_prop_ro("rank", [](const PyGroup& self) { return self->rank(); })
       .def_prop_ro("size", [](const PyGroup& self) { return self->size(); })
       .def_prop_ro("members", [](const PyGroup& self) { return self->members(); })
+      .def_prop_ro("completed_calls", [](const PyGroup& self) { return self->completed_calls(); })
+      .def_prop_ro("newcomers", [](const PyGroup& self) { return self->newcomers(); })
       .def_prop_ro("local_rank", [](const PyGroup& self) { return self->local_rank(); })
       .def_prop_ro("on_one_host", [](const PyGroup& self) { return self->on_one_host(); })
       .def_prop_ro("name", [](const PyGroup& self) { return self->name(); })

@@ -14,6 +14,7 @@ const char* class_name(const Error& error) {
   if (dynamic_cast<const WrongType*>(&error) != nullptr) return "WrongType";
   if (dynamic_cast<const InvalidArgument*>(&error) != nullptr) return "InvalidArgument";
   if (dynamic_cast<const Mismatch*>(&error) != nullptr) return "Mismatch";
+  if (dynamic_cast<const Unresponsive*>(&error) != nullptr) return "Unresponsive";
   if (dynamic_cast<const PeerLost*>(&error) != nullptr) return "PeerLost";
   if (dynamic_cast<const Timeout*>(&error) != nullptr) return "Timeout";
   if (dynamic_cast<const Aborted*>(&error) != nullptr) return "Aborted";

@@ -19,15 +19,15 @@ std::int64_t to_integer(nb::handle value, const char* argument, std::int64_t lea
   return number;
 }
 
-Duration to_duration(nb::handle timeout) {
+Duration to_duration(nb::handle timeout, const char* argument) {
   const nb::object number =
       nb::hasattr(timeout, "total_seconds") ? timeout.attr("total_seconds")() : nb::borrow(timeout);
   const std::chrono::duration<double> seconds(PyFloat_AsDouble(number.ptr()));
   if (PyErr_Occurred() != nullptr || PyBool_Check(number.ptr())) {
     PyErr_Clear();
-    throw WrongType("timeout", "a number of seconds or a timedelta", timeout);
+    throw WrongType(argument, "a number of seconds or a timedelta", timeout);
   }
-  if (!(seconds.count() >= 0)) throw InvalidArgument(std::string("timeout cannot be ") + nb::repr(timeout).c_str());
+  if (!(seconds.count() >= 0)) throw InvalidArgument(std::string(argument) + " cannot be " + nb::repr(timeout).c_str());
   return seconds < Duration::max() / 2 ? std::chrono::ceil<Duration>(seconds) : Duration::max();
 }
 

@@ -27,7 +27,7 @@ inline int to_int(nb::handle value, const char* argument, int least = std::numer
 }
 
 /// Seconds or a timedelta, zero included.
-Duration to_duration(nb::handle timeout);
+Duration to_duration(nb::handle timeout, const char* argument = "timeout");
 
 /// As above, but positive, and None is none.
 std::optional<Duration> to_timeout(nb::handle timeout);
