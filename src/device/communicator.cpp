@@ -30,7 +30,8 @@ Communicator::Communicator(const Team& team, Vendor& vendor, Driver* driver, int
 
 void Communicator::await_aside(Vigil& vigil, std::function<void()> body) {
   std::future<void> outcome = aside_.start(std::move(body));
-  poll_until([&] { return is_ready(outcome); }, [&] { vigil.check(Vigil::Suspect::unknown); });
+  Vigil::Inquiry inquiry;
+  poll_until([&] { return is_ready(outcome); }, [&] { vigil.check_vendor(inquiry); });
   outcome.get();
 }
 
@@ -147,7 +148,7 @@ bool Communicator::has_landed(Flight& flight, const Event& done) {
   int status = 0;
   if (done && adapter_.vendor->async_error != nullptr) adapter_.vendor->async_error(adapter_.comm, &status);
   if (status != 0 && status != vendor_in_progress) flight.vigil.fail(adapter_.vendor->explain(status));
-  flight.vigil.check(driver.reached(flight.ready) ? Vigil::Suspect::unknown : Vigil::Suspect::own_device);
+  driver.reached(flight.ready) ? flight.vigil.check_vendor(flight.inquiry) : flight.vigil.check_own_device();
   return false;
 }
 

@@ -38,6 +38,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     Event ready;
     std::shared_ptr<const void> owner;
     Event done{};  // Null until launched. Guarded by the mutex.
+    Vigil::Inquiry inquiry{};
   };
 
   void await_aside(Vigil& vigil, std::function<void()> body);

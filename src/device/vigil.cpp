@@ -4,9 +4,19 @@
 
 #include <colligo/error.hpp>
 
+#include "base/stopwatch.hpp"
+#include "host/inquest.hpp"
+
 namespace colligo::device {
 
 using namespace std::chrono_literals;
+
+struct Questions {
+  std::shared_ptr<const host::Job> job;  // Whose board the inquest is on. The group may close first.
+  Stopwatch stopwatch{};
+  std::vector<int> others{};
+  std::unique_ptr<host::Inquest> inquest{};
+};
 
 bool poll_briefly(const std::function<bool()>& ready) noexcept {
   try {
@@ -28,13 +38,34 @@ std::vector<int> Vigil::dead() const {
   return ranks;
 }
 
-void Vigil::check(Suspect suspect) {
+void Vigil::check_own_device() {
   link_->check_interrupt();
-  if (suspect == Suspect::own_device) {
-    if (deadline_.passed()) link_->fail(link_->party().late(subject_ + ", on its device", {link_->rank()}, timeout_));
-    if (!link_->failed()) return;  // This wait needs no other rank. One that does will notice a death.
-  }
+  if (deadline_.passed()) link_->fail(link_->party().late(subject_ + ", on its device", {link_->rank()}, timeout_));
+  if (link_->failed()) check_trouble();  // This wait needs no other rank. One that does will notice a death.
+}
 
+void Vigil::check_vendor(Inquiry& inquiry) {
+  link_->check_interrupt();
+  if (link_->size() > 1 && !link_->failed()) ask_around(inquiry);
+  check_trouble();
+}
+
+// A vendor does not say whom it waits for, so only a rank that is frozen can be named.
+void Vigil::ask_around(Inquiry& inquiry) {
+  if (!inquiry) inquiry = std::make_shared<Questions>(Questions{link_->party().job});
+  const Duration lasted = inquiry->stopwatch.read();
+  if (lasted < host::Inquest::threshold) return;
+  if (!inquiry->inquest) {
+    inquiry->inquest = std::make_unique<host::Inquest>(host::Inquest::Case{link_->party(), call_, subject_, timeout_});
+    for (int rank = 0; rank < link_->size(); ++rank) {
+      if (rank != link_->rank()) inquiry->others.push_back(rank);
+    }
+  }
+  const auto failure = inquiry->inquest->pursue({.lasted = lasted, .missing = inquiry->others, .attended = false});
+  if (failure && failure->fault == host::Fault::unresponsive) link_->fail(*failure);
+}
+
+void Vigil::check_trouble() {
   // The grace also lets a rank whose own device is late say so first.
   if (!last_chance_ && troubled()) last_chance_.emplace(grace);
   if (!last_chance_ || !last_chance_->passed()) return;
@@ -44,7 +75,7 @@ void Vigil::check(Suspect suspect) {
 }
 
 void Vigil::await(Driver& driver, const Event& event) {
-  if (event) poll_until([&] { return driver.reached(event); }, [&] { check(Suspect::own_device); });
+  if (event) poll_until([&] { return driver.reached(event); }, [&] { check_own_device(); });
 }
 
 void Vigil::fail(const std::string& why) {

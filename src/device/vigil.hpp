@@ -1,6 +1,7 @@
 // Waiting for a device or a vendor library, neither of which rings a bell or knows when to give up.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -29,19 +30,21 @@ bool poll_briefly(const std::function<bool()>& ready) noexcept;
 /// Watches over one call's device work, after the ranks have agreed on it.
 class Vigil {
  public:
-  /// Whose fault it is if time runs out.
-  enum class Suspect : std::uint8_t { own_device, unknown };
+  /// What one wait inside a vendor's library has learnt of the other ranks. Null at first.
+  using Inquiry = std::shared_ptr<struct Questions>;
 
   /// How long work may go on once the group has failed or a rank has died. Such work often needs nobody any more.
   static constexpr Duration grace = std::chrono::seconds(1);
 
   Vigil(host::Link& link, std::string subject, Duration timeout)
-      : link_(&link), subject_(std::move(subject)), timeout_(timeout), deadline_(timeout) {}
+      : link_(&link), call_(link.call()), subject_(std::move(subject)), timeout_(timeout), deadline_(timeout) {}
 
-  /// Fails the group and throws, if there is no point in waiting.
-  void check(Suspect suspect);
+  /// These fail the group and throw, if there is no point in waiting: for this rank's own device, or for work that
+  /// may need any rank.
+  void check_own_device();
+  void check_vendor(Inquiry& inquiry);
 
-  /// Whether `check` would at least begin the grace. Any thread may ask.
+  /// Whether a check would at least begin the grace. Any thread may ask.
   bool troubled() const { return deadline_.passed() || link_->failed() || !dead().empty(); }
 
   /// Waits for this rank's own device. A null event has been reached.
@@ -53,8 +56,11 @@ class Vigil {
 
  private:
   std::vector<int> dead() const;
+  void ask_around(Inquiry& inquiry);
+  void check_trouble();
 
   host::Link* link_;
+  std::int64_t call_;
   std::string subject_;
   Duration timeout_;
   Deadline deadline_;

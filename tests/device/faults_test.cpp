@@ -1,4 +1,4 @@
-// Stuck streams, broken devices and killed ranks.
+// Stuck streams, broken devices and ranks that are killed or frozen.
 #include <unistd.h>
 
 #include <gmock/gmock.h>
@@ -6,6 +6,7 @@
 #include <csignal>
 #include <thread>
 
+#include "base/settings.hpp"
 #include "device/rig.hpp"
 #include "vendor/tables.hpp"
 
@@ -90,6 +91,44 @@ TEST_P(Route, AKilledRankIsNamedAndNoStreamStaysStuck) {
     EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data); }, "PeerLost", {1}, "has died"));
     gpu.finish();
   });
+}
+
+/// Rank 0, which served the store and made the vendor's id, takes `signal` with a call under way.
+void go_on_without_rank_0(Backend route, int signal, const std::string& error) {
+  on_devices(route, {.size = 3, .victims = {0}}, [&](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    world.all_reduce(data);
+    gpu.finish();
+    line_up();
+    if (world.rank() == 0) {
+      const Hold hold(gpu.device());
+      world.all_reduce_async(data).wait(route == Backend::shm ? 200ms : 30s);
+      raise(signal);
+    }
+    EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data); }, error, {0}, "rank 0"));
+
+    // The same stream and the same memory serve the new group.
+    const Group rest = world.shrink();
+    ASSERT_EQ(rest.members(), (std::vector{1, 2}));
+    const std::vector<std::int32_t> own = pattern(count, rest.rank());
+    const std::atomic<int>* calls = route != Backend::shm ? &vendor_calls(route) : nullptr;
+    for (const bool blocking : {true, false}) {
+      gpu.copy(data, own);
+      blocking ? rest.all_reduce(data) : rest.all_reduce_async(data).wait();
+      EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
+      world.shutdown();  // Which takes nothing from the new group.
+    }
+    EXPECT_TRUE(calls == nullptr || *calls == 2) << "the new group left the vendor's route";
+    EXPECT_EQ(rest.error(), nullptr);
+  });
+}
+
+TEST_P(Route, AJobShrinksAroundAKilledRankAndGoesOn) { go_on_without_rank_0(GetParam(), SIGKILL, "PeerLost"); }
+
+TEST_P(Route, AJobShrinksAroundAFrozenRankAndGoesOn) {
+  setenv(settings::host_timeout, "3", 1);
+  go_on_without_rank_0(GetParam(), SIGSTOP, "Unresponsive");
+  unsetenv(settings::host_timeout);
 }
 
 TEST(Staging, AMessageBehindALongKernelOutlivesARankThatItDoesNotNeed) {
