@@ -1,7 +1,6 @@
 #include "context/census.hpp"
 
 #include "base/record.hpp"
-#include "health/diagnosis.hpp"
 #include "health/question.hpp"
 
 namespace colligo::context {
@@ -12,7 +11,6 @@ using health::Fate;
 using State = RankStatus::State;
 
 constexpr Duration time_to_answer = 1s;
-constexpr std::size_t max_diagnoses = 64;
 
 State state_after(Fate fate) {
   return fate == Fate::left ? State::left : fate == Fate::cut_off ? State::cut_off : State::died;
@@ -40,32 +38,7 @@ std::optional<JobStatus> Census::advance() {
     if (fate != Fate::present || silence >= time_to_answer) canvass_.forget(rank);
   }
   if (!canvass_.silences().empty()) return std::nullopt;
-  mark_stragglers();
   return std::move(ranks_);
-}
-
-void Census::mark_stragglers() {
-  health::Survey survey;
-  for (const RankStatus& rank : ranks_) {
-    if (rank.state == State::running) survey.seen.emplace(rank.id, rank.sighting);
-  }
-  std::vector<health::Wait> explained;
-  for (const RankStatus& rank : ranks_) {
-    for (const health::Wait& wait : rank.sighting.waits) {
-      const auto is_same = [&](const health::Wait& other) { return other.is_same_call(wait); };
-      if (explained.size() == max_diagnoses || std::ranges::any_of(explained, is_same)) continue;
-      explained.push_back(wait);
-
-      std::vector<health::Id> members;
-      for (const auto& [who, sighting] : survey.seen) {
-        if (std::ranges::count(sighting.groups, wait.group, &health::Progress::group) > 0) members.push_back(who);
-      }
-      for (const health::Id cause : diagnose(rank.id, wait, members, survey).causes) {
-        if (const auto found = job_->ranks.find(cause); found != job_->ranks.end())
-          ranks_[found->second].straggler = true;
-      }
-    }
-  }
 }
 
 }  // namespace colligo::context

@@ -10,15 +10,13 @@ class Census {
  public:
   explicit Census(std::shared_ptr<const host::Job> job);
 
-  /// The result, once there is one.
+  /// The result, once there is one. It marks no stragglers.
   std::optional<JobStatus> advance();
 
   /// Whether whoever wanted it has stopped asking.
   bool abandoned() const { return patience_.passed(); }
 
  private:
-  void mark_stragglers();
-
   std::shared_ptr<const host::Job> job_;
   net::Canvass canvass_;
   JobStatus ranks_;

@@ -76,6 +76,7 @@ Context::Context(Options options, Seams seams, const Context* before)
   job->roster = std::make_shared<const host::Roster>(seats, job->identities, place.rank);
   job_ = job;
   office_->serve(job_);
+  if (job_->heartbeat) job_->heartbeat->await_links(std::min(timeout, job_->host_timeout / 2));
   departure_ = std::make_shared<const Departure>(*job_->roster, job_->heartbeat.get());
 }
 
@@ -160,7 +161,7 @@ host::Parcel Context::await(const Request& request, int founder) {
   Stopwatch stopwatch;
   std::optional<host::Inquest> inquest;
   if (job_)
-    inquest.emplace(host::Inquest::Case{party, 0, "while forming", *options_.timeout, [](int) { return true; }});
+    inquest.emplace(host::Inquest::Case{party, 0, "while forming", *options_.timeout, [](int) { return true; }, false});
   for (bool gone = false;;) {
     // Once more after the founder has gone, for what it sent before.
     const Duration limit = gone || (inquest && inquest->busy()) ? Duration::zero() : tick;

@@ -22,6 +22,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// One recall gets rid of a claimant that has died. If they go on, the claimants are alive.
+constexpr int max_recalls = 10;
+
 // Version, rank and size open the line in every release, so that any two releases can name each other.
 std::string write(const Card& card) {
   return fmt::format("{} {} {} {} {} {} {} {:d} {} [{}] {}\n", card.version, card.rank, card.size, card.machine,
@@ -168,6 +171,26 @@ void judge(std::vector<Card> cards, const Card& mine, Duration timeout) {
   }
 }
 
+/// Nothing, if the round was called again.
+std::vector<Card> attend(Round round, const Card& mine, Duration timeout, const std::function<bool()>& interrupted) {
+  // Whoever gives up closes the round, so that another attempt starts afresh.
+  if (round.enter(mine) || !round.await(interrupted)) round.close(mine.rank, true);
+  if (round.stopped()) throw Aborted("colligo: init: interrupted", {mine.rank});
+
+  std::vector<Card> cards = round.cards();
+  if (cards.empty()) return cards;
+  try {
+    if (const auto quitter = std::ssize(cards) < mine.size ? round.quitter() : std::nullopt) {
+      throw Aborted(fmt::format("colligo: init: rank {} was interrupted", *quitter), {*quitter});
+    }
+    judge(cards, mine, timeout);
+  } catch (const Error&) {
+    round.linger(cards.size());
+    throw;
+  }
+  return cards;
+}
+
 }  // namespace
 
 Card Card::draw(int rank, int size, const std::string& door) {
@@ -185,23 +208,13 @@ Card Card::draw(int rank, int size, const std::string& door) {
 }
 
 std::vector<Card> meet(Store& store, const Card& mine, Duration timeout, const std::function<bool()>& interrupted) {
-  Round round(store, timeout);
-  // Whoever gives up closes the round, so that another attempt starts afresh.
-  if (round.enter(mine) || !round.await(interrupted)) round.close(mine.rank, true);
-  if (round.stopped()) throw Aborted("colligo: init: interrupted", {mine.rank});
-
-  std::vector<Card> cards = round.cards();
-  if (cards.empty()) return meet(store, mine, timeout, interrupted);
-  try {
-    if (const auto quitter = std::ssize(cards) < mine.size ? round.quitter() : std::nullopt) {
-      throw Aborted(fmt::format("colligo: init: rank {} was interrupted", *quitter), {*quitter});
-    }
-    judge(cards, mine, timeout);
-  } catch (const Error&) {
-    round.linger(cards.size());
-    throw;
+  const Deadline deadline(timeout);
+  for (int recalls = 0; recalls < max_recalls; ++recalls) {
+    std::vector<Card> cards = attend(Round(store, deadline.left()), mine, timeout, interrupted);
+    if (!cards.empty()) return cards;
   }
-  return cards;
+  throw Mismatch(fmt::format("colligo: init: rank {} cannot join the running job, in which some rank is claimed twice",
+                             mine.rank));
 }
 
 std::vector<Card> waiting(Store& store) { return read(Round(store, {}).collect(Deadline(Duration::zero()))); }

@@ -1,5 +1,7 @@
 #include "context/office.hpp"
 
+#include <algorithm>
+
 #include "base/record.hpp"
 
 namespace colligo::context {
@@ -22,9 +24,25 @@ std::shared_ptr<const host::Job> Office::job() {
   return job_;
 }
 
-bool Office::is_disputed(std::uint64_t group) {
+Duration Office::disputed_for(std::uint64_t group) {
   const std::lock_guard lock(mutex_);
-  return voters_.contains({group, 0});
+  const auto first = agreements_.find({group, 0});
+  return first == agreements_.end() ? Duration::zero() : Clock::now() - first->second.since;
+}
+
+std::optional<std::string> Office::vote(const health::Question& question, int job_size) {
+  constexpr std::ptrdiff_t max_unjoined = 1024;
+  const health::Verdict& verdict = question.motion.verdict;
+  if (std::ssize(verdict.ranks) > job_size || verdict.notes.size() != verdict.ranks.size()) return std::nullopt;
+
+  const std::lock_guard lock(mutex_);
+  const std::pair key(question.group, question.number);
+  const auto unjoined = [](const auto& entry) { return !entry.second.voter.note; };
+  if (!agreements_.contains(key) && std::ranges::count_if(agreements_, unjoined) >= max_unjoined) return std::nullopt;
+  health::Voter& voter = agreements_[key].voter;
+  voter.hear(question.motion);
+  if (voter.decided) bell_.ring();
+  return pack(voter.answer_to(question.motion));
 }
 
 std::optional<std::string> Office::answer(std::string_view bytes) {
@@ -47,12 +65,7 @@ std::optional<std::string> Office::answer(std::string_view bytes) {
       return pack(result);
     }
     case Topic::sighting: return pack(own->board->show(question->group, question->number, question->asker));
-    case Topic::motion:
-      return with_voter(question->group, question->number, [&](health::Voter& voter) {
-        voter.hear(question->motion);
-        if (voter.decided) bell_.ring();
-        return pack(voter.answer_to(question->motion));
-      });
+    case Topic::motion: return vote(*question, own->size());
   }
   return std::nullopt;
 }

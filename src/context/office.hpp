@@ -24,16 +24,22 @@ class Office {
   template <class Action>
   auto with_voter(std::uint64_t group, std::int64_t number, Action action) {
     const std::lock_guard lock(mutex_);
-    return action(voters_[{group, number}]);
+    return action(agreements_[{group, number}].voter);
   }
 
-  /// Whether a member of `group` has been here about an agreement.
-  bool is_disputed(std::uint64_t group);
+  /// How long ago a member of `group` first came about an agreement; zero if none has.
+  Duration disputed_for(std::uint64_t group);
 
   /// Rings when a voter has learnt a verdict.
   Bell& bell() { return bell_; }
 
  private:
+  struct Agreement {
+    health::Voter voter;
+    Clock::time_point since = Clock::now();
+  };
+
+  std::optional<std::string> vote(const health::Question& question, int job_size);
   std::optional<std::string> answer(std::string_view bytes);
   std::shared_ptr<const host::Job> job();
   Duration tidy();
@@ -43,7 +49,7 @@ class Office {
   std::optional<Census> census_;  // The clerk's alone.
   std::mutex mutex_;              // Guards the two below.
   std::shared_ptr<const host::Job> job_;
-  std::map<std::pair<std::uint64_t, std::int64_t>, health::Voter> voters_;
+  std::map<std::pair<std::uint64_t, std::int64_t>, Agreement> agreements_;
   net::Clerk clerk_;
   std::optional<host::Board::Pin<host::Board::JobEntry>> pin_;
 };

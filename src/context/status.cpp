@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/record.hpp"
+#include "health/diagnosis.hpp"
 #include "health/question.hpp"
 #include "host/job.hpp"
 
@@ -16,6 +17,7 @@ using namespace std::chrono_literals;
 using Topic = health::Question::Topic;
 
 constexpr Duration time_to_answer = 1s;
+constexpr std::size_t max_diagnoses = 64;
 
 /// The answers of those `clerks` that give one in time.
 std::vector<std::string> ask(const std::vector<std::string>& clerks, Topic topic) {
@@ -41,6 +43,31 @@ std::vector<std::string> clerks_of_this_user() {
   return {names.begin(), names.end()};
 }
 
+JobStatus mark_stragglers(JobStatus ranks) {
+  health::Survey survey;
+  for (const RankStatus& rank : ranks) {
+    if (rank.state == RankStatus::State::running) survey.seen.emplace(rank.id, rank.sighting);
+  }
+  std::vector<health::Wait> explained;
+  std::set<health::Id> causes;
+  for (const RankStatus& rank : ranks) {
+    for (const health::Wait& wait : rank.sighting.waits) {
+      const auto is_same = [&](const health::Wait& other) { return other.is_same_call(wait); };
+      if (explained.size() == max_diagnoses || std::ranges::any_of(explained, is_same)) continue;
+      explained.push_back(wait);
+
+      std::vector<health::Id> members;
+      for (const auto& [who, sighting] : survey.seen) {
+        const bool member = std::ranges::count(sighting.groups, wait.group, &health::Progress::group) > 0;
+        if (member && wait.call >= 0) members.push_back(who);
+      }
+      causes.merge(diagnose(rank.id, wait, members, survey).causes);
+    }
+  }
+  for (RankStatus& rank : ranks) rank.straggler = causes.contains(rank.id);
+  return ranks;
+}
+
 }  // namespace
 
 std::vector<JobSummary> running_jobs() {
@@ -63,7 +90,7 @@ std::optional<JobStatus> job_status(const JobSummary& job) {
       const std::vector<std::string> answers = ask({local.clerk}, Topic::status);
       const auto answer = answers.empty() ? std::nullopt : unpack<std::optional<JobStatus>>(answers.front());
       if (!answer) break;
-      if (*answer) return *answer;
+      if (*answer) return mark_stragglers(**answer);
     }
   }
   return std::nullopt;

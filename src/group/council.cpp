@@ -24,6 +24,7 @@ using health::Voter;
 
 /// For a rank that the group's failure has named already.
 constexpr Duration last_chance = 100ms;
+constexpr Duration time_per_ping = 1ms;
 
 class Council {
  public:
@@ -44,13 +45,18 @@ class Council {
         failure && failure->fault != host::Fault::mismatch && failure->fault != host::Fault::aborted) {
       suspects_.insert(failure->culprits.begin(), failure->culprits.end());
     }
-    // The lowest rank that takes part proposes, until another outbids it.
-    for (int leader = 0; !verdict(); leader = std::min(leader + 1, link_.rank())) {
-      if (leader == link_.rank()) {
-        if (const health::Ballot rival = propose(); rival != health::no_ballot) follow(int(rival % party_.size()));
-      } else if (!suspects_.contains(leader)) {
-        follow(leader);
+    try {
+      // The lowest rank that takes part proposes, until another outbids it.
+      for (int leader = 0; !verdict(); leader = std::min(leader + 1, link_.rank())) {
+        if (leader != link_.rank()) {
+          if (!suspects_.contains(leader)) follow(leader, false);
+        } else if (const health::Ballot rival = propose(); rival != health::no_ballot) {
+          follow(static_cast<int>(rival % party_.size()), true);
+        }
       }
+    } catch (...) {
+      own_voter([](Voter& voter) { voter.note.reset(); });
+      throw;
     }
     return *verdict();
   }
@@ -103,22 +109,25 @@ class Council {
     return stopwatch_.read() < limit && !link_.gone(rank);
   }
 
-  /// Returns with the verdict, or once `leader` is of no more use.
-  void follow(int leader) {
+  /// Returns with the verdict, or once `leader` is of no more use. A `rival`'s ballot may be from an earlier attempt,
+  /// so it gets only a short while.
+  void follow(int leader, bool rival) {
     net::Canvass pings = canvass({});
-    // The first ping is soon, for a leader that does not know yet that the group has failed.
-    for (Duration next_ping = stopwatch_.read() + tick; !link_.gone(leader);) {
+    const Duration began = stopwatch_.read();
+    // The first pings are soon, for a leader that does not know yet that the group has failed, but not all at once.
+    for (Duration next_ping = began + tick + time_per_ping * link_.rank(); !link_.gone(leader);) {
       const std::uint32_t ticket = office_.bell().arm();
       if (verdict()) return;
       const Duration now = note_wait({leader});
+      if (rival ? now - began > job_.longest_silence() / 4 : now - 3 * job_.longest_silence() > timeout_) return;
       if (now >= next_ping) {
         pings.ask(party_.members[leader]);
-        next_ping = now + std::min(now, job_.host_timeout / 10);
+        next_ping = now + std::max<Duration>(std::min(now, job_.host_timeout / 10), time_per_ping * party_.size());
       }
       for (const auto& answer : pings.advance({})) {
         const Voter theirs = unpack<Voter>(answer.bytes).value_or(Voter());
         if (theirs.decided) return adopt(theirs.verdict);
-        if (theirs.stranded) give_up(fmt::format("{} has found no majority", party_.introduce(leader)), {});
+        if (theirs.stranded && !rival) give_up(fmt::format("{} has found no majority", party_.introduce(leader)), {});
         if (!theirs.note && !is_expected(leader)) return;
       }
       for (const auto& [rank, silence] : pings.silences()) {

@@ -67,8 +67,9 @@ Group State::form_world(const std::shared_ptr<context::Context>& context) {
 
 void State::Charter::watch() const {
   raise_if(parent_error());
-  // Members that could not form the group have gone on to shrink it, and may share no memory with this one.
-  if (context->office().is_disputed(key))
+  // Members that could not form the group have gone on to shrink it, and may share no memory with this one. Their
+  // reason gets a moment to show here too.
+  if (context->office().disputed_for(key) > host::Link::news_delay)
     throw Aborted(party().headline("while forming", "other members have given it up"));
 }
 
@@ -84,13 +85,19 @@ host::Segment State::Charter::share_memory() const {
   const host::Board::Pin<host::Board::GroupEntry> pin(*own.job->board, {own.job.get(), key, [this] {
                                                                           return health::Progress{key, name};
                                                                         }});
-  return context->share({
-      .party = own,
-      .bytes = bytes_for(locals),
-      .prepare = [&](const host::Segment& memory) { list(locals, memory); },
-      .watch = [&] { watch(); },
-      .deserted = [&](int member) { return deserted(member); },
-  });
+  try {
+    return context->share({
+        .party = own,
+        .bytes = bytes_for(locals),
+        .prepare = [&](const host::Segment& memory) { list(locals, memory); },
+        .watch = [&] { watch(); },
+        .deserted = [&](int member) { return deserted(member); },
+    });
+  } catch (const Error& error) {
+    // The parent's failure is numbered as in the parent.
+    if (!parent_error()) own.job->board->excuse({own.ids(error.culprits()), error.what()});
+    throw;
+  }
 }
 
 std::shared_ptr<State> State::create(const Charter& charter, const host::Segment& segment) {
@@ -140,8 +147,8 @@ std::exception_ptr State::try_to_meet(const Charter& charter) {
   turn_.watch = [this] {
     if (network_) network_->progress();
   };
-  turn_.end();
   error ? give_up(error) : board_.go_on();
+  turn_.end();
   return error;
 }
 

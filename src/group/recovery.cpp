@@ -108,11 +108,19 @@ std::optional<Group> State::regrow(Duration patience) {
 
   // A rank lost meanwhile can leave some with the new group and some without, so they agree on which to go on with.
   std::optional<Group> whole;
-  outcome_of([&] { whole = form_world(context_->reunite()); });
+  try {
+    whole = form_world(context_->reunite());
+  } catch (const Error& error) {
+    const bool interrupted =
+        dynamic_cast<const Aborted*>(&error) != nullptr && error.culprits() == std::vector{party.job->rank};
+    if (interrupted) link_->abort("interrupted");
+    if (link_->rank() == 0) host::warn(link_->headline("regrow", fmt::format("warning: in vain: {}", error.what())));
+  }
   const health::Verdict verdict = confer(whole ? has_regrown : has_not_regrown);
   if (std::ranges::count(verdict.notes, has_regrown) == std::ssize(verdict.notes)) return whole;
   if (whole) whole->abort("not all of the job could join");
   raise_if(link_->error());
+  context_->job()->board->go_on();
   return std::nullopt;
 }
 

@@ -80,9 +80,9 @@ void State::carry_out(const Call& call, device::Ticket* ticket, std::string& ref
 
 /// Whatever stopped this rank halfway, its peers must not wait for the rest, and its buffers must be let go.
 void State::give_up(const std::exception_ptr& error) {
-  turn_.end();
   link_->abort(text_of(error));
   link_->excuse();
+  turn_.end();  // Only now, so that whoever asks sees the wait or the excuse.
   if (network_) network_->close();
 }
 

@@ -74,7 +74,7 @@ class Search {
   /// One that has begun the call and is not seen waiting has most likely only just come, or has finished. It counts
   /// only if nobody else does: it is then stuck inside.
   void find_holders(Stall& own, const std::vector<Id>& members) {
-    if (own.wait->call == Wait::message) return;
+    if (own.wait->call < 0) return;
     std::set<Id> candidates = own.holders;
     candidates.insert(members.begin(), members.end());
     std::erase_if(candidates,

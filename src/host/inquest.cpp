@@ -22,6 +22,7 @@ constexpr Duration time_per_rank = 500us;
 /// How long the last round may put off the error.
 constexpr Duration last_round = 5s;
 constexpr std::size_t max_missing = 1024;
+constexpr std::size_t max_senders = 8;
 constexpr std::size_t max_steps = 8;
 
 }  // namespace
@@ -40,8 +41,14 @@ Inquest::Inquest(Case matter)
       pin_(*case_.party.job->board, {{case_.party.key, case_.party.name, case_.call, case_.subject, {}}}) {}
 
 /// Whether to begin a round. `rival` is another member that has been asking.
-bool Inquest::is_due(Duration lasted, std::optional<int> rival) {
-  if (rival && *rival != rank_ && (!canvass_ || *rival < rank_) && lasted < case_.timeout) {
+bool Inquest::is_due(const Moment& moment, std::optional<int> rival) {
+  const Duration lasted = moment.lasted;
+  // A recv from any of many fails early only if all are frozen, which is not worth asking them all again and again.
+  const bool warning_due = moment.attended && !warned_ && lasted >= time_to_warn(case_.timeout);
+  const bool many_senders = case_.call == health::Wait::message && moment.missing.size() > max_senders;
+  if (many_senders && !warning_due && lasted < case_.timeout) return false;
+
+  if (case_.shared && rival && *rival != rank_ && (!canvass_ || *rival < rank_) && lasted < case_.timeout) {
     rival_heard_until_ = lasted + 2 * period_ + time_to_answer;
     round_began_.reset();
     canvass_.reset();
@@ -61,7 +68,8 @@ void Inquest::begin_round(const health::Wait& own) {
   survey_ = {};
   members_.clear();
   for (const Id who : own.missing) ask(who);
-  for (int rank = 0; case_.call != health::Wait::message && rank < party.size(); ++rank) {
+  const bool everyone = case_.call != health::Wait::message && (case_.shared || own.lasted >= case_.timeout);
+  for (int rank = 0; everyone && rank < party.size(); ++rank) {
     if (rank == rank_) continue;
     ask(party.id(rank));
     if (case_.may_be_late && case_.may_be_late(rank)) members_.push_back(party.id(rank));
@@ -103,7 +111,7 @@ std::optional<Failure> Inquest::pursue(const Moment& moment) {
     own = entry.wait;
     return std::exchange(entry.rival, std::nullopt);
   });
-  if (is_due(moment.lasted, rival)) begin_round(own);
+  if (is_due(moment, rival)) begin_round(own);
   busy_ = false;
   if (!canvass_) return std::nullopt;
 

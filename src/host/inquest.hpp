@@ -22,6 +22,8 @@ class Inquest {
     Duration timeout;
     /// Whether that member may be late without the waiter missing it. Empty if none may.
     std::function<bool(int)> may_be_late{};
+    /// Whether a failure that this waiter finds reaches all who wait in the call, so that one may ask for all.
+    bool shared = true;
   };
 
   explicit Inquest(Case matter);
@@ -41,7 +43,7 @@ class Inquest {
   bool busy() const { return busy_; }
 
  private:
-  bool is_due(Duration lasted, std::optional<int> rival);
+  bool is_due(const Moment& moment, std::optional<int> rival);
   void begin_round(const health::Wait& own);
   void ask(health::Id who);
   void listen(Duration spare);

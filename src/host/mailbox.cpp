@@ -11,6 +11,7 @@ namespace colligo::host {
 namespace {
 
 constexpr std::size_t longest_letter = 128 << 10;
+constexpr std::size_t max_inquests = 16;
 
 /// A receiver keeps whole messages, with some bookkeeping, until they are asked for. So a sender needs credit.
 std::size_t cost_of(std::size_t bytes) { return bytes + 128; }
@@ -372,8 +373,11 @@ void Mailbox::inquire(const std::vector<int>& others) {
   });
 
   std::map<std::uint64_t, Inquest> earlier = std::exchange(inquests_, {});
-  for (const auto& entry : urgent) {
+  std::multimap<Duration, const Pending*> by_urgency;
+  for (const auto& entry : urgent) by_urgency.emplace(entry.second->left(now), entry.second);
+  for (const auto& entry : by_urgency) {
     const Pending& transfer = *entry.second;
+    if (inquests_.size() == max_inquests) break;
     if (now - transfer.begun < std::min(transfer.timeout, Inquest::threshold)) continue;
     inquests_.insert(earlier.extract(transfer.serial));
     const Inquest::Case matter{link_.party(), health::Wait::message, subject_of(transfer, link_.rank()),
@@ -384,7 +388,7 @@ void Mailbox::inquire(const std::vector<int>& others) {
     const std::vector<int> missing = !any             ? std::vector{transfer.peer}
                                      : others.empty() ? std::vector{link_.rank()}
                                                       : others;
-    const auto failure = inquest.pursue({now - transfer.begun, missing, waiters_ > 0, std::chrono::milliseconds(1)});
+    const auto failure = inquest.pursue({now - transfer.begun, missing, waiters_ > 0, std::chrono::microseconds(200)});
     if (!failure) continue;
     // A rank that ended without leaving may just have finished, so it is blamed only now that nothing has come.
     const bool deaths = any && std::ranges::any_of(others, [this](int rank) { return link_.died(rank); });

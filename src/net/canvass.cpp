@@ -31,7 +31,7 @@ void Canvass::forget(int rank) {
 
 std::map<int, Duration> Canvass::silences() const {
   std::map<int, Duration> all;
-  for (const auto& [rank, debt] : debts_) all.emplace_hint(all.end(), rank, now_ - debt.since.value_or(now_));
+  for (const auto& [rank, debt] : debts_) all.emplace_hint(all.end(), rank, debt.silence(now_));
   return all;
 }
 
@@ -59,12 +59,19 @@ void Canvass::begin(int rank, bool spare) {
   }
 }
 
+void Canvass::requeue(int rank, bool behind_many) {
+  queue_.push_back(rank);
+  if (!behind_many) return;
+  Debt& debt = debts_[rank];
+  debt = {debt.silence(std::max(now_, debt.retry)), std::nullopt, debt.retry};
+}
+
 void Canvass::launch() {
   std::vector<int> slow;
   const bool crowded = attempts_.size() >= max_attempts && !queue_.empty();
   attempts_.remove_if([&](const Attempt& attempt) {
     if (now_ - attempt.begun < turn) return false;
-    if (!attempt.spare && crowded) queue_.push_back(attempt.rank);
+    if (!attempt.spare && crowded) requeue(attempt.rank, true);
     if (!attempt.spare && !crowded && directory_.clerk(attempt.rank).empty()) slow.push_back(attempt.rank);
     return attempt.spare || crowded;
   });
@@ -98,18 +105,20 @@ bool Canvass::pursue(Attempt& attempt, std::vector<Answer>& answers) {
   }
   if (attempt.errand && !attempt.errand->broken()) return false;
   debt->second.retry = now_ + pause_after_failure;
-  if (!attempt.spare) queue_.push_back(attempt.rank);
+  if (!attempt.spare) requeue(attempt.rank, queue_.size() >= max_attempts);
   return true;
 }
 
 std::vector<Canvass::Answer> Canvass::advance(Duration limit) {
   std::vector<Answer> answers;
-  for (const Deadline end(limit);;) {
+  for (const Deadline end(limit > Duration::zero() ? limit + 2us * std::ssize(debts_) : limit);;) {
+    const std::size_t before = answers.size();
     now_ = stopwatch_.read();
     launch();
     attempts_.remove_if([&](Attempt& attempt) { return pursue(attempt, answers); });
-    for (const Answer& answer : answers) forget(answer.rank);
-    if (!answers.empty() || end.passed()) return answers;
+    for (std::size_t i = before; i < answers.size(); ++i) forget(answers[i].rank);
+    if (debts_.empty() || end.passed()) return answers;
+    if (answers.size() > before) continue;
 
     std::vector<pollfd> watched;
     for (const Attempt& attempt : attempts_) {

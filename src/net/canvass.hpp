@@ -32,10 +32,11 @@ class Canvass {
   void ask(int rank);
   void forget(int rank);
 
-  /// Goes on for at most `limit`, and returns as soon as there are answers.
+  /// Goes on for `limit`, or until nobody owes an answer. A limit that is not zero grows with the number who do, so
+  /// that the caller can afford to look at them all in between.
   std::vector<Answer> advance(Duration limit);
 
-  /// Who owes an answer, and for how long each has been tried, on a `Stopwatch`.
+  /// Who owes an answer, and for how long each has been tried, on a `Stopwatch`. Queueing does not count.
   std::map<int, Duration> silences() const;
 
  private:
@@ -48,11 +49,15 @@ class Canvass {
   };
 
   struct Debt {
+    Duration earlier{};  // Before it last had to queue.
     std::optional<Duration> since{};
     Duration retry{};
+
+    Duration silence(Duration now) const { return earlier + (now - since.value_or(now)); }
   };
 
   void begin(int rank, bool spare);
+  void requeue(int rank, bool behind_many);
   void launch();
   void open(Attempt& attempt, Socket socket) const;
   bool pursue(Attempt& attempt, std::vector<Answer>& answers);

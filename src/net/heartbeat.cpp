@@ -1,11 +1,11 @@
 #include "net/heartbeat.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 
 #include "base/process.hpp"
 #include "base/record.hpp"
-#include "base/wait.hpp"
 #include "net/sleeper.hpp"
 
 namespace colligo::net {
@@ -32,6 +32,18 @@ Heartbeat::~Heartbeat() {
   });
   stop_.ring();
   thread_.join();
+}
+
+void Heartbeat::await_links(Duration limit) {
+  const auto greeted = [this](int rank) {
+    return letters_.dispatched(rank) > 0 || !letters_.send_trouble(rank).empty();
+  };
+  const auto linked = [&](const health::Monitor& monitor) {
+    return std::ranges::all_of(monitor.neighbours(), greeted);
+  };
+  const Deadline deadline(limit);
+  wait_until(
+      served_, {}, [&] { return with(linked); }, [&] { return deadline.left(); });
 }
 
 void Heartbeat::flush() noexcept {
@@ -69,6 +81,7 @@ void Heartbeat::serve() {
         limit = tick;  // Out of memory or descriptors: calls still have their timeouts, and this may pass.
       }
     }
+    served_.ring();
     sleeper.sleep(channel().arm(), limit, stop_.get());
   }
 }

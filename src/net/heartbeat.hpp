@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/chime.hpp"
+#include "base/wait.hpp"
 #include "health/monitor.hpp"
 #include "net/letters.hpp"
 #include "net/tcp.hpp"
@@ -19,6 +20,10 @@ class Heartbeat {
   /// `hosts` numbers each rank's host.
   Heartbeat(const std::shared_ptr<Switchboard>& switchboard, int rank, const std::vector<int>& hosts);
   ~Heartbeat();
+
+  /// Returns once the first links are up or have failed, or after `limit`. Only a link can confirm a death, or hold
+  /// news for a rank that is frozen.
+  void await_links(Duration limit);
 
   /// Returns `action(monitor)`. What that has to say is with the kernel by then, so the process may exit.
   template <class Action>
@@ -46,6 +51,7 @@ class Heartbeat {
   Letters letters_;
   bool stopping_ = false;
   Chime stop_;
+  Bell served_;
   std::thread thread_;
 };
 

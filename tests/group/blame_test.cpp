@@ -22,10 +22,6 @@ TEST(Blame, FrozenRanksAreNamedLongBeforeTheTimeout) {
   const std::vector<std::pair<Wait, std::vector<int>>> cases{
       {[](auto& world) { world.barrier(); }, {0, 3}},
       {[](auto& world) { world.recv(Buffer(), world.rank() - 1); }, {0}},
-      {[](auto& world) {
-         world.subgroup({0, 1, 2});
-       },
-       {0}},
   };
   for (const auto& entry : cases) {
     on_ranks({.size = 4, .victims = {0, 3}, .adjust = hurry}, [&](const Group& world) {
@@ -38,6 +34,18 @@ TEST(Blame, FrozenRanksAreNamedLongBeforeTheTimeout) {
       EXPECT_FALSE(soon.passed());
     });
   }
+}
+
+TEST(Blame, EachOfManyWhoWaitForAFrozenRankToMakeTheirMemoryNamesItInTime) {
+  on_ranks({.size = 10, .victims = {0}, .adjust = hurry}, [&](const Group& world) {
+    line_up();
+    if (world.rank() == 0) raise(SIGSTOP);
+    const Deadline soon(15s);
+    EXPECT_TRUE(throws([&] { world.subgroup(world.members()); }, "Unresponsive", {0}, "while forming"));
+    EXPECT_FALSE(soon.passed());
+    world.store()->set(std::to_string(world.rank()), "1", 60s);
+    for (int rank = 1; rank < world.size(); ++rank) world.store()->get(std::to_string(rank), 60s);
+  });
 }
 
 TEST(Blame, ARankThatIsElsewhereIsNamedInAWarningAndThenAtTheTimeout) {

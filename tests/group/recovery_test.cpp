@@ -39,6 +39,7 @@ TEST(Recovery, SurvivorsGoOnAfterEachOfSeveralDeathsDownToOne) {
   on_ranks({.size = 5, .victims = {0, 1, 2, 4}}, [](Group group) {
     const int me = group.rank();
     std::vector<int> left = group.members();
+    line_up();
     for (const std::vector<int>& victims : {std::vector{0}, {1, 2}, {4}}) {
       if (std::ranges::count(victims, me) > 0) raise(SIGKILL);
       EXPECT_EQ(caught([&] {
@@ -173,8 +174,6 @@ TEST(Recovery, OnlyAMajorityGoesOn) {
     std::vector<int> victims = each.frozen;
     victims.insert(victims.end(), each.killed.begin(), each.killed.end());
     on_ranks({.size = each.size, .victims = victims, .adjust = hurry}, [&](const Group& world) {
-      // Heartbeats' links are made in the background, and only those confirm a death.
-      std::this_thread::sleep_for(world.on_one_host() ? 0ms : 500ms);
       line_up();
       if (std::ranges::count(each.frozen, world.rank()) > 0) raise(SIGSTOP);
       if (std::ranges::count(each.killed, world.rank()) > 0) raise(SIGKILL);
@@ -183,6 +182,24 @@ TEST(Recovery, OnlyAMajorityGoesOn) {
       EXPECT_TRUE(throws([&] { world.shrink(); }, "Unresponsive", each.frozen, "no majority"));
     });
   }
+}
+
+TEST(Recovery, ASideWithoutAMajorityMayTryAgainWhenTheOthersAreBack) {
+  on_ranks({.size = 4, .adjust = hurry}, [](const Group& world) {
+    line_up();
+    if (world.rank() % 3 == 0) {
+      raise(SIGSTOP);
+    } else {
+      await_stop(0);
+      await_stop(3);
+      EXPECT_TRUE(throws([&] { world.shrink(); }, "Unresponsive", {0, 3}, "no majority"));
+      world.store()->set("stranded " + std::to_string(world.rank()), "1", 60s);
+      world.store()->get("stranded " + std::to_string(3 - world.rank()), 60s);
+      kill(pid_of(world.rank() == 1 ? 0 : 3), SIGCONT);
+    }
+    line_up();
+    expect_working(world.shrink(), {0, 1, 2, 3});
+  });
 }
 
 TEST(Recovery, ARankThatIsElsewhereIsLeftOutThoughItIsHalfOfTheGroup) {
@@ -208,6 +225,27 @@ TEST(Recovery, AGroupIsWholeAgainAfterAMismatch) {
   });
 }
 
+TEST(Recovery, AProcessThatClaimsARankWhichIsNotLostIsToldSo) {
+  before_init({.size = 4}, [](Options options) {
+    const bool spare = options.rank == 3;
+    options.size = 3;
+    if (spare) {
+      options.rank = 1;
+      options.store->get("shrunk", 60s);
+      EXPECT_TRUE(throws([&] { join(options); }, "Mismatch", {}, "is claimed twice"));
+      return options.store->set("told", "1", 60s);
+    }
+    const Group world = join(options);
+    if (world.rank() == 2) return;
+    const Group pair = world.subgroup({0, 1});
+    options.store->set("shrunk", "1", 60s);
+    for (std::array told{0}; told[0] == 0; pair.all_reduce(told)) {
+      EXPECT_FALSE(pair.regrow(100ms));
+      told[0] = options.store->wait("told", 0s) ? 1 : 0;
+    }
+  });
+}
+
 // Ranks 3 and 4 stand by, outside the job. Both replace rank 0, but the first dies while it waits.
 TEST(Recovery, AReplacementMakesTheJobWhole) {
   before_init({.size = 5, .victims = {0, 3}, .adjust = hurry}, [](Options options) {
@@ -225,6 +263,8 @@ TEST(Recovery, AReplacementMakesTheJobWhole) {
       kill(pid_of(3), SIGKILL);
     }
     std::optional<Group> whole = join(options);
+    if (process < 3 && store->add("joined", 1, 60s) == 3) store->set("all joined", "1", 60s);
+    store->get("all joined", 60s);
     if (process == 0) raise(SIGKILL);
     if (process < 3) {
       EXPECT_TRUE(whole->newcomers().empty());

@@ -21,11 +21,11 @@ TEST(Subgroups, ShrinkLeavesOutARankThatHasLeftAndKeepsOneThatWasLate) {
     if (world.rank() != 0) {
       const Group rest = group.shrink();
       EXPECT_EQ(rest.members(), (std::vector{1, 2, 3}));
-      if (world.rank() == 3) world.recv(Buffer(), 2);
+      if (world.rank() == 3) world.store()->get("late", 60s);
       if (world.rank() != 3) {
         EXPECT_EQ(caught([&] { rest.run({.timeout = 300ms}); }).culprits, std::vector{2});
       }
-      if (world.rank() == 2) world.send(ConstBuffer(), 3);
+      if (world.rank() == 2) world.store()->set("late", "1", 60s);
       EXPECT_EQ(rest.shrink().members(), rest.members());
     }
     world.barrier();
