@@ -6,7 +6,6 @@
 
 #include <colligo/error.hpp>
 
-#include "base/blame.hpp"
 #include "base/digest.hpp"
 #include "base/record.hpp"
 #include "host/inquest.hpp"
@@ -40,7 +39,10 @@ class Council {
   }
 
   Verdict run(std::int64_t note) {
-    own_voter([&](Voter& voter) { std::tie(voter.note, voter.stranded) = std::pair(note, false); });
+    own_voter([&](Voter& voter) {
+      voter.note = note;
+      voter.unheard.clear();
+    });
     if (const auto failure = link_.failure();
         failure && failure->fault != host::Fault::mismatch && failure->fault != host::Fault::aborted) {
       suspects_.insert(failure->culprits.begin(), failure->culprits.end());
@@ -127,7 +129,7 @@ class Council {
       for (const auto& answer : pings.advance({})) {
         const Voter theirs = unpack<Voter>(answer.bytes).value_or(Voter());
         if (theirs.decided) return adopt(theirs.verdict);
-        if (theirs.stranded && !rival) give_up(fmt::format("{} has found no majority", party_.introduce(leader)), {});
+        if (!theirs.unheard.empty() && !rival) give_up(theirs.unheard);
         if (!theirs.note && !is_expected(leader)) return;
       }
       for (const auto& [rank, silence] : pings.silences()) {
@@ -225,17 +227,15 @@ class Council {
     for (int rank = 0; rank < party_.size(); ++rank) {
       if (!supporters.contains(rank) && !dead.contains(rank)) silent.push_back(rank);
     }
-    const std::string ours = name_ranks({supporters.begin(), supporters.end()});
-    give_up(fmt::format("no majority for {}, with no answer from {}", ours, party_.introduce(silent)), silent);
+    give_up(silent);
   }
 
-  [[noreturn]] void give_up(const std::string& why, std::vector<int> culprits) {
-    own_voter([](Voter& voter) { voter.stranded = true; });
-    for (int rank = 0, named = static_cast<int>(culprits.size()); named == 0 && rank < party_.size(); ++rank) {
-      if (fate(rank) == Fate::cut_off || (suspects_.contains(rank) && fate(rank) == Fate::present))
-        culprits.push_back(rank);
-    }
-    throw Unresponsive(party_.headline("shrink", why + "; the others may go on, so this side must not"), culprits);
+  [[noreturn]] void give_up(const std::vector<int>& unheard) {
+    require_sound(std::ranges::all_of(unheard, [this](int rank) { return rank >= 0 && rank < party_.size(); }));
+    own_voter([&](Voter& voter) { voter.unheard = unheard; });
+    const std::string text = fmt::format(
+        "no majority without an answer from {}; that side may go on, so this one must not", party_.introduce(unheard));
+    throw Unresponsive(party_.headline("shrink", text), unheard);
   }
 
   context::Office& office_;

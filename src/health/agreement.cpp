@@ -17,7 +17,7 @@ void Voter::hear(const Motion& motion) {
 
 Voter Voter::answer_to(const Motion& motion) const {
   const bool wanted = motion.type == prepare || (decided && motion.type != decide);
-  return {note, stranded, promised, accepted, wanted ? verdict : Verdict(), decided};
+  return {note, unheard, promised, accepted, wanted ? verdict : Verdict(), decided};
 }
 
 bool is_quorum(int size, const std::set<int>& voters, const std::set<int>& dead) {

@@ -39,7 +39,7 @@ struct Motion {
 /// Every member's part. A member votes even while its program is elsewhere.
 struct Voter {
   std::optional<std::int64_t> note{};  ///< Set once the member's program has come to take part.
-  bool stranded = false;               ///< It has proposed, and found no majority.
+  std::vector<int> unheard{};          ///< Those for want of whom it has found no majority, if it has.
   Ballot promised = no_ballot;
   Ballot accepted = no_ballot;
   Verdict verdict{};
@@ -51,7 +51,7 @@ struct Voter {
 
   auto operator<=>(const Voter&) const = default;
   static auto fields(auto& self) {
-    return std::tie(self.note, self.stranded, self.promised, self.accepted, self.verdict, self.decided);
+    return std::tie(self.note, self.unheard, self.promised, self.accepted, self.verdict, self.decided);
   }
 };
 
