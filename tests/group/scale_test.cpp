@@ -120,6 +120,40 @@ TEST(Scale, SixtyFourRanks) {
   });
 }
 
+class CountingStore final : public Store {
+ public:
+  explicit CountingStore(std::shared_ptr<Store> inner) : inner_(std::move(inner)) {}
+  void set(const std::string& key, const std::string& value, Duration limit) override { ask().set(key, value, limit); }
+  std::string get(const std::string& key, Duration limit) override { return ask().get(key, limit); }
+  std::int64_t add(const std::string& key, std::int64_t n, Duration limit) override { return ask().add(key, n, limit); }
+  bool wait(const std::string& key, Duration limit) override { return ask().wait(key, limit); }
+
+  std::atomic<int> requests = 0;
+
+ private:
+  Store& ask() {
+    ++requests;
+    return *inner_;
+  }
+
+  std::shared_ptr<Store> inner_;
+};
+
+TEST(Scale, StartingTakesNoMoreStoreRequestsPerRankInALargerJob) {
+  for (const int size : {4, 48}) {
+    std::vector<int> hosts(size);
+    for (int rank = 0; rank < size; ++rank) hosts[rank] = rank / 2;
+    before_init({.size = size, .hosts = hosts}, [&](Options options) {
+      const auto store = std::make_shared<CountingStore>(options.store);
+      options.store = store;
+      const Group world = join(options);
+      std::array requests{store->requests.load()};
+      world.all_reduce(requests);
+      EXPECT_LE(requests[0], 28 * size);
+    });
+  }
+}
+
 TEST(Resources, AThousandGroupsLeakNothing) {
   on_ranks({.size = 2}, [](const Group& world) {
     const auto use_one = [&] {

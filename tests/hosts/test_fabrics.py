@@ -31,8 +31,8 @@ def job(name):
 
 
 def passes(output):
-    """How many ranks ran some test and passed."""
-    return len(re.findall(r"\[  PASSED  \] [1-9]", output))
+    """How many ranks ran some test and passed. MPICH unbuffers their output, so a line may come in pieces."""
+    return output.count("[  PASSED  ]") - len(re.findall(r"(?<!\d)0 tests\.", output))
 
 
 def sent(hosts):
@@ -146,7 +146,7 @@ def test_ucx_for_one_call(lab, ucx):
 
 @debian_ucx
 def test_ucx_fsdp(lab, ucx):
-    assert lab.run_ranks("1+1", [sys.executable, "-c", FSDP], ucx | FOR_FSDP) == ["trained\n"] * 2
+    assert lab.run_ranks("interleaved", [sys.executable, "-c", FSDP], ucx | FOR_FSDP) == ["trained\n"] * 4
 
 
 @pytest.mark.parametrize(
@@ -260,7 +260,7 @@ def test_mpi_for_one_call(mpi):
 
 @with_mpi("openmpi")
 def test_mpi_fsdp(mpi):
-    assert mpi.run("1+1", [sys.executable, "-c", FSDP], FOR_FSDP | {"COLLIGO_REPLACE": "mpi"}).count("trained") == 2
+    assert mpi.run("3+1", [sys.executable, "-c", FSDP], FOR_FSDP | {"COLLIGO_REPLACE": "mpi"}).count("trained") == 4
 
 
 def test_mpi_that_the_program_started(mpi, tmp_path):

@@ -51,6 +51,25 @@ void pass_messages_around(const Group& group) {
   }
 }
 
+void name_mismatches(const Group& world) {
+  std::vector<float> storage(1'000'000);
+  const auto some = [&](std::size_t count) { return std::span(storage).first(count); };
+  const bool odd = world.rank() == 3;
+  const auto expect = [&](const std::string& part, const std::function<void(const Group&)>& step) {
+    const Group doomed = *world.split(0);
+    EXPECT_TRUE(throws([&] { step(doomed); }, "Mismatch", {3}, part));
+  };
+  expect("float32[1000000]", [&](auto& group) { group.all_reduce(some(odd ? 1'000'000 : 4)); });
+  expect("float32[0]", [&](auto& group) { group.broadcast(some(odd ? 0 : 500'000), 0); });
+  expect("barrier", [&](auto& group) { odd ? group.barrier() : group.all_reduce(some(0)); });
+  expect("root 2", [&](auto& group) { group.broadcast(some(6), odd ? 2 : 0); });
+  expect("max", [&](auto& group) { group.reduce(some(6), 1, odd ? Op::max : Op::sum); });
+  expect("int32[6]", [&](auto& group) { group.all_reduce({storage.data(), 6, odd ? Dtype::int32 : Dtype::float32}); });
+  expect("root 7 is out of range", [&](auto& group) { group.broadcast(some(6), odd ? 7 : 0); });
+  expect("rank 3 sends 3 elements to rank 0",
+         [&](auto& group) { group.gather(some(8), std::span(storage).last(odd ? 3 : 2), 0); });
+}
+
 bool has_loaded(std::string_view file) {
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
@@ -62,16 +81,14 @@ bool has_loaded(std::string_view file) {
 TEST(Job, Collectives) {
   const Group world = init();
   ASSERT_FALSE(world.on_one_host());
-  match_the_reference(world, 40);
+  match_the_reference(world, 120);
   pass_messages_around(world);
   if (world.rank() != 1) match_the_reference(world.subgroup({3, 0, 2}), 10);
 
-  const Group doomed = *world.split(0);
-  std::vector<float> values(world.rank() == 3 ? 1'000'000 : 4);
-  EXPECT_TRUE(throws([&] { doomed.all_reduce(values); }, "Mismatch", {3}, "float32[1000000]"));
+  name_mismatches(world);
 
   const Group aborted = *world.split(0);
-  values.resize(4'000'000);
+  std::vector<float> values(4'000'000);
   const auto go_on = [&] {
     for (int turn = 0;; ++turn) {
       const Work work = aborted.all_reduce_async(values);
