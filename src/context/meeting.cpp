@@ -57,7 +57,8 @@ class Round {
   Round(Store& store, Duration timeout)
       : store_(store),
         deadline_(timeout),
-        prefix_(fmt::format("colligo/{}/", store.add("colligo/round", 0, limit()))) {}
+        number_(store.add("colligo/round", 0, limit())),
+        prefix_(fmt::format("colligo/{}/", number_)) {}
 
   /// Returns whether there is no point in waiting for others.
   bool enter(const Card& mine) {
@@ -65,8 +66,7 @@ class Round {
     store_.set(card_key(ticket), write(mine), limit());
     if (ticket >= mine.size) return true;
     // Ranks that disagree on the size may never reach it.
-    return ticket > 1 && store_.wait(card_key(1), grace) &&
-           read(store_.get(card_key(1), limit())).at(0).size != mine.size;
+    return ticket > 1 && store_.wait(card_key(1), grace) && read(fetch(card_key(1))).at(0).size != mine.size;
   }
 
   /// Returns whether the round was closed in time.
@@ -89,7 +89,8 @@ class Round {
 
   /// Without cards, all who have come enter the next round.
   void close(int rank, bool with_cards) {
-    if (add("closers", 1) != 1) return;
+    // Those who come second take their marks back, which leaves the closer's.
+    if (add("closer", rank + 1) != rank + 1) return static_cast<void>(add("closer", -(rank + 1)));
     if (stopped_) add("quitter", rank + 1);
     store_.add("colligo/round", 1, limit());
     store_.set(prefix_ + "cards", with_cards ? collect(Deadline(limit())) : "", limit());
@@ -99,12 +100,15 @@ class Round {
   std::string collect(Deadline patience) {
     std::string cards;
     for (std::int64_t ticket = 1, drawn = add("tickets", 0); ticket <= drawn; ++ticket) {
-      if (store_.wait(card_key(ticket), patience.left())) cards += store_.get(card_key(ticket), limit());
+      if (store_.wait(card_key(ticket), patience.left())) cards += fetch(card_key(ticket));
     }
     return cards;
   }
 
-  std::vector<Card> cards() { return read(store_.get(prefix_ + "cards", limit() + grace)); }
+  std::vector<Card> cards() {
+    if (!store_.wait(prefix_ + "cards", limit() + grace) && add("heirs", 1) == 1) close_for_the_closer();
+    return read(fetch(prefix_ + "cards"));
+  }
 
   /// After a failure: stays a moment for the others to learn of it, in case the store goes with this process.
   void linger(std::size_t present) noexcept {
@@ -119,12 +123,32 @@ class Round {
  private:
   static constexpr Duration grace = 5s;
 
+  /// A key that is set, or about to be. A `get` that times out does not say whether the store is silent; an `add` does.
+  std::string fetch(const std::string& key) {
+    try {
+      return store_.get(key, limit());
+    } catch (const Timeout&) {
+      add("tickets", 0);
+      return store_.get(key, grace);
+    }
+  }
+
+  /// It was lost halfway, and counts as missing.
+  void close_for_the_closer() {
+    const std::int64_t closer = add("closer", 0) - 1;
+    if (store_.add("colligo/round", 0, limit()) == number_) store_.add("colligo/round", 1, limit());
+    std::string cards;
+    for (const Card& card : read(collect(Deadline(Duration::zero())))) cards += card.rank == closer ? "" : write(card);
+    store_.set(prefix_ + "cards", cards, limit());
+  }
+
   Duration limit() const { return std::max(deadline_.left(), grace); }
   std::string card_key(std::int64_t ticket) const { return fmt::format("{}card/{}", prefix_, ticket); }
   std::int64_t add(const char* counter, std::int64_t amount) { return store_.add(prefix_ + counter, amount, limit()); }
 
   Store& store_;
   Deadline deadline_;
+  std::int64_t number_;
   std::string prefix_;
   bool stopped_ = false;
 };

@@ -80,6 +80,39 @@ TEST(Init, NamesARankThatDiesBeforeItHasJoined) {
   meet_with_stranger([](auto&) {}, "PeerLost", "rank 2 (host ");
 }
 
+/// Comes last to the first meeting, and so must close it. Then it stops short of publishing the cards.
+class LostCloser final : public Store {
+ public:
+  LostCloser(std::shared_ptr<Store> inner, int size) : inner_(std::move(inner)) {
+    inner_->wait("colligo/0/card/" + std::to_string(size - 1), 60s);
+  }
+  void set(const std::string& key, const std::string& value, Duration limit) override {
+    while (key.ends_with("/cards")) pause();
+    inner_->set(key, value, limit);
+  }
+  std::string get(const std::string& key, Duration limit) override { return inner_->get(key, limit); }
+  std::int64_t add(const std::string& key, std::int64_t n, Duration limit) override {
+    return inner_->add(key, n, limit);
+  }
+  bool wait(const std::string& key, Duration limit) override { return inner_->wait(key, limit); }
+
+ private:
+  std::shared_ptr<Store> inner_;
+};
+
+TEST(Init, NamesARankThatIsLostAsItClosesTheMeeting) {
+  before_init({.size = 3, .victims = {1}}, [](Options options) {
+    line_up();
+    if (options.rank == 1) {
+      options.store = std::make_shared<LostCloser>(options.store, 3);
+      caught([&] { init(options); });
+      for (;;) pause();
+    }
+    options.timeout = 3s;
+    EXPECT_TRUE(throws([&] { init(options); }, "Timeout", {1}, "rank 1 of 3 did not arrive"));
+  });
+}
+
 TEST(Init, RefusesItsLimitsAtOnce) {
   before_init({.size = 1}, [](const Options& options) {
     EXPECT_TRUE(
