@@ -1,4 +1,4 @@
 # Each room depends only on those before it.
-foreach(room base kernels rendezvous health net host device context group)
+foreach(room base journal kernels rendezvous health net host device context group)
   add_subdirectory(${room})
 endforeach()

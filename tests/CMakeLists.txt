@@ -17,6 +17,6 @@ endfunction()
 add_custom_target(asan_tests)
 add_custom_target(tsan_tests)
 
-foreach(room support kernels rendezvous health net group device cli chaos)
+foreach(room support journal kernels rendezvous health net group device cli chaos)
   add_subdirectory(${room})
 endforeach()

@@ -7,10 +7,14 @@
 namespace colligo {
 
 std::string name_ranks(const std::vector<int>& ranks) {
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  return (ranks.size() == 1 ? "rank " : "ranks ") + rank_ranges(ranks, ", ");
+}
+
+std::string rank_ranges(const std::vector<int>& ranks, std::string_view separator) {
+  std::string text;
   for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    text += fmt::format("{}{}", first == 0 ? "" : ", ", ranks[first]);
+    text += fmt::format("{}{}", first == 0 ? "" : separator, ranks[first]);
     if (last > first) text += fmt::format("-{}", ranks[last]);
   }
   return text;

@@ -10,6 +10,9 @@ namespace colligo {
 /// "rank 2" or "ranks 0-1, 3", from an ascending list.
 std::string name_ranks(const std::vector<int>& ranks);
 
+/// "4-7,0", in the order given.
+std::string rank_ranges(const std::vector<int>& ranks, std::string_view separator = ",");
+
 /// At most `limit` bytes from the start of `text`, without cutting a UTF-8 character in two.
 std::string_view clip(std::string_view text, std::size_t limit);
 

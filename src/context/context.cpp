@@ -13,8 +13,10 @@
 #include "base/shape.hpp"
 #include "context/departure.hpp"
 #include "context/meeting.hpp"
+#include "context/warnings.hpp"
 #include "host/inquest.hpp"
 #include "host/layout.hpp"
+#include "journal/timeline.hpp"
 #include "net/heartbeat.hpp"
 #include "rendezvous/addresses.hpp"
 #include "rendezvous/bystander.hpp"
@@ -45,7 +47,7 @@ Context::Context(Options options, Seams seams, const Context* before)
   }
   const rendezvous::Placement place =
       before != nullptr ? rendezvous::Placement{*options_.rank, *options_.size, options_.store, before->token_}
-                        : rendezvous::locate(options_, timeout);
+                        : locate_and_warn(options_, timeout);
   if (place.size > host::max_job_ranks) {
     throw InvalidArgument(
         fmt::format("colligo: init: {} ranks are too many; a job takes {}", place.size, host::max_job_ranks));
@@ -67,6 +69,7 @@ Context::Context(Options options, Seams seams, const Context* before)
   const std::vector<Card> cards = meet(*place.store, own, meeting_timeout_, options_.interrupted);
   secret_ = cards.front().nonce + token_;
   enrol(*job, cards);
+  timeline_ = journal::Timeline::open({job->name(), place.rank, place.size, job->identities[place.rank].host_number});
   if (local_size_ < place.size) join_hosts(*job, own);
 
   host::Party everyone{job, {}, 0, std::vector<int>(place.size)};

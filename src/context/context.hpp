@@ -12,6 +12,10 @@
 #include "host/party.hpp"
 #include "host/tuning.hpp"
 
+namespace colligo::journal {
+class Timeline;
+}
+
 namespace colligo::context {
 
 struct Card;
@@ -49,6 +53,9 @@ class Context {
   /// The transport that was asked for, or `automatic`.
   Backend transport() const { return transport_; }
 
+  /// Null unless the user wants a trace.
+  const std::shared_ptr<journal::Timeline>& timeline() const { return timeline_; }
+
   struct Request {
     const host::Party& party;  ///< Its key is used once.
     std::size_t bytes;
@@ -81,6 +88,7 @@ class Context {
   int local_rank_ = 0;
   int local_size_ = 0;
   Backend transport_;
+  std::shared_ptr<journal::Timeline> timeline_;
   std::shared_ptr<const host::Job> job_;  // Null until the job has met.
   std::optional<Office> office_;
   std::shared_ptr<const Departure> departure_;

@@ -43,7 +43,10 @@ bool Courier::work_until(Pace pace, Done done, Patience patience) {
 }
 
 void Courier::submit(host::Transfer transfer, const std::shared_ptr<Completion>& completion, bool blocking) {
-  transfer.on_end = [completion](Received received, std::exception_ptr error) {
+  const auto entry = journal::Entry::of_message(transfer.sending, transfer.buffer, transfer.peer, transfer.tag);
+  const std::uint64_t id = link().failed() ? 0 : link().journal().post(link().call(), entry, blocking);
+  transfer.on_end = [this, completion, id](Received received, std::exception_ptr error) {
+    if (id != 0) link().journal().end(id, !error, received.source);
     completion->finish(std::move(error), received);
   };
   const Shift shift(*this);

@@ -155,6 +155,8 @@ std::exception_ptr State::try_to_meet(const Charter& charter) {
 void State::meet(const Charter& charter) {
   const bool spans_hosts = link_->party().spans_hosts();
   turn_.begin(Kind::barrier, *context_->options().timeout);
+  link_->journal().trace_to(context_->timeline(), charter.key, link_->name(), link_->members());
+  auto span = link_->journal().begin(0, journal::Entry::forming());
   turn_.watch = [&] { charter.watch(); };
   turn_.deserted = [&](int rank) { return charter.deserted(link_->members()[rank]); };
 
@@ -169,6 +171,7 @@ void State::meet(const Charter& charter) {
   } else {
     collectives_.run({Kind::all_gather, all, own});
   }
+  span.succeed();
   turn_.deserted = nullptr;
   require_unanimous(turn_, all, "the members are listed in different orders",
                     [](const auto& other) { return fmt::format("order {:016x}", other.order); });

@@ -13,7 +13,7 @@ std::string text_of(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& known) {
-    return known.what();
+    return journal::Journal::unquoted(known.what());
   } catch (...) {
     return "an unknown exception";
   }
@@ -97,6 +97,7 @@ void State::perform(const Call& call, device::Ticket* ticket) {
   board_.go_on();
   std::string refusal = ticket != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
   if (refusal.empty() && ticket == nullptr) device::check_host_memory(call, link_->rank(), refusal);
+  auto span = link_->journal().begin(link_->call(), journal::Entry::of(call, !refusal.empty()));
 
   try {
     carry_out(call, ticket, refusal, timeout);
@@ -109,6 +110,7 @@ void State::perform(const Call& call, device::Ticket* ticket) {
   }
   turn_.end();
   if (!refusal.empty()) throw InvalidArgument(link_->headline(turn_.title(), refusal));
+  span.succeed();
   link_->complete_call();
 }
 

@@ -20,8 +20,12 @@ struct Progress {
   std::int64_t begun = 0;  ///< The number of the last collective that the process began. Forming is number 0.
   std::int64_t completed = 0;
   bool failed = false;
+  bool in_call = true;
+  std::string last = "forming";  ///< The collective in progress, or else the last call of any kind.
 
-  static auto fields(auto& self) { return std::tie(self.group, self.name, self.begun, self.completed, self.failed); }
+  static auto fields(auto& self) {
+    return std::tie(self.group, self.name, self.begun, self.completed, self.failed, self.in_call, self.last);
+  }
 };
 
 /// A wait that has lasted for longer than calls usually take.

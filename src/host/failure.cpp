@@ -1,5 +1,7 @@
 #include "host/failure.hpp"
 
+#include "journal/journal.hpp"
+
 namespace colligo::host {
 
 Failure Failure::of(const Error& error) {
@@ -8,7 +10,7 @@ Failure Failure::of(const Error& error) {
                      : dynamic_cast<const PeerLost*>(&error) != nullptr     ? Fault::peer_lost
                      : dynamic_cast<const Timeout*>(&error) != nullptr      ? Fault::timeout
                                                                             : Fault::aborted;
-  return {type, error.culprits(), error.what()};
+  return {type, error.culprits(), journal::Journal::unquoted(error.what())};
 }
 
 std::exception_ptr Failure::error() const {

@@ -38,7 +38,9 @@ Link::Link(Setup setup)
   }
   layout_ = Layout(setup_.segment.get(), static_cast<int>(locals_.size()));
   const auto progress = [this] {
-    return health::Progress{party().key, name(), std::max<std::int64_t>(call(), 0), completed(), failed()};
+    return health::Progress{party().key,      name(),   std::max<std::int64_t>(call(), 0),
+                            completed(),      failed(), journal_.in_call(),
+                            journal_.latest()};
   };
   pin_.emplace(*job.board, Board::GroupEntry{&job, party().key, progress});
   if (heartbeat_ == nullptr) return;
@@ -73,8 +75,9 @@ void Link::spread() const {
 }
 
 std::exception_ptr Link::error() const {
-  const std::optional<Failure> first = failure();
+  std::optional<Failure> first = failure();
   if (!first) return nullptr;
+  first->text += journal_.quote();
   spread();
   const bool anothers = first->fault != Fault::mismatch && first->fault != Fault::timeout;
   if (anothers && !std::ranges::binary_search(first->culprits, rank())) rendezvous::declare_bystander();

@@ -12,6 +12,7 @@
 #include "host/layout.hpp"
 #include "host/party.hpp"
 #include "host/segment.hpp"
+#include "journal/journal.hpp"
 
 namespace colligo::host {
 
@@ -54,6 +55,8 @@ class Link {
   /// The number of the last one that it completed.
   std::int64_t completed() const { return completed_.load(std::memory_order_relaxed); }
   void complete_call() { completed_.store(call(), std::memory_order_relaxed); }
+
+  journal::Journal& journal() { return journal_; }
 
   std::string introduce(int rank) const { return party().introduce(rank); }
   std::string headline(const std::string& subject, const std::string& text) const {
@@ -122,6 +125,7 @@ class Link {
   std::atomic<std::int64_t> completed_ = 0;
   std::atomic<bool> crowded_ = true;
   std::mutex reporting_;
+  journal::Journal journal_;
   mutable std::once_flag spread_;
   std::optional<Board::Pin<Board::GroupEntry>> pin_;
 };
