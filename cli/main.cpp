@@ -7,9 +7,12 @@
 #include "agent.hpp"
 #include "base/settings.hpp"
 #include "bench.hpp"
+#include "doctor.hpp"
 #include "guard.hpp"
 #include "plan.hpp"
 #include "starters.hpp"
+#include "status.hpp"
+#include "trace.hpp"
 
 namespace colligo::cli {
 namespace {
@@ -117,6 +120,26 @@ void add_bench_command(CLI::App& app, BenchOptions& options) {
   command->add_flag("--placement-invariant", options.placement_invariant, "Reduce along one tree over all ranks");
 }
 
+void add_status_command(CLI::App& app, StatusOptions& options) {
+  CLI::App* command = app.add_subcommand("status", "List your running jobs, or show where each rank of one is");
+  command->add_option("job", options.job, "The start of a job's name, or the pid of one of its ranks");
+  command->add_flag("--watch", options.watch, "Show it anew every second");
+  command->add_flag("--json", options.json, "Print JSON instead of tables");
+}
+
+void add_trace_command(CLI::App& app, TraceOptions& options) {
+  CLI::App* command = app.add_subcommand("trace", "Merge a job's timelines, and say which rank made the others wait");
+  command->add_option("folder", options.folder, "What COLLIGO_TRACE was set to")->required();
+  command->add_option("-o,--output", options.output, "The file for Perfetto; by default trace.json in the folder");
+}
+
+void add_doctor_command(CLI::App& app, DoctorOptions& options) {
+  CLI::App* command = app.add_subcommand("doctor", "Check this host, or each rank under a launcher");
+  command->add_option("--torch", options.torch)->group("");
+  command->add_option("--torch-remedy", options.torch_remedy)->group("");
+  command->add_flag("--trial", options.trial)->group("");
+}
+
 int dispatch(int argc, char** argv) {
   // Not for users: this is what `run` starts on each host.
   if (argc == 5 && argv[1] == std::string_view("agent"))
@@ -127,6 +150,12 @@ int dispatch(int argc, char** argv) {
   RunCommand run(app);
   BenchOptions bench_options;
   add_bench_command(app, bench_options);
+  StatusOptions status_options;
+  add_status_command(app, status_options);
+  TraceOptions trace_options;
+  add_trace_command(app, trace_options);
+  DoctorOptions doctor_options;
+  add_doctor_command(app, doctor_options);
   try {
     app.parse(run.take_program(argc, argv), argv);
   } catch (const CLI::ParseError& error) {
@@ -134,6 +163,9 @@ int dispatch(int argc, char** argv) {
   }
   if (app.got_subcommand("run")) return run();
   if (app.got_subcommand("bench")) return bench(bench_options);
+  if (app.got_subcommand("status")) return status(status_options);
+  if (app.got_subcommand("trace")) return merge_traces(trace_options);
+  if (app.got_subcommand("doctor")) return doctor(doctor_options);
   std::cerr << app.help();
   return usage_error;
 }

@@ -1,4 +1,4 @@
-"""The `colligo` command: the native program, plus the one subcommand that needs Python."""
+"""The `colligo` command: the native program, plus what needs Python."""
 
 import os
 import signal
@@ -21,6 +21,11 @@ def main() -> None:
 
         sys.argv = ["colligo build-torch", *arguments[1:]]
         sys.exit(build_main())
+    if arguments == ["doctor"]:
+        from colligo.torch._doctor import examine
+
+        found, remedy = examine()
+        arguments += ["--torch", found] + (["--torch-remedy", remedy] if remedy else [])
     if arguments in (["-h"], ["--help"]):
         status = subprocess.call(["colligo", *arguments], executable=_paths.COMMAND)
         print(_EXTRA_HELP, end="")

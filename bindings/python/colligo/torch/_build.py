@@ -24,10 +24,8 @@ _TORCH_LIBRARIES = ["torch_cpu", "c10"]
 @functools.cache
 def load() -> ModuleType:
     """The adapter, compiled now if need be. Raises RuntimeError if it cannot be."""
-    if torch.__version__ < "2.10.0.dev0":
-        raise RuntimeError(f"colligo needs torch 2.10 or newer, but this is {torch.__version__}")
-    if not torch.distributed.is_available():
-        raise RuntimeError("colligo needs a build of torch that has torch.distributed")
+    if problem := unsuitable():
+        raise RuntimeError(problem)
     path = cached_path()
     try:
         _cache.ensure(path, _compile)
@@ -41,6 +39,13 @@ def load() -> ModuleType:
         raise RuntimeError(f"cannot load the adapter: {error}; remove {path.parent} to compile it again") from error
     spec.loader.exec_module(module)
     return module
+
+
+def unsuitable() -> str | None:
+    """Why no adapter can serve this torch, if none can."""
+    if torch.__version__ < "2.10.0.dev0":
+        return f"colligo needs torch 2.10 or newer, but this is {torch.__version__}"
+    return None if torch.distributed.is_available() else "colligo needs a build of torch that has torch.distributed"
 
 
 def cached_path() -> Path:

@@ -1,0 +1,88 @@
+// What `colligo trace` knows of a job, and the stages that find it out.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+namespace colligo::cli::trace {
+
+using Time = std::int64_t;  ///< Nanoseconds: as read, on a host's own clock; once aligned, since 1970.
+
+struct Process;
+struct Span;
+
+/// One collective, as each member that came to it saw it.
+using Meeting = std::vector<Span*>;
+
+struct Group {
+  std::string name;
+  std::vector<int> members;                    ///< Their ranks in the job, as all ranks here are.
+  std::map<std::int64_t, Meeting> meetings{};  ///< By the call's number.
+};
+
+/// One call of one process.
+struct Span {
+  enum class Type : std::uint8_t { collective, send, recv };
+  enum class Outcome : std::uint8_t { unfinished, done, failed };
+
+  Process* process;
+  Group* group;
+  const std::string* text;
+  Time begin;
+  Time end;             ///< If unfinished, once aligned: the job's last sign of life.
+  std::int64_t number;  ///< Or a message's tag.
+  int peer = -1;        ///< Of a message, if known.
+  Type type;
+  Outcome outcome = Outcome::unfinished;
+  bool blocking = true;
+  const Span* partner = nullptr;  ///< The other end of a message.
+  Time waited_until = 0;          ///< If `awaited`: when the last of them came.
+  std::vector<int> awaited{};     ///< The ranks that came last, or never.
+};
+
+/// What one rank did after one `init`. A rank that was replaced has several.
+struct Process {
+  int rank = 0;
+  int pid = 0;
+  std::string host;
+  int clock = 0;
+  Time wall_offset = 0;
+  bool trimmed = false;      ///< Its earliest calls are no longer on file.
+  std::deque<Span> spans{};  ///< In the order in which they began.
+};
+
+struct Job {
+  std::string id;
+  int size = 0;
+  std::deque<Process> processes{};  ///< By rank.
+  std::map<std::uint64_t, Group> groups{};
+  std::unordered_set<std::string> texts{};
+  Time begin = 0;  ///< Once aligned: of its first call,
+  Time end = 0;    ///< and its last sign of life.
+};
+
+/// Every job with a timeline in `folder`. Says on the standard error what it passes over.
+std::deque<Job> read_jobs(const std::filesystem::path& folder);
+
+/// Puts all of a job's times on one clock.
+void align(Job& job);
+
+/// Pairs messages, and finds whom each span waited for.
+void find_waits(Job& job);
+
+/// For each rank, the time during which it kept at least one other waiting.
+std::map<int, Time> blame(const Job& job);
+
+std::string summary(const Job& job);
+
+/// In the JSON format of Chrome's traces, which Perfetto opens.
+void write_events(const std::vector<const Job*>& jobs, std::ostream& out);
+
+}  // namespace colligo::cli::trace
