@@ -5,12 +5,13 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _abort_process_group
-from torch_ranks import FORK, on_ranks
+from torch_ranks import FORK, backend_of, eventually, on_ranks
 
 SHORT = timedelta(seconds=1)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -68,12 +69,13 @@ def test_a_rank_that_never_calls(rank, waiting):
 
 @on_ranks(victims=[2])
 def test_a_stopped_rank_misses_a_monitored_barrier(rank):
-    dist.barrier()
+    dist.all_gather_object(pids := [0] * 3, os.getpid())
     if rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
-    with pytest.raises(dist.DistBackendError, match=r"ranks? ([01][-,] ?)?2\b"):
+    eventually(lambda: "(stopped)" in Path(f"/proc/{pids[2]}/status").read_text())
+    with pytest.raises(dist.DistBackendError, match=r"rank 2 .* is frozen"):
         dist.monitored_barrier(timeout=SHORT)
-    assert dist.group.WORLD._get_backend(torch.device("cpu")).get_error().name == "TIMEOUT"
+    assert backend_of().get_error().name == "COMM_ERROR"
 
 
 @on_ranks()

@@ -1,4 +1,4 @@
-"""Fresh interpreters that never import colligo: the examples, each way of starting ranks, and the ways of ending."""
+"""Fresh interpreters: the examples, each way of starting ranks, and the ways of ending."""
 
 import re
 import socket
@@ -57,6 +57,25 @@ def test_fsdp_transformer_under_colligo_run():
     first, *_, last = map(float, re.findall(r"loss (\S+)", output))
     assert first > 2
     assert last < 0.2
+
+
+@pytest.mark.parametrize("victim", [0, pytest.param(2, marks=pytest.mark.long)])
+def test_ddp_loses_a_rank_goes_on_and_gets_a_replacement(victim):
+    example = EXAMPLES / "elastic_ddp.py"
+    output = colligo_run(3, "--on-failure", "restart", sys.executable, example, f"--kill={victim}")
+    stages = sorted((int(step), ranks) for step, ranks in re.findall(r"step (\d+): training on ranks (\S+)", output))
+    assert [ranks for _, ranks in stages] == ["0,1,2", "1,2" if victim == 0 else "0,1", "0,1,2"], output
+    assert stages[1][0] == 10 < stages[2][0] < 30
+    ranks, digests, norms = zip(
+        *re.findall(r"rank (\d) of 3 ends with weights (\w+), of norm (\S+)", output), strict=True
+    )
+    assert (sorted(ranks), len(set(digests))) == (["0", "1", "2"], 1)
+    undisturbed = re.search(r"of norm (\S+)", python(example))[1]
+    assert float(norms[0]) == pytest.approx(float(undisturbed), rel=3e-6)
+
+
+def test_new_threads_of_a_forked_rank_find_torchs_thread_pool_replaced():
+    assert "threads gained: 0" in python(SCRIPTS / "forked_pool.py")
 
 
 def test_mp_spawn(tmp_path):
