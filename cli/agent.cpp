@@ -10,12 +10,14 @@
 #include "crew.hpp"
 #include "processes.hpp"
 #include "protocol.hpp"
+#include "rendezvous/backoff.hpp"
 #include "rendezvous/socket_store.hpp"
 #include "starters.hpp"
 
 namespace colligo::cli {
 namespace {
 
+using rendezvous::Call;
 using rendezvous::Endpoint;
 
 constexpr Duration never = Duration::max();
@@ -24,10 +26,12 @@ constexpr Duration never = Duration::max();
 struct Briefing {
   Orders orders;
   Endpoint launcher;
+  std::string token;
 
-  explicit Briefing(const std::shared_ptr<Store>& lobby)
+  Briefing(const std::shared_ptr<Store>& lobby, const std::string& pass)
       : orders(Orders::read(lobby->get(orders_key, settings::default_timeout()))),
-        launcher(rendezvous::launchers_venue(lobby->address(), "").endpoints.front()) {}
+        launcher(rendezvous::launchers_venue(lobby->address(), "").endpoints.front()),
+        token(orders.token(pass)) {}
 };
 
 /// Takes on the launcher's variables, but for those that describe a host or a login.
@@ -62,7 +66,7 @@ class Agent {
         relay_(copy_ ? own_screens() : briefing.orders.screens) {
     post_.node = node;
     post_.nodes = nodes;
-    post_.token = briefing.orders.token;
+    post_.token = briefing.token;
     post_.run_id = briefing.orders.run_id;
     if (node == 0) master_port_ = reserve_port(Endpoint::anywhere(0));
     for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
@@ -91,12 +95,22 @@ class Agent {
  private:
   Line connect(int stream) const {
     const Endpoint place = briefing_.launcher.at_port(briefing_.orders.line_port);
-    Line line(place.connect(Deadline(std::chrono::minutes(1))));
-    if (!line.socket())
-      throw_errno(fmt::format("connect from host {} to the launcher at {}", host_name(), place.text()));
+    const std::string action = fmt::format("connect from host {} to the launcher at {}", host_name(), place.text());
     const int port = master_port_ ? Endpoint::bound_to(master_port_).port() : 0;
-    line.send(Greeting{post_.token, stream, post_.node, post_.nodes, job_.ranks, port, host_name()}.write());
-    return line;
+    const Greeting greeting{stream, post_.node, post_.nodes, job_.ranks, port, host_name()};
+    const rendezvous::Terms terms = line_terms(post_.token);
+    const Deadline deadline(std::chrono::minutes(5));  // The launcher may still be starting other hosts.
+    for (const rendezvous::Backoff backoff;; backoff.pause(deadline)) {
+      Descriptor socket = place.connect(Deadline(std::chrono::minutes(1)));
+      if (!socket) throw_errno(action);
+      Call call(socket.get(), terms, greeting.write());
+      auto outcome = Call::Outcome::pending;
+      while (outcome == Call::Outcome::pending && rendezvous::await(socket, POLLIN, deadline)) outcome = call.advance();
+      if (outcome == Call::Outcome::admitted) return Line(std::move(socket));
+      if (outcome != Call::Outcome::closed || deadline.passed()) {
+        throw Error(fmt::format("cannot {}: {}", action, describe(outcome)));
+      }
+    }
   }
 
   void attend() {
@@ -136,7 +150,7 @@ class Agent {
   }
 
   void start() {
-    // Only now, so that the launcher has read each greeting by itself, and earlier errors go where it shows them.
+    // Only now, so that earlier errors go where the launcher shows them.
     for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
       if (!streams_[stream]) continue;
       fcntl(streams_[stream].get(), F_SETFL, 0);
@@ -207,7 +221,7 @@ std::string receive_pass(Via via, const std::string& invitation) {
 int run_agent(Via via, int node, const std::string& invitation) {
   fill_standard_streams();
   const auto venue = rendezvous::invited_venue(invitation, "the launcher", receive_pass(via, invitation));
-  const Briefing briefing(rendezvous::join(venue, -1, settings::default_timeout(), {}));
+  const Briefing briefing(rendezvous::join(venue, -1, settings::default_timeout(), {}), venue.token);
   if (via == Via::ssh || via == Via::pbsdsh) adopt(briefing.orders.environment);
   Job job = briefing.orders.job;
   if (via == Via::srun) node = slurm_node(job);
@@ -220,7 +234,7 @@ int run_copy(Job job) {
   const Copy copy = job.copy.value_or(Copy());
   auto venue = rendezvous::host_venue({copy.master}, copy.port, settings::read(settings::token).value_or(""));
   venue.name = fmt::format("the launcher with --node-rank 0 on {}", copy.master);
-  const Briefing briefing(rendezvous::wait_for(venue, -1, settings::default_timeout(), {}));
+  const Briefing briefing(rendezvous::wait_for(venue, -1, settings::default_timeout(), {}), venue.token);
   job.on_failure = briefing.orders.job.on_failure;
   job.max_restarts = briefing.orders.job.max_restarts;
   return guard([&](const Signals& signals) { Agent(job, briefing, Via::user, copy.node, copy.nodes, signals).run(); });

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/settings.hpp"
+#include "context/meeting.hpp"
 #include "processes.hpp"
 #include "rendezvous/bystander.hpp"
 
@@ -126,22 +127,35 @@ bool Crew::replace(int rank, int count) {
   return true;
 }
 
-bool Crew::waits(int rank) {
-  Seat& own = seat(rank);
-  own.joined = own.joined || rendezvous::has_joined(*post_.store, rank, own.restarts);
-  return !own.joined;
+std::set<int> Crew::waiting(bool broken) {
+  std::set<int> ranks;
+  for (const int rank : running_) {
+    Seat& own = seat(rank);
+    own.joined = own.joined || rendezvous::has_joined(*post_.store, rank, own.restarts);
+    if (!own.joined) ranks.insert(rank);
+  }
+  try {
+    for (const context::Card& card : broken ? context::waiting(*post_.store) : std::vector<context::Card>()) {
+      if (card.size == post_.size && !card.veteran) ranks.insert(card.rank);
+    }
+  } catch (const Error&) {
+    // The store is out of reach just now, and the next look may do better.
+  }
+  return ranks;
 }
 
-bool Crew::stalled(bool /*broken*/) {
-  const auto idle = [&](const auto& entry) { return is_frozen(entry.first) || waits(entry.second); };
+bool Crew::stalled(bool broken) {
+  const std::set<int> waiters = waiting(broken);
+  const auto idle = [&](const auto& entry) { return waiters.contains(entry.second) || is_frozen(entry.first); };
   return !suspended_ && std::ranges::all_of(ranks_, idle);
 }
 
 void Crew::cull(bool broken) {
+  const std::set<int> waiters = waiting(broken);
   for (const auto& [pid, rank] : ranks_) {
     if (is_frozen(pid)) {
       relay_.say(fmt::format("killing rank {}: it is stopped, and no other rank is at work", rank));
-    } else if (broken && waits(rank)) {
+    } else if (broken && waiters.contains(rank)) {
       relay_.say(fmt::format("killing rank {}: it waits for a job that can no longer be whole", rank));
     } else {
       continue;

@@ -50,7 +50,8 @@ class Crew final : public Ranks {
 
   void start(int first_rank, int count);
   Seat& seat(int rank) { return seats_.at(rank - post_.first_rank); }
-  bool waits(int rank);
+  /// Those that wait to join. In a `broken` job, also any in an `init` that needs all.
+  std::set<int> waiting(bool broken);
 
   const Job& job_;
   const Post& post_;

@@ -4,13 +4,10 @@
 #include <fmt/format.h>
 #include <sys/wait.h>
 
-#include <cerrno>
-#include <list>
-
 #include "base/process.hpp"
 #include "base/settings.hpp"
 #include "processes.hpp"
-#include "rendezvous/entries.hpp"
+#include "rendezvous/porch.hpp"
 #include "rendezvous/socket_store.hpp"
 #include "spawner.hpp"
 #include "starters.hpp"
@@ -20,8 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using rendezvous::Endpoint;
-
-constexpr std::size_t max_strangers = 128;  // Besides the connections that are due; the oldest gives way.
+using Porch = rendezvous::Porch<Descriptor>;
 
 class Roll {
  public:
@@ -31,19 +27,21 @@ class Roll {
 
   Muster call() {
     const Duration timeout = settings::default_timeout();
-    Descriptor store_listener = listen(0);
-    const Orders orders = write_orders(store_listener);
-    result_.store = rendezvous::serve({{}, "the job's store", token_}, std::move(store_listener), 0);
-
     // Copies come by the address that they were given, and so know no name for the job.
     Descriptor door = listen(job_.copy ? job_.copy->port : 0);
     const std::string invitation = rendezvous::invitation_to(door, job_.copy ? "" : random_token());
     const std::string pass = choose_pass(invitation);
+
+    Descriptor store_listener = listen(0);
+    const Orders orders = write_orders(store_listener);
+    const std::string token = orders.token(pass);
+    result_.store = rendezvous::serve({{}, "the job's store", token}, std::move(store_listener), 0);
+    Porch porch(listener_.get(), line_terms(token), [this] { return rendezvous::accept_caller(listener_.get()); });
     const auto lobby = rendezvous::serve(rendezvous::invited_venue(invitation, "the lobby", pass), std::move(door), 0);
     lobby->set(orders_key, orders.write(), timeout);
     start_agents(invitation, pass);
     try {
-      for (const Deadline deadline(timeout); !absent().empty(); attend()) {
+      for (const Deadline deadline(timeout); !absent().empty(); attend(porch)) {
         if (deadline.passed())
           throw Timeout(fmt::format("{} did not come within {:g} s", list(absent()), seconds(timeout)));
       }
@@ -66,14 +64,15 @@ class Roll {
   }
 
   Orders write_orders(const Descriptor& store_listener) const {
-    Orders orders{token_, random_token(), Endpoint::bound_to(store_listener).port(),
-                  Endpoint::bound_to(listener_).port(), job_};
+    Orders orders{random_token(), Endpoint::bound_to(store_listener).port(), Endpoint::bound_to(listener_).port(),
+                  job_};
     orders.screens = own_screens();
     if (job_.copy) return orders;  // Its lobby may have no token, and its only agent inherits all.
     const std::unique_ptr<char, decltype(&free)> folder(get_current_dir_name(), free);
     if (!folder) throw_errno("find the current folder");
     orders.folder = folder.get();
     orders.environment = own_environment();
+    orders.environment.erase(settings::token);  // The ranks get another.
     return orders;
   }
 
@@ -108,15 +107,13 @@ class Roll {
     return reader;
   }
 
-  void attend() {
-    std::vector<pollfd> watched{{listener_.get(), POLLIN, 0}};
-    for (Line& stranger : strangers_) watched.push_back({stranger.socket().get(), POLLIN, 0});
-    rendezvous::await(watched, Deadline(20ms));
-    accept_all();
-    std::erase_if(strangers_, [&](Line& stranger) {
-      if (const auto text = stranger.receive()) return admit(stranger, Greeting::read(text->str())), true;
-      return stranger.loss().has_value();
-    });
+  void attend(Porch& porch) {
+    pollfd watched{porch.descriptor(), POLLIN, 0};
+    rendezvous::await({&watched, 1}, Deadline(std::min<Duration>(porch.rest(), 20ms)));
+    for (auto& [socket, reception, patience] : porch.attend()) {
+      if (reception.admit()) admit(Line(std::move(socket)), Greeting::read(reception.note()));
+    }
+    if (porch.exhausted()) throw Error("cannot accept a host's connection: too many open files; see ulimit -n");
     for (int number = 0; (number = signals_.next(Deadline(0s)).si_signo) != 0;) {
       if (is_stop(number)) throw Refusal(128 + number, fmt::format("stopped while waiting for {}", list(absent())));
       if (number == SIGUSR1 || number == SIGUSR2) postponed_.push_back(number);
@@ -124,16 +121,7 @@ class Roll {
     check_starters();
   }
 
-  void accept_all() {
-    while (Descriptor socket{accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)}) {
-      if (strangers_.size() == max_strangers + 4 * job_.hosts.size()) strangers_.pop_front();
-      strangers_.emplace_back(std::move(socket));
-    }
-    if (errno == EMFILE) throw_errno("accept a host's connection");
-  }
-
-  void admit(Line& line, const Greeting& greeting) {
-    if (!rendezvous::same_secret(greeting.token, token_)) return;
+  void admit(Line line, const Greeting& greeting) {
     const auto refuse = [&](const std::string& why) {
       const InvalidArgument error(why);
       turn_away(line, error);
@@ -198,9 +186,7 @@ class Roll {
   const Job& job_;
   const Signals& signals_;
   Spawner spawner_;
-  std::string token_ = random_token();
   Descriptor listener_;
-  std::list<Line> strangers_;
   std::map<pid_t, Starter> starters_;
   std::vector<int> postponed_;
   Muster result_;

@@ -12,6 +12,7 @@
 #include <system_error>
 
 #include "base/blame.hpp"
+#include "base/hmac.hpp"
 #include "base/process.hpp"
 #include "base/settings.hpp"
 #include "rendezvous/endpoint.hpp"
@@ -39,6 +40,7 @@ class Archive {
     (move(values), ...);
   }
   std::string text() const { return text_.str(); }
+  bool sound() const { return !text_.fail(); }
 
  private:
   void move(std::integral auto& number) { reading_ ? void(text_ >> number) : void(text_ << number << ' '); }
@@ -62,8 +64,8 @@ class Archive {
   void move(std::vector<Value>& values) {
     std::size_t count = values.size();
     move(count);
-    values.resize(std::min<std::size_t>(count, 1 << 20));
-    for (Value& value : values) move(value);
+    // One at a time, so that a false count costs nothing.
+    for (std::size_t i = 0; i < count && sound(); ++i) move(reading_ ? values.emplace_back() : values[i]);
   }
 
   std::stringstream text_;
@@ -78,14 +80,13 @@ void transfer(Archive& archive, Orders& orders) {
                                       version(), written_by));
   }
   Job& job = orders.job;
-  archive(orders.token, orders.run_id, orders.store_port, orders.line_port, orders.folder, orders.environment);
+  archive(orders.run_id, orders.store_port, orders.line_port, orders.folder, orders.environment);
   archive(orders.screens[1], orders.screens[2], job.command, job.environment, job.bind, job.cpus, job.tag, job.hosts);
   archive(job.on_failure, job.max_restarts);
 }
 
 void transfer(Archive& archive, Greeting& greeting) {
-  archive(greeting.token, greeting.stream, greeting.node, greeting.nodes, greeting.ranks, greeting.master_port,
-          greeting.host);
+  archive(greeting.stream, greeting.node, greeting.nodes, greeting.ranks, greeting.master_port, greeting.host);
 }
 
 template <class Message>
@@ -100,11 +101,13 @@ Message from_text(const std::string& text) {
   Archive archive(text);
   Message message;
   transfer(archive, message);
+  if (!archive.sound()) throw Error("a message between the launcher and its agent is malformed");
   return message;
 }
 
 }  // namespace
 
+std::string Orders::token(const std::string& pass) const { return derive_token(pass, "job " + run_id); }
 std::string Orders::write() const { return to_text(*this); }
 Orders Orders::read(const std::string& text) { return from_text<Orders>(text); }
 std::string Greeting::write() const { return to_text(*this); }

@@ -1,7 +1,8 @@
 // What the launcher and its agent on each host tell each other.
 //
 // An agent finds the launcher's lobby, a store that holds the orders. It then opens a line, and a connection for each
-// standard stream that passes through the launcher. Each of these starts with a greeting. On the line follow
+// standard stream that passes through the launcher. Each of these starts with the handshake, whose note is a greeting.
+// On the line follow
 //   to the agent:     go FIRST_RANK SIZE MASTER_PORT MASTER_ADDR | signal NUMBER | say TEXT | end STATUS
 //                     | replace RANK COUNT | look IS_BROKEN | cull IS_BROKEN
 //   to the launcher:  ended RANK PID WAIT_STATUS IS_BYSTANDER | failed STATUS TEXT | stop SIGNAL | stalled IS_IT
@@ -14,13 +15,13 @@
 #include "base/descriptor.hpp"
 #include "job.hpp"
 #include "relay.hpp"
+#include "rendezvous/handshake.hpp"
 
 namespace colligo::cli {
 
 inline constexpr const char* orders_key = "colligo/orders";
 
 struct Orders {
-  std::string token;  ///< The job's, which is not the lobby's.
   std::string run_id;
   int store_port = 0;
   int line_port = 0;
@@ -30,6 +31,9 @@ struct Orders {
   Environment environment{};
   Screens screens{};
 
+  /// The job's token follows from the lobby's, so that it crosses no network.
+  std::string token(const std::string& pass) const;
+
   std::string write() const;
   /// Throws InvalidArgument if another version wrote them.
   static Orders read(const std::string& text);
@@ -38,7 +42,6 @@ struct Orders {
 struct Greeting {
   static constexpr int line = 3;  ///< In place of a standard stream's number.
 
-  std::string token;
   int stream = line;
   int node = 0;
   int nodes = 0;
@@ -49,6 +52,8 @@ struct Greeting {
   std::string write() const;
   static Greeting read(const std::string& text);
 };
+
+inline rendezvous::Terms line_terms(const std::string& token) { return {"launcher", token}; }
 
 /// Whether that standard stream of a host passes through a connection to the launcher.
 inline bool is_carried(int stream, int node, Via via) {

@@ -7,7 +7,7 @@
 #include <colligo/error.hpp>
 #include <filesystem>
 
-#include "base/digest.hpp"
+#include "base/hmac.hpp"
 #include "base/settings.hpp"
 #include "rendezvous/batch.hpp"
 
@@ -101,7 +101,7 @@ std::vector<Starter> starters_for(const Job& job, const std::string& invitation)
 std::string pbs_pass(const std::string& invitation) {
   const auto cookie = settings::read("PBS_JOBCOOKIE");
   if (!cookie) throw InvalidArgument("PBS_JOBCOOKIE is not set, so pbsdsh cannot be used: try --via ssh");
-  return fmt::format("{:016x}", Digest().add(*cookie).add(invitation).add(*cookie).value());
+  return derive_token(*cookie, "lobby " + invitation);
 }
 
 }  // namespace colligo::cli

@@ -1,5 +1,5 @@
-target_sources(colligo_core PRIVATE blame.cpp descriptor.cpp names.cpp plugins.cpp process.cpp settings.cpp spelling.cpp
-                                    wait.cpp)
+target_sources(colligo_core PRIVATE blame.cpp descriptor.cpp hmac.cpp names.cpp plugins.cpp process.cpp settings.cpp
+                                    spelling.cpp wait.cpp)
 set_source_files_properties(names.cpp TARGET_DIRECTORY colligo_core
                             PROPERTIES COMPILE_DEFINITIONS COLLIGO_VERSION="${PROJECT_VERSION}")
 

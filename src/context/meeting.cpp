@@ -38,7 +38,7 @@ std::vector<Card> read(const std::string& text) {
   for (std::string line; std::getline(lines, line);) {
     std::istringstream words(line);
     Card& card = cards.emplace_back();
-    if (!(words >> card.version >> card.rank >> card.size) || card.rank < 0) {
+    if (!(words >> card.version >> card.rank >> card.size) || card.rank < 0 || card.rank >= card.size) {
       throw Error("colligo: init: the store holds something else under Colligo's keys");
     }
     words >> card.machine >> card.nonce >> card.identity.door >> card.identity.pid >> card.veteran >> card.port;

@@ -14,39 +14,26 @@
 
 #include "base/deadline.hpp"
 #include "base/process.hpp"
+#include "rendezvous/porch.hpp"
 
 namespace colligo::net {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t max_callers = 256;  // In mid-handshake. Beyond that, one that has been silent makes room.
-constexpr Duration caller_patience = 2s;
+using rendezvous::Call;
+
 constexpr std::size_t max_early = 4096;
 constexpr std::size_t max_closed = 256;
 constexpr Duration head_start = 100ms;  // Of each address over the next, so that the better one wins if it works.
-constexpr std::string_view welcome = "!";
+constexpr Duration redial_pause = 10ms;
 
 struct Introduction {
   std::uint64_t key;
   std::int64_t rank;
 };
 
-std::string greeting(const std::string& job, int rank) { return fmt::format("colligo {} {:10}\n", job, rank); }
-
-std::string errno_text() { return std::generic_category().message(errno); }
-
-/// Handshakes are far shorter than any socket's buffer.
-bool say(const Socket& socket, std::string_view words) {
-  return send(socket.get(), words.data(), words.size(), MSG_NOSIGNAL) == std::ssize(words);
-}
-
-/// Takes the same time wherever the two differ.
-bool same_secret(std::string_view a, std::string_view b) {
-  int difference = a.size() == b.size() ? 0 : 1;
-  for (std::size_t i = 0; i < std::min(a.size(), b.size()); ++i) difference |= a[i] ^ b[i];
-  return difference == 0;
-}
+std::string errno_text(int code = errno) { return std::generic_category().message(code); }
 
 std::string own_address(const Socket& socket) {
   sockaddr_storage own{};
@@ -91,19 +78,33 @@ Socket start_connecting(const std::string& address, int port, Duration limit) {
 
 }  // namespace
 
-struct Switchboard::Handshake {
+struct Switchboard::Attempt {
   Socket socket;
-  std::string address{};
-  std::string heard{};
-  Deadline patience{caller_patience};
+  std::string address;
+  std::optional<Call> call{};  // Once the socket is connected.
+  int error = 0;
 
-  /// Reads until `length` bytes have been heard, and never further. Returns what went wrong, if anything did.
-  std::string listen_for(std::size_t length) {
-    std::string more(length - heard.size(), '\0');
-    const ssize_t count = recv(socket.get(), more.data(), more.size(), 0);
-    if (count > 0) heard.append(more, 0, count);
-    if (count == 0) return "closed by the other end";
-    return count < 0 && errno != EAGAIN ? errno_text() : "";
+  bool answered() const { return call && call->answered(); }
+
+  Call::Outcome advance(const rendezvous::Terms& terms, const Introduction& introduction) {
+    if (!call) {
+      if (pollfd connected{socket.get(), POLLOUT, 0}; poll(&connected, 1, 0) <= 0) return Call::Outcome::pending;
+      socklen_t size = sizeof error;
+      getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+      // After a reset there may still be a word on why.
+      if (error != 0 && error != ECONNRESET && error != EPIPE) return Call::Outcome::closed;
+      call.emplace(socket.get(), terms,
+                   std::string_view(reinterpret_cast<const char*>(&introduction), sizeof introduction));
+    }
+    const Call::Outcome outcome = call->advance();
+    error = call->error();
+    return outcome;
+  }
+
+  /// Whether the rank is there, but had no room.
+  bool crowded_out(Call::Outcome outcome) const {
+    const bool hung_up = outcome == Call::Outcome::closed && (error == 0 || error == ECONNRESET || error == EPIPE);
+    return outcome == Call::Outcome::exhausted || (hung_up && answered());
   }
 };
 
@@ -112,11 +113,19 @@ struct Switchboard::Dial {
   std::uint64_t key;
   std::weak_ptr<Desk> desk;
   bool persistent;
+  rendezvous::Terms terms;
   std::list<std::string> untried;
-  std::list<Handshake> attempts{};
+  std::list<Attempt> attempts{};
   Deadline next_attempt{0s};
-  bool introduced = false;
+  int redials = 0;
   std::string failures{};
+
+  /// While one attempt may be let in, no other is made, so that the rank never gets two connections.
+  bool wants_attempt() const { return !untried.empty() && (attempts.empty() || !attempts.front().answered()); }
+
+  void note_failure(const std::string& address, int port, const std::string& why) {
+    failures += fmt::format("\n  {} port {}: {}", address, port, why);
+  }
 };
 
 std::vector<Switchboard::Arrival> Switchboard::Desk::take() {
@@ -136,6 +145,9 @@ Switchboard::Switchboard(Setup setup) : setup_(std::move(setup)), listener_(list
   socklen_t length = sizeof bound;
   checked(getsockname(listener_.get(), reinterpret_cast<sockaddr*>(&bound), &length), "read the listening port");
   port_ = ntohs(bound.sin6_port);
+  porch_ = std::make_unique<rendezvous::Porch<Socket>>(listener_.get(), terms_of(setup_.rank), [this] {
+    return Socket([this] { return accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+  });
   thread_ = start_thread("colligo-links", [this] { serve(); });
 }
 
@@ -146,6 +158,10 @@ Switchboard::~Switchboard() {
   }
   chime_.ring();
   thread_.join();
+}
+
+rendezvous::Terms Switchboard::terms_of(int rank) const {
+  return {fmt::format("rank {} of {}", rank, setup_.job), setup_.secret, rendezvous::Terms::Binding::address_and_port};
 }
 
 std::string Switchboard::reached_at() {
@@ -184,7 +200,7 @@ void Switchboard::dial(int rank, std::uint64_t key, const std::shared_ptr<Desk>&
     addresses.remove(route->second);
     addresses.push_front(route->second);
   }
-  dials_.push_back({rank, key, desk, persistent, std::move(addresses)});
+  dials_.push_back({rank, key, desk, persistent, terms_of(rank), std::move(addresses)});
   chime_.ring();
 }
 
@@ -212,16 +228,16 @@ void Switchboard::serve() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     chime_.hush();
-    const bool accepting = accept_callers();
-    callers_.remove_if([this](Handshake& caller) { return greet(caller); });
+    admit_callers();
     dials_.remove_if([this](Dial& dial) { return dial.desk.expired() || pursue(dial); });
 
-    Duration limit = accepting ? Duration(1h) : 10ms;
-    std::vector<pollfd> watched{{chime_.get(), POLLIN, 0}, {accepting ? listener_.get() : -1, POLLIN, 0}};
-    for (const Handshake& caller : callers_) watched.push_back({caller.socket.get(), POLLIN, 0});
+    Duration limit = std::min<Duration>(porch_->rest(), 1h);
+    std::vector<pollfd> watched{{chime_.get(), POLLIN, 0}, {porch_->descriptor(), POLLIN, 0}};
     for (const Dial& dial : dials_) {
-      for (const Handshake& attempt : dial.attempts) watched.push_back({attempt.socket.get(), POLLIN, 0});
-      if (!dial.untried.empty()) limit = std::min(limit, dial.next_attempt.left());
+      for (const Attempt& attempt : dial.attempts) {
+        watched.push_back({attempt.socket.get(), static_cast<short>(attempt.call ? POLLIN : POLLOUT), 0});
+      }
+      if (dial.wants_attempt()) limit = std::min(limit, dial.next_attempt.left());
     }
     lock.unlock();
     sleep_on(watched, limit);
@@ -229,87 +245,73 @@ void Switchboard::serve() {
   }
 }
 
-/// Returns false if there is no room for more just now.
-bool Switchboard::accept_callers() {
-  for (std::size_t accepted = 0; accepted < max_callers; ++accepted) {
-    if (callers_.size() == max_callers && !callers_.front().patience.passed()) return false;
-    Socket socket([this] { return accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
-    if (!socket) return errno == EAGAIN;
-    if (callers_.size() == max_callers) callers_.pop_front();
-    if (say(socket, greeting(setup_.job, setup_.rank))) callers_.push_back({std::move(socket)});
+void Switchboard::admit_callers() {
+  for (auto& guest : porch_->attend()) {
+    Introduction introduction{};
+    guest.reception.note().copy(reinterpret_cast<char*>(&introduction), sizeof introduction);
+    if (!guest.reception.admit()) continue;
+    deliver(introduction.key, {static_cast<int>(introduction.rank), false, std::move(guest.socket), {}});
   }
-  return true;
-}
-
-/// Returns whether the handshake is over, one way or the other.
-bool Switchboard::greet(Handshake& caller) {
-  Introduction introduction{};
-  const std::size_t length = sizeof introduction + setup_.secret.size();
-  if (!caller.listen_for(length).empty()) return true;
-  if (caller.heard.size() < length) return false;
-  std::memcpy(&introduction, caller.heard.data(), sizeof introduction);
-  if (same_secret(caller.heard.substr(sizeof introduction), setup_.secret) && say(caller.socket, welcome)) {
-    deliver(introduction.key, {static_cast<int>(introduction.rank), false, std::move(caller.socket), {}});
-  }
-  return true;
-}
-
-/// Takes one attempt further. Returns why it has failed, if it has.
-std::string Switchboard::converse(Dial& dial, Handshake& attempt) const {
-  const std::string expected = greeting(setup_.job, dial.rank);
-  if (attempt.heard == expected) {
-    const std::string trouble = attempt.listen_for(expected.size() + welcome.size());
-    return trouble.empty() ? "" : "the job's token was not accepted (" + trouble + ")";
-  }
-  if (std::string trouble = attempt.listen_for(expected.size()); !trouble.empty()) return trouble;
-  if (!expected.starts_with(attempt.heard)) return "something else answers there";
-  if (attempt.heard != expected) return {};
-
-  const Introduction introduction{dial.key, setup_.rank};
-  const std::string words = std::string(reinterpret_cast<const char*>(&introduction), sizeof introduction);
-  dial.introduced = true;
-  return say(attempt.socket, words + setup_.secret) ? "" : errno_text();
 }
 
 /// Returns whether the dial is over, one way or the other.
 bool Switchboard::pursue(Dial& dial) {
   const Contact& contact = contacts_[dial.rank];
-  const auto note_failure = [&](const std::string& address, const std::string& why) {
-    dial.failures += fmt::format("\n  {} port {}: {}", address, contact.port, why);
-  };
-
   for (auto attempt = dial.attempts.begin(); attempt != dial.attempts.end();) {
-    const std::string trouble = converse(dial, *attempt);
-    if (dial.introduced) {
-      // This address leads to the right rank, so no other is needed.
-      dial.untried.clear();
-      dial.attempts.remove_if([&](const Handshake& other) { return &other != &*attempt; });
-    }
-    if (trouble.empty() && attempt->heard.size() > greeting(setup_.job, dial.rank).size()) {
+    const Call::Outcome outcome = attempt->advance(dial.terms, {dial.key, setup_.rank});
+    if (outcome == Call::Outcome::admitted) {
       routes_[contact.host] = attempt->address;
       deliver(dial.desk, {dial.rank, true, std::move(attempt->socket), {}});
       return true;
     }
-    if (!trouble.empty()) note_failure(attempt->address, trouble);
-    attempt = trouble.empty() ? std::next(attempt) : dial.attempts.erase(attempt);
+    if (attempt->answered()) {
+      dial.attempts.remove_if([&](const Attempt& other) {
+        if (&other != &*attempt) dial.untried.push_back(other.address);
+        return &other != &*attempt;
+      });
+    }
+    if (outcome == Call::Outcome::pending) {
+      ++attempt;
+      continue;
+    }
+    const bool patient = dial.persistent && outcome == Call::Outcome::exhausted;
+    if (attempt->crowded_out(outcome) && (patient || ++dial.redials * redial_pause < setup_.host_timeout)) {
+      dial.untried.push_front(attempt->address);
+      dial.next_attempt = Deadline(patient ? head_start : redial_pause);
+    } else {
+      const bool has_code = outcome == Call::Outcome::closed && attempt->error != 0;
+      dial.note_failure(attempt->address, contact.port, has_code ? errno_text(attempt->error) : describe(outcome));
+      dial.next_attempt = Deadline(0s);
+    }
+    attempt = dial.attempts.erase(attempt);
   }
 
-  for (; !dial.untried.empty() && (dial.attempts.empty() || dial.next_attempt.passed()); dial.untried.pop_front()) {
-    if (Socket socket = start_connecting(dial.untried.front(), contact.port, setup_.host_timeout)) {
+  if (!start_attempts(dial)) {
+    deliver(dial.desk, {dial.rank, true, {}, fmt::format(" {}; see ulimit -n", errno_text(EMFILE)), true});
+    return true;
+  }
+  if (!dial.attempts.empty() || !dial.untried.empty()) return false;
+  deliver(dial.desk, {dial.rank, true, {}, dial.failures.empty() ? " its host has no address" : dial.failures});
+  return true;
+}
+
+/// Returns false if the dial must fail for lack of descriptors, which says nothing about the peer.
+bool Switchboard::start_attempts(Dial& dial) {
+  const int port = contacts_[dial.rank].port;
+  while (dial.wants_attempt() && dial.next_attempt.passed()) {
+    if (Socket socket = start_connecting(dial.untried.front(), port, setup_.host_timeout)) {
       dial.attempts.push_back({std::move(socket), dial.untried.front()});
       dial.next_attempt = Deadline(head_start);
-    } else if (errno == EMFILE || errno == ENFILE) {
-      // That says nothing about the peer.
-      dial.next_attempt = Deadline(head_start);
-      if (dial.persistent || !dial.attempts.empty()) return false;
-      deliver(dial.desk, {dial.rank, true, {}, fmt::format(" {}; see ulimit -n", errno_text()), true});
-      return true;
+    } else if (errno != EMFILE && errno != ENFILE) {
+      dial.note_failure(dial.untried.front(), port, errno_text());
+    } else if (porch_->make_room()) {
+      continue;
     } else {
-      note_failure(dial.untried.front(), errno_text());
+      dial.next_attempt = Deadline(head_start);
+      return dial.persistent || !dial.attempts.empty() || !porch_->empty();
     }
+    dial.untried.pop_front();
   }
-  if (!dial.attempts.empty()) return false;
-  deliver(dial.desk, {dial.rank, true, {}, dial.failures.empty() ? " its host has no address" : dial.failures});
   return true;
 }
 

@@ -13,6 +13,12 @@
 #include "base/chime.hpp"
 #include "net/socket.hpp"
 
+namespace colligo::rendezvous {
+struct Terms;
+template <class Socket>
+class Porch;
+}  // namespace colligo::rendezvous
+
 namespace colligo::net {
 
 /// Where a rank may be reached. Which of the addresses works is found by trying them.
@@ -24,8 +30,8 @@ struct Contact {
 
 /// Makes and accepts all of a rank's TCP connections, on a thread of its own. Thread-safe.
 ///
-/// The rank that accepts speaks first, with its job and rank. Only if those are the ones wanted does the caller give
-/// the job's secret, so an address that leads somewhere else hears nothing.
+/// Each opens with the handshake, in which the listener names its job and rank. So an address that leads somewhere else
+/// learns nothing, and is passed over.
 class Switchboard {
  public:
   struct Setup {
@@ -79,14 +85,14 @@ class Switchboard {
   void dial(int rank, std::uint64_t key, const std::shared_ptr<Desk>& desk, bool persistent);
 
  private:
-  struct Handshake;
+  struct Attempt;
   struct Dial;
 
   void serve();
-  bool accept_callers();
-  bool greet(Handshake& caller);
+  void admit_callers();
   bool pursue(Dial& dial);
-  std::string converse(Dial& dial, Handshake& attempt) const;
+  bool start_attempts(Dial& dial);
+  rendezvous::Terms terms_of(int rank) const;
   void deliver(std::uint64_t key, Arrival arrival);
   void deliver(const std::weak_ptr<Desk>& desk, Arrival arrival);
 
@@ -102,7 +108,7 @@ class Switchboard {
   std::list<std::pair<std::uint64_t, Arrival>> early_;
   std::deque<std::uint64_t> closed_;  // The latest keys whose desks have gone.
   std::list<Dial> dials_;
-  std::list<Handshake> callers_;
+  std::unique_ptr<rendezvous::Porch<Socket>> porch_;
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -26,12 +26,9 @@ class Client {
   /// Sends `request`, and returns its reply unless the deadline comes first. Throws Closed or wire::Garbage.
   std::optional<wire::Message> ask(wire::Message request, const Deadline& deadline);
 
-  /// The halves of `ask`, for a caller that has more to do while it waits. The first request is the hello.
+ private:
   std::uint32_t post(wire::Message request, const Deadline& deadline);
   std::optional<wire::Message> collect(std::uint32_t id, const Deadline& deadline);
-  int descriptor() const { return socket_.get(); }
-
- private:
   bool flush(const Deadline& deadline);
   void read(std::unique_lock<std::mutex>& lock, const Deadline& deadline);
 
@@ -39,7 +36,7 @@ class Client {
 
   std::mutex mutex_;  // Guards all below, but for what `writing_` and `reading_` lend to one thread.
   std::condition_variable changed_;
-  std::uint32_t next_id_ = wire::hello_id;
+  std::uint32_t next_id_ = 0;
   std::map<std::uint32_t, std::optional<wire::Message>> awaited_;
   bool writing_ = false;
   std::string unsent_;  // The rest of a request that ran out of time; it must precede the next.

@@ -12,12 +12,12 @@ namespace colligo::rendezvous {
 namespace {
 
 using namespace std::chrono_literals;
-using wire::Verb;
 
 constexpr Duration head_start = 5ms;     // Of each address on the next, so that usually one connection is made.
 constexpr Duration connect_limit = 5s;   // Then we start afresh, rather than wait out TCP's ever longer pauses.
 constexpr Duration silence_limit = 20s;  // Until then, silence may come from a server that many are dialling.
 constexpr Duration naming_limit = 60s;
+constexpr Duration exhaustion_limit = 2s;
 
 }  // namespace
 
@@ -51,11 +51,11 @@ std::optional<Dialer::Admission> Dialer::advance(Duration slice) {
   resolve();
   std::vector<pollfd> watched;
   for (Route& route : routes_) {
-    if (!route.client && !route.connecting && Clock::now() >= route.due) dial(route);
-    if (route.client) {
-      watched.push_back({route.client->descriptor(), POLLIN, 0});
+    if (!route.socket && Clock::now() >= route.due) dial(route);
+    if (route.call) {
+      watched.push_back({route.socket.get(), POLLIN, 0});
     } else {
-      watched.push_back({route.connecting.get(), POLLOUT, 0});
+      watched.push_back({route.socket.get(), POLLOUT, 0});
       slice = std::min<Duration>(slice, route.due - Clock::now());
     }
   }
@@ -63,55 +63,55 @@ std::optional<Dialer::Admission> Dialer::advance(Duration slice) {
   for (std::size_t i = 0; i < routes_.size(); ++i) {
     Route& route = routes_[i];
     if (watched[i].revents == 0) {
-      if (route.connecting && Clock::now() >= route.due) fail(route, ETIMEDOUT);
-    } else if (route.connecting) {
+      if (route.socket && !route.call && Clock::now() >= route.due) fail(route, ETIMEDOUT);
+    } else if (!route.call) {
       greet(route);
     } else if (admitted(route)) {
-      return Admission{std::move(route.client), route.endpoint};
+      return Admission{std::make_unique<Client>(std::move(route.socket)), route.endpoint};
     }
   }
   return std::nullopt;
 }
 
 void Dialer::dial(Route& route) {
-  route.connecting = route.endpoint.dial();
-  if (!route.connecting) return fail(route, errno);
+  route.socket = route.endpoint.dial();
+  if (!route.socket) return fail(route, errno);
   route.due = Clock::now() + connect_limit;
 }
 
 void Dialer::greet(Route& route) {
-  if (const int code = route.endpoint.outcome(route.connecting); code != 0) return fail(route, code);
-  if (peer_is_other_user(route.connecting)) throw Error(fmt::format("another user holds the place of {}", venue_.name));
-  route.client = std::make_unique<Client>(std::move(route.connecting));
-  const std::string claim = fmt::format("{}\n{}/{}", venue_.job, host_name(), syscall(SYS_gettid));
-  route.client->post({.number = rank_, .key = venue_.token, .value = claim}, Deadline(connect_limit));
+  if (const int code = route.endpoint.outcome(route.socket); code != 0) return fail(route, code);
+  if (peer_is_other_user(route.socket)) throw Error(fmt::format("another user holds the place of {}", venue_.name));
+  route.call.emplace(route.socket.get(), terms_, fmt::format("{} {}/{}", rank_, host_name(), syscall(SYS_gettid)));
 }
 
 bool Dialer::admitted(Route& route) {
-  try {
-    const auto reply = route.client->collect(wire::hello_id, Deadline(0s));
-    if (!reply) return false;
-    switch (reply->verb) {
-      case Verb::done: return true;
-      case Verb::refused: throw InvalidArgument(fmt::format("{} refused this process: {}", venue_.name, reply->value));
-      case Verb::other_job: fail(route, "another job is there", true); break;
-      case Verb::not_yet:
-        put_off_ = true;
-        fail(route, "rank 0 is still in an earlier init", false);
-        break;
-      default: throw wire::Garbage();
-    }
-  } catch (const Client::Closed&) {
-    fail(route, "the connection was closed", Clock::now() > start_ + silence_limit);
-  } catch (const wire::Garbage&) {
-    if (venue_.job.empty()) throw Error(fmt::format("another program holds the place of {}", venue_.name));
-    fail(route, "another program is there", true);
+  using Outcome = Call::Outcome;
+  const Outcome outcome = route.call ? route.call->advance() : Outcome::pending;
+  switch (outcome) {
+    case Outcome::pending: return false;
+    case Outcome::admitted: return true;
+    case Outcome::refused:
+      throw InvalidArgument(fmt::format("{} refused this process: {}", venue_.name, describe(outcome)));
+    case Outcome::later:
+      put_off_ = true;
+      fail(route, "rank 0 is still in an earlier init", false);
+      return false;
+    case Outcome::closed: fail(route, describe(outcome), Clock::now() > start_ + silence_limit); return false;
+    case Outcome::exhausted:
+      if (!exhaustion_) exhaustion_.emplace(exhaustion_limit);
+      if (exhaustion_->passed()) throw Error(fmt::format("cannot join {}: {}", venue_.name, describe(outcome)));
+      fail(route, describe(outcome), false);
+      return false;
+    case Outcome::foreign:
+      if (venue_.job.empty()) throw Error(fmt::format("another program holds the place of {}", venue_.name));
+      [[fallthrough]];
+    default: fail(route, describe(outcome), true); return false;
   }
-  return false;
 }
 
 void Dialer::fail(Route& route, std::string why, bool dead_end) {
-  route = {route.endpoint, Clock::now() + backoff_.next(), {}, nullptr, std::move(why), dead_end};
+  route = {route.endpoint, Clock::now() + backoff_.next(), {}, {}, std::move(why), dead_end};
 }
 
 void Dialer::fail(Route& route, int code) {
@@ -120,7 +120,7 @@ void Dialer::fail(Route& route, int code) {
 }
 
 bool Dialer::tried_all() const {
-  return std::ranges::none_of(routes_, [](const Route& route) { return route.failure.empty() || route.client; });
+  return std::ranges::none_of(routes_, [](const Route& route) { return route.failure.empty() || route.call; });
 }
 
 bool Dialer::hopeless() const { return std::ranges::all_of(routes_, &Route::dead_end); }
@@ -133,7 +133,7 @@ std::string Dialer::account() const {
     const std::string place = route.endpoint.text();
     const std::string why = route.failure.empty() ? "no answer" : route.failure;
     text += fmt::format("\n  {}: {}", place.empty() ? "its socket" : place,
-                        route.client ? "something listens there but does not answer" : why);
+                        route.call ? "something listens there but does not answer" : why);
   }
   for (const std::string& name : unresolved_) text += fmt::format("\n  {}: the name resolves to no address", name);
   return text;

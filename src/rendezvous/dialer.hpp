@@ -40,9 +40,9 @@ class Dialer {
  private:
   struct Route {
     Endpoint endpoint;
-    Clock::time_point due;             // When to dial, or while connecting, when to give up.
-    Descriptor connecting{};           // Until connected, and then
-    std::unique_ptr<Client> client{};  // until the hello is answered.
+    Clock::time_point due;  // When to dial, or while connecting, when to give up.
+    Descriptor socket{};
+    std::optional<Call> call{};  // Once the socket is connected.
     std::string failure{};
     bool dead_end = false;
   };
@@ -56,6 +56,7 @@ class Dialer {
   void fail(Route& route, int code);
 
   const Venue& venue_;
+  Terms terms_ = venue_.terms();
   int rank_;
   Clock::time_point start_ = Clock::now();
   Backoff backoff_;
@@ -63,6 +64,7 @@ class Dialer {
   std::vector<std::string> unresolved_;
   Deadline next_lookup_{Duration::zero()};
   bool put_off_ = false;
+  std::optional<Deadline> exhaustion_;  // Until when the server's lack of descriptors may yet pass.
 };
 
 }  // namespace colligo::rendezvous

@@ -169,4 +169,9 @@ bool peer_is_other_user(const Descriptor& socket) {
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0 || peer.uid != geteuid();
 }
 
+Descriptor accept_caller(int listener) {
+  Descriptor socket(accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  return socket && peer_is_other_user(socket) ? failure(socket, ECONNABORTED) : std::move(socket);
+}
+
 }  // namespace colligo::rendezvous

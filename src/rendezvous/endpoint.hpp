@@ -58,4 +58,7 @@ bool await(std::span<pollfd> watched, const Deadline& deadline);
 /// Whether this is a Unix socket whose other end belongs to another user.
 bool peer_is_other_user(const Descriptor& socket);
 
+/// The next connection, unless it is another user's. Returns no descriptor, and sets errno, if there is none.
+Descriptor accept_caller(int listener);
+
 }  // namespace colligo::rendezvous

@@ -24,13 +24,6 @@ void check_request(const Origin& origin, std::string_view key, std::string_view 
 /// The counter that reads `text`, plus `amount`. Throws InvalidArgument if it is no counter or would overflow.
 std::int64_t counter_plus(std::string_view key, std::string_view text, std::int64_t amount);
 
-/// Takes as long wherever the two differ.
-inline bool same_secret(std::string_view offered, std::string_view secret) {
-  unsigned difference = offered.size() != secret.size();
-  for (std::size_t i = 0; i < std::min(offered.size(), secret.size()); ++i) difference |= offered[i] ^ secret[i];
-  return difference == 0;
-}
-
 [[noreturn]] void throw_key_not_set(std::string_view key, Duration timeout);
 
 /// How long to allow for getting at the data. A very short timeout asks whether a key is set by now, and a busy

@@ -6,17 +6,18 @@
 #include <asio/executor_work_guard.hpp>
 #include <asio/io_context.hpp>
 #include <asio/posix/stream_descriptor.hpp>
+#include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
 #include <cerrno>
 #include <colligo/error.hpp>
 #include <deque>
-#include <list>
 #include <map>
 #include <set>
 #include <unordered_map>
 
 #include "base/process.hpp"
 #include "rendezvous/endpoint.hpp"
+#include "rendezvous/porch.hpp"
 #include "rendezvous/wire.hpp"
 
 namespace colligo::rendezvous {
@@ -26,11 +27,10 @@ using namespace std::chrono_literals;
 using wire::Message;
 using wire::Verb;
 
-constexpr std::size_t max_strangers = 128;    // Connections that have not proved the token; the oldest gives way.
 constexpr std::size_t max_unanswered = 4096;  // Per connection: waits in progress, and replies not yet sent.
 
-/// A socket that Asio watches. We do its I/O ourselves, for Asio would neither accept with close-on-exec nor promise
-/// that a reply has left before the next one is looked at.
+/// A socket that Asio watches. We do its I/O ourselves, for Asio would not promise that a reply has left before the
+/// next one is looked at.
 class Socket {
  public:
   Socket(asio::io_context& io, Descriptor fd) : fd_(std::move(fd)), watch_(io) {
@@ -79,7 +79,6 @@ struct Connection {
   Connection(asio::io_context& io, Descriptor fd) : socket(io, std::move(fd)) {}
 
   Socket socket;
-  bool admitted = false;
   wire::Parser parser;
   std::set<std::shared_ptr<Waiter>> waiters;
   std::deque<Reply> replies;
@@ -101,14 +100,13 @@ struct Waiter {
 
 class Server::Loop {
  public:
-  explicit Loop(Options options)
-      : listener_(io_, std::move(options.listener)),
-        token_(std::move(options.token)),
-        job_(std::move(options.job)),
-        ranks_(options.ranks) {
+  explicit Loop(Options options) : listener_(std::move(options.listener)), ranks_(options.ranks) {
     owner_ = adopt(std::move(options.owner));
-    owner_->admitted = true;
-    accept();
+    if (listener_) {
+      porch_.emplace(listener_.get(), std::move(options.terms), [this] { return accept_caller(listener_.get()); });
+      porch_watch_.assign(checked(fcntl(porch_->descriptor(), F_DUPFD_CLOEXEC, 0), "serve the store"));
+      asio::post(io_, [this] { watch_porch(); });
+    }
     thread_ = start_thread("colligo-store", [this] { run(); });
   }
 
@@ -135,29 +133,57 @@ class Server::Loop {
     } catch (const std::exception&) {
       // Out of memory or the like. The library never ends the process; clients learn that the store is gone.
     }
-    listener_.close();
+    stop_listening();
     while (!peers_.empty()) drop(*peers_.begin());
   }
 
-  void accept() {
-    if (!listener_.open()) return;
-    Descriptor fd(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (!fd && errno != EAGAIN) {  // Most likely out of descriptors: make room, and do not spin.
-      if (!strangers_.empty()) drop(strangers_.front());
-      pause_.expires_after(5ms);
-      pause_.async_wait([this](std::error_code) { accept(); });
-      return;
+  void watch_porch() {
+    attend_porch();
+    if (!porch_) return;
+    porch_watch_.async_wait(readable, [this](std::error_code error) {
+      if (!error) watch_porch();
+    });
+  }
+
+  void attend_porch() {
+    if (!porch_) return;
+    bool all_came = false;
+    for (auto& guest : porch_->attend()) {
+      if (!all_came) all_came = greet(guest);
     }
-    if (fd && !peer_is_other_user(fd)) {
-      if (strangers_.size() == max_strangers) drop(strangers_.front());
-      strangers_.push_back(adopt(std::move(fd)));
+    if (all_came) return stop_listening();
+    if (porch_->rest() == Duration::max()) return;
+    pause_.expires_after(porch_->rest());
+    pause_.async_wait([this](std::error_code error) {
+      if (!error) attend_porch();
+    });
+  }
+
+  /// Returns whether that was the last rank.
+  bool greet(Porch<Descriptor>::Guest& guest) {
+    const std::string claim = guest.reception.note();
+    if (ranks_ > 0 && !claims_.insert(claim).second) {
+      guest.reception.put_off();  // Its init failed here, and it is trying again.
+      return false;
     }
-    listener_.when(readable, [this] { accept(); });
+    const int rank = parse_integer<int>(claim.substr(0, claim.find(' '))).value_or(-1);
+    if (rank > 0 && rank < ranks_) arrived_.insert(rank);
+    const bool last = std::ssize(arrived_) + 1 == ranks_;
+    if (last) close_listener();  // Before anyone can learn that all have come.
+    if (guest.reception.admit()) adopt(std::move(guest.socket));
+    return last;
+  }
+
+  void close_listener() {
+    shutdown(listener_.get(), SHUT_RDWR);  // Ends it even if a forked child has a copy.
+    listener_ = {};
   }
 
   void stop_listening() {
-    listener_.close();
-    while (!strangers_.empty()) drop(strangers_.front());
+    if (!porch_) return;
+    close_listener();
+    porch_watch_.close();
+    porch_.reset();
   }
 
   Peer adopt(Descriptor fd) {
@@ -171,14 +197,12 @@ class Server::Loop {
     const Peer peer = listed;  // NOLINT(performance-unnecessary-copy-initialization): its entry is about to go.
     peer->socket.close();
     while (!peer->waiters.empty()) forget(**peer->waiters.begin());
-    strangers_.remove(peer);
     peers_.erase(peer);
   }
 
   void receive(const Peer& peer) {
     if (!peer->socket.open() || closing_) return;
-    const std::size_t most = peer->admitted ? buffer_.size() : max_key_bytes;
-    const auto count = recv(peer->socket.get(), buffer_.data(), most, 0);
+    const auto count = recv(peer->socket.get(), buffer_.data(), buffer_.size(), 0);
     if (count == 0 || (count < 0 && errno != EAGAIN)) return drop(peer);
     if (count > 0) peer->parser.feed({buffer_.data(), static_cast<std::size_t>(count)});
     try {
@@ -186,39 +210,17 @@ class Server::Loop {
         auto request = peer->parser.next();
         if (!request) return peer->socket.when(readable, [this, peer] { receive(peer); });
         if (peer->waiters.size() + peer->replies.size() >= max_unanswered) throw wire::Garbage();
-        peer->admitted ? answer(peer, *request) : greet(peer, *request);
+        answer(peer, *request);
       }
     } catch (const wire::Garbage&) {
       drop(peer);
     }
   }
 
-  void greet(const Peer& peer, const Message& hello) {
-    if (hello.verb != Verb::hello) throw wire::Garbage();
-    if (hello.value.substr(0, hello.value.find('\n')) != job_) {
-      reply(peer, {hello.id, Verb::other_job});
-      return drop(peer);
-    }
-    if (!same_secret(hello.key, token_)) {
-      refuse(peer, hello.id, "its token is different; COLLIGO_TOKEN must be the same on all ranks");
-      return drop(peer);
-    }
-    if (ranks_ > 0 && !claims_.emplace(hello.number, hello.value).second) {
-      reply(peer, {hello.id, Verb::not_yet});  // Its init failed here, and it is trying again.
-      return drop(peer);
-    }
-    peer->admitted = true;
-    strangers_.remove(peer);
-    if (hello.number > 0 && hello.number < ranks_) arrived_.insert(hello.number);
-    if (std::ssize(arrived_) + 1 == ranks_) stop_listening();  // Before anyone can learn that all have come.
-    reply(peer, {hello.id});
-  }
-
   void answer(const Peer& peer, Message& request) {
     const auto entry = data_.find(request.key);
     const Value value = entry == data_.end() ? nullptr : entry->second;
     switch (request.verb) {
-      case Verb::hello: return reply(peer, {request.id});
       case Verb::set: return put(peer, {request.id}, request.key, std::move(request.value));
       case Verb::add:
         try {
@@ -301,15 +303,14 @@ class Server::Loop {
   asio::io_context io_{1};
   asio::executor_work_guard<asio::io_context::executor_type> work_{io_.get_executor()};
   asio::steady_timer pause_{io_};
-  Socket listener_;
-  std::string token_;
-  std::string job_;
+  Descriptor listener_;
+  std::optional<Porch<Descriptor>> porch_;
+  asio::posix::stream_descriptor porch_watch_{io_};
   int ranks_;
-  std::set<std::pair<std::int64_t, std::string>> claims_;
+  std::set<std::string> claims_;
   std::set<std::int64_t> arrived_;
   Peer owner_;
   std::set<Peer> peers_;
-  std::list<Peer> strangers_;
   std::unordered_map<std::string, Value> data_;
   Waiters waiters_;
   std::array<char, 64 << 10> buffer_;

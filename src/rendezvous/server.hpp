@@ -1,23 +1,23 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "base/descriptor.hpp"
+#include "rendezvous/handshake.hpp"
 
 namespace colligo::rendezvous {
 
 /// Holds a store's data and answers its clients, on a thread of its own. A forked child must not destroy it.
+/// A client's note in the handshake is the rank that it claims, or -1, then a space and who it is.
 class Server {
  public:
   struct Options {
     Descriptor listener;  ///< May be empty.
     Descriptor owner;     ///< Connected to this process's own client, which needs no token.
-    std::string token;
+    Terms terms;
     /// If positive, the server is rank 0's for one init: it stops listening once ranks 1 to `ranks - 1` have come.
     /// So a rank that hurries on to its next init can only find the next server, however long this one lives.
     int ranks = 0;
-    std::string job{};  ///< What a hello must name.
   };
 
   explicit Server(Options options);

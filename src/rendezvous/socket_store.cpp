@@ -153,9 +153,7 @@ std::shared_ptr<Store> serve(const Venue& venue, Descriptor listener, int ranks)
   // The store of one init is soon closed to newcomers, so it has no address to tell.
   std::string address = listener && ranks == 0 ? Endpoint::bound_to(listener).text() : "";
   auto client = std::make_unique<Client>(std::move(near));
-  auto server =
-      std::make_unique<Server>(Server::Options{std::move(listener), std::move(far), venue.token, ranks, venue.job});
-  client->ask({}, Deadline(0s));
+  auto server = std::make_unique<Server>(Server::Options{std::move(listener), std::move(far), venue.terms(), ranks});
   return std::make_shared<SocketStore>(
       SocketStore::Parts{venue.name, std::move(address), {}, std::move(client), std::move(server)});
 }

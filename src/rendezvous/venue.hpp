@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "rendezvous/endpoint.hpp"
+#include "rendezvous/handshake.hpp"
 
 namespace colligo::rendezvous {
 
@@ -17,6 +18,8 @@ struct Venue {
   std::string job{};
   std::vector<std::string> hosts{};  ///< Names and addresses of the server's host. It listens on all of its interfaces,
   std::vector<int> ports{};          ///< at the first of these that is free.
+
+  Terms terms() const { return {"store " + job, token, job.empty() ? Terms::Binding::none : Terms::Binding::port}; }
 };
 
 /// Throws InvalidArgument for an address that does not resolve or a port out of range. Only `serving` allows port 0.

@@ -140,6 +140,17 @@ def test_a_replacement_does_not_wait_for_a_job_that_is_over(start, init_again, t
     assert "starting replacement" not in errors
 
 
+def test_ranks_do_not_wait_in_init_for_one_that_is_lost(run, init_again):
+    status, _, errors = run(3, *CONTINUE, *sh('[ "$RANK" = 1 ] && exit 7; exec "$@"'), "sh", init_again)
+    assert (status, errors.count("can no longer be whole")) == (7, 2)
+
+
+def test_a_replacement_joins_the_survivors(run, init_again):
+    status, output, errors = run(3, *RESTART, init_again.with_name("regrow"))
+    assert (status, sorted(output.splitlines())) == (0, ["0 6", "1 6", "2 6"]), errors
+    assert plain(errors).count("lost rank") == 1
+
+
 @pytest.mark.parametrize("freeze", ["kill -STOP $$", "sh -c 'kill -STOP $$'; true"], ids=["itself", "wrapped"])
 def test_a_frozen_rank_does_not_keep_the_launcher(run, freeze):
     status, _, errors = run(3, *CONTINUE, *sh(f'[ "$RANK" = 1 ] || exit 0; {freeze}'))

@@ -11,6 +11,8 @@
 
 #include "base/deadline.hpp"
 #include "net/letters.hpp"
+#include "rendezvous/endpoint.hpp"
+#include "rendezvous/handshake.hpp"
 
 namespace colligo::net {
 namespace {
@@ -70,8 +72,8 @@ class Tcp : public testing::Test {
 TEST_F(Tcp, AnotherJobOrTokenIsRefusedByName) {
   start({"s", "t", "s"}, "bob");
   const auto channel = open(0);
-  EXPECT_THAT(outcome_of_send(*channel, 1).reason, HasSubstr("token was not accepted"));
-  EXPECT_THAT(outcome_of_send(*channel, 2).reason, HasSubstr("something else answers there"));
+  EXPECT_THAT(outcome_of_send(*channel, 1).reason, HasSubstr("token is different"));
+  EXPECT_THAT(outcome_of_send(*channel, 2).reason, HasSubstr("another job is there"));
 }
 
 TEST_F(Tcp, IdleAndGarbledCallersKeepNobodyOut) {
@@ -85,6 +87,27 @@ TEST_F(Tcp, IdleAndGarbledCallersKeepNobodyOut) {
   }
   const auto receiver = open(0);
   EXPECT_EQ(outcome_of_send(*open(1), 0).state, Request::State::done);
+}
+
+TEST_F(Tcp, ACallerThatHadToMakeRoomCallsAgain) {
+  start();
+  const Descriptor listener = rendezvous::Endpoint::resolve("127.0.0.1", 0).front().listen();
+  boards[1] = std::make_shared<Switchboard>(Switchboard::Setup{1, "job", "s", 600s});
+  boards[1]->set_contacts({{0, rendezvous::Endpoint::bound_to(listener).port(), {"127.0.0.1"}}, {1, 0, {}}});
+  const auto desk = boards[1]->open(key);
+  boards[1]->dial(0, key, desk, false);
+  const rendezvous::Terms terms{"rank 0 of job", "s", rendezvous::Terms::Binding::address_and_port};
+  for (int round = 0; round < 5; ++round) {
+    Descriptor caller;
+    ASSERT_TRUE(eventually([&] { return static_cast<bool>(caller = rendezvous::accept_caller(listener.get())); }));
+    rendezvous::Reception reception(caller.get(), terms);
+    if (round < 2) continue;
+    ASSERT_TRUE(eventually([&] { return reception.advance() == rendezvous::Reception::Outcome::proved; }));
+    if (round == 4) reception.admit();
+  }
+  std::vector<Switchboard::Arrival> arrivals;
+  ASSERT_TRUE(eventually([&] { return !(arrivals = desk->take()).empty(); }));
+  EXPECT_TRUE(arrivals.front().socket) << arrivals.front().failure;
 }
 
 TEST_F(Tcp, AStreamThatEndsAnywhereInAMessageGoesQuiet) {
@@ -136,6 +159,25 @@ TEST_F(Tcp, ALackOfDescriptorsIsNotBlamedOnThePeer) {
   EXPECT_THAT([&] { eventually([&] { return channel->progress(), false; }); },
               testing::ThrowsMessage<Error>(HasSubstr("ulimit -n")));
   setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+TEST_F(Tcp, ACallerLearnsThatThePeerLacksDescriptors) {
+  start();
+  const auto channel = open(0);
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const Descriptor caller(socket(AF_INET, SOCK_STREAM, 0));
+  const rlimit full{static_cast<rlim_t>(caller.get() + 1), limit.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &full);
+  const sockaddr_in address{AF_INET, htons(boards[0]->port()), {htonl(INADDR_LOOPBACK)}, {}};
+  EXPECT_EQ(connect(caller.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+  const rendezvous::Terms terms;
+  rendezvous::Call call(caller.get(), terms, "");
+  auto outcome = rendezvous::Call::Outcome::pending;
+  eventually([&] { return (outcome = call.advance()) != rendezvous::Call::Outcome::pending; });
+  setrlimit(RLIMIT_NOFILE, &limit);
+  EXPECT_THAT(describe(outcome), HasSubstr("ulimit -n"));
+  EXPECT_EQ(outcome_of_send(*open(1), 0).state, Request::State::done);
 }
 #endif
 

@@ -206,14 +206,21 @@ std::string encode(const std::vector<wire::Message>& messages) {
 TEST(TcpStore, DropsBadConnectionsAndCarriesOn) {
   const auto server = tcp_store({.serve = true, .token = "secret"});
   const auto client = tcp_store({.port = port_of(*server), .token = "secret"});
-  const wire::Message hello{.id = wire::hello_id, .key = "secret"};
-  const wire::Message set{.id = wire::hello_id, .verb = wire::Verb::set, .key = "intruder"};
-  const wire::Header oversized{.id = wire::hello_id, .value_bytes = max_value_bytes + 1};
+  const wire::Message set{.verb = wire::Verb::set, .key = "intruder"};
+  const wire::Header oversized{.value_bytes = max_value_bytes + 1};
   const std::string too_long(reinterpret_cast<const char*>(&oversized), sizeof oversized);
-  for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), too_long, encode({set}),
-                                   encode({{.id = wire::hello_id, .key = "guess"}, set}), encode({hello}) + too_long,
-                                   encode({hello, {.verb = wire::Verb::refused}, set})}) {
+  for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), encode({set})}) {
     EXPECT_TRUE(await(dial(*server, bytes), POLLRDHUP, Deadline(ample)));
+  }
+  const Terms terms = Venue{{}, "", "secret"}.terms();
+  for (const std::string& bytes : {too_long, encode({{.verb = wire::Verb::refused}, set})}) {
+    const Descriptor socket = dial(*server, "");
+    Call call(socket.get(), terms, "-1");
+    auto outcome = Call::Outcome::pending;
+    while (outcome == Call::Outcome::pending && await(socket, POLLIN, Deadline(ample))) outcome = call.advance();
+    ASSERT_EQ(outcome, Call::Outcome::admitted);
+    send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    EXPECT_TRUE(await(socket, POLLRDHUP, Deadline(ample)));
   }
   std::vector<Descriptor> idle(300);
   for (auto& socket : idle) socket = dial(*server, "c");

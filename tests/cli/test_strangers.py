@@ -1,0 +1,190 @@
+"""Every port of a real job, called from loopback by those who do not belong. The handshake here is Python's own."""
+
+import contextlib
+import hmac
+import os
+import random
+import re
+import resource
+import socket
+import struct
+import subprocess
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+from launching import PATIENCE, eventually, finish, numbers, one_host, sh
+
+KNOCK = b"colligo1"
+HELD = '[ "$RANK" = 0 ] && echo "$COLLIGO_STORE $COLLIGO_TOKEN"; until [ -e go ]; do sleep 0.01; done; exec "$@"'
+FEW_DESCRIPTORS = [*sh('ulimit -n 256; exec "$@"'), "sh"]
+
+
+def family(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [pid, *(member for child in children for member in family(int(child)))]
+
+
+def ports(job):
+    """Where the job's own processes listen."""
+    own = set()
+    with contextlib.suppress(FileNotFoundError):
+        for pid in family(job.pid):
+            for entry in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    own.add(os.readlink(entry))
+    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
+    return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+
+
+def resident_kib(job):
+    statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in family(job.pid))
+    return sum(map(int, re.findall(r"RssAnon:\s+(\d+)", statuses)))
+
+
+def call(port, words=b""):
+    connection = socket.create_connection(("127.0.0.1", port), PATIENCE)
+    with contextlib.suppress(ConnectionError):
+        connection.sendall(words)
+    return connection
+
+
+def receive(connection, length=1 << 30):
+    """Up to the end of the connection."""
+    heard = b""
+    with contextlib.suppress(ConnectionError):
+        while len(heard) < length and (more := connection.recv(min(length - len(heard), 4096))):
+            heard += more
+    return heard
+
+
+def shake_hands(connection, token):
+    """Returns the verdict, and the one that a listener with this token gives to a caller whom it admits."""
+    connection.sendall(KNOCK)
+    challenge = receive(connection, 40)
+    claim = os.urandom(16) + b"\x05-1 me".ljust(256, b"\0")
+    connection.sendall(claim + hmac.digest(token, b"?" + challenge + claim, "sha256"))
+    return receive(connection, 33), b"+" + hmac.digest(token, b"+" + challenge + claim, "sha256")
+
+
+def plant(port, token, key, value):
+    """Sets a key, as a process of the job that has a bug might."""
+    with call(port) as connection:
+        verdict, welcome = shake_hands(connection, token)
+        assert verdict == welcome
+        connection.sendall(struct.pack("<IIIIq", 0, 0, len(key), len(value), 0) + key + value)
+        assert len(receive(connection, 24)) == 24
+
+
+@pytest.fixture
+def pester():
+    """Does all that a stranger can to a port, and leaves 1,000 connections idle there."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    idle = []
+
+    def pester(port):
+        with call(port) as connection:
+            assert shake_hands(connection, b"a guess")[0] == b"-" * 33
+            assert receive(connection) == b""
+        noise = random.Random(port).randbytes(1 << 20)
+        for words in [b"GET / HTTP/1.1\r\n\r\n", noise, KNOCK + noise, b"\xff" * 24, KNOCK + b"\xff" * 1000]:
+            with call(port, words) as connection:
+                assert receive(connection)[40:] in (b"", b"-" * 33)
+        idle.extend(call(port, KNOCK if count % 10 == 0 else KNOCK[: count % 3]) for count in range(1000))
+
+    yield pester
+    for connection in idle:
+        connection.close()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+@one_host
+def test_the_store_and_the_ranks_links(start, init_again, pester):
+    job = start(2, init_again.with_name("keep_linking"), stdin=PIPE, prefix=FEW_DESCRIPTORS)
+
+    def check(number):
+        job.stdin.write(b"%d\n" % number)
+        assert numbers(job, 1) == [2 * number + 1]
+
+    check(5)
+    before = resident_kib(job)
+    assert len(ports(job)) == 3
+    for port in ports(job):
+        pester(port)
+        check(port)
+    assert resident_kib(job) - before < 2048
+    assert finish(job) == (0, "", "")
+
+
+@one_host
+def test_ranks_meet_in_a_store_that_is_besieged(start, init_again, tmp_path, pester):
+    job = start(3, *sh(HELD), "sh", init_again, prefix=FEW_DESCRIPTORS)
+    address, token = job.stdout.readline().split()
+    port = int(address.rpartition(b":")[2])
+    with call(port) as connection:  # Even with the token, a length beyond the limit ends the connection.
+        verdict, welcome = shake_hands(connection, token)
+        assert verdict == welcome
+        connection.sendall(struct.pack("<IIIIq", 0, 0, 1, 0xFFFFFFFF, 0))
+        assert receive(connection) == b""
+    pester(port)
+    (tmp_path / "go").touch()
+    status, output, errors = finish(job)
+    assert (status, sorted(output.splitlines()), errors) == (0, [f"{rank}/3 3 6 9" for rank in range(3)], "")
+
+
+@pytest.mark.parametrize("place", ["2 2", "7 2", "-1 2", "0 0", "0"])
+@one_host
+def test_a_card_that_fits_no_job_is_refused(start, init_again, tmp_path, place):
+    job = start(2, *sh(HELD), "sh", init_again)
+    address, token = job.stdout.readline().split()
+    plant(int(address.rpartition(b":")[2]), token, b"colligo/0/cards", f"1 {place} m n d 1 0 0 [] host\n".encode())
+    (tmp_path / "go").touch()
+    status, _, errors = finish(job)
+    assert status == 1
+    assert "the store holds something else" in errors
+
+
+@pytest.fixture
+def gathering(colligo_command, init_again):
+    """The first of two copies, its lobby's port, the orders there, and a way to start the second."""
+    with socket.socket() as reserved, contextlib.ExitStack() as stack:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        lobby = reserved.getsockname()[1]
+
+        def copy(node):
+            options = ["--nnodes=2", f"--node-rank={node}", "--nproc-per-node=1", f"--master=127.0.0.1:{lobby}"]
+            program = [*sh('echo "$COLLIGO_TOKEN"; exec "$@"'), "sh", init_again]
+            command = [*FEW_DESCRIPTORS, colligo_command, "run", *options, *program]
+            job = subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env={**os.environ, "COLLIGO_TOKEN": "a pass"})
+            stack.enter_context(job)
+            stack.callback(job.kill)
+            return job
+
+        first = copy(0)
+        eventually(lambda: len(ports(first)) == 3)  # The lobby, the store, and where the agents' lines come.
+        with call(lobby) as connection:
+            verdict, welcome = shake_hands(connection, b"a pass")
+            assert verdict == welcome
+            connection.sendall(struct.pack("<IIIIq", 0, 2, 14, 0, 10**11) + b"colligo/orders")
+            orders = receive(connection, struct.unpack("<IIIIq", receive(connection, 24))[3])
+        yield first, lobby, orders, lambda: copy(1)
+
+
+def test_hosts_gather_at_a_launcher_that_is_besieged(gathering, pester):
+    first, _, orders, second = gathering
+    for port in ports(first):
+        pester(port)
+    for node, (status, output, errors) in enumerate(map(finish, [first, second()])):
+        token, sums = output.splitlines()
+        assert (status, sums, errors) == (0, f"{node}/2 1 3 5", "")
+        assert b"init_again" in orders and token.encode() not in orders and b"a pass" not in orders
+
+
+def test_orders_that_are_cut_short_are_refused(gathering):
+    _, lobby, orders, second = gathering
+    for length in range(20, len(orders) - 2, 23):
+        plant(lobby, b"a pass", b"colligo/orders", orders[:length])
+        status, _, errors = finish(second())
+        assert (status, "malformed" in errors) == (1, True), errors
