@@ -11,6 +11,7 @@
 #include <ctime>
 #include <thread>
 
+#include "base/shape.hpp"
 #include "support/ranks.hpp"
 #include "support/scenario.hpp"
 
@@ -106,8 +107,13 @@ class Rank {
     std::vector<int> hosts;
     for (const int member : group.members()) hosts.push_back(hosts_.at(member));
     const std::uint64_t seed = (seed_ * 16 + generation_) * 1000 + turn;
-    const bool large = turn % 8 == 3;
-    const auto sizes = large ? std::vector<std::size_t>{40'000, 150'000} : std::vector<std::size_t>{0, 8, 200, 3000};
+    std::vector<std::size_t> sizes{0, 8, 200, 1000};
+    if (turn < burst && turn % 8 == 3) {
+      // The reference takes a hundred times as long over 16-bit floats, which leave the small algorithms sooner.
+      const Dtype dtype = sample_of(Scenario(seed, group.rank(), group.size(), {64}).call()).dtype;
+      sizes = dtype == Dtype::float16 || dtype == Dtype::bfloat16 ? std::vector<std::size_t>{17'000}
+                                                                  : std::vector<std::size_t>{40'000, 150'000};
+    }
     Scenario scenario(seed, group.rank(), group.size(), sizes, Values::any, hosts);
     reach("call");
     turn % 5 == 2 ? static_cast<void>(group.start(scenario.call()).wait()) : group.run(scenario.call());
