@@ -13,9 +13,13 @@ c10d: Any = torch.distributed.distributed_c10d
 
 @functools.cache
 def mend() -> None:
-    for name, ours in {"_create_shrunk_process_group": _create, "_finalize_shrunk_group": _finalize}.items():
-        if original := getattr(c10d, name, None):
-            setattr(c10d, name, functools.partial(ours, original))
+    _wrap("_create_shrunk_process_group", _create)
+    _wrap("_finalize_shrunk_group", _finalize)
+
+
+def _wrap(name: str, ours: Callable[..., Any]) -> None:
+    if original := getattr(c10d, name, None):
+        setattr(c10d, name, functools.partial(ours, original))
 
 
 def _create(original: Callable[..., Any], backend: Any, ranks: list[int], about: dict[str, Any], *rest: Any) -> Any:
