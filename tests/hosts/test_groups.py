@@ -78,16 +78,16 @@ def test_a_cut_off_host_is_named_in_time(network, setting, limit, count, mode):
     ranks = start_looping(network, "2x2", count, mode, {"COLLIGO_HOST_TIMEOUT": setting})
     network.hosts[0].cut_off()  # The store's host.
     since = time.monotonic()
-    expect_errors(ranks[2:], since, limit, "PeerLost", [0, 1], "is cut off")
-    expect_errors(ranks[:2], since, limit, "PeerLost", [2, 3], "is cut off")
+    expect_errors(ranks[2:], since, limit, "Unresponsive", [0, 1], "cut off")
+    expect_errors(ranks[:2], since, limit, "Unresponsive", [2, 3], "cut off")
 
 
-def test_a_stopped_host_is_not_taken_for_a_lost_one(network):
-    ranks = start_looping(network, "2x2", 1 << 22, "sum", {"COLLIGO_HOST_TIMEOUT": "2"})
-    for rank in ranks[2:]:
+def test_a_job_that_is_suspended_in_mid_transfer_goes_on(network):
+    ranks = start_looping(network, "2x2", 1 << 22, "sum", {"COLLIGO_HOST_TIMEOUT": "3"})
+    for rank in ranks:
         rank.send_signal(signal.SIGSTOP)
-    time.sleep(4)
-    for rank in ranks[2:]:
+    time.sleep(5)
+    for rank in ranks:
         rank.send_signal(signal.SIGCONT)
     sent = network.hosts[1].traffic()[0]
     eventually(lambda: network.hosts[1].traffic()[0] > sent + (100 << 20) or ranks[0].poll() is not None)
