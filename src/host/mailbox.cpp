@@ -316,10 +316,13 @@ void Mailbox::post_recv(List& fresh) {
 bool Mailbox::is_lost(int rank, bool as_receiver) {
   const bool afar = link_.seat(rank) < 0;
   const bool severed = afar && letters_ && !letters_->send_trouble(rank).empty();
-  if (!severed && !link_.gone(rank, as_receiver ? Stage::closing : Stage::left)) return false;
+  const bool gone = link_.gone(rank, as_receiver ? Stage::closing : Stage::left);
+  if (!severed && !gone) return false;
   if (!afar || !letters_ || link_.cut_off(rank)) return true;
   std::optional<Deadline>& last_word = peer_of(rank).last_word;
   if (!last_word) last_word.emplace(Link::news_delay);
+  // A dial gives up on a silent host a little before the heartbeat does, which alone can say that it is cut off.
+  if (!gone && Clock::now() < last_word->at() + 9 * Link::news_delay) return false;
   return last_word->passed() && (as_receiver || !letters_->channel().hears(rank));
 }
 
