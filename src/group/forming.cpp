@@ -142,7 +142,7 @@ Group State::form_regardless(const Charter& charter) {
 }
 
 std::exception_ptr State::try_to_meet(const Charter& charter) {
-  const std::exception_ptr error = outcome_of([&] { meet(charter); });
+  std::exception_ptr error = outcome_of([&] { meet(charter); });
   turn_.deserted = nullptr;
   turn_.watch = [this] {
     if (network_) network_->progress();

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+// NOLINTBEGIN(modernize-use-nullptr): Clang 14 takes the zero in a defaulted comparison for a pointer.
 namespace colligo::health {
 
 /// Who goes on, ascending, and what each has told the others.
@@ -94,3 +95,4 @@ class Proposer {
 };
 
 }  // namespace colligo::health
+// NOLINTEND(modernize-use-nullptr)
