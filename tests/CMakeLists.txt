@@ -14,6 +14,11 @@ function(colligo_test name)
   endforeach()
 endfunction()
 
+if(COLLIGO_SANITIZE MATCHES fuzzer)
+  add_subdirectory(fuzz)
+  return()
+endif()
+
 add_custom_target(asan_tests)
 add_custom_target(tsan_tests)
 

@@ -1,0 +1,34 @@
+# Only what the parsers need is compiled.
+set(sources base/blame base/descriptor base/hmac base/names base/process base/settings context/meeting
+            health/agreement health/diagnosis health/monitor net/letters
+            net/socket net/switchboard net/tcp rendezvous/client rendezvous/endpoint rendezvous/entries
+            rendezvous/file_store rendezvous/handshake rendezvous/hosts rendezvous/server ../cli/cores ../cli/protocol)
+list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
+add_library(fuzzed STATIC ${sources})
+target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
+target_compile_definitions(fuzzed PRIVATE COLLIGO_VERSION="${PROJECT_VERSION}")
+target_link_libraries(fuzzed PUBLIC fmt::fmt Threads::Threads PRIVATE asio::asio)
+
+add_library(fuzz_entry OBJECT fuzz.cpp)
+target_link_libraries(fuzz_entry PUBLIC fuzzed)
+add_custom_target(fuzz_tests)
+
+# colligo_fuzzer(NAME RUNS MAX_BYTES) builds NAME.cpp, and has CTest run it that often on inputs up to that length.
+function(colligo_fuzzer name runs max_bytes)
+  add_executable(fuzz_${name} ${name}.cpp)
+  target_link_libraries(fuzz_${name} PRIVATE fuzz_entry)
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzz_tests fuzz_${name})
+  add_test(NAME fuzz_${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run $<TARGET_FILE:fuzz_${name}> ${runs} ${max_bytes})
+  set_tests_properties(fuzz_${name} PROPERTIES LABELS fuzz)
+endfunction()
+
+colligo_fuzzer(handshake 10000 400)
+colligo_fuzzer(tcp_frames 2000 700)
+colligo_fuzzer(health 40000 120)
+colligo_fuzzer(launcher 30000 200)
+colligo_fuzzer(store_requests 4000 200)
+colligo_fuzzer(file_store 20000 100)
+colligo_fuzzer(cards 30000 150)
+colligo_fuzzer(host_lists 30000 100)
+colligo_fuzzer(cpu_lists 10000 40)

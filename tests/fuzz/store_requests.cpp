@@ -1,0 +1,67 @@
+// What a client that has been let in may send to a store's server, and the same bytes as a server's replies.
+#include <poll.h>
+
+#include "fuzz.hpp"
+#include "rendezvous/client.hpp"
+#include "rendezvous/server.hpp"
+
+namespace colligo::fuzz {
+namespace {
+
+namespace wire = rendezvous::wire;
+
+/// Random bytes seldom make several requests in a row, so these are built from a byte for each field.
+std::string requests_from(std::string_view input) {
+  std::string bytes;
+  while (!input.empty()) {
+    wire::Message request{take_byte(input), static_cast<wire::Verb>(take_byte(input) % 8)};
+    request.number = static_cast<std::int64_t>(std::uint64_t{take_byte(input)} * 0x0101010101010101);
+    request.key = std::string(take_byte(input) % 3, 'k');
+    const unsigned length = take_byte(input) % 24;
+    request.value = input.substr(0, length);
+    input.remove_prefix(request.value.size());
+    wire::append(bytes, request);
+  }
+  return bytes;
+}
+
+void serve(std::string_view bytes) {
+  Pair pair;
+  pair.say_last(bytes);
+  const rendezvous::Server server({{}, std::move(pair.near), {}});
+  wire::Parser parser;
+  std::array<char, 4096> buffer;
+  for (pollfd ready{pair.far.get(), POLLIN, 0}; poll(&ready, 1, -1) != 0;) {
+    const ssize_t count = recv(ready.fd, buffer.data(), buffer.size(), 0);
+    if (count == 0 || (count < 0 && errno != EAGAIN)) break;
+    if (count > 0) parser.feed({buffer.data(), static_cast<std::size_t>(count)});
+  }
+  for (std::size_t replies = 1; const auto reply = parser.next(); ++replies) {
+    require(reply->verb >= wire::Verb::done && reply->verb <= wire::Verb::refused, "a server only replies");
+    require(replies * sizeof(wire::Header) <= bytes.size(), "a request gets at most one reply");
+  }
+}
+
+void ask(std::string_view bytes) try {
+  Pair pair;
+  pair.say_last(bytes);
+  rendezvous::Client client(std::move(pair.near));
+  for (std::uint32_t id = 0; id < 8; ++id) {
+    const auto reply = client.ask({}, Deadline(Duration::max()));
+    require(reply && reply->id == id, "a request gets its own reply");
+  }
+} catch (const rendezvous::Client::Closed&) {
+  // Refused.
+} catch (const wire::Garbage&) {
+  // Likewise.
+}
+
+}  // namespace
+
+void check(std::string_view input) {
+  const unsigned choice = take_byte(input);
+  const std::string bytes = choice % 2 == 0 ? requests_from(input) : std::string(input);
+  choice % 4 < 2 ? serve(bytes) : ask(bytes);
+}
+
+}  // namespace colligo::fuzz

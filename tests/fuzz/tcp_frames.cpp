@@ -1,0 +1,70 @@
+// What a rank may write to its link, in pieces of any size.
+#include <cstring>
+#include <thread>
+
+#include "fuzz.hpp"
+#include "net/letters.hpp"
+#include "net/tcp.hpp"
+
+namespace colligo::fuzz {
+namespace {
+
+constexpr std::size_t longest = 300;
+
+std::vector<std::string> messages_in(std::string_view bytes) {
+  std::vector<std::string> messages;
+  for (std::uint32_t length = 0; bytes.size() >= sizeof length; bytes.remove_prefix(length)) {
+    std::memcpy(&length, bytes.data(), sizeof length);
+    bytes.remove_prefix(sizeof length);
+    if (length > std::min(longest, bytes.size())) break;
+    messages.emplace_back(bytes.substr(0, length));
+  }
+  return messages;
+}
+
+std::vector<std::shared_ptr<net::Switchboard>> two_ranks() {
+  std::vector<std::shared_ptr<net::Switchboard>> boards;
+  std::vector<net::Contact> contacts;
+  for (int rank = 0; rank < 2; ++rank) {
+    boards.push_back(
+        std::make_shared<net::Switchboard>(net::Switchboard::Setup{rank, "job", "s", std::chrono::hours(1)}));
+    contacts.push_back({rank, boards.back()->port(), {"127.0.0.1"}});
+  }
+  for (const auto& board : boards) board->set_contacts(contacts);
+  return boards;
+}
+
+}  // namespace
+
+void check(std::string_view input) {
+  static const auto boards = two_ranks();
+  static std::uint64_t key = 0;
+  auto channel = std::make_unique<net::TcpChannel>(boards[0], ++key, 0, net::TcpChannel::Mode::mail);
+  channel->connect(std::vector{0, 1});
+  net::Letters letters(std::move(channel), longest);
+  letters.watch(1);
+
+  const auto desk = boards[1]->open(key);
+  boards[1]->dial(0, key, desk, false);
+  std::vector<net::Switchboard::Arrival> arrivals;
+  for (pollfd ready{desk->descriptor(), POLLIN, 0}; arrivals.empty(); arrivals = desk->take()) poll(&ready, 1, -1);
+  const net::Socket& socket = arrivals.front().socket;
+  require(static_cast<bool>(socket), "a rank can be reached");
+
+  const std::size_t piece = 1 + take_byte(input);
+  std::vector<std::string> heard;
+  const auto hear = [&](int, std::span<const std::byte> letter) {
+    heard.emplace_back(reinterpret_cast<const char*>(letter.data()), letter.size());
+  };
+  for (std::size_t at = 0; at < input.size(); at += piece) {
+    send(socket.get(), &input[at], std::min(piece, input.size() - at), MSG_NOSIGNAL);
+    letters.progress(hear);
+  }
+  shutdown(socket.get(), SHUT_WR);
+  while (letters.recv_trouble(1).empty()) {
+    if (!letters.progress(hear)) std::this_thread::yield();
+  }
+  require(heard == messages_in(input), "exactly the whole messages before the first bad one arrive");
+}
+
+}  // namespace colligo::fuzz
