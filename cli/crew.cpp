@@ -102,7 +102,10 @@ std::vector<Ending> Crew::collect(pid_t earliest) {
   if (earliest > 0) reap(earliest);
   while (reap(-1)) {
   }
-  for (const Ending& ending : endings) running_.erase(ending.rank);
+  for (const Ending& ending : endings) {
+    running_.erase(ending.rank);
+    if (ending.status == 0 && !has_joined(ending.rank)) joins_ = false;
+  }
   return endings;
 }
 
@@ -127,12 +130,15 @@ bool Crew::replace(int rank, int count) {
   return true;
 }
 
+bool Crew::has_joined(int rank) {
+  Seat& own = seat(rank);
+  return own.joined = own.joined || rendezvous::has_joined(*post_.store, rank, own.restarts);
+}
+
 std::set<int> Crew::waiting(bool broken) {
   std::set<int> ranks;
   for (const int rank : running_) {
-    Seat& own = seat(rank);
-    own.joined = own.joined || rendezvous::has_joined(*post_.store, rank, own.restarts);
-    if (!own.joined) ranks.insert(rank);
+    if (joins_ && !has_joined(rank)) ranks.insert(rank);
   }
   try {
     for (const context::Card& card : broken ? context::waiting(*post_.store) : std::vector<context::Card>()) {

@@ -50,6 +50,7 @@ class Crew final : public Ranks {
 
   void start(int first_rank, int count);
   Seat& seat(int rank) { return seats_.at(rank - post_.first_rank); }
+  bool has_joined(int rank);
   /// Those that wait to join. In a `broken` job, also any in an `init` that needs all.
   std::set<int> waiting(bool broken);
 
@@ -61,6 +62,7 @@ class Crew final : public Ranks {
   std::vector<Seat> seats_;
   std::map<pid_t, int> ranks_;
   std::vector<Ending> unstarted_;
+  bool joins_ = true;       // False once a replacement has finished without joining: this program does not need to.
   bool suspended_ = false;  // By the user, and so not frozen.
 };
 

@@ -4,9 +4,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <sstream>
@@ -68,11 +70,13 @@ int shell_status(int status) { return WIFEXITED(status) ? WEXITSTATUS(status) : 
 
 bool is_frozen(pid_t pid) {
   if (examine(pid).value_or(Process()).state == 'T') return true;
-  std::ifstream children(fmt::format("/proc/{0}/task/{0}/children", pid));
-  for (pid_t child = 0; children >> child;) {
-    if (is_frozen(child)) return true;
-  }
-  return false;
+  // A wrapper, such as a shell, has one thread and only waits for what it has started.
+  std::error_code gone;
+  if (std::distance(std::filesystem::directory_iterator(fmt::format("/proc/{}/task", pid), gone), {}) != 1)
+    return false;
+  std::ifstream list(fmt::format("/proc/{0}/task/{0}/children", pid));
+  const std::vector<pid_t> children(std::istream_iterator<pid_t>(list), {});
+  return !children.empty() && std::ranges::all_of(children, is_frozen);
 }
 
 void kill_children() {

@@ -66,7 +66,8 @@ class Round {
     store_.set(card_key(ticket), write(mine), limit());
     if (ticket >= mine.size) return true;
     // Ranks that disagree on the size may never reach it.
-    return ticket > 1 && store_.wait(card_key(1), grace) && read(fetch(card_key(1))).at(0).size != mine.size;
+    const auto differs = [&](const Card& card) { return card.size != mine.size; };
+    return ticket > 1 && store_.wait(card_key(1), grace) && std::ranges::any_of(read(fetch(card_key(1))), differs);
   }
 
   /// Returns whether the round was closed in time.
@@ -93,7 +94,7 @@ class Round {
     if (add("closer", rank + 1) != rank + 1) return static_cast<void>(add("closer", -(rank + 1)));
     if (stopped_) add("quitter", rank + 1);
     store_.add("colligo/round", 1, limit());
-    store_.set(prefix_ + "cards", with_cards ? collect(Deadline(limit())) : "", limit());
+    store_.set(prefix_ + "cards", with_cards ? collect(Deadline(grace)) : "", limit());
   }
 
   /// `patience` is for a process between its ticket and its card.

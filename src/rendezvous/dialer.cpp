@@ -97,7 +97,14 @@ bool Dialer::admitted(Route& route) {
       put_off_ = true;
       fail(route, "rank 0 is still in an earlier init", false);
       return false;
-    case Outcome::closed: fail(route, describe(outcome), Clock::now() > start_ + silence_limit); return false;
+    case Outcome::closed:
+      // The right place hangs up on a slow caller when it is crowded. That counts as no attempt.
+      if (route.call->answered()) {
+        fail(route, "", false);
+      } else {
+        fail(route, describe(outcome), Clock::now() > start_ + silence_limit);
+      }
+      return false;
     case Outcome::exhausted:
       if (!exhaustion_) exhaustion_.emplace(exhaustion_limit);
       if (exhaustion_->passed()) throw Error(fmt::format("cannot join {}: {}", venue_.name, describe(outcome)));

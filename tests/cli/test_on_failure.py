@@ -158,6 +158,19 @@ def test_a_frozen_rank_does_not_keep_the_launcher(run, freeze):
     assert "killing rank 1: it is stopped" in errors
 
 
+def test_a_rank_at_work_is_not_frozen_for_a_helper_that_is(run):
+    script = '[ "$RANK" = 1 ] || exit 0; sleep 1000 & kill -STOP $!; sleep 3; kill -KILL $!; echo saved'
+    assert run(2, *CONTINUE, *sh(script))[:2] == (0, "saved\n")
+
+
+@one_host
+def test_replacements_that_need_not_join_are_left_to_finish(run):
+    script = """if [ "$TORCHELASTIC_RESTART_COUNT" = 0 ]; then exit 1; fi
+    touch "$RANK"; until [ -e 0 ] && [ -e 1 ]; do sleep 0.01; done
+    [ "$RANK" = 1 ] || exit 0; sleep 3; echo saved"""
+    assert run(2, *RESTART, *sh(script))[:2] == (0, "saved\n")
+
+
 @one_host
 def test_a_suspended_job_is_not_frozen(start, tmp_path):
     job = start(2, *CONTINUE, *sh(WHO + '[ "$RANK" = 1 ] || exit 1; echo $$; exec sleep 1000'))

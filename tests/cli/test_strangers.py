@@ -136,7 +136,7 @@ def test_ranks_meet_in_a_store_that_is_besieged(start, init_again, tmp_path, pes
 @pytest.mark.parametrize("place", ["2 2", "7 2", "-1 2", "0 0", "0"])
 @one_host
 def test_a_card_that_fits_no_job_is_refused(start, init_again, tmp_path, place):
-    job = start(2, *sh(HELD), "sh", init_again)
+    job = start(2, *sh('[ "$RANK" = 1 ] && exit 0; ' + HELD), "sh", init_again)  # Rank 1 would close the round.
     address, token = job.stdout.readline().split()
     plant(int(address.rpartition(b":")[2]), token, b"colligo/0/cards", f"1 {place} m n d 1 0 0 [] host\n".encode())
     (tmp_path / "go").touch()
@@ -169,6 +169,7 @@ def gathering(colligo_command, init_again):
             assert verdict == welcome
             connection.sendall(struct.pack("<IIIIq", 0, 2, 14, 0, 10**11) + b"colligo/orders")
             orders = receive(connection, struct.unpack("<IIIIq", receive(connection, 24))[3])
+        eventually(lambda: len(family(first.pid)) >= 4)  # Its agent starts a guard once it has read the orders.
         yield first, lobby, orders, lambda: copy(1)
 
 

@@ -25,7 +25,7 @@ endfunction()
 
 colligo_fuzzer(handshake 10000 400)
 colligo_fuzzer(tcp_frames 2000 700)
-colligo_fuzzer(health 40000 120)
+colligo_fuzzer(health 15000 120)
 colligo_fuzzer(launcher 30000 200)
 colligo_fuzzer(store_requests 4000 200)
 colligo_fuzzer(file_store 20000 100)

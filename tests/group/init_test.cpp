@@ -21,6 +21,15 @@ void expect_working(const Group& world) {
   EXPECT_EQ(value[0], (1 << world.size()) - 1);
 }
 
+TEST(Init, AnEmptyCardInTheStoreCostsOnlyItsRank) {
+  before_init({.size = 1, .timeout = 200ms}, [](Options options) {
+    options.store->add("colligo/0/tickets", 1, 60s);
+    options.store->set("colligo/0/card/1", "", 60s);
+    options.size = 3;
+    EXPECT_TRUE(throws([&] { init(options); }, "Timeout", {1, 2}, "did not arrive"));
+  });
+}
+
 TEST(Init, WorksAgainBesideAndAfterAnEarlierGroup) {
   before_init({.size = 3}, [](const Options& options) {
     const Group first = init(options);
