@@ -31,6 +31,12 @@ void enlist(std::vector<Camp>& camps, const std::string& view, int rank) {
   camp->ranks.push_back(rank);
 }
 
+std::string list_views(const std::vector<Camp>& camps) {
+  std::string text;
+  for (const Camp& camp : camps) text += fmt::format("\n  {}: {}", name_ranks(camp.ranks), camp.view);
+  return text;
+}
+
 std::vector<int> minority(const std::vector<Camp>& camps) {
   const auto size = [](const Camp& camp) { return camp.ranks.size(); };
   const std::size_t largest = size(*std::ranges::max_element(camps, {}, size));

@@ -25,6 +25,9 @@ struct Camp {
 /// Adds `rank` to the camp that holds `view`, founding it if need be.
 void enlist(std::vector<Camp>& camps, const std::string& view, int rank);
 
+/// A line for each camp, each after a line break.
+std::string list_views(const std::vector<Camp>& camps);
+
 /// The ranks outside the largest camp, ascending. If no camp is the largest, nobody is right: all ranks.
 std::vector<int> minority(const std::vector<Camp>& camps);
 

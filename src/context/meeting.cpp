@@ -158,10 +158,7 @@ template <class View>
 void require_unanimous(const std::vector<Card>& cards, std::string_view trouble, View view) {
   std::vector<Camp> camps;
   for (const Card& card : cards) enlist(camps, view(card), card.rank);
-  if (camps.size() <= 1) return;
-  std::string text = fmt::format("colligo: init: {}", trouble);
-  for (const Camp& camp : camps) text += fmt::format("\n  {}: {}", name_ranks(camp.ranks), camp.view);
-  throw Mismatch(text, minority(camps));
+  if (camps.size() > 1) throw Mismatch(fmt::format("colligo: init: {}{}", trouble, list_views(camps)), minority(camps));
 }
 
 /// Throws unless the cards, sorted by rank, make a whole job that includes `mine`.

@@ -27,8 +27,7 @@ void require_unanimous(host::Turn& turn, const std::vector<Introduction>& all, s
   std::vector<Camp> camps;
   for (int rank = 0; rank < std::ssize(all); ++rank) enlist(camps, view(all[rank]), rank);
   if (camps.size() <= 1) return;
-  std::string text(trouble);
-  for (const Camp& camp : camps) text += fmt::format("\n  {}: {}", name_ranks(camp.ranks), camp.view);
+  const std::string text = std::string(trouble) + list_views(camps);
   turn.link().fail({host::Fault::mismatch, minority(camps), turn.link().headline(turn.subject(), text)});
 }
 
