@@ -125,6 +125,7 @@ TEST(Blame, RanksThatWaitForEachOtherInDifferentGroupsAreReportedAsThatCycle) {
 TEST(Blame, ARankThatExitsOverAnotherGroupsErrorPassesTheBlameOn) {
   on_ranks({.size = 3}, [](const Group& world) {
     const std::optional<Group> side = world.split(world.rank() >= 1 ? 0 : -1);
+    line_up();
     if (world.rank() == 1) {
       EXPECT_EQ(caught([&] { barrier_within(*side, 300ms); }).type, "Timeout");
       return;
@@ -137,6 +138,7 @@ TEST(Blame, ARankThatExitsOverAnotherGroupsErrorPassesTheBlameOn) {
 TEST(Blame, AnErrorThatARankHasGoneOnFromExcusesNothing) {
   on_ranks({.size = 3, .victims = {1}}, [](const Group& world) {
     const std::optional<Group> side = world.split(world.rank() >= 1 ? 0 : -1);
+    line_up();
     if (world.rank() == 2) side->abort();
     if (world.rank() == 1) {
       EXPECT_EQ(caught([&] { side->barrier(); }).type, "Aborted");

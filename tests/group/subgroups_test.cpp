@@ -17,6 +17,7 @@ std::vector<int> roll_call(const Group& group, const Group& world) {
 TEST(Subgroups, ShrinkLeavesOutARankThatHasLeftAndKeepsOneThatWasLate) {
   on_ranks({.size = 4}, [](const Group& world) {
     const Group group = world.subgroup({0, 1, 2, 3});
+    line_up();
     if (world.rank() == 0) group.shutdown();
     if (world.rank() != 0) {
       const Group rest = group.shrink();
