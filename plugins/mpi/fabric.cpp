@@ -125,7 +125,10 @@ class Mpi final : public net::MpiFabric {
         return started->set_exception(std::current_exception());
       }
       leaving_.get_future().wait();
-      if (!calls_->finalised()) calls_->finalise();
+      if (calls_->finalised()) return;
+      // MPICH stops locking as MPI_Finalize begins, and aborts if that leaves another thread's lock held.
+      if (hub_) hub_->close(*exit_, farewell_);
+      calls_->finalise();
     });
   }
 

@@ -143,6 +143,7 @@ Chore::Outcome Hub::sweep() {
 // MPI must not be finalised while a thread is inside it, and should not be while transfers are open.
 void Hub::close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell) {
   std::unique_lock lock(mutex);
+  if (closed_) return;
   const auto tidy_until = [&](const auto& goal, Duration limit) {
     for (const Deadline deadline(limit); !goal() && !deadline.passed() && !exit.lost_a_process; lock.lock()) {
       for (auto& [tag, inbox] : inboxes_) {

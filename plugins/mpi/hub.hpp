@@ -13,7 +13,7 @@
 namespace colligo::plugin {
 
 /// What all of a process's channels share of a running MPI: private communicators, the sorting of arrivals by tag, and
-/// transfers that nobody waits for any more. All methods but `sweep` need `mutex`.
+/// transfers that nobody waits for any more. All methods but `sweep` and `close` need `mutex`.
 class Hub final : public Chore {
  public:
   /// There is one for each set of members that needed one, and it lasts as long as MPI.
@@ -70,11 +70,13 @@ class Hub final : public Chore {
 
   Outcome sweep() override;
 
+  /// Ends all use of MPI. Finalising does that too, if it has not been done.
+  void close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell);
+
  private:
   void make(Communicator& communicator);
   void tidy();
   bool has_ended(MpiCalls::Handle request);
-  void close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell);
 
   static constexpr int goodbye_tag = 0;  // No inbox has it.
 
