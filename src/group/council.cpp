@@ -159,7 +159,9 @@ class Council {
     net::Canvass votes = canvass(proposer.motion());
     std::set<int> absent;  // Their clerks have answered, but their programs have yet to come.
     std::set<int> dead;
-    for (const int member : party_.members) votes.ask(member);
+    for (int rank = 0; rank < party_.size(); ++rank) {
+      if (fate(rank) == Fate::present) votes.ask(party_.members[rank]);
+    }
 
     for (Duration next_call{}; !proposer.settled() && !verdict();) {
       for (const auto& answer : votes.advance(stopwatch_.read() < 1s ? 1ms : tick)) {

@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <cerrno>
 #include <colligo/error.hpp>
+#include <system_error>
 
 #include "base/blame.hpp"
 #include "base/record.hpp"
@@ -155,7 +157,14 @@ Link::Casualties Link::casualties() const {
 }
 
 Failure Link::lost(const std::string& subject, std::vector<int> ranks) const {
-  const bool silence = std::ranges::any_of(ranks, [this](int rank) { return cut_off(rank); });
+  // A dial that is refused has found the host, if not the process. One that times out has found neither.
+  const bool silence = std::ranges::any_of(ranks, [this](int rank) {
+    const health::Loss loss = standing(rank).loss;
+    const auto says = [&](int error) {
+      return loss.reason.find(std::generic_category().message(error)) != std::string::npos;
+    };
+    return loss.fate == Fate::cut_off || (loss.fate == Fate::unreachable && (says(ETIMEDOUT) || says(EHOSTUNREACH)));
+  });
   if (silence) std::ranges::copy(casualties().ended, std::back_inserter(ranks));  // A host goes with all of its ranks.
 
   std::string text;

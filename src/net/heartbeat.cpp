@@ -11,6 +11,9 @@
 namespace colligo::net {
 namespace {
 
+using health::Fate;
+using health::Notice;
+
 constexpr std::uint64_t channel_key = 0;
 constexpr std::size_t max_notice = 512 << 10;  // A verdict on the largest job.
 
@@ -46,25 +49,52 @@ void Heartbeat::await_links(Duration limit) {
       served_, {}, [&] { return with(linked); }, [&] { return deadline.left(); });
 }
 
+void Heartbeat::post(int to, const health::Notice& notice) {
+  const std::string bytes = pack(notice);
+  letters_.watch(to);
+  letters_.post(to, bytes.size(), [&](std::byte* room) { std::memcpy(room, bytes.data(), bytes.size()); });
+}
+
 void Heartbeat::flush() noexcept {
-  for (const auto& letter : monitor_.take_letters()) {
-    const std::string bytes = pack(letter.notice);
-    letters_.watch(letter.to);
-    letters_.post(letter.to, bytes.size(), [&](std::byte* to) { std::memcpy(to, bytes.data(), bytes.size()); });
+  for (const auto& letter : monitor_.take_letters()) post(letter.to, letter.notice);
+}
+
+/// Before any news of a host that is cut off. If the partition heals, the hosts beyond it must hear that they have
+/// been given up before they hear the same of each other, which they would believe.
+void Heartbeat::give_up_fading_links() {
+  flush();
+  std::set<int> fading = monitor_.neighbours();
+  std::erase_if(fading,
+                [this](int rank) { return channel().fate(rank) != Fate::cut_off && !channel().is_fading(rank); });
+  for (const int rank : fading)
+    post(rank, {.type = Notice::Type::loss, .rank = rank, .number = static_cast<int>(Fate::cut_off)});
+  for (const int rank : fading) {
+    const std::string& trouble = letters_.recv_trouble(rank);
+    monitor_.lose(rank, {Fate::cut_off, trouble.empty() ? "is cut off: it has stopped answering" : trouble});
   }
 }
 
 void Heartbeat::listen() {
-  const auto hear = [this](int peer, std::span<const std::byte> letter) {
-    const auto notice = unpack<health::Notice>({reinterpret_cast<const char*>(letter.data()), letter.size()});
-    if (notice) monitor_.hear(peer, *notice);
+  // Heard only afterwards, since that may post letters.
+  std::vector<std::pair<int, Notice>> heard;
+  const auto keep = [&](int peer, std::span<const std::byte> letter) {
+    const auto notice = unpack<Notice>({reinterpret_cast<const char*>(letter.data()), letter.size()});
+    if (notice) heard.emplace_back(peer, *notice);
   };
   for (bool news = true; news;) {
     flush();
-    news = letters_.progress(hear);
+    news = letters_.progress(keep);
+    for (const auto& entry : std::exchange(heard, {})) {
+      const Notice& notice = entry.second;
+      if (notice.type == Notice::Type::loss && notice.number == static_cast<int>(Fate::cut_off)) give_up_fading_links();
+      const auto loss = monitor_.losses().find(entry.first);
+      if (loss == monitor_.losses().end() || loss->second.fate != Fate::cut_off) monitor_.hear(entry.first, notice);
+    }
     for (const int neighbour : std::set(monitor_.neighbours())) {
       const std::string& trouble = letters_.recv_trouble(neighbour);
-      if (!trouble.empty()) monitor_.lose(neighbour, {channel().fate(neighbour), trouble});
+      if (trouble.empty()) continue;
+      if (channel().fate(neighbour) == Fate::cut_off) give_up_fading_links();
+      monitor_.lose(neighbour, {channel().fate(neighbour), trouble});
     }
   }
 }

@@ -43,6 +43,8 @@ class Heartbeat {
 
   TcpChannel& channel() const { return static_cast<TcpChannel&>(letters_.channel()); }
   void flush() noexcept;
+  void post(int to, const health::Notice& notice);
+  void give_up_fading_links();
   void listen();
   void serve();
 

@@ -1,5 +1,7 @@
 #include "net/tcp.hpp"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -117,6 +119,16 @@ bool TcpChannel::hears(int peer) {
   if (mode_ == Mode::paired && state.dialled && !state.linked) return state.out_ended.empty();
   // A connection that has never spoken may be lying unattended at a rank that will not come.
   return (state.has_spoken && state.in_ended.empty()) || !state.unread.empty();
+}
+
+bool TcpChannel::is_fading(int peer) {
+  using namespace std::chrono_literals;
+  const auto& socket = peers_[peer].in;
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  return socket && socket->has_missed_probes() &&
+         getsockopt(socket->get(), IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
+         std::chrono::milliseconds(info.tcpi_last_ack_recv) > switchboard_->host_timeout() - 2500ms;
 }
 
 bool TcpChannel::progress() {

@@ -38,6 +38,8 @@ class TcpChannel final : public Channel {
 
   /// What the end of a broken recv's connection says about the peer.
   health::Fate fate(int peer) { return peers_[peer].fate; }
+  /// Whether a watchful connection from the peer has been silent for nearly as long as it may be.
+  bool is_fading(int peer);
 
  private:
   struct Send {

@@ -154,8 +154,8 @@ std::shared_ptr<Store> serve(const Venue& venue, Descriptor listener, int ranks)
   std::string address = listener && ranks == 0 ? Endpoint::bound_to(listener).text() : "";
   auto client = std::make_unique<Client>(std::move(near));
   auto server = std::make_unique<Server>(Server::Options{std::move(listener), std::move(far), venue.terms(), ranks});
-  return std::make_shared<SocketStore>(
-      SocketStore::Parts{venue.name, std::move(address), {}, std::move(client), std::move(server)});
+  return std::make_shared<SocketStore>(SocketStore::Parts{venue.name, std::move(address), server_of(ranks > 0 ? 0 : -1),
+                                                          std::move(client), std::move(server)});
 }
 
 std::shared_ptr<Store> private_store() { return serve({{}, "this process's store", {}}, {}, 0); }

@@ -116,6 +116,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=60, help="how many (default: %(default)s)")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first; the rest count up")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="run just these, and print their logs")
+    parser.add_argument("--also", type=int, nargs="+", default=[], metavar="SEED", help="further rounds")
     parser.add_argument("--at-once", type=int, default=12, help="rounds side by side (default: %(default)s)")
     parser.add_argument("--time-kills", action="store_true", help="only kill one of four ranks on a host, one by one")
     args = parser.parse_args()
@@ -123,7 +124,7 @@ def main() -> int:
         print("skipped: network namespaces need root")
         return 0
 
-    seeds = args.replay or range(args.first, args.first + args.rounds)
+    seeds = args.replay or [*range(args.first, args.first + args.rounds), *args.also]
     plans = iter([(draw_kill_on_one_host if args.time_kills else draw)(seed) for seed in seeds])
     workers = 1 if args.time_kills else min(args.at_once, len(seeds))
     start = time.monotonic()
