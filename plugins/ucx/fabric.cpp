@@ -58,8 +58,8 @@ ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices
       {"KEEPALIVE_INTERVAL", "inf"},  // Heartbeats decide when a silent host is lost.
       {"TCP_KEEPIDLE", "inf"},
       {"TCP_CONN_NB", "y"},
-      {"TCP_TX_SEG_SIZE", "256K"},
-      {"TCP_RX_SEG_SIZE", "256K"},
+      {"TCP_TX_SEG_SIZE", "520K"},
+      {"TCP_RX_SEG_SIZE", "520K"},
   };
   if (must_copy_all(ucx, devices)) settings.insert(settings.end(), {{"RNDV_THRESH", "inf"}, {"ZCOPY_THRESH", "inf"}});
 

@@ -1,6 +1,17 @@
 #include "host/steps.hpp"
 
 namespace colligo::host {
+namespace {
+
+void prefetch_for_writing(const Post& post) {
+#if defined(__x86_64__)
+  asm("prefetchw %0" ::"m"(post));  // The builtin needs a flag for that, though older processors just skip it.
+#else
+  __builtin_prefetch(&post, 1);
+#endif
+}
+
+}  // namespace
 
 void Steps::await() {
   int next = 0;
@@ -12,6 +23,8 @@ void Steps::await() {
   if (!all_posted()) wait_until(bell, link_.pace(), all_posted, [this] { return patience(); });
   // Ringing only now wakes nobody who could not proceed. The last rank to post gets here without sleeping.
   bell.ring();
+  // Everyone has finished with the next post's line, so it can be taken back from their caches meanwhile.
+  prefetch_for_writing(slot(rank_, step_ + 1).post);
   if (!compared_) compare();
 }
 
