@@ -77,17 +77,23 @@ TEST(Staging, NothingWritesAnOutputAfterItsCallHasFailed) {
 
 #ifndef __SANITIZE_THREAD__  // The rest needs ranks that are processes.
 
+/// After one good call, `victim` takes `signal` with another under way. Returns the calls' buffer.
+Buffer strike_in_mid_call(Backend route, const Group& world, Gpu& gpu, int victim, int signal) {
+  const Buffer data = gpu.upload(pattern(count, world.rank()));
+  world.all_reduce(data);
+  gpu.finish();
+  line_up();
+  if (world.rank() == victim) {
+    const Hold hold(gpu.device());
+    world.all_reduce_async(data).wait(route == Backend::shm ? 200ms : 30s);
+    raise(signal);
+  }
+  return data;
+}
+
 TEST_P(Route, AKilledRankIsNamedAndNoStreamStaysStuck) {
   on_devices(GetParam(), {.size = 3, .victims = {1}}, [](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
-    world.all_reduce(data);
-    gpu.finish();
-    line_up();
-    if (world.rank() == 1) {
-      const Hold hold(gpu.device());
-      world.all_reduce_async(data).wait(staged() ? 200ms : 30s);
-      raise(SIGKILL);
-    }
+    const Buffer data = strike_in_mid_call(GetParam(), world, gpu, 1, SIGKILL);
     EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data); }, "PeerLost", {1}, "has died"));
     gpu.finish();
   });
@@ -96,15 +102,7 @@ TEST_P(Route, AKilledRankIsNamedAndNoStreamStaysStuck) {
 /// Rank 0, which served the store and made the vendor's id, takes `signal` with a call under way.
 void go_on_without_rank_0(Backend route, int signal, const std::string& error) {
   on_devices(route, {.size = 3, .victims = {0}}, [&](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
-    world.all_reduce(data);
-    gpu.finish();
-    line_up();
-    if (world.rank() == 0) {
-      const Hold hold(gpu.device());
-      world.all_reduce_async(data).wait(route == Backend::shm ? 200ms : 30s);
-      raise(signal);
-    }
+    const Buffer data = strike_in_mid_call(route, world, gpu, 0, signal);
     EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data); }, error, {0}, "rank 0"));
 
     // The same stream and the same memory serve the new group.
