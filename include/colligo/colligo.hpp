@@ -1,6 +1,7 @@
 // Colligo: collective communication for C++. This is the one header that a program needs.
 #pragma once
 
+#include <colligo/array.hpp>
 #include <colligo/buffer.hpp>
 #include <colligo/call.hpp>
 #include <colligo/device.hpp>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <colligo/array.hpp>
 #include <colligo/buffer.hpp>
 #include <colligo/call.hpp>
 #include <colligo/reduction.hpp>
@@ -8,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -86,6 +88,18 @@ class COLLIGO_API Group {
   void run(const Call& call) const;
   Work start(Call call) const;
 
+  /// Makes `calls`, which take host memory, as one collective with one check. Short ones travel together. No call's
+  /// output may overlap another call's buffers. The timeout and the backend are those of the first.
+  void run_coalesced(std::span<const Call> calls) const;
+  Work start_coalesced(std::vector<Call> calls) const;
+
+  /// Zeroed, page-aligned host memory that peers on this host use directly, which saves collectives a copy. It is not
+  /// a collective: any ranks may pass such a buffer, or a part of one, to any group, and it may outlive this one.
+  template <detail::Plain T>
+  Array<T> allocate(std::size_t count) const {
+    return {allocate_elements(count, sizeof(T)), count};
+  }
+
   void barrier() const { run({}); }
   Work barrier_async() const { return start({}); }
 
@@ -161,6 +175,8 @@ class COLLIGO_API Group {
   Work recv_async(Buffer data, int source = any_source, MessageOptions options = {}) const;
 
  private:
+  std::shared_ptr<void> allocate_elements(std::size_t count, std::size_t element_size) const;
+
   std::shared_ptr<group::State> state_;
 };
 

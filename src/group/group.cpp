@@ -1,8 +1,13 @@
+#include <fmt/core.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <colligo/error.hpp>
 #include <colligo/group.hpp>
 #include <numeric>
 
 #include "group/state.hpp"
+#include "host/heap.hpp"
 #include "rendezvous/bystander.hpp"
 
 namespace colligo {
@@ -60,6 +65,17 @@ std::exception_ptr Group::error() const { return state_->error(); }
 
 void Group::run(const Call& call) const { state_->run(call); }
 Work Group::start(Call call) const { return state_->start(std::move(call)); }
+
+std::shared_ptr<void> Group::allocate_elements(std::size_t count, std::size_t element_size) const {
+  // The kernel would grant any size, and kill a process once the pages were touched.
+  const auto memory = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  if (count > memory / element_size) {
+    throw InvalidArgument(state_->link().headline(
+        "allocate",
+        fmt::format("{} elements of {} bytes exceed this host's {} bytes of memory", count, element_size, memory)));
+  }
+  return host::heap::allocate(count * element_size);
+}
 
 void Group::send(ConstBuffer data, int destination, MessageOptions options) const {
   state_->transfer(true, outgoing(data), destination, std::move(options), true).wait();
