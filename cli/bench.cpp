@@ -20,6 +20,7 @@ int start_ranks(const BenchOptions& options, int ranks) {
                       fmt::format("--op={}", fmt::join(options.ops, ",")),
                       fmt::format("--sizes={}", fmt::join(options.sizes, ",")), "--dtype=" + options.dtype}};
   if (options.json) job.command.emplace_back("--json");
+  if (options.shared) job.command.emplace_back("--shared");
   if (options.placement_invariant) job.command.emplace_back("--placement-invariant");
   return run_job(job);
 }
@@ -39,10 +40,10 @@ void print_row(std::string_view op, std::string_view size, std::string_view time
 void run_rank(const BenchPlan& plan, const BenchOptions& options) {
   const Group world = init({.placement_invariant = options.placement_invariant});
   const bool json = options.json;
-  const BenchMemory memory(plan, world.size());
+  const BenchMemory memory(plan, world);
   const bool table = world.rank() == 0 && !json;
   if (table) {
-    fmt::print("{}, {}, results verified\n", name(plan.dtype),
+    fmt::print("{}{}, {}, results verified\n", name(plan.dtype), plan.shared ? " in shared buffers" : "",
                world.size() == 1 ? "1 rank (-n N starts more)" : fmt::format("{} ranks", world.size()));
     print_row("op", "size", "latency (us)", "bandwidth (GB/s)");
   }

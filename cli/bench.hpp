@@ -14,6 +14,7 @@ struct BenchOptions {
   std::vector<std::string> sizes{"32", "1K", "16K", "256K", "4M", "64M"};
   std::string dtype = "float32";
   bool json = false;
+  bool shared = false;
   bool placement_invariant = false;
 };
 

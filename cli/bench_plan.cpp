@@ -67,7 +67,7 @@ std::size_t parse_size(const std::string& text, Dtype dtype, int ranks) {
 }  // namespace
 
 BenchPlan plan_bench(const BenchOptions& options) {
-  BenchPlan plan{parse_name("--dtype", options.dtype, Dtype::complex128), {}};
+  BenchPlan plan{parse_name("--dtype", options.dtype, Dtype::complex128), {}, 0, options.shared};
   std::vector<std::size_t> sizes;
   sizes.reserve(options.sizes.size());
   for (const std::string& size : options.sizes) {

@@ -18,6 +18,7 @@ struct BenchPlan {
   Dtype dtype;
   std::vector<Cell> cells;
   std::size_t largest = 0;  ///< Of the cells' sizes.
+  bool shared = false;      ///< The buffers come from `Group::allocate`.
 };
 
 constexpr bool reduces(Kind kind) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <colligo/error.hpp>
+#include <cstdlib>
 #include <cstring>
 
 #include "bench_method.hpp"
@@ -13,18 +14,24 @@ namespace {
 
 constexpr int root = 0;
 
-BenchMemory::Block allocate(std::size_t bytes) {
+BenchMemory::Block allocate(const Group& group, bool shared, std::size_t bytes) {
   constexpr std::size_t page = 4096;
-  BenchMemory::Block block(std::aligned_alloc(page, (bytes / page + 1) * page), &std::free);
+  const std::size_t rounded = (bytes / page + 1) * page;
+  if (shared) {
+    const auto array = std::make_shared<Array<std::byte>>(group.allocate<std::byte>(rounded));
+    return {array, array->data()};
+  }
+  BenchMemory::Block block(std::aligned_alloc(page, rounded), &std::free);
   if (!block) throw Error(fmt::format("cannot allocate a buffer of {} bytes", bytes));
   return block;
 }
 
 }  // namespace
 
-BenchMemory::BenchMemory(const BenchPlan& plan, int ranks)
-    : input(allocate(plan.largest)),
-      output(allocate(plan.largest + static_cast<std::size_t>(ranks) * size_of(plan.dtype))) {}
+BenchMemory::BenchMemory(const BenchPlan& plan, const Group& group)
+    : input(allocate(group, plan.shared, plan.largest)),
+      output(
+          allocate(group, plan.shared, plan.largest + static_cast<std::size_t>(group.size()) * size_of(plan.dtype))) {}
 
 Workload::Workload(Group group, Cell cell, Dtype dtype, const BenchMemory& memory)
     : group_(std::move(group)),

@@ -2,7 +2,6 @@
 
 #include <colligo/group.hpp>
 #include <cstddef>
-#include <cstdlib>
 #include <memory>
 #include <vector>
 
@@ -11,11 +10,11 @@
 
 namespace colligo::cli {
 
-/// Two ordinary heap buffers that serve every cell of a plan.
+/// Two page-aligned buffers that serve every cell of a plan.
 struct BenchMemory {
-  using Block = std::unique_ptr<void, decltype(&std::free)>;
+  using Block = std::shared_ptr<void>;
 
-  BenchMemory(const BenchPlan& plan, int ranks);
+  BenchMemory(const BenchPlan& plan, const Group& group);
 
   Block input;
   Block output;

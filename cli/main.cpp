@@ -117,6 +117,7 @@ void add_bench_command(CLI::App& app, BenchOptions& options) {
   add_list("--sizes", options.sizes, "Bytes of the whole vector, with commas");
   command->add_option("--dtype", options.dtype, "The elements' type")->capture_default_str();
   command->add_flag("--json", options.json, "Print JSON instead of a table");
+  command->add_flag("--shared", options.shared, "Take the buffers from Group::allocate");
   command->add_flag("--placement-invariant", options.placement_invariant, "Reduce along one tree over all ranks");
 }
 

@@ -3,6 +3,7 @@
 
 #include "bench_pattern.hpp"
 #include "bench_workload.hpp"
+#include "host/heap.hpp"
 #include "kernels/reference.hpp"
 #include "support/ranks.hpp"
 
@@ -36,10 +37,21 @@ TEST(BenchPattern, RoundsSixteenBitSumsAsTheContractDoes) {
   }
 }
 
+TEST(BenchMemory, IsSharedOnlyWhenAskedFor) {
+  test::on_ranks({.size = 1}, [](const Group& world) {
+    for (const bool shared : {false, true}) {
+      const BenchMemory memory({Dtype::float32, {}, 400, shared}, world);
+      for (const void* data : {memory.input.get(), memory.output.get()}) {
+        EXPECT_EQ(host::heap::find({static_cast<const std::byte*>(data), 400}).has_value(), shared);
+      }
+    }
+  });
+}
+
 // Ranks that draw from different seeds make matching calls, but each gets data that it does not expect.
 TEST(BenchWorkload, NoticesWrongDataOnEveryRankThatReceives) {
   test::on_ranks({.size = 3}, [](const Group& world) {
-    const BenchMemory memory({Dtype::float32, {}, 400}, world.size());
+    const BenchMemory memory({Dtype::float32, {}, 400}, world);
     for (int index = static_cast<int>(Kind::broadcast); index <= static_cast<int>(Kind::all_to_all); ++index) {
       const auto kind = static_cast<Kind>(index);
       const Workload workload(world, {kind, 400}, Dtype::float32, memory);

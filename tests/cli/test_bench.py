@@ -41,6 +41,14 @@ def test_every_dtype_is_reduced(bench, dtype):
     assert cells(done) == [("reduce_scatter", 80 << 10)]
 
 
+def test_every_collective_runs_on_shared_buffers(bench):
+    done = bench("-n", "2", "--op", ",".join(SIZED), "--sizes", "1000,1M", "--shared")
+    assert done.returncode == 0, done.stderr
+    title, _, *rows = done.stdout.splitlines()
+    assert title == "float32 in shared buffers, 2 ranks, results verified"
+    assert [row.split()[0] for row in rows] == [op for op in SIZED for _ in range(2)]
+
+
 def test_raw_bytes_move(bench):
     done = bench("-n", "2", "--op", ",".join(MOVES), "--sizes", "0,33", "--dtype", "bytes", "--json")
     assert cells(done) == [(op, size) for op in MOVES for size in (0, 33)]
