@@ -65,6 +65,8 @@ std::exception_ptr Group::error() const { return state_->error(); }
 
 void Group::run(const Call& call) const { state_->run(call); }
 Work Group::start(Call call) const { return state_->start(std::move(call)); }
+void Group::run_coalesced(std::span<const Call> calls) const { state_->run_coalesced(calls); }
+Work Group::start_coalesced(std::vector<Call> calls) const { return state_->start_coalesced(std::move(calls)); }
 
 std::shared_ptr<void> Group::allocate_elements(std::size_t count, std::size_t element_size) const {
   // The kernel would grant any size, and kill a process once the pages were touched.

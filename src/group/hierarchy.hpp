@@ -16,6 +16,7 @@ class Hierarchy {
   void run(const Call& call);
   host::Agreement agree(const Call& call, std::uint8_t flags);
   void refuse();
+  host::StandIn& stand_in() { return opening_.stand_in; }
 
  private:
   using Batch = net::Port::Batch;

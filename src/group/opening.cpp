@@ -54,7 +54,7 @@ Bytes Opening::cross(Bytes own, const kernels::Accumulation* accumulation) {
 
 Opening::Outcome Opening::exchange(host::Signature signature, host::Agreement agreement,
                                    const kernels::Accumulation* accumulation) {
-  Head head{signature, agreement.longest, agreement.flags, 0};
+  Head head{stand_in.take_or(signature), agreement.longest, agreement.flags, 0};
   std::memcpy(own_.data(), &head, sizeof head);
 
   // One step on this host, in which this rank shows `message`.

@@ -36,6 +36,8 @@ class Opening {
   /// Throws `Disagreement`.
   Outcome exchange(host::Signature signature, host::Agreement agreement, const kernels::Accumulation* accumulation);
 
+  host::StandIn stand_in;  ///< For the next exchange.
+
  private:
   struct Head {
     host::Signature signature;

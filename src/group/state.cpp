@@ -37,6 +37,8 @@ State::State(const Charter& charter, host::Link::Setup setup)
                .local_size = context_->local_size(),
                .job_size = *context_->options().size},
               context_->options().backend, context_->options().placement_invariant),
+      coalescer_(std::bind_front(&State::run_on_host_memory, this), link_->rank(), link_->size(),
+                 link_->party().spans_hosts()),
       queue_(std::make_shared<Queue>(link_)),
       courier_(std::make_shared<Courier>(link_)),
       callbacks_(std::make_shared<Callbacks>()),
@@ -66,15 +68,15 @@ std::shared_ptr<device::Ticket> State::admit(Call& call) const {
 
 void State::run_on_host_memory(const Call& call) { way_ != nullptr ? way_->run(call) : collectives_.run(call); }
 
-void State::carry_out(const Call& call, device::Ticket* ticket, std::string& refusal, Duration timeout) {
+template <class Calls, class Body>
+void State::carry_out(const Calls& calls, const Call& first, std::string& refusal, Body body) {
   try {
     if (!refusal.empty()) return network_ ? network_->usual().refuse() : collectives_.refuse();
-    if (network_) way_ = network_->way_for(call, refusal);
-    if (!refusal.empty()) return;
-    ticket != nullptr ? routes_.run(call, *ticket, turn_.subject(), timeout) : run_on_host_memory(call);
+    if (network_) way_ = network_->way_for(first, refusal);
+    if (refusal.empty()) body();
   } catch (const host::Disagreement&) {
     if (network_) way_ = &network_->usual();
-    link_->fail(explain_mismatch(std::bind_front(&State::run_on_host_memory, this), turn_, call, refusal));
+    link_->fail(explain_mismatch(std::bind_front(&State::run_on_host_memory, this), turn_, calls, refusal));
   }
 }
 
@@ -86,21 +88,24 @@ void State::give_up(const std::exception_ptr& error) {
   if (network_) network_->close();
 }
 
-/// One collective, in its turn.
-void State::perform(const Call& call, device::Ticket* ticket) {
-  const Duration timeout = call.timeout.value_or(*context_->options().timeout);
-  turn_.begin(call.kind, timeout > Duration::zero() ? timeout : *context_->options().timeout);
+/// Returns the call's timeout. One that is not positive is refused, but still needs a limit for its turn.
+inline Duration State::begin_turn(std::optional<Kind> kind, std::optional<Duration> timeout) {
+  const Duration limit = timeout > Duration::zero() ? *timeout : *context_->options().timeout;
+  turn_.begin(kind, limit);
   if (link_->failed()) {
     link_->excuse();
     raise_if(link_->error());
   }
   board_.go_on();
-  std::string refusal = ticket != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
-  if (refusal.empty() && ticket == nullptr) device::check_host_memory(call, link_->rank(), refusal);
-  auto span = link_->journal().begin(link_->call(), journal::Entry::of(call, !refusal.empty()));
+  return limit;
+}
 
+/// `calls` is one call or a coalesced list, which `body` carries out unless it is refused. `first` picks the transport.
+template <class Calls, class Body>
+void State::finish_turn(const Calls& calls, const Call& first, std::string& refusal, Body body) {
+  auto span = link_->journal().begin(link_->call(), journal::Entry::of(calls, !refusal.empty()));
   try {
-    carry_out(call, ticket, refusal, timeout);
+    carry_out(calls, first, refusal, body);
   } catch (const abi::__forced_unwind&) {
     give_up(std::make_exception_ptr(Error("its thread was ended")));
     throw;
@@ -114,6 +119,28 @@ void State::perform(const Call& call, device::Ticket* ticket) {
   link_->complete_call();
 }
 
+/// One collective, in its turn.
+void State::perform(const Call& call, device::Ticket* ticket) {
+  const Duration timeout = begin_turn(call.kind, call.timeout);
+  std::string refusal = ticket != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
+  if (refusal.empty() && ticket == nullptr) device::check_host_memory(call, link_->rank(), refusal);
+  finish_turn(call, call, refusal, [&] {
+    ticket != nullptr ? routes_.run(call, *ticket, turn_.subject(), timeout) : run_on_host_memory(call);
+  });
+}
+
+/// A coalesced list, in its turn. Its first exchange compares all of it.
+void State::perform(std::span<const Call> calls) {
+  const Call barrier;
+  const Call& first = calls.empty() ? barrier : calls.front();
+  begin_turn(std::nullopt, first.timeout);
+  std::string refusal = check_coalesced(calls, link_->rank(), link_->size());
+  finish_turn(calls, first, refusal, [&] {
+    (way_ != nullptr ? way_->stand_in() : turn_.stand_in).set(host::sign(calls, link_->rank(), link_->size()));
+    coalescer_.run(calls);
+  });
+}
+
 /// Runs `wait` for a blocking call. Its buffers are only borrowed, so even an interrupt cannot leave it running.
 template <class Wait>
 void State::see_through(Completion& completion, Wait wait) {
@@ -121,6 +148,15 @@ void State::see_through(Completion& completion, Wait wait) {
   if (interrupt) link_->abort("interrupted");
   while (!completion.done()) outcome_of([&] { completion.wait(std::nullopt); });
   raise_if(interrupt ? interrupt : completion.error());
+}
+
+/// For a blocking call that is not next.
+template <class Perform>
+void State::run_queued(Perform perform_it) {
+  if (queue_->in_turn()) throw InvalidArgument(link_->headline({}, "a collective cannot be made inside another"));
+  const auto completion = std::make_shared<Completion>(queue_, callbacks_);
+  queue_->push(perform_it, completion);
+  see_through(*completion, [&] { completion->wait(std::nullopt); });
 }
 
 void State::run(const Call& call) {
@@ -137,11 +173,7 @@ void State::run(const Call& call, device::Ticket* ticket) {
     if (ticket != nullptr) ticket->blocking = true;
     perform(call, ticket);
   };
-  if (queue_->try_run(at_once)) return;
-  if (queue_->in_turn()) throw InvalidArgument(link_->headline({}, "a collective cannot be made inside another"));
-  const auto completion = std::make_shared<Completion>(queue_, callbacks_);
-  queue_->push([&] { perform(call, ticket); }, completion);
-  see_through(*completion, [&] { completion->wait(std::nullopt); });
+  if (!queue_->try_run(at_once)) run_queued([&] { perform(call, ticket); });
 }
 
 Work State::start(Call call) {
@@ -150,6 +182,22 @@ Work State::start(Call call) {
   const auto completion = std::make_shared<Completion>(queue_, callbacks_, std::move(call.owner));
   completion->set_ticket(ticket);
   queue_->push([this, call = std::move(call), ticket] { perform(call, ticket.get()); }, completion);
+  return Work(completion);
+}
+
+void State::run_coalesced(std::span<const Call> calls) {
+  check_origin();
+  const auto perform_all = [&] { perform(calls); };
+  if (!queue_->try_run(perform_all)) run_queued(perform_all);
+}
+
+Work State::start_coalesced(std::vector<Call> calls) {
+  check_origin();
+  // The list holds its calls' owners, and the completion holds the list.
+  auto list = std::make_shared<const std::vector<Call>>(std::move(calls));
+  const std::span<const Call> view = *list;
+  const auto completion = std::make_shared<Completion>(queue_, callbacks_, std::move(list));
+  queue_->push([this, view] { perform(view); }, completion);
   return Work(completion);
 }
 

@@ -8,6 +8,7 @@
 
 #include "context/context.hpp"
 #include "device/routes.hpp"
+#include "group/coalesced.hpp"
 #include "group/courier.hpp"
 #include "group/network.hpp"
 #include "group/queue.hpp"
@@ -50,6 +51,8 @@ class State {
 
   void run(const Call& call);
   Work start(Call call);
+  void run_coalesced(std::span<const Call> calls);
+  Work start_coalesced(std::vector<Call> calls);
   Work transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking);
   Group subgroup(const std::vector<int>& ranks);
   Group shrink();
@@ -74,10 +77,17 @@ class State {
   void check_origin() const;
   std::shared_ptr<device::Ticket> admit(Call& call) const;
   void perform(const Call& call, device::Ticket* ticket);
-  void carry_out(const Call& call, device::Ticket* ticket, std::string& refusal, Duration timeout);
+  void perform(std::span<const Call> calls);
+  Duration begin_turn(std::optional<Kind> kind, std::optional<Duration> timeout);
+  template <class Calls, class Body>
+  void finish_turn(const Calls& calls, const Call& first, std::string& refusal, Body body);
+  template <class Calls, class Body>
+  void carry_out(const Calls& calls, const Call& first, std::string& refusal, Body body);
   void run_on_host_memory(const Call& call);
   void give_up(const std::exception_ptr& error);
   void run(const Call& call, device::Ticket* ticket);
+  template <class Perform>
+  void run_queued(Perform perform_it);
   template <class Wait>
   void see_through(Completion& completion, Wait wait);
 
@@ -91,6 +101,7 @@ class State {
   Hierarchy* way_ = nullptr;        // ...and then, the way of the call in progress.
   std::once_flag network_closed_;
   device::Routes routes_;
+  Coalescer coalescer_;
   // Shared with their threads, because the last handle may be released on one of those.
   std::shared_ptr<Queue> queue_;
   std::shared_ptr<Courier> courier_;

@@ -73,6 +73,18 @@ Signature sign(const Call& call, int rank, int ranks) {
   return {digest.value(), balance};
 }
 
+Signature sign(std::span<const Call> calls, int rank, int ranks) {
+  Digest digest;
+  digest.add(~calls.size());  // No single call's digest starts so.
+  std::uint64_t balance = 0;
+  for (const Call& call : calls) {
+    const Signature own = sign(call, rank, ranks);
+    // Each place has its own weight, so that a surplus in one call cannot make up for a lack in another.
+    balance += own.balance * (digest.add(own.digest).value() | 1);
+  }
+  return {digest.value(), balance};
+}
+
 std::string describe(const Call& call, int ranks) {
   std::string text(name(call.kind));
   if (call.kind == Kind::barrier) {
@@ -97,6 +109,14 @@ std::string describe(const Call& call, int ranks) {
   if (const DeviceType memory = sample.device.type;
       memory != DeviceType::cpu || backend_of(call, memory) != Backend::automatic) {
     text += fmt::format(" on {} by {}", name(memory), name(backend_of(call, memory)));
+  }
+  return text;
+}
+
+std::string describe(std::span<const Call> calls, int ranks, std::size_t limit) {
+  std::string text = fmt::format("coalesced, {} call{}", calls.size(), calls.size() == 1 ? "" : "s");
+  for (std::size_t member = 0; member < calls.size() && text.size() <= limit; ++member) {
+    text += fmt::format("{} {}", member == 0 ? ':' : ';', describe(calls[member], ranks));
   }
   return text;
 }

@@ -3,7 +3,10 @@
 
 #include <colligo/call.hpp>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
+#include <utility>
 
 namespace colligo::host {
 
@@ -15,6 +18,16 @@ struct Signature {
 
 /// The signature of every call that was refused for its arguments.
 inline constexpr Signature refused{};
+
+/// A signature to compare once in place of a call's own: that of the coalesced list which the call opens.
+class StandIn {
+ public:
+  void set(Signature signature) { signature_ = signature; }
+  Signature take_or(Signature own) { return signature_ ? *std::exchange(signature_, std::nullopt) : own; }
+
+ private:
+  std::optional<Signature> signature_;
+};
 
 /// Whether each count is known only to the two ranks that it concerns, and so goes into the balance.
 constexpr bool has_private_counts(Kind kind) {
@@ -30,8 +43,12 @@ struct Traffic {
 Traffic traffic(const Call& call, int rank, int peer, int ranks);
 
 Signature sign(const Call& call, int rank, int ranks);
+/// Covers each of a coalesced list's calls, and their order.
+Signature sign(std::span<const Call> calls, int rank, int ranks);
 
 /// The digest in words: "all_reduce float32[4096] sum".
 std::string describe(const Call& call, int ranks);
+/// "coalesced, 2 calls: barrier; all_reduce int8[3] max". It leaves out the calls that would start beyond `limit`.
+std::string describe(std::span<const Call> calls, int ranks, std::size_t limit);
 
 }  // namespace colligo::host

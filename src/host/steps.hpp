@@ -36,7 +36,7 @@ class Steps {
   void begin(Signature signature, Lanes lanes, std::uint64_t note = 0) {
     // After a step that failed, a slow peer may still be reading the slot that would be written next.
     if (link_.failed()) std::rethrow_exception(link_.error());
-    signature_ = signature;
+    signature_ = turn_.stand_in.take_or(signature);
     lanes_ = lanes.count;
     stride_ = lanes.width <= sizeof(Post::small) ? lanes.width : round_up(lanes.width, line);
     note_ = note;

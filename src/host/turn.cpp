@@ -9,7 +9,7 @@ namespace colligo::host {
 std::string Turn::subject() const { return link_.call() == 0 ? "while forming" : fmt::format("call {}", link_.call()); }
 
 std::string Turn::title() const {
-  return link_.call() == 0 ? subject() : fmt::format("{} ({})", subject(), name(kind_));
+  return link_.call() == 0 ? subject() : fmt::format("{} ({})", subject(), kind_ ? name(*kind_) : "coalesced");
 }
 
 Turn::Outlook Turn::outlook() {

@@ -6,6 +6,7 @@
 
 #include "host/inquest.hpp"
 #include "host/link.hpp"
+#include "host/signature.hpp"
 
 namespace colligo::host {
 
@@ -17,8 +18,8 @@ class Turn {
 
   Link& link() const { return link_; }
 
-  /// Begins the group's next call. Call 0 is the one in which the members first meet.
-  void begin(Kind kind, Duration timeout) {
+  /// Begins the group's next call. Call 0 is the one in which the members first meet. A coalesced list has no kind.
+  void begin(std::optional<Kind> kind, Duration timeout) {
     link_.count_call();
     kind_ = kind;
     timeout_ = timeout;
@@ -51,12 +52,13 @@ class Turn {
 
   std::function<void()> watch;        ///< Called before each sleep; may throw.
   std::function<bool(int)> deserted;  ///< While the group forms: whether a member has left its parent.
+  StandIn stand_in;                   ///< For the next series of steps.
 
  private:
   void inquire(Duration lasted, const std::vector<int>& missing);
 
   Link& link_;
-  Kind kind_ = Kind::barrier;
+  std::optional<Kind> kind_;
   Duration timeout_{};
   std::optional<Stopwatch> stopwatch_;  // Started at the call's first sleep, so that quick calls never read the clock.
   std::unique_ptr<Inquest> inquest_;

@@ -14,6 +14,8 @@ std::string Entry::text() const {
     case Verb::send: return fmt::format("send {} to {}{}", data, rank(), tagged);
     case Verb::recv:
       return fmt::format("recv {} from {}{}", data, rank() == any_source ? "any" : std::to_string(rank()), tagged);
+    case Verb::coalesced:
+      return fmt::format("coalesced, {} call{}{}", count, count == 1 ? "" : "s", tag == 0 ? "" : " (refused)");
     case Verb::collective: break;
   }
   std::string text(name(kind));

@@ -3,18 +3,19 @@
 
 #include <colligo/call.hpp>
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "base/shape.hpp"
 
 namespace colligo::journal {
 
-enum class Verb : std::uint8_t { collective, refused, form, send, recv };
+enum class Verb : std::uint8_t { collective, refused, form, send, recv, coalesced };
 
 struct Entry {
   std::uint64_t what = 0;  ///< The verb, kind, dtype and op in a byte each, and the root or peer above them.
   std::uint64_t count = 0;
-  std::int64_t tag = 0;
+  std::int64_t tag = 0;  ///< Of a coalesced list: whether it was refused.
 
   static Entry pack(Verb verb, Kind kind, Dtype dtype, Op op, int rank, std::size_t count, std::int64_t tag = 0) {
     const auto byte = [](auto field, int place) {
@@ -34,6 +35,10 @@ struct Entry {
       for (const ConstBuffer& block : call.input.list) count += block.count;
     }
     return pack(Verb::collective, call.kind, sample_of(call).dtype, call.reduction.op, call.root, count);
+  }
+
+  static Entry of(std::span<const Call> calls, bool refused) {
+    return pack(Verb::coalesced, {}, {}, {}, 0, calls.size(), refused ? 1 : 0);
   }
 
   static Entry of_message(bool sending, const Buffer& data, int peer, std::int64_t tag) {
