@@ -1,6 +1,8 @@
 // The c10d backend: turns each of torch's methods into a `Collective` or a `Message`.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
+
 #include <array>
 #include <atomic>
 #include <memory>
@@ -10,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "allocator.hpp"
 #include "batch.hpp"
 #include "collective.hpp"
 #include "membership.hpp"
@@ -19,6 +22,9 @@ namespace colligo::adapter {
 
 /// The route that `override_backend` has in force in this process.
 inline std::atomic<std::optional<Backend>> overriding_route;
+
+/// Whether a blocking call returns its `Work`. Torch's Python does without, and would only wrap it and wait again.
+inline std::atomic<bool> returns_finished_work = true;
 
 class Adapter final : public Membership {
  public:
@@ -34,7 +40,26 @@ class Adapter final : public Membership {
     failure_of([this] { shutdown(); });
   }
 
-  /// There is nothing to gain from holding calls back, so a batch only collects their handles.
+  void shutdown() override {
+    Membership::shutdown();
+    SharedAllocator::instance().release();
+  }
+
+  std::shared_ptr<c10::Allocator> getMemAllocator() override {
+    return {std::shared_ptr<void>(), &SharedAllocator::instance()};
+  }
+
+  /// Torch passes the device's index alone, and the CPU has none.
+  bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
+
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override {
+    if (!options.device().is_cpu()) return at::empty({size}, options);  // Such as "cuda", which has no index either.
+    return at::detail::empty_generic({size}, &SharedAllocator::instance(), c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                     options.dtype().toScalarType(), std::nullopt);
+  }
+
+  /// Torch's coalescing manager passes the calls that it can join to the `*_coalesced` methods. The others are not held
+  /// back, since a caller may read their results at once, so a batch only collects their handles.
   void startCoalescing() override {
     const std::lock_guard lock(batch_mutex_);
     batching_ = true;
@@ -98,10 +123,10 @@ class Adapter final : public Membership {
     }
     return submit(Kind::all_gather, {OpType::ALLGATHER_COALESCED, std::move(flat), inputs}, options,
                   [](auto& exchange, auto& out, auto& in) {
-                    exchange.for_each(in.size(), [&](std::size_t i) {
+                    exchange.for_each(in, [&](const Exchange& part, std::size_t i) {
                       Tensors column;
                       for (std::size_t at = i; at < out.size(); at += in.size()) column.push_back(out[at]);
-                      exchange.all_gather(List(column), in[i]);
+                      part.all_gather(List(column), in[i]);
                     });
                   });
   }
@@ -221,7 +246,7 @@ class Adapter final : public Membership {
   Handle all_reduce_each(OpType type, const Tensors& tensors, const c10d::AllreduceOptions& options) {
     return submit(Kind::all_reduce, {type, tensors}, options,
                   [op = options.reduceOp](auto& exchange, auto& out, auto&) {
-                    exchange.for_each(out.size(), [&](std::size_t i) { exchange.all_reduce(out[i], op); });
+                    exchange.for_each(out, [&](const Exchange& part, std::size_t i) { part.all_reduce(out[i], op); });
                   });
   }
 
@@ -229,7 +254,7 @@ class Adapter final : public Membership {
     if (outputs.size() != inputs.size()) return refuse(Kind::all_gather, options, equal_lists);
     return submit(Kind::all_gather, {type, std::move(outputs), std::move(inputs)}, options,
                   [](auto& exchange, auto& out, auto& in) {
-                    exchange.for_each(in.size(), [&](std::size_t i) { exchange.all_gather(out[i], in[i]); });
+                    exchange.for_each(in, [&](const Exchange& part, std::size_t i) { part.all_gather(out[i], in[i]); });
                   });
   }
 
@@ -237,7 +262,8 @@ class Adapter final : public Membership {
     if (outputs.size() != inputs.size()) return refuse(Kind::reduce_scatter, options, equal_lists);
     return submit(Kind::reduce_scatter, {type, std::move(outputs), std::move(inputs)}, options,
                   [op = options.reduceOp](auto& exchange, auto& out, auto& in) {
-                    exchange.for_each(in.size(), [&](std::size_t i) { exchange.reduce_scatter(out[i], in[i], op); });
+                    exchange.for_each(
+                        in, [&](const Exchange& part, std::size_t i) { part.reduce_scatter(out[i], in[i], op); });
                   });
   }
 
@@ -277,7 +303,8 @@ class Adapter final : public Membership {
     line->submit(job, !asynchronous);
     if (!asynchronous) job->see_through(line->group());
     interpreter.rethrow_interrupt();
-    return noted(std::move(job));
+    Handle work = noted(std::move(job));
+    return asynchronous || returns_finished_work ? work : nullptr;
   }
 
   Handle post(const char* title, Request request, int peer, int tag) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <colligo/group.hpp>
 #include <numeric>
 #include <span>
@@ -44,23 +43,35 @@ class Exchange {
   const Group& group() const { return group_; }
   std::optional<Duration> timeout() const { return timeout_; }
 
-  /// Takes the turn, and throws.
+  /// Takes the turn, and throws; or has the coalesced call that this is a part of do so.
   void refuse(Kind kind, const std::string& reason) const {
-    group_.run({.kind = kind, .timeout = timeout_, .refusal = reason});
+    make({.kind = kind, .timeout = timeout_, .refusal = reason});
   }
 
   /// Has the ranks compare something that the library's own check does not see.
   void agree(std::string what) const {
-    std::array<std::byte, 1> nothing{};
     const auto ignore = [](const void*, const void*, void*, std::size_t) {};
-    group_.run({Kind::all_reduce, nothing, nothing, Reduction::custom({ignore, 1, std::move(what)}), 0, timeout_});
+    make({Kind::all_reduce, {}, {}, Reduction::custom({ignore, 1, std::move(what)}), 0, timeout_});
   }
 
-  /// Runs `step` for each tensor of a coalesced call. A rank with more of them must not pair with another's next call.
+  /// Runs `step(exchange, i)` for each of the `tensors` of a coalesced call: as one collective, where the library can.
   template <class Step>
-  void for_each(std::size_t count, Step step) const {
-    if (count != 1) agree(c10::str("a coalesced call on ", count, " tensors"));
-    for (std::size_t i = 0; i < count; ++i) step(i);
+  void for_each(List tensors, Step step) const {
+    const std::size_t count = tensors.size();
+    if (count < 2 || device_.type != DeviceType::cpu || route_ == Backend::ccl ||
+        std::ranges::any_of(tensors, [](const at::Tensor& tensor) { return tensor.is_sparse(); })) {
+      // A rank with more tensors must not pair with another's next call.
+      if (count != 1) agree(c10::str("a coalesced call on ", count, " tensors"));
+      for (std::size_t i = 0; i < count; ++i) step(*this, i);
+      return;
+    }
+    Parts parts;
+    parts.calls.reserve(count);
+    Exchange collector = *this;
+    collector.parts_ = &parts;
+    for (std::size_t i = 0; i < count; ++i) step(collector, i);
+    group_.run_coalesced(parts.calls);
+    for (Staging& staging : parts.stagings) staging.deliver();
   }
 
   void barrier() const { group_.run({.timeout = timeout_}); }
@@ -150,6 +161,14 @@ class Exchange {
   }
 
  private:
+  /// Of one coalesced call.
+  struct Parts {
+    std::vector<Call> calls;
+    std::vector<Staging> stagings;
+  };
+
+  void make(Call&& call) const { parts_ ? parts_->calls.push_back(std::move(call)) : group_.run(call); }
+
   /// Whatever `describe` throws, from a bad argument to a lack of memory, the call still takes its turn.
   template <class Describe>
   void run(Kind kind, Describe describe) const {
@@ -163,8 +182,8 @@ class Exchange {
       return refuse(kind, text_of(error));
     }
     if (const auto type = staging.foreign_type()) agree(c10::str(name(kind), " of ", *type));
-    group_.run(call);
-    staging.deliver();
+    make(std::move(call));
+    parts_ ? parts_->stagings.push_back(std::move(staging)) : staging.deliver();
   }
 
   int checked_root(std::int64_t root) const {
@@ -273,6 +292,7 @@ class Exchange {
   std::optional<Duration> timeout_;
   Backend route_;
   Device device_;
+  Parts* parts_ = nullptr;  ///< If set, calls are collected here instead of being made.
 };
 
 }  // namespace colligo::adapter

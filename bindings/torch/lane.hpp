@@ -69,6 +69,16 @@ class Lane : public std::enable_shared_from_this<Lane> {
     }
   }
 
+  /// A lane of this process's own, or null.
+  static std::shared_ptr<Lane> any() {
+    Registry& all = registry();
+    const std::lock_guard lock(all.mutex);
+    for (const auto& entry : all.lanes) {
+      if (auto lane = entry.lock(); lane && !lane->forked()) return lane;
+    }
+    return nullptr;
+  }
+
   /// Whether others may be waiting for this thread.
   static bool on_duty() { return duties > 0; }
 

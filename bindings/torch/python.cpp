@@ -74,6 +74,11 @@ PYBIND11_MODULE(colligo_torch_adapter, module) {
       .def("perform_nocolor_split", [](const Adapter&, const py::object& /*device*/) {});
 
   module.def("create", create);
+  // By address, because converting a tensor would take torch's Python headers and library.
+  module.def("adopt", [](std::uintptr_t storage) {
+    SharedAllocator::instance().adopt(*reinterpret_cast<c10::StorageImpl*>(storage));
+  });
+  module.def("return_finished_work", [](bool wanted) { returns_finished_work = wanted; });
   module.def("override_route", [](const py::object& name) {
     overriding_route = name.is_none() ? std::nullopt : std::optional(backend_named(name.cast<std::string>()));
   });

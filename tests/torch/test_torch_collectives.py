@@ -245,6 +245,8 @@ REFUSED = {
     "blocks of the output overlap": lambda: dist.all_gather([torch.ones(1)] * 3, torch.ones(1)),
     "one tensor": lambda: dist.group.WORLD.allreduce([torch.ones(1), torch.ones(1)]).wait(),
     "sparse tensors support only SUM": lambda: dist.all_reduce(torch.ones(2).to_sparse(), dist.ReduceOp.MAX),
+    r"calls\[1\].* single memory location": lambda: dist.all_reduce_coalesced([torch.ones(1), torch.ones(1).expand(3)]),
+    r"calls\[0\] overlaps": lambda: dist.all_reduce_coalesced([torch.ones(1)] * 2),
     "storage has been freed": lambda: dist.all_reduce(freed()),
 }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _abort_process_group
+from torch.distributed.distributed_c10d import _abort_process_group, _coalescing_manager
 from torch_ranks import FORK, backend_of, eventually, on_ranks
 
 SHORT = timedelta(seconds=1)
@@ -89,6 +89,13 @@ def float8(dtype):
     return lambda: dist.all_gather_into_tensor(torch.ones(3).to(dtype), torch.ones(1).to(dtype))
 
 
+def float8_pair(dtype):
+    def pair():
+        return [torch.ones(1).to(dtype), torch.ones(2).to(dtype)]
+
+    return lambda: dist.all_gather_coalesced([pair(), pair(), pair()], pair())
+
+
 def sparse(*shape):
     return lambda: dist.all_reduce(torch.ones(shape).to_sparse())
 
@@ -112,6 +119,7 @@ MISMATCHES = {
     "sparse": (sparse(2, 3), sparse(3, 2)),
     "sparse and dense": (usual, sparse(6)),
     "coalesced": (coalesced(2), coalesced(3)),
+    "coalesced float8": (float8_pair(torch.float8_e4m3fn), float8_pair(torch.float8_e5m2)),
     "coalesced and single": (usual, coalesced(2)),
 }
 
@@ -123,6 +131,38 @@ def test_ranks_that_disagree(rank, what):
         MISMATCHES[what][rank == 2]()
     with blames(2):
         dist.barrier()
+
+
+def managed(call):
+    def run(parts, wholes):
+        with _coalescing_manager():
+            for part, whole in zip(parts, wholes, strict=True):
+                call(part, whole)
+
+    return run
+
+
+COALESCED = {
+    "all_reduce_coalesced": lambda parts, wholes: dist.all_reduce_coalesced(parts),
+    "all_gather_coalesced": lambda parts, wholes: dist.all_gather_coalesced(
+        [[whole.chunk(3)[rank] for whole in wholes] for rank in range(3)], parts
+    ),
+    "all_reduce": managed(lambda part, whole: dist.all_reduce(part)),
+    "all_gather": managed(lambda part, whole: dist.all_gather_into_tensor(whole, part)),
+    "reduce_scatter": managed(dist.reduce_scatter_tensor),
+}
+
+
+@pytest.mark.parametrize("form", COALESCED)
+@on_ranks()
+def test_a_coalesced_call_takes_one_number_and_each_tensor_is_compared(rank, form):
+    def call(*counts, dtype=torch.float32):
+        COALESCED[form](*([torch.ones(times * count).to(dtype) for count in counts] for times in (1, 3)))
+
+    call(3, 5, 100_000)
+    call(3, 5, dtype=torch.float8_e5m2)
+    with pytest.raises(dist.DistBackendError, match=r"(?s)call 3: ranks disagree.*\brank 2\b"):
+        call(5, 3) if rank == 2 else call(3, 5)
 
 
 @on_ranks()

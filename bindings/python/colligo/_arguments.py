@@ -45,6 +45,15 @@ def text(name: str, value: object) -> str:
     return value
 
 
+def plain_dtype(dtype: Any) -> Any:
+    import numpy
+
+    element = numpy.dtype(dtype)
+    if element.hasobject or not element.isnative:
+        raise InvalidArgument(f"dtype must be plain data in this machine's byte order, not {element}")
+    return element
+
+
 def function(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")

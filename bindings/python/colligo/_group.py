@@ -2,9 +2,12 @@
 
 import atexit
 import contextlib
+import math
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from colligo import _arguments, _core, _ending, _store
 from colligo._arguments import Array, Blocks, Seconds
@@ -24,6 +27,9 @@ from colligo._errors import Error
 from colligo._reduction import Op
 from colligo._store import Store
 from colligo._work import Received, Work, error_of
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
 
 Counts = Sequence[int] | None
 
@@ -159,6 +165,20 @@ class Group:
         """Fails the group on every rank, and returns at once."""
         self._core.abort(str(reason))
 
+    def allocate(self, shape: int | Sequence[int], dtype: "DTypeLike" = float) -> "NDArray[Any]":
+        """A NumPy array of zeros that peers on this host use directly, which saves collectives a copy.
+
+        It is not a collective: any ranks may pass such an array, or a part of one, to any group, and it may outlive
+        this one. Allocate once and reuse the array, because the first touch of each page is slow.
+        """
+        import numpy
+
+        lengths = shape if isinstance(shape, Sequence) else [shape]
+        lengths = [_arguments.integer("each length of shape", length, 0, sys.maxsize) for length in lengths]
+        element = _arguments.plain_dtype(dtype)
+        size = _arguments.integer("the size in bytes", math.prod(lengths) * element.itemsize, 0, sys.maxsize)
+        return numpy.ndarray(lengths, element, self._core.allocate(max(size, 1)))
+
     def barrier(self, *, timeout: Seconds | None = None) -> None:
         """Waits until every rank has arrived."""
         self._core.run(BARRIER, None, None, None, 0, timeout, None, None)
@@ -198,6 +218,19 @@ class Group:
     ) -> Work:
         """Starts `all_reduce`."""
         return Work(self._core.start(ALL_REDUCE, out, data, op, 0, timeout, None, None), self)
+
+    def all_reduce_coalesced(self, arrays: Sequence[Array], op: Op = "sum", *, timeout: Seconds | None = None) -> None:
+        """Reduces each of a list of arrays in place, as one collective in which short ones travel together.
+
+        The arrays are in host memory and do not overlap. They may differ in dtype and length.
+        """
+        self._core.all_reduce_coalesced(arrays, op, timeout)
+
+    def all_reduce_coalesced_async(
+        self, arrays: Sequence[Array], op: Op = "sum", *, timeout: Seconds | None = None
+    ) -> Work:
+        """Starts `all_reduce_coalesced`."""
+        return Work(self._core.all_reduce_coalesced_async(arrays, op, timeout), self)
 
     def gather(
         self,

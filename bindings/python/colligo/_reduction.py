@@ -32,9 +32,7 @@ class Reduction(_core.Reduction):
         import numpy
 
         _arguments.function("combine", combine)
-        element = numpy.dtype(dtype)
-        if element.hasobject or not element.isnative:
-            raise InvalidArgument(f"dtype must be plain data in this machine's byte order, not {element}")
+        element = _arguments.plain_dtype(dtype)
 
         def on_bytes(left: bytes, right: bytes) -> bytes:
             operands = numpy.frombuffer(left, element), numpy.frombuffer(right, element)

@@ -83,4 +83,16 @@ Call make_call(const Arguments& arguments, const Group& group, Loan& loan) {
   return call;
 }
 
+std::vector<Call> make_all_reduces(nb::handle arrays, nb::handle op, nb::handle timeout, Loan& loan) {
+  if (!is_list(arrays)) throw WrongType("arrays", "a list or a tuple", arrays);
+  const std::optional<Duration> limit = to_timeout(timeout);
+  std::vector<Call> calls;
+  if (nb::len(arrays) == 0) return calls;
+  const Blocks blocks = loan.borrow_blocks<void>(arrays, nb::none(), "arrays");
+  for (const Buffer& data : blocks.list) {
+    calls.push_back({Kind::all_reduce, data, data, to_reduction(op, data), 0, limit});
+  }
+  return calls;
+}
+
 }  // namespace colligo::python

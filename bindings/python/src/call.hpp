@@ -4,6 +4,7 @@
 #include <colligo/call.hpp>
 #include <colligo/group.hpp>
 #include <string>
+#include <vector>
 
 #include "loan.hpp"
 
@@ -26,5 +27,8 @@ struct Arguments {
 
 /// Throws InvalidArgument if an argument cannot be used. What this rank has no use for is not looked at.
 Call make_call(const Arguments& arguments, const Group& group, Loan& loan);
+
+/// An all_reduce in place for each of a list of arrays.
+std::vector<Call> make_all_reduces(nb::handle arrays, nb::handle op, nb::handle timeout, Loan& loan);
 
 }  // namespace colligo::python

@@ -1,3 +1,4 @@
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -106,6 +107,22 @@ auto collective(const PyGroup& group, int kind, nb::handle output, nb::handle in
   }
 }
 
+template <Mode mode>
+auto all_reduce_coalesced(const PyGroup& group, nb::handle arrays, nb::handle op, nb::handle timeout) {
+  auto loan = std::make_shared<Loan>();
+  auto calls = or_refuse(*group, Kind::all_reduce, mode, [&] { return make_all_reduces(arrays, op, timeout, *loan); });
+  for (Call& call : calls) {
+    call.backend = backend_override;
+    call.owner = loan;
+  }
+  if constexpr (mode == Mode::blocking) {
+    without_gil([&] { group->run_coalesced(calls); });
+    loan->end();
+  } else {
+    return without_gil([&] { return PyWork{Handle(group->start_coalesced(std::move(calls))), {}, std::move(loan)}; });
+  }
+}
+
 /// Converts the arguments of a send or recv, and passes them to `method`.
 template <auto method, Access access>
 auto message(const PyGroup& group, nb::handle data, nb::handle peer, nb::handle tag, nb::handle timeout) {
@@ -139,6 +156,14 @@ std::optional<PyGroup> regrow(const PyGroup& group, nb::handle patience) {
   const Duration limit =
       or_refuse(*group, Kind::barrier, Mode::blocking, [&] { return to_duration(patience, "patience"); });
   return without_gil([&] { return std::optional<PyGroup>(group->regrow(limit)); });
+}
+
+nb::ndarray<nb::numpy, std::uint8_t> allocate(const PyGroup& group, std::size_t size) {
+  using Bytes = Array<std::uint8_t>;
+  auto bytes = std::make_unique<Bytes>(group->allocate<std::uint8_t>(size));
+  const nb::capsule owner(bytes.get(), [](void* held) noexcept { delete static_cast<Bytes*>(held); });
+  const Bytes& kept = *bytes.release();
+  return {kept.data(), {kept.size()}, owner};
 }
 
 PyGroup init_group(std::optional<int> rank, std::optional<int> size, std::string address, std::optional<int> port,
@@ -188,10 +213,13 @@ void bind_group(nb::module_& module) {
   nb::class_<PyGroup>(module, "Group")
       .def("run", collective<Mode::blocking>, any, any, any, any, any, any, any, any)
       .def("start", collective<Mode::asynchronous>, any, any, any, any, any, any, any, any)
+      .def("all_reduce_coalesced", all_reduce_coalesced<Mode::blocking>, any, any, any)
+      .def("all_reduce_coalesced_async", all_reduce_coalesced<Mode::asynchronous>, any, any, any)
       .def("send", message<&Group::send, Access::read>, any, any, any, any)
       .def("send_async", message<&Group::send_async, Access::read>, any, any, any, any)
       .def("recv", message<&Group::recv, Access::write>, any, any, any, any)
       .def("recv_async", message<&Group::recv_async, Access::write>, any, any, any, any)
+      .def("allocate", allocate)
       .def("split", split, any, any)
       .def("subgroup",
            [](const PyGroup& self, const std::vector<int>& ranks) {

@@ -163,8 +163,6 @@ Description export_array(nb::handle array, Export& into, const char* argument) {
   }
 }
 
-bool is_list(nb::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
-
 std::vector<std::size_t> to_counts(nb::handle counts, std::size_t elements, const char* argument) {
   if (!PySequence_Check(counts.ptr())) throw WrongType("counts", "a sequence of ints", counts);
   std::vector<std::size_t> result;

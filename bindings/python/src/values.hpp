@@ -19,6 +19,8 @@ class WrongType : public InvalidArgument {
       : InvalidArgument(argument + " must be " + expected + ", not " + Py_TYPE(value.ptr())->tp_name) {}
 };
 
+inline bool is_list(nb::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
+
 /// Anything with `__index__`, but a bool.
 std::int64_t to_integer(nb::handle value, const char* argument, std::int64_t least, std::int64_t most);
 

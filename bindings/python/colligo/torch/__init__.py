@@ -4,13 +4,39 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+    import torch
+    from torch._C._distributed_c10d import ProcessGroup, Store
 
     from colligo import Group
+
+
+def empty(
+    size: int | Sequence[int], dtype: "torch.dtype | None" = None, *, group: "ProcessGroup | None" = None
+) -> "torch.Tensor":
+    """An uninitialised CPU tensor that peers on this host use directly, which saves collectives a copy.
+
+    It is not a collective. The tensor and its views serve in any group, and may outlive them all. `group` matters only
+    if Colligo does not serve the default group.
+    """
+    from colligo.torch import _sharing
+
+    return _sharing.empty(size, dtype, group)
+
+
+def share_buckets(model: "torch.nn.Module") -> None:
+    """Has each DDP and FSDP2 module in `model` communicate through memory like that of `empty`.
+
+    Call it after wrapping the model, and outside a training step. It is not a collective, and changes no result.
+    Buckets on a device stay where they are.
+    """
+    from colligo.torch import _sharing
+
+    _sharing.share_buckets(model)
 
 
 def new_store(group: "Group", timeout: timedelta = timedelta(minutes=5)) -> "Store":

@@ -20,8 +20,13 @@ def register(name: str = NAME) -> None:
     devices = ["cpu", "cuda", *(["xpu"] if torch.version.xpu else [])]
     torch.distributed.Backend.register_backend(name, _create, extended_api=True, devices=devices)
     # Torch's flight recorder doubles the cost of a small call, to explain hangs that Colligo reports by itself.
-    if not any(os.environ.get(variable) for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
+    if not is_recorded():
         getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", {NAME}).add(NAME)
+
+
+def is_recorded() -> bool:
+    sizes = (os.environ.get(variable) for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    return any(size not in (None, "", "0") for size in sizes)
 
 
 def autoload() -> None:

@@ -1,0 +1,137 @@
+// Tensors in memory from `Group::allocate`.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/StorageImpl.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <colligo/group.hpp>
+#include <cstring>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "lane.hpp"
+
+namespace colligo::adapter {
+
+/// One for the process, because such memory serves every group, and a tensor may outlive them all.
+///
+/// FSDP2 allocates its buffers anew at every step, and each fresh page costs a fault here and on every peer. So freed
+/// blocks are kept, while those in use and those kept come to no more than twice the most that was ever in use.
+class SharedAllocator final : public c10::Allocator {
+ public:
+  static SharedAllocator& instance() {
+    static auto* allocator = [] {  // Never destroyed, because storages point to it.
+      // The blocks that a forked child inherits are still its parent's.
+      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+      pool = new Pool;
+      return new SharedAllocator;
+    }();
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    if (bytes == 0) return {};
+    Block block = pool->take(bytes);
+    return lend(block.size() > 0 ? std::move(block) : pool->add(fresh(bytes)), pool);
+  }
+
+  void copy_data(void* to, const void* from, std::size_t bytes) const override { default_copy_data(to, from, bytes); }
+
+  /// Moves a storage, and so all its views, into a block that is not kept afterwards. One that cannot be resized stays,
+  /// because something else, such as a NumPy array, points into it.
+  void adopt(c10::StorageImpl& storage) {
+    if (storage.allocator() == this || !storage.resizable() || storage.nbytes() == 0) return;
+    c10::DataPtr data = lend(fresh(storage.nbytes()), nullptr);
+    std::memcpy(data.get(), storage.data(), storage.nbytes());
+    storage.set_data_ptr_noswap(std::move(data));
+    storage.set_allocator(this);
+  }
+
+  /// Gives back the blocks that are kept, and keeps none until the next allocation.
+  void release() { pool->release(); }
+
+ private:
+  using Block = Array<std::byte>;
+
+  class Pool {
+   public:
+    /// The smallest kept block that fits without much waste, or an empty one.
+    Block take(std::size_t bytes) {
+      const std::lock_guard lock(mutex_);
+      const auto waste = [&](const Block& block) { return block.size() < bytes ? bytes : block.size() - bytes; };
+      const auto best = std::ranges::min_element(kept_, {}, waste);
+      if (best == kept_.end() || waste(*best) > bytes / 2) return {};
+      Block block = std::move(*best);
+      kept_.erase(best);
+      count_as_used(block);
+      return block;
+    }
+
+    Block add(Block block) {
+      const std::lock_guard lock(mutex_);
+      held_ += block.size();
+      count_as_used(block);
+      trim();
+      return block;
+    }
+
+    void keep(Block block) {
+      const std::lock_guard lock(mutex_);
+      used_ -= block.size();
+      kept_.push_front(std::move(block));
+      trim();
+    }
+
+    void release() {
+      const std::lock_guard lock(mutex_);
+      most_used_ = 0;
+      trim();
+    }
+
+   private:
+    void count_as_used(const Block& block) {
+      used_ += block.size();
+      most_used_ = std::max(most_used_, used_);
+    }
+
+    void trim() {
+      for (; held_ > 2 * most_used_ && !kept_.empty(); kept_.pop_back()) held_ -= kept_.back().size();
+    }
+
+    std::mutex mutex_;
+    std::list<Block> kept_;  ///< The last one freed comes first, since the caches may still have it.
+    std::size_t held_ = 0;   ///< Bytes that are used or kept.
+    std::size_t used_ = 0;
+    std::size_t most_used_ = 0;
+  };
+
+  struct Loan {
+    Block block;
+    Pool* lender;
+  };
+
+  static Block fresh(std::size_t bytes) {
+    const auto lane = Lane::any();
+    if (!lane) throw backend_error("colligo: allocate: this process is in no group");
+    Block block;
+    raise_if(failure_of([&] { block = lane->group().allocate<std::byte>(bytes); }));
+    return block;
+  }
+
+  static c10::DataPtr lend(Block block, Pool* lender) {
+    const auto end = [](void* context) {
+      const std::unique_ptr<Loan> loan(static_cast<Loan*>(context));
+      if (loan->lender == pool) pool->keep(std::move(loan->block));
+    };
+    void* const data = block.data();
+    return {data, new Loan{std::move(block), lender}, end, c10::kCPU};
+  }
+
+  static inline Pool* pool = nullptr;
+};
+
+}  // namespace colligo::adapter
