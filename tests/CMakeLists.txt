@@ -1,5 +1,5 @@
-# colligo_test(NAME SOURCES... [LABELS asan tsan]) builds one GoogleTest program that sees the library's internals.
-# The labels name the sanitizer suites that run it.
+# colligo_test(NAME SOURCES... [LABELS asan tsan arm]) builds one GoogleTest program that sees the library's internals.
+# The labels name the heavier suites that run it.
 function(colligo_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LABELS)
   add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
@@ -21,6 +21,7 @@ endif()
 
 add_custom_target(asan_tests)
 add_custom_target(tsan_tests)
+add_custom_target(arm_tests)
 
 foreach(room support journal kernels rendezvous health net group device cli chaos)
   add_subdirectory(${room})

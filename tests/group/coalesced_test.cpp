@@ -178,7 +178,7 @@ TEST(Coalesced, ARefusedListTakesOneTurnAndNamesTheCall) {
     EXPECT_TRUE(refused({summing(data.subspan(3, 4)), summing(data.last(4)), summing(data.first(4))},
                         "the output of calls[2] overlaps the output of calls[0]"));
     // The first call is in place, and its input reaches further than the second's.
-    EXPECT_TRUE(refused({{Kind::reduce_scatter, data.subspan(10 * world.rank(), 10), data.first(20)},
+    EXPECT_TRUE(refused({{Kind::reduce_scatter, data.subspan(10UL * world.rank(), 10), data.first(20)},
                          {Kind::all_reduce, data.last(2), data.subspan(9, 2)}},
                         "the output of calls[0] overlaps the input of calls[1]"));
 

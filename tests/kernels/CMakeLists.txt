@@ -1,1 +1,1 @@
-colligo_test(kernels_test reduce_test.cpp reference.cpp LABELS asan)
+colligo_test(kernels_test reduce_test.cpp reference.cpp LABELS asan arm)
