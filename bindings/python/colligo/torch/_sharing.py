@@ -46,20 +46,20 @@ def _share_ddp(ddp: DistributedDataParallel) -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _move_new_buckets(ddp: DistributedDataParallel, *_: object) -> None:
     """DDP replaces its buckets in a forward pass, usually the second."""
-    if ddp in _moved and not any(storage.expired() for storage in _moved[ddp]):
+    if ddp in _moved and not any(storage.expired() for storage in _moved[ddp]):  # type: ignore[no-untyped-call]
         return
     with _Buckets() as buckets:
         ddp.reducer._get_zeros_like_grad_buckets()
     for storage in buckets.storages:
         _backend.adapter().adopt(storage._cdata)
-    _moved[ddp] = [StorageWeakRef(storage) for storage in buckets.storages]
+    _moved[ddp] = [StorageWeakRef(storage) for storage in buckets.storages]  # type: ignore[no-untyped-call]
 
 
-class _Buckets(TorchDispatchMode):
+class _Buckets(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """The reducer shows Python its buckets only as the arguments of `zeros_like`."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.storages: list[torch.UntypedStorage] = []
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
