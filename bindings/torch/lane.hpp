@@ -9,6 +9,7 @@
 
 #include <ATen/Parallel.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <atomic>
 #include <colligo/group.hpp>
@@ -232,6 +233,11 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   void serve() {
     pthread_setname_np(pthread_self(), "colligo-torch");
+    // A batch thread does not take the core from the one that woke it, which goes on with its model, or waits and so
+    // carries the call out itself. A network would lie idle meanwhile, but on one host all is work for the same cores.
+    if (const sched_param none{}; group_.on_one_host() && sched_getscheduler(0) == SCHED_OTHER) {
+      sched_setscheduler(0, SCHED_BATCH, &none);
+    }
     employer = this;
     ++duties;
     std::unique_lock lock(mutex_);

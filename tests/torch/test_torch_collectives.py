@@ -1,10 +1,13 @@
+import os
+from pathlib import Path
+
 import collective_suite as suite
 import pytest
 import torch
 import torch.distributed as dist
 from collective_suite import Case
 from torch.distributed.distributed_c10d import _coalescing_manager
-from torch_ranks import on_ranks, run_ranks
+from torch_ranks import eventually, on_ranks, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:ComplexHalf")
 
@@ -191,6 +194,22 @@ def test_calls_in_flight_finish_in_order_even_if_their_handles_are_dropped(rank)
         dist.all_reduce(torch.ones(100_000), async_op=True)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     assert tensor.tolist() == [6 * 3**29, 1]
+
+
+@on_ranks(2)
+def test_a_worker_sleeps_while_a_peer_is_late_and_does_not_preempt_its_caller(rank, tmp_path):
+    def sleeping_workers():
+        threads = Path("/proc/self/task").iterdir()
+        return [int(thread.name) for thread in threads if "(colligo-torch) S" in (thread / "stat").read_text()]
+
+    if rank == 1:
+        eventually((tmp_path / "seen").exists)
+    work = dist.barrier(async_op=True)
+    if rank == 0:
+        eventually(lambda: list(map(os.sched_getscheduler, sleeping_workers())) == [os.SCHED_BATCH])
+        assert os.sched_getscheduler(0) == os.SCHED_OTHER and not work.is_completed()
+        (tmp_path / "seen").touch()
+    work.wait()
 
 
 @pytest.mark.parametrize("barrier", [dist.barrier, lambda: dist.monitored_barrier(wait_all_ranks=True)])
