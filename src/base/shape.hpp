@@ -59,6 +59,14 @@ inline std::size_t longest_block(const Call& call, int rank, int ranks) {
   return longest;
 }
 
+/// Of all the blocks.
+template <class Void>
+std::size_t total_bytes(const BasicBlocks<Void>& blocks) {
+  std::size_t total = blocks.list.empty() ? blocks.flat.size_bytes() : 0;
+  for (const auto& block : blocks.list) total += block.size_bytes();
+  return total;
+}
+
 /// In a gather, scatter or all_to_all: the part of one side that concerns `peer`, which may be empty.
 template <class Void>
 BasicBuffer<Void> block_for(const BasicBlocks<Void>& blocks, Side side, int root, int peer, int ranks) {

@@ -56,18 +56,19 @@ Context::Context(Options options, Seams seams, const Context* before)
   options_.size = place.size;
   options_.store = place.store;
   token_ = place.token;
-  office_.emplace(door_.name(), place.rank, place.size);
+  office_.emplace(door_->name(), place.rank, place.size);
 
   const auto job = std::make_shared<host::Job>();
   job->rank = place.rank;
   job->host_timeout = settings::read_seconds(settings::host_timeout, std::chrono::seconds(10));
   // In a reunion all are known to be at hand.
   meeting_timeout_ = before != nullptr ? std::min(timeout, job->host_timeout) : timeout;
-  Card own = Card::draw(place.rank, place.size, door_.name());
+  Card own = Card::draw(place.rank, place.size, door_->name());
   own.machine += seams_.machine;
   own.veteran = before != nullptr;
   const std::vector<Card> cards = meet(*place.store, own, meeting_timeout_, options_.interrupted);
-  secret_ = cards.front().nonce + token_;
+  job->door = door_;
+  job->secret = cards.front().nonce + token_;
   enrol(*job, cards);
   timeline_ = journal::Timeline::open({job->name(), place.rank, place.size, job->identities[place.rank].host_number});
   if (local_size_ < place.size) join_hosts(*job, own);
@@ -115,7 +116,7 @@ void Context::enrol(host::Job& job, const std::vector<Card>& cards) {
 void Context::join_hosts(host::Job& job, Card card) {
   card.addresses = rendezvous::local_addresses();
   job.switchboard =
-      std::make_shared<net::Switchboard>(net::Switchboard::Setup{card.rank, job.name(), secret_, job.host_timeout});
+      std::make_shared<net::Switchboard>(net::Switchboard::Setup{card.rank, job.name(), job.secret, job.host_timeout});
   card.port = job.switchboard->port();
 
   std::vector<net::Contact> contacts;
@@ -151,7 +152,8 @@ void Context::hand_out(const Request& request, const host::Parcel& parcel) {
     const int in_job = party.members[member];
     if (in_job == options_.rank || !party.job->is_local(in_job)) continue;
     // A member who is gone is passed over: the others find that out together, in the memory that they now share.
-    while (host::Door::deliver(party.job->identities[in_job].door, secret_, parcel) == host::Door::Answer::busy) {
+    while (host::Door::deliver(party.job->identities[in_job].door, party.job->secret, parcel) ==
+           host::Door::Answer::busy) {
       keep_waiting(request, stopwatch.read(), member);
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
@@ -168,7 +170,7 @@ host::Parcel Context::await(const Request& request, int founder) {
   for (bool gone = false;;) {
     // Once more after the founder has gone, for what it sent before.
     const Duration limit = gone || (inquest && inquest->busy()) ? Duration::zero() : tick;
-    if (auto parcel = door_.collect(secret_, party.key, limit)) return std::move(*parcel);
+    if (auto parcel = door_->collect(party.job->secret, party.key, limit)) return std::move(*parcel);
     if (gone) {
       rendezvous::declare_bystander();
       throw PeerLost(headline(request, party.introduce(founder) + " has died or left"), {founder});

@@ -81,9 +81,8 @@ class Context {
   Options options_;
   Seams seams_;
   Duration meeting_timeout_{};
-  host::Door door_;
+  std::shared_ptr<host::Door> door_ = std::make_shared<host::Door>();
   std::string token_;
-  std::string secret_;
   std::vector<int> newcomers_;
   int local_rank_ = 0;
   int local_size_ = 0;

@@ -87,13 +87,6 @@ bool alike(const Call& one, const Call& other) {
          (one.reduction.op == other.reduction.op && sample_of(one).dtype == sample_of(other).dtype);
 }
 
-template <class Void>
-std::size_t total_bytes(const BasicBlocks<Void>& blocks) {
-  std::size_t total = blocks.list.empty() ? blocks.flat.size_bytes() : 0;
-  for (const auto& block : blocks.list) total += block.size_bytes();
-  return total;
-}
-
 /// Of the side that is the same on all ranks, and within which the other lies when the call is in place.
 std::size_t packed_bytes(const Call& call) {
   return is_reduction(call.kind) ? total_bytes(call.input) : total_bytes(call.output);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cxxabi.h>
-
 #include <atomic>
 #include <colligo/call.hpp>
 #include <exception>
@@ -10,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/outcome.hpp"
 #include "base/process.hpp"
 #include "base/wait.hpp"
 #include "device/ticket.hpp"
@@ -19,23 +18,6 @@
 namespace colligo::group {
 
 class Completion;
-
-/// What `body` throws, or null.
-template <class Body>
-std::exception_ptr outcome_of(Body body) {
-  try {
-    body();
-    return nullptr;
-  } catch (const abi::__forced_unwind&) {
-    throw;  // The thread is being ended, as Python does to those that call it while it exits.
-  } catch (...) {
-    return std::current_exception();
-  }
-}
-
-inline void raise_if(const std::exception_ptr& error) {
-  if (error) std::rethrow_exception(error);
-}
 
 /// Whatever carries a call out. A thread that waits for the call lends it a hand, which saves a hand-off.
 class Driver {

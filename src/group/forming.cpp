@@ -9,6 +9,7 @@
 #include "base/digest.hpp"
 #include "group/arguments.hpp"
 #include "group/state.hpp"
+#include "host/numa.hpp"
 #include "net/transports.hpp"
 
 namespace colligo::group {
@@ -179,9 +180,10 @@ void State::meet(const Charter& charter) {
   });
 
   // Once all have come, all of this host have taken their seats in the roster.
-  const bool crowded = context_->job()->roster->crowded();
-  const auto tuning = context_->seams().tuning.value_or(host::Tuning::choose(collectives_.steps().size(), crowded));
-  link_->set_crowded(crowded);
+  const host::Hardware hardware = context_->job()->roster->hardware();
+  const auto tuning = context_->seams().tuning.value_or(host::Tuning::choose(collectives_.steps().size(), hardware));
+  link_->set_crowded(hardware.crowded);
+  host::place_near_readers(*link_);
   collectives_.tune(tuning);
   if (network_) {
     const Backend best = std::ranges::all_of(all, &Introduction::rdma) ? Backend::ucx : Backend::tcp;

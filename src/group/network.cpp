@@ -24,7 +24,7 @@ Network::Network(const context::Context& context, host::Turn& turn, host::Collec
       turn_(turn),
       local_(local),
       key_(key),
-      tuning_(host::Tuning::choose(1, true)),
+      tuning_(host::Tuning::choose(1, {})),
       usual_(&add_way(Backend::tcp, open_tcp(0, true))) {
   // Until the members have compared their lists, only their ranks in the job are common ground.
   const host::Link& link = turn.link();

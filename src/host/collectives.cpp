@@ -1,147 +1,221 @@
 // Three algorithms carry all collectives: `move`, `reduce_whole` and `reduce_slices`. Each works through its buffers
 // in pieces of one step, and posts a piece before it overwrites it, which is what makes them all safe in place.
+// Where all ranks lend their buffers, the `_lent` forms do the same work with no slot in between.
 #include "host/collectives.hpp"
 
 #include <bit>
 
-#include "base/bytes.hpp"
 #include "base/shape.hpp"
-#include "kernels/reduce.hpp"
 
 namespace colligo::host {
-namespace {
 
 static_assert(max_ranks <= kernels::max_sources && kernels::max_element_size <= Slot::capacity / max_ranks);
 
-/// The rank `distance` places after `rank`. Visiting peers in this order spreads the readers over the slots.
-int after(int rank, int distance, int ranks) { return rank + distance - (rank + distance < ranks ? 0 : ranks); }
-
-/// The lane in which `from` posts what is meant for `to` alone. A rank's own lane is the last.
-int lane_of(int from, int to, int ranks) { return to - from - 1 + (to > from ? 0 : ranks); }
-
-}  // namespace
-
 Collectives::Collectives(Turn& turn)
     : steps_(turn),
-      tuning_(Tuning::choose(steps_.size(), true)),
+      tuning_(Tuning::choose(steps_.size(), {.crowded = true})),
+      hands_(tuning_),
+      loans_(steps_),
       rank_(steps_.rank()),
       size_(steps_.size()),
       sources_(size_),
-      factors_(size_) {}
+      factors_(size_),
+      outputs_(size_) {}
 
-/// One step with no payload.
-void Collectives::meet(Signature signature, std::uint64_t note) {
-  steps_.begin(signature, {}, note);
-  steps_.post();
-  steps_.await();
+void Collectives::tune(const Tuning& tuning) {
+  tuning_ = tuning;
+  if (tuning.fan_in > 1) steps_.use_tree(tuning.fan_in);
 }
 
-std::size_t Collectives::piece_for(int lanes, std::size_t element) const {
+std::size_t Collectives::piece_for(int lanes, std::size_t element, std::size_t chunk) const {
   const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
-  const std::size_t wanted = std::max({tuning_.chunk / count, tuning_.least_piece, round_up(element, line)});
+  const std::size_t wanted = std::max({chunk / count, tuning_.least_piece, round_up(element, line)});
   return std::min(wanted, Slot::capacity / count) / line * line / element * element;
 }
 
-std::size_t Collectives::longest_note() const {
-  std::size_t longest = 0;
-  for (int rank = 0; rank < size_; ++rank) longest = std::max<std::size_t>(longest, steps_.note(rank));
-  return longest;
+std::size_t Collectives::slice_of(const Call& call, std::size_t length) const {
+  return round_up(round_up((length + size_ - 1) / size_, line), element_size(call));
+}
+
+bool Collectives::lends(const Call& call) const {
+  const ConstBytes sample = bytes_of(sample_of(call));
+  return sample.size() >= tuning_.least_lent && size_ > 1 && heap::find(sample);
 }
 
 /// Every rank r ends up with each rank s's `sent(r)` in its `received(s)`. Unless the blocks are `personal`, a rank
 /// sends the same to all who want it, and posts it only once.
 template <class Sent, class Received>
 void Collectives::move(const Call& call, bool personal, Sent sent, Received received) {
+  if (lends(call) && move_lent(call, sent, received)) return;
+
   const int lanes = personal ? size_ - 1 : 1;
-  const auto block = [&](int lane) -> ConstBytes { return sent(after(rank_, lane + 1, size_)); };
+  const auto block = [&](int lane) -> ConstBytes { return sent(steps_.after(lane + 1)); };
   const ConstBytes kept = sent(rank_);
   const Bytes home = received(rank_);
-  const std::size_t piece = piece_for(lanes, 1);
+  // In a broadcast the root and the others work at the same time only if there are several pieces.
+  const std::size_t chunk = call.kind == Kind::broadcast
+                                ? std::clamp(call.output.flat.size_bytes() / 4, tuning_.chunk / 4, tuning_.chunk)
+                                : tuning_.chunk;
+  const std::size_t piece = piece_for(lanes, 1, chunk);
   std::size_t longest = home.size();
   for (int lane = 0; lane < lanes; ++lane) longest = std::max(longest, block(lane).size());
 
   steps_.begin(sign(call, rank_, size_), {lanes, std::min(piece, longest)}, longest);
-  for (std::size_t at = 0; at == 0 || at < longest; at += piece) {
-    for (int lane = 0; lane < lanes; ++lane) put(steps_.outgoing(lane), window(block(lane), at, piece));
+  for (std::size_t at = 0; at == 0 || at < steps_.largest_note(); at += piece) {
+    for (int lane = 0; lane < lanes; ++lane) hands_.copy(steps_.outgoing(lane), window(block(lane), at, piece));
     steps_.post();
-    get(window(home, at, piece), window(kept, at, piece).data());
+    hands_.deliver(window(home, at, piece), window(kept, at, piece).data());
     steps_.await();
-    if (at == 0) longest = longest_note();
     for (int distance = 1; distance < size_; ++distance) {
-      const int peer = after(rank_, distance, size_);
-      get(window(received(peer), at, piece), steps_.incoming(peer, personal ? lane_of(peer, rank_, size_) : 0));
+      const int peer = steps_.after(distance);
+      const Bytes to = window(received(peer), at, piece);
+      if (!to.empty()) hands_.deliver(to, steps_.incoming(peer, personal ? steps_.lane_from(peer) : 0));
     }
   }
 }
 
-/// Reduces this rank's `own` piece with those that the peers posted: `personal` ones, or one for everyone.
-void Collectives::combine(const Call& call, bool personal, ConstBytes own, std::byte* out, std::byte* copy) {
-  if (own.empty()) return;
-  for (int rank = 0; rank < size_; ++rank) {
-    sources_[rank] = rank == rank_ ? own.data() : steps_.incoming(rank, personal ? lane_of(rank, rank_, size_) : 0);
-    factors_[rank] = std::bit_cast<double>(steps_.note(rank));
+template <class Sent, class Received>
+bool Collectives::move_lent(const Call& call, Sent sent, Received received) {
+  for (int distance = 1; distance < size_; ++distance) {
+    // In place, an all_to_all would overwrite a block while the peer reads it.
+    const int peer = steps_.after(distance);
+    if (!sent(peer).empty() && sent(peer).data() == received(peer).data()) return false;
   }
-  kernels::reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), out, copy, own.size()});
+  const Signature signature = sign(call, rank_, size_);
+  const auto use = [&] {
+    hands_.deliver(received(rank_), sent(rank_).data());
+    for (int distance = 1; distance < size_; ++distance) {
+      const int peer = steps_.after(distance);
+      if (!received(peer).empty()) hands_.deliver(received(peer), loans_.input(peer));
+    }
+    steps_.meet(signature);
+  };
+  return loans_.lend({signature, std::cref(sent)}, std::cref(use));
 }
 
-/// Everyone posts the whole vector, and whoever wants the result reduces it all: one step for a short vector.
-void Collectives::reduce_whole(const Call& call) {
-  const bool wanted = call.kind == Kind::all_reduce || rank_ == call.root;
+/// Reduces this rank's `own` piece with those that each peer posted in its `lane(peer)`.
+template <class Lane>
+void Collectives::combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy) {
+  if (own.empty()) return;
+  for (int rank = 0; rank < size_; ++rank) {
+    sources_[rank] = rank == rank_ ? own.data() : steps_.incoming(rank, lane(rank));
+    factors_[rank] = std::bit_cast<double>(steps_.note(rank));
+  }
+  hands_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), out, copy, own.size()});
+}
+
+/// Reduces all ranks' inputs, from `at` to the end of this rank's `input`, into the same place in all `outputs`.
+void Collectives::combine_lent(const Call& call, ConstBytes input, std::size_t at,
+                               std::span<std::byte* const> outputs) {
+  const std::size_t piece = piece_for(1, element_size(call), tuning_.chunk);
+  for (int rank = 0; rank < size_; ++rank) factors_[rank] = loans_.factor(rank);
+  for (; at < input.size(); at += piece) {
+    const std::size_t length = std::min(piece, input.size() - at);
+    for (int rank = 0; rank < size_; ++rank) sources_[rank] = (rank == rank_ ? input.data() : loans_.input(rank)) + at;
+    std::byte* const result = outputs[0] + at;
+    std::byte* const copy = outputs.size() > 1 ? outputs[1] + at : nullptr;
+    hands_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), result, copy, length});
+    for (std::byte* output : window(outputs, 2, size_)) hands_.copy(output + at, {result, length});
+  }
+}
+
+/// Everyone posts the whole vector, and whoever has an output reduces it all: one step for a short vector.
+void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output) {
   const bool needed = size_ > 1 && (call.kind == Kind::all_reduce || rank_ != call.root);
-  const ConstBytes input = bytes_of(call.input.flat);
-  const std::size_t piece = piece_for(1, element_size(call));
+  const std::size_t piece = piece_for(1, element_size(call), tuning_.chunk);
+  const auto first_lane = [](int) { return 0; };
 
   steps_.begin(sign(call, rank_, size_), {1, std::min(piece, input.size())},
                std::bit_cast<std::uint64_t>(call.reduction.factor));
   for (std::size_t at = 0; at == 0 || at < input.size(); at += piece) {
     const ConstBytes own = window(input, at, piece);
-    if (needed) put(steps_.outgoing(0), own);
+    if (needed) hands_.copy(steps_.outgoing(0), own);
     steps_.post();
     steps_.await();
-    if (wanted) combine(call, false, own, bytes_of(call.output.flat).data() + at, nullptr);
+    if (!output.empty()) combine(call, first_lane, own, output.data() + at, nullptr);
   }
 }
 
 /// Rank r reduces everyone's `input(r)` into its `output(r)`. In all but reduce_scatter it then posts the result for
-/// the others' `output(r)`, along with the next piece of input, so that each piece costs one step.
+/// the others' `output(r)`, in a last lane along with the next piece of input, so that each piece costs one step.
 template <class Input, class Output>
 void Collectives::reduce_slices(const Call& call, Input input, Output output) {
   const bool distribute = call.kind != Kind::reduce_scatter;
   const int result_lane = size_ - 1;
   const int lanes = distribute ? size_ : size_ - 1;
-  const std::size_t piece = piece_for(lanes, element_size(call));
+  const std::size_t piece = piece_for(lanes, element_size(call), tuning_.chunk);
   std::size_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) longest = std::max(longest, input(rank).size());
   const std::size_t end = distribute ? longest + piece : longest;
 
   steps_.begin(sign(call, rank_, size_), {lanes, std::min(piece, longest)},
                std::bit_cast<std::uint64_t>(call.reduction.factor));
-  for (std::size_t at = 0; at == 0 || at < end; at += piece) {
+  // Two ranks swap their two lanes at every step. As they also trade slots, a result then overwrites the very piece
+  // that it was made from, and goes back in lines that have crossed between the cores already.
+  const int swap = lanes == 2 && distribute ? 1 : 0;
+  int swapped = 0;
+  for (std::size_t at = 0; at == 0 || at < end; at += piece, swapped ^= swap) {
     for (int lane = 0; lane < size_ - 1; ++lane) {
-      put(steps_.outgoing(lane), window(input(after(rank_, lane + 1, size_)), at, piece));
+      hands_.copy(steps_.outgoing(lane ^ swapped), window(input(steps_.after(lane + 1)), at, piece));
     }
     steps_.post();
     steps_.await();
 
-    const ConstBytes own = window(input(rank_), at, piece);
     std::byte* kept = window(output(rank_), at, piece).data();
-    std::byte* posted = distribute ? steps_.outgoing(result_lane) : nullptr;
+    std::byte* posted = distribute ? steps_.outgoing(result_lane ^ swapped ^ swap) : nullptr;
     if (kept == nullptr) std::swap(kept, posted);
-    combine(call, true, own, kept, posted);
+    const auto lane = [&](int peer) { return steps_.lane_from(peer) ^ swapped; };
+    combine(call, lane, window(input(rank_), at, piece), kept, posted);
 
     for (int distance = 1; distribute && at > 0 && distance < size_; ++distance) {
-      const int peer = after(rank_, distance, size_);
-      get(window(output(peer), at - piece, piece), steps_.incoming(peer, result_lane));
+      const int peer = steps_.after(distance);
+      const Bytes to = window(output(peer), at - piece, piece);
+      hands_.copy(to.data(), {steps_.incoming(peer, result_lane ^ swapped), to.size()});
     }
   }
 }
 
+/// Each rank reduces its slice straight into every output. The ends, which fill no page, go through the slots.
+bool Collectives::reduce_lent(const Call& call, ConstBytes input, Bytes output) {
+  const auto use = [&] {
+    const std::size_t element = element_size(call);
+    auto [start, end] = loans_.writable(input.size());
+    start = round_up(start, element);
+    end = std::max(start, end / element * element);
+
+    std::size_t count = 0;
+    if (!output.empty()) outputs_[count++] = output.data();
+    for (int distance = 1; distance < size_; ++distance) {
+      if (std::byte* theirs = loans_.output(steps_.after(distance))) outputs_[count++] = theirs;
+    }
+    const std::size_t slice = slice_of(call, end - start);
+    const std::size_t at = start + rank_ * slice;
+    combine_lent(call, input.first(std::min(end, at + slice)), at, std::span(outputs_).first(count));
+
+    if (start > 0) reduce_whole(call, input.first(start), window(output, 0, start));
+    reduce_whole(call, input.subspan(end), window(output, end, SIZE_MAX));
+  };
+  const auto to_all = [&](int) { return input; };
+  return loans_.lend({sign(call, rank_, size_), to_all, output, call.reduction.factor}, std::cref(use));
+}
+
+template <class Input>
+bool Collectives::reduce_scatter_lent(const Call& call, Input input, Bytes output) {
+  const Signature signature = sign(call, rank_, size_);
+  const auto use = [&] {
+    combine_lent(call, input(rank_), 0, std::array{output.data()});
+    steps_.meet(signature);
+  };
+  return loans_.lend({signature, std::cref(input), {}, call.reduction.factor}, std::cref(use));
+}
+
 void Collectives::reduce(const Call& call) {
   const ConstBytes input = bytes_of(call.input.flat);
-  if (input.size() <= tuning_.longest_whole || size_ == 1) return reduce_whole(call);
+  const Bytes output = call.kind == Kind::all_reduce || rank_ == call.root ? bytes_of(call.output.flat) : Bytes();
+  if (lends(call) && reduce_lent(call, input, output)) return;
+  if (input.size() <= tuning_.longest_whole || size_ == 1) return reduce_whole(call, input, output);
 
-  const Bytes output = shape_of(call, rank_).output == Side::unused ? Bytes() : bytes_of(call.output.flat);
-  const std::size_t slice = round_up(round_up((input.size() + size_ - 1) / size_, line), element_size(call));
+  const std::size_t slice = slice_of(call, input.size());
   reduce_slices(
       call, [&](int rank) { return window(input, rank * slice, slice); },
       [&](int rank) { return window(output, rank * slice, slice); });
@@ -158,8 +232,10 @@ void Collectives::run(const Call& call) {
     return [=](int rank) { return condition ? blocks(rank) : decltype(blocks(rank))(); };
   };
 
+  const std::size_t written = total_bytes(call.output);
+  hands_.expect(std::max(total_bytes(call.input), written), written);
   switch (call.kind) {
-    case Kind::barrier: return meet(sign(call, rank_, size_));
+    case Kind::barrier: return steps_.meet(sign(call, rank_, size_));
     case Kind::broadcast: return move(call, false, only_if(root, output), output_from_root);
     case Kind::gather: return move(call, false, input, only_if(root, output_block));
     case Kind::all_gather: return move(call, false, input, output_block);
@@ -167,16 +243,18 @@ void Collectives::run(const Call& call) {
     case Kind::all_to_all: return move(call, true, input_block, output_block);
     case Kind::reduce:
     case Kind::all_reduce: return reduce(call);
-    case Kind::reduce_scatter: return reduce_slices(call, input_block, output);
+    case Kind::reduce_scatter:
+      if (lends(call) && reduce_scatter_lent(call, input_block, output(rank_))) return;
+      return reduce_slices(call, input_block, output);
   }
 }
 
 Agreement Collectives::agree(const Call& call, std::uint8_t flags) {
-  meet(sign(call, rank_, size_), longest_block(call, rank_, size_) << 8 | flags);
+  steps_.meet(sign(call, rank_, size_), longest_block(call, rank_, size_) << 8 | flags);
   for (int rank = 0; rank < size_; ++rank) flags |= static_cast<std::uint8_t>(steps_.note(rank));
-  return {longest_note() >> 8, flags};
+  return {steps_.largest_note() >> 8, flags};
 }
 
-void Collectives::refuse() { meet(refused); }
+void Collectives::refuse() { steps_.meet(refused); }
 
 }  // namespace colligo::host

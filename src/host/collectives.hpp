@@ -3,8 +3,8 @@
 #include <colligo/call.hpp>
 #include <vector>
 
-#include "host/steps.hpp"
-#include "host/tuning.hpp"
+#include "host/hands.hpp"
+#include "host/loans.hpp"
 
 namespace colligo::host {
 
@@ -23,7 +23,8 @@ class Collectives {
   explicit Collectives(Turn& turn);
 
   Steps& steps() { return steps_; }
-  void tune(const Tuning& tuning) { tuning_ = tuning; }
+  /// All ranks call this between the same two calls.
+  void tune(const Tuning& tuning);
 
   /// Carries out a call on host buffers.
   void run(const Call& call);
@@ -35,24 +36,35 @@ class Collectives {
   void refuse();
 
  private:
-  void meet(Signature signature, std::uint64_t note = 0);
-  std::size_t piece_for(int lanes, std::size_t element) const;
-  std::size_t longest_note() const;
+  std::size_t piece_for(int lanes, std::size_t element, std::size_t chunk) const;
+  std::size_t slice_of(const Call& call, std::size_t length) const;
+  bool lends(const Call& call) const;
 
   template <class Sent, class Received>
   void move(const Call& call, bool personal, Sent sent, Received received);
-  void reduce_whole(const Call& call);
+  void reduce_whole(const Call& call, ConstBytes input, Bytes output);
   template <class Input, class Output>
   void reduce_slices(const Call& call, Input input, Output output);
   void reduce(const Call& call);
-  void combine(const Call& call, bool personal, std::span<const std::byte> own, std::byte* out, std::byte* copy);
+  template <class Lane>
+  void combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy);
+
+  template <class Sent, class Received>
+  bool move_lent(const Call& call, Sent sent, Received received);
+  bool reduce_lent(const Call& call, ConstBytes input, Bytes output);
+  template <class Input>
+  bool reduce_scatter_lent(const Call& call, Input input, Bytes output);
+  void combine_lent(const Call& call, ConstBytes input, std::size_t at, std::span<std::byte* const> outputs);
 
   Steps steps_;
   Tuning tuning_;
+  Hands hands_;
+  Loans loans_;
   int rank_;
   int size_;
-  std::vector<const std::byte*> sources_;  // Scratch for `combine`.
+  std::vector<const std::byte*> sources_;  // Scratch, as are the next two.
   std::vector<double> factors_;
+  std::vector<std::byte*> outputs_;
 };
 
 }  // namespace colligo::host

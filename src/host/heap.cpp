@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <bit>
 #include <map>
 #include <mutex>
 
@@ -26,28 +27,33 @@ class Heap {
 
   std::shared_ptr<void> allocate(std::size_t bytes) {
     const std::size_t length = round_up(bytes, getpagesize());
-    std::unique_lock lock(mutex_);
+    std::shared_ptr<void> allocation;  // Outlives the lock, which its deleter takes.
+    const std::lock_guard lock(mutex_);
     if (!file_) file_ = create_memory(0);
     const std::size_t offset = first_gap(length);
     if (offset + length > size_) {
-      checked(ftruncate(file_.get(), static_cast<off_t>(offset + length)), "size shared memory");
-      size_ = offset + length;
+      // By doubling, because every peer then has to map it again.
+      checked(ftruncate(file_.get(), static_cast<off_t>(std::bit_ceil(offset + length))), "size shared memory");
+      size_ = std::bit_ceil(offset + length);
     }
     void* start = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), static_cast<off_t>(offset));
     if (start == MAP_FAILED) throw_errno("map shared memory");
-    lengths_[offset] = length;
-    blocks_[static_cast<std::byte*>(start)] = {offset, length};
-    lock.unlock();
-    return {start, [this, offset, length](void* mapped) { release(mapped, {offset, length}); }};
+    allocation.reset(start, [this, offset, length](void* mapped) { release(mapped, offset, length); });
+    taken_[offset] = length;
+    blocks_[static_cast<std::byte*>(start)] = {allocation, offset, length};
+    return allocation;
   }
 
-  std::optional<std::size_t> find(ConstBytes bytes) {
+  std::optional<Place> find(ConstBytes bytes) {
     const std::lock_guard lock(mutex_);
-    const auto found = blocks_.lower_bound(bytes.data());
+    const auto found = holder_of(bytes);
     if (found == blocks_.end()) return std::nullopt;
-    const std::size_t within = bytes.data() - found->first;
-    if (within + bytes.size() > found->second.length) return std::nullopt;
-    return found->second.offset + within;
+    return Place{found->second.allocation.lock(), found->second.offset + (bytes.data() - found->first), size_};
+  }
+
+  void forget(ConstBytes bytes) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = holder_of(bytes); found != blocks_.end()) blocks_.erase(found);
   }
 
   Descriptor file() {
@@ -57,35 +63,44 @@ class Heap {
 
  private:
   struct Block {
-    std::size_t offset;
-    std::size_t length;
+    std::weak_ptr<void> allocation;
+    std::size_t offset = 0;
+    std::size_t length = 0;
   };
+  using Blocks = std::map<const std::byte*, Block, std::greater<>>;  // By address, downwards.
+
+  Blocks::iterator holder_of(ConstBytes bytes) {
+    const auto found = blocks_.lower_bound(bytes.data());
+    const bool holds = found != blocks_.end() && (bytes.data() - found->first) + bytes.size() <= found->second.length;
+    return holds ? found : blocks_.end();
+  }
 
   std::size_t first_gap(std::size_t wanted) const {
     std::size_t free = 0;
-    for (const auto& [offset, length] : lengths_) {
+    for (const auto& [offset, length] : taken_) {
       if (free + wanted <= offset) break;
       free = offset + length;
     }
     return free;
   }
 
-  void release(void* start, Block block) {
-    if (!origin_.forked()) {  // The pages are the parent's.
-      madvise(start, block.length, MADV_REMOVE);
+  void release(void* start, std::size_t offset, std::size_t length) {
+    if (!origin_.forked()) {  // In a child, the pages are still the parent's.
+      const bool zeroed = fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                                    static_cast<off_t>(length)) == 0;
       const std::lock_guard lock(mutex_);
-      lengths_.erase(block.offset);
-      blocks_.erase(static_cast<std::byte*>(start));
+      // The place of a block that was withdrawn is never used again, since a peer may wake and write there.
+      if (blocks_.erase(static_cast<std::byte*>(start)) == 1 && zeroed) taken_.erase(offset);
     }
-    munmap(start, block.length);
+    munmap(start, length);
   }
 
   Origin origin_;
   std::mutex mutex_;
   Descriptor file_;
   std::size_t size_ = 0;
-  std::map<std::size_t, std::size_t> lengths_;                // By offset.
-  std::map<const std::byte*, Block, std::greater<>> blocks_;  // By address, downwards.
+  std::map<std::size_t, std::size_t> taken_;  // Lengths, by offset.
+  Blocks blocks_;
 };
 
 }  // namespace
@@ -94,7 +109,23 @@ std::shared_ptr<void> allocate(std::size_t bytes) {
   return bytes == 0 ? nullptr : Heap::of_this_process().allocate(bytes);
 }
 
-std::optional<std::size_t> find(ConstBytes bytes) { return Heap::of_this_process().find(bytes); }
+std::optional<Place> find(ConstBytes bytes) { return Heap::of_this_process().find(bytes); }
+
+std::pair<std::size_t, std::size_t> whole_pages(std::size_t offset, std::size_t length) {
+  const std::size_t page = getpagesize();
+  const std::size_t start = std::min(round_up(offset, page) - offset, length);
+  return {start, start + (length - start) / page * page};
+}
+
+void withdraw(Bytes bytes) {
+  const auto [start, end] = whole_pages(reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size());
+  if (start == end) return;
+  Heap::of_this_process().forget(bytes);
+  constexpr int in_place = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  if (mmap(bytes.data() + start, end - start, PROT_READ | PROT_WRITE, in_place, -1, 0) == MAP_FAILED) {
+    throw_errno("take allocated memory back from the other ranks");
+  }
+}
 
 Descriptor file() { return Heap::of_this_process().file(); }
 

@@ -15,6 +15,7 @@ class Heartbeat;
 namespace colligo::host {
 
 class Board;
+class Door;
 
 /// The name of the socket of the clerk who sits behind `door`. It tells whose it is, so that none need be tried.
 std::string clerk_name(const std::string& door);
@@ -26,6 +27,8 @@ struct Job {
   std::vector<health::Id> ids;
   std::map<health::Id, int> ranks;  ///< By id.
   Duration host_timeout{};
+  std::string secret;
+  std::shared_ptr<Door> door;
   std::shared_ptr<Board> board;
   std::shared_ptr<net::Switchboard> switchboard;  ///< Null for a job on one host, as is `heartbeat`.
   std::shared_ptr<net::Heartbeat> heartbeat;

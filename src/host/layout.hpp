@@ -44,14 +44,47 @@ struct alignas(page) Member {
   Report report;
 };
 
-/// What a rank shows the others in one step. A small payload arrives in the same cache line as the news of it.
-struct alignas(line) Post {
-  std::atomic<std::uint32_t> step;  ///< Stored with release, after the rest and the payload; loaded with acquire.
-  std::uint32_t stride;
+/// What some ranks' posts of one step come to.
+struct Summary {
+  std::uint64_t digest;
+  std::uint64_t balance;
+  std::uint64_t largest_note;
+  int proposals;
+  bool differ;  ///< In their digests.
+
+  void add(const Summary& other) {
+    balance += other.balance;
+    largest_note = std::max(largest_note, other.largest_note);
+    proposals += other.proposals;
+    differ = differ || other.differ || digest != other.digest;
+  }
+};
+
+struct [[gnu::packed, gnu::aligned(4)]] Heading {
+  struct Form {
+    std::uint32_t stride : 30;
+    bool large : 1;  ///< Whether the lanes lie in the slot, and not in the post.
+    bool proposal : 1;
+  };
+
+  Form form;
   std::uint64_t digest;
   std::uint64_t balance;
   std::uint64_t note;
+
+  Summary summary() const { return {digest, balance, note, form.proposal ? 1 : 0, false}; }
+};
+
+/// What a rank shows the others in one step. A small payload arrives in the same cache line as the news of it.
+struct alignas(line) Post {
+  std::atomic<std::uint32_t> step;  ///< Stored with release, after the rest and the payload; loaded with acquire.
+  Heading heading;
   std::array<std::byte, 32> small;
+};
+
+struct alignas(apart) TallyNode {
+  std::atomic<std::uint32_t> count;
+  Summary sum;
 };
 
 struct alignas(page) Slot {
@@ -77,7 +110,9 @@ class Layout {
   Commons& commons() const { return *at<Commons>(0); }
   Member& member(int rank) const { return at<Member>(page)[rank]; }
   /// Two for each rank, used in turn.
-  Slot* slots() const { return at<Slot>(slots_at()); }
+  Slot& slot(int rank, std::uint32_t step) const { return at<Slot>(slots_at())[2 * rank + static_cast<int>(step % 2)]; }
+  /// Two trees, used in turn.
+  TallyNode* tally(std::uint32_t step) const { return at<TallyNode>(tally_at()) + step % 2 * tally_nodes(); }
   RingCounters& counters(int from, int to) const { return at<RingCounters>(counters_at())[to * ranks_ + from]; }
   std::byte* ring(int from, int to) const { return start_ + rings_at() + (to * ranks_ + from) * ring_capacity(); }
 
@@ -87,7 +122,9 @@ class Layout {
     return reinterpret_cast<T*>(start_ + offset);
   }
   std::size_t slots_at() const { return page + ranks_ * sizeof(Member); }
-  std::size_t counters_at() const { return slots_at() + 2 * ranks_ * sizeof(Slot); }
+  std::size_t tally_at() const { return slots_at() + 2 * ranks_ * sizeof(Slot); }
+  std::size_t tally_nodes() const { return 2 * ranks_; }
+  std::size_t counters_at() const { return tally_at() + round_up(2 * tally_nodes() * sizeof(TallyNode), page); }
   std::size_t rings_at() const { return counters_at() + round_up(ranks_ * ranks_ * sizeof(RingCounters), page); }
 
   std::byte* start_;

@@ -11,8 +11,18 @@
 
 #include "base/process.hpp"
 #include "host/door.hpp"
+#include "host/numa.hpp"
 
 namespace colligo::host {
+namespace {
+
+/// The C library does not know on Arm.
+std::size_t cache_size(int level, std::size_t usual) {
+  const long size = sysconf(level);
+  return size > 0 ? size : usual;
+}
+
+}  // namespace
 
 std::string Identity::whereabouts(int rank, int in_job) const {
   return fmt::format("({}host {}, pid {})", in_job == rank ? "" : fmt::format("{} in the job, ", in_job), host, pid);
@@ -22,6 +32,9 @@ struct alignas(128) Roster::Seat {
   pthread_mutex_t life;
   std::atomic<Presence> presence;  // Stored with release, after all else that the rank did; loaded with acquire.
   cpu_set_t cores;
+  int node;
+  std::size_t core_cache;
+  std::size_t last_cache;
   // A sequence lock, odd while the words change. All of its accesses are sequentially consistent.
   std::atomic<std::uint32_t> edition;
   std::atomic<std::uint32_t> length;
@@ -53,6 +66,9 @@ Roster::Roster(Segment segment, std::vector<Identity> identities, int rank)
   if (sched_getaffinity(0, sizeof seat.cores, &seat.cores) != 0) {
     for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &seat.cores);
   }
+  seat.node = node_of(seat.cores);
+  seat.core_cache = cache_size(_SC_LEVEL2_CACHE_SIZE, Hardware().core_cache);
+  seat.last_cache = cache_size(_SC_LEVEL3_CACHE_SIZE, Hardware().last_cache);
   const auto seated = std::make_shared<std::promise<void>>();
   const auto ready = seated->get_future();
   keeper_ = start_thread("colligo-alive", [&seat, seated, leave = leave_.get_future().share()] {
@@ -113,10 +129,26 @@ std::string Roster::last_words(int rank) const {
   return edition % 2 == 0 && edition == seat.edition ? words : "";
 }
 
-bool Roster::crowded() const {
-  cpu_set_t all{};
-  for (int place = 0; place < count_; ++place) CPU_OR(&all, &all, &seats_in(segment_)[place].cores);
-  return CPU_COUNT(&all) < count_;
+Hardware Roster::hardware() const {
+  const std::span seats(seats_in(segment_), count_);
+  cpu_set_t used{};
+  cpu_set_t contested{};
+  cpu_set_t both{};
+  for (const Seat& seat : seats) {
+    CPU_AND(&both, &used, &seat.cores);
+    CPU_OR(&contested, &contested, &both);
+    CPU_OR(&used, &used, &seat.cores);
+  }
+  Hardware least{CPU_COUNT(&used) < count_, CPU_SETSIZE, SIZE_MAX, SIZE_MAX};
+  for (const Seat& seat : seats) {
+    CPU_AND(&both, &contested, &seat.cores);
+    least.own_cores = std::min(least.own_cores, CPU_COUNT(&seat.cores) - CPU_COUNT(&both));
+    least.core_cache = std::min(least.core_cache, seat.core_cache);
+    least.last_cache = std::min(least.last_cache, seat.last_cache);
+  }
+  return least;
 }
+
+int Roster::node(int rank) const { return seats_in(segment_)[places_[rank]].node; }
 
 }  // namespace colligo::host

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "host/segment.hpp"
+#include "host/tuning.hpp"
 
 namespace colligo::host {
 
@@ -51,8 +52,10 @@ class Roster {
   std::string last_words(int rank) const;
   static constexpr std::size_t max_words = 1800;
 
-  /// Whether the job has more ranks here than cores. Once all have taken their seats, all give the same answer.
-  bool crowded() const;
+  /// Once all have taken their seats, all give the same answers to these.
+  Hardware hardware() const;
+  /// The NUMA node that holds all the cores of a rank on this host, or -1.
+  int node(int rank) const;
 
  private:
   struct Seat;

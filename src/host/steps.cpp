@@ -14,20 +14,43 @@ void prefetch_for_writing(const Post& post) {
 }  // namespace
 
 void Steps::await() {
+  const Summary* total = await_posts();
+  // Everyone has finished with the next post's line, so it can be taken back from their caches meanwhile.
+  prefetch_for_writing(layout_.slot(rank_, step_ + 1).post);
+  if (held_ != nullptr) trade();
+  if (std::exchange(compared_, true)) return;
+
+  summary_ = total != nullptr ? *total : survey();
+  if (summary_.differ || summary_.balance != 0) throw Disagreement{};
+  if (summary_.proposals > 0 && !heading_.form.proposal) repeat();
+}
+
+bool Steps::propose() {
+  heading_.form.proposal = true;
+  post();
+  await();
+  if (summary_.proposals == size_) return true;
+  turn_.stand_in.set({heading_.digest, heading_.balance});  // Which is what the others post again.
+  return false;
+}
+
+/// Returns their sum, if the tree gave it.
+const Summary* Steps::await_posts() {
+  const Summary* total = nullptr;
   int next = 0;
   const auto all_posted = [&] {
+    if (tally_) return (total = tally_->total(step_)) != nullptr;
     while (next < size_ && has_posted(next)) ++next;
     return next == size_;
   };
-  Bell& bell = link_.layout().commons().steps;
+  Bell& bell = layout_.commons().steps;
   if (!all_posted()) wait_until(bell, link_.pace(), all_posted, [this] { return patience(); });
   // Ringing only now wakes nobody who could not proceed. The last rank to post gets here without sleeping.
   bell.ring();
-  // Everyone has finished with the next post's line, so it can be taken back from their caches meanwhile.
-  prefetch_for_writing(slot(rank_, step_ + 1).post);
-  if (!compared_) compare();
+  return total;
 }
 
+/// Zero once all have posted.
 Duration Steps::patience() {
   // Look for trouble first and at the posts second: what a rank posted before it went must not be held against it.
   const Turn::Outlook outlook = turn_.outlook();
@@ -42,17 +65,26 @@ Duration Steps::patience() {
   return missing.empty() ? Duration::zero() : turn_.judge(outlook, std::move(gone), missing);
 }
 
-void Steps::compare() {
-  compared_ = true;
-  std::uint64_t difference = 0;
-  std::uint64_t balance = signature_.balance;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (rank == rank_) continue;
-    const Post& theirs = slot(rank, step_).post;
-    difference |= theirs.digest ^ signature_.digest;
-    balance += theirs.balance;
+void Steps::trade() {
+  const Heading::Form mine = heading_.form;
+  const Heading::Form theirs = heading_of(1 - rank_).form;
+  if ((mine.large || theirs.large) && !mine.proposal && !theirs.proposal) {
+    held_ = &layout_.slot(held_ == &layout_.slot(0, 0) ? 1 : 0, 0);
   }
-  if (difference != 0 || balance != 0) throw Disagreement{};
+}
+
+Summary Steps::survey() const {
+  Summary sum = heading_.summary();
+  for (int distance = 1; distance < size_; ++distance) sum.add(heading_of(after(distance)).summary());
+  return sum;
+}
+
+/// Some ranks posted a proposal in place of their payload. Everyone starts over.
+void Steps::repeat() {
+  put(outgoing(0), {lane_in(layout_.slot(rank_, step_), heading_.form, 0), lanes_ * heading_.form.stride});
+  compared_ = false;
+  post();
+  await();
 }
 
 }  // namespace colligo::host

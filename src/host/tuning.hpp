@@ -1,8 +1,18 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 
 namespace colligo::host {
+
+/// What the job's ranks on a host have to work with: the least that any has, so that all find the same.
+struct Hardware {
+  bool crowded = false;  ///< More ranks than cores.
+  int own_cores = 1;     ///< That no other rank may run on.
+  std::size_t core_cache = 512 << 10;
+  std::size_t last_cache = 32 << 20;
+};
 
 /// Where algorithms switch. All ranks of a group must use the same values; none changes a bit of any result.
 struct Tuning {
@@ -12,6 +22,18 @@ struct Tuning {
   std::size_t least_piece;
   /// The longest vector that every rank reduces whole. A longer one is reduced in slices, one for each rank.
   std::size_t longest_whole;
+  /// The shortest allocated buffer that peers use where it lies, which costs a second step.
+  std::size_t least_lent = 8 << 10;
+  /// The shortest output that is written past the caches, which it would only flush.
+  std::size_t least_streamed = SIZE_MAX;
+
+  /// The threads of a rank that copy and reduce in a long call, from which length on, and the least that each takes.
+  int hands = 1;
+  std::size_t least_for_hands = 4 << 20;
+  std::size_t least_handful = 64 << 10;
+
+  /// The children of each node in the tree that tells when a step is complete. With none, everyone watches everyone.
+  int fan_in = 0;
 
   // Across hosts. These never depend on a host's own ranks or cores.
 
@@ -24,10 +46,22 @@ struct Tuning {
   /// Bytes that a rail takes through the pipeline at a time.
   std::size_t rail_chunk = 512 << 10;
 
-  static constexpr Tuning choose(int ranks, bool crowded) {
+  static constexpr Tuning choose(int ranks, const Hardware& hardware) {
+    const std::size_t streamed = std::max<std::size_t>(hardware.last_cache / ranks, 8 << 20);
     // With too few cores each step costs a context switch per rank.
-    if (crowded) return {.chunk = 512 << 10, .least_piece = 64 << 10, .longest_whole = 16 << 10};
-    return {.chunk = 64 << 10, .least_piece = 16 << 10, .longest_whole = (32UL << 10) / ranks};
+    if (hardware.crowded) {
+      return {.chunk = 512 << 10, .least_piece = 64 << 10, .longest_whole = 16 << 10, .least_streamed = streamed};
+    }
+    // Two of the system's cores may be one physical core, and a few fill the way to memory.
+    const int hands = std::clamp(hardware.own_cores / 2, 1, 4);
+    // A core's cache holds a chunk of the input, of the output and of two slots.
+    const std::size_t chunk = std::clamp<std::size_t>(hardware.core_cache / 4, 64 << 10, 256 << 10);
+    return {.chunk = chunk * hands,
+            .least_piece = 16 << 10,
+            .longest_whole = (32UL << 10) / ranks,
+            .least_streamed = streamed,
+            .hands = hands,
+            .fan_in = ranks >= 32 ? 8 : 0};
   }
 };
 

@@ -1,5 +1,6 @@
 #include "kernels/reduce.hpp"
 
+#include "base/bytes.hpp"
 #include "kernels/custom.hpp"
 #include "kernels/float_mode.hpp"
 #include "kernels/targets.hpp"
@@ -42,6 +43,16 @@ void reduce(Dtype dtype, const Reduction& reduction, const Operands& operands) {
   } else {
     reduce_on(usable_targets(), dtype, reduction.op, operands);
   }
+}
+
+void stream(std::byte* to, ConstBytes from) {
+  constexpr std::size_t line = 64;
+  const std::size_t head = std::min(from.size(), -reinterpret_cast<std::uintptr_t>(to) % line);
+  const std::byte* const source = from.data() + head;
+  const Operands body{.sources = {&source, 1}, .out = to + head, .bytes = from.size() - head};
+  put(to, from.first(head));
+  const std::size_t done = head + usable_targets().front().stream(body, 0);
+  put(to + done, from.subspan(done));
 }
 
 }  // namespace colligo::kernels

@@ -27,4 +27,7 @@ struct Operands {
 /// depend on neither the instruction set nor the caller's floating-point mode.
 void reduce(Dtype dtype, const Reduction& reduction, const Operands& operands);
 
+/// Copies without reading `to` first or keeping it in a cache, where the processor can.
+void stream(std::byte* to, std::span<const std::byte> from);
+
 }  // namespace colligo::kernels

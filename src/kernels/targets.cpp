@@ -16,6 +16,7 @@
 // Highway includes this file again for each target.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/targets.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
 #include "kernels/tree-inl.hpp"
@@ -108,8 +109,20 @@ std::size_t narrow(const Operands& operands, std::size_t at) {
   return at;
 }
 
+std::size_t stream(const Operands& operands, std::size_t at) {
+  using Format = Plain<std::uint32_t>;
+  const std::byte* const from = operands.sources[0];
+  std::byte* const to = operands.out;
+  for (const std::size_t end = operands.bytes; at + Format::step <= end; at += Format::step) {
+    hn::Stream(Format::load(from + at), Format::D(), reinterpret_cast<std::uint32_t*>(to + at));
+  }
+  hwy::FlushStream();
+  return at;
+}
+
 constexpr Target target(std::string_view name) {
-  return {name, Plain<std::uint8_t>::step, &table, {widen<Ieee16>, narrow<Ieee16>}, {widen<Brain16>, narrow<Brain16>}};
+  return {name,  Plain<std::uint8_t>::step, &table, {widen<Ieee16>, narrow<Ieee16>}, {widen<Brain16>, narrow<Brain16>},
+          stream};
 }
 
 }  // namespace

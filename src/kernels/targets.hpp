@@ -29,6 +29,7 @@ struct Target {
   const KernelTable* kernels;
   Conversions float16;
   Conversions bfloat16;
+  Kernel stream;  ///< Copies the one source past the caches. The output must be aligned to a cache line.
 
   Kernel kernel(Dtype dtype, Op op) const {
     return (*kernels)[static_cast<std::size_t>(dtype)][static_cast<std::size_t>(op)];

@@ -21,7 +21,18 @@ INSTANTIATE_TEST_SUITE_P(, Ranks, testing::Range(1, 10), testing::PrintToStringP
 // Tiny pieces give short vectors many steps. The sizes straddle the post's own cache line, and one and two pieces.
 const std::vector<std::size_t> short_sizes{0, 0, 4, 8, 16, 32, 64, 128, 192, 256, 512, 1000, 3000};
 
-const host::Tuning in_pieces{256, 64, 0, 0, 0, 0, 300};
+/// Tiny pieces, and the given lengths for the opening exchange between hosts.
+host::Tuning tiny(std::size_t whole, std::size_t carried, std::size_t joined, std::size_t hopping) {
+  return {.chunk = 256,
+          .least_piece = 64,
+          .longest_whole = whole,
+          .longest_carried = carried,
+          .longest_joined = joined,
+          .longest_hopping = hopping,
+          .rail_chunk = 300};
+}
+
+const host::Tuning in_pieces = tiny(0, 0, 0, 0);
 
 TEST_P(Ranks, MatchTheReferenceWhenEveryVectorIsReducedWhole) {
   on_ranks({.size = GetParam(),
@@ -34,9 +45,43 @@ TEST_P(Ranks, MatchTheReferenceWhenEveryVectorIsReducedInSlices) {
            [](const Group& world) { run_scenarios(world, 10'000ULL * world.size() + 1000, 300, short_sizes); });
 }
 
+TEST_P(Ranks, MatchTheReferenceWithTheTuningOfALargeHost) {
+  host::Tuning tuning = tiny(100, 200, 1500, 100);
+  tuning.chunk = 1024;
+  tuning.least_streamed = 200;
+  tuning.hands = 3;
+  tuning.least_for_hands = 500;
+  tuning.least_handful = 40;
+  tuning.fan_in = 2 + GetParam() / 8;
+  on_ranks({.size = GetParam(), .tuning = tuning},
+           [](const Group& world) { run_scenarios(world, 10'000ULL * world.size() + 3000, 100, short_sizes); });
+}
+
+TEST_P(Ranks, MatchTheReferenceOnAllocatedBuffers) {
+  host::Tuning tuning = host::Tuning::choose(GetParam(), {.own_cores = 2 + GetParam() % 3 * 2, .core_cache = 0});
+  tuning.chunk = tuning.least_piece = 5000;
+  tuning.least_lent = 16;
+  tuning.least_for_hands = tuning.least_streamed = 20'000;
+  tuning.least_handful = 1000;
+  on_ranks({.size = GetParam(), .tuning = tuning}, [](const Group& world) {
+    for (std::uint64_t turn = 0; turn < 80; ++turn) {
+      const std::uint64_t seed = 10'000ULL * world.size() + 4000 + turn;
+      Scenario scenario(seed, world.rank(), world.size(), {0, 8, 64, 3000, 13'000, 13'000}, Values::any,
+                        hosts_of(world));
+      // At a different place in its page on each rank; and at times, one rank's buffers stay ordinary.
+      const std::size_t offset = (turn * (world.rank() + 1) * 208) % 4096;
+      const Array<std::byte> memory = world.allocate<std::byte>(offset + scenario.memory().size());
+      const bool ordinary = turn % 4 == 3 && static_cast<int>(turn / 4) % world.size() == world.rank();
+      if (!ordinary) scenario.move_to(std::span(memory).subspan(offset));
+      world.run(scenario.call());
+      ASSERT_TRUE(scenario.verify());
+    }
+  });
+}
+
 TEST_P(Ranks, MatchTheReferenceOnBothSidesOfEachRealThreshold) {
   for (const bool crowded : {false, true}) {
-    const host::Tuning tuning = host::Tuning::choose(GetParam(), crowded);
+    const host::Tuning tuning = host::Tuning::choose(GetParam(), {.crowded = crowded});
     const std::size_t piece = std::max(tuning.chunk / GetParam(), tuning.least_piece);
     const std::vector here{tuning.longest_whole, tuning.longest_whole, piece, tuning.chunk};
     const std::vector afar{tuning.longest_carried, tuning.longest_joined / GetParam(), tuning.longest_hopping,
@@ -59,7 +104,7 @@ TEST(Collectives, MatchTheReferenceOnHostsOfAnyShape) {
   for (const std::vector<int>& hosts : layouts) {
     for (const bool invariant : {false, true}) {
       const auto adjust = [=](Options& options) { options.placement_invariant = invariant; };
-      const host::Tuning mixed{256, 64, 100, 200, 1500, 100, 300};
+      const host::Tuning mixed = tiny(100, 200, 1500, 100);
       on_ranks({.size = static_cast<int>(hosts.size()), .tuning = mixed, .adjust = adjust, .hosts = hosts},
                [&](const Group& world) {
                  EXPECT_FALSE(world.on_one_host());
@@ -92,23 +137,22 @@ Affine tree(int first, int count, std::size_t index) {
 
 TEST_P(Ranks, ApplyACallersFunctionAlongTheTree) {
   const auto one_tree = [](Options& options) { options.placement_invariant = true; };
-  on_ranks({.size = GetParam(), .tuning = {{512, 64, 600, 600, 0, 0, 1000}}, .adjust = one_tree},
-           [](const Group& world) {
-             const Reduction op = Reduction::custom<Affine>(compose, "compose");
-             for (const std::size_t each : {0, 1, 2, 333}) {
-               std::vector<Affine> all(each * world.size());
-               std::vector<Affine> expected(all.size());
-               for (std::size_t i = 0; i < all.size(); ++i) {
-                 all[i] = affine(world.rank(), i);
-                 expected[i] = tree(0, world.size(), i);
-               }
-               std::vector<Affine> mine(each);
-               world.reduce_scatter(mine, all, op);
-               EXPECT_TRUE(std::ranges::equal(mine, std::span(expected).subspan(each * world.rank(), each)));
-               world.all_reduce(all, op);
-               EXPECT_TRUE(all == expected);
-             }
-           });
+  on_ranks({.size = GetParam(), .tuning = tiny(600, 600, 0, 0), .adjust = one_tree}, [](const Group& world) {
+    const Reduction op = Reduction::custom<Affine>(compose, "compose");
+    for (const std::size_t each : {0, 1, 2, 333}) {
+      std::vector<Affine> all(each * world.size());
+      std::vector<Affine> expected(all.size());
+      for (std::size_t i = 0; i < all.size(); ++i) {
+        all[i] = affine(world.rank(), i);
+        expected[i] = tree(0, world.size(), i);
+      }
+      std::vector<Affine> mine(each);
+      world.reduce_scatter(mine, all, op);
+      EXPECT_TRUE(std::ranges::equal(mine, std::span(expected).subspan(each * world.rank(), each)));
+      world.all_reduce(all, op);
+      EXPECT_TRUE(all == expected);
+    }
+  });
 }
 
 TEST(Collectives, NamedMethodsTakeContainers) {

@@ -148,7 +148,7 @@ Cost simulate(int ranks, std::uint64_t seed, const std::function<void(group::Hie
   return world.run([&](int rank) {
     net::Port port(std::make_unique<SimulatedChannel>(world, rank),
                    {[] { return Pace(); }, [](auto&&...) { return Duration::max(); }});
-    group::Hierarchy hierarchy({hosts, rank}, port, nullptr, host::Tuning::choose(1, false));
+    group::Hierarchy hierarchy({hosts, rank}, port, nullptr, host::Tuning::choose(1, {}));
     body(hierarchy, rank);
   });
 }

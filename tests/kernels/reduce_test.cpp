@@ -383,5 +383,20 @@ TEST(CustomKernel, RunsInTheStandardModeAndRestoresTheCallersOnThrow) {
   EXPECT_EQ(inside >> 6, standard >> 6);  // The low bits are sticky flags, not modes.
 }
 
+TEST(Stream, CopiesExactlyItsBytesAtAnyAlignment) {
+  Bytes from(400);
+  std::ranges::generate(from, [next = 0]() mutable { return static_cast<std::byte>(++next % 251 + 1); });
+  for (std::size_t offset = 0; offset < 70; ++offset) {
+    for (const std::size_t length : {0, 1, 63, 64, 65, 130, 333}) {
+      const auto source = std::span(from).subspan(offset % 7, length);
+      Bytes to(500);
+      Bytes expected(500);
+      std::ranges::copy(source, &expected[offset]);
+      stream(&to[offset], source);
+      ASSERT_EQ(to, expected) << length << " bytes at " << offset;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace colligo::kernels

@@ -227,6 +227,7 @@ Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<st
   memory_.assign(end, std::byte{0x3a});
   write(memory_, in, inputs);
   if (plan.kind == Kind::broadcast && rank == plan.root) write(memory_, out, outputs);
+  place_ = memory_;
   expected_ = memory_;
   write(expected_, out, outputs);
 
@@ -236,9 +237,22 @@ Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<st
                        plan.uneven ? ", ..." : "", name(plan.op), plan.root, in_place ? ", in place" : "");
 }
 
+void Scenario::move_to(std::span<std::byte> place) {
+  const auto move = [&](auto& buffer) {
+    if (buffer.data != nullptr)
+      buffer.data = place.data() + (static_cast<const std::byte*>(buffer.data) - place_.data());
+  };
+  move(call_.input.flat);
+  move(call_.output.flat);
+  std::ranges::for_each(call_.input.list, move);
+  std::ranges::for_each(call_.output.list, move);
+  std::ranges::copy(place_, place.begin());
+  place_ = place.first(place_.size());
+}
+
 testing::AssertionResult Scenario::verify() const {
-  if (memory_ == expected_) return testing::AssertionSuccess();
-  const Bytes got = reference::without_payloads(dtype_, memory_);
+  if (std::memcmp(place_.data(), expected_.data(), place_.size()) == 0) return testing::AssertionSuccess();
+  const Bytes got = reference::without_payloads(dtype_, Bytes(place_.begin(), place_.end()));
   const auto differs = std::ranges::mismatch(got, reference::without_payloads(dtype_, expected_)).in1;
   if (differs == got.end()) return testing::AssertionSuccess();
   return testing::AssertionFailure() << title_ << ": byte " << differs - got.begin() << " of " << got.size()

@@ -27,7 +27,9 @@ class Scenario {
 
   const Call& call() const { return call_; }
   /// Holds all of the call's buffers.
-  std::span<std::byte> memory() { return memory_; }
+  std::span<std::byte> memory() const { return place_; }
+  /// Moves them to the start of `place`.
+  void move_to(std::span<std::byte> place);
 
   /// Whether the outputs are bit for bit the reference's, and all other memory is as it was.
   testing::AssertionResult verify() const;
@@ -38,7 +40,8 @@ class Scenario {
   Call call_;
   std::string title_;
   Dtype dtype_ = Dtype::bytes;
-  Bytes memory_;  // Holds every buffer, with gaps.
+  Bytes memory_;                // Holds every buffer, with gaps...
+  std::span<std::byte> place_;  // ...unless they have moved from there.
   Bytes expected_;
 };
 
