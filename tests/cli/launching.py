@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -16,13 +15,6 @@ def sh(script):
 
 def python(script):
     return [sys.executable, "-S", "-c", "import os, signal, sys, time\nrank = int(os.environ['RANK'])\n" + script]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def state(pid):

@@ -9,7 +9,8 @@ import subprocess
 from subprocess import PIPE
 
 import pytest
-from launching import PATIENCE, eventually, finish, numbers, one_host, python, sh, state
+from launching import PATIENCE, finish, numbers, one_host, python, sh, state
+from waiting import eventually
 
 CONTINUE = ["--on-failure", "continue", "--grace", "0"]
 RESTART = ["--on-failure", "restart", "--grace", "0"]

@@ -10,7 +10,8 @@ import subprocess
 from subprocess import PIPE
 
 import pytest
-from launching import PATIENCE, default_signals, eventually, finish, numbers, one_host, python, sh, state
+from launching import PATIENCE, default_signals, finish, numbers, one_host, python, sh, state
+from waiting import eventually
 
 # The command line
 

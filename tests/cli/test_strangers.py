@@ -13,7 +13,8 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from launching import PATIENCE, eventually, finish, numbers, one_host, sh
+from launching import PATIENCE, finish, numbers, one_host, sh
+from waiting import eventually
 
 KNOCK = b"colligo1"
 HELD = '[ "$RANK" = 0 ] && echo "$COLLIGO_STORE $COLLIGO_TOKEN"; until [ -e go ]; do sleep 0.01; done; exec "$@"'

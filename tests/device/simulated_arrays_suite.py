@@ -23,7 +23,8 @@ def values(rank):
 @pytest.mark.parametrize("backend", ["shm", "nccl"])
 def test_device_arrays_take_either_route(root, monkeypatch, backend):
     monkeypatch.syspath_prepend(root / "tests/python")
-    from api_support import DLPackOnly, eventually
+    from api_support import DLPackOnly
+    from waiting import eventually
 
     @colligo.launcher(2, timeout=60)
     def job():

@@ -9,23 +9,17 @@ import itertools
 import os
 import signal
 import subprocess
-import time
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))  # Programs that pytest does not run use these hosts too.
+from waiting import eventually
 
 # The host of each rank.
 LAYOUTS = {"1+1": [0, 1], "2x2": [0, 0, 1, 1], "3+1": [0, 0, 0, 1], "interleaved": [0, 1, 0, 1]}
 
 PATIENCE = 240  # Seconds; the machine may be very busy.
-
-
-def eventually(condition, what=None):
-    """Returns the first true value of `condition()`. `what()` explains a failure."""
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, what and what()
-        time.sleep(0.05)
-    return value
 
 
 class Process(subprocess.Popen):
@@ -230,7 +224,7 @@ class Network:
         ranks = self.start_ranks(layout, command, env)
         eventually(
             lambda: any(statuses := [rank.poll() for rank in ranks]) or None not in statuses,
-            lambda: [rank.complaints for rank in ranks],
+            explain=lambda: [rank.complaints for rank in ranks],
         )
         assert not any(rank.returncode for rank in ranks), [(rank.returncode, rank.complaints) for rank in ranks]
         return [rank.output for rank in ranks]

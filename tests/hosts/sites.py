@@ -6,7 +6,7 @@ import secrets
 import sys
 from pathlib import Path
 
-from namespaces import eventually
+from waiting import eventually
 
 STAND_INS = Path(__file__).parent / "stand_ins"
 
@@ -79,12 +79,12 @@ def serve_slurm(nodes):
         for option, end in [("key-file", "key"), ("socket", "socket"), ("pid-file", "pid"), ("seed-file", "seed")]
     ]
     munge = controller.start(["munged", "--foreground", "--force", *files])
-    eventually((folder / "munge.socket").exists, lambda: munge.complaints)
+    eventually((folder / "munge.socket").exists, explain=lambda: munge.complaints)
     daemons = [controller.start(["slurmctld", "-D"], env)]
     daemons += [host.start(["slurmd", "-D", "-N", name], env) for name, host in nodes.items()]
     eventually(
         lambda: controller.run(["sinfo", "-ho", "%D %t"], None, env=env).output == f"{len(nodes)} idle\n",
-        lambda: [daemon.complaints for daemon in daemons],
+        explain=lambda: [daemon.complaints for daemon in daemons],
     )
     return env
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 from jobs import lines, sums
-from namespaces import eventually
 from sites import serve_ssh
+from waiting import eventually
 
 
 def own_name_is_loopback(network):

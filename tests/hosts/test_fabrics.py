@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from namespaces import LAYOUTS, eventually
+from namespaces import LAYOUTS
+from waiting import eventually
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"

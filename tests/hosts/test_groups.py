@@ -8,7 +8,8 @@ import sys
 import time
 
 import pytest
-from namespaces import LAYOUTS, eventually
+from namespaces import LAYOUTS
+from waiting import eventually
 
 # The ranks of the property tests that make up these layouts; the pretend hosts of the quick tests cover the rest.
 SUITE = "Ranks.*/4:Collectives.Named*:Messages.*:Mismatch.*:Timeout.*:Abort.*:Subgroups.*:Arguments.*"
@@ -40,7 +41,9 @@ assert (data == 4 * steps + 6).all()
 
 def start_looping(network, layout, count, mode, env=None):
     ranks = network.start_ranks(layout, [sys.executable, "-c", LOOP, count, mode], env)
-    eventually(lambda: all("ready" in rank.output for rank in ranks), lambda: [rank.complaints for rank in ranks])
+    eventually(
+        lambda: all("ready" in rank.output for rank in ranks), explain=lambda: [rank.complaints for rank in ranks]
+    )
     return ranks
 
 

@@ -10,7 +10,7 @@ from subprocess import PIPE
 
 import pytest
 from jobs import PROBE, greetings, lines, sums
-from namespaces import eventually
+from waiting import eventually
 
 # Each rank prints its agent, itself, a child, and a child in a session of its own.
 FAMILY = "sleep 1000 & child=$!; setsid sleep 1000 & echo $PPID $$ $child $!; "
@@ -27,7 +27,7 @@ def alive(pid):
 
 
 def await_lines(job, count):
-    eventually(lambda: job.output.count("\n") >= count, lambda: job.complaints)
+    eventually(lambda: job.output.count("\n") >= count, explain=lambda: job.complaints)
     return job.output.split()
 
 

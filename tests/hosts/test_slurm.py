@@ -5,8 +5,8 @@ import os
 
 import pytest
 from jobs import PROBE, greetings, lines, sums
-from namespaces import eventually
 from sites import serve_slurm
+from waiting import eventually
 
 NO_BINDING = "srun: cluster configuration lacks support for cpu binding"
 
@@ -68,7 +68,7 @@ def test_a_run_on_some_of_its_nodes(start):
 def test_no_rank_outlives_a_killed_run(start):
     script = 'echo $$; exec colligo run --nproc-per-node=1 sh -c "echo \\$\\$; exec sleep 1000"'
     job = start("salloc", "-N2", "sh", "-c", f"sh -c '{script}'; sleep 1000")
-    eventually(lambda: job.output.count("\n") == 3, lambda: job.complaints)
+    eventually(lambda: job.output.count("\n") == 3, explain=lambda: job.complaints)
     launcher, *ranks = map(int, job.output.split())
     os.kill(launcher, 9)
     eventually(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in ranks))

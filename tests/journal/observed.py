@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,12 +57,3 @@ def held(folder, *scripts, **variables):
             assert job.wait(PATIENCE) == 0
         finally:
             job.terminate()
-
-
-def eventually(look, good):
-    """The first result of `look()` that is `good`."""
-    deadline = time.monotonic() + PATIENCE
-    while not good(result := look()):
-        assert time.monotonic() < deadline, result
-        time.sleep(0.02)
-    return result

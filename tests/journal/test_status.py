@@ -11,7 +11,8 @@ import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from observed import ACTOR, COMMAND, PATIENCE, colligo, environment, eventually, held
+from observed import ACTOR, COMMAND, PATIENCE, colligo, environment, held
+from waiting import eventually
 
 HOST = socket.gethostname()
 PATIENT = {"COLLIGO_HOST_TIMEOUT": 10 * PATIENCE}

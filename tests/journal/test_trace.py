@@ -7,7 +7,8 @@ import resource
 from collections import defaultdict
 
 import pytest
-from observed import act, colligo, eventually, held
+from observed import act, colligo, held
+from waiting import eventually
 
 MS = 1_000_000
 

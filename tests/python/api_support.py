@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import textwrap
-import time
 
 import colligo
 
@@ -55,13 +54,6 @@ def run_script(size, source, *args, options=()):
     command = [sys.executable, "-m", "colligo", "run", "-n", str(size), *options, "--"]
     script = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
     return subprocess.run(command + script, capture_output=True, text=True, timeout=PATIENCE)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def is_running(pid):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from api_support import PATIENCE, eventually, is_running, outcomes
+from api_support import PATIENCE, is_running, outcomes
+from waiting import eventually
 
 import colligo
 from colligo import _paths

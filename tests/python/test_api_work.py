@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from api_support import PATIENCE, DLPackOnly, eventually, on_ranks, open_descriptors
+from api_support import PATIENCE, DLPackOnly, on_ranks, open_descriptors
+from waiting import eventually
 
 import colligo
 

@@ -8,7 +8,7 @@ import math
 
 import torch
 import torch.distributed as dist
-from torch_ranks import eventually
+from waiting import eventually
 
 SIGNED = [torch.int8, torch.int16, torch.int32, torch.int64]
 INTEGERS = [*SIGNED, torch.uint8, torch.uint16, torch.uint32, torch.uint64]

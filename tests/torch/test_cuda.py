@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 import training
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-from torch_ranks import eventually, on_ranks
+from torch_ranks import on_ranks
+from waiting import eventually
 
 import colligo
 

@@ -9,7 +9,8 @@ import time
 import pytest
 import torch
 from torch.utils import cpp_extension  # noqa: F401 (slow, so imported before the forks)
-from torch_ranks import FORK, PATIENCE, eventually, python
+from torch_ranks import FORK, PATIENCE, python
+from waiting import eventually
 
 from colligo import _paths
 from colligo.torch import _build, _cache

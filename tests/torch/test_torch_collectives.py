@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from collective_suite import Case
 from torch.distributed.distributed_c10d import _coalescing_manager
-from torch_ranks import eventually, on_ranks, run_ranks
+from torch_ranks import on_ranks, run_ranks
+from waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:ComplexHalf")
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _abort_process_group, _coalescing_manager
-from torch_ranks import FORK, backend_of, eventually, on_ranks
+from torch_ranks import FORK, backend_of, on_ranks
+from waiting import eventually
 
 SHORT = timedelta(seconds=1)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

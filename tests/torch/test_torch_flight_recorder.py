@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
-from torch_ranks import eventually, on_ranks
+from torch_ranks import on_ranks
+from waiting import eventually
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions record only their own backends")
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
-from torch_ranks import FORK, eventually, on_ranks, run_ranks
+from torch_ranks import FORK, on_ranks, run_ranks
+from waiting import eventually
 
 import colligo
 

@@ -4,7 +4,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ranks import eventually, on_ranks
+from torch_ranks import on_ranks
+from waiting import eventually
 
 
 def payload(rank, number, length=5):

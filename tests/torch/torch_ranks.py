@@ -94,13 +94,6 @@ def backend_of(group=None):
     return (group or dist.group.WORLD)._get_backend(torch.device("cpu"))
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE / 2
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.001)
-
-
 def execute(*command, status=0, limit=2 * PATIENCE, **environment):
     """Runs a command in a session of its own, which ends with it, and returns what it printed."""
     # Without cached bytecode, each `import torch` takes several times as long.
