@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from peers import MPIS, ROOT
-from report import size_text, table, time_text
+from text import size_text, table, time_text
 
 sys.path.append(str(ROOT / "tests" / "hosts"))
 from namespaces import Network

@@ -1,7 +1,8 @@
-// What a rank costs besides time: the processor while it waits, and memory. Prints JSON for compare.py.
+// What a rank costs besides its calls' time: the processor while it waits, memory, and starting. For compare.py.
 //
 // usage: colligo run -n N footprint wait SECONDS
 //        colligo run -n N footprint memory BYTES
+//        colligo run -n N footprint start
 #include <chrono>
 #include <colligo/colligo.hpp>
 #include <ctime>
@@ -75,8 +76,10 @@ int main(int argc, char** argv) try {
     measure_wait(std::stod(argv[2]));
   } else if (what == "memory") {
     measure_memory(std::stoul(argv[2]));
+  } else if (argc == 2 && argv[1] == std::string("start")) {
+    colligo::init().barrier();
   } else {
-    throw std::runtime_error("usage: footprint wait SECONDS | footprint memory BYTES");
+    throw std::runtime_error("usage: footprint wait SECONDS | footprint memory BYTES | footprint start");
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -1,79 +1,162 @@
-"""Turns the results of compare.py into Markdown."""
+"""Turns the results of compare.py into Markdown: a block for the machine, the targets and each part."""
 
-from collections.abc import Iterable, Sequence
-from statistics import geometric_mean
-from typing import Any
+import re
+from collections.abc import Callable, Mapping, Sequence
 
-Record = dict[str, Any]
+from parts import COLLIGO, FAMILIES
+from race import Record
+from targets import MPI_TITLES, mean_speedup, outcomes, speedup
+from text import size_text, table, time_text
 
-COLLIGO = "Colligo"
-FAMILIES = (("all_reduce", "reduce_scatter"), ("all_gather", "all_to_all", "broadcast"))
+Column = Callable[[Record], float | None]
 
-
-def speedup(cell: Record) -> float:
-    """The fastest peer's time over Colligo's."""
-    times: dict[str, float] = cell["us"]
-    return min(us for library, us in times.items() if library != COLLIGO) / times[COLLIGO]
-
-
-def geometric_means(cells: Sequence[Record]) -> list[Record]:
-    means = []
-    for family in FAMILIES:
-        members = [cell for cell in cells if cell["op"] in family]
-        if members:
-            ops = list(dict.fromkeys(cell["op"] for cell in members))
-            means.append({"ops": ops, "cells": len(members), "speedup": geometric_mean(map(speedup, members))})
-    return means
+PLOTS = {
+    "libraries plot": "![Each library's time relative to Colligo's, by collective and size](plots/libraries.svg)",
+    "models plot": "![Time spent communicating in a step, for each backend](plots/models.svg)",
+}
 
 
-def size_text(size: int) -> str:
-    for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size > 0 and size % (1 << shift) == 0:
-            return f"{size >> shift} {unit}"
-    return f"{size} B"
+def ratio_text(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.{2 if ratio < 10 else 1}f}x"
 
 
-def time_text(us: float) -> str:
-    return f"{us:,.{2 if us < 10 else 1 if us < 100 else 0}f}"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["---"] + ["---:"] * (len(header) - 1)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
-
-
-def race_tables(race: Record) -> list[str]:
-    cells = race["cells"]
-    libraries = list(cells[0]["us"])
-
-    def row(cell: Record) -> list[str]:
-        times = cell["us"]
-        best = min(libraries[1:], key=times.get)
-        figures = [time_text(times[library]) for library in libraries]
-        return [cell["op"], size_text(cell["bytes"]), *figures, best, f"{speedup(cell):.2f}x"]
-
-    means = [[", ".join(mean["ops"]), str(mean["cells"]), f"{mean['speedup']:.2f}x"] for mean in race["means"]]
-    return [
-        f"### {race['ranks']} ranks on {race['cores']} cores",
-        table(["µs per call", "size", *libraries, "best MPI", "speedup"], map(row, cells)),
-        table(["geometric mean over", "cells", "speedup"], means),
-    ]
-
-
-def markdown(results: Record) -> str:
-    machine = results["machine"]
-    versions = ", ".join(f"{library} {version}" for library, version in results["libraries"].items())
-    blocks = [f"{machine['processor']}, {machine['cores']} cores, Linux {machine['kernel']}. {versions}."]
-    for part in ("speed", "crowded"):
-        if part in results:
-            blocks += [*race_tables(results[part]), f"Each time is the median over {results['rounds']} round(s)."]
-    if "wait" in results:
-        wait = results["wait"]
-        blocks += ["### Waiting", f"A rank that waits {wait['seconds']} s uses {wait['core_share']:.3%} of a core."]
-    if "memory" in results:
-        rows = [
-            [str(row["ranks"]), size_text(row["bytes"]), f"{row['bytes_per_rank'] / (1 << 20):.2f} MiB"]
-            for row in results["memory"]
+def times(cells: Sequence[Record], ratios: Mapping[str, Column]) -> str:
+    names = list(cells[0]["us"]) if cells else []
+    rows = [
+        [
+            cell["op"],
+            size_text(cell["bytes"]),
+            *(time_text(cell["us"][name]) for name in names),
+            *(ratio_text(column(cell)) for column in ratios.values()),
         ]
-        blocks += ["### Memory", table(["ranks", "message size", "library's memory per rank"], rows)]
-    return "\n\n".join(blocks)
+        for cell in cells
+    ]
+    return table(["µs per call", "size", *names, *ratios], rows)
+
+
+def best_turns(cell: Record) -> float | None:
+    """The speedup if each library is judged by its fastest turn."""
+    return speedup({"us": {name: min(samples, default=None) for name, samples in cell["samples_us"].items()}})
+
+
+def speed(part: Record) -> str:
+    cells = part["cells"]
+    rivals = {"the best MPI": MPI_TITLES} | {name: [name] for name in cells[0]["us"] if name != COLLIGO}
+    means = [
+        [", ".join(family), *(ratio_text(mean_speedup(members, over)) for over in rivals.values())]
+        for family in FAMILIES
+        if (members := [cell for cell in cells if cell["op"] in family])
+    ]
+    return "\n\n".join([against_mpi(part), table(["mean speedup over", *rivals], means)])
+
+
+def against_mpi(part: Record) -> str:
+    return times(part["cells"], {"speedup": speedup, "in best turns": best_turns})
+
+
+def relative(name: str, other: str) -> Callable[[Record], str]:
+    return lambda part: times(part["cells"], {"relative time": lambda cell: cell["us"][name] / cell["us"][other]})
+
+
+def torch(part: Record) -> str:
+    return times(part["cells"], {"speedup": lambda cell: speedup(cell, ["Gloo"])})
+
+
+def launch(part: Record) -> str:
+    rows = [
+        [f"{cell['ranks']} ranks", *(time_text(us / 1000) for us in cell["us"].values()), ratio_text(speedup(cell))]
+        for cell in part["cells"]
+    ]
+    return table(["ms per job", *part["cells"][0]["us"], "speedup"], rows)
+
+
+def memory_text(cell: Record) -> str:
+    return f"{cell['bytes_per_rank'] / (1 << 20):.2f} MiB"
+
+
+def scaling(part: Record) -> str:
+    rows = [
+        [size_text(cell["bytes"]), time_text(cell["us"][COLLIGO] / (cell["bytes"] >> 20)), memory_text(cell)]
+        for cell in part["cells"]
+    ]
+    return table(["size", "all_reduce, µs per MiB", "library's memory per rank"], rows)
+
+
+def memory(part: Record) -> str:
+    rows = [[str(cell["ranks"]), size_text(cell["bytes"]), memory_text(cell)] for cell in part["cells"]]
+    return table(["ranks", "message size", "library's memory per rank"], rows)
+
+
+def wait(part: Record) -> str:
+    return f"A rank that waits {part['seconds']} s uses {part['core_share']:.3%} of a core."
+
+
+def model(part: Record) -> str:
+    def row(result: Record) -> list[str]:
+        step, communicating = result["step_s"], result["communicating_s"]
+        spread = " to ".join(time_text(pick(result["steps_s"]) * 1000) for pick in (min, max))
+        return [
+            result["backend"],
+            f"{time_text(step * 1000)} ({spread})",
+            time_text(part["tokens_per_step"] / step),
+            *(
+                ["-", "-"]
+                if communicating is None
+                else [time_text(communicating * 1000), f"{communicating / step:.1%}"]
+            ),
+            time_text(result["other_threads_s"] * 1000),
+        ]
+
+    header = ["backend", "ms per step", "tokens per second", "ms communicating", "share", "other threads' ms"]
+    return table(header, map(row, part["results"]))
+
+
+TABLES: dict[str, Callable[[Record], str]] = {
+    "speed": speed,
+    "shared": against_mpi,
+    "floor": relative(COLLIGO, "floor"),
+    "bfloat16": relative("bfloat16", "float32"),
+    "crowded": against_mpi,
+    "launch": launch,
+    "scaling": scaling,
+    "memory": memory,
+    "wait": wait,
+    "torch": torch,
+    "ddp": model,
+    "fsdp2": model,
+    "decode": model,
+}
+
+
+def summary(parts: Record) -> str:
+    rows = [
+        [
+            each.case,
+            f"{'at least' if each.is_speedup else 'at most'} {each.target:.{3 if each.target > 1 else 2}g}x",
+            ratio_text(each.measured),
+            "met" if each.met else "**missed**",
+        ]
+        for each in outcomes(parts)
+        if each.measured is not None
+    ]
+    return table(["case", "target", "measured", ""], rows)
+
+
+def blocks(results: Record) -> dict[str, str]:
+    machine, parts = results["machine"], results["parts"]
+    versions = ", ".join(f"{library} {version}" for library, version in results["libraries"].items())
+    return {
+        "machine": f"{machine['processor']}, {machine['cores']} cores, Linux {machine['kernel']}.\n{versions}.",
+        **{name: write(parts[name]) for name, write in TABLES.items() if name in parts},
+        "targets": summary(parts),
+    }
+
+
+def filled(page: str, named_blocks: Mapping[str, str]) -> str:
+    """Puts each block between the page's `<!-- bench NAME -->` and the next `<!-- end -->`."""
+    for name, block in named_blocks.items():
+        place = re.search(rf"<!-- bench {name} -->(.*?)<!-- end -->", page, re.DOTALL)
+        if place is None:
+            raise SystemExit(f"the page has no place for the block {name!r}")
+        page = f"{page[: place.start(1)]}\n\n{block}\n\n{page[place.end(1) :]}"
+    return page

@@ -7,6 +7,7 @@ A figure is the median of the batches' means on the slowest rank. The backends t
 import argparse
 import contextlib
 import dataclasses
+import json
 import os
 import statistics
 import tempfile
@@ -38,7 +39,7 @@ OPS: dict[str, Callable[..., object]] = {
     "all_to_all": lambda group, whole, other, part: dist.all_to_all_single(other, whole, group=group),
     "broadcast": lambda group, whole, other, part: dist.broadcast(whole, 0, group=group),
 }
-BATCH_MICROSECONDS = 5000
+BATCH_MICROSECONDS = 3000
 
 
 @dataclasses.dataclass
@@ -64,16 +65,17 @@ class Contender:
         return slowest.item()
 
 
-def measure(contenders: list[Contender], op: str, size: int, options: argparse.Namespace) -> list[float]:
-    share = max(1, size // 4 // options.ranks)
-    tensors = [torch.zeros(share * times, device=options.device) for times in (options.ranks, options.ranks, 1)]
+def measure(contenders: list[Contender], op: str, size: int, batches: int, device: str = "cpu") -> list[float]:
+    ranks = dist.get_world_size()
+    share = max(1, size // 4 // ranks)
+    tensors = [torch.zeros(share * times, device=device) for times in (ranks, ranks, 1)]
     calls = []
     for contender in contenders:
         contender.batch(op, tensors, 2)
         calls.append(1 + int(BATCH_MICROSECONDS / (contender.batch(op, tensors, 2) + 20)))
     rounds = [
         [contender.batch(op, tensors, count) for contender, count in zip(contenders, calls, strict=True)]
-        for _ in range(options.batches)
+        for _ in range(batches)
     ]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
@@ -86,18 +88,22 @@ def run(rank: int, options: argparse.Namespace, store: str) -> None:
     dist.init_process_group("colligo", store, rank=rank, world_size=options.ranks)
     chosen = [CONTENDERS[name] for name in options.backends]
     contenders = [Contender(dist.new_group(backend=backend), route) for backend, route in chosen]
-    report = print if rank == 0 else lambda *_: None
+    report = print if rank == 0 and not options.json else lambda *_: None
     report(f"torch {torch.__version__}, {options.ranks} ranks, float32 on {options.device}; microseconds, and as a")
     report(f"multiple of {options.backends[0]}'s\n{'':26}" + "".join(f"{name:>20}" for name in options.backends))
     ratios: dict[int, list[list[float]]] = {size: [] for size in options.sizes}
+    results = []
     for op in options.ops:
         for size in options.sizes:
-            times = measure(contenders, op, size, options)
+            times = measure(contenders, op, size, options.batches, options.device)
+            results.append({"op": op, "bytes": size, "us": dict(zip(options.backends, times, strict=True))})
             ratios[size].append([each / times[0] for each in times])
             report(f"{op:16}{size:10}" + "".join(f"{each:12.1f}{each / times[0]:7.2f}x" for each in times))
     for size, rows in ratios.items():
         means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
         report(f"{'geometric mean':16}{size:10}" + "".join(f"{mean:19.2f}x" for mean in means))
+    if rank == 0 and options.json:
+        print(json.dumps({"version": 1, "results": results}), flush=True)
     dist.destroy_process_group()
 
 
@@ -111,6 +117,7 @@ def main() -> None:
         "--sizes", nargs="+", type=int, metavar="BYTES", default=[32, *(1 << n for n in (10, 14, 18, 22, 26))]
     )
     parser.add_argument("--batches", type=int, default=9)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     options = parser.parse_args()
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")

@@ -1,4 +1,4 @@
-// How a collective is timed. `colligo bench` and the MPI program in bench/ share it, so their figures compare.
+// How a collective is timed. `colligo bench` and the programs in bench/ share it, so their figures compare.
 #pragma once
 
 #include <algorithm>

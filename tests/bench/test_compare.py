@@ -1,35 +1,104 @@
-"""The parts of the comparison that need no MPI."""
+"""The parts of the comparison that need no peer, no model and no matplotlib."""
 
+import importlib
 import json
-import runpy
 import subprocess
 import sys
 
 import pytest
 
 
-def test_each_cell_is_held_against_its_own_fastest_peer(root):
-    report = runpy.run_path(str(root / "bench" / "report.py"))
+@pytest.fixture
+def module(root, monkeypatch):
+    monkeypatch.syspath_prepend(root / "bench")
+    return importlib.import_module
+
+
+@pytest.fixture
+def compare(root, tmp_path):
+    def run(*flags):
+        command = [sys.executable, root / "bench" / "compare.py", "--json", tmp_path / "results.json", *flags]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    return run
+
+
+def cell(op, size, times):
+    return {"op": op, "bytes": size, "us": times, "samples_us": {name: [us] * bool(us) for name, us in times.items()}}
+
+
+def test_each_cell_is_held_against_its_own_fastest_mpi(module):
     cells = [
-        {"op": "all_reduce", "bytes": 32, "us": {"Colligo": 1.0, "A": 8.0, "B": 9.0}},
-        {"op": "reduce_scatter", "bytes": 4 << 20, "us": {"Colligo": 4000.0, "A": 9000.0, "B": 2000.0}},
-        {"op": "broadcast", "bytes": 1024, "us": {"Colligo": 2.0, "A": 3.0, "B": 5.0}},
+        cell("all_reduce", 32, {"Colligo": 1.0, "Open MPI": 8.0, "MPICH": 9.0, "UCC": 0.5}),
+        cell("reduce_scatter", 4 << 20, {"Colligo": 4000.0, "Open MPI": 9000.0, "MPICH": 2000.0, "UCC": None}),
+        cell("broadcast", 1024, {"Colligo": 2.0, "Open MPI": 2.4, "MPICH": 5.0, "UCC": 1.0}),
     ]
-    means = report["geometric_means"](cells)
-    assert means == [
-        {"ops": ["all_reduce", "reduce_scatter"], "cells": 2, "speedup": pytest.approx(2)},
-        {"ops": ["broadcast"], "cells": 1, "speedup": pytest.approx(1.5)},
+    parts = {"speed": {"cells": cells}}
+    assert module("report").summary(parts).splitlines()[2:] == [
+        "| all_reduce, reduce_scatter: speedup over the best MPI | at least 1.7x | 2.00x | met |",
+        "| all_gather, all_to_all, broadcast: speedup over the best MPI | at least 1.25x | 1.20x | **missed** |",
+        "| the worst of those 3 cells (reduce_scatter, 4 MiB) | at least 0.95x | 0.50x | **missed** |",
     ]
-    text = "\n".join(report["race_tables"]({"ranks": 2, "cores": 2, "cells": cells, "means": means}))
-    assert "| reduce_scatter | 4 MiB | 4,000 | 9,000 | 2,000 | B | 0.50x |" in text
+    assert "| reduce_scatter | 4 MiB | 4,000 | 9,000 | 2,000 | failed | 0.50x |" in module("report").speed(
+        parts["speed"]
+    )
 
 
-def test_a_rank_needs_at_most_8_mib_at_any_message_size(root, tmp_path):
-    output = tmp_path / "results.json"
-    command = [sys.executable, root / "bench" / "compare.py", "--parts", "memory", "--json", output]
-    text = subprocess.check_output(command, text=True, timeout=300)
-    results = json.loads(output.read_text())
-    assert results["version"] == 1
-    assert max(row["bytes"] for row in results["memory"]) >= 64 << 20
-    assert all(0 < row["bytes_per_rank"] <= 8 << 20 for row in results["memory"])
-    assert "| 2 | 64 MiB |" in text
+def test_a_cost_meets_its_target_from_below(module):
+    parts = {
+        "floor": {"cells": [cell("all_reduce", 32, {"Colligo": us, "floor": 2.0}) for us in (2.0, 8.0)]},
+        "bfloat16": {"cells": [cell("all_reduce", 1 << 20, {"bfloat16": 11.0, "float32": 10.0})]},
+    }
+    measured = [(each.measured, each.met) for each in module("targets").outcomes(parts) if each.measured]
+    assert measured == [(pytest.approx(2), False), (pytest.approx(1.1), True)]
+
+
+def test_contenders_take_turns_and_are_judged_by_their_best_variants_median(module):
+    order = []
+
+    def contender(name, **variants):
+        times = {variant: iter(each) for variant, each in variants.items()}
+
+        def run(sizes):
+            order.append(name)
+            return [{"op": "op", "bytes": sizes[0], "variant": key, "us": next(each)} for key, each in times.items()]
+
+        return run
+
+    contenders = {"a": contender("a", lucky=[1, 9, 8], steady=[6, 4, 5]), "b": contender("b", only=[2, None, 2])}
+    (result,) = module("race").race(contenders, [32], rounds=1)
+    assert order == ["a", "b"] * 3
+    assert result["us"] == {"a": 5, "b": None}
+
+
+def test_the_manual_has_a_place_for_every_block(module, root):
+    report = module("report")
+    assert report.TABLES.keys() == module("parts").PARTS.keys()
+    page = (root / "docs" / "performance.md").read_text()
+    names = ["machine", "targets", *report.TABLES, *report.PLOTS]
+    once = report.filled(page, {name: f"(old {name})" for name in names})
+    twice = report.filled(once, {name: f"(new {name})" for name in names})
+    assert all(twice.count(f"(new {name})") == 1 for name in names)
+    assert twice == once.replace("(old ", "(new ")
+
+
+def test_parts_are_merged_and_an_incomplete_run_is_not_published(compare, root, tmp_path):
+    page = (root / "docs" / "performance.md").read_text()
+    assert compare("--parts", "bfloat16", "--sizes", "256K", "--rounds", "1", "--no-plots").returncode == 0
+    done = compare("--parts", "memory", "--publish")
+    assert done.returncode != 0
+    lacking = done.stderr.partition("not published")[2]
+    assert "bfloat16" in lacking and "speed" in lacking and "memory" not in lacking
+    assert json.loads((tmp_path / "results.json").read_text())["parts"].keys() == {"bfloat16", "memory"}
+    assert (root / "docs" / "performance.md").read_text() == page
+
+
+def test_a_rank_needs_at_most_8_mib_at_any_message_size(compare, tmp_path):
+    done = compare("--parts", "memory", "--no-plots")
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["version"] == 2
+    cells = results["parts"]["memory"]["cells"]
+    assert max(row["bytes"] for row in cells) >= 64 << 20
+    assert all(0 < row["bytes_per_rank"] <= 8 << 20 for row in cells)
+    assert "| 2 | 64 MiB |" in done.stdout

@@ -1,0 +1,163 @@
+"""The parts of the comparison. Each measures one thing, and returns it as JSON would hold it."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+
+from peers import MPIS, PEERS, ROOT, Peer, compiled
+from race import Contender, Record, race, run, run_for_json
+
+COLLIGO = "Colligo"
+FAMILIES = (("all_reduce", "reduce_scatter"), ("all_gather", "all_to_all", "broadcast"))
+OPS = tuple(op for family in FAMILIES for op in family)
+SIZES = (32, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
+LARGE_SIZES = (64 << 20, 256 << 20, 640 << 20)
+WAIT_SECONDS = 5
+
+
+@dataclass
+class Setup:
+    """What to measure, and the versions of the libraries that have taken part."""
+
+    build: Path
+    ops: Sequence[str] = OPS
+    sizes: Sequence[int] = SIZES
+    peers: Sequence[str] = tuple(PEERS)
+    ranks: int = 2
+    rounds: int = 3
+    cores: Sequence[int] = tuple(sorted(os.sched_getaffinity(0)))
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def command(self) -> Path:
+        return self.build / "bin" / "colligo"
+
+    @property
+    def footprint(self) -> Path:
+        return self.build / "bench" / "footprint"
+
+    def chosen(self, among: Sequence[str]) -> list[Peer]:
+        return [PEERS[name] for name in among if name in self.peers]
+
+    def program(self, peer: Peer) -> Path:
+        program = peer.build(self.build / "bench")
+        self.versions[peer.title] = peer.version()
+        return program
+
+    def colligo(self, *flags: str, ops: Sequence[str] = ("all_reduce",), ranks: int = 2, cores: int = 2) -> Contender:
+        command = [self.command, "bench", "-n", ranks, "--op", ",".join(ops), "--json", *flags, "--sizes"]
+        return lambda sizes: run_for_json([*command, ",".join(map(str, sizes))], self.cores[:cores])["results"]
+
+    def rivals(
+        self, among: Sequence[str], ops: Sequence[str] = ("all_reduce",), ranks: int = 2, cores: int = 2
+    ) -> dict[str, Contender]:
+        def contender(peer: Peer) -> Contender:
+            command = [*peer.launcher(ranks, cores), self.program(peer)]
+            return lambda sizes: run_for_json(
+                [*command, *(word for op in ops for size in sizes for word in (op, size))],
+                self.cores[:cores],
+                peer.environment(),
+            )["results"]
+
+        return {peer.title: contender(peer) for peer in self.chosen(among)}
+
+    def floor(self, buffers: str) -> Contender:
+        program = compiled("floor.cpp", self.build / "bench" / "floor", "-march=native")
+        return lambda sizes: run_for_json([program, buffers, *sizes], self.cores[:2])["results"]
+
+    def race(self, contenders: dict[str, Contender], smallest: int = 0) -> Record:
+        return {"cells": race(contenders, [size for size in self.sizes if size >= smallest], self.rounds)}
+
+    def python(self, script: str, *arguments: object, launcher: Sequence[object] = ()) -> Record:
+        self.versions["torch"] = metadata.version("torch")
+        return run_for_json([*launcher, sys.executable, ROOT / "bench" / script, *arguments], self.cores[:2])
+
+
+def speed(setup: Setup) -> Record:
+    ranks, cores = setup.ranks, min(setup.ranks, len(setup.cores))
+    ours = setup.colligo(ops=setup.ops, ranks=ranks, cores=cores)
+    return setup.race({COLLIGO: ours} | setup.rivals(list(PEERS), setup.ops, ranks, cores))
+
+
+def shared(setup: Setup) -> Record:
+    contenders = {COLLIGO: setup.colligo("--shared"), "floor": setup.floor("shared")}
+    return setup.race(contenders | setup.rivals(list(MPIS)), smallest=16 << 10)
+
+
+def floor(setup: Setup) -> Record:
+    return setup.race({COLLIGO: setup.colligo(), "floor": setup.floor("ordinary")})
+
+
+def bfloat16(setup: Setup) -> Record:
+    return setup.race({dtype: setup.colligo("--dtype", dtype) for dtype in ("bfloat16", "float32")}, smallest=256 << 10)
+
+
+def crowded(setup: Setup) -> Record:
+    return setup.race({COLLIGO: setup.colligo(ranks=8)} | setup.rivals(["openmpi"], ranks=8))
+
+
+def launch(setup: Setup) -> Record:
+    cores = setup.cores[:2]
+    rows = []
+    for ranks in (2, 64):
+        jobs: Record = {COLLIGO: ([setup.command, "run", "-n", ranks, setup.footprint, "start"], None)}
+        for mpi in setup.chosen(list(MPIS)):
+            jobs[mpi.title] = [*mpi.launcher(ranks, len(cores)), setup.program(mpi)], mpi.environment()
+        samples: dict[str, list[float]] = {name: [] for name in jobs}
+        for _ in range(setup.rounds):
+            for name, (command, environment) in jobs.items():
+                start = time.perf_counter()
+                run(command, cores, environment)
+                samples[name].append((time.perf_counter() - start) * 1e6)
+        medians = {name: median(times) for name, times in samples.items()}
+        rows.append({"ranks": ranks, "us": medians, "samples_us": samples})
+    return {"cells": rows}
+
+
+def footprint(setup: Setup, ranks: int, what: str, amount: int) -> Record:
+    return run_for_json([setup.command, "run", "-n", ranks, setup.footprint, what, amount], setup.cores)
+
+
+def bytes_per_rank(setup: Setup, ranks: int, size: int) -> Record:
+    return {"bytes_per_rank": footprint(setup, ranks, "memory", size)["bytes_per_rank"]}
+
+
+def scaling(setup: Setup) -> Record:
+    cells = race({COLLIGO: setup.colligo()}, LARGE_SIZES, setup.rounds)
+    return {"cells": [cell | bytes_per_rank(setup, 2, cell["bytes"]) for cell in cells]}
+
+
+def memory(setup: Setup) -> Record:
+    cases = ((2, 4 << 20), (2, 64 << 20), (8, 8 << 20))
+    return {"cells": [{"ranks": ranks, "bytes": size} | bytes_per_rank(setup, ranks, size) for ranks, size in cases]}
+
+
+def wait(setup: Setup) -> Record:
+    return {"seconds": WAIT_SECONDS, "core_share": footprint(setup, 2, "wait", WAIT_SECONDS)["core_share"]}
+
+
+def torch(setup: Setup) -> Record:
+    flags = ["--json", "--backends", "colligo", "gloo", "nothing", "--batches", 3 * setup.rounds]
+    rows = setup.python("torch_bench.py", *flags, "--ops", *setup.ops, "--sizes", *setup.sizes)["results"]
+    titles = {"colligo": COLLIGO, "gloo": "Gloo", "nothing": "torch alone"}
+    return {"cells": [row | {"us": {titles[name]: us for name, us in row["us"].items()}} for row in rows]}
+
+
+def model(workload: str) -> Callable[[Setup], Record]:
+    def part(setup: Setup) -> Record:
+        setup.versions["transformers"] = metadata.version("transformers")
+        launcher = [setup.command, "run", "-n", 2]
+        return setup.python("model_bench.py", workload, "--steps", 2 * setup.rounds + 1, launcher=launcher)
+
+    return part
+
+
+PARTS: dict[str, Callable[[Setup], Record]] = {
+    **{part.__name__: part for part in (speed, shared, floor, bfloat16, crowded, launch, scaling, memory, wait, torch)},
+    **{workload: model(workload) for workload in ("ddp", "fsdp2", "decode")},
+}
