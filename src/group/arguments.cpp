@@ -38,14 +38,17 @@ void check_timeout(std::optional<Duration> timeout) {
   if (timeout && *timeout <= Duration::zero()) object("the timeout must be positive");
 }
 
-void check_buffer(const ConstBuffer& buffer, std::string_view what) {
+template <class Void>
+void check_buffer(const BasicBuffer<Void>& buffer, std::string_view what) {
   constexpr std::size_t max_count = std::size_t{1} << 52;  // Beyond any address space, and far from overflow.
   if (buffer.dtype > Dtype::complex128) object("the {} has an unknown dtype", what);
   if (buffer.count > max_count) object("the {} has an impossible count, {}", what, buffer.count);
   if (buffer.data == nullptr && buffer.count > 0) object("the {} is null but has a count of {}", what, buffer.count);
 }
 
-void check_like(const ConstBuffer& buffer, const ConstBuffer& sample, std::string_view what) {
+template <class Void>
+[[gnu::always_inline]] inline void check_like(const BasicBuffer<Void>& buffer, const ConstBuffer& sample,
+                                              std::string_view what) {
   check_buffer(buffer, what);
   if (buffer.dtype != sample.dtype) {
     object("the buffers differ in dtype: the {} has {}, another {}", what, name(buffer.dtype), name(sample.dtype));
@@ -118,12 +121,12 @@ struct Extent {
 
 /// This rank's block of a side, or its single buffer.
 template <class Void>
-ConstBuffer own(const BasicBlocks<Void>& blocks, Side side, int rank, int ranks) {
+BasicBuffer<Void> own(const BasicBlocks<Void>& blocks, Side side, int rank, int ranks) {
   return side == Side::blocks ? blocks.block(rank, ranks) : blocks.flat;
 }
 
 /// An output may overlap only the input whose place it takes, and that exactly.
-void check_overlap(const Call& call, Shape shape, int rank, int ranks) {
+[[gnu::noinline]] void check_overlap(const Call& call, Shape shape, int rank, int ranks) {
   std::vector<Extent> extents;
   for (int block = 0; block < ranks; ++block) {
     const ConstBuffer output = own(call.output, shape.output, block, ranks);
@@ -148,8 +151,8 @@ void check_overlap(const Call& call, Shape shape, int rank, int ranks) {
 }
 
 void check_pair(const Call& call, Shape shape, int rank, int ranks) {
-  const ConstBuffer output = own(call.output, shape.output, rank, ranks);
-  const ConstBuffer input = own(call.input, shape.input, rank, ranks);
+  const auto output = own(call.output, shape.output, rank, ranks);
+  const auto input = own(call.input, shape.input, rank, ranks);
   if (output.count != input.count) {
     const auto part = [](Side side) { return side == Side::blocks ? "this rank's block of the " : "the "; };
     object("{}output is too {}: it has {} elements, and {}input {}", part(shape.output),

@@ -4,16 +4,8 @@
 
 namespace colligo::group {
 
-bool Queue::try_claim() {
+void Queue::hand_on() {
   const std::lock_guard lock(mutex_);
-  if (closed_ || !jobs_.empty() || runner_.load(std::memory_order_relaxed) != std::thread::id()) return false;
-  runner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
-  return true;
-}
-
-void Queue::release() {
-  const std::lock_guard lock(mutex_);
-  runner_.store({}, std::memory_order_relaxed);
   if (!jobs_.empty()) wanted_.notify_one();
   if (closed_) idle_.ring();
 }
@@ -32,6 +24,7 @@ void Queue::push(std::function<void()> body, std::shared_ptr<Completion> complet
     throw;
   }
   jobs_.push_back({std::move(body), std::move(completion)});
+  awaited_ = true;
   const bool wanted = available();
   lock.unlock();
   if (wanted) wanted_.notify_one();
@@ -39,10 +32,10 @@ void Queue::push(std::function<void()> body, std::shared_ptr<Completion> complet
 
 bool Queue::run_next() {
   std::unique_lock lock(mutex_);
-  if (!available()) return false;
+  if (jobs_.empty() || !claim()) return false;
   const Job job = std::move(jobs_.front());
   jobs_.pop_front();
-  runner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  awaited_ = !jobs_.empty() || closed_;
   lock.unlock();
 
   std::shared_ptr<const void> owner;  // Outlives the turn: releasing it may block, or even make a call.
@@ -79,13 +72,14 @@ bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
 void Queue::close(const std::exception_ptr& error) {
   std::unique_lock lock(mutex_);
   if (!closed_) closed_ = error;
+  awaited_ = true;
   std::thread worker = std::move(worker_);
   lock.unlock();
 
   const auto drained = [this] {
     while (run_next()) continue;
     const std::lock_guard guard(mutex_);
-    return jobs_.empty() && runner_.load(std::memory_order_relaxed) == std::thread::id();
+    return jobs_.empty() && runner_.load() == std::thread::id();
   };
   wait_until(idle_, {}, drained, [this] { return patience_to_close(); });
   wanted_.notify_one();

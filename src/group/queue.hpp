@@ -18,11 +18,12 @@ class Queue : public Driver, public std::enable_shared_from_this<Queue> {
  public:
   using Driver::Driver;
 
-  /// Runs `body` on this thread and returns true, if it would be next. Allocates nothing.
+  /// Runs `body` on this thread and returns true, if it would be next. Allocates and locks nothing.
   template <class Body>
   bool try_run(Body body) {
-    if (!try_claim()) return false;
+    if (awaited_ || !claim()) return false;
     const Turn turn{*this};
+    if (awaited_) return false;
     body();
     return true;
   }
@@ -49,16 +50,26 @@ class Queue : public Driver, public std::enable_shared_from_this<Queue> {
     ~Turn() { queue.release(); }
   };
 
-  bool try_claim();
-  void release();
-  bool available() const { return !jobs_.empty() && runner_.load(std::memory_order_relaxed) == std::thread::id(); }
+  bool claim() {
+    std::thread::id nobody;
+    return runner_.compare_exchange_strong(nobody, std::this_thread::get_id());
+  }
+  void release() {
+    runner_.exchange({});
+    if (awaited_) hand_on();
+  }
+  void hand_on();
+  bool available() const { return !jobs_.empty() && runner_.load() == std::thread::id(); }
   bool run_next();
   void serve();
 
   std::mutex mutex_;
   std::condition_variable wanted_;  // The worker waits here for `available`.
   std::deque<Job> jobs_;
-  std::atomic<std::thread::id> runner_{};  // Written under the mutex. Read without it only to compare with oneself.
+  // These two are sequentially consistent, and whoever changes one then reads the other. So either a runner sees that
+  // it must hand its turn on, or whoever wants the turn sees that it is free.
+  std::atomic<std::thread::id> runner_{};
+  std::atomic<bool> awaited_ = false;  // Whether there are jobs, or the queue is closed. Written under the mutex.
   std::exception_ptr closed_;
   Bell idle_;  // Rings when a turn ends after `close`.
   std::thread worker_;

@@ -37,7 +37,7 @@ std::size_t Collectives::slice_of(const Call& call, std::size_t length) const {
   return round_up(round_up((length + size_ - 1) / size_, line), element_size(call));
 }
 
-bool Collectives::lends(const Call& call) const {
+inline bool Collectives::lends(const Call& call) const {
   const ConstBytes sample = bytes_of(sample_of(call));
   return sample.size() >= tuning_.least_lent && size_ > 1 && heap::find(sample);
 }
@@ -122,7 +122,8 @@ void Collectives::combine_lent(const Call& call, ConstBytes input, std::size_t a
 /// Everyone posts the whole vector, and whoever has an output reduces it all: one step for a short vector.
 void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output) {
   const bool needed = size_ > 1 && (call.kind == Kind::all_reduce || rank_ != call.root);
-  const std::size_t piece = piece_for(1, element_size(call), tuning_.chunk);
+  const std::size_t piece = input.size() <= tuning_.least_piece ? tuning_.least_piece  // Spares the divisions.
+                                                                : piece_for(1, element_size(call), tuning_.chunk);
   const auto first_lane = [](int) { return 0; };
 
   steps_.begin(sign(call, rank_, size_), {1, std::min(piece, input.size())},

@@ -60,26 +60,32 @@ struct Summary {
   }
 };
 
-struct [[gnu::packed, gnu::aligned(4)]] Heading {
-  struct Form {
-    std::uint32_t stride : 30;
-    bool large : 1;  ///< Whether the lanes lie in the slot, and not in the post.
-    bool proposal : 1;
-  };
+/// How a post's payload is laid out.
+class Form {
+ public:
+  Form() = default;
+  Form(std::size_t stride, bool large) : bits_(static_cast<std::uint32_t>(stride << 2 | (large ? 2 : 0))) {}
 
-  Form form;
-  std::uint64_t digest;
-  std::uint64_t balance;
-  std::uint64_t note;
+  std::size_t stride() const { return bits_ >> 2; }
+  /// Whether the lanes lie in the slot, and not in the post.
+  bool large() const { return (bits_ & 2) != 0; }
+  bool proposal() const { return (bits_ & 1) != 0; }
+  void propose() { bits_ |= 1; }
 
-  Summary summary() const { return {digest, balance, note, form.proposal ? 1 : 0, false}; }
+ private:
+  std::uint32_t bits_ = 0;
 };
 
 /// What a rank shows the others in one step. A small payload arrives in the same cache line as the news of it.
 struct alignas(line) Post {
   std::atomic<std::uint32_t> step;  ///< Stored with release, after the rest and the payload; loaded with acquire.
-  Heading heading;
+  Form form;
+  std::uint64_t digest;
+  std::uint64_t balance;
+  std::uint64_t note;
   std::array<std::byte, 32> small;
+
+  Summary summary() const { return {digest, balance, note, form.proposal() ? 1 : 0, false}; }
 };
 
 struct alignas(apart) TallyNode {

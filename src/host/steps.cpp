@@ -20,22 +20,24 @@ void Steps::await() {
   if (held_ != nullptr) trade();
   if (std::exchange(compared_, true)) return;
 
-  summary_ = total != nullptr ? *total : survey();
-  if (summary_.differ || summary_.balance != 0) throw Disagreement{};
-  if (summary_.proposals > 0 && !heading_.form.proposal) repeat();
+  const Summary sum = total != nullptr ? *total : survey();
+  if (sum.differ || sum.balance != 0) throw Disagreement{};
+  largest_note_ = sum.largest_note;
+  proposals_ = sum.proposals;
+  if (proposals_ > 0 && !form_.proposal()) repeat();
 }
 
 bool Steps::propose() {
-  heading_.form.proposal = true;
+  form_.propose();
   post();
   await();
-  if (summary_.proposals == size_) return true;
-  turn_.stand_in.set({heading_.digest, heading_.balance});  // Which is what the others post again.
+  if (proposals_ == size_) return true;
+  turn_.stand_in.set(signature_);  // Which is what the others post again.
   return false;
 }
 
 /// Returns their sum, if the tree gave it.
-const Summary* Steps::await_posts() {
+inline const Summary* Steps::await_posts() {
   const Summary* total = nullptr;
   int next = 0;
   const auto all_posted = [&] {
@@ -65,23 +67,23 @@ Duration Steps::patience() {
   return missing.empty() ? Duration::zero() : turn_.judge(outlook, std::move(gone), missing);
 }
 
-void Steps::trade() {
-  const Heading::Form mine = heading_.form;
-  const Heading::Form theirs = heading_of(1 - rank_).form;
-  if ((mine.large || theirs.large) && !mine.proposal && !theirs.proposal) {
+inline void Steps::trade() {
+  const Form mine = form_;
+  const Form theirs = post_of(1 - rank_).form;
+  if ((mine.large() || theirs.large()) && !mine.proposal() && !theirs.proposal()) {
     held_ = &layout_.slot(held_ == &layout_.slot(0, 0) ? 1 : 0, 0);
   }
 }
 
-Summary Steps::survey() const {
-  Summary sum = heading_.summary();
-  for (int distance = 1; distance < size_; ++distance) sum.add(heading_of(after(distance)).summary());
+inline Summary Steps::survey() const {
+  Summary sum = {signature_.digest, signature_.balance, note_, form_.proposal() ? 1 : 0, false};
+  for (int distance = 1; distance < size_; ++distance) sum.add(post_of(after(distance)).summary());
   return sum;
 }
 
 /// Some ranks posted a proposal in place of their payload. Everyone starts over.
 void Steps::repeat() {
-  put(outgoing(0), {lane_in(layout_.slot(rank_, step_), heading_.form, 0), lanes_ * heading_.form.stride});
+  put(outgoing(0), {lane_in(layout_.slot(rank_, step_), form_, 0), lanes_ * form_.stride()});
   compared_ = false;
   post();
   await();

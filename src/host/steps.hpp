@@ -55,23 +55,24 @@ class Steps {
     // which `Link::report` rings the bells.
     std::atomic_thread_fence(std::memory_order_acquire);
     if (link_.failed()) std::rethrow_exception(link_.error());
-    signature = turn_.stand_in.take_or(signature);
+    signature_ = turn_.stand_in.take_or(signature);
     const std::size_t stride = lanes.width <= sizeof(Post::small) ? lanes.width : round_up(lanes.width, line);
     lanes_ = lanes.count;
-    heading_ = {{static_cast<std::uint32_t>(stride), lanes_ * stride > sizeof(Post::small), false},
-                signature.digest,
-                signature.balance,
-                note};
+    form_ = {stride, lanes_ * stride > sizeof(Post::small)};
+    note_ = note;
     compared_ = false;
   }
 
   /// Where to write a lane of the next post.
-  std::byte* outgoing(int lane) const { return lane_in(layout_.slot(rank_, step_ + 1), heading_.form, lane); }
+  std::byte* outgoing(int lane) const { return lane_in(layout_.slot(rank_, step_ + 1), form_, lane); }
 
   void post() {
     if (link_.failed()) std::rethrow_exception(link_.error());
     Post& mine = layout_.slot(rank_, ++step_).post;
-    mine.heading = heading_;
+    mine.form = form_;
+    mine.digest = signature_.digest;
+    mine.balance = signature_.balance;
+    mine.note = note_;
     mine.step.store(step_, std::memory_order_release);  // Pairs with the load in `has_posted`.
     if (tally_) tally_->climb(rank_, step_);
   }
@@ -93,22 +94,22 @@ class Steps {
   /// A lane of a peer's, in the step last awaited.
   const std::byte* incoming(int peer, int lane) const {
     Slot& theirs = layout_.slot(peer, step_);
-    return lane_in(theirs, theirs.post.heading.form, lane);
+    return lane_in(theirs, theirs.post.form, lane);
   }
 
-  std::uint64_t note(int rank) const { return (rank == rank_ ? heading_ : heading_of(rank)).note; }
-  std::uint64_t largest_note() const { return summary_.largest_note; }
+  std::uint64_t note(int rank) const { return rank == rank_ ? note_ : post_of(rank).note; }
+  std::uint64_t largest_note() const { return largest_note_; }
 
  private:
-  const Heading& heading_of(int peer) const { return layout_.slot(peer, step_).post.heading; }
+  const Post& post_of(int peer) const { return layout_.slot(peer, step_).post; }
 
-  std::byte* lane_in(Slot& slot, Heading::Form form, int lane) const {
-    std::byte* first = form.large ? (held_ != nullptr ? *held_ : slot).large.data() : slot.post.small.data();
-    return first + std::size_t{form.stride} * lane;
+  std::byte* lane_in(Slot& slot, Form form, int lane) const {
+    std::byte* first = form.large() ? (held_ != nullptr ? *held_ : slot).large.data() : slot.post.small.data();
+    return first + form.stride() * lane;
   }
 
   bool has_posted(int rank) const {
-    return rank == rank_ || layout_.slot(rank, step_).post.step.load(std::memory_order_acquire) == step_;
+    return rank == rank_ || post_of(rank).step.load(std::memory_order_acquire) == step_;
   }
 
   const Summary* await_posts();
@@ -126,10 +127,13 @@ class Steps {
   std::optional<Tally> tally_;
   std::uint32_t step_ = 0;  // Wraps, which is harmless: ranks are never more than a step apart.
 
-  Heading heading_{};
+  Signature signature_;
+  Form form_;
+  std::uint64_t note_ = 0;
   std::size_t lanes_ = 0;
   bool compared_ = false;
-  Summary summary_{};  // Of the series' first step.
+  std::uint64_t largest_note_ = 0;  // Of the series' first step, as is the next.
+  int proposals_ = 0;
 };
 
 }  // namespace colligo::host

@@ -17,7 +17,7 @@ void Tally::climb(int rank, std::uint32_t step) const {
     node.count.store(0, std::memory_order_relaxed);
 
     const auto sum_of = [&](int at) {
-      return below != nullptr ? below[at].sum : layout_.slot(at, step).post.heading.summary();
+      return below != nullptr ? below[at].sum : layout_.slot(at, step).post.summary();
     };
     Summary sum = sum_of(first);
     for (int at = first + 1; at < end; ++at) sum.add(sum_of(at));
