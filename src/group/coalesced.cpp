@@ -12,9 +12,6 @@
 namespace colligo::group {
 namespace {
 
-// Packing a call pays while copying it in and out takes less time than the exchange that it saves.
-constexpr std::size_t longest_packed_on_host = 4 << 10;
-constexpr std::size_t longest_packed_across_hosts = 64 << 10;
 constexpr std::size_t pack_capacity = 256 << 10;
 
 std::string check_member(const Call& call, int rank, int ranks) {
@@ -102,11 +99,8 @@ std::string check_coalesced(std::span<const Call> calls, int rank, int ranks) {
   return check_independence(calls, rank);
 }
 
-Coalescer::Coalescer(Run run, int rank, int ranks, bool spans_hosts)
-    : run_(std::move(run)),
-      rank_(rank),
-      ranks_(ranks),
-      longest_packed_(spans_hosts ? longest_packed_across_hosts : longest_packed_on_host) {}
+Coalescer::Coalescer(Run run, int rank, int ranks, std::size_t longest_packed)
+    : run_(std::move(run)), rank_(rank), ranks_(ranks), longest_packed_(longest_packed) {}
 
 /// How many of the first calls fit into one pack.
 std::size_t Coalescer::count_packable(std::span<const Call> calls) const {

@@ -20,7 +20,7 @@ class Coalescer {
   using Run = std::function<void(const Call&)>;
 
   /// `run` carries out one call.
-  Coalescer(Run run, int rank, int ranks, bool spans_hosts);
+  Coalescer(Run run, int rank, int ranks, std::size_t longest_packed);
 
   /// The first call that this hands to `run` touches none of the caller's outputs, so it may bear the list's check.
   void run(std::span<const Call> calls);

@@ -38,7 +38,7 @@ State::State(const Charter& charter, host::Link::Setup setup)
                .job_size = *context_->options().size},
               context_->options().backend, context_->options().placement_invariant),
       coalescer_(std::bind_front(&State::run_on_host_memory, this), link_->rank(), link_->size(),
-                 link_->party().spans_hosts()),
+                 link_->party().spans_hosts() ? host::Tuning{}.longest_packed_afar : host::Tuning{}.longest_packed),
       queue_(std::make_shared<Queue>(link_)),
       courier_(std::make_shared<Courier>(link_)),
       callbacks_(std::make_shared<Callbacks>()),
@@ -86,6 +86,7 @@ void State::give_up(const std::exception_ptr& error) {
   link_->excuse();
   turn_.end();  // Only now, so that whoever asks sees the wait or the excuse.
   if (network_) network_->close();
+  collectives_.close();
 }
 
 /// Returns the call's timeout. One that is not positive is refused, but still needs a limit for its turn.
@@ -94,6 +95,7 @@ inline Duration State::begin_turn(std::optional<Kind> kind, std::optional<Durati
   turn_.begin(kind, limit);
   if (link_->failed()) {
     link_->excuse();
+    collectives_.close();
     raise_if(link_->error());
   }
   board_.go_on();
@@ -134,7 +136,9 @@ void State::perform(std::span<const Call> calls) {
   const Call barrier;
   const Call& first = calls.empty() ? barrier : calls.front();
   begin_turn(std::nullopt, first.timeout);
-  std::string refusal = check_coalesced(calls, link_->rank(), link_->size());
+  std::string refusal;
+  // The check allocates, and even a failure of that must take the turn.
+  if (outcome_of([&] { refusal = check_coalesced(calls, link_->rank(), link_->size()); })) refusal = "out of memory";
   finish_turn(calls, first, refusal, [&] {
     (way_ != nullptr ? way_->stand_in() : turn_.stand_in).set(host::sign(calls, link_->rank(), link_->size()));
     coalescer_.run(calls);
@@ -240,7 +244,10 @@ void State::shutdown() {
   const auto error = std::make_exception_ptr(Aborted(link_->headline({}, "the group has been shut down")));
   queue_->close(error);
   routes_.close();
-  if (network_) std::call_once(network_closed_, [this] { network_->close(); });
+  std::call_once(closed_, [this] {
+    if (network_) network_->close();
+    collectives_.close();
+  });
   courier_->close(error);
   callbacks_->close();
 }

@@ -99,7 +99,7 @@ class State {
   host::Collectives collectives_;
   std::optional<Network> network_;  // If the group spans hosts...
   Hierarchy* way_ = nullptr;        // ...and then, the way of the call in progress.
-  std::once_flag network_closed_;
+  std::once_flag closed_;
   device::Routes routes_;
   Coalescer coalescer_;
   // Shared with their threads, because the last handle may be released on one of those.

@@ -37,9 +37,10 @@ std::size_t Collectives::slice_of(const Call& call, std::size_t length) const {
   return round_up(round_up((length + size_ - 1) / size_, line), element_size(call));
 }
 
+/// Never for the caller's own function: on a rank that wakes after a failure, it could be given anything.
 inline bool Collectives::lends(const Call& call) const {
   const ConstBytes sample = bytes_of(sample_of(call));
-  return sample.size() >= tuning_.least_lent && size_ > 1 && heap::find(sample);
+  return sample.size() >= tuning_.least_lent && size_ > 1 && call.reduction.op != Op::custom && heap::find(sample);
 }
 
 /// Every rank r ends up with each rank s's `sent(r)` in its `received(s)`. Unless the blocks are `personal`, a rank
@@ -176,6 +177,15 @@ void Collectives::reduce_slices(const Call& call, Input input, Output output) {
   }
 }
 
+void Collectives::reduce_staged(const Call& call, ConstBytes input, Bytes output) {
+  if (input.size() <= tuning_.longest_whole || size_ == 1) return reduce_whole(call, input, output);
+
+  const std::size_t slice = slice_of(call, input.size());
+  reduce_slices(
+      call, [&](int rank) { return window(input, rank * slice, slice); },
+      [&](int rank) { return window(output, rank * slice, slice); });
+}
+
 /// Each rank reduces its slice straight into every output. The ends, which fill no page, go through the slots.
 bool Collectives::reduce_lent(const Call& call, ConstBytes input, Bytes output) {
   const auto use = [&] {
@@ -193,8 +203,8 @@ bool Collectives::reduce_lent(const Call& call, ConstBytes input, Bytes output) 
     const std::size_t at = start + rank_ * slice;
     combine_lent(call, input.first(std::min(end, at + slice)), at, std::span(outputs_).first(count));
 
-    if (start > 0) reduce_whole(call, input.first(start), window(output, 0, start));
-    reduce_whole(call, input.subspan(end), window(output, end, SIZE_MAX));
+    if (start > 0) reduce_staged(call, input.first(start), window(output, 0, start));
+    reduce_staged(call, input.subspan(end), window(output, end, SIZE_MAX));
   };
   const auto to_all = [&](int) { return input; };
   return loans_.lend({sign(call, rank_, size_), to_all, output, call.reduction.factor}, std::cref(use));
@@ -214,12 +224,7 @@ void Collectives::reduce(const Call& call) {
   const ConstBytes input = bytes_of(call.input.flat);
   const Bytes output = call.kind == Kind::all_reduce || rank_ == call.root ? bytes_of(call.output.flat) : Bytes();
   if (lends(call) && reduce_lent(call, input, output)) return;
-  if (input.size() <= tuning_.longest_whole || size_ == 1) return reduce_whole(call, input, output);
-
-  const std::size_t slice = slice_of(call, input.size());
-  reduce_slices(
-      call, [&](int rank) { return window(input, rank * slice, slice); },
-      [&](int rank) { return window(output, rank * slice, slice); });
+  reduce_staged(call, input, output);
 }
 
 void Collectives::run(const Call& call) {

@@ -35,6 +35,9 @@ class Collectives {
   /// Takes the turn of a call that cannot be made. Returns if all ranks refused theirs.
   void refuse();
 
+  /// After the last call, whether that failed or not. A failure must have been reported.
+  void close() { loans_.close(); }
+
  private:
   std::size_t piece_for(int lanes, std::size_t element, std::size_t chunk) const;
   std::size_t slice_of(const Call& call, std::size_t length) const;
@@ -45,6 +48,7 @@ class Collectives {
   void reduce_whole(const Call& call, ConstBytes input, Bytes output);
   template <class Input, class Output>
   void reduce_slices(const Call& call, Input input, Output output);
+  void reduce_staged(const Call& call, ConstBytes input, Bytes output);
   void reduce(const Call& call);
   template <class Lane>
   void combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy);

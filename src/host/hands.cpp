@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "base/outcome.hpp"
 #include "base/process.hpp"
 #include "host/layout.hpp"
 
@@ -34,18 +35,26 @@ void Hands::reduce_long(Dtype dtype, const Reduction& reduction, const kernels::
   const auto reduce = [&](std::size_t at, std::size_t length) {
     std::array<const std::byte*, kernels::max_sources> sources;
     std::ranges::transform(operands.sources, sources.begin(), [&](const std::byte* source) { return source + at; });
-    std::byte* const copy = operands.copy != nullptr ? operands.copy + at : nullptr;
-    kernels::reduce(dtype, reduction,
-                    {{sources.data(), operands.sources.size()}, operands.factors, operands.out + at, copy, length});
+    kernels::Operands part = operands;
+    part.sources = {sources.data(), operands.sources.size()};
+    part.out += at;
+    if (part.copy != nullptr) part.copy += at;
+    part.bytes = length;
+    kernels::reduce(dtype, reduction, part);
   };
   share(operands.bytes, std::cref(reduce));
+}
+
+void Hands::hire() {
+  helpers_.reserve(tuning_.hands - 1);
+  while (std::ssize(helpers_) < tuning_.hands - 1) helpers_.push_back(start_thread("colligo-hand", [this] { help(); }));
 }
 
 /// This thread takes whatever no helper has, so a helper that is asleep or finds no free core delays nothing.
 void Hands::share(std::size_t bytes, const Task& task) {
   const auto count = static_cast<int>(std::min<std::size_t>(bytes / tuning_.least_handful, tuning_.hands));
   if (!sharing_ || count < 2) return task(0, bytes);
-  while (std::ssize(helpers_) < count - 1) helpers_.push_back(start_thread("colligo-hand", [this] { help(); }));
+  if (!std::exchange(hired_, true)) outcome_of([this] { hire(); });  // The work gets done with however many came.
 
   task_ = &task;
   bytes_ = bytes;

@@ -45,6 +45,7 @@ class Hands {
 
   void copy_long(std::byte* to, ConstBytes from, bool streamed);
   void reduce_long(Dtype dtype, const Reduction& reduction, const kernels::Operands& operands);
+  void hire();
   void share(std::size_t bytes, const Task& task);
   void take_handfuls();
   void help();
@@ -63,6 +64,7 @@ class Hands {
   std::atomic<bool> ending_ = false;
   Bell work_;
   Bell done_;
+  bool hired_ = false;
   std::vector<std::thread> helpers_;
 };
 

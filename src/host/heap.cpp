@@ -8,52 +8,57 @@
 #include <map>
 #include <mutex>
 
-#include "base/process.hpp"
 #include "host/segment.hpp"
 
 namespace colligo::host::heap {
 namespace {
 
+constexpr int usable = PROT_READ | PROT_WRITE;
+constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
 class Heap {
  public:
   static Heap& of_this_process() {
     // Never destroyed, since arrays may outlive all else. A forked child starts a heap of its own.
-    static Heap* heap = [] {
-      pthread_atfork(nullptr, nullptr, [] { heap = new Heap; });
-      return new Heap;
-    }();
+    static Heap* heap = new Heap;
+    [[maybe_unused]] static const int watching = pthread_atfork(
+        [] { heap->mutex_.lock(); }, [] { heap->mutex_.unlock(); }, [] { heap = heap->leave_to_parent(); });
     return *heap;
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes) {
+    const auto owner = std::make_shared<Owner>(*this);
     const std::size_t length = round_up(bytes, getpagesize());
-    std::shared_ptr<void> allocation;  // Outlives the lock, which its deleter takes.
     const std::lock_guard lock(mutex_);
     if (!file_) file_ = create_memory(0);
     const std::size_t offset = first_gap(length);
-    if (offset + length > size_) {
-      // By doubling, because every peer then has to map it again.
-      checked(ftruncate(file_.get(), static_cast<off_t>(std::bit_ceil(offset + length))), "size shared memory");
-      size_ = std::bit_ceil(offset + length);
-    }
-    void* start = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), static_cast<off_t>(offset));
+    // By doubling, because every peer then has to map it again.
+    if (offset + length > size_) size_ = grow_memory(file_, offset + length, std::bit_ceil(offset + length));
+    void* start = mmap(nullptr, length, usable, MAP_SHARED, file_.get(), static_cast<off_t>(offset));
     if (start == MAP_FAILED) throw_errno("map shared memory");
-    allocation.reset(start, [this, offset, length](void* mapped) { release(mapped, offset, length); });
+    owner->memory = {static_cast<std::byte*>(start), length};
     taken_[offset] = length;
-    blocks_[static_cast<std::byte*>(start)] = {allocation, offset, length};
-    return allocation;
+    blocks_[owner->memory.data()] = {owner, offset, length};
+    return {owner, start};
   }
 
   std::optional<Place> find(ConstBytes bytes) {
     const std::lock_guard lock(mutex_);
-    const auto found = holder_of(bytes);
-    if (found == blocks_.end()) return std::nullopt;
-    return Place{found->second.allocation.lock(), found->second.offset + (bytes.data() - found->first), size_};
+    const auto found = holder_of(bytes.data());
+    if (found == blocks_.end() || found->second.withdrawn) return std::nullopt;
+    const std::size_t within = bytes.data() - found->first;
+    if (within + bytes.size() > found->second.length) return std::nullopt;
+    return Place{found->second.owner.lock(), found->second.offset + within, size_};
   }
 
-  void forget(ConstBytes bytes) {
+  void withdraw(Bytes pages) {
     const std::lock_guard lock(mutex_);
-    if (const auto found = holder_of(bytes); found != blocks_.end()) blocks_.erase(found);
+    auto& [start, block] = *holder_of(pages.data());
+    block.withdrawn = true;
+    if (mmap(pages.data(), pages.size(), usable, anonymous | MAP_FIXED, -1, 0) == MAP_FAILED) {
+      throw_errno("take allocated memory back from the other ranks");
+    }
+    discard(block.offset + (pages.data() - start), pages.size());
   }
 
   Descriptor file() {
@@ -62,17 +67,26 @@ class Heap {
   }
 
  private:
+  struct Owner {
+    explicit Owner(Heap& from) : heap(from) {}
+    Owner(const Owner&) = delete;
+    ~Owner() { heap.release(memory); }
+
+    Heap& heap;
+    Bytes memory;
+  };
+
   struct Block {
-    std::weak_ptr<void> allocation;
+    std::weak_ptr<void> owner;
     std::size_t offset = 0;
     std::size_t length = 0;
+    bool withdrawn = false;
   };
-  using Blocks = std::map<const std::byte*, Block, std::greater<>>;  // By address, downwards.
+  using Blocks = std::map<std::byte*, Block, std::greater<>>;  // By address, downwards.
 
-  Blocks::iterator holder_of(ConstBytes bytes) {
-    const auto found = blocks_.lower_bound(bytes.data());
-    const bool holds = found != blocks_.end() && (bytes.data() - found->first) + bytes.size() <= found->second.length;
-    return holds ? found : blocks_.end();
+  Blocks::iterator holder_of(const std::byte* address) {
+    const auto found = blocks_.lower_bound(address);
+    return found != blocks_.end() && address < found->first + found->second.length ? found : blocks_.end();
   }
 
   std::size_t first_gap(std::size_t wanted) const {
@@ -84,18 +98,40 @@ class Heap {
     return free;
   }
 
-  void release(void* start, std::size_t offset, std::size_t length) {
-    if (!origin_.forked()) {  // In a child, the pages are still the parent's.
-      const bool zeroed = fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-                                    static_cast<off_t>(length)) == 0;
-      const std::lock_guard lock(mutex_);
-      // The place of a block that was withdrawn is never used again, since a peer may wake and write there.
-      if (blocks_.erase(static_cast<std::byte*>(start)) == 1 && zeroed) taken_.erase(offset);
-    }
-    munmap(start, length);
+  bool discard(std::size_t offset, std::size_t length) const {
+    constexpr int punch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    return fallocate(file_.get(), punch, static_cast<off_t>(offset), static_cast<off_t>(length)) == 0;
   }
 
-  Origin origin_;
+  void release(Bytes memory) {
+    std::unique_lock lock(mutex_);
+    const auto node = blocks_.extract(memory.data());
+    lock.unlock();
+    munmap(memory.data(), memory.size());
+    // The place of a block that was withdrawn is never used again, since a peer may wake and write there.
+    if (node && discard(node.mapped().offset, memory.size()) && !node.mapped().withdrawn) {
+      lock.lock();
+      taken_.erase(node.mapped().offset);
+    }
+  }
+
+  /// In a new child: from now on, its writes and its frees stay its own.
+  Heap* leave_to_parent() {
+    for (const auto& [start, block] : blocks_) {
+      if (!block.withdrawn) {
+        const auto offset = static_cast<off_t>(block.offset);
+        (void)mmap(start, block.length, usable, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, file_.get(), offset);
+      } else if (void* copy = mmap(nullptr, block.length, usable, anonymous, -1, 0); copy != MAP_FAILED) {
+        std::memcpy(copy, start, block.length);
+        mremap(copy, block.length, block.length, MREMAP_MAYMOVE | MREMAP_FIXED, start);
+      }
+    }
+    blocks_.clear();
+    file_ = {};
+    mutex_.unlock();
+    return new Heap;
+  }
+
   std::mutex mutex_;
   Descriptor file_;
   std::size_t size_ = 0;
@@ -119,12 +155,7 @@ std::pair<std::size_t, std::size_t> whole_pages(std::size_t offset, std::size_t 
 
 void withdraw(Bytes bytes) {
   const auto [start, end] = whole_pages(reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size());
-  if (start == end) return;
-  Heap::of_this_process().forget(bytes);
-  constexpr int in_place = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  if (mmap(bytes.data() + start, end - start, PROT_READ | PROT_WRITE, in_place, -1, 0) == MAP_FAILED) {
-    throw_errno("take allocated memory back from the other ranks");
-  }
+  if (start < end) Heap::of_this_process().withdraw(bytes.subspan(start, end - start));
 }
 
 Descriptor file() { return Heap::of_this_process().file(); }

@@ -26,8 +26,8 @@ std::optional<Place> find(ConstBytes bytes);
 /// The part of `length` bytes at `offset` that fills whole pages, as its start and end within them. May be empty.
 std::pair<std::size_t, std::size_t> whole_pages(std::size_t offset, std::size_t length);
 
-/// Puts new, private pages in place of those that `bytes` fill, so that what a peer may yet write to them is never
-/// seen. From then on the allocation is ordinary memory, which `find` does not know.
+/// Puts new, private pages in place of those that allocated `bytes` fill, so that what a peer may yet write to them is
+/// never seen. From then on the allocation is ordinary memory, which `find` does not know.
 void withdraw(Bytes bytes);
 
 /// The file. It never shrinks, so an offset that a peer has been given stays valid.

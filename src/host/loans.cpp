@@ -2,25 +2,31 @@
 
 #include "base/digest.hpp"
 #include "base/outcome.hpp"
-#include "host/door.hpp"
 
 namespace colligo::host {
 
 bool Loans::lend(const Terms& terms, const std::function<void()>& use) {
   bool lent = possible_ && write_offers(terms);
+  exposed_ = terms.output;
   try {
     lent = lent && exchange_offers() && map_heaps(terms.signature);
-    if (lent) use();
   } catch (const Disagreement&) {
-    lent_.clear();
-    throw;  // On every rank, before any has written.
-  } catch (...) {
-    heap::withdraw(terms.output);
-    lent_.clear();
+    exposed_ = {};  // Every rank finds that, before any has written.
     throw;
   }
+  if (lent) use();
+  exposed_ = {};
   lent_.clear();
   return lent;
+}
+
+void Loans::close() {
+  heap::withdraw(std::exchange(exposed_, {}));
+  for (int peer = 0; peer < steps_.size(); ++peer) {
+    heaps_[peer].memory = nullptr;
+    if (!lent_.empty()) outcome_of([&] { collect(peer); });  // A heap that was on its way.
+  }
+  lent_.clear();
 }
 
 /// False if a buffer is not allocated.
@@ -57,6 +63,13 @@ bool Loans::exchange_offers() {
   return true;
 }
 
+std::uint64_t Loans::key_of(int lender) const { return Digest().add(steps_.link().party().key).add(lender).value(); }
+
+std::optional<Parcel> Loans::collect(int lender) const {
+  const Job& job = *steps_.link().party().job;
+  return job.door->collect(job.secret, key_of(lender), {});
+}
+
 /// Passes round the heaps that are new or have grown, to one peer in each step, because the kernel limits the
 /// descriptors in flight. If any rank lacks a descriptor or the address space, the group does without loans.
 bool Loans::map_heaps(Signature signature) {
@@ -67,16 +80,13 @@ bool Loans::map_heaps(Signature signature) {
 
   const Link& link = steps_.link();
   const Job& job = *link.party().job;
-  const auto key_of = [&](int lender) { return Digest().add(link.party().key).add(lender).value(); };
   const auto give = [&](int peer) {
     const std::string& door = job.identities[link.members()[link.locals()[peer]]].door;
     Door::deliver(door, job.secret, {key_of(steps_.rank()), heap::file()});
   };
   const auto take = [&](int peer) {
     heaps_[peer].memory = nullptr;
-    if (const auto parcel = job.door->collect(job.secret, key_of(peer), {})) {
-      heaps_[peer].memory = map_memory(parcel->memory);
-    }
+    if (const auto parcel = collect(peer)) heaps_[peer].memory = map_memory(parcel->memory);
   };
   bool lacking = false;
   for (int distance = 1; distance < steps_.size(); ++distance) {

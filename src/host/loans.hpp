@@ -3,6 +3,7 @@
 #include <functional>
 #include <vector>
 
+#include "host/door.hpp"
 #include "host/heap.hpp"
 #include "host/steps.hpp"
 
@@ -28,6 +29,10 @@ class Loans {
   /// is still to be made, from its beginning.
   bool lend(const Terms& terms, const std::function<void()>& use);
 
+  /// Once the group has shut down, or its failure is there for all to see: takes back what a failed call lent, and
+  /// lets go of the peers' memory.
+  void close();
+
   // Within `use`, and for any peer.
 
   const std::byte* input(int peer) const { return heaps_[peer].memory.get() + offers_[peer].input; }
@@ -50,6 +55,8 @@ class Loans {
     double factor = 1;
   };
 
+  static_assert(sizeof(Offer) <= sizeof(Post::small));
+
   struct Mapping {
     Segment memory;
     std::size_t size = 0;
@@ -58,10 +65,13 @@ class Loans {
   bool write_offers(const Terms& terms);
   bool exchange_offers();
   bool map_heaps(Signature signature);
+  std::uint64_t key_of(int lender) const;
+  std::optional<Parcel> collect(int lender) const;
 
   Steps& steps_;
   std::vector<Offer> offers_;                // Each peer's to this rank; and this rank's, but for the input.
   std::vector<std::shared_ptr<void>> lent_;  // Stays allocated until the peers have finished.
+  Bytes exposed_;                            // What they may be writing.
   std::vector<Mapping> heaps_;
   bool possible_ = true;  // Equal on all ranks.
 };

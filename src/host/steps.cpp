@@ -31,9 +31,7 @@ bool Steps::propose() {
   form_.propose();
   post();
   await();
-  if (proposals_ == size_) return true;
-  turn_.stand_in.set(signature_);  // Which is what the others post again.
-  return false;
+  return proposals_ == size_;
 }
 
 /// Returns their sum, if the tree gave it.

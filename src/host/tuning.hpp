@@ -23,9 +23,11 @@ struct Tuning {
   /// The longest vector that every rank reduces whole. A longer one is reduced in slices, one for each rank.
   std::size_t longest_whole;
   /// The shortest allocated buffer that peers use where it lies, which costs a second step.
-  std::size_t least_lent = 8 << 10;
+  std::size_t least_lent = 16 << 10;
   /// The shortest output that is written past the caches, which it would only flush.
   std::size_t least_streamed = SIZE_MAX;
+  /// The longest coalesced call that is packed with its neighbours: copying it twice must beat the step that it saves.
+  std::size_t longest_packed = 4 << 10;
 
   /// The threads of a rank that copy and reduce in a long call, from which length on, and the least that each takes.
   int hands = 1;
@@ -43,6 +45,8 @@ struct Tuning {
   std::size_t longest_joined = 256 << 10;
   /// The longest block that hops to its rank through others, to spare links.
   std::size_t longest_hopping = 1 << 10;
+  /// In place of `longest_packed`.
+  std::size_t longest_packed_afar = 64 << 10;
   /// Bytes that a rail takes through the pipeline at a time.
   std::size_t rail_chunk = 512 << 10;
 

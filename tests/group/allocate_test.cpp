@@ -1,4 +1,5 @@
 // `Group::allocate`, and what becomes of lent buffers when a call fails. collectives_test.cpp checks the results.
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -39,21 +40,27 @@ testing::AssertionResult sums(const Group& group, std::span<std::int32_t> data) 
   return testing::AssertionResult(std::ranges::equal(data, expected));
 }
 
-/// A sum that signals its own process before its second piece.
-Reduction sum_until(bool victim, int signal) {
-  const auto combine = [victim, signal, calls = 0](const void* left, const void* right, void* out,
-                                                   std::size_t count) mutable {
-    if (victim && ++calls == 2) raise(signal);
-    const auto* first = static_cast<const int*>(left);
-    std::transform(first, first + count, static_cast<const int*>(right), static_cast<int*>(out), std::plus());
-  };
-  return Reduction::custom({combine, sizeof(int), "sum"});
+/// Makes this process raise `signal` when it first touches the page that holds `trigger`, and then go on.
+void signal_at(const void* trigger, int signal) {
+  static void* page = nullptr;
+  static int wanted = 0;
+  page = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(trigger) / getpagesize() * getpagesize());
+  wanted = signal;
+  std::signal(SIGSEGV, [](int) {
+    raise(wanted);
+    mprotect(page, 1, PROT_READ | PROT_WRITE);
+  });
+  mprotect(page, 1, PROT_NONE);
 }
 
 TEST(Allocate, GivesZeroedPagesAndTakesThemBack) {
   on_ranks({.size = 1}, [](const Group& world) {
     EXPECT_EQ(world.allocate<float>(0).size(), 0);
     EXPECT_TRUE(throws([&] { world.allocate<double>(SIZE_MAX / 4); }, "InvalidArgument", {}, "bytes of memory"));
+    const rlimit files{3 << 20, RLIM_INFINITY};
+    setrlimit(RLIMIT_FSIZE, &files);
+    EXPECT_EQ(world.allocate<char>(files.rlim_cur).size(), files.rlim_cur);
+    EXPECT_TRUE(throws([&] { world.allocate<char>(files.rlim_cur + 1); }, "Error", {}, "ulimit -f"));
 
     std::vector<Array<std::int32_t>> live(5);
     for (int turn = 1; turn < 60; ++turn) {
@@ -92,10 +99,12 @@ TEST(Allocate, AForkedChildLeavesItsParentsMemoryAlone) {
     std::ranges::fill(array, 7);
     const pid_t child = fork();
     if (child == 0) {
+      const bool inherited = std::ranges::count(array, 7) == std::ssize(array);
+      std::ranges::fill(array, 8);
       array = {};
       const auto own = host::heap::allocate(20'000);
       std::memset(own.get(), 1, 20'000);
-      _exit(0);
+      _exit(inherited ? 0 : 1);
     }
     int status = -1;
     waitpid(child, &status, 0);
@@ -133,8 +142,10 @@ TEST(Loans, ARankKilledWhileItUsesThemIsNamed) {
   on_ranks({.size = 3, .victims = {1}}, [](const Group& world) {
     const auto data = world.allocate<std::int32_t>(long_count);
     line_up();
-    EXPECT_TRUE(
-        throws([&] { world.all_reduce(data, sum_until(world.rank() == 1, SIGKILL)); }, "PeerLost", {1}, "died"));
+    const int before = shared_mappings();
+    if (world.rank() == 1) signal_at(&data[long_count / 2], SIGKILL);
+    EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "PeerLost", {1}, "died"));
+    EXPECT_LE(shared_mappings(), before) << "the dead rank's memory is let go";
     EXPECT_TRUE(sums(world.shrink(), data));
   });
 }
@@ -146,13 +157,14 @@ TEST(Loans, APeerThatWakesAfterTheFailureWritesNothingThatIsSeen) {
       auto whole = world.allocate<std::int32_t>(long_count + 200);
       std::ranges::fill(whole, 3);
       const std::span data = std::span(whole).subspan(100, long_count);
+      if (world.rank() == 2) signal_at(&data[long_count / 4 * 3], SIGSTOP);  // Early in its slice.
       line_up();
       std::jthread aborter([&] {
         if (world.rank() != 0) return;
         await_stop(2);
         world.abort();
       });
-      EXPECT_TRUE(throws([&] { world.all_reduce(data, sum_until(world.rank() == 2, SIGSTOP)); }, "Aborted", {0}, ""));
+      EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "Aborted", {0}, ""));
       EXPECT_EQ(std::accumulate(whole.begin(), whole.begin() + 100, 0), 300);
       EXPECT_EQ(std::accumulate(whole.end() - 100, whole.end(), 0), 300);
 
@@ -172,6 +184,7 @@ TEST(Loans, APeerThatWakesAfterTheFailureDoesNotTrustWhatItRead) {
   on_ranks({.size = 2}, [](const Group& world) {
     const auto input = world.allocate<std::int32_t>(2 * long_count);
     std::vector<std::int32_t> output(long_count);
+    if (world.rank() == 1) signal_at(&input[long_count / 2 * 3], SIGSTOP);
     line_up();
     std::jthread aborter([&] {
       if (world.rank() != 0) return;
@@ -179,7 +192,7 @@ TEST(Loans, APeerThatWakesAfterTheFailureDoesNotTrustWhatItRead) {
       std::this_thread::sleep_for(100ms);  // By which time this rank has most likely posted its last step.
       world.abort();
     });
-    const auto call = [&] { world.reduce_scatter(output, input, sum_until(world.rank() == 1, SIGSTOP)); };
+    const auto call = [&] { world.reduce_scatter(output, input); };
     EXPECT_TRUE(throws(call, "Aborted", {0}, ""));
     std::ranges::fill(input, -1);
     if (world.rank() == 0) kill(pid_of(1), SIGCONT);
