@@ -110,6 +110,17 @@ struct Rank {
     add_into_both(data + first, peers_data + first, count / 2);
     meet();
   }
+
+  /// As `direct`, but each rank writes only its own vector.
+  void by_reading(std::size_t at, std::size_t count) {
+    const std::size_t half = count / 2;
+    const std::size_t other = at + (1 - rank) * half;
+    meet();
+    add(data + at + rank * half, peers_data + at + rank * half, half);
+    meet();
+    std::memcpy(data + other, peers_data + other, half * sizeof(float));
+    meet();
+  }
 };
 
 using Scheme = void (Rank::*)(std::size_t, std::size_t);
@@ -195,6 +206,7 @@ int main(int argc, char** argv) try {
   for (const std::size_t count : counts) {
     if (shared) {
       measure<&Rank::direct>(self, "direct", count, count, results);
+      measure<&Rank::by_reading>(self, "by reading", count, count, results);
       continue;
     }
     for (const std::size_t chunk : chunks) {

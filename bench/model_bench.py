@@ -21,9 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import model_work
 from parts import COLLIGO
 from race import Record
-from targets import SHARED_BUCKETS
+from targets import NO_EXCHANGE, SHARED_BUCKETS
 
-NO_EXCHANGE = "no exchange"
 # DDP settles its buckets in its second step.
 WARM_UP_STEPS = 2
 

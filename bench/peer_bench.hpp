@@ -109,7 +109,8 @@ void run(int argc, char** argv) {
       std::fprintf(stderr, "%s of %s bytes: %s\n", op.c_str(), argv[i], error.what());
     }
     if (!results.empty()) results += ", ";
-    results += R"({"op": ")" + op + R"(", "bytes": )" + argv[i] + R"(, "us": )" + time + "}";
+    results += R"({"op": ")" + op + R"(", "bytes": )" + argv[i];
+    results += R"(, "us": )" + time + "}";
   }
   if (rank == 0) std::printf("{\"version\": 1, \"results\": [%s]}\n", results.c_str());
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from parts import COLLIGO, FAMILIES
 from race import Record
-from targets import MPI_TITLES, mean_speedup, outcomes, speedup
+from targets import MPI_TITLES, NO_EXCHANGE, mean_speedup, outcomes, speedup
 from text import size_text, table, time_text
 
 Column = Callable[[Record], float | None]
@@ -92,6 +92,8 @@ def wait(part: Record) -> str:
 
 
 def model(part: Record) -> str:
+    alone = next(result["step_s"] for result in part["results"] if result["backend"] == NO_EXCHANGE)
+
     def row(result: Record) -> list[str]:
         step, communicating = result["step_s"], result["communicating_s"]
         spread = " to ".join(time_text(pick(result["steps_s"]) * 1000) for pick in (min, max))
@@ -99,6 +101,7 @@ def model(part: Record) -> str:
             result["backend"],
             f"{time_text(step * 1000)} ({spread})",
             time_text(part["tokens_per_step"] / step),
+            f"{(step - alone) * 1000:+,.0f}",
             *(
                 ["-", "-"]
                 if communicating is None
@@ -107,7 +110,7 @@ def model(part: Record) -> str:
             time_text(result["other_threads_s"] * 1000),
         ]
 
-    header = ["backend", "ms per step", "tokens per second", "ms communicating", "share", "other threads' ms"]
+    header = ["backend", "ms per step", "tokens/s", "ms added", "ms communicating", "share", "other threads' ms"]
     return table(header, map(row, part["results"]))
 
 

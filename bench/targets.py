@@ -11,6 +11,7 @@ from text import size_text
 
 MPI_TITLES = [mpi.title for mpi in MPIS.values()]
 SHARED_BUCKETS = "Colligo, shared buckets"
+NO_EXCHANGE = "no exchange"
 MODELS = {"ddp": "DDP step", "fsdp2": "FSDP2 step", "decode": "tensor-parallel decoding"}
 
 

@@ -96,8 +96,11 @@ class Ucc {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   MPI_Init(&argc, &argv);
   peer::run<Ucc>(argc, argv);
   MPI_Finalize();
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "UCC cannot start: %s\n", error.what());
+  return 1;
 }
