@@ -27,8 +27,9 @@ void Collectives::tune(const Tuning& tuning) {
   if (tuning.fan_in > 1) steps_.use_tree(tuning.fan_in);
 }
 
-std::size_t Collectives::piece_for(int lanes, std::size_t element, std::size_t chunk) const {
+inline std::size_t Collectives::piece_for(int lanes, std::size_t element, std::size_t chunk) const {
   const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
+  if (count == 1 && element == 1) return std::clamp(chunk, tuning_.least_piece, Slot::capacity) / line * line;
   const std::size_t wanted = std::max({chunk / count, tuning_.least_piece, round_up(element, line)});
   return std::min(wanted, Slot::capacity / count) / line * line / element * element;
 }

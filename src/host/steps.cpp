@@ -3,11 +3,11 @@
 namespace colligo::host {
 namespace {
 
-void prefetch_for_writing(const Post& post) {
+void prefetch_for_writing(const void* address) {
 #if defined(__x86_64__)
-  asm("prefetchw %0" ::"m"(post));  // The builtin needs a flag for that, though older processors just skip it.
+  asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));  // The builtin needs a flag for that, though older processors just skip it.
 #else
-  __builtin_prefetch(&post, 1);
+  __builtin_prefetch(address, 1);
 #endif
 }
 
@@ -15,9 +15,8 @@ void prefetch_for_writing(const Post& post) {
 
 void Steps::await() {
   const Summary* total = await_posts();
-  // Everyone has finished with the next post's line, so it can be taken back from their caches meanwhile.
-  prefetch_for_writing(layout_.slot(rank_, step_ + 1).post);
   if (held_ != nullptr) trade();
+  reclaim();
   if (std::exchange(compared_, true)) return;
 
   const Summary sum = total != nullptr ? *total : survey();
@@ -71,6 +70,15 @@ inline void Steps::trade() {
   if ((mine.large() || theirs.large()) && !mine.proposal() && !theirs.proposal()) {
     held_ = &layout_.slot(held_ == &layout_.slot(0, 0) ? 1 : 0, 0);
   }
+}
+
+/// Everyone has finished with the next post's lines, so the first few can be taken back from their caches meanwhile.
+inline void Steps::reclaim() const {
+  constexpr std::size_t most = 2048;
+  prefetch_for_writing(&layout_.slot(rank_, step_ + 1).post);
+  if (!form_.large()) return;
+  const std::byte* const first = outgoing(0);
+  for (std::size_t at = 0; at < std::min(most, lanes_ * form_.stride()); at += line) prefetch_for_writing(first + at);
 }
 
 inline Summary Steps::survey() const {

@@ -116,6 +116,7 @@ class Steps {
   const Summary* await_posts();
   Duration patience();
   void trade();
+  void reclaim() const;
   Summary survey() const;
   void repeat();
 
