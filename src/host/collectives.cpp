@@ -85,10 +85,14 @@ bool Collectives::move_lent(const Call& call, Sent sent, Received received) {
   }
   const Signature signature = sign(call, rank_, size_);
   const auto use = [&] {
-    hands_.deliver(received(rank_), sent(rank_).data());
-    for (int distance = 1; distance < size_; ++distance) {
-      const int peer = steps_.after(distance);
-      if (!received(peer).empty()) hands_.deliver(received(peer), loans_.input(peer));
+    // In pieces, so that the readers of one block come to each part at about the same time, and fetch it once.
+    const std::size_t piece = piece_for(1, 1, tuning_.chunk);
+    for (std::size_t at = 0, longest = longest_block(call, rank_, size_); at < longest; at += piece) {
+      for (int distance = 0; distance < size_; ++distance) {
+        const int from = steps_.after(distance);
+        const Bytes to = window(received(from), at, piece);
+        if (!to.empty()) hands_.deliver(to, (from == rank_ ? sent(rank_).data() : loans_.input(from)) + at);
+      }
     }
     steps_.meet(signature);
   };

@@ -8,6 +8,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <fstream>
 
 #include "base/process.hpp"
 #include "host/door.hpp"
@@ -16,10 +17,11 @@
 namespace colligo::host {
 namespace {
 
-/// The C library does not know on Arm.
+/// Of the core that this thread is on. `sysconf` knows none on Arm, and on AMD adds up the whole socket's.
 std::size_t cache_size(int level, std::size_t usual) {
-  const long size = sysconf(level);
-  return size > 0 ? size : usual;
+  std::size_t kibibytes = 0;
+  std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/cache/index{}/size", sched_getcpu(), level)) >> kibibytes;
+  return kibibytes > 0 ? kibibytes << 10 : usual;
 }
 
 }  // namespace
@@ -67,8 +69,8 @@ Roster::Roster(Segment segment, std::vector<Identity> identities, int rank)
     for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &seat.cores);
   }
   seat.node = node_of(seat.cores);
-  seat.core_cache = cache_size(_SC_LEVEL2_CACHE_SIZE, Hardware().core_cache);
-  seat.last_cache = cache_size(_SC_LEVEL3_CACHE_SIZE, Hardware().last_cache);
+  seat.core_cache = cache_size(2, Hardware().core_cache);
+  seat.last_cache = cache_size(3, Hardware().last_cache);
   const auto seated = std::make_shared<std::promise<void>>();
   const auto ready = seated->get_future();
   keeper_ = start_thread("colligo-alive", [&seat, seated, leave = leave_.get_future().share()] {
