@@ -17,6 +17,9 @@ Result checked(Result result, std::string_view action) {
   return result;
 }
 
+/// Whether the other end of a Unix socket is this user's.
+bool is_same_user(int socket);
+
 /// Owns a file descriptor.
 class Descriptor {
  public:

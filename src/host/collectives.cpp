@@ -1,6 +1,5 @@
 // Three algorithms carry all collectives: `move`, `reduce_whole` and `reduce_slices`. Each works through its buffers
 // in pieces of one step, and posts a piece before it overwrites it, which is what makes them all safe in place.
-// Where all ranks lend their buffers, the `_lent` forms do the same work with no slot in between.
 #include "host/collectives.hpp"
 
 #include <bit>
@@ -27,13 +26,6 @@ void Collectives::tune(const Tuning& tuning) {
   if (tuning.fan_in > 1) steps_.use_tree(tuning.fan_in);
 }
 
-inline std::size_t Collectives::piece_for(int lanes, std::size_t element, std::size_t chunk) const {
-  const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
-  if (count == 1 && element == 1) return std::clamp(chunk, tuning_.least_piece, Slot::capacity) / line * line;
-  const std::size_t wanted = std::max({chunk / count, tuning_.least_piece, round_up(element, line)});
-  return std::min(wanted, Slot::capacity / count) / line * line / element * element;
-}
-
 std::size_t Collectives::slice_of(const Call& call, std::size_t length) const {
   return round_up(round_up((length + size_ - 1) / size_, line), element_size(call));
 }
@@ -48,7 +40,7 @@ inline bool Collectives::lends(const Call& call) const {
 /// sends the same to all who want it, and posts it only once.
 template <class Sent, class Received>
 void Collectives::move(const Call& call, bool personal, Sent sent, Received received) {
-  if (lends(call) && move_lent(call, sent, received)) return;
+  if (lends(call) && move_lent(call, std::cref(sent), std::cref(received))) return;
 
   const int lanes = personal ? size_ - 1 : 1;
   const auto block = [&](int lane) -> ConstBytes { return sent(steps_.after(lane + 1)); };
@@ -76,29 +68,6 @@ void Collectives::move(const Call& call, bool personal, Sent sent, Received rece
   }
 }
 
-template <class Sent, class Received>
-bool Collectives::move_lent(const Call& call, Sent sent, Received received) {
-  for (int distance = 1; distance < size_; ++distance) {
-    // In place, an all_to_all would overwrite a block while the peer reads it.
-    const int peer = steps_.after(distance);
-    if (!sent(peer).empty() && sent(peer).data() == received(peer).data()) return false;
-  }
-  const Signature signature = sign(call, rank_, size_);
-  const auto use = [&] {
-    // In pieces, so that the readers of one block come to each part at about the same time, and fetch it once.
-    const std::size_t piece = piece_for(1, 1, tuning_.chunk);
-    for (std::size_t at = 0, longest = longest_block(call, rank_, size_); at < longest; at += piece) {
-      for (int distance = 0; distance < size_; ++distance) {
-        const int from = steps_.after(distance);
-        const Bytes to = window(received(from), at, piece);
-        if (!to.empty()) hands_.deliver(to, (from == rank_ ? sent(rank_).data() : loans_.input(from)) + at);
-      }
-    }
-    steps_.meet(signature);
-  };
-  return loans_.lend({signature, std::cref(sent)}, std::cref(use));
-}
-
 /// Reduces this rank's `own` piece with those that each peer posted in its `lane(peer)`.
 template <class Lane>
 void Collectives::combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy) {
@@ -108,21 +77,6 @@ void Collectives::combine(const Call& call, Lane lane, ConstBytes own, std::byte
     factors_[rank] = std::bit_cast<double>(steps_.note(rank));
   }
   hands_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), out, copy, own.size()});
-}
-
-/// Reduces all ranks' inputs, from `at` to the end of this rank's `input`, into the same place in all `outputs`.
-void Collectives::combine_lent(const Call& call, ConstBytes input, std::size_t at,
-                               std::span<std::byte* const> outputs) {
-  const std::size_t piece = piece_for(1, element_size(call), tuning_.chunk);
-  for (int rank = 0; rank < size_; ++rank) factors_[rank] = loans_.factor(rank);
-  for (; at < input.size(); at += piece) {
-    const std::size_t length = std::min(piece, input.size() - at);
-    for (int rank = 0; rank < size_; ++rank) sources_[rank] = (rank == rank_ ? input.data() : loans_.input(rank)) + at;
-    std::byte* const result = outputs[0] + at;
-    std::byte* const copy = outputs.size() > 1 ? outputs[1] + at : nullptr;
-    hands_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), result, copy, length});
-    for (std::byte* output : window(outputs, 2, size_)) hands_.copy(output + at, {result, length});
-  }
 }
 
 /// Everyone posts the whole vector, and whoever has an output reduces it all: one step for a short vector.
@@ -191,40 +145,6 @@ void Collectives::reduce_staged(const Call& call, ConstBytes input, Bytes output
       [&](int rank) { return window(output, rank * slice, slice); });
 }
 
-/// Each rank reduces its slice straight into every output. The ends, which fill no page, go through the slots.
-bool Collectives::reduce_lent(const Call& call, ConstBytes input, Bytes output) {
-  const auto use = [&] {
-    const std::size_t element = element_size(call);
-    auto [start, end] = loans_.writable(input.size());
-    start = round_up(start, element);
-    end = std::max(start, end / element * element);
-
-    std::size_t count = 0;
-    if (!output.empty()) outputs_[count++] = output.data();
-    for (int distance = 1; distance < size_; ++distance) {
-      if (std::byte* theirs = loans_.output(steps_.after(distance))) outputs_[count++] = theirs;
-    }
-    const std::size_t slice = slice_of(call, end - start);
-    const std::size_t at = start + rank_ * slice;
-    combine_lent(call, input.first(std::min(end, at + slice)), at, std::span(outputs_).first(count));
-
-    if (start > 0) reduce_staged(call, input.first(start), window(output, 0, start));
-    reduce_staged(call, input.subspan(end), window(output, end, SIZE_MAX));
-  };
-  const auto to_all = [&](int) { return input; };
-  return loans_.lend({sign(call, rank_, size_), to_all, output, call.reduction.factor}, std::cref(use));
-}
-
-template <class Input>
-bool Collectives::reduce_scatter_lent(const Call& call, Input input, Bytes output) {
-  const Signature signature = sign(call, rank_, size_);
-  const auto use = [&] {
-    combine_lent(call, input(rank_), 0, std::array{output.data()});
-    steps_.meet(signature);
-  };
-  return loans_.lend({signature, std::cref(input), {}, call.reduction.factor}, std::cref(use));
-}
-
 void Collectives::reduce(const Call& call) {
   const ConstBytes input = bytes_of(call.input.flat);
   const Bytes output = call.kind == Kind::all_reduce || rank_ == call.root ? bytes_of(call.output.flat) : Bytes();
@@ -255,7 +175,7 @@ void Collectives::run(const Call& call) {
     case Kind::reduce:
     case Kind::all_reduce: return reduce(call);
     case Kind::reduce_scatter:
-      if (lends(call) && reduce_scatter_lent(call, input_block, output(rank_))) return;
+      if (lends(call) && reduce_scatter_lent(call, std::cref(input_block), output(rank_))) return;
       return reduce_slices(call, input_block, output);
   }
 }

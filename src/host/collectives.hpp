@@ -39,7 +39,18 @@ class Collectives {
   void close() { loans_.close(); }
 
  private:
-  std::size_t piece_for(int lanes, std::size_t element, std::size_t chunk) const;
+  using Inputs = std::function<ConstBytes(int rank)>;
+  using Outputs = std::function<Bytes(int rank)>;
+
+  /// The bytes of one lane in one step.
+  std::size_t piece_for(int lanes, std::size_t element, std::size_t chunk) const {
+    const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
+    if (count == 1 && element == 1)
+      return std::clamp(chunk, tuning_.least_piece, Slot::capacity) / line * line;  // Quicker.
+    const std::size_t wanted = std::max({chunk / count, tuning_.least_piece, round_up(element, line)});
+    return std::min(wanted, Slot::capacity / count) / line * line / element * element;
+  }
+
   std::size_t slice_of(const Call& call, std::size_t length) const;
   bool lends(const Call& call) const;
 
@@ -53,11 +64,9 @@ class Collectives {
   template <class Lane>
   void combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy);
 
-  template <class Sent, class Received>
-  bool move_lent(const Call& call, Sent sent, Received received);
+  bool move_lent(const Call& call, const Inputs& sent, const Outputs& received);
   bool reduce_lent(const Call& call, ConstBytes input, Bytes output);
-  template <class Input>
-  bool reduce_scatter_lent(const Call& call, Input input, Bytes output);
+  bool reduce_scatter_lent(const Call& call, const Inputs& input, Bytes output);
   void combine_lent(const Call& call, ConstBytes input, std::size_t at, std::span<std::byte* const> outputs);
 
   Steps steps_;

@@ -9,7 +9,6 @@
 #include <cstring>
 
 #include "base/process.hpp"
-#include "net/errand.hpp"
 
 namespace colligo::host {
 namespace {
@@ -29,7 +28,7 @@ Descriptor open_socket() {
 Door::Answer knock(const Descriptor& socket, const std::string& name) {
   const sockaddr_un address = address_of(name);
   if (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
-    return net::is_same_user(socket.get()) ? Door::Answer::delivered : Door::Answer::nobody;
+    return is_same_user(socket.get()) ? Door::Answer::delivered : Door::Answer::nobody;
   }
   if (errno == EAGAIN) return Door::Answer::busy;
   if (errno == ECONNREFUSED) return Door::Answer::nobody;
@@ -109,7 +108,7 @@ std::optional<Parcel> Door::take(const std::string& secret, std::uint64_t key) {
     Descriptor caller(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!caller && errno == EAGAIN) break;
     if (!caller) throw_errno("accept a connection from another rank");
-    if (!net::is_same_user(caller.get()) || hear(caller)) continue;
+    if (!is_same_user(caller.get()) || hear(caller)) continue;
     if (callers_.size() == max_silent_callers) callers_.erase(callers_.begin());
     callers_.push_back(std::move(caller));
   }

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 
+#include "base/descriptor.hpp"
 #include "base/process.hpp"
 #include "base/wait.hpp"
 

@@ -39,12 +39,6 @@ Socket connect_locally(const std::string& name) {
   return socket;
 }
 
-bool is_same_user(int socket) {
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
-}
-
 void Errand::say(std::string_view message) {
   const auto length = static_cast<std::uint32_t>(message.size());
   saying_.append(reinterpret_cast<const char*>(&length), sizeof length).append(message);

@@ -21,8 +21,6 @@ Socket listen_locally(const std::string& name);
 /// Empty, with errno set, unless a process of this user listens there and has room.
 Socket connect_locally(const std::string& name);
 
-bool is_same_user(int socket);
-
 /// One end of such a connection. It never waits.
 class Errand {
  public:

@@ -69,12 +69,14 @@ void Socket::expect_answers(Duration limit) const {
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-bool Socket::has_missed_probes() const {
+Duration Socket::silence() const {
   tcp_info info{};
   socklen_t length = sizeof info;
   getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &length);
-  return std::chrono::milliseconds(info.tcpi_last_ack_recv) > 1900ms;
+  return std::chrono::milliseconds(info.tcpi_last_ack_recv);
 }
+
+bool Socket::has_missed_probes() const { return silence() > 1900ms; }
 
 void Socket::be_patient() const {
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, 0);

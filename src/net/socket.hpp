@@ -30,6 +30,8 @@ class Socket {
   /// Has the kernel probe the other host every second, and end the connection, or the attempt to make it, within
   /// `limit` of its last answer. The other kernel answers, so a stopped or busy process raises no alarm.
   void expect_answers(Duration limit) const;
+  /// The time since the other end last acknowledged anything.
+  Duration silence() const;
   /// Whether the latest of those probes went unanswered.
   bool has_missed_probes() const;
   /// Undoes that. A connection on which the receiver is merely slow must not end.

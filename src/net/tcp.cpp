@@ -1,7 +1,5 @@
 #include "net/tcp.hpp"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -124,11 +122,7 @@ bool TcpChannel::hears(int peer) {
 bool TcpChannel::is_fading(int peer) {
   using namespace std::chrono_literals;
   const auto& socket = peers_[peer].in;
-  tcp_info info{};
-  socklen_t length = sizeof info;
-  return socket && socket->has_missed_probes() &&
-         getsockopt(socket->get(), IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
-         std::chrono::milliseconds(info.tcpi_last_ack_recv) > switchboard_->host_timeout() - 2500ms;
+  return socket && socket->has_missed_probes() && socket->silence() > switchboard_->host_timeout() - 2500ms;
 }
 
 bool TcpChannel::progress() {

@@ -163,10 +163,7 @@ bool await(std::span<pollfd> watched, const Deadline& deadline) {
 }
 
 bool peer_is_other_user(const Descriptor& socket) {
-  if (socket_option(socket, SO_DOMAIN) != AF_UNIX) return false;
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0 || peer.uid != geteuid();
+  return socket_option(socket, SO_DOMAIN) == AF_UNIX && !is_same_user(socket.get());
 }
 
 Descriptor accept_caller(int listener) {

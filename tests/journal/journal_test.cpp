@@ -38,7 +38,7 @@ TEST(Entry, DescribesThisRanksPartOfEachKind) {
 TEST(Journal, FoldsRepeatsAndKeepsMessagesInTheirPlaces) {
   journal::Journal journal;
   std::vector<std::int8_t> data(2);
-  const Entry barrier = Entry::of({}, false);
+  const Entry barrier = Entry::of(Call{}, false);
   const Entry send = Entry::of_message(true, data, 1, 0);
   journal.begin(0, Entry::forming());
   EXPECT_EQ(journal.quote(), "");
