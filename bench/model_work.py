@@ -1,7 +1,6 @@
 """GPT-2 through transformers, spread over the ranks of a process group in three ways."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,16 +26,11 @@ def pretrained() -> Any:
     return AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
 
 
-def tokens_of(text: str) -> torch.Tensor:
-    return torch.tensor([AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids])
-
-
 def training(model: nn.Module, group: dist.ProcessGroup, share_buckets: bool) -> Step:
-    """Each rank learns its own passage of this project's manual. A step returns the loss."""
+    """Each rank learns its own random tokens. A step returns the loss."""
     if share_buckets:
         colligo.torch.share_buckets(model)
-    text = tokens_of(Path(__file__).parents[1].joinpath("docs", "architecture.md").read_text())
-    batch = text.narrow(1, group.rank() * TRAINING_TOKENS, TRAINING_TOKENS)
+    batch = torch.randint(50_000, (1, TRAINING_TOKENS), generator=torch.Generator().manual_seed(group.rank()))
     optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-3)
 
     def step() -> float:
@@ -98,7 +92,7 @@ class Shards:
 
 def greedy(model: Any) -> Step:
     """A step reads the prompt, and returns the tokens that follow it."""
-    prompt = tokens_of(PROMPT)
+    prompt = torch.tensor([AutoTokenizer.from_pretrained(MODEL)(PROMPT).input_ids])
 
     @torch.no_grad()
     def step() -> list[int]:

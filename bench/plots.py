@@ -87,7 +87,7 @@ def models(parts: Record) -> Figure:
         axes.xaxis.set_visible(False)
         axes.spines["bottom"].set_visible(False)
         axes.margins(x=0.2)
-    figure.suptitle("GPT-2 on two ranks: time spent communicating in a step")
+    figure.suptitle("DistilGPT-2 on two ranks: time spent communicating in a step")
     return figure
 
 

@@ -77,5 +77,5 @@ def outcomes(parts: Record) -> Iterator[Outcome]:
         seconds = {row["backend"]: row["communicating_s"] for row in parts.get(part, {}).get("results", [])}
         for name, suffix in ((COLLIGO, ""), (SHARED_BUCKETS, " with shared buckets")):
             if name in seconds:
-                case = f"GPT-2, {title}{suffix}: communication relative to Gloo's"
+                case = f"DistilGPT-2, {title}{suffix}: communication relative to Gloo's"
                 yield Outcome(case, 1 / 3, seconds[name] / seconds["Gloo"], False)

@@ -23,9 +23,6 @@ namespace colligo::adapter {
 /// The route that `override_backend` has in force in this process.
 inline std::atomic<std::optional<Backend>> overriding_route;
 
-/// Whether a blocking call returns its `Work`. Torch's Python does without, and would only wrap it and wait again.
-inline std::atomic<bool> returns_finished_work = true;
-
 class Adapter final : public Membership {
  public:
   using Handle = c10::intrusive_ptr<c10d::Work>;
@@ -303,8 +300,7 @@ class Adapter final : public Membership {
     line->submit(job, !asynchronous);
     if (!asynchronous) job->see_through(line->group());
     interpreter.rethrow_interrupt();
-    Handle work = noted(std::move(job));
-    return asynchronous || returns_finished_work ? work : nullptr;
+    return noted(std::move(job));
   }
 
   Handle post(const char* title, Request request, int peer, int tag) {

@@ -78,7 +78,6 @@ PYBIND11_MODULE(colligo_torch_adapter, module) {
   module.def("adopt", [](std::uintptr_t storage) {
     SharedAllocator::instance().adopt(*reinterpret_cast<c10::StorageImpl*>(storage));
   });
-  module.def("return_finished_work", [](bool wanted) { returns_finished_work = wanted; });
   module.def("override_route", [](const py::object& name) {
     overriding_route = name.is_none() ? std::nullopt : std::optional(backend_named(name.cast<std::string>()));
   });

@@ -21,6 +21,20 @@ constexpr bool is_reduction(Kind kind) {
   return kind == Kind::reduce || kind == Kind::all_reduce || kind == Kind::reduce_scatter;
 }
 
+/// Returns `body()`, from a copy for each kind. In a function that is flattened, each copy then loses the branches
+/// that its kind never takes, which are much of a short call's time.
+template <class Body>
+auto for_its_kind(const Call& call, Body body) {
+  switch (call.kind) {
+    case Kind::broadcast: return body();  // NOLINT(bugprone-branch-clone): the copies are the point
+    case Kind::all_reduce: return body();
+    case Kind::all_gather: return body();
+    case Kind::reduce_scatter: return body();
+    case Kind::all_to_all: return body();
+    default: return body();
+  }
+}
+
 /// The shape of `call` on `rank`.
 inline Shape shape_of(const Call& call, int rank) {
   using enum Side;

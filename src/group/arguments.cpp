@@ -168,9 +168,9 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
 
 }  // namespace
 
-std::string check_call(const Call& call, int rank, int ranks) {
+[[gnu::flatten]] std::string check_call(const Call& call, int rank, int ranks) {
   if (!call.refusal.empty()) return call.refusal;
-  return objection_to([&] {
+  const auto checks = [&] {
     if (call.kind > Kind::all_to_all) object("there is no such collective");
     check_timeout(call.timeout);
     if (is_rooted(call.kind)) check_rank("root", call.root, ranks);
@@ -180,7 +180,8 @@ std::string check_call(const Call& call, int rank, int ranks) {
     check_side(call.output, shape.output, "output", sample, ranks);
     if (shape.input != Side::unused && shape.output != Side::unused) check_pair(call, shape, rank, ranks);
     if (is_reduction(call.kind)) check_reduction(call, sample.dtype);
-  });
+  };
+  return objection_to([&] { for_its_kind(call, checks); });
 }
 
 std::string check_message(const ConstBuffer& data, std::string_view role, int peer, int ranks,

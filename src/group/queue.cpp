@@ -4,8 +4,15 @@
 
 namespace colligo::group {
 
-void Queue::hand_on() {
+/// The turn then ends under the mutex, so that the closer cannot see its end while the runner still needs the queue.
+void Queue::expect_close() {
   const std::lock_guard lock(mutex_);
+  awaited_ = true;
+}
+
+void Queue::hand_on(bool still_held) {
+  const std::lock_guard lock(mutex_);
+  if (still_held) runner_ = std::thread::id();
   if (!jobs_.empty()) wanted_.notify_one();
   if (closed_) idle_.ring();
 }

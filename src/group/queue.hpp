@@ -36,6 +36,9 @@ class Queue : public Driver, public std::enable_shared_from_this<Queue> {
   /// Whether this thread is in the middle of a turn, where it would wait for itself.
   bool in_turn() const { return runner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
 
+  /// For a thread in its turn, before it has another close and destroy the queue.
+  void expect_close();
+
   /// Fails later calls with `error`, finishes the earlier ones, and ends the worker.
   void close(const std::exception_ptr& error);
 
@@ -55,10 +58,11 @@ class Queue : public Driver, public std::enable_shared_from_this<Queue> {
     return runner_.compare_exchange_strong(nobody, std::this_thread::get_id());
   }
   void release() {
+    if (awaited_) return hand_on(true);
     runner_.exchange({});
-    if (awaited_) hand_on();
+    if (awaited_) hand_on(false);
   }
-  void hand_on();
+  void hand_on(bool still_held);
   bool available() const { return !jobs_.empty() && runner_.load() == std::thread::id(); }
   bool run_next();
   void serve();

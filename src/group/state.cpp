@@ -52,7 +52,9 @@ void State::release(State* state) {
     delete state;
   };
   // A signal handler or a custom reduction may drop the last handle in the middle of a call, which still needs this.
-  state->queue_->in_turn() ? start_thread("colligo-end", end).detach() : end();
+  if (!state->queue_->in_turn()) return end();
+  state->queue_->expect_close();
+  start_thread("colligo-end", end).detach();
 }
 
 void State::check_origin() const {
@@ -81,7 +83,7 @@ void State::carry_out(const Calls& calls, const Call& first, std::string& refusa
 }
 
 /// Whatever stopped this rank halfway, its peers must not wait for the rest, and its buffers must be let go.
-void State::give_up(const std::exception_ptr& error) {
+[[gnu::cold, gnu::noinline]] void State::give_up(const std::exception_ptr& error) {
   link_->abort(text_of(error));
   link_->excuse();
   turn_.end();  // Only now, so that whoever asks sees the wait or the excuse.
@@ -156,14 +158,14 @@ void State::see_through(Completion& completion, Wait wait) {
 
 /// For a blocking call that is not next.
 template <class Perform>
-void State::run_queued(Perform perform_it) {
+[[gnu::noinline]] void State::run_queued(Perform perform_it) {
   if (queue_->in_turn()) throw InvalidArgument(link_->headline({}, "a collective cannot be made inside another"));
   const auto completion = std::make_shared<Completion>(queue_, callbacks_);
   queue_->push(perform_it, completion);
   see_through(*completion, [&] { completion->wait(std::nullopt); });
 }
 
-void State::run(const Call& call) {
+[[gnu::flatten]] void State::run(const Call& call) {
   check_origin();
   if (!routes_.concern(call)) return run(call, nullptr);
   Call admitted = call;

@@ -1,5 +1,6 @@
-// Three algorithms carry all collectives: `move`, `reduce_whole` and `reduce_slices`. Each works through its buffers
-// in pieces of one step, and posts a piece before it overwrites it, which is what makes them all safe in place.
+// Three algorithms carry all collectives through the slots: `move`, `reduce_whole` and `reduce_slices`. Each works
+// through its buffers in pieces of one step, and posts a piece before it overwrites it, which is what makes them all
+// safe in place.
 #include "host/collectives.hpp"
 
 #include <bit>
@@ -12,7 +13,7 @@ static_assert(max_ranks <= kernels::max_sources && kernels::max_element_size <= 
 
 Collectives::Collectives(Turn& turn)
     : steps_(turn),
-      tuning_(Tuning::choose(steps_.size(), {.crowded = true})),
+      tuning_(Tuning::choose(steps_.size(), {.crowded = true})),  // Until `tune`.
       hands_(tuning_),
       loans_(steps_),
       rank_(steps_.rank()),
@@ -46,10 +47,8 @@ void Collectives::move(const Call& call, bool personal, Sent sent, Received rece
   const auto block = [&](int lane) -> ConstBytes { return sent(steps_.after(lane + 1)); };
   const ConstBytes kept = sent(rank_);
   const Bytes home = received(rank_);
-  // In a broadcast the root and the others work at the same time only if there are several pieces.
-  const std::size_t chunk = call.kind == Kind::broadcast
-                                ? std::clamp(call.output.flat.size_bytes() / 4, tuning_.chunk / 4, tuning_.chunk)
-                                : tuning_.chunk;
+  const std::size_t chunk =
+      call.kind == Kind::broadcast ? tuning_.broadcast_chunk(call.output.flat.size_bytes()) : tuning_.chunk;
   const std::size_t piece = piece_for(lanes, 1, chunk);
   std::size_t longest = home.size();
   for (int lane = 0; lane < lanes; ++lane) longest = std::max(longest, block(lane).size());
@@ -82,8 +81,7 @@ void Collectives::combine(const Call& call, Lane lane, ConstBytes own, std::byte
 /// Everyone posts the whole vector, and whoever has an output reduces it all: one step for a short vector.
 void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output) {
   const bool needed = size_ > 1 && (call.kind == Kind::all_reduce || rank_ != call.root);
-  const std::size_t piece = input.size() <= tuning_.least_piece ? tuning_.least_piece  // Spares the divisions.
-                                                                : piece_for(1, element_size(call), tuning_.chunk);
+  const std::size_t piece = piece_for(1, element_size(call), tuning_.chunk);
   const auto first_lane = [](int) { return 0; };
 
   steps_.begin(sign(call, rank_, size_), {1, std::min(piece, input.size())},
@@ -100,7 +98,7 @@ void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output)
 /// Rank r reduces everyone's `input(r)` into its `output(r)`. In all but reduce_scatter it then posts the result for
 /// the others' `output(r)`, in a last lane along with the next piece of input, so that each piece costs one step.
 template <class Input, class Output>
-void Collectives::reduce_slices(const Call& call, Input input, Output output) {
+[[gnu::noinline]] void Collectives::reduce_slices(const Call& call, Input input, Output output) {
   const bool distribute = call.kind != Kind::reduce_scatter;
   const int result_lane = size_ - 1;
   const int lanes = distribute ? size_ : size_ - 1;
@@ -113,25 +111,25 @@ void Collectives::reduce_slices(const Call& call, Input input, Output output) {
                std::bit_cast<std::uint64_t>(call.reduction.factor));
   // Two ranks swap their two lanes at every step. As they also trade slots, a result then overwrites the very piece
   // that it was made from, and goes back in lines that have crossed between the cores already.
-  const int swap = lanes == 2 && distribute ? 1 : 0;
-  int swapped = 0;
-  for (std::size_t at = 0; at == 0 || at < end; at += piece, swapped ^= swap) {
+  const bool swaps = distribute && size_ == 2;
+  const auto lane_at = [&](int lane, std::size_t step) { return swaps && step % 2 == 1 ? 1 - lane : lane; };
+  for (std::size_t step = 0, at = 0; at == 0 || at < end; ++step, at += piece) {
     for (int lane = 0; lane < size_ - 1; ++lane) {
-      hands_.copy(steps_.outgoing(lane ^ swapped), window(input(steps_.after(lane + 1)), at, piece));
+      hands_.copy(steps_.outgoing(lane_at(lane, step)), window(input(steps_.after(lane + 1)), at, piece));
     }
     steps_.post();
     steps_.await();
 
     std::byte* kept = window(output(rank_), at, piece).data();
-    std::byte* posted = distribute ? steps_.outgoing(result_lane ^ swapped ^ swap) : nullptr;
+    std::byte* posted = distribute ? steps_.outgoing(lane_at(result_lane, step + 1)) : nullptr;
     if (kept == nullptr) std::swap(kept, posted);
-    const auto lane = [&](int peer) { return steps_.lane_from(peer) ^ swapped; };
+    const auto lane = [&](int peer) { return lane_at(steps_.lane_from(peer), step); };
     combine(call, lane, window(input(rank_), at, piece), kept, posted);
 
     for (int distance = 1; distribute && at > 0 && distance < size_; ++distance) {
       const int peer = steps_.after(distance);
       const Bytes to = window(output(peer), at - piece, piece);
-      hands_.copy(to.data(), {steps_.incoming(peer, result_lane ^ swapped), to.size()});
+      hands_.copy(to.data(), {steps_.incoming(peer, lane_at(result_lane, step)), to.size()});
     }
   }
 }
@@ -152,7 +150,7 @@ void Collectives::reduce(const Call& call) {
   reduce_staged(call, input, output);
 }
 
-void Collectives::run(const Call& call) {
+[[gnu::flatten]] void Collectives::run(const Call& call) {
   const bool root = rank_ == call.root;
   const auto input = [&](int) { return bytes_of(call.input.flat); };
   const auto output = [&](int) { return bytes_of(call.output.flat); };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <colligo/call.hpp>
 #include <vector>
 
@@ -45,10 +46,10 @@ class Collectives {
   /// The bytes of one lane in one step.
   std::size_t piece_for(int lanes, std::size_t element, std::size_t chunk) const {
     const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
-    if (count == 1 && element == 1)
-      return std::clamp(chunk, tuning_.least_piece, Slot::capacity) / line * line;  // Quicker.
-    const std::size_t wanted = std::max({chunk / count, tuning_.least_piece, round_up(element, line)});
-    return std::min(wanted, Slot::capacity / count) / line * line / element * element;
+    const std::size_t wanted = std::min(std::max(chunk / count, tuning_.least_piece), Slot::capacity / count);
+    // Only a custom reduction has elements that do not divide a line, and a division would show in a short call.
+    if (std::has_single_bit(element) && element <= line) return wanted / line * line;
+    return std::max(wanted / line * line / element * element, element);
   }
 
   std::size_t slice_of(const Call& call, std::size_t length) const;

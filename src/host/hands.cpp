@@ -26,7 +26,8 @@ Hands::~Hands() {
 void Hands::copy_long(std::byte* to, ConstBytes from, bool streamed) {
   if (from.empty() || to == from.data()) return;
   const auto copy = [&](std::size_t at, std::size_t length) {
-    streamed ? kernels::stream(to + at, from.subspan(at, length)) : put(to + at, from.subspan(at, length));
+    if (streamed) return kernels::stream(to + at, from.subspan(at, length));
+    put(to + at, from.subspan(at, length));
   };
   share(from.size(), std::cref(copy));
 }
@@ -77,7 +78,7 @@ void Hands::take_handfuls() {
 }
 
 void Hands::help() {
-  // A thread of this class does not take a core from a running one when it wakes.
+  // A batch thread does not take a core from a running one when it wakes.
   const sched_param unused{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &unused);
 

@@ -27,17 +27,21 @@ class Hands {
   }
 
   /// Copies bytes that will soon be read again, or to where this rank has just read.
-  void copy(std::byte* to, ConstBytes from) { sharing_ ? copy_long(to, from, false) : put(to, from); }
+  void copy(std::byte* to, ConstBytes from) {
+    if (sharing_) return copy_long(to, from, false);
+    put(to, from);
+  }
 
   /// Copies to the caller's output.
   void deliver(Bytes to, const std::byte* from) {
-    sharing_ || streaming_ ? copy_long(to.data(), {from, to.size()}, streaming_) : get(to, from);
+    if (sharing_ || streaming_) return copy_long(to.data(), {from, to.size()}, streaming_);
+    get(to, from);
   }
 
   void reduce(Dtype dtype, const Reduction& reduction, const kernels::Operands& operands) {
     // The caller's own function may count on one thread.
-    const bool shared = sharing_ && reduction.op != Op::custom;
-    shared ? reduce_long(dtype, reduction, operands) : kernels::reduce(dtype, reduction, operands);
+    if (sharing_ && reduction.op != Op::custom) return reduce_long(dtype, reduction, operands);
+    kernels::reduce(dtype, reduction, operands);
   }
 
  private:

@@ -14,7 +14,7 @@ namespace colligo::host::heap {
 namespace {
 
 constexpr int usable = PROT_READ | PROT_WRITE;
-constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+constexpr int privately_in_place = MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED;
 
 class Heap {
  public:
@@ -45,7 +45,7 @@ class Heap {
   std::optional<Place> find(ConstBytes bytes) {
     const std::lock_guard lock(mutex_);
     const auto found = holder_of(bytes.data());
-    if (found == blocks_.end() || found->second.withdrawn) return std::nullopt;
+    if (found == blocks_.end() || !found->second.withdrawn.empty()) return std::nullopt;
     const std::size_t within = bytes.data() - found->first;
     if (within + bytes.size() > found->second.length) return std::nullopt;
     return Place{found->second.owner.lock(), found->second.offset + within, size_};
@@ -54,8 +54,8 @@ class Heap {
   void withdraw(Bytes pages) {
     const std::lock_guard lock(mutex_);
     auto& [start, block] = *holder_of(pages.data());
-    block.withdrawn = true;
-    if (mmap(pages.data(), pages.size(), usable, anonymous | MAP_FIXED, -1, 0) == MAP_FAILED) {
+    block.withdrawn[pages.data() - start] = pages.size();
+    if (mmap(pages.data(), pages.size(), usable, privately_in_place | MAP_ANONYMOUS, -1, 0) == MAP_FAILED) {
       throw_errno("take allocated memory back from the other ranks");
     }
     discard(block.offset + (pages.data() - start), pages.size());
@@ -80,7 +80,7 @@ class Heap {
     std::weak_ptr<void> owner;
     std::size_t offset = 0;
     std::size_t length = 0;
-    bool withdrawn = false;
+    std::map<std::size_t, std::size_t> withdrawn{};  // Lengths, by their start within the block.
   };
   using Blocks = std::map<std::byte*, Block, std::greater<>>;  // By address, downwards.
 
@@ -109,7 +109,7 @@ class Heap {
     lock.unlock();
     munmap(memory.data(), memory.size());
     // The place of a block that was withdrawn is never used again, since a peer may wake and write there.
-    if (node && discard(node.mapped().offset, memory.size()) && !node.mapped().withdrawn) {
+    if (node && discard(node.mapped().offset, memory.size()) && node.mapped().withdrawn.empty()) {
       lock.lock();
       taken_.erase(node.mapped().offset);
     }
@@ -117,13 +117,13 @@ class Heap {
 
   /// In a new child: from now on, its writes and its frees stay its own.
   Heap* leave_to_parent() {
-    for (const auto& [start, block] : blocks_) {
-      if (!block.withdrawn) {
-        const auto offset = static_cast<off_t>(block.offset);
-        (void)mmap(start, block.length, usable, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, file_.get(), offset);
-      } else if (void* copy = mmap(nullptr, block.length, usable, anonymous, -1, 0); copy != MAP_FAILED) {
-        std::memcpy(copy, start, block.length);
-        mremap(copy, block.length, block.length, MREMAP_MAYMOVE | MREMAP_FIXED, start);
+    for (auto& [start, block] : blocks_) {
+      block.withdrawn[block.length] = 0;
+      std::size_t at = 0;
+      for (const auto& [gap, length] : block.withdrawn) {
+        const auto offset = static_cast<off_t>(block.offset + at);
+        if (at < gap) (void)mmap(start + at, gap - at, usable, privately_in_place, file_.get(), offset);
+        at = std::max(at, gap + length);
       }
     }
     blocks_.clear();

@@ -7,6 +7,7 @@ namespace colligo::host {
 
 bool Loans::lend(const Terms& terms, const std::function<void()>& use) {
   bool lent = possible_ && write_offers(terms);
+  offered_ = true;
   exposed_ = terms.output;
   try {
     lent = lent && exchange_offers() && map_heaps(terms.signature);
@@ -15,6 +16,7 @@ bool Loans::lend(const Terms& terms, const std::function<void()>& use) {
     throw;
   }
   if (lent) use();
+  offered_ = false;
   exposed_ = {};
   lent_.clear();
   return lent;
@@ -24,8 +26,9 @@ void Loans::close() {
   heap::withdraw(std::exchange(exposed_, {}));
   for (int peer = 0; peer < steps_.size(); ++peer) {
     heaps_[peer].memory = nullptr;
-    if (!lent_.empty()) outcome_of([&] { collect(peer); });  // A heap that was on its way.
+    if (offered_) outcome_of([&] { collect(peer); });  // A heap that was on its way.
   }
+  offered_ = false;
   lent_.clear();
 }
 
@@ -93,7 +96,9 @@ bool Loans::map_heaps(Signature signature) {
     const int lender = steps_.after(steps_.size() - distance);
     if (grown(steps_.rank())) outcome_of([&] { give(steps_.after(distance)); });  // The taker will notice.
     steps_.meet(signature);
-    if (grown(lender)) lacking = outcome_of([&] { take(lender); }) || !heaps_[lender].memory || lacking;
+    if (!grown(lender)) continue;
+    outcome_of([&] { take(lender); });
+    lacking = lacking || !heaps_[lender].memory;
   }
   steps_.meet(signature, lacking ? 1 : 0);
   possible_ = steps_.largest_note() == 0;

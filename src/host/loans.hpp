@@ -73,6 +73,7 @@ class Loans {
   std::vector<std::shared_ptr<void>> lent_;  // Stays allocated until the peers have finished.
   Bytes exposed_;                            // What they may be writing.
   std::vector<Mapping> heaps_;
+  bool offered_ = false;  // In the call in progress, or in one that failed.
   bool possible_ = true;  // Equal on all ranks.
 };
 

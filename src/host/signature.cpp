@@ -33,15 +33,7 @@ Backend backend_of(const Call& call, DeviceType memory) {
   return has_choice ? backend : Backend::automatic;
 }
 
-}  // namespace
-
-Traffic traffic(const Call& call, int rank, int peer, int ranks) {
-  const Shape shape = shape_of(call, rank);
-  return {block_for(call.input, shape.input, call.root, peer, ranks).count,
-          block_for(call.output, shape.output, call.root, peer, ranks).count};
-}
-
-Signature sign(const Call& call, int rank, int ranks) {
+Signature signature_of(const Call& call, int rank, int ranks) {
   const ConstBuffer sample = sample_of(call);
   const bool reduces = is_reduction(call.kind);
   std::uint64_t fields = is_rooted(call.kind) ? call.root : 0;
@@ -71,6 +63,18 @@ Signature sign(const Call& call, int rank, int ranks) {
     }
   }
   return {digest.value(), balance};
+}
+
+}  // namespace
+
+Traffic traffic(const Call& call, int rank, int peer, int ranks) {
+  const Shape shape = shape_of(call, rank);
+  return {block_for(call.input, shape.input, call.root, peer, ranks).count,
+          block_for(call.output, shape.output, call.root, peer, ranks).count};
+}
+
+[[gnu::flatten]] Signature sign(const Call& call, int rank, int ranks) {
+  return for_its_kind(call, [&] { return signature_of(call, rank, ranks); });
 }
 
 Signature sign(std::span<const Call> calls, int rank, int ranks) {

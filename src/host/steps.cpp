@@ -5,7 +5,8 @@ namespace {
 
 void prefetch_for_writing(const void* address) {
 #if defined(__x86_64__)
-  asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));  // The builtin needs a flag for that, though older processors just skip it.
+  // The builtin needs a flag for this, though older processors just skip it.
+  asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
 #else
   __builtin_prefetch(address, 1);
 #endif

@@ -89,7 +89,7 @@ class Steps {
 
   /// Posts and awaits a first step that proposes another algorithm, and returns whether all ranks did. If not, this
   /// rank must begin the usual series: the others post their first step again, within their `await`.
-  /// Two ranks' proposals must fit into their posts, since they trade no slots.
+  /// Two ranks' proposals must fit into their posts, since a step with a proposal trades no slots.
   bool propose();
 
   /// A lane of a peer's, in the step last awaited.

@@ -50,6 +50,9 @@ struct Tuning {
   /// Bytes that a rail takes through the pipeline at a time.
   std::size_t rail_chunk = 512 << 10;
 
+  /// A root and its readers work at the same time only if there are several pieces.
+  std::size_t broadcast_chunk(std::size_t bytes) const { return std::clamp(bytes / 4, chunk / 4, chunk); }
+
   static constexpr Tuning choose(int ranks, const Hardware& hardware) {
     const std::size_t streamed = std::max<std::size_t>(hardware.last_cache / ranks, 8 << 20);
     // With too few cores each step costs a context switch per rank.

@@ -53,6 +53,23 @@ void signal_at(const void* trigger, int signal) {
   mprotect(page, 1, PROT_NONE);
 }
 
+/// The child also overwrites and frees its array, and allocates another.
+void expect_child_to_inherit(Array<std::int32_t>& array, int value) {
+  const pid_t child = fork();
+  if (child == 0) {
+    const bool inherited = std::ranges::count(array, value) == std::ssize(array);
+    std::ranges::fill(array, value + 1);
+    array = {};
+    const auto own = host::heap::allocate(20'000);
+    std::memset(own.get(), 1, 20'000);
+    _exit(inherited ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(std::ranges::count(array, value), array.size());
+}
+
 TEST(Allocate, GivesZeroedPagesAndTakesThemBack) {
   on_ranks({.size = 1}, [](const Group& world) {
     EXPECT_EQ(world.allocate<float>(0).size(), 0);
@@ -97,19 +114,7 @@ TEST(Allocate, AForkedChildLeavesItsParentsMemoryAlone) {
   on_ranks({.size = 1}, [](const Group& world) {
     auto array = world.allocate<std::int32_t>(5000);
     std::ranges::fill(array, 7);
-    const pid_t child = fork();
-    if (child == 0) {
-      const bool inherited = std::ranges::count(array, 7) == std::ssize(array);
-      std::ranges::fill(array, 8);
-      array = {};
-      const auto own = host::heap::allocate(20'000);
-      std::memset(own.get(), 1, 20'000);
-      _exit(inherited ? 0 : 1);
-    }
-    int status = -1;
-    waitpid(child, &status, 0);
-    EXPECT_EQ(status, 0);
-    EXPECT_EQ(std::ranges::count(array, 7), array.size());
+    expect_child_to_inherit(array, 7);
   });
 }
 
@@ -168,6 +173,9 @@ TEST(Loans, APeerThatWakesAfterTheFailureWritesNothingThatIsSeen) {
       EXPECT_EQ(std::accumulate(whole.begin(), whole.begin() + 100, 0), 300);
       EXPECT_EQ(std::accumulate(whole.end() - 100, whole.end(), 0), 300);
 
+      // A child gets both the pages that were taken back and their shared neighbours for its own.
+      std::ranges::fill(whole, 4);
+      expect_child_to_inherit(whole, 4);
       if (freed) {
         whole = {};
         whole = world.allocate<std::int32_t>(long_count + 200);

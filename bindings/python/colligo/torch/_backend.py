@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 import colligo
 from colligo import _override
 from colligo._devices import Binding
-from colligo.torch import _build, _hooks, _shrinking
+from colligo.torch import _build, _shrinking
 
 _of_the_world = {"placement_invariant": False}  # What a group gets that is given no options of its own.
 
@@ -35,7 +35,6 @@ def create(options: Any, pg_options: object) -> Any:
     members = options.global_ranks_in_group
     invariant = _is_placement_invariant(pg_options, is_world=not members)
     deferred = getattr(options, "enable_reconfigure", False)  # Older versions lack it.
-    adapter().return_finished_work(_hooks.is_recorded())  # The recorder learns from it that a call is over.
     backend = adapter().create(
         store, members, options.group_rank, options.group_size, options.timeout, _name(members), invariant, deferred
     )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,9 +27,17 @@ def share_buckets(model: torch.nn.Module) -> None:
         raise ValueError("colligo: share_buckets comes after DistributedDataParallel(model) or fully_shard(model)")
     for module in wrapped:
         if isinstance(module, FSDPModule):
-            module.set_allocate_memory_from_process_group_for_comm(True)
+            _share_fsdp(module)
         elif module.device_type == "cpu":
             _share_ddp(module)
+
+
+def _share_fsdp(module: Any) -> None:
+    meshes = {parameter.device_mesh for parameter in module.parameters() if isinstance(parameter, DTensor)}
+    if all(mesh.device_type == "cpu" for mesh in meshes):
+        for mesh in meshes:
+            _host_backend(mesh.get_group(0))
+        module.set_allocate_memory_from_process_group_for_comm(True)
 
 
 def _share_ddp(ddp: DistributedDataParallel) -> None:
