@@ -133,7 +133,7 @@ def scaling(setup: Setup) -> Record:
 
 
 def memory(setup: Setup) -> Record:
-    cases = ((2, 4 << 20), (8, 8 << 20))
+    cases = ((2, 4 << 20), (2, 64 << 20), (8, 8 << 20))
     return {"cells": [{"ranks": ranks, "bytes": size} | bytes_per_rank(setup, ranks, size) for ranks, size in cases]}
 
 
