@@ -118,6 +118,7 @@ TEST(Allocate, AForkedChildLeavesItsParentsMemoryAlone) {
   });
 }
 
+#ifndef __SANITIZE_ADDRESS__  // The sanitizers need descriptors of their own.
 TEST(Loans, AreDoneWithoutIfARankCannotMapItsPeers) {
   on_ranks({.size = 3}, [](const Group& world) {
     const auto data = world.allocate<std::int32_t>(long_count);
@@ -133,6 +134,7 @@ TEST(Loans, AreDoneWithoutIfARankCannotMapItsPeers) {
     EXPECT_EQ(shared_mappings(), before);
   });
 }
+#endif
 
 TEST(Loans, AMismatchLeavesTheBuffersAsTheyWere) {
   on_ranks({.size = 3}, [](const Group& world) {
