@@ -69,11 +69,12 @@ def check(source: Path, flags: list[str], checker: str) -> bool:
 def main() -> int:
     names = sys.argv[1:] or run("git", "ls-files", "-co", "--exclude-standard", "*.cpp").stdout.splitlines()
     sources = [(ROOT / name).resolve() for name in names]
-    in_build, outside = flags_in_build(), flags_outside_build()
+    known, outside = flags_in_build(), flags_outside_build()
+    known[ROOT / "bench/ucc_bench.cpp"] = [*outside, f"-idirafter{CACHE / 'colligo-peers/openmpi/include'}"]
     checker = run("clang-tidy", "--dump-config").stdout + run("clang-tidy", "--version").stdout
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        failures = list(pool.map(lambda file: check(file, in_build.get(file, outside), checker), sources)).count(False)
+        failures = list(pool.map(lambda file: check(file, known.get(file, outside), checker), sources)).count(False)
     print(f"clang-tidy: findings in {failures} of {len(sources)} files")
     return 1 if failures else 0
 
