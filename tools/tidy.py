@@ -71,6 +71,7 @@ def main() -> int:
     sources = [(ROOT / name).resolve() for name in names]
     known, outside = flags_in_build(), flags_outside_build()
     known[ROOT / "bench/ucc_bench.cpp"] = [*outside, f"-idirafter{CACHE / 'colligo-peers/openmpi/include'}"]
+    known[ROOT / "tests/arm/fmt.cpp"] = ["-std=c++20"]  # The system's fmt, not the one in torch.
     checker = run("clang-tidy", "--dump-config").stdout + run("clang-tidy", "--version").stdout
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

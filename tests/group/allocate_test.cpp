@@ -80,7 +80,7 @@ TEST(Allocate, GivesZeroedPagesAndTakesThemBack) {
     EXPECT_TRUE(throws([&] { world.allocate<char>(files.rlim_cur + 1); }, "Error", {}, "ulimit -f"));
 
     std::vector<Array<std::int32_t>> live(5);
-    for (int turn = 1; turn < 60; ++turn) {
+    for (std::size_t turn = 1; turn < 60; ++turn) {
       Array<std::int32_t>& array = live[turn * 7 % live.size()] = {};
       array = world.allocate<std::int32_t>(turn * 7919 % 20'000);
       ASSERT_EQ(reinterpret_cast<std::uintptr_t>(array.data()) % 4096, 0);
