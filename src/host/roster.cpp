@@ -1,6 +1,7 @@
 #include "host/roster.hpp"
 
 #include <fmt/core.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 
@@ -22,6 +23,11 @@ std::size_t cache_size(int level, std::size_t usual) {
   std::size_t kibibytes = 0;
   std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/cache/index{}/size", sched_getcpu(), level)) >> kibibytes;
   return kibibytes > 0 ? kibibytes << 10 : usual;
+}
+
+/// Reads the kernel's mark. Trying the lock would hold it for a moment, in which others would take its owner for alive.
+bool owner_died(pthread_mutex_t& mutex) {
+  return (std::atomic_ref(mutex.__data.__lock).load(std::memory_order_acquire) & FUTEX_OWNER_DIED) != 0;
 }
 
 }  // namespace
@@ -91,18 +97,10 @@ Roster::~Roster() {
 
 Presence Roster::presence(int rank) const {
   Seat& seat = seats_in(segment_)[places_[rank]];
-  Presence seen = seat.presence.load(std::memory_order_acquire);
+  const bool died = owner_died(seat.life);  // First: a rank that left before it ended then shows that.
+  const Presence seen = seat.presence.load(std::memory_order_acquire);
   if (seen == Presence::expected) return Door::answers(identities_[rank].door) ? seen : Presence::ended;
-  if (seen != Presence::present) return seen;
-
-  const int result = pthread_mutex_trylock(&seat.life);
-  if (result == EBUSY) return seen;
-  if (result == EOWNERDEAD) {
-    seat.presence.compare_exchange_strong(seen, Presence::ended, std::memory_order_acq_rel);
-    pthread_mutex_consistent(&seat.life);
-  }
-  pthread_mutex_unlock(&seat.life);
-  return seat.presence.load(std::memory_order_acquire);
+  return died && seen == Presence::present ? Presence::ended : seen;
 }
 
 bool Roster::some_ended() const {

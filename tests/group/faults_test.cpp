@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/deadline.hpp"
+#include "host/roster.hpp"
 #include "support/ranks.hpp"
 
 namespace colligo::test {
@@ -72,6 +73,30 @@ TEST(Faults, AllKilledRanksAreNamedAndAGroupWithoutThemLivesOn) {
     pair.subgroup({1, 0}).all_reduce(value);
     EXPECT_EQ(value[0], 4);
   });
+}
+
+TEST(Roster, AllWhoLookAtOnceSeeADeath) {
+  for (int round = 0; round < 50; ++round) {
+    const Descriptor memory = host::create_memory(host::Roster::bytes_for(2));
+    const host::Segment seats = host::map_memory(memory);
+    host::Roster::format(seats, 2);
+    const pid_t victim = fork();
+    if (victim == 0) {
+      const host::Roster seated(host::map_memory(memory), {{}, {}}, 1);
+      raise(SIGKILL);
+    }
+    ASSERT_EQ(waitpid(victim, nullptr, 0), victim);
+
+    const host::Roster roster(seats, {{}, {}}, 0);
+    std::atomic<int> ready = 0;
+    const auto look = [&] {
+      for (++ready; ready < 2;) continue;
+      return roster.presence(1);
+    };
+    auto other = std::async(std::launch::async, look);
+    ASSERT_EQ(look(), host::Presence::ended);
+    ASSERT_EQ(other.get(), host::Presence::ended);
+  }
 }
 
 TEST(Faults, ADeathIsSeenWhileTheDeadRanksChildLives) {
