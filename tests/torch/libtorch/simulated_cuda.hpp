@@ -97,13 +97,16 @@ class SimulatedCuda final : public c10::impl::DeviceGuardImplInterface {
   }
 
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override { return getNewStream(device, 0); }
-  void* getStreamNativeHandle(c10::Stream stream) const override { return handle(stream); }
 
-  bool isStreamCapturing(const c10::Stream& stream) const override {
+  // NOLINTBEGIN(modernize-use-override, clang-diagnostic-inconsistent-missing-override): torch 2.10 lacks both.
+  void* getStreamNativeHandle(c10::Stream stream) const { return handle(stream); }
+
+  bool isStreamCapturing(const c10::Stream& stream) const {
     int state = 0;
     call(cuStreamIsCapturing, handle(stream), &state);
     return state != 0;
   }
+  // NOLINTEND(modernize-use-override, clang-diagnostic-inconsistent-missing-override)
 
   /// The simulated driver cannot ask about a stream, so this marks the stream's end and gives that a moment.
   bool queryStream(const c10::Stream& stream) const override {
