@@ -135,6 +135,11 @@ struct Rank {
   }
 };
 
+template <class Stream>
+constexpr bool tells_capture = requires(Stream stream) {
+  stream.is_capturing();
+};
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -142,7 +147,8 @@ int main(int argc, char** argv) try {
   const auto backend = colligo::TorchBackend::create({.backend = colligo::backend_named(argv[1])});
   static const SimulatedCuda gpu(backend->getRank());
   const Rank rank{*backend, gpu};
-  rank.capture_is_refused();
+  // Older torch leaves the question to the real CUDA runtime, which does not take the simulated driver.
+  if (tells_capture<c10::Stream>) rank.capture_is_refused();
   rank.blocking_calls_and_messages();
   rank.ways_of_waiting();
   rank.memory_is_held_back_only_if_nobody_waited();
