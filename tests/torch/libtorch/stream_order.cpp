@@ -1,5 +1,7 @@
 // The adapter's use of streams, events and the allocator, on two ranks with a simulated GPU each. usage: stream_order
 // ROUTE
+#include <dlfcn.h>
+
 #include <c10/core/StreamGuard.h>
 
 #include <colligo/torch.hpp>
@@ -145,9 +147,11 @@ constexpr bool tells_capture = requires(Stream stream) {
 int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 2, "name a route");
   const auto backend = colligo::TorchBackend::create({.backend = colligo::backend_named(argv[1])});
+  // The adapter takes what older torch lacks from this library, which a real device would have loaded.
+  if (!tells_capture<c10::Stream>) dlopen("libc10_cuda.so", RTLD_LAZY);
   static const SimulatedCuda gpu(backend->getRank());
   const Rank rank{*backend, gpu};
-  // Older torch leaves the question to the real CUDA runtime, which does not take the simulated driver.
+  // That library asks the real CUDA runtime about capture, which does not take the simulated driver.
   if (tells_capture<c10::Stream>) rank.capture_is_refused();
   rank.blocking_calls_and_messages();
   rank.ways_of_waiting();
