@@ -151,6 +151,7 @@ void Collectives::reduce(const Call& call) {
 }
 
 [[gnu::flatten]] void Collectives::run(const Call& call) {
+  steps_.expect_post();
   const bool root = rank_ == call.root;
   const auto input = [&](int) { return bytes_of(call.input.flat); };
   const auto output = [&](int) { return bytes_of(call.output.flat); };

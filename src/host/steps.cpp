@@ -1,18 +1,6 @@
 #include "host/steps.hpp"
 
 namespace colligo::host {
-namespace {
-
-void prefetch_for_writing(const void* address) {
-#if defined(__x86_64__)
-  // The builtin needs a flag for this, though older processors just skip it.
-  asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
-
-}  // namespace
 
 void Steps::await() {
   const Summary* total = await_posts();
@@ -76,7 +64,6 @@ inline void Steps::trade() {
 /// Everyone has finished with the next post's lines, so the first few can be taken back from their caches meanwhile.
 inline void Steps::reclaim() const {
   constexpr std::size_t most = 2048;
-  prefetch_for_writing(&layout_.slot(rank_, step_ + 1).post);
   if (!form_.large()) return;
   const std::byte* const first = outgoing(0);
   for (std::size_t at = 0; at < std::min(most, lanes_ * form_.stride()); at += line) prefetch_for_writing(first + at);

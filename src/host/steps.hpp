@@ -48,6 +48,9 @@ class Steps {
   /// From now on. All ranks call this between the same two steps.
   void use_tree(int fan_in) { tally_.emplace(layout_, size_, fan_in); }
 
+  /// Starts to take the next post's line back from the peers' caches, while the call is still being planned.
+  void expect_post() const { prefetch_for_writing(&layout_.slot(rank_, step_ + 1).post); }
+
   /// Starts a series of steps, the first of which compares `signature`. Peers can read `note` in each.
   void begin(Signature signature, Lanes lanes, std::uint64_t note = 0) {
     // After a step that failed, a slow peer may still be reading the slot that would be written next. And what this
@@ -102,6 +105,15 @@ class Steps {
   std::uint64_t largest_note() const { return largest_note_; }
 
  private:
+  static void prefetch_for_writing(const void* address) {
+#if defined(__x86_64__)
+    // The builtin needs a flag for this, though older processors just skip it.
+    asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+  }
+
   const Post& post_of(int peer) const { return layout_.slot(peer, step_).post; }
 
   std::byte* lane_in(Slot& slot, Form form, int lane) const {
