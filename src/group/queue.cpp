@@ -37,9 +37,11 @@ void Queue::push(std::function<void()> body, std::shared_ptr<Completion> complet
   if (wanted) wanted_.notify_one();
 }
 
-bool Queue::run_next() {
+/// Does nothing once `awaited` is done: a later call may need a peer who waits for what this thread does next. With
+/// jobs queued a turn ends under the mutex, so `awaited` cannot finish and free the turn between the two looks.
+bool Queue::run_next(const Completion* awaited) {
   std::unique_lock lock(mutex_);
-  if (jobs_.empty() || !claim()) return false;
+  if (jobs_.empty() || (awaited != nullptr && awaited->done()) || !claim()) return false;
   const Job job = std::move(jobs_.front());
   jobs_.pop_front();
   awaited_ = !jobs_.empty() || closed_;
@@ -72,7 +74,7 @@ void Queue::serve() {
 bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
   if (in_turn()) throw InvalidArgument(link().headline({}, "a call cannot wait for another in the middle of its turn"));
   // A turn cannot be left halfway, so only a waiter without a deadline takes one.
-  while (!deadline && !completion.done() && run_next()) continue;
+  while (!deadline && !completion.done() && run_next(&completion)) continue;
   return watch(completion, deadline);
 }
 

@@ -64,7 +64,7 @@ class Queue : public Driver, public std::enable_shared_from_this<Queue> {
   }
   void hand_on(bool still_held);
   bool available() const { return !jobs_.empty() && runner_.load() == std::thread::id(); }
-  bool run_next();
+  bool run_next(const Completion* awaited = nullptr);
   void serve();
 
   std::mutex mutex_;

@@ -31,6 +31,22 @@ TEST(Work, AWaitThatRunsOutFailsNothing) {
   });
 }
 
+TEST(Work, AWaiterDoesNotTakeOnALaterCall) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    for (int round = 0; round < 300; ++round) {
+      std::array<int, 1> first{round + world.rank()};
+      std::array<int, 1> second{round - world.rank()};
+      const Work awaited = world.all_reduce_async(first);
+      Work later = world.rank() == 0 ? world.all_reduce_async(second) : Work();
+      awaited.wait();
+      line_up();  // Rank 0 would never get here from within the later call.
+      if (world.rank() == 1) later = world.all_reduce_async(second);
+      later.wait();
+      ASSERT_EQ(std::pair(first[0], second[0]), std::pair(2 * round + 1, 2 * round - 1));
+    }
+  });
+}
+
 TEST(Work, CallbacksRunInOrderAfterTheirCalls) {
   on_ranks({.size = 2}, [](const Group& world) {
     std::vector<int> values = pattern(200, world.rank());
