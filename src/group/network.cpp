@@ -137,7 +137,9 @@ void Network::close() {
 // Either alone gets a moment for the other to come.
 Duration Network::patience(net::Channel& channel, const net::Port::Batch& batch, bool moved) {
   host::Link& link = turn_.link();
+  // Look for trouble first and at the links second: what was sent before a failure may still complete this call.
   const host::Turn::Outlook outlook = turn_.outlook();
+  if (outlook.failed) channel.progress();
   std::vector<int> missing;
   std::vector<int> lost;
   std::vector<int> silent;
@@ -153,6 +155,7 @@ Duration Network::patience(net::Channel& channel, const net::Port::Batch& batch,
       silent.push_back(posted.peer);
     }
   }
+  if (missing.empty()) return Duration::zero();
 
   if (moved || (silent.empty() && broken == nullptr)) grace_.reset();
   if (!grace_ && (!silent.empty() || broken != nullptr)) grace_ = Clock::now();
