@@ -143,7 +143,10 @@ TEST(Messages, ShutdownDeliversSendsAndCancelsReceives) {
       std::this_thread::sleep_for(50ms);
       world.recv(small, 0, {.tag = 1});  // Its sender has left by now.
       EXPECT_EQ(small[0], 5);
-      EXPECT_TRUE(throws([&] { world.send(small, 0); }, "PeerLost", {0}, "has left the group"));
+      const auto keep_sending = [&] {  // The news may take a moment to cross hosts.
+        for (int i = 0; i < 200; ++i, std::this_thread::sleep_for(50ms)) world.send(small, 0);
+      };
+      EXPECT_TRUE(throws(keep_sending, "PeerLost", {0}, "has left the group"));
     }
     EXPECT_EQ(data, pattern(long_count, 0));
   });

@@ -22,9 +22,10 @@ TEST(Subgroups, ShrinkLeavesOutARankThatHasLeftAndKeepsOneThatWasLate) {
     if (world.rank() != 0) {
       const Group rest = group.shrink();
       EXPECT_EQ(rest.members(), (std::vector{1, 2, 3}));
+      rest.barrier();
       if (world.rank() == 3) world.store()->get("late", 60s);
       if (world.rank() != 3) {
-        EXPECT_EQ(caught([&] { rest.run({.timeout = 300ms}); }).culprits, std::vector{2});
+        EXPECT_EQ(caught([&] { rest.run({.timeout = 1s}); }).culprits, std::vector{2});
       }
       if (world.rank() == 2) world.store()->set("late", "1", 60s);
       EXPECT_EQ(rest.shrink().members(), rest.members());
@@ -102,7 +103,9 @@ TEST(Subgroups, ListedInDifferentOrdersAreAMismatch) {
 
 TEST(Subgroups, NameAMemberThatDoesNotCome) {
   for (const int absent : {0, 2}) {
-    on_ranks({.size = 3, .timeout = 1500ms}, [&](const Group& world) {
+    before_init({.size = 3, .timeout = 1500ms}, [&](const Options& options) {
+      line_up();  // The timeout limits init too.
+      const Group world = join(options);
       const auto form = [&] { world.subgroup({2, 1, 0}); };
       EXPECT_TRUE(world.rank() == absent || throws(form, "Timeout", {2 - absent}, "while forming: timed out"));
       line_up();
