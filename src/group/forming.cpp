@@ -185,6 +185,7 @@ void State::meet(const Charter& charter) {
   link_->set_crowded(hardware.crowded);
   host::place_near_readers(*link_);
   collectives_.tune(tuning);
+  courier_->tune(tuning);
   if (network_) {
     const Backend best = std::ranges::all_of(all, &Introduction::rdma) ? Backend::ucx : Backend::tcp;
     const bool chosen = wanted != Backend::automatic;

@@ -50,6 +50,8 @@ void Collectives::move(const Call& call, bool personal, Sent sent, Received rece
   const std::size_t chunk =
       call.kind == Kind::broadcast ? tuning_.broadcast_chunk(call.output.flat.size_bytes()) : tuning_.chunk;
   const std::size_t piece = piece_for(lanes, 1, chunk);
+  // Two ranks that both send write next where they have read, as they trade slots.
+  const bool claims = size_ == 2 ? block(0).empty() : personal || call.kind == Kind::gather;
   std::size_t longest = home.size();
   for (int lane = 0; lane < lanes; ++lane) longest = std::max(longest, block(lane).size());
 
@@ -62,7 +64,10 @@ void Collectives::move(const Call& call, bool personal, Sent sent, Received rece
     for (int distance = 1; distance < size_; ++distance) {
       const int peer = steps_.after(distance);
       const Bytes to = window(received(peer), at, piece);
-      if (!to.empty()) hands_.deliver(to, steps_.incoming(peer, personal ? steps_.lane_from(peer) : 0));
+      if (to.empty()) continue;
+      const std::byte* const lane = steps_.incoming(peer, personal ? steps_.lane_from(peer) : 0);
+      hands_.deliver(to, lane);
+      if (claims) hands_.finish({lane, to.size()});
     }
   }
 }
@@ -78,6 +83,10 @@ void Collectives::combine(const Call& call, Lane lane, ConstBytes own, std::byte
   hands_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), out, copy, own.size()});
 }
 
+void Collectives::finish_sources(std::size_t length) const {
+  for (int distance = 1; distance < size_; ++distance) hands_.finish({sources_[steps_.after(distance)], length});
+}
+
 /// Everyone posts the whole vector, and whoever has an output reduces it all: one step for a short vector.
 void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output) {
   const bool needed = size_ > 1 && (call.kind == Kind::all_reduce || rank_ != call.root);
@@ -91,7 +100,9 @@ void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output)
     if (needed) hands_.copy(steps_.outgoing(0), own);
     steps_.post();
     steps_.await();
-    if (!output.empty()) combine(call, first_lane, own, output.data() + at, nullptr);
+    if (output.empty()) continue;
+    combine(call, first_lane, own, output.data() + at, nullptr);
+    if (call.kind == Kind::reduce) finish_sources(own.size());
   }
 }
 
@@ -124,12 +135,16 @@ template <class Input, class Output>
     std::byte* posted = distribute ? steps_.outgoing(lane_at(result_lane, step + 1)) : nullptr;
     if (kept == nullptr) std::swap(kept, posted);
     const auto lane = [&](int peer) { return lane_at(steps_.lane_from(peer), step); };
-    combine(call, lane, window(input(rank_), at, piece), kept, posted);
+    const ConstBytes own = window(input(rank_), at, piece);
+    combine(call, lane, own, kept, posted);
+    if (size_ > 2) finish_sources(own.size());
 
     for (int distance = 1; distribute && at > 0 && distance < size_; ++distance) {
       const int peer = steps_.after(distance);
       const Bytes to = window(output(peer), at - piece, piece);
-      hands_.copy(to.data(), {steps_.incoming(peer, lane_at(result_lane, step)), to.size()});
+      const ConstBytes result{steps_.incoming(peer, lane_at(result_lane, step)), to.size()};
+      hands_.copy(to.data(), result);
+      if (call.kind == Kind::reduce && size_ > 2) hands_.finish(result);
     }
   }
 }

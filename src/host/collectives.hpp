@@ -63,6 +63,7 @@ class Collectives {
   void reduce(const Call& call);
   template <class Lane>
   void combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy);
+  void finish_sources(std::size_t length) const;
 
   bool move_lent(const Call& call, const Inputs& sent, const Outputs& received);
   bool reduce_lent(const Call& call, ConstBytes input, Bytes output);

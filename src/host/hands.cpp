@@ -6,7 +6,6 @@
 
 #include "base/outcome.hpp"
 #include "base/process.hpp"
-#include "host/layout.hpp"
 
 namespace colligo::host {
 namespace {

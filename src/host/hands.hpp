@@ -7,6 +7,7 @@
 
 #include "base/bytes.hpp"
 #include "base/wait.hpp"
+#include "host/layout.hpp"
 #include "host/tuning.hpp"
 #include "kernels/reduce.hpp"
 
@@ -36,6 +37,11 @@ class Hands {
   void deliver(Bytes to, const std::byte* from) {
     if (sharing_ || streaming_) return copy_long(to.data(), {from, to.size()}, streaming_);
     get(to, from);
+  }
+
+  /// After reading a lane that no other rank reads.
+  void finish(ConstBytes lane) const {
+    if (lane.size() >= tuning_.least_claimed && !sharing_) claim(lane);
   }
 
   void reduce(Dtype dtype, const Reduction& reduction, const kernels::Operands& operands) {

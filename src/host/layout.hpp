@@ -21,6 +21,12 @@ inline constexpr std::size_t line = 64;
 inline constexpr std::size_t apart = 2 * line;  // Processors fetch lines in pairs.
 inline constexpr std::size_t page = 4096;
 
+/// Spoils bytes that this rank has read and nobody else will, with a write to each line. That leaves no copy in the
+/// writer's cache, so that it takes the lines back in a stream, and not one by one.
+inline void claim(ConstBytes read) {
+  for (std::size_t at = 0; at < read.size(); at += line) const_cast<std::byte&>(read[at]) = {};
+}
+
 /// How far a member is with its shutdown. A closing one makes no more collectives and takes no more messages.
 enum class Stage : std::uint32_t { open, closing, left };
 

@@ -61,6 +61,11 @@ Mailbox::Peer& Mailbox::peer_of(int rank) {
   return known != peers_.end() ? known->second : peers_.emplace(rank, Peer{rank}).first->second;
 }
 
+void Mailbox::tune(const Tuning& tuning) {
+  const std::lock_guard lock(mutex_);
+  least_claimed_ = tuning.least_claimed;
+}
+
 void Mailbox::connect(std::unique_ptr<net::Channel> channel) {
   const std::lock_guard lock(mutex_);
   letters_.emplace(std::move(channel), longest_letter);
@@ -171,6 +176,7 @@ bool Mailbox::exchange() {
     Peer& peer = entry.second;
     const bool drained = peer.in && peer.in->drain([&](const Frame& frame, const std::byte* payload) {
       accept(peer.rank, frame, payload);
+      if (frame.length >= least_claimed_) claim({payload, frame.length});
     });
     if (!push(peer) && !drained) continue;
     if (peer.in) link_.layout().member(link_.seat(peer.rank)).mail.ring();

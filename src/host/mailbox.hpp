@@ -12,6 +12,7 @@
 #include "host/inquest.hpp"
 #include "host/link.hpp"
 #include "host/ring.hpp"
+#include "host/tuning.hpp"
 #include "net/letters.hpp"
 
 namespace colligo::host {
@@ -49,6 +50,8 @@ class Mailbox {
   Bell& bell() const { return link_.layout().member(link_.seat(link_.rank())).mail; }
   bool busy() const { return sends_ + receives_ > 0; }
   bool receiving() const { return receives_ > 0; }
+
+  void tune(const Tuning& tuning);
 
   /// The way to members on other hosts. `progress` is also due when the result of `arm` says so.
   void connect(std::unique_ptr<net::Channel> channel);
@@ -118,6 +121,7 @@ class Mailbox {
   const std::atomic<int>& waiters_;
   std::mutex mutex_;
   std::size_t credit_;  // The bytes of whole messages that each peer may have here unreceived.
+  std::size_t least_claimed_ = SIZE_MAX;
   std::map<int, Peer> peers_;
   std::optional<net::Letters> letters_;
   std::unordered_map<std::int64_t, List> posted_;                  // Receives without a message, by tag.

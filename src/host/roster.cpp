@@ -25,6 +25,14 @@ std::size_t cache_size(int level, std::size_t usual) {
   return kibibytes > 0 ? kibibytes << 10 : usual;
 }
 
+bool has_slow_rewrites() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amdfam19h");  // Zen 3 and 4.
+#else
+  return false;
+#endif
+}
+
 /// Reads the kernel's mark. Trying the lock would hold it for a moment, in which others would take its owner for alive.
 bool owner_died(pthread_mutex_t& mutex) {
   return (std::atomic_ref(mutex.__data.__lock).load(std::memory_order_acquire) & FUTEX_OWNER_DIED) != 0;
@@ -139,7 +147,7 @@ Hardware Roster::hardware() const {
     CPU_OR(&contested, &contested, &both);
     CPU_OR(&used, &used, &seat.cores);
   }
-  Hardware least{CPU_COUNT(&used) < count_, CPU_SETSIZE, SIZE_MAX, SIZE_MAX};
+  Hardware least{CPU_COUNT(&used) < count_, CPU_SETSIZE, SIZE_MAX, SIZE_MAX, has_slow_rewrites()};
   for (const Seat& seat : seats) {
     CPU_AND(&both, &contested, &seat.cores);
     least.own_cores = std::min(least.own_cores, CPU_COUNT(&seat.cores) - CPU_COUNT(&both));

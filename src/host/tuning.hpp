@@ -12,6 +12,7 @@ struct Hardware {
   int own_cores = 1;     ///< That no other rank may run on.
   std::size_t core_cache = 512 << 10;
   std::size_t last_cache = 32 << 20;
+  bool slow_rewrites = false;  ///< Writing over what another core has only read takes many times as long as a copy.
 };
 
 /// Where algorithms switch. All ranks of a group must use the same values; none changes a bit of any result.
@@ -26,6 +27,8 @@ struct Tuning {
   std::size_t least_lent = 16 << 10;
   /// The shortest output that is written past the caches, which it would only flush.
   std::size_t least_streamed = SIZE_MAX;
+  /// The shortest lane or frame whose lines its only reader claims.
+  std::size_t least_claimed = SIZE_MAX;
   /// The longest coalesced call that is packed with its neighbours: copying it twice must beat the step that it saves.
   std::size_t longest_packed = 4 << 10;
 
@@ -55,9 +58,14 @@ struct Tuning {
 
   static constexpr Tuning choose(int ranks, const Hardware& hardware) {
     const std::size_t streamed = std::max<std::size_t>(hardware.last_cache / ranks, 8 << 20);
+    const std::size_t claimed = hardware.slow_rewrites ? 4 << 10 : SIZE_MAX;
     // With too few cores each step costs a context switch per rank.
     if (hardware.crowded) {
-      return {.chunk = 512 << 10, .least_piece = 64 << 10, .longest_whole = 16 << 10, .least_streamed = streamed};
+      return {.chunk = 512 << 10,
+              .least_piece = 64 << 10,
+              .longest_whole = 16 << 10,
+              .least_streamed = streamed,
+              .least_claimed = claimed};
     }
     // Two of the system's cores may be one physical core, and a few fill the way to memory.
     const int hands = std::clamp(hardware.own_cores / 2, 1, 4);
@@ -67,6 +75,7 @@ struct Tuning {
             .least_piece = 16 << 10,
             .longest_whole = (32UL << 10) / ranks,
             .least_streamed = streamed,
+            .least_claimed = claimed,
             .hands = hands,
             .fan_in = ranks >= 32 ? 8 : 0};
   }

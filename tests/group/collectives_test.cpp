@@ -21,11 +21,12 @@ INSTANTIATE_TEST_SUITE_P(, Ranks, testing::Range(1, 10), testing::PrintToStringP
 // Tiny pieces give short vectors many steps. The sizes straddle the post's own cache line, and one and two pieces.
 const std::vector<std::size_t> short_sizes{0, 0, 4, 8, 16, 32, 64, 128, 192, 256, 512, 1000, 3000};
 
-/// Tiny pieces, and the given lengths for the opening exchange between hosts.
+/// Tiny pieces, all claimed, and the given lengths for the opening exchange between hosts.
 host::Tuning tiny(std::size_t whole, std::size_t carried, std::size_t joined, std::size_t hopping) {
   return {.chunk = 256,
           .least_piece = 64,
           .longest_whole = whole,
+          .least_claimed = 1,
           .longest_carried = carried,
           .longest_joined = joined,
           .longest_hopping = hopping,
@@ -35,8 +36,9 @@ host::Tuning tiny(std::size_t whole, std::size_t carried, std::size_t joined, st
 const host::Tuning in_pieces = tiny(0, 0, 0, 0);
 
 TEST_P(Ranks, MatchTheReferenceWhenEveryVectorIsReducedWhole) {
-  on_ranks({.size = GetParam(),
-            .tuning = {{.chunk = 256, .least_piece = 64, .longest_whole = SIZE_MAX, .longest_carried = 200'000}}},
+  const host::Tuning tuning{
+      .chunk = 256, .least_piece = 64, .longest_whole = SIZE_MAX, .least_claimed = 1, .longest_carried = 200'000};
+  on_ranks({.size = GetParam(), .tuning = tuning},
            [](const Group& world) { run_scenarios(world, 10'000ULL * world.size(), 300, short_sizes); });
 }
 
