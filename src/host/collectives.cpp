@@ -83,6 +83,7 @@ void Collectives::combine(const Call& call, Lane lane, ConstBytes own, std::byte
   hands_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), out, copy, own.size()});
 }
 
+/// After `combine`, if no other rank reads those lanes.
 void Collectives::finish_sources(std::size_t length) const {
   for (int distance = 1; distance < size_; ++distance) hands_.finish({sources_[steps_.after(distance)], length});
 }

@@ -9,7 +9,8 @@ constexpr std::size_t long_count = 300'000;  // Too long to travel before it is 
 
 TEST(Messages, OfAnySizeArriveInOrderPerSenderAndTag) {
   for (const int size : {1, 2, 3, 9}) {
-    on_ranks({.size = size, .tuning = host::Tuning::choose(size, {.slow_rewrites = size % 2 == 1})}, [](const Group& world) {
+    const host::Tuning tuning = host::Tuning::choose(size, {.slow_rewrites = size % 2 == 1});
+    on_ranks({.size = size, .tuning = tuning}, [](const Group& world) {
       constexpr int tags = 3;
       const int each = 36 / world.size();
       const auto message = [](int from, int to, int tag, int index) {
