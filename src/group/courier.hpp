@@ -21,6 +21,7 @@ class Courier : public Driver, public std::enable_shared_from_this<Courier> {
   /// For a group that spans hosts, before the first transfer. Another thread then listens to `channel` for as long
   /// as the group lives, since what comes from the network rings no bell.
   void connect(std::unique_ptr<net::Channel> channel);
+
   void tune(const host::Tuning& tuning) { mailbox_.tune(tuning); }
 
   /// Starts a transfer. If `blocking`, also waits until `completion` is done.

@@ -47,6 +47,7 @@ class Collectives {
     const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
     const std::size_t wanted = std::min(std::max(chunk / count, tuning_.least_piece), Slot::capacity / count);
     // Only a custom reduction has elements that do not divide a line, and a division would show in a short call.
+    // So would `std::has_single_bit`, which is a library call on plain x86-64.
     if ((element & (element - 1)) == 0 && element <= line) return wanted / line * line;
     return std::max(wanted / line * line / element * element, element);
   }
