@@ -63,6 +63,7 @@ TEST_P(Ranks, MatchTheReferenceOnAllocatedBuffers) {
   host::Tuning tuning = host::Tuning::choose(GetParam(), {.own_cores = 2 + GetParam() % 3 * 2, .core_cache = 0});
   tuning.chunk = tuning.least_piece = 5000;
   tuning.least_lent = 16;
+  tuning.least_claimed = 1;
   tuning.least_for_hands = tuning.least_streamed = 20'000;
   tuning.least_handful = 1000;
   on_ranks({.size = GetParam(), .tuning = tuning}, [](const Group& world) {
