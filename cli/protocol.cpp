@@ -121,13 +121,13 @@ void keep_alive(const Descriptor& socket) {
   set_tcp_option(socket, TCP_KEEPIDLE, pause);
   set_tcp_option(socket, TCP_KEEPINTVL, pause);
   set_tcp_option(socket, TCP_KEEPCNT, probes);
+  // No probe is sent while data is unacknowledged, if only the end of the handshake.
+  set_tcp_option(socket, TCP_USER_TIMEOUT,
+                 std::min<std::int64_t>(host_timeout() / std::chrono::milliseconds(1), INT32_MAX));
 }
 
 void Line::watch() {
   keep_alive(socket_);
-  // Also while data is unacknowledged. Output has no such limit, as its reader may pause for as long as it likes.
-  set_tcp_option(socket_, TCP_USER_TIMEOUT,
-                 std::min<std::int64_t>(host_timeout() / std::chrono::milliseconds(1), INT32_MAX));
   fcntl(socket_.get(), F_SETOWN, getpid());
   fcntl(socket_.get(), F_SETFL, O_NONBLOCK | O_ASYNC);
   kill(getpid(), SIGIO);

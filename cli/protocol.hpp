@@ -60,7 +60,8 @@ inline bool is_carried(int stream, int node, Via via) {
   return via != Via::user && (stream != STDIN_FILENO || (node == 0 && via != Via::fork));
 }
 
-/// Has the kernel end an idle connection whose other host has been silent for COLLIGO_HOST_TIMEOUT.
+/// Has the kernel end a connection whose other host has been silent for COLLIGO_HOST_TIMEOUT. Not for the end that
+/// writes a stream, whose reader may pause for as long as it likes.
 void keep_alive(const Descriptor& socket);
 
 /// Short lines of text over a socket.

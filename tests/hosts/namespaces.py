@@ -183,6 +183,10 @@ class Network:
     def lose_packets(self, percent: int):
         self._filter(f"numgen random mod 100 < {percent} drop;")
 
+    def lose_acknowledgements(self, host: Host):
+        """Those that the host sends without data, but for its sshd's. It then always owes one."""
+        self._filter(f"iifname {host.port} tcp sport != 22 tcp flags == ack drop;")
+
     def heal(self):
         """Ends partitions and losses."""
         self._switch.run(["nft", "flush ruleset"])

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 from subprocess import PIPE
 
@@ -90,6 +91,15 @@ def test_lines_stay_whole(start):
     assert lines(job.complaints) == [f"[{rank}] end" for rank in range(4)]
 
 
+def test_a_reader_may_pause_for_longer_than_a_host_may_be_silent(start):
+    job = start(*sh('yes "$RANK" | head -c 20000000'), env={"COLLIGO_HOST_TIMEOUT": 2}, stdout=PIPE)
+    first = job.stdout.read(1)
+    time.sleep(6)
+    output = first + job.stdout.read()
+    job.finish()
+    assert [output.count(b"%d\n" % rank) for rank in range(4)] == [10_000_000] * 4
+
+
 def test_the_cause_is_named_with_its_host(start, init_again):
     script = '[ "$RANK" = 1 ] || exec "$@"; "$@"; sleep 0.5; exit 7'
     job = start("--grace=120", *sh(script), "sh", init_again.with_name("desert"), "die", hosts="node0,node1,node2")
@@ -134,8 +144,11 @@ def test_a_killed_agent_is_named(start):
     assert "lost the launcher on host node2, with ranks 2-3" in job.complaints
 
 
-def test_a_host_that_is_cut_off_is_named_and_ends_its_ranks(start, ssh_hosts):
-    job = start("--grace=0", *sh(FAMILY + "wait"), env={"COLLIGO_HOST_TIMEOUT": 2})
+@pytest.mark.parametrize("connections", ["idle", "unacknowledged"])
+def test_a_host_that_is_cut_off_is_named_and_ends_its_ranks(start, network, ssh_hosts, connections):
+    if connections == "unacknowledged":
+        network.lose_acknowledgements(ssh_hosts[2])
+    job = start("--grace=0", *sh(FAMILY + "wait"), env={"COLLIGO_HOST_TIMEOUT": 4})
     pids = await_lines(job, 4)
     ssh_hosts[2].cut_off()
     job.finish(1)
