@@ -2,5 +2,5 @@
 // All then works but the news of a rank's death.
 #include <pthread.h>
 
-// NOLINTNEXTLINE(clang-diagnostic-reserved-identifier): the linker chooses the name
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): the linker chooses the name
 extern "C" int __wrap_pthread_mutexattr_setrobust(pthread_mutexattr_t*, int) { return 0; }

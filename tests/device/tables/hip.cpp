@@ -1,9 +1,9 @@
 #include "gpu/hip.hpp"
 
-// NOLINTBEGIN(clang-diagnostic-reserved-macro-identifier): the header asks for these names.
+// NOLINTBEGIN(bugprone-reserved-identifier): the header asks for these names.
 #define __HIP_PLATFORM_AMD__
 #define __HIP_DISABLE_CPP_FUNCTIONS__  // The overloads, which are templates in the header alone.
-// NOLINTEND(clang-diagnostic-reserved-macro-identifier)
+// NOLINTEND(bugprone-reserved-identifier)
 #include <hip/hip_runtime_api.h>
 
 #include "alike.hpp"
