@@ -120,8 +120,7 @@ void keep_alive(const Descriptor& socket) {
   setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
   set_tcp_option(socket, TCP_KEEPIDLE, pause);
   set_tcp_option(socket, TCP_KEEPINTVL, pause);
-  set_tcp_option(socket, TCP_KEEPCNT, probes);
-  // No probe is sent while data is unacknowledged, if only the end of the handshake.
+  // Not a count of probes: none is sent while data is unacknowledged, if only the end of the handshake.
   set_tcp_option(socket, TCP_USER_TIMEOUT,
                  std::min<std::int64_t>(host_timeout() / std::chrono::milliseconds(1), INT32_MAX));
 }
