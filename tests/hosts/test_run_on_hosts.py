@@ -144,11 +144,11 @@ def test_a_killed_agent_is_named(start):
     assert "lost the launcher on host node2, with ranks 2-3" in job.complaints
 
 
-@pytest.mark.parametrize("connections", ["idle", "unacknowledged"])
-def test_a_host_that_is_cut_off_is_named_and_ends_its_ranks(start, network, ssh_hosts, connections):
+@pytest.mark.parametrize(("connections", "timeout"), [("idle", 2), ("unacknowledged", 4)])
+def test_a_host_that_is_cut_off_is_named_and_ends_its_ranks(start, network, ssh_hosts, connections, timeout):
     if connections == "unacknowledged":
         network.lose_acknowledgements(ssh_hosts[2])
-    job = start("--grace=0", *sh(FAMILY + "wait"), env={"COLLIGO_HOST_TIMEOUT": 4})
+    job = start("--grace=0", *sh(FAMILY + "wait"), env={"COLLIGO_HOST_TIMEOUT": timeout})
     pids = await_lines(job, 4)
     ssh_hosts[2].cut_off()
     job.finish(1)
