@@ -6,10 +6,10 @@
 #include <set>
 
 #include "base/digest.hpp"
-#include "device/communicator.hpp"
 #include "device/memory.hpp"
 #include "device/plugins.hpp"
 #include "device/staging.hpp"
+#include "device/vendor_comm.hpp"
 
 namespace colligo::device {
 namespace {
@@ -42,20 +42,20 @@ void check_backend(Backend backend, DeviceType type) {
 /// Copies straight between the device and the mailbox's rings, which the driver stages by itself.
 class MessageCopier final : public host::Copier {
  public:
-  MessageCopier(Driver& driver, const Device& caller, std::shared_ptr<void> stream, Vigil vigil)
+  MessageCopier(Driver& driver, const Device& caller, std::shared_ptr<void> stream, Watchdog watchdog)
       : driver_(driver),
         index_(caller.index),
         ready_(driver.record(caller)),
         stream_(std::move(stream)),
-        vigil_(std::move(vigil)) {}
+        watchdog_(std::move(watchdog)) {}
 
   void copy(void* to, const void* from, std::size_t bytes) override {
-    vigil_.await(driver_, std::exchange(ready_, nullptr));
+    watchdog_.await(driver_, std::exchange(ready_, nullptr));
     const Device stream{.index = index_, .stream = stream_.get()};
     driver_.copy(stream, to, from, bytes);
     const Event copied = driver_.record(stream);
     try {
-      vigil_.await(driver_, copied);
+      watchdog_.await(driver_, copied);
     } catch (...) {
       poll_briefly([&] { return driver_.reached(copied); });
       throw;
@@ -67,79 +67,79 @@ class MessageCopier final : public host::Copier {
   int index_;
   Event ready_;
   std::shared_ptr<void> stream_;
-  Vigil vigil_;
+  Watchdog watchdog_;
 };
 
 }  // namespace
 
-Routes::Routes(Team team, Backend backend, bool always_stage)
-    : team_(std::move(team)), backend_(backend), always_stage_(always_stage) {}
+Routes::Routes(HostGroup group, Backend backend, bool always_stage)
+    : group_(std::move(group)), backend_(backend), always_stage_(always_stage) {}
 
 Routes::~Routes() = default;
 
-Ticket Routes::admit(Call& call) const {
+StreamDependency Routes::admit(Call& call) const {
   Backend backend = call.backend.value_or(backend_);
   if (always_stage_ && !always_stages(backend)) backend = Backend::shm;
   call.backend = backend;
   if (!call.refusal.empty()) return {};
-  Ticket ticket;
-  ticket.stream = sample_of(call).device;
+  StreamDependency dependency;
+  dependency.stream = sample_of(call).device;
   try {
-    if (ticket.stream.type == DeviceType::cpu) {
-      check_host_memory(call, team_.rank(), call.refusal);
+    if (dependency.stream.type == DeviceType::cpu) {
+      check_host_memory(call, group_.rank(), call.refusal);
     } else {
-      ticket.driver = &check_device_memory(call, team_.rank());
-      ticket.ready = ticket.driver->record(ticket.stream);
+      dependency.driver = &check_device_memory(call, group_.rank());
+      dependency.ready = dependency.driver->record(dependency.stream);
     }
-    check_backend(backend, ticket.stream.type);
+    check_backend(backend, dependency.stream.type);
   } catch (const Error& error) {
     call.refusal = error.what();
   }
   if (!call.refusal.empty()) return {};
-  ticket.owner = call.owner;
-  return ticket;
+  dependency.owner = call.owner;
+  return dependency;
 }
 
-void Routes::run(const Call& call, Ticket& ticket, const std::string& subject, Duration timeout) {
-  if (ticket.driver == nullptr && always_stages(call.backend)) return team_.run(call);
-  Vigil vigil(team_.link, fmt::format("{} ({})", subject, name(call.kind)), timeout);
+void Routes::run(const Call& call, StreamDependency& dependency, const std::string& subject, Duration timeout) {
+  if (dependency.driver == nullptr && always_stages(call.backend)) return group_.run(call);
+  Watchdog watchdog(group_.link, fmt::format("{} ({})", subject, name(call.kind)), timeout);
   try {
-    take_turn(call, ticket, vigil);
+    take_turn(call, dependency, watchdog);
   } catch (const Aborted&) {
     throw;
   } catch (const Error& error) {
-    vigil.fail(error.what());  // Which throws the group's failure, if it has one already.
+    watchdog.fail(error.what());  // Which throws the group's failure, if it has one already.
   }
 }
 
-void Routes::take_turn(const Call& call, Ticket& ticket, Vigil& vigil) {
-  const Place own(ticket.stream.type, ticket.driver != nullptr ? ticket.stream.index : 0);
+void Routes::take_turn(const Call& call, StreamDependency& dependency, Watchdog& watchdog) {
+  const Place own(dependency.stream.type, dependency.driver != nullptr ? dependency.stream.index : 0);
   const bool moved = seating_ == nullptr || seating_->own != own;
-  const bool irregular = is_irregular(call, team_.rank(), team_.size());
-  const auto [longest, flags] = team_.agree(call, (moved ? moved_flag : 0) | (irregular ? irregular_flag : 0));
+  const bool irregular = is_irregular(call, group_.rank(), group_.size());
+  const auto [longest, flags] = group_.agree(call, (moved ? moved_flag : 0) | (irregular ? irregular_flag : 0));
   if (longest == 0) return;
 
   // Every choice from here on rests on what all ranks know alike.
   const bool any_irregular = (flags & irregular_flag) != 0;
   if (!always_stages(call.backend) && vendor_serves(call, any_irregular)) {
-    if ((flags & moved_flag) != 0) seating_ = &compare_seats(own, ticket.driver);
+    if ((flags & moved_flag) != 0) seating_ = &compare_seats(own, dependency.driver);
     if (call.backend != Backend::automatic || seating_->suits_vendor) {
       auto& communicator = seating_->communicator;
       if (!communicator) {
         communicator =
-            std::make_shared<Communicator>(team_, vendor(vendor_backend(own.first)), ticket.driver, own.second);
-        communicator->connect(vigil);
+            std::make_shared<VendorComm>(group_, vendor(vendor_backend(own.first)), dependency.driver, own.second);
+        communicator->connect(watchdog);
       }
-      return communicator->run(call, any_irregular, ticket, vigil);
+      return communicator->run(call, any_irregular, dependency, watchdog);
     }
   }
-  if (ticket.driver == nullptr) return team_.run(call);
+  if (dependency.driver == nullptr) return group_.run(call);
 
   auto& staging = stagings_[own];
-  if (!staging) staging = std::make_unique<Staging>(team_, *ticket.driver, own.second);
+  if (!staging) staging = std::make_unique<Staging>(group_, *dependency.driver, own.second);
   // The host waits, rather than the copies, so that a call that fails leaves none behind a stuck stream.
-  vigil.await(*ticket.driver, ticket.ready);
-  staging->run(call, longest, vigil);
+  watchdog.await(*dependency.driver, dependency.ready);
+  staging->run(call, longest, watchdog);
 }
 
 Routes::Seating& Routes::compare_seats(Place own, Driver* driver) {
@@ -150,8 +150,8 @@ Routes::Seating& Routes::compare_seats(Place own, Driver* driver) {
   };
   const std::string identity = driver != nullptr ? driver->identity(own.second) : "";
   const Offer mine{Digest().add(identity).value(), static_cast<std::uint32_t>(own.first), has_library(own.first)};
-  std::vector<Offer> offers(team_.size());
-  team_.run({.kind = Kind::all_gather, .output = offers, .input = std::span(&mine, 1)});
+  std::vector<Offer> offers(group_.size());
+  group_.run({.kind = Kind::all_gather, .output = offers, .input = std::span(&mine, 1)});
 
   std::set<std::uint64_t> devices;
   for (const Offer& offer : offers) {
@@ -174,7 +174,7 @@ std::unique_ptr<host::Copier> Routes::copier(const ConstBuffer& buffer, const ch
     const std::lock_guard lock(mail_mutex_);
     auto& stream = mail_streams_[{buffer.device.type, buffer.device.index}];
     if (!stream) stream = driver.open_stream(buffer.device.index);
-    return std::make_unique<MessageCopier>(driver, buffer.device, stream, Vigil(team_.link, subject, timeout));
+    return std::make_unique<MessageCopier>(driver, buffer.device, stream, Watchdog(group_.link, subject, timeout));
   } catch (const Error& error) {
     refusal = error.what();
     return nullptr;

@@ -7,22 +7,22 @@
 #include <string>
 
 #include "base/shape.hpp"
-#include "device/team.hpp"
-#include "device/ticket.hpp"
+#include "device/host_group.hpp"
+#include "device/stream_dependency.hpp"
 #include "host/mailbox.hpp"
 
 namespace colligo::device {
 
-class Communicator;
+class VendorComm;
 class Staging;
-class Vigil;
+class Watchdog;
 
 /// A group's ways to carry out calls on device memory: staged through the host, or by a vendor's library.
 /// Nothing is loaded, allocated or started until a call needs it.
 class Routes {
  public:
   /// `backend` is for calls that name none. With `always_stage` none counts.
-  Routes(Team team, Backend backend, bool always_stage);
+  Routes(HostGroup group, Backend backend, bool always_stage);
   ~Routes();
 
   /// Whether `call`, valid or not, comes here. Of calls on host memory only those for oneCCL do.
@@ -32,10 +32,10 @@ class Routes {
   }
 
   /// To be called by whoever makes the call, at once. Settles the call's backend, and its refusal unless it has one.
-  Ticket admit(Call& call) const;
+  StreamDependency admit(Call& call) const;
 
   /// The turn of a call that was admitted and not refused. If it throws, the group has failed.
-  void run(const Call& call, Ticket& ticket, const std::string& subject, Duration timeout);
+  void run(const Call& call, StreamDependency& dependency, const std::string& subject, Duration timeout);
 
   /// What moves a message to or from `buffer`, after the work that its stream has now. Any thread may ask.
   /// Null for host memory, and if it sets `refusal`.
@@ -52,13 +52,13 @@ class Routes {
   struct Seating {
     Place own;
     bool suits_vendor = false;
-    std::shared_ptr<Communicator> communicator;
+    std::shared_ptr<VendorComm> communicator;
   };
 
-  void take_turn(const Call& call, Ticket& ticket, Vigil& vigil);
+  void take_turn(const Call& call, StreamDependency& dependency, Watchdog& watchdog);
   Seating& compare_seats(Place own, Driver* driver);
 
-  Team team_;
+  HostGroup group_;
   Backend backend_;
   bool always_stage_;
   std::map<Place, std::unique_ptr<Staging>> stagings_;

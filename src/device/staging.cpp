@@ -152,8 +152,8 @@ class Staging::Plan {
   Call host_call_;
 };
 
-Staging::Staging(const Team& team, Driver& driver, int index)
-    : team_(team),
+Staging::Staging(const HostGroup& group, Driver& driver, int index)
+    : group_(group),
       driver_(driver),
       index_(index),
       down_(driver.open_stream(index)),
@@ -166,12 +166,12 @@ Staging::~Staging() {
   spares().blocks.emplace(std::pair(&driver_, index_), memory_);
 }
 
-void Staging::run(const Call& call, std::size_t longest, Vigil& vigil) {
-  Plan plan(call, longest, team_.rank(), team_.size());
+void Staging::run(const Call& call, std::size_t longest, Watchdog& watchdog) {
+  Plan plan(call, longest, group_.rank(), group_.size());
   // Neighbours in a list may be separate allocations, which no one copy may span.
   plan.may_join = call.input.list.empty() && call.output.list.empty();
   try {
-    pipeline(plan, vigil);
+    pipeline(plan, watchdog);
   } catch (...) {
     // These streams hold only copies, which wait for nothing. If even they do not end, the memory stays theirs.
     Event down;
@@ -186,12 +186,12 @@ void Staging::run(const Call& call, std::size_t longest, Vigil& vigil) {
   }
 }
 
-void Staging::pipeline(Plan& plan, Vigil& vigil) {
+void Staging::pipeline(Plan& plan, Watchdog& watchdog) {
   const Device down = stream(down_);
   const Device up = stream(up_);
   std::array<Event, slots> busy;  // The last copy to or from each slot.
   const auto slot = [&](std::size_t step) { return memory_ + step % slots * slot_bytes; };
-  const auto settle = [&](std::size_t step) { vigil.await(driver_, std::exchange(busy[step % slots], nullptr)); };
+  const auto settle = [&](std::size_t step) { watchdog.await(driver_, std::exchange(busy[step % slots], nullptr)); };
   const auto copy_down = [&](std::size_t step) {
     settle(step);
     const auto copy = [&](void* host, void* device, std::size_t bytes) { driver_.copy(down, host, device, bytes); };
@@ -208,7 +208,7 @@ void Staging::pipeline(Plan& plan, Vigil& vigil) {
   for (std::size_t step = 0; step < plan.steps; ++step) {
     if (step + 1 < plan.steps) copy_down(step + 1);
     settle(step);
-    team_.run(plan.host_call(step, slot(step)));
+    group_.run(plan.host_call(step, slot(step)));
     copy_up(step);
   }
   for (std::size_t step = 0; step < slots; ++step) settle(step);

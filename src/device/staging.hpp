@@ -3,8 +3,8 @@
 #include <array>
 
 #include "device/driver.hpp"
-#include "device/team.hpp"
-#include "device/vigil.hpp"
+#include "device/host_group.hpp"
+#include "device/watchdog.hpp"
 
 namespace colligo::device {
 
@@ -17,21 +17,21 @@ class Staging {
   static constexpr std::size_t slots = 3;
   static constexpr std::size_t slot_bytes = 2 << 20;
 
-  Staging(const Team& team, Driver& driver, int index);
+  Staging(const HostGroup& group, Driver& driver, int index);
   ~Staging();
   Staging(const Staging&) = delete;
 
   /// The ranks have agreed on `call`, whose longest block on any rank has `longest` bytes, and the caller's stream
   /// has finished with its buffers. Whether this returns or throws, no copy is under way any more.
-  void run(const Call& call, std::size_t longest, Vigil& vigil);
+  void run(const Call& call, std::size_t longest, Watchdog& watchdog);
 
  private:
   class Plan;
 
-  void pipeline(Plan& plan, Vigil& vigil);
+  void pipeline(Plan& plan, Watchdog& watchdog);
   Device stream(const std::shared_ptr<void>& handle) const { return {.index = index_, .stream = handle.get()}; }
 
-  const Team& team_;
+  const HostGroup& group_;
   Driver& driver_;
   int index_;
   std::shared_ptr<void> down_;  // A stream for each direction, so that the two overlap.

@@ -13,7 +13,7 @@ inline constexpr int vendor_host_scalar = 1;
 inline constexpr int vendor_in_progress = 7;  ///< What `async_error` may say that is none.
 
 /// A rank's place in a communicator that is about to be made.
-struct Seat {
+struct VendorRank {
   int rank = 0;
   int size = 1;
   int local_rank = 0;  ///< Among the whole job's ranks on this host.
@@ -33,8 +33,8 @@ struct Vendor {
 
   /// What rank 0 hands to all ranks, so that they find each other in `connect`. Both throw Error, and both may
   /// block for ever if a rank is lost.
-  virtual std::string make_id(const Seat& seat) = 0;
-  virtual Comm connect(const Seat& seat, const std::string& id) = 0;
+  virtual std::string make_id(const VendorRank& self) = 0;
+  virtual Comm connect(const VendorRank& self, const std::string& id) = 0;
   virtual std::string explain(int status) = 0;
 
   std::size_t id_bytes = 0;

@@ -11,7 +11,7 @@
 #include "base/outcome.hpp"
 #include "base/process.hpp"
 #include "base/wait.hpp"
-#include "device/ticket.hpp"
+#include "device/stream_dependency.hpp"
 #include "group/callbacks.hpp"
 #include "host/link.hpp"
 
@@ -61,10 +61,12 @@ class Completion {
   Received received() const { return received_; }
 
   /// For a call on device memory. Set before the call is queued.
-  void set_ticket(std::shared_ptr<const device::Ticket> ticket) { ticket_ = std::move(ticket); }
+  void set_dependency(std::shared_ptr<const device::StreamDependency> dependency) {
+    dependency_ = std::move(dependency);
+  }
   /// Once done: makes the later work of the caller's stream follow the result.
   void join() const {
-    if (ticket_ && !origin_.forked()) ticket_->join();
+    if (dependency_ && !origin_.forked()) dependency_->join();
   }
 
   /// Rings when the completion is done.
@@ -84,7 +86,7 @@ class Completion {
   bool helpable_ = true;  // A callback is not: its waiter only borrows the driver's patience.
   std::shared_ptr<Callbacks> callbacks_;
   std::shared_ptr<const void> owner_;
-  std::shared_ptr<const device::Ticket> ticket_;
+  std::shared_ptr<const device::StreamDependency> dependency_;
   std::exception_ptr error_;
   Received received_;
   std::atomic<bool> done_ = false;

@@ -62,10 +62,10 @@ void State::check_origin() const {
 }
 
 /// Ties a call to its stream as that is now. Null for the calls that go straight to shared memory.
-std::shared_ptr<device::Ticket> State::admit(Call& call) const {
+std::shared_ptr<device::StreamDependency> State::admit(Call& call) const {
   if (!routes_.concern(call)) return nullptr;
   call.refusal = check_call(call, link_->rank(), link_->size());
-  return std::make_shared<device::Ticket>(routes_.admit(call));
+  return std::make_shared<device::StreamDependency>(routes_.admit(call));
 }
 
 void State::run_on_host_memory(const Call& call) { way_ != nullptr ? way_->run(call) : collectives_.run(call); }
@@ -124,12 +124,12 @@ void State::finish_turn(const Calls& calls, const Call& first, std::string& refu
 }
 
 /// One collective, in its turn.
-void State::perform(const Call& call, device::Ticket* ticket) {
+void State::perform(const Call& call, device::StreamDependency* dependency) {
   const Duration timeout = begin_turn(call.kind, call.timeout);
-  std::string refusal = ticket != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
-  if (refusal.empty() && ticket == nullptr) device::check_host_memory(call, link_->rank(), refusal);
+  std::string refusal = dependency != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
+  if (refusal.empty() && dependency == nullptr) device::check_host_memory(call, link_->rank(), refusal);
   finish_turn(call, call, refusal, [&] {
-    ticket != nullptr ? routes_.run(call, *ticket, turn_.subject(), timeout) : run_on_host_memory(call);
+    dependency != nullptr ? routes_.run(call, *dependency, turn_.subject(), timeout) : run_on_host_memory(call);
   });
 }
 
@@ -169,25 +169,25 @@ template <class Perform>
   check_origin();
   if (!routes_.concern(call)) return run(call, nullptr);
   Call admitted = call;
-  const auto ticket = admit(admitted);
-  run(admitted, ticket.get());
-  ticket->join();
+  const auto dependency = admit(admitted);
+  run(admitted, dependency.get());
+  dependency->join();
 }
 
-void State::run(const Call& call, device::Ticket* ticket) {
+void State::run(const Call& call, device::StreamDependency* dependency) {
   const auto at_once = [&] {
-    if (ticket != nullptr) ticket->blocking = true;
-    perform(call, ticket);
+    if (dependency != nullptr) dependency->blocking = true;
+    perform(call, dependency);
   };
-  if (!queue_->try_run(at_once)) run_queued([&] { perform(call, ticket); });
+  if (!queue_->try_run(at_once)) run_queued([&] { perform(call, dependency); });
 }
 
 Work State::start(Call call) {
   check_origin();
-  const auto ticket = admit(call);
+  const auto dependency = admit(call);
   const auto completion = std::make_shared<Completion>(queue_, callbacks_, std::move(call.owner));
-  completion->set_ticket(ticket);
-  queue_->push([this, call = std::move(call), ticket] { perform(call, ticket.get()); }, completion);
+  completion->set_dependency(dependency);
+  queue_->push([this, call = std::move(call), dependency] { perform(call, dependency.get()); }, completion);
   return Work(completion);
 }
 

@@ -75,8 +75,8 @@ class State {
   health::Verdict confer(std::int64_t note);
   void meet(const Charter& charter);
   void check_origin() const;
-  std::shared_ptr<device::Ticket> admit(Call& call) const;
-  void perform(const Call& call, device::Ticket* ticket);
+  std::shared_ptr<device::StreamDependency> admit(Call& call) const;
+  void perform(const Call& call, device::StreamDependency* dependency);
   void perform(std::span<const Call> calls);
   Duration begin_turn(std::optional<Kind> kind, std::optional<Duration> timeout);
   template <class Calls, class Body>
@@ -85,7 +85,7 @@ class State {
   void carry_out(const Calls& calls, const Call& first, std::string& refusal, Body body);
   void run_on_host_memory(const Call& call);
   void give_up(const std::exception_ptr& error);
-  void run(const Call& call, device::Ticket* ticket);
+  void run(const Call& call, device::StreamDependency* dependency);
   template <class Perform>
   void run_queued(Perform perform_it);
   template <class Wait>

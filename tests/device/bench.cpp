@@ -19,10 +19,10 @@ struct Contender {
 };
 
 device::Vendor::Comm connect_directly(const Group& world, const Gpu& gpu, device::Vendor& vendor) {
-  const device::Seat seat{world.rank(), world.size(), world.rank(), world.size(), true, gpu.device().index};
-  std::string id = world.rank() == 0 ? vendor.make_id(seat) : std::string(vendor.id_bytes, '\0');
+  const device::VendorRank self{world.rank(), world.size(), world.rank(), world.size(), true, gpu.device().index};
+  std::string id = world.rank() == 0 ? vendor.make_id(self) : std::string(vendor.id_bytes, '\0');
   world.broadcast(id, 0);
-  return vendor.connect(seat, id);
+  return vendor.connect(self, id);
 }
 
 /// Microseconds for each of `calls` in a row, until the slowest rank's stream has finished.

@@ -7,10 +7,10 @@
 #include <thread>
 
 #include "device/adapter.hpp"
-#include "device/aside.hpp"
-#include "device/team.hpp"
-#include "device/ticket.hpp"
-#include "device/vigil.hpp"
+#include "device/detachable_worker.hpp"
+#include "device/host_group.hpp"
+#include "device/stream_dependency.hpp"
+#include "device/watchdog.hpp"
 
 namespace colligo::device {
 
@@ -18,31 +18,32 @@ namespace colligo::device {
 ///
 /// A thread watches those. It releases their owners as they land. If one cannot land, it fails the group and then
 /// aborts the communicator, so that no stream stays stuck.
-class Communicator : public std::enable_shared_from_this<Communicator> {
+class VendorComm : public std::enable_shared_from_this<VendorComm> {
  public:
   /// `driver` is null for host memory.
-  Communicator(const Team& team, Vendor& vendor, Driver* driver, int index);
+  VendorComm(const HostGroup& group, Vendor& vendor, Driver* driver, int index);
 
   /// A collective, made once before all else.
-  void connect(Vigil& vigil);
+  void connect(Watchdog& watchdog);
 
-  /// Launches a call that the ranks have agreed on, and sets the ticket's `done`.
-  void run(const Call& call, bool irregular, Ticket& ticket, Vigil& vigil);
+  /// Launches a call that the ranks have agreed on, and sets the dependency's `done`.
+  void run(const Call& call, bool irregular, StreamDependency& dependency, Watchdog& watchdog);
 
-  /// Sees the calls in flight to their end, and frees the vendor's communicator. The team may then be destroyed.
+  /// Sees the calls in flight to their end, and frees the vendor's communicator. The group may then be destroyed.
   void close();
 
  private:
   struct Flight {
-    Vigil vigil;
+    Watchdog watchdog;
     Event ready;
     std::shared_ptr<const void> owner;
     Event done{};  // Null until launched. Guarded by the mutex.
-    Vigil::Inquiry inquiry{};
+    Watchdog::Inquiry inquiry{};
   };
 
-  void await_aside(Vigil& vigil, std::function<void()> body);
-  void launch(const Call& call, bool irregular, const Device& stream, const Ticket& ticket, Vigil& vigil);
+  void run_on_worker(Watchdog& watchdog, std::function<void()> body);
+  void launch(const Call& call, bool irregular, const Device& stream, const StreamDependency& dependency,
+              Watchdog& watchdog);
   void watch();
   bool tend();
   bool has_landed(Flight& flight, const Event& done);
@@ -50,11 +51,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void land_before_exit();
   void release(int (*how)(Vendor::Comm));
 
-  const Team& team_;
+  const HostGroup& group_;
   Adapter adapter_;
   int index_;
   std::shared_ptr<void> stream_;
-  Aside aside_;
+  DetachableWorker worker_;
   std::shared_ptr<void> at_exit_;
   void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only in turns.
   Event last_done_;

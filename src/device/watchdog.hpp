@@ -28,7 +28,7 @@ void poll_until(Ready&& ready, Check&& check) {
 bool poll_briefly(const std::function<bool()>& ready) noexcept;
 
 /// Watches over one call's device work, after the ranks have agreed on it.
-class Vigil {
+class Watchdog {
  public:
   /// What one wait inside a vendor's library has learnt of the other ranks. Null at first.
   using Inquiry = std::shared_ptr<struct Questions>;
@@ -36,7 +36,7 @@ class Vigil {
   /// How long work may go on once the group has failed or a rank has died. Such work often needs nobody any more.
   static constexpr Duration grace = std::chrono::seconds(1);
 
-  Vigil(host::Link& link, std::string subject, Duration timeout)
+  Watchdog(host::Link& link, std::string subject, Duration timeout)
       : link_(&link), call_(link.call()), subject_(std::move(subject)), timeout_(timeout), deadline_(timeout) {}
 
   /// These fail the group and throw, if there is no point in waiting: for this rank's own device, or for work that

@@ -8,7 +8,7 @@
 namespace colligo::device {
 
 /// Ties a call to its caller's stream, from when it is made until its result is used.
-struct Ticket {
+struct StreamDependency {
   Driver* driver = nullptr;  ///< Null for host memory, and for a call that was refused.
   Device stream;
   Event ready;                      ///< The work that the stream had when the call was made.

@@ -9,7 +9,7 @@
 namespace colligo::device {
 
 /// The group, as the device routes see it. Any route for host memory can stand behind the two functions.
-struct Team {
+struct HostGroup {
   host::Link& link;
   std::function<void(const Call&)> run;                                   ///< As `host::Collectives::run`.
   std::function<host::Agreement(const Call&, std::uint8_t flags)> agree;  ///< As `host::Collectives::agree`.

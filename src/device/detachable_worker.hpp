@@ -14,12 +14,12 @@ namespace colligo::device {
 
 /// A thread for vendor functions that may never return, so that whoever waits for them can walk away.
 /// Tasks run in order, and must own all that they use.
-class Aside {
+class DetachableWorker {
  public:
-  Aside() : thread_(start_thread("colligo-vendor", [queue = queue_] { queue->serve(); })) {}
-  Aside(const Aside&) = delete;
+  DetachableWorker() : thread_(start_thread("colligo-vendor", [queue = queue_] { queue->serve(); })) {}
+  DetachableWorker(const DetachableWorker&) = delete;
 
-  ~Aside() {
+  ~DetachableWorker() {
     std::unique_lock lock(queue_->mutex);
     queue_->closed = true;
     const bool stuck = queue_->working || !queue_->tasks.empty();

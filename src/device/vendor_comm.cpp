@@ -1,4 +1,4 @@
-#include "device/communicator.hpp"
+#include "device/vendor_comm.hpp"
 
 #include <colligo/error.hpp>
 
@@ -22,67 +22,69 @@ void forsake(std::shared_ptr<const void> owner) {
 
 }  // namespace
 
-Communicator::Communicator(const Team& team, Vendor& vendor, Driver* driver, int index)
-    : team_(team),
-      adapter_{.vendor = &vendor, .driver = driver, .rank = team.rank(), .size = team.size()},
+VendorComm::VendorComm(const HostGroup& group, Vendor& vendor, Driver* driver, int index)
+    : group_(group),
+      adapter_{.vendor = &vendor, .driver = driver, .rank = group.rank(), .size = group.size()},
       index_(index),
       stream_(driver != nullptr ? driver->open_stream(index) : nullptr) {}
 
-void Communicator::await_aside(Vigil& vigil, std::function<void()> body) {
-  std::future<void> outcome = aside_.start(std::move(body));
-  Vigil::Inquiry inquiry;
-  poll_until([&] { return is_ready(outcome); }, [&] { vigil.check_vendor(inquiry); });
+void VendorComm::run_on_worker(Watchdog& watchdog, std::function<void()> body) {
+  std::future<void> outcome = worker_.start(std::move(body));
+  Watchdog::Inquiry inquiry;
+  poll_until([&] { return is_ready(outcome); }, [&] { watchdog.check_vendor(inquiry); });
   outcome.get();
 }
 
-void Communicator::connect(Vigil& vigil) {
+void VendorComm::connect(Watchdog& watchdog) {
   Vendor* vendor = adapter_.vendor;
   Driver* driver = adapter_.driver;
-  const Seat seat{team_.rank(),
-                  team_.size(),
-                  team_.local_rank,
-                  team_.local_size,
-                  team_.local_size == team_.job_size,
-                  driver != nullptr ? index_ : -1};
+  const VendorRank self{group_.rank(),
+                        group_.size(),
+                        group_.local_rank,
+                        group_.local_size,
+                        group_.local_size == group_.job_size,
+                        driver != nullptr ? index_ : -1};
   const auto aside = [&](const std::function<void()>& body) {
-    await_aside(vigil, [=] { driver != nullptr ? driver->with_device(seat.device, body) : body(); });
+    run_on_worker(watchdog, [=] { driver != nullptr ? driver->with_device(self.device, body) : body(); });
   };
 
   // The id travels through the group, which unlike the store notices a lost rank, and outlives its host.
   const auto id = std::make_shared<std::string>(vendor->id_bytes, '\0');
-  if (team_.rank() == 0) aside([=] { *id = vendor->make_id(seat); });
-  team_.run({.kind = Kind::broadcast, .output = *id});
+  if (group_.rank() == 0) aside([=] { *id = vendor->make_id(self); });
+  group_.run({.kind = Kind::broadcast, .output = *id});
 
   const auto comm = std::make_shared<Vendor::Comm>();
-  aside([=] { *comm = vendor->connect(seat, *id); });
+  aside([=] { *comm = vendor->connect(self, *id); });
   adapter_.comm = *comm;
   at_exit_ = before_vendor_exits(*vendor, [this] { land_before_exit(); });
   if (driver != nullptr) watcher_ = start_thread("colligo-device", [self = shared_from_this()] { self->watch(); });
 }
 
 // A launch may block on its peers. Where an abort cannot end that, it must not be on this thread.
-void Communicator::launch(const Call& call, bool irregular, const Device& stream, const Ticket& ticket, Vigil& vigil) {
+void VendorComm::launch(const Call& call, bool irregular, const Device& stream, const StreamDependency& dependency,
+                        Watchdog& watchdog) {
   if (adapter_.vendor->abort != nullptr) return adapter_.launch(call, irregular, stream);
-  await_aside(vigil, [adapter = adapter_, call, irregular, stream, kept = std::pair(ticket.owner.lock(), stream_)] {
-    adapter.launch(call, irregular, stream);
-  });
+  run_on_worker(watchdog,
+                [adapter = adapter_, call, irregular, stream, kept = std::pair(dependency.owner.lock(), stream_)] {
+                  adapter.launch(call, irregular, stream);
+                });
 }
 
-void Communicator::run(const Call& call, bool irregular, Ticket& ticket, Vigil& vigil) {
+void VendorComm::run(const Call& call, bool irregular, StreamDependency& dependency, Watchdog& watchdog) {
   Driver* driver = adapter_.driver;
-  if (driver == nullptr) return launch(call, irregular, {}, ticket, vigil);
+  if (driver == nullptr) return launch(call, irregular, {}, dependency, watchdog);
 
   // Going from the caller's stream to ours and straight back would only add two gaps. A SYCL queue may be unordered.
-  const bool direct = ticket.blocking && ticket.stream.type != DeviceType::xpu;
-  const Device stream = direct ? ticket.stream : Device{ticket.stream.type, index_, stream_.get()};
-  if (!direct) driver->follow(stream, ticket.ready);
+  const bool direct = dependency.blocking && dependency.stream.type != DeviceType::xpu;
+  const Device stream = direct ? dependency.stream : Device{dependency.stream.type, index_, stream_.get()};
+  if (!direct) driver->follow(stream, dependency.ready);
   if (last_done_ && stream.stream != last_stream_) driver->follow(stream, last_done_);
 
   // Listed before the launch, so that the watcher also ends a launch that is stuck.
-  const auto flight = std::make_shared<Flight>(Flight{vigil, ticket.ready, ticket.owner.lock()});
+  const auto flight = std::make_shared<Flight>(Flight{watchdog, dependency.ready, dependency.owner.lock()});
   {
     const std::lock_guard lock(mutex_);
-    if (team_.link.failed()) std::rethrow_exception(team_.link.error());
+    if (group_.link.failed()) std::rethrow_exception(group_.link.error());
     flights_.push_back(flight);
     launching_ = true;
     if (dozing_) changed_.notify_one();
@@ -93,7 +95,7 @@ void Communicator::run(const Call& call, bool irregular, Ticket& ticket, Vigil& 
     launching_ = false;
   };
   try {
-    launch(call, irregular, stream, ticket, vigil);
+    launch(call, irregular, stream, dependency, watchdog);
     last_done_ = driver->record(stream);
   } catch (...) {
     launched(nullptr);
@@ -101,10 +103,10 @@ void Communicator::run(const Call& call, bool irregular, Ticket& ticket, Vigil& 
   }
   launched(last_done_);
   last_stream_ = stream.stream;
-  if (!direct) ticket.done = last_done_;
+  if (!direct) dependency.done = last_done_;
 }
 
-void Communicator::watch() {
+void VendorComm::watch() {
   std::unique_lock lock(mutex_);
   for (int idle = 0; !closed_;) {
     lock.unlock();
@@ -122,7 +124,7 @@ void Communicator::watch() {
 }
 
 /// Drops the flights that have landed. Returns whether there were or are any.
-bool Communicator::tend() {
+bool VendorComm::tend() {
   for (bool any = false;; any = true) {
     std::shared_ptr<Flight> flight;  // Outlives the lock: releasing an owner may do anything, even close the group.
     std::unique_lock lock(mutex_);
@@ -133,7 +135,7 @@ bool Communicator::tend() {
     try {
       if (!has_landed(*flight, done)) return true;
     } catch (const std::exception& error) {
-      team_.link.abort(error.what());
+      group_.link.abort(error.what());
       abandon_flights();
       return true;
     }
@@ -142,24 +144,24 @@ bool Communicator::tend() {
   }
 }
 
-bool Communicator::has_landed(Flight& flight, const Event& done) {
+bool VendorComm::has_landed(Flight& flight, const Event& done) {
   Driver& driver = *adapter_.driver;
   if (done && driver.reached(done)) return true;
   int status = 0;
   if (done && adapter_.vendor->async_error != nullptr) adapter_.vendor->async_error(adapter_.comm, &status);
-  if (status != 0 && status != vendor_in_progress) flight.vigil.fail(adapter_.vendor->explain(status));
-  driver.reached(flight.ready) ? flight.vigil.check_vendor(flight.inquiry) : flight.vigil.check_own_device();
+  if (status != 0 && status != vendor_in_progress) flight.watchdog.fail(adapter_.vendor->explain(status));
+  driver.reached(flight.ready) ? flight.watchdog.check_vendor(flight.inquiry) : flight.watchdog.check_own_device();
   return false;
 }
 
 // The group has failed first: whoever finds a stream released by the abort also finds the error.
-void Communicator::abandon_flights() {
+void VendorComm::abandon_flights() {
   const auto locked = [this](auto read) {
     const std::lock_guard lock(mutex_);
     return read();
   };
   // An abort frees the communicator, so it cuts in on a launch only if that is stuck.
-  const Deadline stuck(Vigil::grace);
+  const Deadline stuck(Watchdog::grace);
   poll_briefly([&] { return !locked([this] { return launching_; }) || stuck.passed(); });
   release(adapter_.vendor->abort);
 
@@ -175,26 +177,26 @@ void Communicator::abandon_flights() {
 }
 
 // Peers take a rank that leaves to have done its part, and the shutdown of a static group comes too late to see to it.
-void Communicator::land_before_exit() {
+void VendorComm::land_before_exit() {
   std::unique_lock lock(mutex_);
   if (flights_.empty() || !flights_.back()->done) return;
   const std::shared_ptr<Flight> last = flights_.back();
   lock.unlock();
   forsake(last);  // Its owner may need an interpreter that has ended.
-  poll_until([&] { return last->vigil.troubled() || adapter_.driver->reached(last->done); }, [] {});
+  poll_until([&] { return last->watchdog.troubled() || adapter_.driver->reached(last->done); }, [] {});
 }
 
 /// Without a `how`, the communicator stays until the process ends.
-void Communicator::release(int (*how)(Vendor::Comm)) {
+void VendorComm::release(int (*how)(Vendor::Comm)) {
   if (std::exchange(released_, true) || how == nullptr || adapter_.comm == nullptr || vendors_have_exited()) return;
-  const std::future<void> outcome = aside_.start([how, adapter = adapter_, index = index_] {
+  const std::future<void> outcome = worker_.start([how, adapter = adapter_, index = index_] {
     const auto body = [&] { how(adapter.comm); };
     adapter.driver != nullptr ? adapter.driver->with_device(index, body) : body();
   });
   poll_briefly([&] { return is_ready(outcome); });
 }
 
-void Communicator::close() {
+void VendorComm::close() {
   {
     const std::lock_guard lock(mutex_);
     closed_ = true;
@@ -205,8 +207,8 @@ void Communicator::close() {
 
   at_exit_.reset();
 
-  bool orderly = !team_.link.failed();
-  for (int rank = 0; rank < team_.size(); ++rank) orderly = orderly && !team_.link.died(rank);
+  bool orderly = !group_.link.failed();
+  for (int rank = 0; rank < group_.size(); ++rank) orderly = orderly && !group_.link.died(rank);
   release(orderly ? adapter_.vendor->destroy : adapter_.vendor->abort);
 }
 

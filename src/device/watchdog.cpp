@@ -1,4 +1,4 @@
-#include "device/vigil.hpp"
+#include "device/watchdog.hpp"
 
 #include <fmt/core.h>
 
@@ -30,7 +30,7 @@ bool poll_briefly(const std::function<bool()>& ready) noexcept {
 }
 
 // A rank that has left is not among them: it finished its device work first.
-std::vector<int> Vigil::dead() const {
+std::vector<int> Watchdog::dead() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < link_->size(); ++rank) {
     if (link_->died(rank)) ranks.push_back(rank);
@@ -38,20 +38,20 @@ std::vector<int> Vigil::dead() const {
   return ranks;
 }
 
-void Vigil::check_own_device() {
+void Watchdog::check_own_device() {
   link_->check_interrupt();
   if (deadline_.passed()) link_->fail(link_->party().late(subject_ + ", on its device", {link_->rank()}, timeout_));
   if (link_->failed()) check_trouble();  // This wait needs no other rank. One that does will notice a death.
 }
 
-void Vigil::check_vendor(Inquiry& inquiry) {
+void Watchdog::check_vendor(Inquiry& inquiry) {
   link_->check_interrupt();
   if (link_->size() > 1 && !link_->failed()) ask_around(inquiry);
   check_trouble();
 }
 
 // A vendor does not say whom it waits for, so only a rank that is frozen can be named.
-void Vigil::ask_around(Inquiry& inquiry) {
+void Watchdog::ask_around(Inquiry& inquiry) {
   if (!inquiry) inquiry = std::make_shared<Questions>(Questions{link_->party().job});
   const Duration lasted = inquiry->stopwatch.read();
   if (lasted < host::Inquest::threshold) return;
@@ -65,7 +65,7 @@ void Vigil::ask_around(Inquiry& inquiry) {
   if (failure && failure->fault == host::Fault::unresponsive) link_->fail(*failure);
 }
 
-void Vigil::check_trouble() {
+void Watchdog::check_trouble() {
   // The grace also lets a rank whose own device is late say so first.
   if (!last_chance_ && troubled()) last_chance_.emplace(grace);
   if (!last_chance_ || !last_chance_->passed()) return;
@@ -74,11 +74,11 @@ void Vigil::check_trouble() {
   link_->fail({host::Fault::timeout, {}, link_->headline(subject_, text)});
 }
 
-void Vigil::await(Driver& driver, const Event& event) {
+void Watchdog::await(Driver& driver, const Event& event) {
   if (event) poll_until([&] { return driver.reached(event); }, [&] { check_own_device(); });
 }
 
-void Vigil::fail(const std::string& why) {
+void Watchdog::fail(const std::string& why) {
   // A dying process's sockets may close a moment before its death shows.
   const Deadline settled(100ms);
   poll_briefly([&] { return link_->size() == 1 || link_->failed() || !dead().empty() || settled.passed(); });
