@@ -31,6 +31,9 @@ Environment common_environment(const Job& job, const Post& post) {
                       {"TORCHELASTIC_RUN_ID", post.run_id},
                       {"TORCHELASTIC_MAX_RESTARTS", std::to_string(job.max_restarts)},
                       {"TORCHELASTIC_USE_AGENT_STORE", "False"}});
+  if (job.on_failure != OnFailure::stop) {
+    environment.emplace(settings::on_failure, job.on_failure == OnFailure::restart ? "restart" : "continue");
+  }
   environment.merge(own_environment());
   environment.erase("TORCHELASTIC_ERROR_FILE");  // An outer torchrun's, and meant for one process.
   environment.emplace("PYTHONUNBUFFERED", "1");  // Or a rank that is ended takes its last words with it.

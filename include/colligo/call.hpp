@@ -47,6 +47,7 @@ struct MessageOptions {
   std::int64_t tag = 0;
   std::optional<Duration> timeout{};    ///< Instead of the group's.
   std::shared_ptr<const void> owner{};  ///< As `Call::owner`.
+  std::optional<Backend> backend{};     ///< Instead of the group's. It matters only for device memory.
 };
 
 /// What a recv got. The message may be shorter than the buffer.

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "gpu/convert_keys.hpp"
 #include "gpu/gpu.hpp"
 
 namespace colligo::plugin {
@@ -41,10 +42,44 @@ class Cuda : public CudaFunctions {
   std::map<int, void*> contexts_;
 };
 
+class CudaDriver final : public Gpu<Cuda> {
+ public:
+  std::shared_ptr<void> allocate(int index, std::size_t bytes) override {
+    const Current current(*this, index);
+    void* memory = nullptr;
+    check(api_.allocate_on_device(&memory, bytes), "allocate device memory");
+    return {memory, [this, index](void* address) { destroy(api_.free_on_device, address, index); }};
+  }
+
+  void convert_keys(const Device& stream, const device::KeyConversion& conversion) override {
+    constexpr unsigned threads = 256;
+    const Current current(*this, stream.index);
+    void* argument = const_cast<device::KeyConversion*>(&conversion);
+    check(api_.launch_kernel(kernel(stream.index), (conversion.count + threads - 1) / threads, 1, 1, threads, 1, 1, 0,
+                             stream.stream, &argument, nullptr),
+          "launch a kernel");
+  }
+
+ private:
+  /// Has the driver compile the kernel for the current device, once.
+  void* kernel(int index) {
+    const std::scoped_lock lock(mutex_);
+    void*& function = kernels_[index];
+    if (function != nullptr) return function;
+    void* module = nullptr;
+    check(api_.load_module(&module, convert_keys_ptx), "compile a kernel");
+    check(api_.get_function(&function, module, "convert_keys"), "find a kernel");
+    return function;
+  }
+
+  std::mutex mutex_;
+  std::map<int, void*> kernels_;
+};
+
 }  // namespace
 }  // namespace colligo::plugin
 
 void* COLLIGO_PLUGIN_ENTRY() {
-  static colligo::device::Driver* const driver = new colligo::plugin::Gpu<colligo::plugin::Cuda>;
+  static colligo::device::Driver* const driver = new colligo::plugin::CudaDriver;
   return driver;
 }

@@ -17,7 +17,7 @@ namespace colligo::plugin {
 ///   enter(index, saved)  makes a device current, and returns a status; leave(saved) undoes that
 ///   explain(status)      the status in words; forget() clears the thread's last error
 template <class Api>
-class Gpu final : public device::Driver {
+class Gpu : public device::Driver {
  public:
   int count() override {
     check(api_.start(), "start");
@@ -57,7 +57,7 @@ class Gpu final : public device::Driver {
     const int status = api_.is_capturing(stream.stream, &state);
     if (status == gpu::implicit_capture) {
       api_.forget();
-      return true;
+      throw Error("the default stream cannot be used during graph capture on another stream");
     }
     check(status, "use the stream");
     return state != 0;
@@ -111,7 +111,7 @@ class Gpu final : public device::Driver {
     body();
   }
 
- private:
+ protected:
   struct Memory {
     unsigned type = 0;
     unsigned managed = 0;

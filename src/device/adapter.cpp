@@ -2,6 +2,7 @@
 
 #include <array>
 #include <colligo/error.hpp>
+#include <limits>
 #include <optional>
 
 #include "base/shape.hpp"
@@ -47,10 +48,18 @@ std::optional<VendorOp> op_of(Dtype dtype, Op op) {
   if (op == Op::sum || op == Op::premul_sum) return VendorOp::sum;
   if (op == Op::avg) return VendorOp::avg;
   if (op == Op::product && dtype < Dtype::complex64) return VendorOp::product;
-  // The vendors' min and max of floats drop a NaN.
-  if (op == Op::min && dtype < Dtype::float16) return VendorOp::min;
-  if (op == Op::max && dtype < Dtype::float16) return VendorOp::max;
+  if (op == Op::min) return VendorOp::min;
+  if (op == Op::max) return VendorOp::max;
   return std::nullopt;
+}
+
+/// The vendors' min and max of floats drop a NaN, so these calls reduce integer keys instead.
+bool reduces_keys(Dtype dtype, Op op) { return (op == Op::min || op == Op::max) && dtype >= Dtype::float16; }
+
+/// The bits of a float's infinity, at the left of 64.
+std::int64_t infinity_of(Dtype dtype) {
+  const int exponent_bits = dtype == Dtype::float16 ? 5 : dtype == Dtype::float64 ? 11 : 8;
+  return ((std::int64_t{1} << exponent_bits) - 1) << (63 - exponent_bits);
 }
 
 /// `factor` as one element of a floating-point `dtype`: the product of it and one.
@@ -82,7 +91,7 @@ bool is_flat(const BasicBlocks<Void>& blocks) {
 /// One call on its way into the vendor's library.
 class Launch {
  public:
-  Launch(const Adapter& adapter, const Call& call, const Device& stream)
+  Launch(Adapter& adapter, const Call& call, const Device& stream)
       : adapter_(adapter), vendor_(*adapter.vendor), call_(call), stream_(stream) {}
 
   void broadcast() const { broadcast(call_.output.flat, call_.output.flat, call_.root); }
@@ -98,6 +107,7 @@ class Launch {
     const Dtype dtype = sample_of(call_).dtype;
     const Element element = element_of(dtype).value();
     VendorOp op = op_of(dtype, call_.reduction.op).value();
+    if (reduces_keys(dtype, call_.reduction.op)) return reduce_keys(op);
     const bool scaled = call_.reduction.op == Op::premul_sum;
     if (scaled) {
       alignas(double) auto factor = scalar_of(call_.reduction.factor, element.part);
@@ -155,6 +165,36 @@ class Launch {
     if (to.count > 0) check(vendor_.broadcast(from.data, to.data, to.size_bytes(), raw, root, comm(), stream()));
   }
 
+  void reduce_keys(VendorOp op) const {
+    if (call_.kind == Kind::all_reduce) return reduce_keys(op, call_.input.flat, std::nullopt);
+    if (call_.kind == Kind::reduce) return reduce_keys(op, call_.input.flat, call_.root);
+    for (int rank = 0; rank < adapter_.size; ++rank) reduce_keys(op, input(rank), rank);
+  }
+
+  /// Reduces `in` to the output of `root`, or of all ranks, a chunk at a time. A NaN becomes the key that wins.
+  void reduce_keys(VendorOp op, const ConstBuffer& in, std::optional<int> root) const {
+    using Limits = std::numeric_limits<std::int64_t>;
+    constexpr std::size_t chunk_bytes = 8 << 20;
+    Driver& driver = *adapter_.driver;
+    if (!adapter_.keys) adapter_.keys = driver.allocate(stream_.index, chunk_bytes);
+    void* const keys = adapter_.keys.get();
+    const auto size = static_cast<std::uint32_t>(size_of(in.dtype));
+    const std::uint32_t key_size = std::max(size, 4U);  // The vendors have no 16-bit integers.
+    const VendorType key_type = key_size == 8 ? VendorType::int64 : VendorType::int32;
+    const std::int64_t nan_key = op == VendorOp::max ? Limits::max() : Limits::min();
+
+    for (std::size_t first = 0; first < in.count; first += chunk_bytes / key_size) {
+      const auto count = static_cast<std::uint32_t>(std::min(in.count - first, chunk_bytes / key_size));
+      driver.convert_keys(stream_,
+                          {keys, in.slice(first, count).data, infinity_of(in.dtype), nan_key, count, key_size, size});
+      check(root ? vendor_.reduce(keys, keys, count, key_type, op, *root, comm(), stream())
+                 : vendor_.all_reduce(keys, keys, count, key_type, op, comm(), stream()));
+      if (root.value_or(adapter_.rank) != adapter_.rank) continue;
+      void* const out = call_.output.flat.slice(first, count).data;
+      driver.convert_keys(stream_, {out, keys, Limits::max(), 0, count, size, key_size});
+    }
+  }
+
   /// If `fused`, the vendor runs all that `body` enqueues at once.
   template <class Body>
   void for_each_rank(bool fused, Body body) const {
@@ -168,7 +208,7 @@ class Launch {
     if (fused) check(vendor_.group_end());
   }
 
-  const Adapter& adapter_;
+  Adapter& adapter_;
   Vendor& vendor_;
   const Call& call_;
   const Device& stream_;
@@ -189,30 +229,31 @@ bool is_irregular(const Call& call, int rank, int ranks) {
 bool vendor_serves(const Call& call, bool irregular) {
   const ConstBuffer sample = sample_of(call);
   const Op op = call.reduction.op;
-  // On host memory oneCCL cannot group sends, cannot scale, and has 16-bit floats only on some processors.
+  // On host memory oneCCL cannot group sends, and has 16-bit floats only on some processors.
   const bool on_host = sample.device.type == DeviceType::cpu;
   if (is_reduction(call.kind)) {
     const bool half = sample.dtype == Dtype::float16 || sample.dtype == Dtype::bfloat16;
-    if (on_host && (half || op == Op::avg || op == Op::premul_sum)) return false;
+    if (on_host && half) return false;
+    // oneCCL scales only between GPUs of one host that Xe Link joins, and throws elsewhere.
+    if ((on_host || sample.device.type == DeviceType::xpu) && (op == Op::avg || op == Op::premul_sum)) return false;
+    if (reduces_keys(sample.dtype, op) && sample.device.type != DeviceType::cuda) return false;
     return element_of(sample.dtype) && op_of(sample.dtype, op);
   }
   if (call.kind == Kind::broadcast || call.kind == Kind::all_gather) return true;
   return !on_host && !irregular;  // A receive in place could overtake the send.
 }
 
-void Adapter::check(int status) const {
-  if (status != 0) throw Error(vendor->explain(status));
+void Adapter::launch(const Call& call, bool irregular, const Device& stream) {
+  const Launch launch(*this, call, stream);
+  if (is_reduction(call.kind)) return launch.reduce(irregular);
+  if (call.kind == Kind::broadcast) return launch.broadcast();
+  if (call.kind == Kind::all_gather) return launch.all_gather(irregular);
+  launch.exchange();
 }
 
-void Adapter::launch(const Call& call, bool irregular, const Device& stream) const {
-  const Launch launch(*this, call, stream);
-  const auto body = [&] {
-    if (is_reduction(call.kind)) return launch.reduce(irregular);
-    if (call.kind == Kind::broadcast) return launch.broadcast();
-    if (call.kind == Kind::all_gather) return launch.all_gather(irregular);
-    launch.exchange();
-  };
-  driver != nullptr ? driver->with_device(stream.index, std::cref(body)) : body();
+void Adapter::launch_message(bool sending, void* data, std::size_t bytes, int peer, const Device& stream) const {
+  check(sending ? vendor->send(data, bytes, raw, peer, comm, stream.stream)
+                : vendor->recv(data, bytes, raw, peer, comm, stream.stream));
 }
 
 }  // namespace colligo::device

@@ -22,12 +22,16 @@ struct Adapter {
   Vendor::Comm comm = nullptr;
   int rank = 0;
   int size = 1;
+  std::string earlier_error{};   ///< `Vendor::last_error` from before the launch.
+  std::shared_ptr<void> keys{};  ///< Device memory for min and max of floats, allocated on first use.
 
-  /// Enqueues a call that the vendor serves. On host memory it returns when the data has moved.
-  void launch(const Call& call, bool irregular, const Device& stream) const;
+  /// Enqueues a call that the vendor serves, with the device current. On host memory it returns when the data has
+  /// moved.
+  void launch(const Call& call, bool irregular, const Device& stream);
+  /// The same for one side of a message.
+  void launch_message(bool sending, void* data, std::size_t bytes, int peer, const Device& stream) const;
 
-  /// Throws Error unless `status` is success.
-  void check(int status) const;
+  void check(int status) const { vendor->check(status, comm, earlier_error); }
 };
 
 }  // namespace colligo::device

@@ -44,7 +44,6 @@ Driver& check_stream(const Device& device) {
   if (const int count = found.count(); device.index < 0 || device.index >= count) {
     throw Error(fmt::format("there is no device {}:{}; this process sees {}", name(device.type), device.index, count));
   }
-  if (found.capturing(device)) throw Error("the stream is capturing a graph, and graph capture is not supported");
   return found;
 }
 

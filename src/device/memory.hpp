@@ -14,7 +14,7 @@ void check_host_memory(const ConstBuffer& buffer, std::string& refusal);
 void check_host_memory(const Call& call, int rank, std::string& refusal);
 
 /// The driver for buffers that are said to be on a device. Throws Error if it is missing, if there is no such
-/// device, if a buffer is elsewhere, or if the stream is capturing a graph.
+/// device, or if a buffer is elsewhere.
 Driver& check_device_memory(const ConstBuffer& buffer);
 Driver& check_device_memory(const Call& call, int rank);
 

@@ -57,6 +57,15 @@ Vendor& vendor(Backend backend) {
   return vendors[place].load(name(backend));
 }
 
+bool has_vendor(DeviceType type) {
+  try {
+    vendor(vendor_backend(type));
+    return true;
+  } catch (const InvalidArgument&) {
+    return false;
+  }
+}
+
 Backend vendor_backend(DeviceType type) {
   return type == DeviceType::cpu ? Backend::ccl : vendor_backends[place_in(device_types, type)];
 }

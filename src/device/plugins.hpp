@@ -12,6 +12,9 @@ namespace colligo::device {
 Driver& driver(DeviceType type);
 Vendor& vendor(Backend backend);
 
+/// Whether the library for that type of device can be loaded.
+bool has_vendor(DeviceType type);
+
 /// The library that serves a type of device. oneCCL also serves the CPU.
 Backend vendor_backend(DeviceType type);
 

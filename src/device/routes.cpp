@@ -5,11 +5,14 @@
 #include <colligo/error.hpp>
 #include <set>
 
+#include "base/blame.hpp"
 #include "base/digest.hpp"
+#include "base/settings.hpp"
 #include "device/memory.hpp"
 #include "device/plugins.hpp"
 #include "device/staging.hpp"
 #include "device/vendor_comm.hpp"
+#include "rendezvous/launchers.hpp"
 
 namespace colligo::device {
 namespace {
@@ -17,18 +20,11 @@ namespace {
 // What a rank tells the others along with its call.
 constexpr std::uint8_t moved_flag = 1;  // Its device is not that of the last call.
 constexpr std::uint8_t irregular_flag = 2;
+constexpr std::uint8_t captured_flag = 4;  // Its stream is capturing a graph...
+constexpr std::uint8_t eager_flag = 8;     // ...or is not.
 
 bool always_stages(std::optional<Backend> backend) {
   return backend == Backend::shm || is_transport(backend.value_or(Backend::automatic));
-}
-
-bool has_library(DeviceType type) {
-  try {
-    vendor(vendor_backend(type));
-    return true;
-  } catch (const InvalidArgument&) {
-    return false;
-  }
 }
 
 void check_backend(Backend backend, DeviceType type) {
@@ -39,41 +35,21 @@ void check_backend(Backend backend, DeviceType type) {
   vendor(backend);
 }
 
-/// Copies straight between the device and the mailbox's rings, which the driver stages by itself.
-class MessageCopier final : public host::Copier {
- public:
-  MessageCopier(Driver& driver, const Device& caller, std::shared_ptr<void> stream, Watchdog watchdog)
-      : driver_(driver),
-        index_(caller.index),
-        ready_(driver.record(caller)),
-        stream_(std::move(stream)),
-        watchdog_(std::move(watchdog)) {}
+constexpr const char* cannot_capture =
+    "graph capture takes only calls that go to NCCL or RCCL, and this one would be staged through the host";
 
-  void copy(void* to, const void* from, std::size_t bytes) override {
-    watchdog_.await(driver_, std::exchange(ready_, nullptr));
-    const Device stream{.index = index_, .stream = stream_.get()};
-    driver_.copy(stream, to, from, bytes);
-    const Event copied = driver_.record(stream);
-    try {
-      watchdog_.await(driver_, copied);
-    } catch (...) {
-      poll_briefly([&] { return driver_.reached(copied); });
-      throw;
-    }
-  }
-
- private:
-  Driver& driver_;
-  int index_;
-  Event ready_;
-  std::shared_ptr<void> stream_;
-  Watchdog watchdog_;
-};
+bool job_survives_failures() {
+  const auto policy = settings::read(settings::on_failure);
+  return policy && *policy != "stop";
+}
 
 }  // namespace
 
 Routes::Routes(HostGroup group, Backend backend, bool always_stage)
-    : group_(std::move(group)), backend_(backend), always_stage_(always_stage) {}
+    : group_(std::move(group)),
+      backend_(backend),
+      always_stage_(always_stage),
+      survives_failures_(job_survives_failures()) {}
 
 Routes::~Routes() = default;
 
@@ -89,7 +65,11 @@ StreamDependency Routes::admit(Call& call) const {
       check_host_memory(call, group_.rank(), call.refusal);
     } else {
       dependency.driver = &check_device_memory(call, group_.rank());
-      dependency.ready = dependency.driver->record(dependency.stream);
+      dependency.captured = dependency.driver->capturing(dependency.stream);
+      const bool capturable = !always_stages(backend) && dependency.stream.type != DeviceType::xpu;
+      if (dependency.captured && !capturable) throw Error(cannot_capture);
+      if (!dependency.captured) dependency.ready = dependency.driver->record(dependency.stream);
+      if (!always_stages(backend)) dependency.place = reserve_launch(dependency.stream);
     }
     check_backend(backend, dependency.stream.type);
   } catch (const Error& error) {
@@ -100,11 +80,11 @@ StreamDependency Routes::admit(Call& call) const {
   return dependency;
 }
 
-void Routes::run(const Call& call, StreamDependency& dependency, const std::string& subject, Duration timeout) {
-  if (dependency.driver == nullptr && always_stages(call.backend)) return group_.run(call);
+std::string Routes::run(const Call& call, StreamDependency& dependency, const std::string& subject, Duration timeout) {
+  if (dependency.driver == nullptr && always_stages(call.backend)) return group_.run(call), "";
   Watchdog watchdog(group_.link, fmt::format("{} ({})", subject, name(call.kind)), timeout);
   try {
-    take_turn(call, dependency, watchdog);
+    return route(call, dependency, watchdog);
   } catch (const Aborted&) {
     throw;
   } catch (const Error& error) {
@@ -112,84 +92,117 @@ void Routes::run(const Call& call, StreamDependency& dependency, const std::stri
   }
 }
 
-void Routes::take_turn(const Call& call, StreamDependency& dependency, Watchdog& watchdog) {
-  const Place own(dependency.stream.type, dependency.driver != nullptr ? dependency.stream.index : 0);
-  const bool moved = seating_ == nullptr || seating_->own != own;
-  const bool irregular = is_irregular(call, group_.rank(), group_.size());
-  const auto [longest, flags] = group_.agree(call, (moved ? moved_flag : 0) | (irregular ? irregular_flag : 0));
-  if (longest == 0) return;
+/// Has the ranks agree on the call, and then takes the route that all of them can take.
+std::string Routes::route(const Call& call, StreamDependency& dependency, Watchdog& watchdog) {
+  const DeviceId own(dependency.stream.type, dependency.driver != nullptr ? dependency.stream.index : 0);
+  std::uint8_t own_flags = dependency.captured ? captured_flag : eager_flag;
+  if (assignment_ == nullptr || assignment_->own != own) own_flags |= moved_flag;
+  if (is_irregular(call, group_.rank(), group_.size())) own_flags |= irregular_flag;
+  const auto [longest, flags] = group_.agree(call, own_flags);
+  if ((flags & captured_flag) != 0 && (flags & eager_flag) != 0) fail_for_partial_capture(dependency.captured);
+  if (longest == 0) return {};
 
   // Every choice from here on rests on what all ranks know alike.
-  const bool any_irregular = (flags & irregular_flag) != 0;
-  if (!always_stages(call.backend) && vendor_serves(call, any_irregular)) {
-    if ((flags & moved_flag) != 0) seating_ = &compare_seats(own, dependency.driver);
-    if (call.backend != Backend::automatic || seating_->suits_vendor) {
-      auto& communicator = seating_->communicator;
-      if (!communicator) {
-        communicator =
-            std::make_shared<VendorComm>(group_, vendor(vendor_backend(own.first)), dependency.driver, own.second);
-        communicator->connect(watchdog);
-      }
-      return communicator->run(call, any_irregular, dependency, watchdog);
+  const bool irregular = (flags & irregular_flag) != 0;
+  if (!always_stages(call.backend) && vendor_serves(call, irregular)) {
+    if ((flags & moved_flag) != 0) assignment_ = &compare_devices(own, dependency.driver);
+    if (call.backend != Backend::automatic || assignment_->suits_vendor) {
+      run_on_vendor(call, irregular, dependency, watchdog);
+      return {};
     }
   }
-  if (dependency.driver == nullptr) return group_.run(call);
+  if (dependency.captured) return cannot_capture;
+  if (dependency.driver == nullptr) return group_.run(call), "";
 
+  dependency.place.reset();
   auto& staging = stagings_[own];
   if (!staging) staging = std::make_unique<Staging>(group_, *dependency.driver, own.second);
   // The host waits, rather than the copies, so that a call that fails leaves none behind a stuck stream.
   watchdog.await(*dependency.driver, dependency.ready);
   staging->run(call, longest, watchdog);
+  return {};
 }
 
-Routes::Seating& Routes::compare_seats(Place own, Driver* driver) {
-  struct Offer {
+void Routes::run_on_vendor(const Call& call, bool irregular, StreamDependency& dependency, Watchdog& watchdog) {
+  // This comes before connecting, which also waits for peers and may wait for the device.
+  LaunchOrder::Hold hold;
+  if (dependency.driver != nullptr) {
+    LaunchOrder& order = LaunchOrder::of(dependency.stream);
+    poll_until([&] { return hold || (hold = order.try_launch(this)); }, [&] { watchdog.check_launch_order(); });
+  }
+  auto& comm = assignment_->comm;
+  if (!comm) {
+    Vendor& library = vendor(vendor_backend(dependency.stream.type));
+    const VendorRank self{.rank = group_.rank(),
+                          .size = group_.size(),
+                          .local_rank = group_.local_rank,
+                          .local_size = group_.local_size,
+                          .job_on_one_host = group_.local_size == group_.job_size,
+                          .under_mpiexec = rendezvous::find_launch().serves_mpi,
+                          .device = dependency.driver != nullptr ? dependency.stream.index : -1};
+    comm = std::make_shared<VendorComm>(group_.link, library, dependency.driver, self);
+    // The id travels through the group, which unlike the store notices a lost rank, and outlives its host.
+    std::string id = self.rank == 0 ? comm->make_id(watchdog) : std::string(library.id_bytes, '\0');
+    group_.run({.kind = Kind::broadcast, .output = id});
+    comm->connect(id, watchdog);
+  }
+  const auto launch = [call, irregular](Adapter& adapter, const Device& stream) {
+    adapter.launch(call, irregular, stream);
+  };
+  comm->run(launch, dependency, std::move(hold), watchdog, survives_failures_);
+}
+
+Routes::Assignment& Routes::compare_devices(DeviceId own, Driver* driver) {
+  struct Choice {
     std::uint64_t device;
     std::uint32_t type;
     std::uint32_t has_library;
   };
   const std::string identity = driver != nullptr ? driver->identity(own.second) : "";
-  const Offer mine{Digest().add(identity).value(), static_cast<std::uint32_t>(own.first), has_library(own.first)};
-  std::vector<Offer> offers(group_.size());
-  group_.run({.kind = Kind::all_gather, .output = offers, .input = std::span(&mine, 1)});
+  const Choice mine{Digest().add(identity).value(), static_cast<std::uint32_t>(own.first), has_vendor(own.first)};
+  std::vector<Choice> choices(group_.size());
+  group_.run({.kind = Kind::all_gather, .output = choices, .input = std::span(&mine, 1)});
 
   std::set<std::uint64_t> devices;
-  for (const Offer& offer : offers) {
-    if (offer.has_library != 0) devices.insert(offer.device);
+  for (const Choice& choice : choices) {
+    if (choice.has_library != 0) devices.insert(choice.device);
   }
-  Seating& seating = seatings_[{reinterpret_cast<const char*>(offers.data()), offers.size() * sizeof(Offer)}];
-  seating.own = own;
-  seating.suits_vendor = devices.size() == offers.size();
-  return seating;
+  Assignment& assignment =
+      assignments_[{reinterpret_cast<const char*>(choices.data()), choices.size() * sizeof(Choice)}];
+  assignment.own = own;
+  assignment.suits_vendor = devices.size() == choices.size();
+  return assignment;
 }
 
-std::unique_ptr<host::Copier> Routes::copier(const ConstBuffer& buffer, const char* subject, Duration timeout,
-                                             std::string& refusal) {
-  if (buffer.device.type == DeviceType::cpu) {
-    check_host_memory(buffer, refusal);
-    return nullptr;
+/// A rank that ran the call now would wait for a replay on the others.
+void Routes::fail_for_partial_capture(bool captured) {
+  std::vector<std::uint8_t> all(group_.size());
+  const std::uint8_t own = captured ? 1 : 0;
+  group_.run({.kind = Kind::all_gather, .output = all, .input = std::span(&own, 1)});
+  std::vector<Camp> camps;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    enlist(camps, all[rank] != 0 ? "captures the call in a graph" : "runs the call now", rank);
   }
-  try {
-    Driver& driver = check_device_memory(buffer);
-    const std::lock_guard lock(mail_mutex_);
-    auto& stream = mail_streams_[{buffer.device.type, buffer.device.index}];
-    if (!stream) stream = driver.open_stream(buffer.device.index);
-    return std::make_unique<MessageCopier>(driver, buffer.device, stream, Watchdog(group_.link, subject, timeout));
-  } catch (const Error& error) {
-    refusal = error.what();
-    return nullptr;
+  const std::string subject = fmt::format("call {}", group_.link.call());
+  group_.link.fail(
+      {host::Fault::mismatch, minority(camps), group_.link.headline(subject, "ranks disagree" + list_views(camps))});
+}
+
+std::int64_t Routes::finished_calls(std::int64_t returned) {
+  const std::lock_guard lock(closing_);
+  for (const auto& [devices, assignment] : assignments_) {
+    if (assignment.comm) returned = std::min(returned, assignment.comm->first_invalid_call() - 1);
   }
+  return returned;
 }
 
 void Routes::close() {
-  std::call_once(closed_, [this] {
-    for (auto& [key, seating] : seatings_) {
-      if (seating.communicator) seating.communicator->close();
-    }
-    seating_ = nullptr;
-    seatings_.clear();
-    stagings_.clear();
-  });
+  const std::lock_guard lock(closing_);
+  for (const auto& [devices, assignment] : std::exchange(assignments_, {})) {
+    if (assignment.comm) assignment.comm->close();
+  }
+  assignment_ = nullptr;
+  stagings_.clear();
 }
 
 }  // namespace colligo::device

@@ -9,7 +9,6 @@
 #include "base/shape.hpp"
 #include "device/host_group.hpp"
 #include "device/stream_dependency.hpp"
-#include "host/mailbox.hpp"
 
 namespace colligo::device {
 
@@ -17,7 +16,7 @@ class VendorComm;
 class Staging;
 class Watchdog;
 
-/// A group's ways to carry out calls on device memory: staged through the host, or by a vendor's library.
+/// A group's ways to carry out collectives on device memory: staged through the host, or by a vendor's library.
 /// Nothing is loaded, allocated or started until a call needs it.
 class Routes {
  public:
@@ -34,40 +33,45 @@ class Routes {
   /// To be called by whoever makes the call, at once. Settles the call's backend, and its refusal unless it has one.
   StreamDependency admit(Call& call) const;
 
-  /// The turn of a call that was admitted and not refused. If it throws, the group has failed.
-  void run(const Call& call, StreamDependency& dependency, const std::string& subject, Duration timeout);
+  /// Takes the group's next place in the launch order of `device`.
+  LaunchOrder::Hold reserve_launch(const Device& device) const { return LaunchOrder::of(device).reserve(this); }
 
-  /// What moves a message to or from `buffer`, after the work that its stream has now. Any thread may ask.
-  /// Null for host memory, and if it sets `refusal`.
-  std::unique_ptr<host::Copier> copier(const ConstBuffer& buffer, const char* subject, Duration timeout,
-                                       std::string& refusal);
+  /// Carries out a call that was admitted and not refused. If it throws, the group has failed. Returns why all ranks
+  /// refuse the call after all, which is usually nothing.
+  std::string run(const Call& call, StreamDependency& dependency, const std::string& subject, Duration timeout);
 
-  /// After the last turn: waits until all data has moved, and frees what the routes hold.
+  /// After the last call of a group that has failed: how many of the first `returned` calls also finished on the
+  /// device.
+  std::int64_t finished_calls(std::int64_t returned);
+
+  /// After the last call: waits until all data has moved, and frees what the routes hold.
   void close();
 
  private:
-  using Place = std::pair<DeviceType, int>;
+  using DeviceId = std::pair<DeviceType, int>;
 
   /// One choice of a device by each rank.
-  struct Seating {
-    Place own;
+  struct Assignment {
+    DeviceId own;
     bool suits_vendor = false;
-    std::shared_ptr<VendorComm> communicator;
+    std::shared_ptr<VendorComm> comm;
   };
 
-  void take_turn(const Call& call, StreamDependency& dependency, Watchdog& watchdog);
-  Seating& compare_seats(Place own, Driver* driver);
+  std::string route(const Call& call, StreamDependency& dependency, Watchdog& watchdog);
+  void run_on_vendor(const Call& call, bool irregular, StreamDependency& dependency, Watchdog& watchdog);
+  Assignment& compare_devices(DeviceId own, Driver* driver);
+  [[noreturn]] void fail_for_partial_capture(bool captured);
 
   HostGroup group_;
   Backend backend_;
   bool always_stage_;
-  std::map<Place, std::unique_ptr<Staging>> stagings_;
-  std::map<std::string, Seating> seatings_;
-  Seating* seating_ = nullptr;  // Of the last call that could go to a vendor.
-  std::once_flag closed_;
-
-  std::mutex mail_mutex_;
-  std::map<Place, std::shared_ptr<void>> mail_streams_;
+  // A job that goes on after a failure must not compute with the output of a call that may yet fail. So there a call
+  // returns only once the device has finished it.
+  bool survives_failures_;
+  std::map<DeviceId, std::unique_ptr<Staging>> stagings_;
+  std::map<std::string, Assignment> assignments_;
+  Assignment* assignment_ = nullptr;  // Of the last call that could go to a vendor.
+  std::mutex closing_;                // Held by the two methods that come after the last call.
 };
 
 }  // namespace colligo::device

@@ -1,8 +1,6 @@
 #include "device/staging.hpp"
 
 #include <algorithm>
-#include <map>
-#include <mutex>
 #include <numeric>
 
 #include "base/shape.hpp"
@@ -17,25 +15,6 @@ constexpr std::size_t least_step = 256 << 10;
 constexpr std::size_t wanted_steps = 8;
 
 static_assert(Staging::slot_bytes / 2 / host::max_ranks >= kernels::max_element_size);
-
-/// Pinned memory that no group is using, by device.
-struct Spares {
-  std::mutex mutex;
-  std::multimap<std::pair<Driver*, int>, std::byte*> blocks;
-};
-
-Spares& spares() {
-  static auto* const all = new Spares;  // Never destroyed: groups may outlive static objects.
-  return *all;
-}
-
-std::byte* take_pinned(Driver& driver, int index) {
-  {
-    const std::lock_guard lock(spares().mutex);
-    if (const auto spare = spares().blocks.extract({&driver, index})) return spare.mapped();
-  }
-  return driver.pin(index, Staging::slots * Staging::slot_bytes);
-}
 
 int lanes_for(Kind kind, int ranks) {
   if (kind == Kind::broadcast || kind == Kind::reduce || kind == Kind::all_reduce) return 1;
@@ -158,13 +137,7 @@ Staging::Staging(const HostGroup& group, Driver& driver, int index)
       index_(index),
       down_(driver.open_stream(index)),
       up_(driver.open_stream(index)),
-      memory_(take_pinned(driver, index)) {}
-
-Staging::~Staging() {
-  if (memory_ == nullptr) return;
-  const std::lock_guard lock(spares().mutex);
-  spares().blocks.emplace(std::pair(&driver_, index_), memory_);
-}
+      memory_(driver, index, slots * slot_bytes) {}
 
 void Staging::run(const Call& call, std::size_t longest, Watchdog& watchdog) {
   Plan plan(call, longest, group_.rank(), group_.size());
@@ -181,7 +154,7 @@ void Staging::run(const Call& call, std::size_t longest, Watchdog& watchdog) {
       if (!up) up = driver_.record(stream(up_));
       return driver_.reached(down) && driver_.reached(up);
     });
-    if (!idle) memory_ = nullptr;
+    if (!idle) memory_.abandon();
     throw;
   }
 }
@@ -190,7 +163,7 @@ void Staging::pipeline(Plan& plan, Watchdog& watchdog) {
   const Device down = stream(down_);
   const Device up = stream(up_);
   std::array<Event, slots> busy;  // The last copy to or from each slot.
-  const auto slot = [&](std::size_t step) { return memory_ + step % slots * slot_bytes; };
+  const auto slot = [&](std::size_t step) { return memory_.data() + step % slots * slot_bytes; };
   const auto settle = [&](std::size_t step) { watchdog.await(driver_, std::exchange(busy[step % slots], nullptr)); };
   const auto copy_down = [&](std::size_t step) {
     settle(step);

@@ -4,6 +4,7 @@
 
 #include "device/driver.hpp"
 #include "device/host_group.hpp"
+#include "device/pinned_block.hpp"
 #include "device/watchdog.hpp"
 
 namespace colligo::device {
@@ -18,8 +19,6 @@ class Staging {
   static constexpr std::size_t slot_bytes = 2 << 20;
 
   Staging(const HostGroup& group, Driver& driver, int index);
-  ~Staging();
-  Staging(const Staging&) = delete;
 
   /// The ranks have agreed on `call`, whose longest block on any rank has `longest` bytes, and the caller's stream
   /// has finished with its buffers. Whether this returns or throws, no copy is under way any more.
@@ -36,7 +35,7 @@ class Staging {
   int index_;
   std::shared_ptr<void> down_;  // A stream for each direction, so that the two overlap.
   std::shared_ptr<void> up_;
-  std::byte* memory_;
+  PinnedBlock memory_;
 };
 
 }  // namespace colligo::device

@@ -1,199 +1,295 @@
 #include "device/vendor_comm.hpp"
 
+#include <fmt/core.h>
+
 #include <colligo/error.hpp>
 
+#include "base/outcome.hpp"
 #include "device/exit.hpp"
+#include "host/inquest.hpp"
 
 namespace colligo::device {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration look_interval = 1ms;
-constexpr int idle_looks = 100;  // Before the watcher dozes, and the next launch pays for waking it.
+constexpr Duration poll_interval = 1ms;
+constexpr int idle_polls = 100;  // Before the watcher sleeps, and the next launch pays for waking it.
 
-/// Keeps for ever what a device may yet write.
-void forsake(std::shared_ptr<const void> owner) {
+// A rank that aborts its kernel lets its peers' kernels finish with whatever data they had. So it first fails the
+// group, and then waits this long. A call that is seen to have finished within that time of a failure is therefore
+// valid.
+constexpr Duration abort_delay = 100ms;
+
+/// For memory that a device may yet use.
+void keep_for_ever(std::shared_ptr<const void> owner) {
   static std::mutex mutex;
-  static auto* const forsaken = new std::vector<std::shared_ptr<const void>>;
+  static auto* const kept = new std::vector<std::shared_ptr<const void>>;
   const std::lock_guard lock(mutex);
-  forsaken->push_back(std::move(owner));
+  kept->push_back(std::move(owner));
 }
 
 }  // namespace
 
-VendorComm::VendorComm(const HostGroup& group, Vendor& vendor, Driver* driver, int index)
-    : group_(group),
-      adapter_{.vendor = &vendor, .driver = driver, .rank = group.rank(), .size = group.size()},
-      index_(index),
-      stream_(driver != nullptr ? driver->open_stream(index) : nullptr) {}
+VendorComm::VendorComm(host::Link& link, Vendor& vendor, Driver* driver, const VendorRank& self)
+    : link_(link),
+      self_(self),
+      adapter_{.vendor = &vendor, .driver = driver, .rank = self.rank, .size = self.size},
+      stream_(driver != nullptr ? driver->open_stream(self.device) : nullptr) {}
 
-void VendorComm::run_on_worker(Watchdog& watchdog, std::function<void()> body) {
-  std::future<void> outcome = worker_.start(std::move(body));
+/// Runs `body` with the device current, on a thread that is left behind if the watchdog ends the wait.
+void VendorComm::run_on_worker(Watchdog& watchdog, const std::function<void()>& body) {
+  std::future<void> outcome =
+      worker_.start([driver = adapter_.driver, index = self_.device, body] { on_device(driver, index, body); });
   Watchdog::Inquiry inquiry;
   poll_until([&] { return is_ready(outcome); }, [&] { watchdog.check_vendor(inquiry); });
   outcome.get();
 }
 
-void VendorComm::connect(Watchdog& watchdog) {
-  Vendor* vendor = adapter_.vendor;
-  Driver* driver = adapter_.driver;
-  const VendorRank self{group_.rank(),
-                        group_.size(),
-                        group_.local_rank,
-                        group_.local_size,
-                        group_.local_size == group_.job_size,
-                        driver != nullptr ? index_ : -1};
-  const auto aside = [&](const std::function<void()>& body) {
-    run_on_worker(watchdog, [=] { driver != nullptr ? driver->with_device(self.device, body) : body(); });
-  };
-
-  // The id travels through the group, which unlike the store notices a lost rank, and outlives its host.
-  const auto id = std::make_shared<std::string>(vendor->id_bytes, '\0');
-  if (group_.rank() == 0) aside([=] { *id = vendor->make_id(self); });
-  group_.run({.kind = Kind::broadcast, .output = *id});
-
-  const auto comm = std::make_shared<Vendor::Comm>();
-  aside([=] { *comm = vendor->connect(self, *id); });
-  adapter_.comm = *comm;
-  at_exit_ = before_vendor_exits(*vendor, [this] { land_before_exit(); });
-  if (driver != nullptr) watcher_ = start_thread("colligo-device", [self = shared_from_this()] { self->watch(); });
+std::string VendorComm::make_id(Watchdog& watchdog) {
+  const auto id = std::make_shared<std::string>();
+  run_on_worker(watchdog, [id, vendor = adapter_.vendor, self = self_] { *id = vendor->make_id(self); });
+  return *id;
 }
 
-// A launch may block on its peers. Where an abort cannot end that, it must not be on this thread.
-void VendorComm::launch(const Call& call, bool irregular, const Device& stream, const StreamDependency& dependency,
-                        Watchdog& watchdog) {
-  if (adapter_.vendor->abort != nullptr) return adapter_.launch(call, irregular, stream);
-  run_on_worker(watchdog,
-                [adapter = adapter_, call, irregular, stream, kept = std::pair(dependency.owner.lock(), stream_)] {
-                  adapter.launch(call, irregular, stream);
-                });
+void VendorComm::connect(const std::string& id, Watchdog& watchdog) {
+  const auto comms = std::make_shared<Vendor::Comms>();
+  run_on_worker(watchdog, [comms, id, vendor = adapter_.vendor, self = self_] { *comms = vendor->connect(self, id); });
+  adapter_.comm = comms->comm;
+  parent_ = comms->parent;
+  at_exit_ = before_vendor_exits(*adapter_.vendor, [this] { finish_before_exit(); });
+  if (adapter_.driver != nullptr)
+    watcher_ = start_thread("colligo-device", [self = shared_from_this()] { self->watch(); });
 }
 
-void VendorComm::run(const Call& call, bool irregular, StreamDependency& dependency, Watchdog& watchdog) {
+// A launch may block on its peers. Where no abort can end that, it must not be on this thread.
+void VendorComm::enqueue(const Launch& launch, const Device& stream, const StreamDependency& dependency,
+                         Watchdog& watchdog) {
+  if (adapter_.vendor->abort != nullptr) {
+    return on_device(adapter_.driver, stream.index, [&] { launch(adapter_, stream); });
+  }
+  run_on_worker(watchdog, [launch, adapter = adapter_, stream,
+                           kept = std::pair(dependency.owner.lock(), stream_)]() mutable { launch(adapter, stream); });
+}
+
+/// Lists the call before its launch, so that the watcher also ends a launch that is stuck. The watcher aborts only a
+/// group that has failed, so either it sees `launching_` or this throws.
+void VendorComm::begin_launch(const std::shared_ptr<InFlight>& call) {
+  const std::lock_guard lock(mutex_);
+  if (!group_is_sound()) std::rethrow_exception(link_.error());
+  in_flight_.push_back(call);
+  launching_ = true;
+  if (watcher_sleeps_) changed_.notify_one();
+}
+
+/// Needs the mutex. Also notes until when no peer can have aborted.
+bool VendorComm::group_is_sound() {
+  const Deadline earliest_abort(abort_delay);
+  if (link_.failed()) return false;
+  no_abort_before_ = earliest_abort;
+  return true;
+}
+
+bool VendorComm::is_launching() {
+  const std::lock_guard lock(mutex_);
+  return launching_;
+}
+
+void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchOrder::Hold hold, Watchdog& watchdog,
+                     bool to_the_end) {
+  adapter_.earlier_error = adapter_.vendor->last_error();
   Driver* driver = adapter_.driver;
-  if (driver == nullptr) return launch(call, irregular, {}, dependency, watchdog);
+  if (driver == nullptr) return enqueue(launch, {}, dependency, watchdog);
+  if (dependency.captured) return capture(launch, dependency, std::move(hold), watchdog);
 
   // Going from the caller's stream to ours and straight back would only add two gaps. A SYCL queue may be unordered.
   const bool direct = dependency.blocking && dependency.stream.type != DeviceType::xpu;
-  const Device stream = direct ? dependency.stream : Device{dependency.stream.type, index_, stream_.get()};
-  if (!direct) driver->follow(stream, dependency.ready);
+  const Device stream = direct ? dependency.stream : Device{dependency.stream.type, self_.device, stream_.get()};
+  if (!direct && dependency.ready) driver->follow(stream, dependency.ready);
   if (last_done_ && stream.stream != last_stream_) driver->follow(stream, last_done_);
 
-  // Listed before the launch, so that the watcher also ends a launch that is stuck.
-  const auto flight = std::make_shared<Flight>(Flight{watchdog, dependency.ready, dependency.owner.lock()});
+  const auto call = std::make_shared<InFlight>(InFlight{watchdog, dependency.ready, dependency.owner.lock(),
+                                                        std::move(hold), adapter_.earlier_error, !to_the_end});
+  begin_launch(call);
+  Event done;
+  const std::exception_ptr error = outcome_of([&] {
+    enqueue(launch, stream, dependency, watchdog);
+    done = driver->record(stream);
+  });
   {
     const std::lock_guard lock(mutex_);
-    if (group_.link.failed()) std::rethrow_exception(group_.link.error());
-    flights_.push_back(flight);
-    launching_ = true;
-    if (dozing_) changed_.notify_one();
-  }
-  const auto launched = [&](const Event& done) {
-    const std::lock_guard lock(mutex_);
-    flight->done = done;
+    call->done = done;
+    call->returns_early = call->returns_early && !error;
     launching_ = false;
-  };
-  try {
-    launch(call, irregular, stream, dependency, watchdog);
-    last_done_ = driver->record(stream);
-  } catch (...) {
-    launched(nullptr);
-    throw;
   }
-  launched(last_done_);
+  dependency.place.reset();
+  raise_if(aborted_ ? link_.error() : error);
+  last_done_ = done;
   last_stream_ = stream.stream;
-  if (!direct) dependency.done = last_done_;
+  if (!to_the_end) {
+    if (!direct) dependency.done = done;
+    return;
+  }
+  poll_until([&] { return aborted_ || driver->reached(done); }, [&] { link_.check_interrupt(); });
+  raise_if(link_.error());  // An abort, here or on a peer, ends a kernel just as success does.
+}
+
+/// Puts the call into the graph that the caller's stream is capturing. Nothing runs, so no event is recorded.
+void VendorComm::capture(const Launch& launch, const StreamDependency& dependency, LaunchOrder::Hold hold,
+                         Watchdog& watchdog) {
+  if (!adapter_.driver->capturing(dependency.stream)) {
+    throw Error("a call that is captured on the per-thread default stream cannot queue behind another call");
+  }
+  // The watcher takes a call without a `done` for one that is stuck in its launch, and so applies the timeout.
+  const auto call = std::make_shared<InFlight>(InFlight{watchdog, nullptr, nullptr, nullptr, {}, false});
+  begin_launch(call);
+  const std::exception_ptr error = outcome_of([&] { enqueue(launch, dependency.stream, dependency, watchdog); });
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase(in_flight_, call);
+    launching_ = false;
+    if (!replays_ && !error) {
+      replays_ = std::make_shared<Replays>(Replays{{link_, "a captured graph", Duration::max()}, std::move(hold)});
+    }
+  }
+  raise_if(aborted_ ? link_.error() : error);
 }
 
 void VendorComm::watch() {
   std::unique_lock lock(mutex_);
-  for (int idle = 0; !closed_;) {
+  for (int idle = 0; !closed_ && !aborted_;) {
     lock.unlock();
-    idle = tend() ? 0 : idle + 1;
+    idle = retire_finished_calls() ? 0 : std::min(idle + 1, idle_polls);
     lock.lock();
-    if (idle < idle_looks) {
-      changed_.wait_for(lock, look_interval, [this] { return closed_; });
+    if (idle < idle_polls) {
+      changed_.wait_for(lock, poll_interval, [this] { return closed_; });
       continue;
     }
-    dozing_ = true;
-    changed_.wait(lock, [this] { return closed_ || !flights_.empty(); });
-    dozing_ = false;
-    idle = 0;
+    const auto has_work = [this] { return closed_ || !in_flight_.empty(); };
+    watcher_sleeps_ = true;
+    replays_ ? void(changed_.wait_for(lock, tick, has_work))
+             : changed_.wait(lock, [&] { return has_work() || replays_; });
+    watcher_sleeps_ = false;
   }
 }
 
-/// Drops the flights that have landed. Returns whether there were or are any.
-bool VendorComm::tend() {
+/// Returns whether there were or are calls in flight. Aborts the communicator if they cannot finish.
+bool VendorComm::retire_finished_calls() {
   for (bool any = false;; any = true) {
-    std::shared_ptr<Flight> flight;  // Outlives the lock: releasing an owner may do anything, even close the group.
+    std::shared_ptr<InFlight> call;  // Outlives the lock: releasing an owner may do anything, even close the group.
     std::unique_lock lock(mutex_);
-    if (flights_.empty() || vendors_have_exited()) return any;
-    flight = flights_.front();
-    const Event done = flight->done;
+    if (aborted_ || vendors_have_exited()) return false;
+    if (!in_flight_.empty()) call = in_flight_.front();
+    group_is_sound();
+    const std::shared_ptr<Replays> replays = closed_ ? nullptr : replays_;
     lock.unlock();
     try {
-      if (!has_landed(*flight, done)) return true;
+      if (replays) replays->watchdog.check_peers();
+      if (!call) return any;
+      if (!has_finished(*call)) return true;
     } catch (const std::exception& error) {
-      group_.link.abort(error.what());
-      abandon_flights();
-      return true;
+      link_.abort(error.what());
+      abort();
+      return false;
     }
     lock.lock();
-    flights_.pop_front();
+    const bool valid = group_is_sound() || !no_abort_before_.passed();
+    lock.unlock();
+    if (!valid) mark_invalid(*call);
+    lock.lock();
+    in_flight_.pop_front();
   }
 }
 
-bool VendorComm::has_landed(Flight& flight, const Event& done) {
+bool VendorComm::has_finished(InFlight& call) {
   Driver& driver = *adapter_.driver;
+  Vendor& vendor = *adapter_.vendor;
+  std::unique_lock lock(mutex_);
+  const Event done = call.done;
+  lock.unlock();
   if (done && driver.reached(done)) return true;
+
   int status = 0;
-  if (done && adapter_.vendor->async_error != nullptr) adapter_.vendor->async_error(adapter_.comm, &status);
-  if (status != 0 && status != vendor_in_progress) flight.watchdog.fail(adapter_.vendor->explain(status));
-  driver.reached(flight.ready) ? flight.watchdog.check_vendor(flight.inquiry) : flight.watchdog.check_own_device();
+  lock.lock();  // Keeps a launch out: asking a non-blocking communicator changes it.
+  if (!launching_ && vendor.async_error != nullptr) vendor.async_error(adapter_.comm, &status);
+  lock.unlock();
+  if (status != 0 && status != vendor_in_progress) call.watchdog.fail(vendor.explain(status, call.earlier_error));
+  const bool started = !call.ready || driver.reached(call.ready);
+  started ? call.watchdog.check_vendor(call.inquiry) : call.watchdog.check_own_device();
   return false;
 }
 
-// The group has failed first: whoever finds a stream released by the abort also finds the error.
-void VendorComm::abandon_flights() {
-  const auto locked = [this](auto read) {
-    const std::lock_guard lock(mutex_);
-    return read();
-  };
-  // An abort frees the communicator, so it cuts in on a launch only if that is stuck.
-  const Deadline stuck(Watchdog::grace);
-  poll_briefly([&] { return !locked([this] { return launching_; }) || stuck.passed(); });
-  release(adapter_.vendor->abort);
+/// Tells the user, once, that a call has failed after it returned. The program may never make the call that would
+/// throw.
+void VendorComm::mark_invalid(const InFlight& call) {
+  std::unique_lock lock(mutex_);
+  if (!call.returns_early || call.watchdog.call() >= first_invalid_) return;
+  first_invalid_ = call.watchdog.call();
+  lock.unlock();
+  host::warn(link_.headline({}, fmt::format("the group failed while call {} was still on the device of rank {}, so its "
+                                            "outputs and those of later calls may be invalid",
+                                            call.watchdog.call(), link_.rank())));
+}
 
-  const auto flights = locked([this] { return std::exchange(flights_, {}); });
-  const auto has_stopped = [&](const std::shared_ptr<Flight>& flight) {
-    const Event done = locked([&] { return flight->done; });
-    return !done || adapter_.driver->reached(done);
+std::int64_t VendorComm::first_invalid_call() {
+  std::unique_lock lock(mutex_, std::defer_lock);
+  const auto is_known = [&] {
+    const std::lock_guard guard(mutex_);
+    return in_flight_.empty();
   };
-  if (adapter_.vendor->abort != nullptr && poll_briefly([&] { return std::ranges::all_of(flights, has_stopped); })) {
+  poll_until([&] { return aborted_ || vendors_have_exited() || is_known(); }, [] {});
+  lock.lock();
+  return first_invalid_;
+}
+
+// The group has failed first, so whoever finds a stream freed by the abort also finds the error.
+void VendorComm::abort() {
+  std::unique_lock lock(mutex_);
+  const auto calls = std::exchange(in_flight_, {});
+  const auto replays = std::exchange(replays_, nullptr);
+  lock.unlock();
+  for (const auto& call : calls) mark_invalid(*call);
+  if (replays) host::warn(link_.headline({}, "the group has failed, so replays of its captured calls are invalid"));
+  std::this_thread::sleep_for(abort_delay + (link_.party().spans_hosts() ? host::Link::news_delay : 0ms));
+  aborted_ = true;
+  release(false);
+
+  const auto has_stopped = [&](const std::shared_ptr<InFlight>& call) {
+    const std::lock_guard guard(mutex_);
+    return !launching_ && (!call->done || adapter_.driver->reached(call->done));
+  };
+  if (adapter_.vendor->abort != nullptr && poll_briefly([&] { return std::ranges::all_of(calls, has_stopped); }))
     return;
-  }
-  for (const auto& flight : flights) forsake(flight->owner);
+  for (const auto& call : calls) keep_for_ever(call->owner);
+}
+
+/// Destroys or aborts the vendor's communicators. Either may block on a peer, so it is done on the worker, and the wait
+/// for it is short. A vendor that cannot abort keeps its communicator until the process ends.
+void VendorComm::release(bool orderly) {
+  const auto how = orderly ? adapter_.vendor->destroy : adapter_.vendor->abort;
+  if (how == nullptr || !connected() || vendors_have_exited()) return;
+  const std::future<void> outcome = worker_.start([how, self = shared_from_this()] {
+    on_device(self->adapter_.driver, self->self_.device, [&] {
+      // A communicator must not be freed under a launch. Aborting the parent makes the launch return.
+      if (self->is_launching() && self->parent_ != nullptr) how(std::exchange(self->parent_, nullptr));
+      poll_until([&] { return !self->is_launching(); }, [] {});
+      how(self->adapter_.comm);
+      if (self->parent_ != nullptr) how(self->parent_);
+    });
+    self->adapter_.keys.reset();  // Only now, because freeing device memory waits for all kernels.
+  });
+  const Watchdog peers(link_, {}, Duration::max());
+  poll_briefly([&] { return is_ready(outcome) || (orderly && peers.troubled()); });
 }
 
 // Peers take a rank that leaves to have done its part, and the shutdown of a static group comes too late to see to it.
-void VendorComm::land_before_exit() {
+void VendorComm::finish_before_exit() {
   std::unique_lock lock(mutex_);
-  if (flights_.empty() || !flights_.back()->done) return;
-  const std::shared_ptr<Flight> last = flights_.back();
+  if (in_flight_.empty() || !in_flight_.back()->done) return;
+  const std::shared_ptr<InFlight> last = in_flight_.back();
   lock.unlock();
-  forsake(last);  // Its owner may need an interpreter that has ended.
+  keep_for_ever(last);  // Its owner may need an interpreter that has ended.
   poll_until([&] { return last->watchdog.troubled() || adapter_.driver->reached(last->done); }, [] {});
-}
-
-/// Without a `how`, the communicator stays until the process ends.
-void VendorComm::release(int (*how)(Vendor::Comm)) {
-  if (std::exchange(released_, true) || how == nullptr || adapter_.comm == nullptr || vendors_have_exited()) return;
-  const std::future<void> outcome = worker_.start([how, adapter = adapter_, index = index_] {
-    const auto body = [&] { how(adapter.comm); };
-    adapter.driver != nullptr ? adapter.driver->with_device(index, body) : body();
-  });
-  poll_briefly([&] { return is_ready(outcome); });
 }
 
 void VendorComm::close() {
@@ -203,13 +299,14 @@ void VendorComm::close() {
   }
   changed_.notify_one();
   finish_thread(watcher_);
-  poll_until([this] { return !tend(); }, [] {});
-
+  poll_until([this] { return !retire_finished_calls(); }, [] {});
   at_exit_.reset();
+  if (aborted_) return;
 
-  bool orderly = !group_.link.failed();
-  for (int rank = 0; rank < group_.size(); ++rank) orderly = orderly && !group_.link.died(rank);
-  release(orderly ? adapter_.vendor->destroy : adapter_.vendor->abort);
+  const bool orderly = !Watchdog(link_, {}, Duration::max()).troubled();
+  if (!replays_) return release(orderly);
+  // NCCL's destroy waits until every graph that holds a call is destroyed, which the program may do at its very end.
+  orderly ? keep_for_ever(shared_from_this()) : abort();
 }
 
 }  // namespace colligo::device

@@ -1,71 +1,101 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <limits>
 #include <memory>
 #include <mutex>
 #include <thread>
 
 #include "device/adapter.hpp"
 #include "device/detachable_worker.hpp"
-#include "device/host_group.hpp"
 #include "device/stream_dependency.hpp"
 #include "device/watchdog.hpp"
 
 namespace colligo::device {
 
-/// A vendor's communicator, and the calls that are in flight on it after their turns have ended.
+/// A vendor's communicator, and the calls that have been launched on it and have not finished.
 ///
-/// A thread watches those. It releases their owners as they land. If one cannot land, it fails the group and then
-/// aborts the communicator, so that no stream stays stuck.
+/// A thread watches those calls, and releases their owners as they finish. If one cannot finish, the thread fails the
+/// group and then aborts the communicator, so that no stream stays stuck.
 class VendorComm : public std::enable_shared_from_this<VendorComm> {
  public:
+  /// Enqueues one call's work on the stream. It may be kept, so it must not refer to its maker's variables.
+  using Launch = std::function<void(Adapter& adapter, const Device& stream)>;
+
   /// `driver` is null for host memory.
-  VendorComm(const HostGroup& group, Vendor& vendor, Driver* driver, int index);
+  VendorComm(host::Link& link, Vendor& vendor, Driver* driver, const VendorRank& self);
 
-  /// A collective, made once before all else.
-  void connect(Watchdog& watchdog);
+  /// One rank makes the id, and then all connect with it, once and before all else.
+  std::string make_id(Watchdog& watchdog);
+  void connect(const std::string& id, Watchdog& watchdog);
+  bool connected() const { return adapter_.comm != nullptr; }
 
-  /// Launches a call that the ranks have agreed on, and sets the dependency's `done`.
-  void run(const Call& call, bool irregular, StreamDependency& dependency, Watchdog& watchdog);
+  /// Launches a call that the ranks have agreed on, and sets `dependency.done`. Keeps `hold` until the call has
+  /// finished. With `to_the_end` it returns only then, and so the call cannot fail after it has returned.
+  void run(const Launch& launch, StreamDependency& dependency, LaunchOrder::Hold hold, Watchdog& watchdog,
+           bool to_the_end);
 
-  /// Sees the calls in flight to their end, and frees the vendor's communicator. The group may then be destroyed.
+  /// For a group that has failed. Waits for the calls in flight, and returns the number of the first one that returned
+  /// but may not have finished whole. Without such a call the number is larger than any.
+  std::int64_t first_invalid_call();
+
+  /// Waits for the calls in flight, and frees the vendor's communicator. The link may then be destroyed.
   void close();
 
  private:
-  struct Flight {
+  struct InFlight {
     Watchdog watchdog;
     Event ready;
     std::shared_ptr<const void> owner;
-    Event done{};  // Null until launched. Guarded by the mutex.
+    LaunchOrder::Hold hold;
+    std::string earlier_error;  // The vendor's text from before the launch.
+    bool returns_early;         // Whether the caller goes on before the call has finished.
+    Event done{};               // Null until launched. Guarded by the mutex.
     Watchdog::Inquiry inquiry{};
   };
 
-  void run_on_worker(Watchdog& watchdog, std::function<void()> body);
-  void launch(const Call& call, bool irregular, const Device& stream, const StreamDependency& dependency,
-              Watchdog& watchdog);
-  void watch();
-  bool tend();
-  bool has_landed(Flight& flight, const Event& done);
-  void abandon_flights();
-  void land_before_exit();
-  void release(int (*how)(Vendor::Comm));
+  /// Stands for all replays of the graphs that hold calls on this communicator. Nothing tells us when those run.
+  struct Replays {
+    Watchdog watchdog;
+    LaunchOrder::Hold hold;
+  };
 
-  const HostGroup& group_;
+  void run_on_worker(Watchdog& watchdog, const std::function<void()>& body);
+  void enqueue(const Launch& launch, const Device& stream, const StreamDependency& dependency, Watchdog& watchdog);
+  void capture(const Launch& launch, const StreamDependency& dependency, LaunchOrder::Hold hold, Watchdog& watchdog);
+  void begin_launch(const std::shared_ptr<InFlight>& call);
+  bool group_is_sound();
+  bool is_launching();
+
+  void watch();
+  bool retire_finished_calls();
+  bool has_finished(InFlight& call);
+  void mark_invalid(const InFlight& call);
+  void abort();
+  void release(bool orderly);
+  void finish_before_exit();
+
+  host::Link& link_;
+  VendorRank self_;
   Adapter adapter_;
-  int index_;
+  Vendor::Comm parent_ = nullptr;  // See `Vendor::Comms`.
   std::shared_ptr<void> stream_;
   DetachableWorker worker_;
   std::shared_ptr<void> at_exit_;
-  void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only in turns.
+  void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only by `run`.
   Event last_done_;
-  bool released_ = false;  // Used by the watcher, and after it has ended by `close`.
+  std::atomic<bool> aborted_ = false;  // Set after the group has failed, and before the abort frees any stream.
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::shared_ptr<Flight>> flights_;
+  std::deque<std::shared_ptr<InFlight>> in_flight_;
+  std::shared_ptr<Replays> replays_;
+  std::int64_t first_invalid_ = std::numeric_limits<std::int64_t>::max();
+  Deadline no_abort_before_{Duration::zero()};
   bool launching_ = false;
-  bool dozing_ = false;
+  bool watcher_sleeps_ = false;
   bool closed_ = false;
   std::thread watcher_;
 };

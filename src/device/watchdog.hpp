@@ -1,4 +1,4 @@
-// Waiting for a device or a vendor library, neither of which rings a bell or knows when to give up.
+// Waiting for a device or a vendor's library. Neither wakes a waiter, and neither has a timeout.
 #pragma once
 
 #include <memory>
@@ -11,8 +11,8 @@
 
 namespace colligo::device {
 
-/// Waits until `ready()`, calling `check()` before each nap. Naps grow, so a short copy is seen at once and a long
-/// computation costs no core.
+/// Waits until `ready()`, calling `check()` before each sleep. The sleeps grow, so a short copy is seen at once and a
+/// long computation costs no core.
 template <class Ready, class Check>
 void poll_until(Ready&& ready, Check&& check) {
   using namespace std::chrono_literals;
@@ -27,22 +27,30 @@ void poll_until(Ready&& ready, Check&& check) {
 /// As `poll_until`, for cleaning up: gives up after a few seconds, or if `ready` throws, and then returns false.
 bool poll_briefly(const std::function<bool()>& ready) noexcept;
 
-/// Watches over one call's device work, after the ranks have agreed on it.
+/// Decides when to stop waiting for the device work of one collective or message, and whom to blame.
 class Watchdog {
  public:
   /// What one wait inside a vendor's library has learnt of the other ranks. Null at first.
-  using Inquiry = std::shared_ptr<struct Questions>;
+  using Inquiry = std::shared_ptr<struct InquiryState>;
 
   /// How long work may go on once the group has failed or a rank has died. Such work often needs nobody any more.
   static constexpr Duration grace = std::chrono::seconds(1);
 
+  /// For the collective that the rank is in. `subject` is what errors call it.
   Watchdog(host::Link& link, std::string subject, Duration timeout)
       : link_(&link), call_(link.call()), subject_(std::move(subject)), timeout_(timeout), deadline_(timeout) {}
 
-  /// These fail the group and throw, if there is no point in waiting: for this rank's own device, or for work that
-  /// may need any rank.
-  void check_own_device();
-  void check_vendor(Inquiry& inquiry);
+  /// A copy for a message, whose work needs `peer` and no other rank.
+  Watchdog for_message_with(int peer) const;
+
+  std::int64_t call() const { return call_; }
+
+  // Each check fails the group and throws if there is no point in waiting any longer for...
+  void check_own_device();              ///< ...this rank's own device,
+  void check_launch_order();            ///< ...an earlier launch of this rank's in another group,
+  void check_vendor(Inquiry& inquiry);  ///< ...or a vendor's work, which needs other ranks.
+  /// The same as `check_vendor`, without asking whether a rank is frozen.
+  void check_peers();
 
   /// Whether a check would at least begin the grace. Any thread may ask.
   bool troubled() const { return deadline_.passed() || link_->failed() || !dead().empty(); }
@@ -55,16 +63,17 @@ class Watchdog {
   [[noreturn]] void fail(const std::string& why);
 
  private:
+  bool needs(int rank) const { return rank != link_->rank() && peer_.value_or(rank) == rank; }
   std::vector<int> dead() const;
-  void ask_around(Inquiry& inquiry);
-  void check_trouble();
+  void look_for_frozen_ranks(Inquiry& inquiry);
 
   host::Link* link_;
   std::int64_t call_;
+  std::optional<int> peer_;
   std::string subject_;
   Duration timeout_;
   Deadline deadline_;
-  std::optional<Deadline> last_chance_;
+  std::optional<Deadline> end_of_grace_;
 };
 
 }  // namespace colligo::device

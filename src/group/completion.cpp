@@ -39,6 +39,7 @@ std::shared_ptr<Completion> Completion::successor() const {
 std::shared_ptr<const void> Completion::finish(std::exception_ptr error, Received received) {
   error_ = std::move(error);
   received_ = received;
+  if (dependency_) dependency_->place.reset();
   std::vector<Callbacks::Task> subscribers;
   {
     const std::lock_guard lock(mutex_);

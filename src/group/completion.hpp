@@ -61,9 +61,7 @@ class Completion {
   Received received() const { return received_; }
 
   /// For a call on device memory. Set before the call is queued.
-  void set_dependency(std::shared_ptr<const device::StreamDependency> dependency) {
-    dependency_ = std::move(dependency);
-  }
+  void set_dependency(std::shared_ptr<device::StreamDependency> dependency) { dependency_ = std::move(dependency); }
   /// Once done: makes the later work of the caller's stream follow the result.
   void join() const {
     if (dependency_ && !origin_.forked()) dependency_->join();
@@ -86,7 +84,7 @@ class Completion {
   bool helpable_ = true;  // A callback is not: its waiter only borrows the driver's patience.
   std::shared_ptr<Callbacks> callbacks_;
   std::shared_ptr<const void> owner_;
-  std::shared_ptr<const device::StreamDependency> dependency_;
+  std::shared_ptr<device::StreamDependency> dependency_;
   std::exception_ptr error_;
   Received received_;
   std::atomic<bool> done_ = false;

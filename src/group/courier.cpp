@@ -33,8 +33,9 @@ template <class Done, class Patience>
 bool Courier::work_until(Pace pace, Done done, Patience patience) {
   // Progress starts the wait afresh, so that a long message does not put its own driver to sleep.
   const auto news = [&] { return done() || mailbox_.progress() || done(); };
+  const auto longest_sleep = [&] { return std::min(patience(), mailbox_.poll_interval()); };
   for (Deadline pause(tick); !done();) {
-    if (!wait_until(mailbox_.bell(), pace, news, patience)) return false;
+    if (!wait_until(mailbox_.bell(), pace, news, longest_sleep)) return false;
     if (!pause.passed() || done()) continue;
     if (patience() <= Duration::zero()) return false;
     pause = Deadline(tick);

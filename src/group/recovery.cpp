@@ -63,9 +63,10 @@ Group State::shrink() {
   link_->abort("it is shrinking the group");
   queue_->close(link_->error());
 
+  const std::int64_t completed = routes_.finished_calls(link_->completed());
   health::Verdict verdict;
   do {
-    verdict = confer(link_->completed());
+    verdict = confer(completed);
   } while (std::ranges::any_of(verdict.notes, [](std::int64_t note) { return note < 0; }));  // Some were in `regrow`.
   shrunk_ = true;
 

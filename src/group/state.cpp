@@ -37,6 +37,7 @@ State::State(const Charter& charter, host::Link::Setup setup)
                .local_size = context_->local_size(),
                .job_size = *context_->options().size},
               context_->options().backend, context_->options().placement_invariant),
+      device_messages_(link_, context_->options().backend, context_->options().placement_invariant),
       coalescer_(std::bind_front(&State::run_on_host_memory, this), link_->rank(), link_->size(),
                  link_->party().spans_hosts() ? host::Tuning{}.longest_packed_afar : host::Tuning{}.longest_packed),
       queue_(std::make_shared<Queue>(link_)),
@@ -129,7 +130,8 @@ void State::perform(const Call& call, device::StreamDependency* dependency) {
   std::string refusal = dependency != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
   if (refusal.empty() && dependency == nullptr) device::check_host_memory(call, link_->rank(), refusal);
   finish_turn(call, call, refusal, [&] {
-    dependency != nullptr ? routes_.run(call, *dependency, turn_.subject(), timeout) : run_on_host_memory(call);
+    if (dependency == nullptr) return run_on_host_memory(call);
+    refusal = routes_.run(call, *dependency, turn_.subject(), timeout);
   });
 }
 
@@ -187,6 +189,10 @@ Work State::start(Call call) {
   const auto dependency = admit(call);
   const auto completion = std::make_shared<Completion>(queue_, callbacks_, std::move(call.owner));
   completion->set_dependency(dependency);
+  if (dependency && dependency->captured) {  // It must be in the graph before the caller ends the capture.
+    completion->finish(outcome_of([&] { run(call, dependency.get()); }));
+    return Work(completion);
+  }
   queue_->push([this, call = std::move(call), dependency] { perform(call, dependency.get()); }, completion);
   return Work(completion);
 }
@@ -212,15 +218,16 @@ Work State::transfer(bool sending, Buffer data, int peer, MessageOptions options
   const auto completion = std::make_shared<Completion>(courier_, callbacks_, std::move(options.owner));
   std::string refusal = check_message(data, sending ? "destination" : "source", peer, link_->size(), options.timeout);
   const Duration timeout = options.timeout.value_or(*context_->options().timeout);
-  std::unique_ptr<host::Copier> copier;
-  if (refusal.empty()) copier = routes_.copier(data, sending ? "send" : "recv", timeout, refusal);
+  std::unique_ptr<host::DeviceBuffer> on_device;
+  if (refusal.empty())
+    on_device = device_messages_.open(data, options.backend, sending ? "send" : "recv", timeout, refusal);
 
   if (!refusal.empty()) {
     completion->finish(std::make_exception_ptr(InvalidArgument(link_->headline(sending ? "send" : "recv", refusal))));
     return Work(completion);
   }
   const auto submit = [&] {
-    courier_->submit({sending, peer, options.tag, data, timeout, std::move(copier), {}}, completion, blocking);
+    courier_->submit({sending, peer, options.tag, data, timeout, std::move(on_device), {}}, completion, blocking);
   };
   blocking ? see_through(*completion, submit) : submit();
   return Work(completion);
@@ -251,6 +258,7 @@ void State::shutdown() {
     collectives_.close();
   });
   courier_->close(error);
+  device_messages_.close();
   callbacks_->close();
 }
 

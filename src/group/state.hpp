@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "context/context.hpp"
+#include "device/messages.hpp"
 #include "device/routes.hpp"
 #include "group/coalesced.hpp"
 #include "group/courier.hpp"
@@ -51,6 +52,7 @@ class State {
 
   void run(const Call& call);
   Work start(Call call);
+  std::shared_ptr<const void> reserve_launch(const Device& device) const { return routes_.reserve_launch(device); }
   void run_coalesced(std::span<const Call> calls);
   Work start_coalesced(std::vector<Call> calls);
   Work transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking);
@@ -101,6 +103,7 @@ class State {
   Hierarchy* way_ = nullptr;        // ...and then, the way of the call in progress.
   std::once_flag closed_;
   device::Routes routes_;
+  device::Messages device_messages_;
   Coalescer coalescer_;
   // Shared with their threads, because the last handle may be released on one of those.
   std::shared_ptr<Queue> queue_;

@@ -16,13 +16,7 @@ constexpr std::size_t max_inquests = 16;
 /// A receiver keeps whole messages, with some bookkeeping, until they are asked for. So a sender needs credit.
 std::size_t cost_of(std::size_t bytes) { return bytes + 128; }
 
-void copy(const Transfer& transfer, void* to, const void* from, std::size_t bytes) {
-  if (bytes == 0) return;
-  if (transfer.copier) return transfer.copier->copy(to, from, bytes);
-  std::memcpy(to, from, bytes);
-}
-
-std::byte* data_of(const Transfer& transfer) { return static_cast<std::byte*>(transfer.buffer.data); }
+ConstBytes bytes_in(const std::string& text) { return std::as_bytes(std::span(text)); }
 
 bool listens_to(const Transfer& recv, int source) { return recv.peer == any_source || recv.peer == source; }
 
@@ -108,9 +102,11 @@ void Mailbox::locked(Action action) {
     }
     if (failed) {
       closed_ = link_.error();
-      for_each_list([&](List& list) {
+      const auto end_all = [&](List& list) {
         while (!list.empty()) end(list, list.begin(), closed_);
-      });
+      };
+      for_each_list(end_all);
+      end_all(on_device_);
       posted_.clear();
       offers_.clear();
       peers_.clear();
@@ -120,7 +116,7 @@ void Mailbox::locked(Action action) {
   if (ended.empty()) return;
   // First, because `on_end` may release the group's last handle, whose shutdown waits for these to reach zero.
   for (Pending& transfer : ended) {
-    transfer.copier.reset();
+    transfer.device.reset();
     --(transfer.sending ? sends_ : receives_);
   }
   for (const Pending& transfer : ended) transfer.on_end({transfer.peer, transfer.bytes}, transfer.error);
@@ -166,6 +162,7 @@ bool Mailbox::progress() {
 }
 
 bool Mailbox::exchange() {
+  awaits_device_ = false;
   bool moved = letters_ && letters_->progress([this](int source, ConstBytes letter) {
     Frame frame;
     if (letter.size() >= sizeof frame) std::memcpy(&frame, letter.data(), sizeof frame);
@@ -182,22 +179,64 @@ bool Mailbox::exchange() {
     if (peer.in) link_.layout().member(link_.seat(peer.rank)).mail.ring();
     moved = true;
   }
+  if (!on_device_.empty()) moved = end_device_transfers() || moved;
+  if (awaits_device_ != polling_.load(std::memory_order_relaxed)) {
+    polling_ = awaits_device_;
+    if (awaits_device_) bell().ring();  // Whoever sleeps must now sleep less.
+  }
   return moved;
 }
 
-/// Sends `frame`, with the next bytes of `transfer` as its payload. Returns false if there is no room yet.
-bool Mailbox::write(Peer& peer, const Frame& frame, Pending* transfer) {
-  const auto fill = [&](std::byte* to) {
-    if (frame.length > 0) copy(*transfer, to, data_of(*transfer) + transfer->moved, frame.length);
-  };
-  if (peer.out) return peer.out->push(frame, fill);
+/// Passes on the answer of a `DeviceBuffer`. If that is no, it is asked again soon.
+bool Mailbox::await_device(bool done) {
+  awaits_device_ = awaits_device_ || !done;
+  return done;
+}
+
+bool Mailbox::end_device_transfers() {
+  const std::size_t before = on_device_.size();
+  for (auto next = on_device_.begin(); next != on_device_.end();) {
+    const auto transfer = next++;
+    if (await_device(transfer->device->finished())) end(on_device_, transfer);
+  }
+  return on_device_.size() < before;
+}
+
+/// For a recv that has got all of its message.
+void Mailbox::end_recv(List& list, List::iterator recv) {
+  recv->device ? on_device_.splice(on_device_.end(), list, recv) : end(list, recv);
+}
+
+/// Sends `frame` with that payload, which is a part of `send` if there is one. Returns false if there is no room yet.
+bool Mailbox::write(Peer& peer, Frame frame, ConstBytes payload, Pending* send) {
+  frame.length = static_cast<std::uint32_t>(payload.size());
+  if (peer.out) return peer.out->push(frame, [&](std::byte* to) { put(to, payload); });
   if (!letters_ || !letters_->has_room(peer.rank)) return false;
   const std::uint64_t letter = letters_->post(peer.rank, sizeof frame + frame.length, [&](std::byte* to) {
     std::memcpy(to, &frame, sizeof frame);
-    fill(to + sizeof frame);
+    put(to + sizeof frame, payload);
   });
-  if (transfer != nullptr) transfer->last_letter = letter;
+  if (send != nullptr) send->last_letter = letter;
   return true;
+}
+
+/// Up to `limit` of the bytes that have not been sent. There are none while a device is still copying them.
+ConstBytes Mailbox::next_bytes(Pending& send, std::size_t limit) {
+  if (!send.device) return window(bytes_of(send.buffer), send.moved, limit);
+  const ConstBytes copied = send.device->read(send.moved);
+  await_device(!copied.empty());
+  return window(copied, 0, limit);
+}
+
+/// Whether the payload of a granted send is to go in `data` frames. False while a vendor's library may still take it.
+bool Mailbox::goes_through_host(Peer& peer, Pending& send) {
+  if (!send.device || send.invitation.empty()) return true;
+  if (send.proposed || !await_device(send.device->ready())) return false;
+  const std::optional<std::string> proposal = send.device->propose(peer.rank, send.invitation);
+  if (!proposal) send.invitation.clear();
+  send.proposed = proposal && await_device(!proposal->empty());
+  if (send.proposed) peer.control.emplace_back(Frame{.type = Frame::Type::propose}, *proposal);
+  return !proposal;
 }
 
 /// Writes frames for `peer` while there is room: credit and grants, then envelopes, then payloads.
@@ -205,30 +244,41 @@ bool Mailbox::write(Peer& peer, const Frame& frame, Pending* transfer) {
 bool Mailbox::push(Peer& peer) {
   bool wrote = false;
   const std::size_t max_length = peer.out ? peer.out->max_length() : longest_letter - sizeof(Frame);
-  const auto advance = [&](Pending& transfer, Frame::Type type, std::size_t length) {
-    const Frame frame{type,         transfer.buffer.dtype, static_cast<std::uint32_t>(length),
-                      transfer.tag, transfer.bytes,        transfer.id};
-    if (!write(peer, frame, &transfer)) return false;
-    transfer.moved += length;
+  const auto advance = [&](Pending& transfer, Frame::Type type, ConstBytes payload) {
+    const Frame frame{type, transfer.buffer.dtype, 0, transfer.tag, transfer.bytes, transfer.id};
+    if (!write(peer, frame, payload, &transfer)) return false;
+    if (transfer.sending) transfer.moved += payload.size();
     return wrote = true;
   };
+  const auto write_control = [&] {
+    while (!peer.control.empty() && write(peer, peer.control.front().first, bytes_in(peer.control.front().second))) {
+      peer.control.pop_front();
+      wrote = true;
+    }
+  };
 
-  if (peer.owed > credit_ / 4 && write(peer, {.type = Frame::Type::credit, .bytes = peer.owed}, nullptr)) {
+  if (peer.owed > credit_ / 4 && write(peer, {.type = Frame::Type::credit, .bytes = peer.owed}, {})) {
     peer.owed = 0;
     wrote = true;
   }
-  while (!peer.matched.empty() && advance(peer.matched.front(), Frame::Type::grant, 0)) {
+  write_control();
+  while (!peer.matched.empty()) {
+    Pending& recv = peer.matched.front();
+    if (recv.device && !await_device(recv.device->ready())) break;
+    const std::string invitation = recv.device ? recv.device->invite(recv.bytes) : "";
+    if (!advance(recv, Frame::Type::grant, bytes_in(invitation))) break;
     peer.filling.splice(peer.filling.end(), peer.matched, peer.matched.begin());
   }
   while (!peer.unsent.empty()) {
     const auto send = peer.unsent.begin();
     if (send->bytes <= max_length && peer.borrowed + cost_of(send->bytes) <= credit_) {
-      if (!advance(*send, Frame::Type::message, send->bytes)) break;
+      const ConstBytes message = next_bytes(*send, max_length);
+      if (message.size() < send->bytes || !advance(*send, Frame::Type::message, message)) break;
       peer.borrowed += cost_of(send->bytes);
       peer.leaving.splice(peer.leaving.end(), peer.unsent, send);
     } else {
       send->id = next_id_++;
-      if (!advance(*send, Frame::Type::offer, 0)) break;
+      if (!advance(*send, Frame::Type::offer, {})) break;
       offers_.emplace(send->id, send);
       peer.offered.splice(peer.offered.end(), peer.unsent, send);
     }
@@ -236,9 +286,12 @@ bool Mailbox::push(Peer& peer) {
   // No more than one lap of the ring, so that one long message does not starve the other peers.
   for (int frames = 0; frames < Ring::frames_per_lap && !peer.granted.empty(); ++frames) {
     const auto send = peer.granted.begin();
-    if (!advance(*send, Frame::Type::data, std::min(send->bytes - send->moved, max_length))) break;
+    if (!goes_through_host(peer, *send)) break;
+    const ConstBytes next = next_bytes(*send, max_length);
+    if ((next.empty() && send->bytes > 0) || !advance(*send, Frame::Type::data, next)) break;
     if (send->moved == send->bytes) peer.leaving.splice(peer.leaving.end(), peer.granted, send);
   }
+  write_control();
   // A send is over when its sender may exit: at once in a ring, and otherwise when the transport has taken it.
   while (!peer.leaving.empty() && (peer.out || peer.leaving.front().last_letter <= letters_->dispatched(peer.rank))) {
     end(peer.leaving, peer.leaving.begin());
@@ -249,6 +302,7 @@ bool Mailbox::push(Peer& peer) {
 
 void Mailbox::accept(int source, const Frame& frame, const std::byte* payload) {
   Peer& peer = peer_of(source);
+  const std::string_view text(reinterpret_cast<const char*>(payload), frame.length);
   if (frame.type == Frame::Type::credit) {
     peer.borrowed -= frame.bytes;
     return;
@@ -256,15 +310,30 @@ void Mailbox::accept(int source, const Frame& frame, const std::byte* payload) {
   if (frame.type == Frame::Type::grant) {
     const auto offer = offers_.extract(frame.id);
     require_sound(!offer.empty() && offer.mapped()->peer == source);
+    offer.mapped()->invitation = text;
     peer.granted.splice(peer.granted.end(), peer.offered, offer.mapped());
     return;
   }
   if (frame.type == Frame::Type::data) {
     require_sound(!peer.filling.empty() && frame.length <= peer.filling.front().bytes - peer.filling.front().moved);
     Pending& recv = peer.filling.front();
-    copy(recv, data_of(recv) + recv.moved, payload, frame.length);
+    const ConstBytes next(payload, frame.length);
+    recv.device ? recv.device->write(next) : put(bytes_of(recv.buffer).data() + recv.moved, next);
     recv.moved += frame.length;
-    if (recv.moved == recv.bytes) end(peer.filling, peer.filling.begin());
+    if (recv.moved == recv.bytes) end_recv(peer.filling, peer.filling.begin());
+    return;
+  }
+  if (frame.type == Frame::Type::propose) {
+    require_sound(!peer.filling.empty() && peer.filling.front().device && peer.filling.front().moved == 0);
+    const bool accepted = peer.filling.front().device->accept(source, peer.filling.front().bytes, text);
+    peer.control.emplace_back(Frame{.type = Frame::Type::answer, .bytes = accepted ? 1U : 0U}, "");
+    if (accepted) on_device_.splice(on_device_.end(), peer.filling, peer.filling.begin());
+    return;
+  }
+  if (frame.type == Frame::Type::answer) {
+    require_sound(!peer.granted.empty() && std::exchange(peer.granted.front().proposed, false));
+    peer.granted.front().device->answered(frame.bytes != 0);
+    if (frame.bytes != 0) on_device_.splice(on_device_.end(), peer.granted, peer.granted.begin());
     return;
   }
 
@@ -294,15 +363,16 @@ bool Mailbox::deliver(List& list, List::iterator recv, int source, const Frame& 
   if (frame.type == Frame::Type::offer) {
     peer.matched.splice(peer.matched.end(), list, recv);
   } else {
-    copy(*recv, data_of(*recv), payload, frame.length);
+    const ConstBytes message(payload, frame.length);
+    recv->device ? recv->device->write_whole(message) : put(bytes_of(recv->buffer).data(), message);
     peer.owed += cost_of(frame.length);
-    end(list, recv);
+    end_recv(list, recv);
   }
   return true;
 }
 
 void Mailbox::post_recv(List& fresh) {
-  // On a list of the mailbox's from here on, so that it is ended even if its copier throws.
+  // On a list of the mailbox's from here on, so that it is ended even if its device throws.
   const auto recv = fresh.begin();
   const std::int64_t tag = recv->tag;
   List& posted = posted_[tag];

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "host/device_buffer.hpp"
 #include "host/inquest.hpp"
 #include "host/link.hpp"
 #include "host/ring.hpp"
@@ -17,14 +18,6 @@
 
 namespace colligo::host {
 
-/// Moves bytes to or from memory that the host cannot touch. Called on any thread, one at a time; returns when the
-/// bytes have moved. Throwing fails the group.
-class Copier {
- public:
-  virtual ~Copier() = default;
-  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
-};
-
 /// One send or recv.
 struct Transfer {
   bool sending = false;
@@ -32,13 +25,13 @@ struct Transfer {
   std::int64_t tag = 0;
   Buffer buffer;  ///< Only read, when sending.
   Duration timeout{};
-  std::unique_ptr<Copier> copier;  ///< Null for host memory.
+  std::unique_ptr<DeviceBuffer> device;  ///< Null for host memory.
   /// Called once, with no lock held, when the mailbox has finished with the buffer.
   std::function<void(Received, std::exception_ptr)> on_end;
 };
 
 /// Matches and moves one rank's messages. Thread-safe. It has no thread and never waits: someone must call
-/// `progress` whenever `bell` rings, and once a `tick`, for as long as it is `busy`.
+/// `progress` whenever `bell` rings, and once a `poll_interval`, for as long as it is `busy`.
 ///
 /// A short message travels at once, if the sender has credit. Any other is offered, and travels when a recv has
 /// matched it. So a receiver sees every envelope, in order, but holds a bounded amount of payload.
@@ -50,6 +43,8 @@ class Mailbox {
   Bell& bell() const { return link_.layout().member(link_.seat(link_.rank())).mail; }
   bool busy() const { return sends_ + receives_ > 0; }
   bool receiving() const { return receives_ > 0; }
+  /// Short while a transfer waits for a device, which rings no bell.
+  Duration poll_interval() const { return polling_ ? std::chrono::microseconds(50) : tick; }
 
   void tune(const Tuning& tuning);
 
@@ -79,6 +74,8 @@ class Mailbox {
     std::size_t moved = 0;
     std::uint64_t id = 0;
     std::uint64_t last_letter = 0;
+    std::string invitation;  // The receiver's, while a send may still go through a vendor's library.
+    bool proposed = false;   // A proposal to do so awaits its answer.
     std::exception_ptr error;
   };
   using List = std::list<Pending>;  // A transfer is spliced from list to list as it advances.
@@ -91,12 +88,13 @@ class Mailbox {
 
   struct Peer {
     int rank;
-    std::optional<Ring> out{}, in{};                 // If it is on this host.
-    List unsent{}, offered{}, granted{}, leaving{};  // Sends.
-    List matched{}, filling{};                       // Receives.
-    std::size_t borrowed = 0;                        // Credit that it has yet to return.
-    std::size_t owed = 0;                            // Credit that it has yet to be given back.
-    std::optional<Deadline> last_word{};             // For what it sent before it went, from another host.
+    std::optional<Ring> out{}, in{};                     // If it is on this host.
+    List unsent{}, offered{}, granted{}, leaving{};      // Sends.
+    List matched{}, filling{};                           // Receives.
+    std::list<std::pair<Frame, std::string>> control{};  // Proposals and answers that wait for room.
+    std::size_t borrowed = 0;                            // Credit that it has yet to return.
+    std::size_t owed = 0;                                // Credit that it has yet to be given back.
+    std::optional<Deadline> last_word{};                 // For what it sent before it went, from another host.
   };
 
   template <class Action>
@@ -108,7 +106,12 @@ class Mailbox {
   bool exchange();
   void inspect();
   Peer& peer_of(int rank);
-  bool write(Peer& peer, const Frame& frame, Pending* transfer);
+  bool write(Peer& peer, Frame frame, ConstBytes payload, Pending* send = nullptr);
+  bool await_device(bool done);
+  ConstBytes next_bytes(Pending& send, std::size_t limit);
+  bool goes_through_host(Peer& peer, Pending& send);
+  bool end_device_transfers();
+  void end_recv(List& list, List::iterator recv);
   bool push(Peer& peer);
   bool is_lost(int rank, bool as_receiver);
   Failure loss_of(const Pending& transfer, const std::vector<int>& others);
@@ -128,6 +131,9 @@ class Mailbox {
   std::unordered_map<std::int64_t, std::list<Envelope>> arrived_;  // Messages without a recv, by tag.
   std::unordered_map<std::uint64_t, List::iterator> offers_;
   std::uint64_t next_id_ = 0;
+  List on_device_;                     // Transfers that need no more frames, and wait only for their `DeviceBuffer`.
+  bool awaits_device_ = false;         // Whether the current `exchange` has found a transfer that does so.
+  std::atomic<bool> polling_ = false;  // The same of the last one. Set before the bell rings.
   List ended_;
   std::exception_ptr closed_;
   Deadline next_inspection_{tick};

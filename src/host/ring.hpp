@@ -12,9 +12,11 @@ struct Frame {
     padding,  ///< Fills the end of the ring where the next frame would not fit.
     message,  ///< A whole short message.
     offer,    ///< The envelope of a message whose payload stays with the sender until it is granted.
-    grant,    ///< Asks for the payload of offer `id`.
+    grant,    ///< Asks for the payload of offer `id`. Its own payload is from `DeviceBuffer::invite`.
     data,     ///< The next bytes of the oldest grant.
     credit,   ///< Returns `bytes` of credit, for whole messages that have been received.
+    propose,  ///< In place of `data`, asks to move the oldest grant through a vendor's library.
+    answer,   ///< Accepts that if `bytes` is 1, and declines it if 0.
   };
 
   Type type = Type::padding;

@@ -35,8 +35,8 @@ target_compile_options(device_rig PRIVATE -O1)
 target_link_libraries(device_rig PUBLIC test_support colligo_plugin_headers)
 add_dependencies(device_rig colligo_plugins device_libraries)
 
-colligo_test(device_test choices_test.cpp collectives_test.cpp environment_test.cpp faults_test.cpp streams_test.cpp
-             LABELS asan tsan)
+colligo_test(device_test choices_test.cpp collectives_test.cpp environment_test.cpp faults_test.cpp graphs_test.cpp
+             launch_order_test.cpp messages_test.cpp streams_test.cpp vendor_faults_test.cpp LABELS asan tsan)
 target_link_libraries(device_test PRIVATE device_rig)
 
 # What only the script `run` builds and starts.
@@ -49,5 +49,5 @@ foreach(program device_bench ccl_test)
 endforeach()
 
 # HIP shares all but its table of functions with CUDA.
-add_test(NAME device_test_hip COMMAND device_test --gtest_filter=*Follows*:*Refused*:*Current*:*Separate*:*Missing*)
+add_test(NAME device_test_hip COMMAND device_test --gtest_filter=*Follows*:*Refused*:*Current*:*Separate*:*Missing*:*Replay*:*MinAndMax*)
 set_tests_properties(device_test_hip PROPERTIES ENVIRONMENT TEST_DEVICE=simulated-hip)

@@ -18,8 +18,12 @@ struct Contender {
   std::vector<double> times{};
 };
 
-device::Vendor::Comm connect_directly(const Group& world, const Gpu& gpu, device::Vendor& vendor) {
-  const device::VendorRank self{world.rank(), world.size(), world.rank(), world.size(), true, gpu.device().index};
+device::Vendor::Comms connect_directly(const Group& world, const Gpu& gpu, device::Vendor& vendor) {
+  const device::VendorRank self{.rank = world.rank(),
+                                .size = world.size(),
+                                .local_rank = world.rank(),
+                                .local_size = world.size(),
+                                .device = gpu.device().index};
   std::string id = world.rank() == 0 ? vendor.make_id(self) : std::string(vendor.id_bytes, '\0');
   world.broadcast(id, 0);
   return vendor.connect(self, id);
@@ -39,7 +43,7 @@ double time_batch(const Group& world, const Gpu& gpu, const Contender& contender
 void measure(const Group& world, Gpu& gpu, std::size_t largest) {
   const Backend backend = platform().vendor;
   device::Vendor& vendor = device::vendor(backend);
-  const device::Vendor::Comm comm = connect_directly(world, gpu, vendor);
+  const device::Vendor::Comms comms = connect_directly(world, gpu, vendor);
   std::vector<float> values(largest / sizeof(float));
   std::ranges::copy(pattern(values.size(), world.rank()), values.begin());
   std::vector<float> sums(values.size());
@@ -54,7 +58,7 @@ void measure(const Group& world, Gpu& gpu, std::size_t largest) {
       return Call{.kind = Kind::all_reduce, .output = out, .input = in, .backend = route};
     };
     const auto direct = [&] {
-      vendor.all_reduce(in.data, out.data, count, device::VendorType::float32, device::VendorOp::sum, comm,
+      vendor.all_reduce(in.data, out.data, count, device::VendorType::float32, device::VendorOp::sum, comms.comm,
                         gpu.device().stream);
     };
     std::vector<Contender> contenders{
@@ -86,7 +90,8 @@ void measure(const Group& world, Gpu& gpu, std::size_t largest) {
     if (world.rank() == 0) fmt::print("{}{}\n", bytes == 1024 ? head + "\n" : "", row);
     std::fflush(stdout);
   }
-  vendor.destroy(comm);
+  vendor.destroy(comms.comm);
+  if (comms.parent != nullptr) vendor.destroy(comms.parent);
 }
 
 }  // namespace

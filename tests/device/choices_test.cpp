@@ -4,12 +4,11 @@
 
 #include <set>
 
+#include "device/adapter.hpp"
 #include "device/rig.hpp"
 
 namespace colligo::test {
 namespace {
-
-constexpr std::size_t count = 100;
 
 INSTANTIATE_TEST_SUITE_P(By, Route, testing::ValuesIn(std::set{Backend::shm, platform().vendor}),
                          [](const auto& route) { return std::string(name(route.param)); });
@@ -17,10 +16,10 @@ INSTANTIATE_TEST_SUITE_P(By, Route, testing::ValuesIn(std::set{Backend::shm, pla
 /// Whether an all_reduce, which must be right, went to the vendor.
 bool goes_to_vendor(const Group& world, Gpu& gpu, std::optional<Backend> backend = {}) {
   const int before = vendor_calls(platform().vendor);
-  const Buffer data = gpu.upload(pattern(count, world.rank()));
+  const Buffer data = gpu.upload(pattern(few, world.rank()));
   line_up();
   world.run({.kind = Kind::all_reduce, .output = data, .input = data, .backend = backend});
-  EXPECT_EQ(gpu.download(data), sum_of_patterns(count, world.size()));
+  EXPECT_EQ(gpu.download(data), sum_of_patterns(few, world.size()));
   const bool went = vendor_calls(platform().vendor) > before;
   line_up();
   return went;
@@ -62,7 +61,7 @@ TEST_F(Vendor, PlacementInvarianceForcesStaging) {
 
 TEST_F(Vendor, RanksThatNameDifferentRoutesDisagree) {
   on_devices(Backend::shm, {.size = 3}, [](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, 0));
+    const Buffer data = gpu.upload(pattern(few, 0));
     const Call call{.kind = Kind::all_reduce,
                     .output = data,
                     .input = data,
@@ -71,81 +70,70 @@ TEST_F(Vendor, RanksThatNameDifferentRoutesDisagree) {
   });
 }
 
+// FSDP reduces gradients with these, and oneCCL throws for them unless Xe Link joins all the GPUs.
+TEST(Routes, ScaledSumsOnIntelGpusAreStaged) {
+  const auto served = [](DeviceType type, Kind kind, const Reduction& reduction) {
+    const Buffer data(nullptr, few, Dtype::float32, {type});
+    return device::vendor_serves({.kind = kind, .output = data, .input = data, .reduction = reduction}, false);
+  };
+  for (const Kind kind : {Kind::all_reduce, Kind::reduce, Kind::reduce_scatter}) {
+    EXPECT_TRUE(served(DeviceType::xpu, kind, Op::sum));
+    for (const Reduction& scaled : {Reduction(Op::avg), Reduction::premul_sum(0.5)}) {
+      EXPECT_FALSE(served(DeviceType::xpu, kind, scaled));
+      EXPECT_TRUE(served(DeviceType::cuda, kind, scaled));
+    }
+  }
+}
+
 TEST_P(Route, AMismatchIsAnErrorAndLeavesNoStreamStuck) {
   on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    const Buffer data = gpu.upload(pattern(few, world.rank()));
     world.all_reduce(data);
     EXPECT_TRUE(
-        throws([&] { world.all_reduce(data.slice(0, world.rank() == 2 ? 99 : count)); }, "Mismatch", {2}, "int32[99]"));
-    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 3));
+        throws([&] { world.all_reduce(data.slice(0, world.rank() == 2 ? 99 : few)); }, "Mismatch", {2}, "int32[99]"));
+    EXPECT_EQ(gpu.download(data), sum_of_patterns(few, 3));
   });
 }
 
 TEST_P(Route, HostMemoryOnOneRankIsAMismatch) {
   on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
-    std::vector<std::int32_t> on_host(count);
+    std::vector<std::int32_t> on_host(few);
     const Buffer data = world.rank() == 0 ? Buffer(on_host) : gpu.upload(on_host);
     EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "Mismatch", {0}, fmt::format("on {}", name(platform().type))));
   });
 }
 
-void expect_refused(const Group& world, const Buffer& data, const std::string& reason) {
-  EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "InvalidArgument", {}, reason));
-  EXPECT_TRUE(throws([&] { world.broadcast_async(data, 0).wait(); }, "InvalidArgument", {}, reason));
-  EXPECT_TRUE(throws([&] { world.send(data, 0); }, "InvalidArgument", {}, reason));
-  EXPECT_TRUE(throws([&] { world.recv(data); }, "InvalidArgument", {}, reason));
-}
-
 TEST_P(Route, BadBuffersAreRefusedAndTheGroupLivesOn) {
   on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
-    std::vector<std::int32_t> on_host(count);
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    std::vector<std::int32_t> on_host(few);
+    const Buffer data = gpu.upload(pattern(few, world.rank()));
     const auto [type, index, stream] = gpu.device();
     const int devices = device_count(type);
 
-    expect_refused(world, {on_host.data(), count, Dtype::int32, gpu.device()}, "is it a host pointer?");
-    expect_refused(world, {data.data, count, Dtype::int32, {type, devices, stream}}, "there is no device");
-    expect_refused(world, {data.data, count, Dtype::int32, {type, -1, stream}}, "there is no device");
+    expect_refused(world, {on_host.data(), few, Dtype::int32, gpu.device()}, "is it a host pointer?");
+    expect_refused(world, {data.data, few, Dtype::int32, {type, devices, stream}}, "there is no device");
+    expect_refused(world, {data.data, few, Dtype::int32, {type, -1, stream}}, "there is no device");
     expect_refused(world, {data.data, std::size_t{1} << 40, Dtype::int32, gpu.device()}, "reach beyond");
-    if (devices > 1)
-      expect_refused(world, {data.data, count, Dtype::int32, {type, (index + 1) % devices}}, "but is on");
+    if (devices > 1) expect_refused(world, {data.data, few, Dtype::int32, {type, (index + 1) % devices}}, "but is on");
     // The memory of SYCL's CPU device lies among the host's.
-    if (type != DeviceType::xpu) expect_refused(world, {data.data, count, Dtype::int32}, "is given as host memory");
+    if (type != DeviceType::xpu) expect_refused(world, {data.data, few, Dtype::int32}, "is given as host memory");
 
-    const Buffer elsewhere(gpu.allocate(count, Dtype::int32).data, count, Dtype::int32, {type, index, nullptr});
+    const Buffer elsewhere(gpu.allocate(few, Dtype::int32).data, few, Dtype::int32, {type, index, nullptr});
     EXPECT_TRUE(throws([&] { world.all_reduce(elsewhere, data); }, "InvalidArgument", {}, "different streams"));
     const Call foreign{
         .kind = Kind::broadcast, .output = data, .backend = type == DeviceType::cuda ? Backend::rccl : Backend::nccl};
     EXPECT_TRUE(throws([&] { world.run(foreign); }, "InvalidArgument", {}, "does not serve"));
 
     world.all_reduce(data);
-    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
+    EXPECT_EQ(gpu.download(data), sum_of_patterns(few, 2));
   });
 }
 
 TEST_P(Route, ARefusalOnOneRankIsAMismatch) {
   on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
-    Buffer data = gpu.upload(pattern(count, 0));
+    Buffer data = gpu.upload(pattern(few, 0));
     if (world.rank() == 1) data.device.index = 99;
     EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "Mismatch", {1}, "there is no device"));
-  });
-}
-
-TEST_P(Route, GraphCaptureIsRefusedByName) {
-  if (platform().type == DeviceType::xpu) GTEST_SKIP() << "the rig cannot record a SYCL graph";
-  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
-    const auto begin =
-        reinterpret_cast<int (*)(void*, int)>(native("cuStreamBeginCapture_v2", "hipStreamBeginCapture"));
-    const auto end = reinterpret_cast<int (*)(void*, void**)>(native("cuStreamEndCapture", "hipStreamEndCapture"));
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
-    gpu.driver().with_device(gpu.device().index, [&] {
-      ASSERT_EQ(begin(gpu.device().stream, 0), 0);
-      expect_refused(world, data, "graph capture is not supported");
-      void* graph = nullptr;
-      EXPECT_EQ(end(gpu.device().stream, &graph), 0) << "the refusals spoilt the capture";
-    });
-    world.all_reduce(data);
-    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
   });
 }
 
@@ -157,7 +145,7 @@ TEST_P(Route, TheCallersCurrentDeviceStaysAsItWas) {
       reinterpret_cast<int (*)(void*)>(native("cuCtxGetCurrent", "hipGetDevice"))(&answer);
       return answer;
     };
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    const Buffer data = gpu.upload(pattern(few, world.rank()));
     const auto expect_unchanged = [&] {
       const std::intptr_t before = current();
       world.all_reduce(data);
@@ -172,7 +160,7 @@ TEST_P(Route, TheCallersCurrentDeviceStaysAsItWas) {
 TEST(Drivers, AMissingOneIsNamed) {
   const DeviceType other = platform().type == DeviceType::hip ? DeviceType::cuda : DeviceType::hip;
   on_ranks({}, [&](const Group& world) {
-    if (device_count(other) > 0) return;
+    if (device_count(other) > 0) GTEST_SKIP() << "this machine has GPUs of both kinds";
     std::vector<float> values(4);
     expect_refused(world, {values.data(), 4, Dtype::float32, {other}}, fmt::format("{} is not available", name(other)));
     const std::string_view library = name(device::vendor_backend(other));

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "device/rig.hpp"
+#include "kernels/reference.hpp"
 #include "support/scenario.hpp"
 
 namespace colligo::test {
@@ -106,15 +107,55 @@ TEST_P(Route, ACustomReductionSeesWholeElementsInRankOrder) {
   });
 }
 
-TEST_P(Route, MinAndMaxKeepANaN) {
-  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
-    for (const Op op : {Op::min, Op::max}) {
-      std::vector<float> values{1, 2};
-      values[world.rank()] = std::numeric_limits<float>::quiet_NaN();
-      const Buffer data = gpu.upload(values);
-      world.all_reduce(data, op);
-      for (const float value : gpu.download<float>(data)) EXPECT_TRUE(std::isnan(value));
+bool is_nan(double value) { return std::isnan(value); }
+bool is_nan(Float16 value) { return std::isnan(kernels::reference::widen(Dtype::float16, value.bits)); }
+bool is_nan(BFloat16 value) { return std::isnan(kernels::reference::widen(Dtype::bfloat16, value.bits)); }
+
+/// Min and max of every pair of special values, among more ordinary ones than the vendor's route converts at once.
+template <class Float, class Narrow>
+void check_min_and_max(const Group& world, Gpu& gpu, Backend route, Narrow narrow) {
+  constexpr float infinity = std::numeric_limits<float>::infinity();
+  constexpr float nan = std::numeric_limits<float>::quiet_NaN();
+  constexpr std::array specials{nan, -nan, infinity, -infinity, 0.F, -0.F, 1.5F, -1.5F, -2.F};
+  const std::size_t count = std::is_same_v<Float, double> ? 1'100'000 : few;
+  const auto value = [&](int rank, std::size_t i) {
+    if (i < specials.size() * specials.size()) return specials[rank == 0 ? i / specials.size() : i % specials.size()];
+    return static_cast<float>((i * (7 + 4 * rank)) % 101) - 50;
+  };
+  std::vector<Float> own(count);
+  for (std::size_t i = 0; i < count; ++i) own[i] = narrow(value(world.rank(), i));
+  const Buffer input = gpu.upload(own);
+  const Buffer output = gpu.allocate(count, input.dtype);
+
+  for (const Op op : {Op::min, Op::max}) {
+    const int before = route != Backend::shm ? vendor_calls(route).load() : 0;
+    world.all_reduce(output, input, op);
+    EXPECT_TRUE(route != Backend::nccl || vendor_calls(route) > before) << "the call was staged";
+    const std::vector<Float> result = gpu.download<Float>(output);
+    for (std::size_t i = 0; i < count; ++i) {
+      const float a = value(0, i);
+      const float b = value(1, i);
+      const bool a_is_less = a < b || (a == b && std::signbit(a));
+      if (std::isnan(a) || std::isnan(b)) {
+        ASSERT_TRUE(is_nan(result[i])) << a << " and " << b;
+      } else {
+        const Float expected = narrow(a_is_less == (op == Op::min) ? a : b);
+        ASSERT_TRUE(std::ranges::equal(std::as_bytes(std::span(&expected, 1)), std::as_bytes(std::span(&result[i], 1))))
+            << name(op) << " of " << a << " and " << b;
+      }
     }
+  }
+}
+
+TEST_P(Route, MinAndMaxKeepANaNAndTheSignOfZero) {
+  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
+    check_min_and_max<float>(world, gpu, GetParam(), [](float value) { return value; });
+    check_min_and_max<double>(world, gpu, GetParam(), [](float value) { return double{value}; });
+    check_min_and_max<Float16>(world, gpu, GetParam(),
+                               [](float value) { return Float16{kernels::reference::narrow(Dtype::float16, value)}; });
+    check_min_and_max<BFloat16>(world, gpu, GetParam(), [](float value) {
+      return BFloat16{kernels::reference::narrow(Dtype::bfloat16, value)};
+    });
   });
 }
 
@@ -147,25 +188,6 @@ TEST_P(Route, SubgroupsHaveRoutesOfTheirOwn) {
     const Buffer data = gpu.upload(pattern(50, world.rank()));
     world.all_reduce(data);
     EXPECT_EQ(gpu.download(data), sum_of_patterns(50, 3));
-  });
-}
-
-TEST(Messages, MoveBetweenAnyTwoKindsOfMemory) {
-  on_devices(Backend::automatic, {}, [](const Group& world, Gpu& gpu) {
-    const int peer = 1 - world.rank();
-    for (const std::size_t count : {0, 1, 1000, 700'001}) {
-      std::vector<std::int32_t> on_host(count);
-      const Buffer sent = gpu.upload(pattern(count, world.rank()));
-      const Buffer received = gpu.allocate(count + 1, Dtype::int32);
-      const Work first = world.send_async(sent, peer);
-      const Work second = world.send_async(sent, peer);
-      EXPECT_EQ(world.recv(received).bytes, sent.size_bytes());
-      world.recv(on_host);
-      first.wait();
-      second.wait();
-      EXPECT_TRUE(gpu.download(received.slice(0, count)) == pattern(count, peer));
-      EXPECT_TRUE(on_host == pattern(count, peer));
-    }
   });
 }
 

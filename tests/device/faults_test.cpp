@@ -1,6 +1,4 @@
 // Stuck streams, broken devices and ranks that are killed or frozen.
-#include <unistd.h>
-
 #include <gmock/gmock.h>
 
 #include <csignal>
@@ -8,23 +6,13 @@
 
 #include "base/settings.hpp"
 #include "device/rig.hpp"
-#include "vendor/tables.hpp"
 
 namespace colligo::test {
 namespace {
 
-constexpr std::size_t count = 1000;
-
-/// Makes an all_reduce that cannot end. The vendor's has returned by then, so its failure comes with the next call.
-void all_reduce_in_vain(const Group& world, const Buffer& data, std::optional<Duration> timeout = {}) {
-  world.run({.kind = Kind::all_reduce, .output = data, .input = data, .timeout = timeout});
-  EXPECT_TRUE(eventually([&] { return world.error() != nullptr; }));
-  world.barrier();
-}
-
 TEST_P(Route, ARankWhoseStreamIsStuckIsNamed) {
   on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    const Buffer data = gpu.upload(pattern(few, world.rank()));
     world.all_reduce(data);
     gpu.finish();
     std::optional<Hold> hold;
@@ -40,7 +28,7 @@ TEST_P(Route, ARankWhoseStreamIsStuckIsNamed) {
 
 TEST_P(Route, AnAbortEndsACallThatIsUnderWay) {
   on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    const Buffer data = gpu.upload(pattern(few, world.rank()));
     world.all_reduce(data);
     gpu.finish();
     if (world.rank() == 0) {
@@ -77,20 +65,6 @@ TEST(Staging, NothingWritesAnOutputAfterItsCallHasFailed) {
 
 #ifndef __SANITIZE_THREAD__  // The rest needs ranks that are processes.
 
-/// After one good call, `victim` takes `signal` with another under way. Returns the calls' buffer.
-Buffer strike_in_mid_call(Backend route, const Group& world, Gpu& gpu, int victim, int signal) {
-  const Buffer data = gpu.upload(pattern(count, world.rank()));
-  world.all_reduce(data);
-  gpu.finish();
-  line_up();
-  if (world.rank() == victim) {
-    const Hold hold(gpu.device());
-    world.all_reduce_async(data).wait(route == Backend::shm ? 200ms : 30s);
-    raise(signal);
-  }
-  return data;
-}
-
 TEST_P(Route, AKilledRankIsNamedAndNoStreamStaysStuck) {
   on_devices(GetParam(), {.size = 3, .victims = {1}}, [](const Group& world, Gpu& gpu) {
     const Buffer data = strike_in_mid_call(GetParam(), world, gpu, 1, SIGKILL);
@@ -108,12 +82,12 @@ void go_on_without_rank_0(Backend route, int signal, const std::string& error) {
     // The same stream and the same memory serve the new group.
     const Group rest = world.shrink();
     ASSERT_EQ(rest.members(), (std::vector{1, 2}));
-    const std::vector<std::int32_t> own = pattern(count, rest.rank());
+    const std::vector<std::int32_t> own = pattern(few, rest.rank());
     const std::atomic<int>* calls = route != Backend::shm ? &vendor_calls(route) : nullptr;
     for (const bool blocking : {true, false}) {
       gpu.copy(data, own);
       blocking ? rest.all_reduce(data) : rest.all_reduce_async(data).wait();
-      EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
+      EXPECT_EQ(gpu.download(data), sum_of_patterns(few, 2));
       world.shutdown();  // Which takes nothing from the new group.
     }
     EXPECT_TRUE(calls == nullptr || *calls == 2) << "the new group left the vendor's route";
@@ -127,61 +101,6 @@ TEST_P(Route, AJobShrinksAroundAFrozenRankAndGoesOn) {
   setenv(settings::host_timeout, "3", 1);
   go_on_without_rank_0(GetParam(), SIGSTOP, "Unresponsive");
   unsetenv(settings::host_timeout);
-}
-
-TEST(Staging, AMessageBehindALongKernelOutlivesARankThatItDoesNotNeed) {
-  on_devices(Backend::shm, {.size = 3, .victims = {2}}, [](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
-    gpu.finish();
-    line_up();
-    if (world.rank() == 2) raise(SIGKILL);
-    const Hold hold(gpu.device());
-    const std::jthread kernel([&] { std::this_thread::sleep_for(2s), hold.release(); });  // Longer than the grace.
-    world.rank() == 0 ? world.send(data, 1) : void(world.recv(data, 0));
-    EXPECT_EQ(gpu.download(data), pattern(count, 0));
-  });
-}
-
-TEST_F(Vendor, ARankThatExitsWithAStaticGroupFirstDoesItsPart) {
-  on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
-#ifdef __SANITIZE_ADDRESS__
-    // A process that exits leaves its communicator to the system, which the leak check that would follow reports.
-    std::atexit([] { _exit(0); });
-#endif
-    static const Group pair = world.subgroup({0, 1});
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
-    pair.all_reduce(gpu.upload(pattern(count, 0)));
-    gpu.finish();
-    if (world.rank() == 1) {
-      std::thread([hold = std::make_unique<Hold>(gpu.device())] { std::this_thread::sleep_for(300ms); }).detach();
-      pair.all_reduce(data);
-      std::exit(0);
-    }
-    pair.all_reduce(data);
-    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
-    EXPECT_EQ(pair.error(), nullptr);
-  });
-}
-
-TEST_F(Vendor, ARankKilledWhileItConnectsIsNamed) {
-  if (platform().vendor == Backend::ccl) GTEST_SKIP() << "the test knows only the table of NCCL and RCCL";
-  on_devices(platform().vendor, {.victims = {1}}, [](const Group& world, Gpu& gpu) {
-    auto& library = static_cast<plugin::NcclFunctions&>(device::vendor(platform().vendor));
-    if (world.rank() == 1) library.init_rank = [](auto...) { return raise(SIGKILL); };
-    EXPECT_TRUE(throws([&] { world.all_reduce(gpu.upload(pattern(count, 0))); }, "PeerLost", {1}, "has died"));
-  });
-}
-
-TEST_F(Vendor, AFailureOnOneRankFailsTheGroupForAll) {
-  on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
-    world.all_reduce(data);
-    gpu.finish();
-    line_up();
-    if (world.rank() == 1) device::vendor(platform().vendor).all_reduce = [](auto...) { return 4; };
-    EXPECT_TRUE(throws([&] { all_reduce_in_vain(world, data); }, "Aborted", {1}, "nvalid argument"));
-    gpu.finish();
-  });
 }
 
 TEST(Staging, ADeviceThatBreaksOnOneRankFailsTheGroupForAll) {

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <csignal>
 #include <filesystem>
 #include <thread>
 
@@ -174,5 +175,61 @@ std::vector<std::int32_t> sum_of_patterns(std::size_t count, int ranks) {
   for (int rank = 0; rank < ranks; ++rank) std::ranges::transform(sum, pattern(count, rank), sum.begin(), std::plus());
   return sum;
 }
+
+Buffer warm_up(const Group& world, Gpu& gpu) {
+  const Buffer data = gpu.upload(pattern(few, world.rank()));
+  const Buffer scratch = gpu.upload(pattern(few, 0));
+  world.all_reduce(scratch);
+  world.broadcast(scratch, 0);
+  gpu.copy(scratch, data);
+  gpu.finish();
+  return data;
+}
+
+std::future<void> delay(const Gpu& gpu, Duration time) {
+  return std::async(std::launch::async, [time, hold = std::make_unique<Hold>(gpu.device())] {
+    std::this_thread::sleep_for(time);
+    hold->release();
+  });
+}
+
+void all_reduce_in_vain(const Group& world, const Buffer& data, std::optional<Duration> timeout) {
+  world.run({.kind = Kind::all_reduce, .output = data, .input = data, .timeout = timeout});
+  EXPECT_TRUE(eventually([&] { return world.error() != nullptr; }));
+  world.barrier();
+}
+
+Buffer strike_in_mid_call(Backend route, const Group& world, Gpu& gpu, int victim, int signal) {
+  const Buffer data = gpu.upload(pattern(few, world.rank()));
+  world.all_reduce(data);
+  gpu.finish();
+  line_up();
+  if (world.rank() == victim) {
+    const Hold hold(gpu.device());
+    world.all_reduce_async(data).wait(route == Backend::shm ? 200ms : 30s);
+    raise(signal);
+  }
+  return data;
+}
+
+void expect_refused(const Group& world, const Buffer& data, const std::string& reason) {
+  EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "InvalidArgument", {}, reason));
+  EXPECT_TRUE(throws([&] { world.broadcast_async(data, 0).wait(); }, "InvalidArgument", {}, reason));
+  EXPECT_TRUE(throws([&] { world.send(data, 0); }, "InvalidArgument", {}, reason));
+  EXPECT_TRUE(throws([&] { world.recv(data); }, "InvalidArgument", {}, reason));
+}
+
+Graph::Graph(const Gpu& gpu, const std::function<void()>& body) : stream_(gpu.device()) {
+  void* graph = nullptr;
+  call_native(stream_, "cuStreamBeginCapture_v2", "hipStreamBeginCapture", stream_.stream, 0);
+  body();
+  call_native(stream_, "cuStreamEndCapture", "hipStreamEndCapture", stream_.stream, &graph);
+  call_native(stream_, "cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags", &executable_, graph, 0ULL);
+  call_native(stream_, "cuGraphDestroy", "hipGraphDestroy", graph);
+}
+
+Graph::~Graph() { EXPECT_NO_THROW(call_native(stream_, "cuGraphExecDestroy", "hipGraphExecDestroy", executable_)); }
+
+void Graph::replay() const { call_native(stream_, "cuGraphLaunch", "hipGraphLaunch", executable_, stream_.stream); }
 
 }  // namespace colligo::test

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <colligo/colligo.hpp>
+#include <future>
 #include <memory>
 #include <vector>
 
@@ -11,6 +12,9 @@
 #include "support/ranks.hpp"
 
 namespace colligo::test {
+
+/// The elements of a buffer whose length does not matter.
+inline constexpr std::size_t few = 1000;
 
 struct Platform {
   DeviceType type;
@@ -88,6 +92,35 @@ bool eventually(const std::function<bool()>& condition);
 
 /// The sum of all ranks' `pattern(count, rank)`.
 std::vector<std::int32_t> sum_of_patterns(std::size_t count, int ranks);
+
+/// Does all that is done only once, some of which waits for the whole device, and returns this rank's pattern.
+Buffer warm_up(const Group& world, Gpu& gpu);
+
+/// Stops the stream for long enough that whatever does not wait for it gets ahead.
+std::future<void> delay(const Gpu& gpu, Duration time = 100ms);
+
+/// Makes an all_reduce that cannot end. The vendor's has returned by then, so its failure comes with the next call.
+void all_reduce_in_vain(const Group& world, const Buffer& data, std::optional<Duration> timeout = {});
+
+/// After one good call, `victim` takes `signal` with another under way. Returns the calls' buffer.
+Buffer strike_in_mid_call(Backend route, const Group& world, Gpu& gpu, int victim, int signal);
+
+/// Expects each kind of call on `data` to be refused for that reason.
+void expect_refused(const Group& world, const Buffer& data, const std::string& reason);
+
+/// What `body` enqueues on a GPU's stream, as a graph.
+class Graph {
+ public:
+  Graph(const Gpu& gpu, const std::function<void()>& body);
+  Graph(const Graph&) = delete;
+  ~Graph();
+
+  void replay() const;
+
+ private:
+  Device stream_;
+  void* executable_ = nullptr;
+};
 
 /// The suites that run once by each route.
 class Route : public testing::TestWithParam<Backend> {

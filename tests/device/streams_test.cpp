@@ -7,27 +7,6 @@
 namespace colligo::test {
 namespace {
 
-constexpr std::size_t count = 1000;
-
-/// Does all that is done only once, some of which waits for the whole device, and returns this rank's pattern.
-Buffer warm_up(const Group& world, Gpu& gpu) {
-  const Buffer data = gpu.upload(pattern(count, world.rank()));
-  const Buffer scratch = gpu.upload(pattern(count, 0));
-  world.all_reduce(scratch);
-  world.broadcast(scratch, 0);
-  gpu.copy(scratch, data);
-  gpu.finish();
-  return data;
-}
-
-/// Stops the stream for long enough that whatever does not wait for it gets ahead.
-std::future<void> delay(const Gpu& gpu, Duration time = 100ms) {
-  return std::async(std::launch::async, [time, hold = std::make_unique<Hold>(gpu.device())] {
-    std::this_thread::sleep_for(time);
-    hold->release();
-  });
-}
-
 std::shared_ptr<const void> owner_that_sets(std::atomic<bool>& released) {
   return {&released, [](std::atomic<bool>* flag) { *flag = true; }};
 }
@@ -35,9 +14,9 @@ std::shared_ptr<const void> owner_that_sets(std::atomic<bool>& released) {
 TEST_P(Route, ACallFollowsEarlierWorkAndLaterWorkFollowsIt) {
   on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
     const Buffer source = warm_up(world, gpu);
-    const Buffer zeros = gpu.upload(std::vector<std::int32_t>(count));
-    const Buffer data = gpu.allocate(count, Dtype::int32);
-    const Buffer seen = gpu.allocate(count, Dtype::int32);
+    const Buffer zeros = gpu.upload(std::vector<std::int32_t>(few));
+    const Buffer data = gpu.allocate(few, Dtype::int32);
+    const Buffer seen = gpu.allocate(few, Dtype::int32);
     const auto look = [&] { gpu.copy(seen, data); };
     const std::vector<std::function<void()>> ways{
         [&] { world.all_reduce(data), look(); },
@@ -54,7 +33,7 @@ TEST_P(Route, ACallFollowsEarlierWorkAndLaterWorkFollowsIt) {
       const std::future<void> late = world.rank() == 1 ? delay(gpu) : std::future<void>();
       gpu.copy(data, source);
       way();
-      EXPECT_EQ(gpu.download(seen), sum_of_patterns(count, 2)) << "way " << &way - ways.data();
+      EXPECT_EQ(gpu.download(seen), sum_of_patterns(few, 2)) << "way " << &way - ways.data();
     }
   });
 }
@@ -74,7 +53,7 @@ TEST_P(Route, ACallDoesNotWaitForWorkThatCameAfterIt) {
       EXPECT_FALSE(gpu.driver().reached(after_hold));
     }
     work.wait();
-    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
+    EXPECT_EQ(gpu.download(data), sum_of_patterns(few, 2));
   });
 }
 
@@ -89,7 +68,7 @@ TEST_P(Route, TheStreamRunsOnUntilTheResultIsAskedFor) {
     line_up();
     hold.reset();
     work.wait();
-    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
+    EXPECT_EQ(gpu.download(data), sum_of_patterns(few, 2));
   });
 }
 
@@ -106,7 +85,7 @@ TEST_P(Route, TheOwnerIsKeptUntilTheDataHasMovedAndOnlyStagingHoldsTheHost) {
     hold.release();
     EXPECT_TRUE(eventually([&] { return released.load(); }));
     work.wait();
-    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
+    EXPECT_EQ(gpu.download(data), sum_of_patterns(few, 2));
   });
 }
 
@@ -116,14 +95,14 @@ TEST_P(Route, ARankThatFinishesAndLeavesFirstHarmsNobody) {
     const std::future<void> late = world.rank() == 1 ? delay(gpu, 1500ms) : std::future<void>();
     world.broadcast(data, 0);
     world.shutdown();
-    EXPECT_EQ(gpu.download(data), pattern(count, 0));
+    EXPECT_EQ(gpu.download(data), pattern(few, 0));
     EXPECT_EQ(world.error(), nullptr);
   });
 }
 
 TEST_P(Route, AnOwnerMayHoldTheGroupsLastHandle) {
   on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
-    const Buffer data = gpu.upload(pattern(count, world.rank()));
+    const Buffer data = gpu.upload(pattern(few, world.rank()));
     std::atomic<bool> released = false;
     {
       const Group pair = world.subgroup({0, 1});
@@ -134,18 +113,7 @@ TEST_P(Route, AnOwnerMayHoldTheGroupsLastHandle) {
       pair.run({.kind = Kind::all_reduce, .output = data, .input = data, .owner = owner});
     }
     EXPECT_TRUE(eventually([&] { return released.load(); }));
-    EXPECT_EQ(gpu.download(data), sum_of_patterns(count, 2));
-  });
-}
-
-TEST(Messages, FollowEarlierWorkOnBothSides) {
-  on_devices(Backend::shm, {}, [](const Group& world, Gpu& gpu) {
-    const Buffer source = warm_up(world, gpu);
-    const Buffer data = gpu.upload(std::vector<std::int32_t>(count));
-    const std::future<void> late = delay(gpu, world.rank() == 0 ? 100ms : 300ms);
-    gpu.copy(data, source);
-    world.rank() == 0 ? world.send(data, 1) : static_cast<void>(world.recv(data, 0));
-    EXPECT_EQ(gpu.download(data), pattern(count, 0));
+    EXPECT_EQ(gpu.download(data), sum_of_patterns(few, 2));
   });
 }
 

@@ -26,8 +26,12 @@ enum Status {
   no_device = 101,
   no_context = 201,
   not_ready = 600,
-  broken = 700
+  broken = 700,
+  capture_isolation = 905,
+  captured_event = 907
 };
+
+using Graph = std::vector<std::function<void()>>;
 
 class Stream {
  public:
@@ -40,11 +44,12 @@ class Stream {
 
   void push(std::function<void()> work) {
     const std::lock_guard lock(mutex_);
+    if (Graph* capture = graph; capture != nullptr && work) return capture->push_back(std::move(work));
     queue_.push_back(std::move(work));
     changed_.notify_one();
   }
 
-  std::atomic<bool> capturing = false;
+  std::atomic<Graph*> graph = nullptr;  // That which the stream is capturing.
 
  private:
   void serve() {
@@ -68,7 +73,10 @@ class Stream {
   std::thread thread_;
 };
 
-using Event = std::shared_ptr<std::atomic<bool>>;
+struct Event {
+  std::shared_ptr<std::atomic<bool>> reached;
+  bool captured = false;
+};
 
 struct Allocation {
   int device;
@@ -82,6 +90,7 @@ struct Machine {
   std::atomic<bool> started = false;
   std::atomic<long> copies_left = -1;
   std::atomic<std::size_t> pinned = 0;
+  std::atomic<unsigned> contexts = 0;  // A bit for each device.
   std::atomic<int> slow_direction = 0;
 
   // Device addresses are regions of their own, as with a real driver, and are never used twice.
@@ -125,6 +134,27 @@ int in_context(Body body) {
   return ok;
 }
 
+/// The parameter of Colligo's one kernel, and what the kernel does, written here without its shifts.
+struct KeyConversion {
+  void* to;
+  const void* from;
+  std::int64_t infinity, nan_key;
+  std::uint32_t count, to_size, from_size;
+
+  void operator()() const {
+    std::byte* out = resolve(to, std::size_t{count} * to_size);
+    const std::byte* in = resolve(from, std::size_t{count} * from_size);
+    for (std::size_t i = 0; i < count; ++i) {
+      std::int64_t value = 0;
+      auto* const end = reinterpret_cast<std::byte*>(&value + 1);
+      std::memcpy(end - from_size, in + i * from_size, from_size);
+      const std::int64_t magnitude = value & INT64_MAX;
+      value = magnitude > infinity ? nan_key : value < 0 ? -1 - magnitude : value;
+      std::memcpy(out + i * to_size, end - to_size, to_size);
+    }
+  }
+};
+
 }  // namespace
 
 int current_device() { return context_depth == 0 ? -1 : context_stack[context_depth - 1]; }
@@ -139,6 +169,8 @@ std::byte* resolve(const void* address, std::size_t bytes) {
 
 void enqueue(void* stream, std::function<void()> work) { stream_of(stream).push(std::move(work)); }
 
+bool capturing(void* stream) { return stream_of(stream).graph != nullptr; }
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -147,6 +179,8 @@ void simulated_break_after(long copies) { machine().copies_left = copies; }
 /// Makes copies to the device (1) or to the host (-1) far slower than all else, or neither (0).
 void simulated_slow_down(int direction) { machine().slow_direction = direction; }
 std::size_t simulated_pinned_bytes() { return machine().pinned; }
+/// A bit for each device on which the process has opened a context.
+unsigned simulated_contexts() { return machine().contexts; }
 
 int cuInit(unsigned) {
   machine().started = true;
@@ -174,6 +208,7 @@ int cuDeviceGetPCIBusId(char* text, int size, int device) {
 }
 
 int cuDevicePrimaryCtxRetain(std::intptr_t* context, int device) {
+  machine().contexts |= 1U << device;
   *context = device + 1;
   return ok;
 }
@@ -240,6 +275,22 @@ int cuLaunchHostFunc(void* stream, void (*function)(void*), void* argument) {
   return in_context([&] { enqueue(stream, [=] { function(argument); }); });
 }
 
+int cuModuleLoadData(const void** module, const void* text) {
+  return in_context([&] { *module = text; });
+}
+
+int cuModuleGetFunction(const char** function, const char* module, const char* name) {
+  *function = std::strstr(module, name);
+  return *function != nullptr ? ok : invalid_value;
+}
+
+int cuLaunchKernel(void* /*function*/, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
+                   unsigned, void* stream, void** arguments, void**) {
+  const KeyConversion kernel = *static_cast<KeyConversion*>(*arguments);
+  if (blocks == 0 || blocks * threads < kernel.count) return invalid_value;
+  return in_context([&] { enqueue(stream, kernel); });
+}
+
 int cuStreamCreate(void** stream, unsigned) {
   return in_context([&] { *stream = new Stream; });
 }
@@ -252,15 +303,29 @@ int cuStreamDestroy_v2(void* stream) {
 int cuThreadExchangeStreamCaptureMode(int*) { return ok; }
 
 int cuStreamBeginCapture_v2(void* stream, int) {
-  return in_context([&] { stream_of(stream).capturing = true; });
+  return in_context([&] { stream_of(stream).graph = new Graph; });
 }
 
-int cuStreamEndCapture(void* stream, void**) {
-  return in_context([&] { stream_of(stream).capturing = false; });
+int cuStreamEndCapture(void* stream, void** graph) {
+  return in_context([&] { *graph = stream_of(stream).graph.exchange(nullptr); });
+}
+
+int cuGraphInstantiateWithFlags(void** executable, void* graph, unsigned long long) {
+  return in_context([&] { *executable = new Graph(*static_cast<Graph*>(graph)); });
+}
+
+int cuGraphLaunch(void* executable, void* stream) {
+  return in_context([&] {
+    for (const auto& work : *static_cast<Graph*>(executable)) enqueue(stream, work);
+  });
+}
+
+int cuGraphDestroy(void* graph) {
+  return in_context([&] { delete static_cast<Graph*>(graph); });
 }
 
 int cuStreamIsCapturing(void* stream, int* state) {
-  return in_context([&] { *state = stream_of(stream).capturing ? 1 : 0; });
+  return in_context([&] { *state = capturing(stream) ? 1 : 0; });
 }
 
 int cuEventCreate(void** event, unsigned) {
@@ -272,18 +337,23 @@ int cuEventDestroy_v2(void* event) {
 }
 
 int cuEventRecord(void* event, void* stream) {
-  const Event reached = *static_cast<Event*>(event) = std::make_shared<std::atomic<bool>>();
-  return in_context([&] { enqueue(stream, [reached] { *reached = true; }); });
+  return in_context([&] {
+    const auto reached = std::make_shared<std::atomic<bool>>();
+    *static_cast<Event*>(event) = {reached, capturing(stream)};
+    enqueue(stream, [reached] { *reached = true; });
+  });
 }
 
 int cuEventQuery(void* event) {
   if (current_device() < 0) return no_context;
-  return **static_cast<Event*>(event) ? ok : not_ready;
+  const auto& [reached, captured] = *static_cast<Event*>(event);
+  return captured ? captured_event : *reached ? ok : not_ready;
 }
 
 int cuStreamWaitEvent(void* stream, void* event, unsigned) {
+  if (current_device() >= 0 && static_cast<Event*>(event)->captured != capturing(stream)) return capture_isolation;
   return in_context([&] {
-    enqueue(stream, [reached = *static_cast<Event*>(event)] {
+    enqueue(stream, [reached = static_cast<Event*>(event)->reached] {
       while (!*reached) std::this_thread::sleep_for(std::chrono::microseconds(50));
     });
   });
@@ -309,7 +379,9 @@ int hipMemcpyAsync(void* to, const void* from, std::size_t bytes, int kind, void
   return kind == 4 ? cuMemcpyAsync(to, from, bytes, stream) : invalid_value;
 }
 
-#define SAME(hip, cuda) decltype(cuda) hip __attribute__((alias(#cuda)))  // NOLINT(bugprone-macro-parentheses)
+#define SAME(alias_name, cuda) \
+  decltype(cuda) alias_name __attribute__((alias(#cuda)))  // NOLINT(bugprone-macro-parentheses)
+SAME(cuGraphExecDestroy, cuGraphDestroy);
 SAME(hipInit, cuInit);
 SAME(hipGetDeviceCount, cuDeviceGetCount);
 SAME(hipDeviceGet, cuDeviceGet);
@@ -325,6 +397,10 @@ SAME(hipThreadExchangeStreamCaptureMode, cuThreadExchangeStreamCaptureMode);
 SAME(hipStreamBeginCapture, cuStreamBeginCapture_v2);
 SAME(hipStreamEndCapture, cuStreamEndCapture);
 SAME(hipStreamIsCapturing, cuStreamIsCapturing);
+SAME(hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags);
+SAME(hipGraphLaunch, cuGraphLaunch);
+SAME(hipGraphDestroy, cuGraphDestroy);
+SAME(hipGraphExecDestroy, cuGraphDestroy);
 SAME(hipEventCreateWithFlags, cuEventCreate);
 SAME(hipEventDestroy, cuEventDestroy_v2);
 SAME(hipEventRecord, cuEventRecord);

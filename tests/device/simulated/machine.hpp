@@ -20,4 +20,7 @@ COLLIGO_API std::byte* resolve(const void* address, std::size_t bytes);
 /// A null `stream` is the current device's default one.
 COLLIGO_API void enqueue(void* stream, std::function<void()> work);
 
+/// Whether work on `stream` goes into a graph.
+COLLIGO_API bool capturing(void* stream);
+
 }  // namespace simulated

@@ -1,5 +1,10 @@
-// NCCL on the simulated machine. Like the real one, it works on streams, compares nothing, and waits for ever for a
-// lost peer unless it is aborted. Ranks may be threads or processes.
+// NCCL on the simulated machine. Ranks may be threads or processes. It does the worst that the real one may:
+// - It compares nothing, and waits for ever for a lost peer unless it is aborted.
+// - A device runs the kernels of all communicators one at a time, in the order of their launches.
+// - The first all_reduce on a communicator holds the host until every rank has launched it.
+// - Aborting a communicator while a thread launches on it ends the process.
+// - Destroying a communicator waits until every rank has destroyed or aborted it.
+// - The text of the last error is never cleared.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,10 +15,13 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <list>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -36,7 +44,7 @@ struct Channel {
 };
 
 struct Meeting {
-  std::atomic<int> arrived;
+  std::atomic<int> arrived, connected, left;  // How many ranks have.
   std::array<std::atomic<int>, devices> device_of;
   std::array<std::array<Channel, devices>, devices> channels;
 };
@@ -47,10 +55,57 @@ struct Comm {
   int size;
   int device;
   std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>();
+  std::shared_ptr<std::atomic<bool>> launching = std::make_shared<std::atomic<bool>>();
   double factor = 1;
+  bool shares_with_children = false;
+  bool is_child = false;
+  bool connected = false;
 };
 
+/// The start of `ncclConfig_t`.
+struct Config {
+  std::size_t size;
+  unsigned magic, version;
+  int blocking, cga_cluster_size, min_ctas, max_ctas;
+  const char* net_name;
+  int split_share;
+};
+
+std::atomic<const char*> last_error = "";
+
 void nap() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
+
+/// A kernel's place among those that have been launched on its device and have not ended.
+class Place {
+ public:
+  explicit Place(int device) : queue_(queues().at(device)) {
+    const std::lock_guard lock(queue_.mutex);
+    queue_.places.push_back(this);
+  }
+  Place(const Place&) = delete;
+  ~Place() {
+    const std::lock_guard lock(queue_.mutex);
+    queue_.places.remove(this);
+  }
+
+  bool is_first() const {
+    const std::lock_guard lock(queue_.mutex);
+    return queue_.places.front() == this;
+  }
+
+ private:
+  struct Queue {
+    std::mutex mutex;
+    std::list<const Place*> places;
+  };
+
+  static std::array<Queue, devices>& queues() {
+    static auto* const all = new std::array<Queue, devices>;
+    return *all;
+  }
+
+  Queue& queue_;
+};
 
 /// What a group of calls moves between ranks, all at once, and what it then does with it.
 struct Kernel {
@@ -65,7 +120,7 @@ struct Kernel {
   std::map<int, std::deque<Part>> sends{}, recvs{};  // By peer.
   std::vector<std::function<void()>> before{}, after{};
 
-  void operator()() {
+  void run() {
     for (const auto& step : before) step();
     for (bool pending = true; pending;) {
       if (*comm.aborted) return;
@@ -96,8 +151,12 @@ thread_local std::unique_ptr<Kernel> grouped;
 
 int flush() {
   if (group_depth > 0 || !grouped) return ok;
-  const auto kernel = std::move(grouped);
-  enqueue(kernel->stream, *kernel);
+  const std::shared_ptr<const Kernel> kernel = std::move(grouped);
+  auto place = capturing(kernel->stream) ? nullptr : std::make_shared<Place>(kernel->comm.device);
+  enqueue(kernel->stream, [kernel, place = std::move(place)] {
+    while (place && !place->is_first() && !*kernel->comm.aborted) nap();
+    Kernel(*kernel).run();  // A copy, because a graph runs it many times.
+  });
   return ok;
 }
 
@@ -107,6 +166,16 @@ int launch(const Comm* comm, void* stream, Describe describe) {
   if (!grouped) grouped = std::make_unique<Kernel>(Kernel{*comm, stream});
   describe(*grouped);
   return flush();
+}
+
+/// Returns false if the communicator is aborted first.
+bool connect(Comm& comm) {
+  if (std::exchange(comm.connected, true)) return true;
+  *comm.launching = true;
+  ++comm.meeting->connected;
+  while (comm.meeting->connected < comm.size && !*comm.aborted) nap();
+  *comm.launching = false;
+  return !*comm.aborted;
 }
 
 // The tests give the vendors only values that every type holds exactly.
@@ -189,7 +258,7 @@ Void* advanced(Void* start, std::size_t bytes) {
 extern "C" {
 
 const char* ncclGetErrorString(int status) { return status == invalid_usage ? "invalid usage" : "invalid argument"; }
-const char* ncclGetLastError(Comm*) { return ""; }
+const char* ncclGetLastError(Comm*) { return last_error; }
 
 int ncclGetUniqueId(Id* id) {
   const int memory = memfd_create("simulated-nccl", MFD_CLOEXEC);
@@ -197,7 +266,8 @@ int ncclGetUniqueId(Id* id) {
   return ftruncate(memory, sizeof(Meeting)) == 0 ? ok : invalid_argument;
 }
 
-int ncclCommInitRank(Comm** comm, int size, Id id, int rank) {
+int ncclCommInitRankConfig(Comm** comm, int size, Id id, int rank, const Config* config) {
+  if (config->magic != 0xcafebeef || config->size < sizeof(Config)) return invalid_argument;
   const int memory = open(id.data(), O_RDWR | O_CLOEXEC);
   if (memory < 0 || current_device() < 0) return invalid_argument;
   auto* meeting = static_cast<Meeting*>(mmap(nullptr, sizeof(Meeting), PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0));
@@ -211,16 +281,36 @@ int ncclCommInitRank(Comm** comm, int size, Id id, int rank) {
     }
   }
   *comm = new Comm{meeting, rank, size, current_device()};
+  (*comm)->shares_with_children = config->split_share == 1;
   return ok;
 }
 
-int ncclCommDestroy(Comm* comm) {
-  *comm->aborted = true;  // Work that is still to come is lost, so whoever destroys too early is found out.
+/// Only into one part with the same ranks, which takes over the parent's channels.
+int ncclCommSplit(Comm* parent, int colour, int key, Comm** comm, const Config*) {
+  if (colour != 0 || key != parent->rank) return invalid_argument;
+  *comm = new Comm{parent->meeting, parent->rank, parent->size, parent->device};
+  (*comm)->is_child = true;
+  if (parent->shares_with_children) (*comm)->aborted = parent->aborted;
+  return ok;
+}
+
+int ncclCommAbort(Comm* comm) {
+  if (*comm->launching) {
+    std::fputs("simulated NCCL: a communicator was freed while a thread was launching on it\n", stderr);
+    std::abort();
+  }
+  *comm->aborted = true;
+  if (comm->is_child) ++comm->meeting->left;
   delete comm;
   return ok;
 }
 
-int ncclCommAbort(Comm* comm) { return ncclCommDestroy(comm); }
+int ncclCommDestroy(Comm* comm) {
+  const Comm gone = *comm;
+  ncclCommAbort(comm);  // Work that is still to come is lost, so whoever destroys too early is found out.
+  while (gone.is_child && gone.meeting->left < gone.size) nap();
+  return ok;
+}
 
 int ncclCommGetAsyncError(Comm*, int* status) {
   *status = ok;
@@ -248,7 +338,11 @@ int ncclRedOpCreatePreMulSum(int* op, void* factor, int type, int residence, Com
   return residence == 1 ? ok : invalid_argument;
 }
 
-int ncclRedOpDestroy(int op, Comm*) { return op == premul_sum ? ok : invalid_argument; }
+int ncclRedOpDestroy(int op, Comm*) {
+  if (op == premul_sum) return ok;
+  last_error = "the operator is a builtin";
+  return invalid_argument;
+}
 
 int ncclSend(const void* in, std::size_t count, int type, int peer, Comm* comm, void* stream) {
   return launch(comm, stream, [&](Kernel& kernel) { kernel.sends[peer].push_back({in, count * type_sizes.at(type)}); });
@@ -276,6 +370,7 @@ int ncclReduce(const void* in, void* out, std::size_t count, int type, int op, i
 }
 
 int ncclAllReduce(const void* in, void* out, std::size_t count, int type, int op, Comm* comm, void* stream) {
+  if (!connect(*comm)) return invalid_usage;
   return launch(comm, stream, [&](Kernel& kernel) {
     for (int root = 0; root < comm->size; ++root) reduce(kernel, in, out, count, type, op, root);
   });

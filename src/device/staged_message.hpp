@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <optional>
+#include <vector>
+
+#include "base/bytes.hpp"
+#include "device/pinned_block.hpp"
+#include "device/watchdog.hpp"
+
+namespace colligo::device {
+
+/// What the messages of one group share for their copies to and from one device.
+struct CopyStreams {
+  std::shared_ptr<void> to_host;
+  std::shared_ptr<void> to_device;
+  std::atomic<int> short_copies = 0;  ///< Short messages that hold a pinned block. Guards no data.
+};
+
+/// Moves one message between a device and the host through two pinned pieces: the device copies one while the host
+/// empties or fills the other. The methods are those of `host::DeviceBuffer`.
+class StagedMessage {
+ public:
+  static constexpr std::size_t piece_bytes = 256 << 10;
+
+  StagedMessage(Driver& driver, const Buffer& buffer, std::shared_ptr<CopyStreams> streams, Watchdog watchdog);
+  ~StagedMessage();
+
+  bool ready() { return reached(ready_); }
+  bool finished();
+  ConstBytes read(std::size_t at);
+  void write(ConstBytes next);
+  void write_whole(ConstBytes message) { whole_.assign(message.begin(), message.end()); }
+
+  const Watchdog& watchdog() const { return watchdog_; }
+
+ private:
+  bool reached(Event& event);
+  std::byte* pinned(std::size_t piece);
+  Event& last_copy(std::size_t piece) { return copies_[piece % copies_.size()]; }
+  void copy_next_piece(const std::shared_ptr<void>& stream, void* to, const void* from, std::size_t bytes);
+  void flush();
+
+  Driver& driver_;
+  Bytes buffer_;
+  int index_;
+  std::shared_ptr<CopyStreams> streams_;
+  Watchdog watchdog_;
+  Event ready_;
+
+  std::optional<PinnedBlock> block_;  // Taken on first use, so that messages which only wait hold none.
+  std::array<Event, 2> copies_;
+  std::size_t next_piece_ = 0;    // The first whose copy has not been enqueued.
+  std::size_t filled_ = 0;        // The bytes that `write` has put in that piece.
+  std::vector<std::byte> whole_;  // A short message that waits for the stream.
+  bool counted_ = false;          // In `short_copies`.
+};
+
+}  // namespace colligo::device
