@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from typing import Any
 
 import colligo
 
@@ -112,6 +113,47 @@ class DLPackOnly:
         for name, value in self.fields.items():
             setattr(tensor, name, value)
         return capsule
+
+
+class _BufferHead(ctypes.Structure):
+    _fields_ = (
+        ("buf", ctypes.c_void_p),
+        ("obj", ctypes.c_void_p),
+        ("len", ctypes.c_ssize_t),
+        ("itemsize", ctypes.c_ssize_t),
+    )
+
+
+class _TypeSlot(ctypes.Structure):
+    _fields_ = (("slot", ctypes.c_int), ("function", ctypes.c_void_p))
+
+
+class _TypeSpec(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("basicsize", ctypes.c_int),
+        ("itemsize", ctypes.c_int),
+        ("flags", ctypes.c_uint),
+        ("slots", ctypes.POINTER(_TypeSlot)),
+    )
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_BufferHead), ctypes.c_int)
+def _get_buffer(owner: Any, view: Any, flags: int) -> int:
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(owner.array), view, flags)
+    view.contents.len //= view.contents.itemsize
+    return 0
+
+
+_BF_GETBUFFER, _TPFLAGS_BASETYPE = 1, 1 << 10
+_slots = (_TypeSlot * 2)((_BF_GETBUFFER, ctypes.cast(_get_buffer, ctypes.c_void_p)))
+_spec = _TypeSpec(b"api_support.LengthInElements", 0, 0, _TPFLAGS_BASETYPE, _slots)
+
+# A base class that exports the buffer of `self.array` as CuPy does, with `len` in elements rather than bytes.
+# It is made through the C API, because a Python class has no say in that field.
+LengthInElements = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_TypeSpec))(
+    ("PyType_FromSpec", ctypes.pythonapi)
+)(_spec)
 
 
 class OldDLPack:

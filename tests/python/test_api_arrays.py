@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 import pytest
-from api_support import DLPackOnly, on_ranks, outcomes
+from api_support import DLPackOnly, LengthInElements, on_ranks, outcomes
 
 import colligo
 
@@ -34,6 +34,20 @@ def test_the_standard_librarys_buffers_are_written_in_place():
         return [list(buffer[:]) for buffer in buffers]
 
     assert on_ranks(2, rank_main) == [[[3, 10]] * 6] * 2
+
+
+def test_a_buffer_that_gives_its_length_in_elements_is_reduced_whole() -> None:
+    class Exporter(LengthInElements):
+        def __init__(self, array: np.ndarray) -> None:
+            self.array = array
+
+    def rank_main(world: colligo.Group) -> np.ndarray:
+        data = np.arange(24.0).reshape(4, 6) + 100 * world.rank
+        world.all_reduce(Exporter(data))
+        return data
+
+    for result in on_ranks(2, rank_main):
+        np.testing.assert_array_equal(result, 2 * np.arange(24.0).reshape(4, 6) + 100)
 
 
 def test_read_only_memory_serves_wherever_it_is_only_read():

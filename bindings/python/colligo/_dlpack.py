@@ -6,50 +6,63 @@ from typing import Any
 # DLDeviceType
 _CUDA, _ROCM, _CUDA_MANAGED, _ONEAPI = 2, 10, 13, 14
 
+# As `stream`, this asks the producer for no synchronisation. A call on the producer's own stream needs none.
+_NO_SYNCHRONISATION = -1
+
+
+def is_device_array(array: Any) -> bool:
+    """Whether an object that also has the buffer protocol is in a device's memory, such as managed memory."""
+    # CuPy reports system memory as the device's, but the driver does not know it. Its buffer waits for the stream.
+    if _library_of(array, "cupy", "ndarray") and getattr(array.data.mem, "identity", None) == "SystemMemory":
+        return False
+    return array.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED, _ROCM, _ONEAPI)
+
 
 def export(array: Any) -> tuple[object, int, object]:
     """The array's capsule, and the stream that a call on it follows: its address, and the object that keeps it.
 
-    Those are 0 and None for a producer that cannot be asked for its stream.
+    DLPack orders the producer's earlier work, but not its later work. Running on its own stream does both. The address
+    and the object are 0 and None for a producer that cannot be asked for its stream.
     """
-    if _library_of(array, "torch", "Tensor") and array.is_neg():  # DLPack has no such flag, and torch drops it.
-        raise BufferError("it is a lazily negated view; use resolve_neg()")
-    device_type, index = array.__dlpack_device__()
-    stream, keeper = 0, None
-    options = {}
+    if torch := _library_of(array, "torch", "Tensor"):
+        return _export_tensor(torch, array)
+    if cupy := _library_of(array, "cupy", "ndarray"):
+        with array.device:
+            stream = cupy.cuda.get_current_stream()
+            return _capsule(array, stream=_NO_SYNCHRONISATION), int(stream.ptr), stream
+    device_type = array.__dlpack_device__()[0]
     if device_type in (_CUDA, _CUDA_MANAGED, _ROCM):
-        stream, keeper = _current_stream(array, index)
         # The producer orders its work before the stream named here. CUDA's default stream is called 1, and ROCm's 0.
-        options["stream"] = stream if device_type == _ROCM else stream or 1
-    elif device_type == _ONEAPI:
-        stream, keeper = _current_queue(array)
+        return _capsule(array, stream=0 if device_type == _ROCM else 1), 0, None
+    # SYCL memory belongs to a context, which DLPack does not carry, so the address is that of a `sycl::queue`.
+    if device_type == _ONEAPI and (queue := getattr(array, "sycl_queue", None)) is not None:
+        return _capsule(array), int(queue.addressof_ref()), queue
+    return _capsule(array), 0, None
+
+
+def _export_tensor(torch: Any, tensor: Any) -> tuple[object, int, object]:
+    """Makes the tensor's device the current one meanwhile, because torch exports from no other GPU."""
+    if tensor.is_neg():  # DLPack has no such flag, and torch drops it.
+        raise BufferError("it is a lazily negated view; use resolve_neg()")
+    device = tensor.device
+    if device.type == "cuda":
+        with torch.cuda.device(device.index):
+            stream = torch.cuda.current_stream(device.index)
+            return _capsule(tensor, stream=_NO_SYNCHRONISATION), int(stream.cuda_stream), stream
+    if device.type == "xpu":
+        with torch.xpu.device(device.index):
+            stream = torch.xpu.current_stream(device.index)
+            return _capsule(tensor), int(stream.sycl_queue), stream
+    return _capsule(tensor), 0, None
+
+
+def _capsule(array: Any, **options: int) -> object:
     try:
-        return array.__dlpack__(**options, max_version=(1, 0), copy=False), stream, keeper
+        return array.__dlpack__(**options, max_version=(1, 0), copy=False)
     except TypeError:  # A producer from before DLPack 1.
-        return array.__dlpack__(**options), stream, keeper
+        return array.__dlpack__(**options)
 
 
 def _library_of(array: object, module: str, array_class: str) -> Any:
     library = sys.modules.get(module)
     return library if isinstance(array, getattr(library, array_class, ())) else None
-
-
-def _current_stream(array: Any, index: int) -> tuple[int, object]:
-    """DLPack orders the producer's earlier work, but not its later work. Running on its own stream does both."""
-    if torch := _library_of(array, "torch", "Tensor"):
-        stream = torch.cuda.current_stream(index)
-        return int(stream.cuda_stream), stream
-    if cupy := _library_of(array, "cupy", "ndarray"):
-        with array.device:
-            stream = cupy.cuda.get_current_stream()
-        return int(stream.ptr), stream
-    return 0, None
-
-
-def _current_queue(array: Any) -> tuple[int, object]:
-    """A `sycl::queue*`. SYCL memory belongs to a context, which DLPack does not carry."""
-    if torch := _library_of(array, "torch", "Tensor"):
-        stream = torch.xpu.current_stream(array.device)
-        return int(stream.sycl_queue), stream
-    queue = getattr(array, "sycl_queue", None)
-    return (0, None) if queue is None else (int(queue.addressof_ref()), queue)

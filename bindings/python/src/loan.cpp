@@ -78,9 +78,17 @@ Dtype parse_format(std::string_view format, std::size_t size, const char* argume
   return Dtype::bytes;
 }
 
+/// The size by the shape, where there is one, because CuPy gives `len` in elements.
+std::size_t bytes_in(const Py_buffer& view) {
+  if (view.shape == nullptr) return static_cast<std::size_t>(view.len);
+  Py_ssize_t bytes = view.itemsize;
+  for (int axis = 0; axis < view.ndim; ++axis) bytes *= view.shape[axis];
+  return static_cast<std::size_t>(bytes);
+}
+
 Description describe(const Py_buffer& view, const char* argument) {
   return {.data = view.buf,
-          .bytes = static_cast<std::size_t>(view.len),
+          .bytes = bytes_in(view),
           .dtype = parse_format(view.format != nullptr ? view.format : "B", view.itemsize, argument),
           .in_c_order = PyBuffer_IsContiguous(&view, 'C') != 0,
           .read_only = view.readonly != 0};
@@ -145,10 +153,17 @@ Description export_dlpack(nb::handle array, Export& into, const char* argument) 
   return description;
 }
 
+/// NumPy's arrays are not asked, which saves the commonest calls the time.
+bool is_device_array(nb::handle array) {
+  if (std::string_view(Py_TYPE(array.ptr())->tp_name) == "numpy.ndarray") return false;
+  return nb::hasattr(array, "__dlpack_device__") &&
+         nb::cast<bool>(nb::module_::import_("colligo._dlpack").attr("is_device_array")(array));
+}
+
 Description export_array(nb::handle array, Export& into, const char* argument) {
   try {
-    // The buffer protocol is the quicker one. Device arrays may claim it too, and then refuse.
-    if (PyObject_CheckBuffer(array.ptr()) != 0) {
+    // The buffer protocol is the quicker one, but it names no device or stream. DLPack may have a dtype that it lacks.
+    if (PyObject_CheckBuffer(array.ptr()) != 0 && !is_device_array(array)) {
       if (PyObject_GetBuffer(array.ptr(), &into.view, PyBUF_RECORDS_RO) == 0) return describe(into.view, argument);
       const nb::python_error refusal;
       if (!nb::hasattr(array, "__dlpack__")) throw nb::python_error(refusal);
