@@ -26,7 +26,9 @@ import colligo
 # Torch's name for each contender, and the route to force. "nothing" returns at once, which leaves torch's own cost.
 CONTENDERS = {
     "colligo": ("colligo", "auto"),
+    "colligo-shm": ("colligo", "shm"),
     "colligo-nccl": ("colligo", "nccl"),
+    "colligo-rccl": ("colligo", "rccl"),
     "gloo": ("gloo", None),
     "nccl": ("nccl", None),
     "nothing": ("nothing", None),

@@ -81,6 +81,7 @@ def copy_pack(scratch: Path) -> Path:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every case might compile torch's modules again.
     os.environ.update(
         PYTHONPATH=os.pathsep.join(filter(None, [str(folder / "python"), os.environ.get("PYTHONPATH")])),
+        CUPY_CACHE_DIR=str(scratch / "cupy"),
         PYTHONUNBUFFERED="1",
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
         TMPDIR=str(scratch / "tmp"),

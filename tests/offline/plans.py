@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import speed_targets
 from machine import Machine
 from processes import Case
 
@@ -77,28 +78,26 @@ def device_bench(pack: Pack, *arguments: str) -> Case:
     return Case(" ".join(["device_bench", *arguments]), ["build/tests/device_bench", *arguments], pack.variables())
 
 
-def torch_bench(arguments: str) -> Case:
-    return Case(f"torch_bench.py {arguments}", [sys.executable, "bench/torch_bench.py", *arguments.split()])
+def torch_bench(comparison: speed_targets.Comparison) -> Case:
+    name = f"torch_bench.py -n {comparison.ranks} {comparison.route} {comparison.peer}"
+    return Case(name, [sys.executable, "bench/torch_bench.py", *comparison.arguments], comparison=comparison)
 
 
 def bench(pack: Pack) -> Plan:
     if obstacle := pack.missing_plugin():
         return Plan(notes=[obstacle])
     machine = pack.machine
-    # One rank comes first, since ranks that share a GPU are the likeliest to use up the time.
     if machine.simulated:
         native = [device_bench(pack, ranks, "65536") for ranks in ("1", "2")]
-        through_torch = [torch_bench("--backends colligo gloo --ops all_reduce --sizes 1024 --batches 3")]
+        comparisons = [dataclasses.replace(speed_targets.staged(2), device="cpu", sizes=(speed_targets.MIB,))]
     else:
-        native = [device_bench(pack, str(ranks)) for ranks in sorted({1, 2, max(1, len(machine.gpus))})]
-        vendors = "colligo-nccl nccl" if machine.kind == "cuda" else "nccl"  # On ROCm, torch's "nccl" is RCCL.
-        through_torch = [
-            torch_bench(f"-n 1 --device cuda --backends {vendors}"),
-            torch_bench(f"--device cuda --backends colligo gloo {vendors} --ops all_reduce all_gather"),
-        ]
+        counts = sorted({1, 2, max(1, len(machine.gpus))})
+        native = [device_bench(pack, str(ranks)) for ranks in counts]
+        # Ranks that share a GPU take turns on it, which hides the cost of a call. One rank alone shows that cost.
+        comparisons = [speed_targets.staged(2), *(speed_targets.vendor(ranks, machine.kind) for ranks in counts)]
     if obstacle := pack.torch_obstacle():
         return Plan(native, notes=[f"torch_bench.py {obstacle}"])
-    return Plan([native[0], through_torch[0], *native[1:], *through_torch[1:]])
+    return Plan([*map(torch_bench, comparisons), *native])
 
 
 def arrays(pack: Pack) -> Plan:
@@ -145,7 +144,7 @@ class Part:
 
 # They run in this order.
 PARTS = {
-    "bench": Part(bench, "device_bench and torch_bench.py", 5, 90, measures=True),
+    "bench": Part(bench, "device_bench and torch_bench.py", 5, 60, measures=True),
     "arrays": Part(arrays, "CuPy and torch arrays through the Python package", 2, 60),
     "core": Part(core, "device_test, the C++ suite, by both routes", 4, 45),
     "torch": Part(torch, "tests/torch/test_cuda*.py", 4, 90),

@@ -12,6 +12,8 @@ import time
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 
+from speed_targets import Comparison
+
 GRACE_SECONDS = 2  # From SIGINT, on which pytest prints where it is and ends its ranks, to SIGKILL.
 OUTPUT_BYTES = 1 << 20
 
@@ -30,6 +32,7 @@ class Case:
     command: Sequence[str]
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
     skip_pattern: str | None = None  # A test that skips exits with 0, and only its output tells.
+    comparison: Comparison | None = None  # The speed targets that its output is held against.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,10 @@ import collections
 import dataclasses
 import shlex
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
+import speed_targets
 from processes import Outcome, Result
 
 FORMAT_VERSION = 1
@@ -73,12 +75,17 @@ class Report:
     def verdict(self) -> str:
         return f"{'PASSED' if self.passed else 'NOT PASSED'} in {time.monotonic() - self.start:.0f} s"
 
+    def target_rows(self) -> list[list[str]]:
+        results = [result for part in self.parts for result in part.results]
+        return [row for each in results if each.case.comparison for row in each.case.comparison.rows(each.output)]
+
     def write(self) -> None:
         lines = ["# Colligo device report", "", f"Format version: {FORMAT_VERSION}", "", self.verdict()]
-        lines += ["", "## Machine", "", "| what | value |", "| --- | --- |"]
-        lines += [f"| {name} | {value} |" for name, value in self.facts.items()]
-        lines += ["", "## Parts", "", "| part | outcome | seconds | cases |", "| --- | --- | --- | --- |"]
-        lines += [f"| {each.name} | {each.outcome} | {each.seconds:.0f} | {each.details} |" for each in self.sections]
+        lines += _table("Machine", ["what", "value"], list(self.facts.items()))
+        parts = [[each.name, each.outcome, f"{each.seconds:.0f}", each.details] for each in self.sections]
+        lines += _table("Parts", ["part", "outcome", "seconds", "cases"], parts)
+        if targets := self.target_rows():
+            lines += _table("Targets for all_reduce", speed_targets.COLUMNS, targets)
         failures = [(section, result) for section in self.sections for result in section.failures]
         if failures:
             lines += ["", "## Failures", ""]
@@ -97,6 +104,10 @@ class Report:
     def summary(self) -> str:
         lines = [f"{each.name:8}{each.outcome:12}{each.seconds:4.0f} s  {each.details}" for each in self.sections]
         return "\n".join([*lines, f"{self.verdict()}. See {self.path} and {self.log.name} beside it."])
+
+
+def _table(heading: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    return ["", f"## {heading}", "", *(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows])]
 
 
 def _quote(result: Result, lines: list[str]) -> list[str]:

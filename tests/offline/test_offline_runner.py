@@ -28,6 +28,12 @@ DEVICE_BENCH = """\
 echo "device_bench $1" >>"$TRACE"
 echo "$1 ranks: 12.5 us"
 """
+TORCH_BENCH = """\
+import sys
+rows = [(1 << 20, 100, 310), (4 << 20, 400, 1100)]
+if "nccl" in sys.argv: rows = [(32, 29.5, 20), (1024, 31, 20), (4 << 20, 1020, 1000), (16 << 20, 208, 200)]
+for size, ours, theirs in rows: print(f"{'all_reduce':16}{size:10}{ours:12.1f}   1.00x{theirs:12.1f}   9.99x")
+"""
 PYTEST_FILE = """\
 import pytest
 @pytest.mark.parametrize("route", ["shm", "nccl"])
@@ -53,7 +59,7 @@ class FakePack:
         self.write("tests/offline/adapter.py", "")
         self.write("build/tests/device_test", DEVICE_TEST)
         self.write("build/tests/device_bench", DEVICE_BENCH)
-        self.write("bench/torch_bench.py", "print('through torch: 20.5 us')")
+        self.write("bench/torch_bench.py", TORCH_BENCH)
         self.write("tests/torch/test_cuda.py", PYTEST_FILE)
 
     def write(self, name: str, text: str) -> None:
@@ -119,7 +125,13 @@ def test_it_goes_on_after_a_failure_and_reports_everything(pack: FakePack) -> No
         "- torch: `tests/torch/test_cuda.py::test_sum[nccl]` failed",
         "the sum is wrong",
         "2 ranks: 12.5 us",
-        "through torch: 20.5 us",
+        "| colligo-shm | gloo | cuda | 2 | 1048576 | 100.0 | 310.0 | at least 3x as fast | 3.10x | met |",
+        "| 2.75x | missed |",
+        "| colligo-nccl | nccl | cuda | 1 | 32 | 29.5 | 20.0 | at most 10 µs slower | +9.5 µs | met |",
+        "| +11.0 µs | missed |",
+        "| 2 | 4194304 | 1020.0 | 1000.0 | at most 3% slower | +2.0% | met |",
+        "| +4.0% | missed |",
+        "| 67108864 |  |  |  |  | not measured |",
     ]:
         assert wanted in report
     assert "passed on cuda with " in pack.read("out/log.txt")
@@ -129,14 +141,15 @@ def test_it_goes_on_after_a_failure_and_reports_everything(pack: FakePack) -> No
 
 
 def test_a_hanging_test_is_killed_with_its_children_and_costs_only_itself(pack: FakePack) -> None:
-    pack.run("core", "--filter=Other.*", "--jobs=1", "--case-seconds=2", status=1)
+    pack.run("core", "--filter=Other.*", "--jobs=1", "--case-seconds=1", status=1)
     assert "- core: `Other.Hangs` timed out" in pack.read("out/report.md")
     assert "--gtest_filter=Other.Passes" in pack.read("out/log.txt").partition("Other.Hangs: timed out")[2]
     pack.await_end_of_hung_child()
 
 
 def test_the_limit_of_the_whole_run_holds(pack: FakePack) -> None:
-    pack.run("core", "--filter=Other.*", "--jobs=1", "--case-seconds=600", "--seconds=4", status=1)
+    pack.write("build/tests/device_test", DEVICE_TEST.replace("trap '' INT; ", ""))  # This saves the grace period.
+    pack.run("core", "--filter=Other.*", "--jobs=1", "--case-seconds=600", "--seconds=3", status=1)
     report = pack.read("out/report.md")
     assert "timed out" in report or "not run for lack of time" in report  # On a busy machine, setup uses it up.
 
