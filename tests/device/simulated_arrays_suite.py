@@ -92,6 +92,30 @@ def test_a_call_follows_the_stream_of_the_arrays_own_device(kind: type[DeviceArr
         np.testing.assert_array_equal(result, values(0) + values(1))
 
 
+def test_a_long_message_follows_the_override_and_is_staged_for_an_unknown_stream() -> None:
+    def has_loaded_the_vendors_plugin() -> bool:
+        return "colligo/nccl.so" in Path("/proc/self/maps").read_text()
+
+    @on_two_ranks
+    def job() -> list[bool]:
+        gpus = Gpus(LIBRARIES, WORLD.rank)
+
+        def transfer(kind: type[DeviceArray], backend: str) -> bool:
+            data = kind(gpus, WORLD.rank, values(WORLD.rank))
+            gpus.synchronize(WORLD.rank)
+            with colligo.override_backend(backend):
+                (WORLD.send if WORLD.rank == 0 else WORLD.recv)(data, 1 - WORLD.rank)
+            WORLD.barrier()
+            np.testing.assert_array_equal(data.download(), values(0))
+            return has_loaded_the_vendors_plugin()
+
+        loaded = [transfer(CuPyArray, "shm"), transfer(DeviceArray, "auto"), transfer(CuPyArray, "auto")]
+        transfer(DeviceArray, "nccl")
+        return loaded
+
+    assert job() == [[False, False, True]] * 2
+
+
 def test_cupys_system_memory_is_host_memory() -> None:
     @on_two_ranks
     def job() -> np.ndarray:

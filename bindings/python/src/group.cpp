@@ -131,7 +131,11 @@ auto message(const PyGroup& group, nb::handle data, nb::handle peer, nb::handle 
   auto loan = std::make_shared<Loan>();
   const Buffer buffer = loan->borrow(data, access, "data");
   const int rank = receives && peer.is_none() ? any_source : to_int(peer, receives ? "source" : "destination", 0);
-  const MessageOptions options{to_integer(tag, "tag", Limits::min(), Limits::max()), to_timeout(timeout), loan};
+  // The two ends of a message need not agree on its route, so an array whose stream is unknown can always be staged.
+  const MessageOptions options{.tag = to_integer(tag, "tag", Limits::min(), Limits::max()),
+                               .timeout = to_timeout(timeout),
+                               .owner = loan,
+                               .backend = loan->unordered() ? Backend::shm : backend_override};
   const auto call = [&] { return std::invoke(method, *group, buffer, rank, options); };
   if constexpr (std::is_same_v<decltype(call()), Work>) {
     return without_gil([&] { return PyWork{Handle(call()), loan->stream(), loan}; });
