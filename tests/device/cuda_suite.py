@@ -156,8 +156,11 @@ def test_managed_memory_is_reduced_whole_and_in_the_streams_order(backend: str) 
 
 
 @by_both_routes
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_arrays_that_are_not_on_the_current_device(backend: str) -> None:
+    # A child counts them, because counting may start the driver, which does not survive a fork.
+    if colligo.launcher(1, device_type="cpu")(torch.cuda.device_count)()[0] < 2:
+        pytest.skip("needs two GPUs")
+
     def body() -> None:
         for library, device in ((CuPy, cupy.cuda.Device), (Torch, torch.cuda.device)):
             with device(1 - WORLD.rank):
