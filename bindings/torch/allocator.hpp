@@ -115,10 +115,10 @@ class SharedAllocator final : public c10::Allocator {
   };
 
   static Block fresh(std::size_t bytes) {
-    const auto lane = Lane::any();
-    if (!lane) throw backend_error("colligo: allocate: this process is in no group");
+    const auto lanes = Lane::all();
+    if (lanes.empty()) throw backend_error("colligo: allocate: this process is in no group");
     Block block;
-    raise_if(failure_of([&] { block = lane->group().allocate<std::byte>(bytes); }));
+    raise_if(failure_of([&] { block = lanes.front()->group().allocate<std::byte>(bytes); }));
     return block;
   }
 

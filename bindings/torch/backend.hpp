@@ -221,11 +221,12 @@ class Adapter final : public Membership {
                                         "colligo:scatter",    "colligo:reduce_scatter", "colligo:all_to_all"};
   static constexpr const char* one_tensor = "each rank passes one tensor, or one list of them";
   static constexpr const char* equal_lists = "the lists of inputs and outputs differ in length";
-  static constexpr const char* no_capture = "graph capture is not supported, because ranks compare calls on the host";
 
   c10::intrusive_ptr<c10d::Backend> make(const Origin& origin) const override {
     return c10::make_intrusive<Adapter>(origin);
   }
+
+  colligo::Backend route_in_force() const { return overriding_route.load().value_or(route()); }
 
   Tensors on_root(const Lists& lists, std::int64_t root) const {
     return root == rank_ && !lists.empty() ? lists[0] : Tensors();
@@ -284,21 +285,23 @@ class Adapter final : public Membership {
     const Blocking blocking;
     const auto line = lane();
     request.title = titles.at(static_cast<std::size_t>(kind));
-    std::optional<c10::Stream> stream;
+    const Collective::Terms terms{timeout_for(timeout), route_in_force(), next_sequence_number()};
+    std::optional<CallStream> stream;
     if (has_streams(device)) {
-      if (is_capturing(current_stream(*device))) {
-        // The graph would replay without the call, so the caller must hear of it now.
-        asynchronous = false;
-        body = refusal(kind, no_capture);
-      } else {
-        stream = streams_->on(*device);
-      }
+      const c10::Stream callers = current_stream(*device);
+      const bool captured = is_capturing(callers);
+      // The call must be in the graph, or the caller must hear why not, before the capture ends.
+      if (captured) asynchronous = false;
+      if (captured && kind == Kind::barrier) body = refusal(kind, "graph capture cannot take a barrier");
+      stream.emplace(streams_, callers, asynchronous, captured);
     }
-    const Collective::Terms terms{timeout_for(timeout), overriding_route.load().value_or(route()),
-                                  next_sequence_number()};
-    auto job = c10::make_intrusive<Collective>(line, rank_, std::move(request), stream, terms, std::move(body));
-    line->submit(job, !asynchronous);
+    // Where `synchronize` cannot be extended, it covers only calls that have been launched.
+    const bool launch_now = stream && !interpreter.extends_synchronize && may_go_to_vendor(terms.route);
+    auto job =
+        c10::make_intrusive<Collective>(line, rank_, std::move(request), std::move(stream), terms, std::move(body));
+    job->submit(*line, !asynchronous || launch_now);
     if (!asynchronous) job->see_through(line->group());
+    if (asynchronous && launch_now) job->wait_until_settled();
     interpreter.rethrow_interrupt();
     return noted(std::move(job));
   }
@@ -310,13 +313,14 @@ class Adapter final : public Membership {
     c10::intrusive_ptr<Message> message;
     raise_if(failure_of([&] {
       TORCH_CHECK(request.outputs.size() + request.inputs.size() == 1, "colligo: a message is one tensor");
-      std::optional<c10::Stream> stream;
+      std::optional<CallStream> stream;
       if (const auto device = device_of(request); has_streams(device)) {
-        TORCH_CHECK(!is_capturing(current_stream(*device)), "colligo: ", no_capture);
-        stream = message_streams_.on(*device);
+        const c10::Stream callers = current_stream(*device);
+        TORCH_CHECK(!is_capturing(callers), "colligo: graph capture takes only collectives, and not messages");
+        stream.emplace(message_streams_, callers, true, false);
       }
-      message = c10::make_intrusive<Message>(line, std::move(request), stream);
-      message->start(line->group(), peer, tag, timeout_for(c10d::kUnsetTimeout));
+      message = c10::make_intrusive<Message>(line, std::move(request), std::move(stream));
+      message->start(line->group(), peer, tag, timeout_for(c10d::kUnsetTimeout), route_in_force());
     }));
     return noted(std::move(message));
   }
@@ -327,8 +331,9 @@ class Adapter final : public Membership {
     return work;
   }
 
-  const std::shared_ptr<OwnStreams> streams_ = std::make_shared<OwnStreams>();
-  OwnStreams message_streams_;  ///< Messages progress apart from collectives.
+  const std::shared_ptr<GroupStreams> streams_ = std::make_shared<GroupStreams>();
+  /// Messages progress apart from collectives.
+  const std::shared_ptr<GroupStreams> message_streams_ = std::make_shared<GroupStreams>();
 
   std::mutex batch_mutex_;
   bool batching_ = false;

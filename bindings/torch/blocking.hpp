@@ -25,6 +25,8 @@ struct Interpreter {
   /// Runs pending signal handlers. If one raises, keeps its exception for `rethrow_interrupt` and returns true.
   bool (*interrupted)() = [] { return false; };
   void (*rethrow_interrupt)() = [] {};
+  /// Whether torch's synchronization of a device goes through `adapter::synchronize`.
+  bool extends_synchronize = false;
 };
 
 inline Interpreter interpreter;

@@ -7,8 +7,13 @@
 
 #include "exchange.hpp"
 #include "lane.hpp"
+#include "launch_place.hpp"
 
 namespace colligo::adapter {
+
+inline bool may_go_to_vendor(Backend route) {
+  return route == Backend::automatic || route == Backend::nccl || route == Backend::rccl || route == Backend::ccl;
+}
 
 /// A collective from the moment that torch makes it until its `Work` is dropped.
 class Collective final : public Lane::Job {
@@ -22,11 +27,22 @@ class Collective final : public Lane::Job {
     std::uint64_t sequence_number;
   };
 
-  Collective(const std::shared_ptr<Lane>& lane, int rank, Request request, std::optional<c10::Stream> stream,
+  Collective(const std::shared_ptr<Lane>& lane, int rank, Request request, std::optional<CallStream> stream,
              Terms terms, Body body)
-      : Job(rank, std::move(request), stream), lane_(lane), terms_(terms), body_(std::move(body)) {}
+      : Job(rank, std::move(request), std::move(stream), lane->unseen_failure()),
+        lane_(lane),
+        terms_(terms),
+        body_(std::move(body)) {}
 
   std::uint64_t getSequencenumber() const override { return terms_.sequence_number; }
+
+  /// Queues the call. If the caller is going to wait, and it is next, carries it out here.
+  void submit(Lane& lane, bool caller_waits) {
+    const auto self = c10::intrusive_ptr<Collective>::unsafe_reclaim_from_nonowning(this);
+    lane.check_usable();
+    if (stream_) place_.take(self, lane.group(), device(), may_go_to_vendor(terms_.route));
+    lane.submit(self, caller_waits);
+  }
 
   /// The other ranks may be inside the call, so it cannot be withdrawn alone.
   void abort() override {
@@ -48,14 +64,22 @@ class Collective final : public Lane::Job {
 
  private:
   void carry_out(const Group& group) override {
+    place_.leave_after([&] {
+      auto failure = run_body(group);
+      if (failure && stream_) unseen_->record(failure);
+      settle(Lane::reported(lane_, std::move(failure)));
+    });
+  }
+
+  std::exception_ptr run_body(const Group& group) {
     claimed_.exchange(true);
-    auto failure = failure_of([&] {
+    return failure_of([&] {
       const Lane::InLibrary in_library(group);
       try {
         on_stream([&] {
-          if (handover_) handover_->begin();
+          if (stream_) stream_->begin();
           body_(Exchange(group, terms_.timeout, terms_.route, device()), outputs_, inputs_);
-          if (handover_) handover_->end();
+          if (stream_) stream_->end();
         });
       } catch (const Error&) {
         throw;
@@ -65,7 +89,6 @@ class Collective final : public Lane::Job {
         throw;
       }
     });
-    settle(Lane::reported(lane_, std::move(failure)));
   }
 
   void help(const TimeLimit& limit) override {
@@ -81,7 +104,8 @@ class Collective final : public Lane::Job {
   std::weak_ptr<Lane> lane_;
   Terms terms_;
   Body body_;
-  std::atomic<bool> claimed_ = false;  ///< The exchanges in `see_through` and `carry_out` pair with each other.
+  LaunchPlace place_;
+  std::atomic<bool> claimed_ = false;  ///< The exchanges in `see_through` and `run_body` pair with each other.
 };
 
 }  // namespace colligo::adapter

@@ -49,35 +49,29 @@ class Lane : public std::enable_shared_from_this<Lane> {
       if (!lane->forked()) delete lane;  // A forked child has none of its threads to join.
     };
     std::shared_ptr<Lane> lane(new Lane(std::move(group), std::move(alarm)), release);
-    Registry& all = registry();
-    const std::lock_guard lock(all.mutex);
-    std::erase_if(all.lanes, [](const auto& entry) { return entry.expired(); });
-    all.lanes.push_back(lane);
+    const std::lock_guard lock(registry().mutex);
+    std::erase_if(registry().lanes, [](const auto& entry) { return entry.expired(); });
+    registry().lanes.push_back(lane);
     return lane;
   }
 
   /// For the end of the process, which no thread of a lane may outlive. A `reason` aborts the groups instead of
   /// finishing their calls.
   static void close_all(const std::string& reason = {}) {
-    Registry& all = registry();
-    std::unique_lock lock(all.mutex);
-    const auto lanes = all.lanes;
-    lock.unlock();
-    for (auto entry = lanes.rbegin(); entry != lanes.rend(); ++entry) {
-      const auto lane = entry->lock();
-      if (lane && !reason.empty()) lane->group().abort(reason);
-      if (lane) failure_of([&] { lane->close(); });
+    for (auto lanes = all(); !lanes.empty(); lanes.pop_back()) {
+      if (!reason.empty()) lanes.back()->group().abort(reason);
+      failure_of([&] { lanes.back()->close(); });
     }
   }
 
-  /// A lane of this process's own, or null.
-  static std::shared_ptr<Lane> any() {
-    Registry& all = registry();
-    const std::lock_guard lock(all.mutex);
-    for (const auto& entry : all.lanes) {
-      if (auto lane = entry.lock(); lane && !lane->forked()) return lane;
+  /// This process's own lanes, oldest first.
+  static std::vector<std::shared_ptr<Lane>> all() {
+    std::vector<std::shared_ptr<Lane>> lanes;
+    const std::lock_guard lock(registry().mutex);
+    for (const auto& entry : registry().lanes) {
+      if (auto lane = entry.lock(); lane && !lane->forked()) lanes.push_back(std::move(lane));
     }
-    return nullptr;
+    return lanes;
   }
 
   /// Whether others may be waiting for this thread.
@@ -94,14 +88,17 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   const Group& group() const { return group_; }
   bool forked() const { return generation() != generation_; }
+  const std::shared_ptr<UnseenFailure>& unseen_failure() const { return unseen_failure_; }
+
+  /// Throws if this thread cannot `submit`.
+  void check_usable() const {
+    if (in_signal_handler()) throw backend_error("colligo: a collective cannot be made inside another");
+  }
 
   /// Puts the job in line. If the caller is going to wait and the line is empty, carries it out here.
   void submit(const c10::intrusive_ptr<Job>& job, bool caller_waits) {
     if (forked()) return job->carry_out(group_);  // The library refuses.
-    if (has_turn()) {
-      if (in_signal_handler()) throw backend_error("colligo: a collective cannot be made inside another");
-      return job->carry_out(group_);
-    }
+    if (has_turn()) return job->carry_out(group_);
     std::unique_lock lock(mutex_);
     if (Job* previous = jobs_.empty() ? current_ : jobs_.back().get()) {
       previous->mark_callbacks([this](Future&) { pass_turn(); });
@@ -147,6 +144,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
     std::unique_lock lock(mutex_);
     closed_ = true;
+    unseen_failure_->take();
     std::vector<std::thread> workers = std::exchange(workers_, {});
     lock.unlock();
     wanted_.notify_all();
@@ -175,8 +173,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   };
 
   static Registry& registry() {
-    static auto* all = new Registry;  // Never destroyed, because exit handlers use it.
-    return *all;
+    static auto* one = new Registry;  // Never destroyed, because exit handlers use it.
+    return *one;
   }
 
   /// How many forks this process is from the one that first asked. Cheaper than asking for its id at every call.
@@ -273,6 +271,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   const Group group_;
   const std::shared_ptr<const Alarm> alarm_;
+  const std::shared_ptr<UnseenFailure> unseen_failure_ = std::make_shared<UnseenFailure>();
   const int generation_ = generation();
   std::atomic<std::thread::id> holder_;  ///< Who has the turn.
 

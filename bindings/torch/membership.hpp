@@ -75,7 +75,10 @@ class Membership : public TorchBackend {
   }
 
   void abort() override {
-    if (const auto lane = lane_if_any()) lane->group().abort();
+    const auto lane = lane_if_any();
+    if (!lane) return;
+    lane->group().abort();
+    lane->unseen_failure()->take();
   }
 
   c10d::ErrorType getError() override {

@@ -13,17 +13,20 @@ namespace colligo::adapter {
 /// A send or a recv. The library moves it by itself; it is settled by whoever first notices that it has arrived.
 class Message final : public Operation {
  public:
-  Message(const std::shared_ptr<Lane>& lane, Request request, std::optional<c10::Stream> stream)
-      : Operation(lane->group().rank(), std::move(request), stream), lane_(lane), staging_(device(), false) {}
+  Message(const std::shared_ptr<Lane>& lane, Request request, std::optional<CallStream> stream)
+      : Operation(lane->group().rank(), std::move(request), std::move(stream), lane->unseen_failure()),
+        lane_(lane),
+        staging_(device(), false) {}
 
-  void start(const Group& group, int peer, int tag, std::optional<Duration> timeout) {
-    MessageOptions options{tag, timeout, std::make_shared<c10::intrusive_ptr<Message>>(self())};
+  void start(const Group& group, int peer, int tag, std::optional<Duration> timeout, Backend route) {
+    MessageOptions options{tag, timeout, std::make_shared<c10::intrusive_ptr<Message>>(self()), route};
+    if (stream_) pending_.emplace(device().index);
     on_stream([&] {
-      if (handover_) handover_->begin();
+      if (stream_) stream_->begin();
       work_ = outputs_.empty() ? group.send_async(staging_.read(inputs_[0]), peer, std::move(options))
                                : group.recv_async(staging_.write(outputs_[0]), peer, std::move(options));
     });
-    if (staging_.owes_results() || recordFunctionEndCallback_) want_notice();
+    if (stream_ || staging_.owes_results() || recordFunctionEndCallback_) want_notice();
   }
 
   int sourceRank() const override {
@@ -52,9 +55,12 @@ class Message final : public Operation {
       }
       on_stream([this] {
         staging_.deliver();
-        if (handover_) handover_->end();
+        if (stream_) stream_->end();
       });
     });
+    // Before the callbacks, which may wait for anything, and after a failure has been recorded for `synchronize`.
+    if (failure && stream_) unseen_->record(failure);
+    pending_.reset();
     settle(Lane::reported(lane_, std::move(failure)));
   }
 
@@ -77,6 +83,7 @@ class Message final : public Operation {
   std::weak_ptr<Lane> lane_;
   Staging staging_;
   colligo::Work work_;
+  std::optional<PendingCall> pending_;
   std::atomic<bool> concluded_ = false;
 };
 

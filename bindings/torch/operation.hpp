@@ -9,10 +9,12 @@
 #include <optional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <utility>
+#include <vector>
 
 #include "blocking.hpp"
 #include "staging.hpp"
 #include "streams.hpp"
+#include "unwaited.hpp"
 
 namespace colligo::adapter {
 
@@ -29,19 +31,24 @@ struct Request {
 class Operation : public c10d::Work {
  public:
   /// `stream` is where the call runs, if its tensors are on a device.
-  Operation(int rank, Request request, std::optional<c10::Stream> stream)
+  Operation(int rank, Request request, std::optional<CallStream> stream, std::shared_ptr<UnseenFailure> unseen)
       : Work(rank, request.type, at::hasCallbacks() ? request.title : nullptr, shapes_for_profiler(request)),
         title_(request.title),
         outputs_(std::move(request.outputs)),
-        inputs_(std::move(request.inputs)) {
-    if (stream) handover_.emplace(*stream);
+        inputs_(std::move(request.inputs)),
+        stream_(std::move(stream)),
+        unseen_(std::move(unseen)) {
+    if (stream_) unseen_->note_device_call();
   }
 
   ~Operation() override {
-    if (!handover_ || joined_) return;
+    if (!stream_) return;
     failure_of([&] {
-      for (const at::Tensor& tensor : outputs_) handover_->protect(tensor);
-      for (const at::Tensor& tensor : inputs_) handover_->protect(tensor);
+      const c10::DeviceGuard guard(stream_->stream().device());  // For the future's events; see `Event`.
+      future_.reset();
+      if (joined_) return;
+      for (const at::Tensor& tensor : outputs_) stream_->protect(tensor);
+      for (const at::Tensor& tensor : inputs_) stream_->protect(tensor);
     });
   }
 
@@ -63,7 +70,7 @@ class Operation : public c10d::Work {
   /// Without a timeout the host waits for its own part alone, and the caller's stream for the device's.
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
     const bool endless = timeout == kNoTimeout;
-    if (!settled() || (handover_ && !endless)) {
+    if (!settled() || (stream_ && !endless)) {
       const Blocking blocking;
       const TimeLimit limit(endless ? Duration::max() : to_duration(timeout));
       help(limit);
@@ -73,15 +80,22 @@ class Operation : public c10d::Work {
                                      " ms; the call goes on"));
       }
     }
-    raise_if(exception());
+    if (const auto failure = exception()) unseen_->take(), raise_if(failure);
     synchronize();
     return true;
+  }
+
+  /// Waits for the host's part alone, and leaves a failure for whoever asks.
+  void wait_until_settled() {
+    const TimeLimit endless(Duration::max());
+    help(endless);
+    await_settled(endless);
   }
 
   void synchronize() override {
     Work::synchronize();
     if (!settled()) return;
-    if (handover_) handover_->join();
+    if (stream_) stream_->join();
     if (!joined_.exchange(true)) inputs_.clear();
   }
 
@@ -91,7 +105,7 @@ class Operation : public c10d::Work {
     std::unique_lock lock(mutex_);
     if (future_) return future_;
     std::vector<c10::Device> devices;
-    if (handover_) devices.push_back(handover_->stream().device());
+    if (stream_) devices.push_back(stream_->stream().device());
     future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), std::move(devices));
     if (outcome_) {
       lock.unlock();
@@ -100,7 +114,7 @@ class Operation : public c10d::Work {
     }
     // First among the callbacks: whoever returns from wait() finds the future complete, and a callback may wait().
     future_->addCallback([this](Future&) { announce(); }, false);
-    if (marker_) future_->addCallback(marker_, false);
+    for (const auto& marker : markers_) future_->addCallback(marker, false);
     lock.unlock();
     want_notice();
     return future_;
@@ -126,7 +140,7 @@ class Operation : public c10d::Work {
   void mark_callbacks(std::function<void(Future&)> marker) {
     const std::lock_guard lock(mutex_);
     if (future_) return future_->addCallback(std::move(marker), false);
-    marker_ = std::move(marker);
+    markers_.push_back(std::move(marker));
   }
 
  protected:
@@ -155,16 +169,17 @@ class Operation : public c10d::Work {
   /// Runs `step` with the call's stream as the current one.
   template <class Step>
   void on_stream(Step step) const {
-    const c10::OptionalStreamGuard guard(handover_ ? std::optional(handover_->stream()) : std::nullopt);
+    const c10::OptionalStreamGuard guard(stream_ ? std::optional(stream_->stream()) : std::nullopt);
     step();
   }
 
-  Device device() const { return handover_ ? handover_->device() : Device{}; }
+  Device device() const { return stream_ ? stream_->device() : Device{}; }
 
   const char* const title_;
   const Tensors outputs_;
   Tensors inputs_;
-  std::optional<Handover> handover_;
+  std::optional<CallStream> stream_;
+  const std::shared_ptr<UnseenFailure> unseen_;
 
  private:
   static std::optional<Tensors> shapes_for_profiler(const Request& request) {
@@ -174,8 +189,8 @@ class Operation : public c10d::Work {
 
   /// For a settled call: whether nothing of it is left on the device. An abort frees the stream just as success does.
   bool over() const {
-    if (!handover_ || Work::exception()) return true;
-    if (!handover_->finished()) return false;
+    if (!stream_ || Work::exception()) return true;
+    if (!stream_->finished()) return false;
     std::call_once(landing_, [this] {
       late_failure_ = failure_of([this] { check_landing(); });
       landed_.store(true, std::memory_order_release);  // Pairs with the load in `exception`.
@@ -184,7 +199,7 @@ class Operation : public c10d::Work {
   }
 
   void publish() {
-    if (*outcome_) return future_->setError(*outcome_);
+    if (*outcome_) return unseen_->take(), future_->setError(*outcome_);
     on_stream([this] { future_->markCompleted(outputs_); });
   }
 
@@ -212,7 +227,7 @@ class Operation : public c10d::Work {
   std::optional<std::exception_ptr> outcome_;
   c10::intrusive_ptr<Future> future_;
   c10::intrusive_ptr<Future> verdict_;
-  std::function<void(Future&)> marker_;
+  std::vector<std::function<void(Future&)>> markers_;
 
   mutable std::once_flag landing_;
   mutable std::exception_ptr late_failure_;  ///< Constant once `landed_` is set.

@@ -8,6 +8,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "backend.hpp"
+#include "synchronize.hpp"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
@@ -42,6 +43,17 @@ void rethrow_interrupt() {
   if (pending_interrupt) std::rethrow_exception(std::exchange(pending_interrupt, nullptr));
 }
 
+/// Runs `step`. Only torch's own bindings know how to raise its errors in Python.
+template <class Step>
+auto raising_torchs_errors(Step step) {
+  try {
+    return step();
+  } catch (const c10::DistBackendError& error) {
+    py::set_error(py::module_::import("torch.distributed").attr("DistBackendError"), error.what_without_backtrace());
+    throw py::error_already_set();
+  }
+}
+
 /// `members` is empty for the default group. One that is `deferred` meets nobody before it is reconfigured.
 c10::intrusive_ptr<Adapter> create(const c10::intrusive_ptr<c10d::PrefixStore>& store, const std::vector<int>& members,
                                    int rank, int size, std::chrono::milliseconds timeout, std::string name,
@@ -53,19 +65,16 @@ c10::intrusive_ptr<Adapter> create(const c10::intrusive_ptr<c10d::PrefixStore>& 
                         .name = std::move(name),
                         .placement_invariant = placement_invariant};
   const auto commons = std::make_shared<TorchStore>(store->getUnderlyingNonPrefixStore());
-  try {
+  return raising_torchs_errors([&] {
     return c10::make_intrusive<Adapter>(deferred ? Adapter::Origin{options, std::nullopt, commons}
                                                  : Adapter::Origin::meet(options, commons));
-  } catch (const c10::DistBackendError& error) {
-    py::set_error(py::module_::import("torch.distributed").attr("DistBackendError"), error.what_without_backtrace());
-    throw py::error_already_set();
-  }
+  });
 }
 
 }  // namespace
 
 PYBIND11_MODULE(colligo_torch_adapter, module) {
-  interpreter = {release_gil, reacquire_gil, interrupted, rethrow_interrupt};
+  interpreter = {release_gil, reacquire_gil, interrupted, rethrow_interrupt, true};
 
   py::class_<Adapter, c10d::Backend, c10::intrusive_ptr<Adapter>>(module, "Backend")
       .def_property_readonly("_local_rank", [](const Adapter& adapter) { return adapter.local_rank(); })
@@ -80,6 +89,9 @@ PYBIND11_MODULE(colligo_torch_adapter, module) {
   });
   module.def("override_route", [](const py::object& name) {
     overriding_route = name.is_none() ? std::nullopt : std::optional(backend_named(name.cast<std::string>()));
+  });
+  module.def("synchronize", [](int device, const py::function& of_device) {
+    raising_torchs_errors([&] { synchronize(static_cast<c10::DeviceIndex>(device), [&] { of_device(); }); });
   });
   module.def("close_all", [](const std::string& abort_reason) {
     exiting = true;

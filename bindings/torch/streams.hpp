@@ -2,15 +2,17 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
 #include <colligo/device.hpp>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
-#include <vector>
 
 #include "blocking.hpp"
 
@@ -71,57 +73,128 @@ bool is_capturing(const Stream& stream) {
   }
 }
 
-/// A stream for each device, taken on first use.
-class OwnStreams {
+/// An event that opens no context on another device. Torch's own makes its device current for each use, and then
+/// restores the thread's device in a way that opens a context there: device 0, on a thread that has chosen none.
+class Event {
  public:
-  c10::Stream on(c10::Device device) {
+  explicit Event(c10::Device device) : device_(device), event_(std::in_place, device.type()) {}
+  Event(const Event&) = delete;
+  ~Event() {
+    failure_of([this] {
+      const c10::DeviceGuard guard(device_);
+      event_.reset();
+    });
+  }
+
+  void record(c10::Stream stream) {
+    const c10::DeviceGuard guard(device_);
+    event_->record(stream);
+  }
+
+  void block(c10::Stream stream) const {
+    const c10::DeviceGuard guard(device_);
+    event_->block(stream);
+  }
+
+  bool reached() const {
+    const c10::DeviceGuard guard(device_);
+    return event_->query();
+  }
+
+ private:
+  c10::Device device_;
+  std::optional<c10::Event> event_;
+};
+
+/// What a group keeps for each device, for its collectives or for its messages.
+class GroupStreams {
+ public:
+  /// The stream for asynchronous calls, taken on first use.
+  c10::Stream own(c10::Device device) {
     const std::lock_guard lock(mutex_);
-    if (const auto found = streams_.find(device); found != streams_.end()) return found->second;
+    if (const auto found = own_.find(device); found != own_.end()) return found->second;
     // Torch hands out the other pool to callbacks and to the caller, whose work would then queue behind ours.
     const bool high_priority = true;
     const auto stream = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, high_priority);
-    return streams_.emplace(device, stream).first->second;
+    return own_.emplace(device, stream).first->second;
   }
 
-  /// Whether the devices have finished all that was put on these streams.
+  /// Makes `stream` wait for the group's last call on its device, with which the next may share a tensor.
+  void follow_last_call(c10::Stream stream) {
+    const std::lock_guard lock(mutex_);
+    const auto last = last_.find(stream.device());
+    if (last != last_.end() && last->second.stream != stream) last->second.done->block(stream);
+  }
+
+  void set_last_call(c10::Stream stream, std::shared_ptr<const Event> done) {
+    const std::lock_guard lock(mutex_);
+    last_.insert_or_assign(stream.device(), LastCall{stream, std::move(done)});
+  }
+
+  /// Whether the devices have finished all of the group's calls.
   bool idle() {
     const std::lock_guard lock(mutex_);
-    return std::ranges::all_of(streams_, [](const auto& entry) { return entry.second.query(); });
+    return std::ranges::all_of(last_, [](const auto& entry) { return entry.second.done->reached(); });
   }
 
  private:
+  struct LastCall {
+    c10::Stream stream;
+    std::shared_ptr<const Event> done;
+  };
+
   std::mutex mutex_;
-  std::unordered_map<c10::Device, c10::Stream> streams_;
+  std::unordered_map<c10::Device, c10::Stream> own_;
+  std::unordered_map<c10::Device, LastCall> last_;
 };
 
-/// Orders one call, which runs on `own`, after what the caller's stream held when it was made, and before what the
-/// stream of whoever waits for it gets afterwards.
-class Handover {
+/// Orders one call after what the caller's stream held when it was made, and before what the stream of whoever waits
+/// for it gets afterwards.
+class CallStream {
  public:
-  explicit Handover(c10::Stream own) : own_(own), ready_(own.device_type()), done_(own.device_type()) {
-    ready_.record(current_stream(own.device()));
+  /// A call runs on the caller's stream, unless it is to `overlap` with the caller's later work.
+  CallStream(std::shared_ptr<GroupStreams> group, c10::Stream callers, bool overlap, bool captured)
+      : group_(std::move(group)),
+        stream_(overlap ? group_->own(callers.device()) : callers),
+        captured_(captured),
+        ready_(overlap ? std::make_unique<Event>(callers.device()) : nullptr),
+        done_(std::make_shared<Event>(callers.device())) {
+    if (ready_) ready_->record(callers);
   }
 
-  c10::Stream stream() const { return own_; }
-  Device device() const { return {type_of(own_.device()), own_.device_index(), native_handle(own_)}; }
+  c10::Stream stream() const { return stream_; }
+  Device device() const { return {type_of(stream_.device()), stream_.device_index(), native_handle(stream_)}; }
 
-  void begin() const { ready_.block(own_); }
-  void end() { done_.record(own_); }
+  // An event of a capture means nothing outside it, nor does any other inside it.
+  void begin() const {
+    if (ready_) ready_->block(stream_);
+    if (!captured_) group_->follow_last_call(stream_);
+  }
+
+  void end() {
+    done_->record(stream_);
+    if (!captured_) group_->set_last_call(stream_, done_);
+  }
 
   /// These two come after `end`.
-  bool finished() const { return done_.query(); }
-  void join() const { done_.block(current_stream(own_.device())); }
+  bool finished() const { return captured_ || done_->reached(); }
+  void join() const {
+    const c10::Stream waiters = current_stream(stream_.device());
+    if (waiters != stream_ && (!captured_ || is_capturing(waiters))) done_->block(waiters);
+  }
 
   /// For a call that nobody joined: keeps the caching allocator from reusing `tensor` before the call has finished.
   void protect(const at::Tensor& tensor) const {
-    if (tensor.device() != own_.device() || !tensor.has_storage()) return;
-    c10::impl::VirtualGuardImpl(own_.device_type()).recordDataPtrOnStream(tensor.storage().data_ptr(), own_);
+    if (!ready_ || tensor.device() != stream_.device() || !tensor.has_storage()) return;
+    c10::impl::VirtualGuardImpl(stream_.device_type()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
   }
 
  private:
-  c10::Stream own_;
-  c10::Event ready_;
-  c10::Event done_;
+  std::shared_ptr<GroupStreams> group_;
+  c10::Stream stream_;
+  bool captured_;
+  std::unique_ptr<Event> ready_;  ///< Null on the caller's stream.
+  std::shared_ptr<Event> done_;
 };
 
 }  // namespace colligo::adapter

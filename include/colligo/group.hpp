@@ -89,8 +89,9 @@ class COLLIGO_API Group {
   Work start(Call call) const;
 
   /// For a binding that queues calls itself, and makes them later on another thread. The group's calls on `device` are
-  /// launched as if they were made now, and other groups' later ones wait, until the result is dropped.
-  std::shared_ptr<const void> reserve_launch(const Device& device) const;
+  /// launched as if they were made now, or just `before` an earlier reservation. Other groups' later calls wait until
+  /// the result is dropped.
+  std::shared_ptr<const void> reserve_launch(const Device& device, const void* before = nullptr) const;
 
   /// Makes `calls`, which take host memory, as one collective with one check. Short ones travel together. No call's
   /// output may overlap another call's buffers. The timeout and the backend are those of the first.

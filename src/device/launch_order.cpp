@@ -1,5 +1,6 @@
 #include "device/launch_order.hpp"
 
+#include <algorithm>
 #include <map>
 
 namespace colligo::device {
@@ -14,18 +15,19 @@ LaunchOrder& LaunchOrder::of(const Device& device) {
 
 /// A hold that calls `undo` under the mutex when it ends. The caller must not hold the mutex.
 template <class Undo>
-LaunchOrder::Hold LaunchOrder::hold(Undo undo) {
-  return {this, [undo](LaunchOrder* order) {
-            const std::lock_guard lock(order->mutex_);
+LaunchOrder::Hold LaunchOrder::hold(const void* address, Undo undo) {
+  return {address, [this, undo](const void*) {
+            const std::lock_guard lock(mutex_);
             undo();
           }};
 }
 
-LaunchOrder::Hold LaunchOrder::reserve(const void* group) {
+LaunchOrder::Hold LaunchOrder::reserve(const void* group, const void* before) {
   std::unique_lock lock(mutex_);
-  const auto place = places_.insert(places_.end(), group);
+  const auto is_next = [&](const void* const& place) { return &place == before; };
+  const auto place = places_.insert(before != nullptr ? std::ranges::find_if(places_, is_next) : places_.end(), group);
   lock.unlock();
-  return hold([this, place] { places_.erase(place); });
+  return hold(&*place, [this, place] { places_.erase(place); });
 }
 
 LaunchOrder::Hold LaunchOrder::try_launch(const void* group) {
@@ -33,7 +35,7 @@ LaunchOrder::Hold LaunchOrder::try_launch(const void* group) {
   if (exclusive_ || places_.front() != group) return nullptr;
   ++running_;
   lock.unlock();
-  return hold([this] { --running_; });
+  return hold(this, [this] { --running_; });
 }
 
 LaunchOrder::Hold LaunchOrder::try_launch_alone() {
@@ -41,7 +43,7 @@ LaunchOrder::Hold LaunchOrder::try_launch_alone() {
   if (exclusive_ || running_ > 0) return nullptr;
   exclusive_ = true;
   lock.unlock();
-  return hold([this] { exclusive_ = false; });
+  return hold(this, [this] { exclusive_ = false; });
 }
 
 }  // namespace colligo::device

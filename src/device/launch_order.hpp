@@ -19,8 +19,9 @@ class LaunchOrder {
 
   static LaunchOrder& of(const Device& device);
 
-  /// Takes the next place for `group`, which is any address that stands for it. Keep it until the launch is over.
-  Hold reserve(const void* group);
+  /// Takes a place for `group`, which is any address that stands for it. Keep it until the launch is over. It is the
+  /// last place, unless `before` is the address in the hold of another.
+  Hold reserve(const void* group, const void* before);
 
   /// Null until the first place is one of `group`'s, whose own queue orders its calls. Otherwise the group may launch,
   /// and must keep the hold until the kernel has finished.
@@ -32,7 +33,7 @@ class LaunchOrder {
 
  private:
   template <class Undo>
-  Hold hold(Undo undo);
+  Hold hold(const void* address, Undo undo);
 
   std::mutex mutex_;
   std::list<const void*> places_;

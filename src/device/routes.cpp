@@ -119,6 +119,8 @@ std::string Routes::route(const Call& call, StreamDependency& dependency, Watchd
   if (!staging) staging = std::make_unique<Staging>(group_, *dependency.driver, own.second);
   // The host waits, rather than the copies, so that a call that fails leaves none behind a stuck stream.
   watchdog.await(*dependency.driver, dependency.ready);
+  // An earlier call of the group's may still be using the same buffers.
+  if (assignment_ != nullptr && assignment_->comm && assignment_->own == own) assignment_->comm->await_calls();
   staging->run(call, longest, watchdog);
   return {};
 }

@@ -33,8 +33,10 @@ class Routes {
   /// To be called by whoever makes the call, at once. Settles the call's backend, and its refusal unless it has one.
   StreamDependency admit(Call& call) const;
 
-  /// Takes the group's next place in the launch order of `device`.
-  LaunchOrder::Hold reserve_launch(const Device& device) const { return LaunchOrder::of(device).reserve(this); }
+  /// Takes a place for the group in the launch order of `device`.
+  LaunchOrder::Hold reserve_launch(const Device& device, const void* before = nullptr) const {
+    return LaunchOrder::of(device).reserve(this, before);
+  }
 
   /// Carries out a call that was admitted and not refused. If it throws, the group has failed. Returns why all ranks
   /// refuse the call after all, which is usually nothing.

@@ -126,11 +126,14 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
   raise_if(aborted_ ? link_.error() : error);
   last_done_ = done;
   last_stream_ = stream.stream;
-  if (!to_the_end) {
-    if (!direct) dependency.done = done;
-    return;
-  }
-  poll_until([&] { return aborted_ || driver->reached(done); }, [&] { link_.check_interrupt(); });
+  if (to_the_end) return await_calls();
+  if (!direct) dependency.done = done;
+}
+
+// This needs no limit of its own, because the watcher aborts a call that does not finish in time.
+void VendorComm::await_calls() {
+  if (!last_done_) return;
+  poll_until([&] { return aborted_ || adapter_.driver->reached(last_done_); }, [&] { link_.check_interrupt(); });
   raise_if(link_.error());  // An abort, here or on a peer, ends a kernel just as success does.
 }
 

@@ -37,6 +37,9 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   void run(const Launch& launch, StreamDependency& dependency, LaunchOrder::Hold hold, Watchdog& watchdog,
            bool to_the_end);
 
+  /// Waits until the device has finished all calls so far. Throws if the group has failed by then.
+  void await_calls();
+
   /// For a group that has failed. Waits for the calls in flight, and returns the number of the first one that returned
   /// but may not have finished whole. Without such a call the number is larger than any.
   std::int64_t first_invalid_call();
@@ -84,7 +87,7 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   std::shared_ptr<void> stream_;
   DetachableWorker worker_;
   std::shared_ptr<void> at_exit_;
-  void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only by `run`.
+  void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only in a call.
   Event last_done_;
   std::atomic<bool> aborted_ = false;  // Set after the group has failed, and before the abort frees any stream.
 

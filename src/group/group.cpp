@@ -65,7 +65,9 @@ std::exception_ptr Group::error() const { return state_->error(); }
 
 void Group::run(const Call& call) const { state_->run(call); }
 Work Group::start(Call call) const { return state_->start(std::move(call)); }
-std::shared_ptr<const void> Group::reserve_launch(const Device& device) const { return state_->reserve_launch(device); }
+std::shared_ptr<const void> Group::reserve_launch(const Device& device, const void* before) const {
+  return state_->reserve_launch(device, before);
+}
 void Group::run_coalesced(std::span<const Call> calls) const { state_->run_coalesced(calls); }
 Work Group::start_coalesced(std::vector<Call> calls) const { return state_->start_coalesced(std::move(calls)); }
 

@@ -52,7 +52,9 @@ class State {
 
   void run(const Call& call);
   Work start(Call call);
-  std::shared_ptr<const void> reserve_launch(const Device& device) const { return routes_.reserve_launch(device); }
+  std::shared_ptr<const void> reserve_launch(const Device& device, const void* before) const {
+    return routes_.reserve_launch(device, before);
+  }
   void run_coalesced(std::span<const Call> calls);
   Work start_coalesced(std::vector<Call> calls);
   Work transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking);

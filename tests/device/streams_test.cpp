@@ -89,6 +89,21 @@ TEST_P(Route, TheOwnerIsKeptUntilTheDataHasMovedAndOnlyStagingHoldsTheHost) {
   });
 }
 
+TEST_F(Vendor, AStagedCallFollowsAnEarlierOneThatIsStillOnTheDevice) {
+  on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = warm_up(world, gpu);
+    const Gpu other_stream(world.rank());
+    const Buffer same(data.data, few, Dtype::int32, other_stream.device());
+    const std::future<void> late = delay(gpu);
+    const Work first = world.all_reduce_async(data);
+    world.run({.kind = Kind::all_reduce, .output = same, .input = same, .backend = Backend::shm});
+    first.wait();
+    std::vector<std::int32_t> expected = sum_of_patterns(few, 2);
+    for (std::int32_t& value : expected) value *= 2;
+    EXPECT_EQ(gpu.download(data), expected);
+  });
+}
+
 TEST_P(Route, ARankThatFinishesAndLeavesFirstHarmsNobody) {
   on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
     const Buffer data = warm_up(world, gpu);

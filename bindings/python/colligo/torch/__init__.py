@@ -3,6 +3,7 @@
 # Importing torch imports this package, so only the modules that are loaded on demand import torch at their top.
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -47,6 +48,8 @@ def new_store(group: "Group", timeout: timedelta = timedelta(minutes=5)) -> "Sto
     """
     from colligo.torch import _backend
 
+    # The program means to survive failures under any launcher, so its calls on a GPU must not fail after returning.
+    os.environ.setdefault("COLLIGO_ON_FAILURE", "continue")
     return _backend.serve_store(group, timeout)
 
 

@@ -8,20 +8,32 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import Backend, PrefixStore, Store, TCPStore
 
 import colligo
 from colligo import _override
 from colligo._devices import Binding
-from colligo.torch import _build, _shrinking
+from colligo.torch import _build, _shrinking, _synchronize
 
 _of_the_world = {"placement_invariant": False}  # What a group gets that is given no options of its own.
+
+
+class _Options(Backend.Options):
+    """`dist.split_group` makes a deep copy of its parent's options, which older versions of torch's class cannot."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        super().__init__("colligo", timeout)
+
+    def __deepcopy__(self, memo: object) -> "_Options":
+        return _Options(self._timeout)
 
 
 @functools.cache
 def adapter() -> ModuleType:
     module = _build.load()
     _override.subscribe(module.override_route)
+    _synchronize.extend(module.synchronize)
+    module.Backend.options = property(lambda self: _Options(super(module.Backend, self).options._timeout))
     return module
 
 
