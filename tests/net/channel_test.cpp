@@ -336,7 +336,6 @@ class Fault : public testing::TestWithParam<int> {};
 
 TEST_P(Fault, HarmsNeitherDestructionNorOtherPeers) {
   const int signal = GetParam();
-  if (signal == SIGKILL && tested_transport() == Backend::mpi) return;  // mpirun would end the others.
   const auto body = [&](End& end) {
     auto channel = end.open();
     pass_around(*channel, end.rank, end.size, 0);
@@ -365,7 +364,13 @@ TEST_P(Fault, HarmsNeitherDestructionNorOtherPeers) {
   on_ends(3, body, signal == SIGKILL ? 2 : -1);
 }
 
-INSTANTIATE_TEST_SUITE_P(Channel, Fault, testing::Values(SIGKILL, SIGSTOP));
+/// The signals that one end can take alone. After a kill, mpirun would end the others too.
+std::vector<int> fault_signals() {
+  if (tested_transport() == Backend::mpi) return {SIGSTOP};
+  return {SIGKILL, SIGSTOP};
+}
+
+INSTANTIATE_TEST_SUITE_P(Channel, Fault, testing::ValuesIn(fault_signals()));
 
 TEST(Channel, SurvivesAForkedChildsExit) {
   on_ends(2, [](End& end) {
