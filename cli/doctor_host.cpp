@@ -33,8 +33,8 @@ std::optional<std::string> trouble_with(Attempt attempt) {
   }
 }
 
-void try_setting(std::string_view name, const std::string& value) {
-  if (name == settings::timeout || name == settings::host_timeout) settings::read_seconds(name.data(), {});
+void try_setting(const std::string& name, const std::string& value) {
+  if (name == settings::timeout || name == settings::host_timeout) settings::read_seconds(name.c_str(), {});
   if (name == settings::interface) rendezvous::local_addresses();
   if (name == settings::transport && value != "auto" && !is_transport(backend_named(value))) {
     throw InvalidArgument("it must be auto, tcp, ucx or mpi");
@@ -51,8 +51,8 @@ void try_setting(std::string_view name, const std::string& value) {
 
 void examine_settings(Findings& findings) {
   const std::size_t before = findings.size();
-  for (const std::string_view name : settings::all) {
-    const auto value = settings::read(name.data());
+  for (const std::string name : settings::all) {
+    const auto value = settings::read(name.c_str());
     if (!value) continue;
     Finding& finding = findings.emplace_back(Finding{
         "settings", name == settings::token ? fmt::format("{} is set", name) : fmt::format("{}={:?}", name, *value)});

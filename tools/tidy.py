@@ -1,9 +1,13 @@
-"""Runs clang-tidy on the named C++ files, or on all of them, and remembers those that passed."""
+"""Runs clang-tidy on the named C++ files, or on all of them, and remembers those that passed.
+
+Each file is checked alone, not in its unity file. Some checks look only at the main file, and a missing include shows.
+"""
 
 import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -14,16 +18,28 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 PASSED = CACHE / "colligo-tidy"
+CLANG_TIDY = "clang-tidy-22"  # Older ones also search the system's headers, which takes three times as long.
 
 
 def run(*command: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
 
 
+def sources_in(file: Path) -> list[Path]:
+    """The files that a unity file includes, or else the file itself."""
+    if file.parent.name != "Unity":
+        return [file]
+    return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
+
+
 def flags_in_build() -> dict[Path, list[str]]:
     """Each command, less the compiler at its start and `-o OBJECT -c SOURCE` at its end."""
     entries = json.loads((ROOT / "build/compile_commands.json").read_text())
-    return {Path(entry["file"]).resolve(): shlex.split(entry["command"])[1:-4] for entry in entries}
+    return {
+        source.resolve(): shlex.split(entry["command"])[1:-4]
+        for entry in entries
+        for source in sources_in(Path(entry["file"]))
+    }
 
 
 def flags_outside_build() -> list[str]:
@@ -58,7 +74,7 @@ def check(source: Path, flags: list[str], checker: str) -> bool:
     stamp = PASSED / hashlib.sha256(inputs.encode()).hexdigest()
     if stamp.exists():
         return True
-    result = run("clang-tidy", "--quiet", str(source), "--", *flags)
+    result = run(CLANG_TIDY, "--quiet", "--experimental-custom-checks", str(source), "--", *flags)
     if result.returncode == 0:
         stamp.touch()
     else:
@@ -72,7 +88,7 @@ def main() -> int:
     known, outside = flags_in_build(), flags_outside_build()
     known[ROOT / "bench/ucc_bench.cpp"] = [*outside, f"-idirafter{CACHE / 'colligo-peers/openmpi/include'}"]
     known[ROOT / "tests/arm/fmt.cpp"] = ["-std=c++20"]  # The system's fmt, not the one in torch.
-    checker = run("clang-tidy", "--dump-config").stdout + run("clang-tidy", "--version").stdout
+    checker = run(CLANG_TIDY, "--dump-config").stdout + run(CLANG_TIDY, "--version").stdout
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failures = list(pool.map(lambda file: check(file, known.get(file, outside), checker), sources)).count(False)
