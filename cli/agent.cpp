@@ -20,8 +20,6 @@ namespace {
 using rendezvous::Call;
 using rendezvous::Endpoint;
 
-constexpr Duration never = Duration::max();
-
 /// What an agent knows once it has been to the lobby.
 struct Briefing {
   Orders orders;
@@ -114,7 +112,7 @@ class Agent {
   }
 
   void attend() {
-    const siginfo_t info = signals_.next(Deadline(never));
+    const siginfo_t info = signals_.next(Deadline(Duration::max()));
     if (info.si_signo == SIGIO) {
       while (auto words = line_.receive()) obey(*words);
     } else if (is_stop(info.si_signo)) {

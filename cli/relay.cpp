@@ -18,7 +18,7 @@
 namespace colligo::cli {
 namespace {
 
-constexpr std::size_t longest_line = 16 << 20;  // A longer one goes out in pieces.
+constexpr std::size_t longest_held_line = 16 << 20;  // A longer one goes out in pieces.
 constexpr std::size_t pipe_bytes = 64 << 10;
 constexpr std::chrono::milliseconds prompt_delay(200);  // After which a terminal is shown an unfinished line.
 
@@ -171,7 +171,7 @@ bool Relay::read(Source& source) {
   if (known == 0) source.held_since = Clock::now();
   source.held.append(buffer.data(), count);
   emit(source, finished_bytes(source.held, known == 0 ? 0 : known - 1));
-  if (source.held.size() > longest_line) emit(source, source.held.size());
+  if (source.held.size() > longest_held_line) emit(source, source.held.size());
   return true;
 }
 

@@ -19,6 +19,9 @@ if(COLLIGO_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${COLLIGO_CCACHE})
 endif()
 
+# Unity files name their sources by absolute paths, which would reach `__FILE__` and defeat that sharing.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+
 # A fused multiply-add would change the bits of a result with the instruction set.
 add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off)
 

@@ -16,7 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 using Topic = health::Question::Topic;
 
-constexpr Duration time_to_answer = 1s;
+constexpr Duration longest_silence = 1s;
 constexpr std::size_t max_diagnoses = 64;
 
 /// The answers of those `clerks` that give one in time.
@@ -27,7 +27,7 @@ std::vector<std::string> ask(const std::vector<std::string>& clerks, Topic topic
   while (!canvass.silences().empty()) {
     for (net::Canvass::Answer& answer : canvass.advance(10ms)) answers.push_back(std::move(answer.bytes));
     for (const auto& [index, silence] : canvass.silences()) {
-      if (silence >= time_to_answer) canvass.forget(index);
+      if (silence >= longest_silence) canvass.forget(index);
     }
   }
   return answers;

@@ -25,14 +25,14 @@ std::string check_member(const Call& call, int rank, int ranks) {
   return refusal;
 }
 
-struct Extent {
+struct MemberExtent {
   std::uintptr_t start;
   std::uintptr_t end;
   std::size_t member;
 };
 
 template <class Void>
-void add_extents(std::vector<Extent>& extents, const BasicBlocks<Void>& blocks, Side side, std::size_t member) {
+void add_extents(std::vector<MemberExtent>& extents, const BasicBlocks<Void>& blocks, Side side, std::size_t member) {
   if (side == Side::unused) return;
   for (const auto& block : blocks.list.empty() ? std::span(&blocks.flat, 1) : std::span(blocks.list)) {
     const auto start = reinterpret_cast<std::uintptr_t>(block.data);
@@ -42,8 +42,8 @@ void add_extents(std::vector<Extent>& extents, const BasicBlocks<Void>& blocks, 
 
 /// Packing reads inputs early and writes outputs late, so no call may depend on another. Each is sound in itself.
 std::string check_independence(std::span<const Call> calls, int rank) {
-  std::vector<Extent> outputs;
-  std::vector<Extent> inputs;
+  std::vector<MemberExtent> outputs;
+  std::vector<MemberExtent> inputs;
   outputs.reserve(calls.size());
   for (std::size_t member = 0; member < calls.size(); ++member) {
     const Call& call = calls[member];
@@ -53,16 +53,16 @@ std::string check_independence(std::span<const Call> calls, int rank) {
     add_extents(outputs, call.output, shape.output, member);
     if (!in_place) add_extents(inputs, call.input, shape.input, member);
   }
-  const auto clash = [](const Extent& output, const char* side, const Extent& other) {
+  const auto clash = [](const MemberExtent& output, const char* side, const MemberExtent& other) {
     return fmt::format("the output of calls[{}] overlaps the {} of calls[{}]", output.member, side, other.member);
   };
 
-  if (!std::ranges::is_sorted(outputs, {}, &Extent::start)) std::ranges::sort(outputs, {}, &Extent::start);
+  if (!std::ranges::is_sorted(outputs, {}, &MemberExtent::start)) std::ranges::sort(outputs, {}, &MemberExtent::start);
   for (std::size_t i = 1; i < outputs.size(); ++i) {
     if (outputs[i].start < outputs[i - 1].end) return clash(outputs[i - 1], "output", outputs[i]);
   }
-  for (const Extent& input : inputs) {
-    auto output = std::ranges::upper_bound(outputs, input.start, {}, &Extent::end);
+  for (const MemberExtent& input : inputs) {
+    auto output = std::ranges::upper_bound(outputs, input.start, {}, &MemberExtent::end);
     for (; output != outputs.end() && output->start < input.end; ++output) {
       if (output->member != input.member) return clash(*output, "input", input);
     }

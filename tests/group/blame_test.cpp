@@ -15,7 +15,7 @@ using testing::HasSubstr;
 
 void barrier_within(const Group& group, Duration timeout) { group.run({.timeout = timeout}); }
 
-void hurry(Options& /*options*/) { setenv(settings::host_timeout, "3", 1); }
+void shorten_host_timeout(Options& /*options*/) { setenv(settings::host_timeout, "3", 1); }
 
 TEST(Blame, FrozenRanksAreNamedLongBeforeTheTimeout) {
   using Wait = std::function<void(const Group&)>;
@@ -24,7 +24,7 @@ TEST(Blame, FrozenRanksAreNamedLongBeforeTheTimeout) {
       {[](auto& world) { world.recv(Buffer(), world.rank() - 1); }, {0}},
   };
   for (const auto& entry : cases) {
-    on_ranks({.size = 4, .victims = {0, 3}, .adjust = hurry}, [&](const Group& world) {
+    on_ranks({.size = 4, .victims = {0, 3}, .adjust = shorten_host_timeout}, [&](const Group& world) {
       line_up();
       if (world.rank() % 3 == 0) raise(SIGSTOP);
       await_stop(0);
@@ -37,7 +37,7 @@ TEST(Blame, FrozenRanksAreNamedLongBeforeTheTimeout) {
 }
 
 TEST(Blame, EachOfManyWhoWaitForAFrozenRankToMakeTheirMemoryNamesItInTime) {
-  on_ranks({.size = 10, .victims = {0}, .adjust = hurry}, [&](const Group& world) {
+  on_ranks({.size = 10, .victims = {0}, .adjust = shorten_host_timeout}, [&](const Group& world) {
     line_up();
     if (world.rank() == 0) raise(SIGSTOP);
     const Deadline soon(15s);
@@ -49,7 +49,7 @@ TEST(Blame, EachOfManyWhoWaitForAFrozenRankToMakeTheirMemoryNamesItInTime) {
 }
 
 TEST(Blame, ARankThatIsElsewhereIsNamedInAWarningAndThenAtTheTimeout) {
-  on_ranks({.size = 3, .adjust = hurry}, [](const Group& world) {
+  on_ranks({.size = 3, .adjust = shorten_host_timeout}, [](const Group& world) {
     const Group pair = world.rank() < 2 ? world.subgroup({0, 1}) : world;
     testing::internal::CaptureStderr();
     line_up();
@@ -68,7 +68,7 @@ TEST(Blame, ARankThatIsElsewhereIsNamedInAWarningAndThenAtTheTimeout) {
 }
 
 TEST(Blame, AWholeJobSuspendedForLongerThanItsTimeoutsGoesOn) {
-  on_ranks({.size = 4, .adjust = hurry}, [](const Group& world) {
+  on_ranks({.size = 4, .adjust = shorten_host_timeout}, [](const Group& world) {
     const std::optional<Group> job = world.split(world.rank() < 3 ? 0 : -1);
     line_up();
     if (!job) {

@@ -162,29 +162,29 @@ TEST(Collectives, NamedMethodsTakeContainers) {
   on_ranks({.size = 3}, [](const Group& world) {
     const int rank = world.rank();
     const std::vector<int> mine{rank + 1, 10 * rank};
-    using Ints = std::vector<int>;
+    using Row = std::vector<int>;
 
-    Ints pair = mine;
+    Row pair = mine;
     world.broadcast_async(pair, 2).wait();
-    EXPECT_EQ(pair, (Ints{3, 20}));
+    EXPECT_EQ(pair, (Row{3, 20}));
     pair = mine;
     world.reduce(pair, 1, Op::max);
-    EXPECT_EQ(pair, rank == 1 ? (Ints{3, 20}) : mine);
+    EXPECT_EQ(pair, rank == 1 ? (Row{3, 20}) : mine);
     world.all_reduce(pair, mine);
-    EXPECT_EQ(pair, (Ints{6, 30}));
+    EXPECT_EQ(pair, (Row{6, 30}));
 
-    std::vector<Ints> lists(3, Ints(2));
+    std::vector<Row> lists(3, Row(2));
     world.gather(lists, mine, 0);
-    EXPECT_EQ(lists[2], rank == 0 ? (Ints{3, 20}) : Ints(2));
+    EXPECT_EQ(lists[2], rank == 0 ? (Row{3, 20}) : Row(2));
     world.scatter(pair, lists, 0);
     EXPECT_EQ(pair, mine);
 
-    Ints flat(3);
+    Row flat(3);
     world.all_gather({flat, {0, 1, 2}}, std::span(mine).first(rank));
-    EXPECT_EQ(flat, (Ints{2, 3, 20}));
+    EXPECT_EQ(flat, (Row{2, 3, 20}));
     flat = {rank, rank + 10, rank + 20};
     world.all_to_all(flat, flat);
-    EXPECT_EQ(flat, (Ints{10 * rank, 10 * rank + 1, 10 * rank + 2}));
+    EXPECT_EQ(flat, (Row{10 * rank, 10 * rank + 1, 10 * rank + 2}));
     world.reduce_scatter(std::span(pair).first(1), flat);
     EXPECT_EQ(pair[0], 30 + 3 * rank);
   });

@@ -212,10 +212,10 @@ TEST(TcpStore, DropsBadConnectionsAndCarriesOn) {
   for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), encode({set})}) {
     EXPECT_TRUE(await(dial(*server, bytes), POLLRDHUP, Deadline(ample)));
   }
-  const Terms terms = Venue{{}, "", "secret"}.terms();
+  const Terms known = Venue{{}, "", "secret"}.terms();
   for (const std::string& bytes : {too_long, encode({{.verb = wire::Verb::refused}, set})}) {
     const Descriptor socket = dial(*server, "");
-    Call call(socket.get(), terms, "-1");
+    Call call(socket.get(), known, "-1");
     auto outcome = Call::Outcome::pending;
     while (outcome == Call::Outcome::pending && await(socket, POLLIN, Deadline(ample))) outcome = call.advance();
     ASSERT_EQ(outcome, Call::Outcome::admitted);

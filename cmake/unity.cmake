@@ -1,0 +1,43 @@
+# Compiles as one unity file the sources that a target has in one folder, because most of a file's time goes to the
+# headers that they share. Their private names must therefore differ. -DCMAKE_UNITY_BUILD=OFF compiles each file alone.
+#
+# CMake leaves out a file that has its own options or definitions, or the property SKIP_UNITY_BUILD_INCLUSION.
+if(DEFINED CMAKE_UNITY_BUILD AND NOT CMAKE_UNITY_BUILD)
+  return()
+endif()
+
+function(colligo_unite_target target)
+  get_target_property(home ${target} SOURCE_DIR)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  list(LENGTH sources count)
+  if(count LESS 2)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${home} NORMALIZE)
+    # A flattened function inlines all that it can see. With its whole folder in sight, GCC takes many minutes.
+    file(STRINGS ${source} flattened REGEX "gnu::flatten")
+    if(flattened)
+      continue()
+    endif()
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
+function(colligo_unite_directory directory)
+  get_directory_property(targets DIRECTORY ${directory} BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    colligo_unite_target(${target})
+  endforeach()
+  get_directory_property(children DIRECTORY ${directory} SUBDIRECTORIES)
+  list(REMOVE_ITEM children ${PROJECT_SOURCE_DIR}/tests/device) # Its files have private names in common.
+  foreach(child IN LISTS children)
+    colligo_unite_directory(${child})
+  endforeach()
+endfunction()
+
+colligo_unite_directory(${PROJECT_SOURCE_DIR})
