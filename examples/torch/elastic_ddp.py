@@ -25,9 +25,10 @@ PATIENCE = timedelta(minutes=3)
 
 
 class Trainer:
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
         torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(WIDTH, 32), nn.Tanh(), nn.Linear(32, 1))
+        self.device = device
+        self.model = nn.Sequential(nn.Linear(WIDTH, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.02, momentum=0.9)
         self.step = 0
 
@@ -44,7 +45,7 @@ class Trainer:
     def train_step(self, ddp: nn.Module) -> None:
         """The ranks share out one batch, so the result does not depend on how many they are."""
         batch = torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(self.step))
-        inputs = batch[dist.get_rank() :: dist.get_world_size()]
+        inputs = batch[dist.get_rank() :: dist.get_world_size()].to(self.device)
         errors = ddp(inputs) - inputs.sum(1, keepdim=True).sin()
         self.optimizer.zero_grad()
         (errors.square().sum() * dist.get_world_size() / BATCH).backward()
@@ -77,12 +78,13 @@ def train(trainer: Trainer, job: colligo.Group, full_size: int, doomed: bool) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description="DDP training that survives the loss of a rank.")
     parser.add_argument("--kill", type=int, metavar="RANK", help="have this rank kill itself, once")
-    victim = parser.parse_args().kill
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
 
-    trainer = Trainer()
     job = colligo.init()  # In a replacement, this returns when the others regrow.
+    trainer = Trainer(options.device)  # After init, which has made this rank's own GPU the current one.
     full_size = job.size
-    doomed = job.rank == victim and not job.newcomers
+    doomed = job.rank == options.kill and not job.newcomers
     while True:
         try:
             if not (whole := train(trainer, job, full_size, doomed)):

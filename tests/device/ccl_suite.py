@@ -25,8 +25,8 @@ def test_under_colligo_run(root, colligo_command):
     assert launch([colligo_command, "run", "-n", "3", *program]).count("[  PASSED  ] 4 tests") == 3
 
 
-def test_with_a_killed_rank(root):
-    assert "[  PASSED  ] 1 test" in launch([root / "build/tests/ccl_test", "--gtest_filter=Forked.*"])
+def test_on_forked_ranks(root):
+    assert "[  PASSED  ] 2 tests" in launch([root / "build/tests/ccl_test", "--gtest_filter=Forked.*"])
 
 
 @pytest.mark.parametrize("preset", [None, PRESET], ids=["unset", "preset"])

@@ -2,11 +2,14 @@
 #include <netdb.h>
 #include <unistd.h>
 
+#include <gmock/gmock.h>
+
 #include <csignal>
 #include <filesystem>
 
 #include "device/rig.hpp"
 #include "support/scenario.hpp"
+#include "vendor/tables.hpp"
 
 namespace colligo::test {
 namespace {
@@ -101,6 +104,26 @@ TEST(Forked, ARankThatDiesInsideTheLibraryIsNamed) {
     if (pair.rank() == 1) device::vendor(Backend::ccl).all_reduce = [](auto...) { return raise(SIGKILL); };
     EXPECT_TRUE(throws([&] { pair.all_reduce(data); }, "PeerLost", {1}, "has died"));
   });
+}
+
+TEST(Forked, TheUsersTransportAndLauncherWinOnlyUnderMpiexec) {
+  for (const bool under_mpiexec : {true, false}) {
+    on_ranks({.size = 1, .adjust = [](Options& options) { options.backend = Backend::ccl; }}, [&](const Group& alone) {
+      if (under_mpiexec) setenv("PMI_RANK", "0", 1), setenv("PMI_SIZE", "1", 1);
+      setenv("CCL_ATL_TRANSPORT", "mpi", 1);
+      setenv("CCL_PROCESS_LAUNCHER", "pmix", 1);
+      // There is no MPI here, so oneCCL is stopped before it reads them.
+      static std::vector<std::string> seen;
+      auto& library = static_cast<plugin::CclFunctions&>(device::vendor(Backend::ccl));
+      library.get_id = [](auto...) { return seen = variables(), 1; };
+      std::vector<std::int32_t> data(10);
+      EXPECT_EQ(caught([&] { alone.all_reduce(data); }).type, "Aborted");
+      using testing::Contains;
+      EXPECT_THAT(seen, Contains(under_mpiexec ? "CCL_ATL_TRANSPORT=mpi" : "CCL_ATL_TRANSPORT=ofi"));
+      EXPECT_THAT(seen, Contains(under_mpiexec ? "CCL_PROCESS_LAUNCHER=pmix" : "CCL_PROCESS_LAUNCHER=none"));
+      EXPECT_THAT(seen, Contains("FI_PROVIDER=tcp").Times(under_mpiexec ? 0 : 1));
+    });
+  }
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
-"""CUDA tensors, with two ranks on the first GPU, by both routes. Ranks are forks, so run this file in a pytest process
-that has not used CUDA itself."""
+"""Single calls on CUDA tensors, by both routes."""
 
-import functools
 import os
 import signal
 import time
@@ -11,52 +9,12 @@ import collective_suite as suite
 import pytest
 import torch
 import torch.distributed as dist
-import training
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-from torch_ranks import on_ranks
+from cuda_ranks import LENGTH, MARKS, by_both_routes, late, numbers, total
 from waiting import eventually
 
 import colligo
 
-pytestmark = [
-    pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs an NVIDIA GPU"),
-    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:ComplexHalf"),
-]
-LENGTH = 1 << 20
-SLOW = 500_000_000  # Clock cycles: about a quarter of a second.
-
-
-def by_both_routes(**options):
-    def decorate(body):
-        @pytest.mark.parametrize("route", ["shm", "nccl"])
-        @on_ranks(2, **options)
-        @functools.wraps(body)
-        def test(rank, route):
-            # NCCL takes two ranks on one GPU only if it believes that they are on two hosts.
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-            torch.cuda.set_device(0)
-            with colligo.override_backend(route):
-                dist.all_reduce(torch.ones(1, device="cuda"))  # The first call connects, which waits for the device.
-                body(rank, route)
-
-        return test
-
-    return decorate
-
-
-def numbers(rank):
-    return torch.arange(LENGTH, device="cuda") % 1000 + 1000.0 * rank
-
-
-def total():
-    return numbers(0) + numbers(1)
-
-
-def late(values):
-    """A tensor that gets these values only after a slow kernel on the current stream."""
-    tensor = torch.zeros_like(values)
-    torch.cuda._sleep(SLOW)
-    return tensor.copy_(values)
+pytestmark = MARKS
 
 
 @by_both_routes()
@@ -142,17 +100,59 @@ def test_the_allocator_reuses_memory_only_when_the_call_is_done_with_it(rank, ro
 
 
 @by_both_routes()
-def test_training(rank, route):
-    reference = training.alone()
-    training.assert_matches(training.train(training.ddp("cuda"), [rank], device="cuda"), reference)
-    training.assert_matches(training.train(training.fsdp2("cuda"), [rank], device="cuda"), reference)
+def test_synchronize_covers_calls_that_nobody_waited_for(rank, route):
+    wanted = total()
+    for synchronize in (torch.cuda.synchronize, torch.accelerator.synchronize):
+        tensor, received = numbers(rank), numbers(rank)
+        time.sleep(0.2 * rank)  # Rank 0's calls cannot be launched until then.
+        dist.all_reduce(tensor, async_op=True)
+        work = (dist.irecv if rank == 0 else dist.isend)(received, 1 - rank)
+        synchronize()
+        assert torch.equal(tensor, wanted)
+        assert torch.equal(received, numbers(1))
+        work.wait()
 
-    model = training.ddp("cuda")
-    state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2, min_compression_rate=1)
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    training.train(model, [rank], steps=range(10), device="cuda")
-    dist.all_gather_object(everyone := [None] * 2, training.weights(model))
-    torch.testing.assert_close(everyone[0], everyone[1], rtol=0, atol=0)
+    dist.all_reduce(torch.ones(4 + rank, device="cuda"), async_op=True)
+    with pytest.raises(dist.DistBackendError, match="ranks disagree"):
+        torch.cuda.synchronize()
+    torch.cuda.synchronize()
+
+
+@by_both_routes()
+def test_graph_capture(rank, route):
+    source, graph = numbers(rank), torch.cuda.CUDAGraph()
+    gathered = torch.empty(2 * LENGTH, device="cuda")
+    dist.all_gather_into_tensor(gathered, source)
+    with torch.cuda.graph(graph):
+        summed = source + 1
+        with pytest.raises(dist.DistBackendError, match="graph capture"):
+            dist.isend(summed, 1 - rank)
+        if route == "shm":
+            with pytest.raises(dist.DistBackendError, match="graph capture"):
+                dist.all_reduce(summed, async_op=True)
+            return
+        dist.all_reduce(summed)
+        dist.all_gather_into_tensor(gathered, summed * (rank + 1), async_op=True).wait()
+        largest = source.clone()
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+    for step in range(3):
+        source.copy_(numbers(rank + 2 * step))
+        graph.replay()
+        wanted = numbers(2 * step) + numbers(2 * step + 1) + 2
+        assert torch.equal(gathered, torch.cat([wanted, 2 * wanted]))
+        assert torch.equal(largest, numbers(2 * step + 1))
+        dist.all_reduce(source)
+        assert torch.equal(source, wanted - 2)
+
+
+@by_both_routes()
+def test_messages_in_both_directions_at_once(rank, route):
+    for length in (1, 1000, LENGTH):
+        sent, received = numbers(rank)[:length], torch.empty(length, 2, device="cuda")[:, 0]
+        calls = [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)]
+        for work in dist.batch_isend_irecv(calls):
+            work.wait()
+        assert torch.equal(received, numbers(1 - rank)[:length])
 
 
 @by_both_routes(device_id=torch.device("cuda", 0))
@@ -170,10 +170,6 @@ def test_one_group_serves_both_kinds_of_tensor_and_both_routes(rank, route):
 @by_both_routes()
 def test_refusals_and_mismatches(rank, route):
     tensor = numbers(rank)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        tensor.add_(1)
-        with pytest.raises(dist.DistBackendError, match="graph capture"):
-            dist.all_reduce(tensor, async_op=True)
     with pytest.raises(dist.DistBackendError, match="on one cpu, cuda or xpu device"):
         dist.all_gather_into_tensor(torch.empty(2), torch.ones(1, device="cuda"))
     dist.all_reduce(tensor)

@@ -1,3 +1,4 @@
+import copy
 import gc
 import os
 import time
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
-from torch_ranks import FORK, on_ranks, run_ranks
+from torch_ranks import FORK, backend_of, on_ranks, run_ranks
 from waiting import eventually
 
 import colligo
@@ -65,6 +66,13 @@ def test_groups_of_a_world_that_is_bound_to_a_device(rank):
     for group in (dist.new_group([0, 2]), dist.split_group(split_ranks=[[0, 2]])):
         if rank != 1:
             check(group, [0, 2])
+
+
+@on_ranks(2, timeout=77)
+def test_a_backends_options_can_be_copied_as_split_group_does(rank):
+    options = copy.deepcopy(backend_of().options)
+    assert (options.backend, options._timeout) == ("colligo", timedelta(seconds=77))
+    check(dist.group.WORLD.split_group([0, 1], opts=options, group_name="both"), [0, 1])
 
 
 @on_ranks(2, backend="cpu:colligo")
