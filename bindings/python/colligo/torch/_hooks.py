@@ -9,8 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from colligo import _ending
-
-NAME = "colligo"
+from colligo.torch._name import NAME
 
 
 def register(name: str = NAME) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from colligo.torch._hooks import NAME
+from colligo.torch._name import NAME
 
 c10d: Any = torch.distributed.distributed_c10d
 
