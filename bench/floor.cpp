@@ -17,7 +17,7 @@
 #include <string>
 #include <vector>
 
-#include "bench_method.hpp"
+#include "bench/method.hpp"
 
 namespace {
 

@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "bench_method.hpp"
+#include "bench/method.hpp"
 
 namespace peer {
 

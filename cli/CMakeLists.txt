@@ -1,14 +1,16 @@
-add_executable(colligo_command agent.cpp cores.cpp crew.cpp fleet.cpp guard.cpp job.cpp muster.cpp plan.cpp
-                               processes.cpp protocol.cpp recovery.cpp relay.cpp spawner.cpp starters.cpp
-                               supervisor.cpp)
-target_sources(colligo_command PRIVATE bench.cpp bench_pattern.cpp bench_plan.cpp bench_workload.cpp)
+add_executable(colligo_command run/agent.cpp run/connect_agents.cpp run/cores.cpp run/guard.cpp run/io_forwarder.cpp
+                               run/job.cpp run/launch_methods.cpp run/local_ranks.cpp run/plan.cpp run/processes.cpp
+                               run/protocol.cpp run/recovery.cpp run/remote_ranks.cpp run/spawner.cpp
+                               run/supervisor.cpp)
+target_sources(colligo_command PRIVATE bench/bench.cpp bench/pattern.cpp bench/plan.cpp bench/workload.cpp)
 set_target_properties(colligo_command PROPERTIES OUTPUT_NAME colligo)
 target_link_libraries(colligo_command PRIVATE colligo_core command_tools)
 install(TARGETS colligo_command)
 
 # The argument parser and the tools that observe a job. They take long to compile, and no job waits for them.
-add_library(command_tools OBJECT doctor.cpp doctor_host.cpp json.cpp main.cpp status.cpp status_json.cpp status_text.cpp
-                                 trace.cpp trace_clocks.cpp trace_events.cpp trace_reader.cpp trace_summary.cpp
-                                 trace_waits.cpp)
+add_library(command_tools OBJECT json.cpp main.cpp doctor/doctor.cpp doctor/host.cpp status/json.cpp status/status.cpp
+                                 status/text.cpp trace/clocks.cpp trace/events.cpp trace/reader.cpp trace/summary.cpp
+                                 trace/trace.cpp trace/waits.cpp)
+target_include_directories(command_tools PUBLIC .)
 target_compile_options(command_tools PRIVATE -O1)
 target_link_libraries(command_tools PUBLIC colligo_core CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -4,15 +4,15 @@
 #include <colligo/common.hpp>
 #include <colligo/error.hpp>
 
-#include "agent.hpp"
-#include "base/settings.hpp"
-#include "bench.hpp"
-#include "doctor.hpp"
-#include "guard.hpp"
-#include "plan.hpp"
-#include "starters.hpp"
-#include "status.hpp"
-#include "trace.hpp"
+#include "bench/bench.hpp"
+#include "doctor/doctor.hpp"
+#include "run/agent.hpp"
+#include "run/guard.hpp"
+#include "run/launch_methods.hpp"
+#include "run/plan.hpp"
+#include "status/status.hpp"
+#include "trace/trace.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::cli {
 namespace {

@@ -47,10 +47,11 @@ if(SYCL_INCLUDE_DIR AND SYCL_LIBRARY)
   set_target_properties(plugin_xpu PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 
-add_library(fabric_support OBJECT fabric/sweeper.cpp ../src/base/descriptor.cpp ../src/base/process.cpp)
+add_library(fabric_support OBJECT fabric/progress_thread.cpp ../src/util/descriptor.cpp ../src/util/process.cpp)
 target_link_libraries(fabric_support PUBLIC colligo_plugin_headers fmt::fmt)
 
-colligo_plugin(mpi "mpi/calls.cpp;mpi/channel.cpp;mpi/fabric.cpp;mpi/farewell.cpp;mpi/hub.cpp;mpi/libraries.cpp")
+colligo_plugin(mpi
+  "mpi/calls.cpp;mpi/context.cpp;mpi/fabric.cpp;mpi/finalize_barrier.cpp;mpi/libraries.cpp;mpi/transport.cpp")
 target_link_libraries(plugin_mpi PRIVATE fabric_support)
 if(SKBUILD) # MPI's own wheels install under the environment's prefix.
   set_target_properties(plugin_mpi PROPERTIES INSTALL_RPATH ${site_packages}/../..)
@@ -62,7 +63,7 @@ if(UCX_INCLUDE_DIR)
   file(STRINGS ${UCX_INCLUDE_DIR}/ucp/api/ucp_version.h ucx_is_recent REGEX "UCP_API_MINOR +(1[3-9]|[2-9][0-9])")
 endif()
 if(ucx_is_recent)
-  colligo_plugin(ucx "ucx/channel.cpp;ucx/fabric.cpp;ucx/worker.cpp")
+  colligo_plugin(ucx "ucx/fabric.cpp;ucx/transport.cpp;ucx/worker.cpp")
   target_include_directories(plugin_ucx SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
   target_link_libraries(plugin_ucx PRIVATE fabric_support)
   if(NOT UCX_INCLUDE_DIR STREQUAL /usr/include)

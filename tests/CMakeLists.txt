@@ -23,6 +23,6 @@ add_custom_target(asan_tests)
 add_custom_target(tsan_tests)
 add_custom_target(arm_tests)
 
-foreach(room support journal kernels rendezvous health net group device cli chaos)
-  add_subdirectory(${room})
+foreach(folder support trace kernels bootstrap fault transport comm device cli chaos)
+  add_subdirectory(${folder})
 endforeach()

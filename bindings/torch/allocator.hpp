@@ -13,7 +13,7 @@
 #include <mutex>
 #include <utility>
 
-#include "lane.hpp"
+#include "work_queue.hpp"
 
 namespace colligo::adapter {
 

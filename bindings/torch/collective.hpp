@@ -5,9 +5,9 @@
 #include <memory>
 #include <utility>
 
-#include "exchange.hpp"
-#include "lane.hpp"
 #include "launch_place.hpp"
+#include "tensor_ops.hpp"
+#include "work_queue.hpp"
 
 namespace colligo::adapter {
 

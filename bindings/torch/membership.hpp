@@ -16,8 +16,8 @@
 #include <vector>
 
 #include "batch.hpp"
-#include "lane.hpp"
 #include "store.hpp"
+#include "work_queue.hpp"
 
 namespace colligo::adapter {
 

@@ -5,8 +5,8 @@
 #include <memory>
 #include <utility>
 
-#include "lane.hpp"
 #include "operation.hpp"
+#include "work_queue.hpp"
 
 namespace colligo::adapter {
 

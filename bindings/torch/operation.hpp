@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "blocking.hpp"
+#include "gil_release.hpp"
 #include "staging.hpp"
 #include "streams.hpp"
 #include "unwaited.hpp"

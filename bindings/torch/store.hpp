@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "blocking.hpp"
+#include "gil_release.hpp"
 
 namespace colligo::adapter {
 

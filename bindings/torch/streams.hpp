@@ -14,7 +14,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "blocking.hpp"
+#include "gil_release.hpp"
 
 namespace colligo::adapter {
 

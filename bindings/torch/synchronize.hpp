@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "lane.hpp"
 #include "unwaited.hpp"
+#include "work_queue.hpp"
 
 namespace colligo::adapter {
 

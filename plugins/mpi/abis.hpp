@@ -1,5 +1,5 @@
-// The two binary interfaces that MPI libraries have, so that no mpi.h is needed to build. tests/net compares these
-// declarations with the real headers.
+// The two binary interfaces that MPI libraries have, so that no mpi.h is needed to build. tests/transport compares
+// these declarations with the real headers.
 #pragma once
 
 #include <cstddef>

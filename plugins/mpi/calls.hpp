@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "bootstrap/mpi.hpp"
 #include "mpi/libraries.hpp"
-#include "rendezvous/mpi.hpp"
 
 namespace colligo::plugin {
 

@@ -7,11 +7,11 @@
 #include <future>
 #include <numeric>
 
-#include "base/deadline.hpp"
-#include "base/process.hpp"
 #include "mpi/abis.hpp"
-#include "mpi/channel.hpp"
-#include "net/fabrics.hpp"
+#include "mpi/transport.hpp"
+#include "transport/fabrics.hpp"
+#include "util/deadline.hpp"
+#include "util/process.hpp"
 
 namespace colligo::plugin {
 namespace {

@@ -10,8 +10,8 @@
 #include <fstream>
 #include <vector>
 
-#include "base/settings.hpp"
 #include "mpi/abis.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::plugin {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <optional>
 
-#include "base/process.hpp"
-#include "net/fabrics.hpp"
-#include "ucx/channel.hpp"
+#include "transport/fabrics.hpp"
+#include "ucx/transport.hpp"
+#include "util/process.hpp"
 
 namespace colligo::plugin {
 namespace {

@@ -3,7 +3,7 @@
 #include <thread>
 #include <utility>
 
-#include "net/channel.hpp"
+#include "transport/transport.hpp"
 
 namespace colligo::plugin {
 namespace {

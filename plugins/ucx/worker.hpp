@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "base/deadline.hpp"
-#include "fabric/sweeper.hpp"
+#include "fabric/progress_thread.hpp"
 #include "ucx/functions.hpp"
+#include "util/deadline.hpp"
 
 namespace colligo::plugin {
 

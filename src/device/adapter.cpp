@@ -5,8 +5,8 @@
 #include <limits>
 #include <optional>
 
-#include "base/shape.hpp"
 #include "kernels/reduce.hpp"
+#include "util/shape.hpp"
 
 namespace colligo::device {
 namespace {

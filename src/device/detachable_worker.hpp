@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "base/process.hpp"
+#include "util/process.hpp"
 
 namespace colligo::device {
 

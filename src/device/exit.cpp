@@ -6,7 +6,7 @@
 #include <mutex>
 #include <set>
 
-#include "base/process.hpp"
+#include "util/process.hpp"
 
 namespace colligo::device {
 namespace {

@@ -3,8 +3,8 @@
 #include <colligo/call.hpp>
 #include <functional>
 
-#include "host/collectives.hpp"
-#include "host/link.hpp"
+#include "coll/shm/collectives.hpp"
+#include "fault/comm_state.hpp"
 
 namespace colligo::device {
 

@@ -6,8 +6,8 @@
 #include <atomic>
 #include <colligo/error.hpp>
 
-#include "base/shape.hpp"
 #include "device/plugins.hpp"
+#include "util/shape.hpp"
 
 namespace colligo::device {
 namespace {

@@ -3,11 +3,11 @@
 #include <colligo/error.hpp>
 #include <cstring>
 
-#include "base/digest.hpp"
 #include "device/memory.hpp"
 #include "device/plugins.hpp"
 #include "device/staged_message.hpp"
 #include "device/vendor_comm.hpp"
+#include "util/digest.hpp"
 
 namespace colligo::device {
 namespace {

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <string>
 
-#include "host/device_buffer.hpp"
-#include "host/link.hpp"
+#include "fault/comm_state.hpp"
+#include "p2p/device_buffer.hpp"
 
 namespace colligo::device {
 

@@ -8,7 +8,7 @@
 #include <atomic>
 #include <colligo/error.hpp>
 
-#include "base/plugins.hpp"
+#include "util/plugins.hpp"
 
 namespace colligo::device {
 namespace {

@@ -5,14 +5,14 @@
 #include <colligo/error.hpp>
 #include <set>
 
-#include "base/blame.hpp"
-#include "base/digest.hpp"
-#include "base/settings.hpp"
+#include "bootstrap/launchers.hpp"
 #include "device/memory.hpp"
 #include "device/plugins.hpp"
 #include "device/staging.hpp"
 #include "device/vendor_comm.hpp"
-#include "rendezvous/launchers.hpp"
+#include "util/digest.hpp"
+#include "util/rank_format.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::device {
 namespace {

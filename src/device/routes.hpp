@@ -6,9 +6,9 @@
 #include <mutex>
 #include <string>
 
-#include "base/shape.hpp"
 #include "device/host_group.hpp"
 #include "device/stream_dependency.hpp"
+#include "util/shape.hpp"
 
 namespace colligo::device {
 

@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "base/bytes.hpp"
 #include "device/pinned_block.hpp"
 #include "device/watchdog.hpp"
+#include "util/bytes.hpp"
 
 namespace colligo::device {
 

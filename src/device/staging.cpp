@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/shape.hpp"
 #include "kernels/reduce.hpp"
+#include "util/shape.hpp"
 
 namespace colligo::device {
 namespace {

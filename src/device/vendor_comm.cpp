@@ -4,9 +4,9 @@
 
 #include <colligo/error.hpp>
 
-#include "base/outcome.hpp"
 #include "device/exit.hpp"
-#include "host/inquest.hpp"
+#include "fault/hang_detector.hpp"
+#include "util/exceptions.hpp"
 
 namespace colligo::device {
 namespace {

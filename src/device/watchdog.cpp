@@ -4,8 +4,8 @@
 
 #include <colligo/error.hpp>
 
-#include "base/stopwatch.hpp"
-#include "host/inquest.hpp"
+#include "fault/hang_detector.hpp"
+#include "util/stopwatch.hpp"
 
 namespace colligo::device {
 

@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "base/wait.hpp"
 #include "device/driver.hpp"
-#include "host/link.hpp"
+#include "fault/comm_state.hpp"
+#include "util/wait.hpp"
 
 namespace colligo::device {
 

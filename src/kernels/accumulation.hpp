@@ -1,7 +1,7 @@
 #pragma once
 
-#include "base/bytes.hpp"
 #include "kernels/reduce.hpp"
+#include "util/bytes.hpp"
 
 namespace colligo::kernels {
 

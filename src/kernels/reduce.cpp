@@ -1,9 +1,9 @@
 #include "kernels/reduce.hpp"
 
-#include "base/bytes.hpp"
 #include "kernels/custom.hpp"
 #include "kernels/float_mode.hpp"
 #include "kernels/targets.hpp"
+#include "util/bytes.hpp"
 
 namespace colligo::kernels {
 namespace {

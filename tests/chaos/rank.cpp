@@ -11,9 +11,9 @@
 #include <ctime>
 #include <thread>
 
-#include "base/shape.hpp"
 #include "support/ranks.hpp"
 #include "support/scenario.hpp"
+#include "util/shape.hpp"
 
 namespace colligo::test {
 namespace {

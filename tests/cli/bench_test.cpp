@@ -1,11 +1,11 @@
 // The benchmark's check must itself be able to fail.
 #include <gtest/gtest.h>
 
-#include "bench_pattern.hpp"
-#include "bench_workload.hpp"
-#include "host/heap.hpp"
+#include "bench/pattern.hpp"
+#include "bench/workload.hpp"
 #include "kernels/reference.hpp"
 #include "support/ranks.hpp"
+#include "transport/shm/heap.hpp"
 
 namespace colligo::cli {
 namespace {

@@ -1,11 +1,11 @@
-#include "cores.hpp"
+#include "run/cores.hpp"
 
 #include <gtest/gtest.h>
 
 #include <filesystem>
 #include <fstream>
 
-#include "base/process.hpp"
+#include "util/process.hpp"
 
 namespace colligo::cli {
 namespace {

@@ -5,7 +5,7 @@
 #include <iostream>
 #include <string>
 
-#include "group/state.hpp"
+#include "comm/communicator.hpp"
 
 int main() try {
   const colligo::Group world = colligo::group::init({}, {.machine = std::getenv("RANK")});

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "base/deadline.hpp"
 #include "device/rig.hpp"
+#include "util/deadline.hpp"
 
 namespace colligo::test {
 namespace {

@@ -4,8 +4,8 @@
 #include <csignal>
 #include <thread>
 
-#include "base/settings.hpp"
 #include "device/rig.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::test {
 namespace {

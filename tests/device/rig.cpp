@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <thread>
 
-#include "base/deadline.hpp"
-#include "base/settings.hpp"
+#include "util/deadline.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::test {
 namespace {

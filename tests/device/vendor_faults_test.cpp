@@ -6,8 +6,8 @@
 #include <csignal>
 #include <thread>
 
-#include "base/settings.hpp"
 #include "device/rig.hpp"
+#include "util/settings.hpp"
 #include "vendor/tables.hpp"
 
 #ifndef __SANITIZE_THREAD__  // These need ranks that are processes.

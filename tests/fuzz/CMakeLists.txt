@@ -1,8 +1,8 @@
 # Only what the parsers need is compiled.
-set(sources base/blame base/descriptor base/hmac base/names base/process base/settings context/meeting
-            health/agreement health/diagnosis health/monitor net/letters
-            net/socket net/switchboard net/tcp rendezvous/client rendezvous/endpoint rendezvous/entries
-            rendezvous/file_store rendezvous/handshake rendezvous/hosts rendezvous/server ../cli/cores ../cli/protocol)
+set(sources util/descriptor util/hmac util/names util/process util/rank_format util/settings control/connection_manager
+            control/endpoint control/handshake control/socket bootstrap/client bootstrap/entries bootstrap/file_store
+            bootstrap/hosts bootstrap/server transport/eager_buffers transport/tcp/tcp fault/diagnosis
+            fault/failure_detector fault/paxos comm/rendezvous ../cli/run/cores ../cli/run/protocol)
 list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)

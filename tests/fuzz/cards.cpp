@@ -1,5 +1,5 @@
 // A meeting in a store that holds anything at all in place of the other ranks' cards.
-#include "context/meeting.hpp"
+#include "comm/rendezvous.hpp"
 #include "fuzz.hpp"
 
 namespace colligo::fuzz {

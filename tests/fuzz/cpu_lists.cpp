@@ -1,8 +1,8 @@
 // The value of --cpu-bind.
 #include <algorithm>
 
-#include "cores.hpp"
 #include "fuzz.hpp"
+#include "run/cores.hpp"
 
 namespace colligo::fuzz {
 

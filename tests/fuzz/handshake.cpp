@@ -1,5 +1,5 @@
 // A peer without the secret, on either side. It may begin as the real one would.
-#include "rendezvous/handshake.hpp"
+#include "control/handshake.hpp"
 
 #include "fuzz.hpp"
 

@@ -1,9 +1,9 @@
 // Notices, questions and their answers, each with the state machine that takes it in.
-#include "base/record.hpp"
+#include "fault/diagnosis.hpp"
+#include "fault/failure_detector.hpp"
+#include "fault/rpc_request.hpp"
 #include "fuzz.hpp"
-#include "health/diagnosis.hpp"
-#include "health/monitor.hpp"
-#include "health/question.hpp"
+#include "util/serialize.hpp"
 
 namespace colligo::fuzz {
 namespace {

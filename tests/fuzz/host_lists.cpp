@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "bootstrap/hosts.hpp"
 #include "fuzz.hpp"
-#include "rendezvous/hosts.hpp"
 
 namespace colligo::fuzz {
 

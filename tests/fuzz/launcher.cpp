@@ -1,6 +1,6 @@
 // Orders, greetings and lines, between the launcher and an agent.
 #include "fuzz.hpp"
-#include "protocol.hpp"
+#include "run/protocol.hpp"
 
 namespace colligo::fuzz {
 namespace {

@@ -1,9 +1,9 @@
 // What a client that has been let in may send to a store's server, and the same bytes as a server's replies.
 #include <poll.h>
 
+#include "bootstrap/client.hpp"
+#include "bootstrap/server.hpp"
 #include "fuzz.hpp"
-#include "rendezvous/client.hpp"
-#include "rendezvous/server.hpp"
 
 namespace colligo::fuzz {
 namespace {

@@ -3,8 +3,8 @@
 #include <thread>
 
 #include "fuzz.hpp"
-#include "net/letters.hpp"
-#include "net/tcp.hpp"
+#include "transport/eager_buffers.hpp"
+#include "transport/tcp/tcp.hpp"
 
 namespace colligo::fuzz {
 namespace {

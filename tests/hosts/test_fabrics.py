@@ -267,7 +267,7 @@ def test_mpi_fsdp(mpi):
 def test_mpi_that_the_program_started(mpi, tmp_path):
     program = tmp_path / "own_mpi"
     paths = [f"-I{ROOT / folder}" for folder in ("include", "plugins")] + [f"-Wl,-rpath,{BUILD / 'lib'}"]
-    sources = [ROOT / "tests/net/own_mpi.cpp", BUILD / "lib/libcolligo.so"]
+    sources = [ROOT / "tests/transport/own_mpi.cpp", BUILD / "lib/libcolligo.so"]
     subprocess.run([mpi.compiler, "-std=c++20", "-Wno-pointer-arith", *paths, *sources, "-o", program], check=True)
     assert mpi.run([0, 0, 1], [program, "multiple"]).count("joined") == 5
     assert mpi.run([0, 0, 1], [program, "funneled"]).count("MPI_THREAD_FUNNELED") == 5

@@ -4,32 +4,32 @@ import re
 
 from project_support import ROOT, run
 
-ROOMS = re.search(r"foreach\(room ([^)]*)\)", (ROOT / "src/CMakeLists.txt").read_text())[1].split()
+LAYERS = re.search(r"foreach\(layer ([^)]*)\)", (ROOT / "src/CMakeLists.txt").read_text())[1].split()
 PUBLIC_HEADERS = sorted(ROOT.glob("include/colligo/*.hpp"))
 
 
-def rooms_included(folder):
-    """Each room that a file under the folder includes from, with one such file."""
-    sources = list(folder.rglob("*.[ch]pp"))
-    assert sources, folder
-    include = re.compile(r'#include ["<][./]*(\w+)/.*\.hpp')
+def layers_included(sources):
+    """Each folder of src/ that one of the files includes from, with one such file."""
+    include = re.compile(r'#include ["<][./]*([\w/]+)/[\w-]+\.hpp')
     includes = {name: file for file in sources for name in include.findall(file.read_text())}
-    return {room: file for room, file in includes.items() if room in [*ROOMS, "src"]}
+    assert includes
+    return {folder: file for folder, file in includes.items() if folder.split("/")[0] in [*LAYERS, "src"]}
 
 
-def test_every_room_has_a_place_in_the_order():
-    assert {folder.name for folder in ROOT.glob("src/*") if folder.is_dir()} == set(ROOMS)
+def test_every_layer_has_a_place_in_the_order():
+    source = ROOT / "src"
+    assert {str(folder.relative_to(source)) for folder in source.rglob("*") if folder.is_dir()} == set(LAYERS)
 
 
-def test_rooms_include_only_those_before_them():
-    for place, room in enumerate(ROOMS):
-        for included, file in rooms_included(ROOT / "src" / room).items():
-            assert included in ROOMS[: place + 1], file
+def test_layers_include_only_those_before_them():
+    for place, layer in enumerate(LAYERS):
+        for included, file in layers_included((ROOT / "src" / layer).glob("*.[ch]pp")).items():
+            assert included in LAYERS[: place + 1], file
 
 
-def test_the_public_headers_the_bindings_and_the_examples_see_no_room():
+def test_the_public_headers_the_bindings_and_the_examples_see_no_layer():
     for folder in ("include", "bindings", "examples"):
-        assert rooms_included(ROOT / folder) == {}
+        assert layers_included((ROOT / folder).rglob("*.[ch]pp")) == {}
 
 
 def test_the_public_headers_need_only_the_standard_library():

@@ -16,8 +16,8 @@
 #include <sstream>
 #include <thread>
 
-#include "base/settings.hpp"
-#include "group/state.hpp"
+#include "comm/communicator.hpp"
+#include "util/settings.hpp"
 
 #ifdef __SANITIZE_THREAD__
 // What libraries that are not instrumented free, in an order that the sanitizer cannot see: a finished thread's

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "context/context.hpp"
+#include "comm/context.hpp"
 
 namespace colligo::test {
 

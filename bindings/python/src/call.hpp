@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "loan.hpp"
+#include "buffer_views.hpp"
 
 namespace colligo::python {
 

@@ -1,0 +1,232 @@
+#include "buffer_views.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include <bit>
+#include <string_view>
+#include <vector>
+
+#include "values.hpp"
+
+namespace colligo::python {
+namespace {
+
+struct Exports : Kept {
+  explicit Exports(std::forward_list<Export> exports) : list(std::move(exports)) {}
+  std::forward_list<Export> list;
+};
+
+/// An array, as either protocol describes it.
+struct Description {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+  Dtype dtype = Dtype::bytes;
+  Device device{};
+  bool in_c_order = true;
+  bool read_only = false;
+};
+
+[[noreturn]] void refuse(const char* argument, const std::string& reason) {
+  throw InvalidArgument(std::string(argument) + " " + reason);
+}
+
+using Code = nb::dlpack::dtype_code;
+
+/// Whatever has no arithmetic here (structs, text, 8-bit floats) can still be moved, as bytes.
+Dtype find_dtype(Code code, std::size_t size) {
+  using enum Dtype;
+  const auto of_that_size = [size](std::initializer_list<Dtype> family) {
+    for (const Dtype dtype : family) {
+      if (size_of(dtype) == size) return dtype;
+    }
+    return bytes;
+  };
+  switch (code) {
+    case Code::Bool: return of_that_size({boolean});
+    case Code::Int: return of_that_size({int8, int16, int32, int64});
+    case Code::UInt: return of_that_size({uint8, uint16, uint32, uint64});
+    case Code::Float: return of_that_size({float16, float32, float64});
+    case Code::Bfloat: return of_that_size({bfloat16});
+    case Code::Complex: return of_that_size({complex64, complex128});
+    default: return bytes;
+  }
+}
+
+bool has(std::string_view letters, char letter) { return letters.find(letter) != std::string_view::npos; }
+
+/// `format` is in the syntax of the struct module, as PEP 3118 extends it.
+Dtype parse_format(std::string_view format, std::size_t size, const char* argument) {
+  static_assert(std::endian::native == std::endian::little);
+  const bool swapped = format.starts_with('>') || format.starts_with('!');
+  if (!format.empty() && has("@=<>!^", format.front())) format.remove_prefix(1);
+  if (swapped && size > 1) refuse(argument, "is not in this machine's byte order");
+
+  if (format == "Zf" || format == "Zd" || format == "F" || format == "D") return find_dtype(Code::Complex, size);
+  if (format.size() == 1) {
+    if (has("efd", format[0])) return find_dtype(Code::Float, size);
+    if (has("bhilqn", format[0])) return find_dtype(Code::Int, size);
+    if (has("BHILQNc", format[0])) return find_dtype(Code::UInt, size);
+    if (format == "?") return find_dtype(Code::Bool, size);
+  }
+  bool in_field_name = false;
+  for (const char letter : format) {
+    if (letter == ':') in_field_name = !in_field_name;
+    if (!in_field_name && (has("OP&Xz", letter) || format == "Z")) {
+      refuse(argument, "holds objects or pointers, which mean nothing in another process");
+    }
+  }
+  return Dtype::bytes;
+}
+
+/// The size by the shape, where there is one, because CuPy gives `len` in elements.
+std::size_t bytes_in(const Py_buffer& view) {
+  if (view.shape == nullptr) return static_cast<std::size_t>(view.len);
+  Py_ssize_t bytes = view.itemsize;
+  for (int axis = 0; axis < view.ndim; ++axis) bytes *= view.shape[axis];
+  return static_cast<std::size_t>(bytes);
+}
+
+Description describe(const Py_buffer& view, const char* argument) {
+  return {.data = view.buf,
+          .bytes = bytes_in(view),
+          .dtype = parse_format(view.format != nullptr ? view.format : "B", view.itemsize, argument),
+          .in_c_order = PyBuffer_IsContiguous(&view, 'C') != 0,
+          .read_only = view.readonly != 0};
+}
+
+Device find_device(nb::dlpack::device device, void* stream, const char* argument) {
+  switch (device.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+    case nb::device::rocm_host::value: return {};
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value: return {DeviceType::cuda, device.device_id, stream};
+    case nb::device::rocm::value: return {DeviceType::hip, device.device_id, stream};
+    case nb::device::oneapi::value: return {DeviceType::xpu, device.device_id, stream};
+    default: refuse(argument, "is on an unsupported kind of device, DLPack's " + std::to_string(device.device_type));
+  }
+}
+
+Description describe(const nb::dlpack::dltensor& tensor, void* stream, const char* argument) {
+  if (tensor.dtype.bits % 8 != 0) refuse(argument, "has elements that are not whole bytes");
+  const std::size_t size = std::size_t{tensor.dtype.bits} / 8 * tensor.dtype.lanes;
+  std::int64_t count = 1;
+  bool in_c_order = true;
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.strides != nullptr && tensor.shape[axis] != 1 && tensor.strides[axis] != count) in_c_order = false;
+    count *= tensor.shape[axis];
+  }
+  return {.data = static_cast<char*>(tensor.data) + tensor.byte_offset,
+          .bytes = static_cast<std::size_t>(count) * size,
+          .dtype = find_dtype(Code{tensor.dtype.code}, tensor.dtype.bits / 8),
+          .device = find_device(tensor.device, stream, argument),
+          .in_c_order = in_c_order || count == 0};
+}
+
+/// DLPack 1's DLManagedTensorVersioned. The older DLManagedTensor simply begins with its tensor.
+struct VersionedTensor {
+  std::uint32_t major, minor;
+  void* context;
+  void (*deleter)(VersionedTensor*);
+  std::uint64_t flags;
+  nb::dlpack::dltensor tensor;
+
+  static constexpr std::uint64_t read_only = 1, copied = 2;
+};
+
+Description export_dlpack(nb::handle array, Export& into, const char* argument) {
+  const nb::object exported = nb::module_::import_("colligo._dlpack").attr("export")(array);
+  into.capsule = exported[0];
+  into.stream = exported[2];
+  void* const stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(exported[1]));
+  const auto open = [&](const char* name) {
+    return PyCapsule_IsValid(into.capsule.ptr(), name) != 0 ? PyCapsule_GetPointer(into.capsule.ptr(), name) : nullptr;
+  };
+  if (const void* old = open("dltensor")) {
+    return describe(*static_cast<const nb::dlpack::dltensor*>(old), stream, argument);
+  }
+  const auto* versioned = static_cast<const VersionedTensor*>(open("dltensor_versioned"));
+  if (versioned == nullptr || versioned->major != 1) refuse(argument, "exports no tensor of DLPack 0 or 1");
+  Description description = describe(versioned->tensor, stream, argument);
+  // Writing to a copy would leave the caller's array as it was.
+  description.read_only = (versioned->flags & (VersionedTensor::read_only | VersionedTensor::copied)) != 0;
+  return description;
+}
+
+/// NumPy's arrays are not asked, which saves the commonest calls the time.
+bool is_device_array(nb::handle array) {
+  if (std::string_view(Py_TYPE(array.ptr())->tp_name) == "numpy.ndarray") return false;
+  return nb::hasattr(array, "__dlpack_device__") &&
+         nb::cast<bool>(nb::module_::import_("colligo._dlpack").attr("is_device_array")(array));
+}
+
+Description export_array(nb::handle array, Export& into, const char* argument) {
+  try {
+    // The buffer protocol is the quicker one, but it names no device or stream. DLPack may have a dtype that it lacks.
+    if (PyObject_CheckBuffer(array.ptr()) != 0 && !is_device_array(array)) {
+      if (PyObject_GetBuffer(array.ptr(), &into.view, PyBUF_RECORDS_RO) == 0) return describe(into.view, argument);
+      const nb::python_error refusal;
+      if (!nb::hasattr(array, "__dlpack__")) throw nb::python_error(refusal);
+    }
+    if (!nb::hasattr(array, "__dlpack__")) {
+      throw WrongType(argument, "an array with the buffer protocol or DLPack", array);
+    }
+    return export_dlpack(array, into, argument);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    refuse(argument, std::string("does not lend its memory: ") + nb::str(error.value()).c_str());
+  }
+}
+
+std::vector<std::size_t> to_counts(nb::handle counts, std::size_t elements, const char* argument) {
+  if (!PySequence_Check(counts.ptr())) throw WrongType("counts", "a sequence of ints", counts);
+  std::vector<std::size_t> result;
+  for (const nb::handle count : counts) {
+    result.push_back(to_integer(count, "each count", 0, static_cast<std::int64_t>(elements)));
+  }
+  if (result.empty()) refuse(argument, "needs one count for each rank, and has none");
+  return result;
+}
+
+}  // namespace
+
+Loan::~Loan() {
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): without the GIL there is no other way to release them
+  if (!exports_.empty()) DeleteLater{}(new Exports(std::move(exports_)));
+}
+
+Buffer Loan::borrow(nb::handle array, Access access, const char* argument) {
+  const Description found = export_array(array, exports_.emplace_front(), argument);
+  if (found.device.type != DeviceType::cpu) {
+    const nb::handle stream = exports_.front().stream;
+    on_device_ = true;
+    unordered_ = unordered_ || stream.is_none();
+    if (!stream_) stream_.emplace(stream);
+  }
+  if (!found.in_c_order) refuse(argument, "is not contiguous in C order; use a contiguous copy of it");
+  if (found.read_only && access == Access::write) refuse(argument, "is read-only, and the call writes it");
+  return {found.data, found.bytes / size_of(found.dtype), found.dtype, found.device};
+}
+
+template <class Void>
+BasicBlocks<Void> Loan::borrow_blocks(nb::handle arrays, nb::handle counts, const char* argument) {
+  constexpr Access access = std::is_const_v<Void> ? Access::read : Access::write;
+  if (!is_list(arrays)) {
+    const BasicBuffer<Void> flat = borrow(arrays, access, argument);
+    if (counts.is_none()) return flat;
+    return {flat, to_counts(counts, flat.count, argument)};
+  }
+  if (!counts.is_none()) refuse(argument, "is a list, whose arrays give their own counts");
+  BasicBlocks<Void> blocks;
+  for (const nb::handle array : nb::tuple(arrays)) {
+    const std::string element = std::string(argument) + "[" + std::to_string(blocks.list.size()) + "]";
+    blocks.list.emplace_back(borrow(array, access, element.c_str()));
+  }
+  if (blocks.list.empty()) refuse(argument, "needs one array for each rank, and is an empty list");
+  return blocks;
+}
+
+template Blocks Loan::borrow_blocks<void>(nb::handle, nb::handle, const char*);
+template ConstBlocks Loan::borrow_blocks<const void>(nb::handle, nb::handle, const char*);
+
+}  // namespace colligo::python

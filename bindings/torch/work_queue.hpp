@@ -1,0 +1,289 @@
+// The order of a group's collectives, and the threads that carry out the asynchronous ones.
+//
+// The library's own queue cannot do this. One collective of torch's may be several calls with copies between them, and
+// the callbacks of its future may make collectives (PowerSGD's do) while the main thread makes its next one. If those
+// raced, ranks would pair them differently. So a collective keeps its turn through the callbacks that were attached
+// before the next one was made, and what they call runs at once: the order is that of ProcessGroupNCCL, which runs
+// callbacks as they are attached. Later callbacks run beside the queue, and may wait for anything in it.
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <atomic>
+#include <colligo/group.hpp>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "abort_hooks.hpp"
+#include "gil_release.hpp"
+#include "operation.hpp"
+
+namespace colligo::adapter {
+
+/// Threads release tensors and run callbacks, which takes the interpreter's lock: never under `mutex_`.
+class Lane : public std::enable_shared_from_this<Lane> {
+ public:
+  class Job : public Operation {
+   public:
+    using Operation::Operation;
+
+   private:
+    friend Lane;
+    virtual void carry_out(const Group& group) = 0;
+  };
+
+  static std::shared_ptr<Lane> open(Group group, std::shared_ptr<const Alarm> alarm) {
+    // In a forked child, the first new thread to use torch replaces its thread pool, without a lock, and a second that
+    // comes meanwhile ends the process. A worker and autograd's thread would be two such, so one goes ahead of them.
+    std::thread([] { failure_of(at::init_num_threads); }).join();
+
+    const auto release = [](const Lane* lane) {
+      if (!lane->forked()) delete lane;  // A forked child has none of its threads to join.
+    };
+    std::shared_ptr<Lane> lane(new Lane(std::move(group), std::move(alarm)), release);
+    const std::lock_guard lock(registry().mutex);
+    std::erase_if(registry().lanes, [](const auto& entry) { return entry.expired(); });
+    registry().lanes.push_back(lane);
+    return lane;
+  }
+
+  /// For the end of the process, which no thread of a lane may outlive. A `reason` aborts the groups instead of
+  /// finishing their calls.
+  static void close_all(const std::string& reason = {}) {
+    for (auto lanes = all(); !lanes.empty(); lanes.pop_back()) {
+      if (!reason.empty()) lanes.back()->group().abort(reason);
+      failure_of([&] { lanes.back()->close(); });
+    }
+  }
+
+  /// This process's own lanes, oldest first.
+  static std::vector<std::shared_ptr<Lane>> all() {
+    std::vector<std::shared_ptr<Lane>> lanes;
+    const std::lock_guard lock(registry().mutex);
+    for (const auto& entry : registry().lanes) {
+      if (auto lane = entry.lock(); lane && !lane->forked()) lanes.push_back(std::move(lane));
+    }
+    return lanes;
+  }
+
+  /// Whether others may be waiting for this thread.
+  static bool on_duty() { return duties > 0; }
+
+  /// Passes on a call's `failure`. If the group has failed, the alarm sounds first: the error may end the process.
+  static std::exception_ptr reported(const std::weak_ptr<Lane>& where, std::exception_ptr failure) {
+    const auto lane = failure ? where.lock() : nullptr;
+    if (lane && !lane->forked() && lane->group_.error()) lane->alarm_->sound();
+    return failure;
+  }
+
+  Lane(Group group, std::shared_ptr<const Alarm> alarm) : group_(std::move(group)), alarm_(std::move(alarm)) {}
+
+  const Group& group() const { return group_; }
+  bool forked() const { return generation() != generation_; }
+  const std::shared_ptr<UnseenFailure>& unseen_failure() const { return unseen_failure_; }
+
+  /// Throws if this thread cannot `submit`.
+  void check_usable() const {
+    if (in_signal_handler()) throw backend_error("colligo: a collective cannot be made inside another");
+  }
+
+  /// Puts the job in line. If the caller is going to wait and the line is empty, carries it out here.
+  void submit(const c10::intrusive_ptr<Job>& job, bool caller_waits) {
+    if (forked()) return job->carry_out(group_);  // The library refuses.
+    if (has_turn()) return job->carry_out(group_);
+    std::unique_lock lock(mutex_);
+    if (Job* previous = jobs_.empty() ? current_ : jobs_.back().get()) {
+      previous->mark_callbacks([this](Future&) { pass_turn(); });
+    }
+    if (closed_) {
+      lock.unlock();
+      return job->carry_out(group_);  // The library refuses.
+    }
+    jobs_.push_back(job);
+    if (caller_waits && is_next(*job)) return run_next(lock);
+    rouse();
+  }
+
+  /// For a thread that waits for `job`: carries it out if it is next, which saves waking a worker and being woken.
+  void help(const Job& job, bool may_take_over) {
+    if (forked()) throw backend_error("colligo: a forked child cannot use its parent's group");
+    if (in_signal_handler()) throw backend_error("colligo: a collective cannot be awaited inside another");
+    pass_turn();
+    std::unique_lock lock(mutex_);
+    if (may_take_over && is_next(job)) run_next(lock);
+  }
+
+  /// Runs `errand` on a worker, beside the collectives.
+  void post(std::function<void()> errand) {
+    std::unique_lock lock(mutex_);
+    if (closed_) {
+      lock.unlock();
+      return errand();
+    }
+    errands_.push_back(std::move(errand));
+    rouse();
+  }
+
+  /// Finishes what is queued, callbacks included, and leaves the group. Ctrl-C aborts it instead.
+  void close() {
+    if (forked()) return;
+    if (in_signal_handler()) return group_.abort("shut down in the middle of a call");
+    const Blocking blocking;
+    pass_turn();
+    drain();
+    group_.shutdown();  // Ends the messages, whose futures make errands.
+    drain();
+
+    std::unique_lock lock(mutex_);
+    closed_ = true;
+    unseen_failure_->take();
+    std::vector<std::thread> workers = std::exchange(workers_, {});
+    lock.unlock();
+    wanted_.notify_all();
+    for (std::thread& worker : workers) worker.get_id() == std::this_thread::get_id() ? worker.detach() : worker.join();
+    interpreter.rethrow_interrupt();
+  }
+
+  /// Marks the stretch of a turn that is spent in the library, where the only foreign code is a signal handler.
+  class InLibrary {
+   public:
+    explicit InLibrary(const Group& group) : outer_(std::exchange(calling, &group)) {}
+    InLibrary(const InLibrary&) = delete;
+    ~InLibrary() { calling = outer_; }
+
+   private:
+    const Group* outer_;
+  };
+
+ private:
+  /// Each blocked callback holds a worker, and another is started to keep the line moving, up to this many.
+  static constexpr std::size_t max_workers = 32;
+
+  struct Registry {
+    std::mutex mutex;
+    std::vector<std::weak_ptr<Lane>> lanes;
+  };
+
+  static Registry& registry() {
+    static auto* one = new Registry;  // Never destroyed, because exit handlers use it.
+    return *one;
+  }
+
+  /// How many forks this process is from the one that first asked. Cheaper than asking for its id at every call.
+  static int generation() {
+    static int forks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+    return forks;
+  }
+
+  static inline thread_local const Group* calling = nullptr;
+  static inline thread_local const Lane* employer = nullptr;
+  static inline thread_local int duties = 0;
+
+  bool in_signal_handler() const { return calling == &group_; }
+
+  // Relaxed, because only this thread ever stores this thread's id.
+  bool has_turn() const { return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
+
+  // These three need the lock.
+  bool runnable() const { return current_ == nullptr && !jobs_.empty(); }
+  bool is_next(const Job& job) const { return runnable() && jobs_.front().get() == &job; }
+
+  void rouse() {
+    const std::size_t needed = errands_.size() + (runnable() ? 1 : 0);
+    if (needed == 0 || closed_) return;
+    if (workers_.size() - busy_ < needed && workers_.size() < max_workers) {
+      workers_.emplace_back([self = shared_from_this()] { self->serve(); });
+    } else {
+      wanted_.notify_one();
+    }
+  }
+
+  void pass_turn(bool call_worker = true) {
+    if (!has_turn()) return;
+    const std::lock_guard lock(mutex_);
+    holder_.store({}, std::memory_order_relaxed);
+    current_ = nullptr;
+    if (call_worker) rouse();
+    quieter_.notify_all();
+  }
+
+  /// Unlocks `lock`. A worker goes on to the next job itself, so it need not call another.
+  void run_next(std::unique_lock<std::mutex>& lock, bool call_worker = true) {
+    const c10::intrusive_ptr<Job> job = std::move(jobs_.front());
+    jobs_.pop_front();
+    current_ = job.get();
+    holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+    lock.unlock();
+    ++duties;
+    // Only a C++ callback that throws can get here, and the future has nowhere to put that.
+    if (failure_of([&] { job->carry_out(group_); })) group_.abort("a future's callback threw an exception");
+    --duties;
+    pass_turn(call_worker);
+  }
+
+  void serve() {
+    pthread_setname_np(pthread_self(), "colligo-torch");
+    // A batch thread does not take the core from the one that woke it, which goes on with its model, or waits and so
+    // carries the call out itself. A network would lie idle meanwhile, but on one host all is work for the same cores.
+    if (const sched_param none{}; group_.on_one_host() && sched_getscheduler(0) == SCHED_OTHER) {
+      sched_setscheduler(0, SCHED_BATCH, &none);
+    }
+    employer = this;
+    ++duties;
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      wanted_.wait(lock, [this] { return closed_ || runnable() || !errands_.empty(); });
+      if (!runnable() && errands_.empty()) return;
+      ++busy_;
+      if (runnable()) {
+        run_next(lock, false);
+      } else {
+        std::function<void()> errand = std::move(errands_.front());
+        errands_.pop_front();
+        lock.unlock();
+        failure_of(std::exchange(errand, nullptr));
+      }
+      lock.lock();
+      --busy_;
+      quieter_.notify_all();
+    }
+  }
+
+  void drain() {
+    const std::size_t own = employer == this ? 1 : 0;
+    const auto quiet = [&] {
+      std::unique_lock lock(mutex_);
+      return quieter_.wait_for(lock, tick,
+                               [&] { return !current_ && jobs_.empty() && errands_.empty() && busy_ <= own; });
+    };
+    while (!quiet()) {
+      if (interpreter.interrupted()) group_.abort("interrupted");
+    }
+  }
+
+  const Group group_;
+  const std::shared_ptr<const Alarm> alarm_;
+  const std::shared_ptr<UnseenFailure> unseen_failure_ = std::make_shared<UnseenFailure>();
+  const int generation_ = generation();
+  std::atomic<std::thread::id> holder_;  ///< Who has the turn.
+
+  std::mutex mutex_;
+  std::condition_variable wanted_;
+  std::condition_variable quieter_;
+  std::deque<c10::intrusive_ptr<Job>> jobs_;
+  Job* current_ = nullptr;  ///< Whose turn it is.
+  std::deque<std::function<void()>> errands_;
+  std::vector<std::thread> workers_;
+  std::size_t busy_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace colligo::adapter

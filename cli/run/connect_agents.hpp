@@ -1,0 +1,31 @@
+// Gets an agent on each host, and waits until all have connected.
+#pragma once
+
+#include <array>
+#include <colligo/store.hpp>
+#include <memory>
+#include <vector>
+
+#include "run/guard.hpp"
+#include "run/protocol.hpp"
+
+namespace colligo::cli {
+
+/// A host whose agent is ready to start its ranks.
+struct Outpost {
+  std::string name;
+  int ranks = 0;
+  int master_port = 0;
+  Line line{};
+  std::array<Descriptor, 3> streams{};  ///< Those that pass through the launcher.
+};
+
+struct Muster {
+  std::shared_ptr<Store> store;  ///< The one in which the ranks will meet.
+  std::vector<Outpost> outposts;
+};
+
+/// Throws, naming the host, if an agent cannot be started or does not come.
+Muster muster(const Job& job, const Signals& signals);
+
+}  // namespace colligo::cli

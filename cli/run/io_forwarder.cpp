@@ -1,0 +1,216 @@
+#include "run/io_forwarder.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <termios.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+
+#include "util/process.hpp"
+
+namespace colligo::cli {
+namespace {
+
+constexpr std::size_t longest_held_line = 16 << 20;  // A longer one goes out in pieces.
+constexpr std::size_t pipe_bytes = 64 << 10;
+constexpr std::chrono::milliseconds prompt_delay(200);  // After which a terminal is shown an unfinished line.
+
+struct Channel {
+  Descriptor reader;
+  Descriptor writer;
+};
+
+/// A program whose output is a terminal writes each line at once, so a rank gets one if the launcher has one.
+Channel open_channel(const Screen& screen) {
+  if (screen.terminal) {
+    constexpr int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
+    Descriptor master(posix_openpt(flags));
+    Descriptor slave(master && unlockpt(master.get()) == 0 ? ::open(ptsname(master.get()), flags) : -1);
+    if (termios mode{}; slave && tcgetattr(slave.get(), &mode) == 0) {
+      cfmakeraw(&mode);
+      tcsetattr(slave.get(), TCSANOW, &mode);
+      const winsize size{screen.rows, screen.columns, 0, 0};
+      ioctl(slave.get(), TIOCSWINSZ, &size);
+      return {std::move(master), std::move(slave)};
+    }
+  }
+  std::array<int, 2> ends{};
+  checked(pipe2(ends.data(), O_CLOEXEC), "open a pipe");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+/// Whether a carriage return at `at` redraws the line, as a progress bar's does, rather than belong to a CRLF.
+bool redraws(std::string_view text, std::size_t at) {
+  return text[at] == '\r' && at + 1 < text.size() && text[at + 1] != '\n';
+}
+
+/// How much of `text` is finished: up to the last newline, or to the last redraw. Looks no further back than `from`.
+std::size_t finished_bytes(std::string_view text, std::size_t from) {
+  for (std::size_t at = text.size(); at-- > from;) {
+    if (text[at] == '\n') return at + 1;
+    if (redraws(text, at)) return at;
+  }
+  return 0;
+}
+
+}  // namespace
+
+Screens own_screens() {
+  Screens screens;
+  for (const int stream : {1, 2}) {
+    winsize size{};
+    ioctl(stream, TIOCGWINSZ, &size);
+    screens[stream] = {isatty(stream) != 0, size.ws_row, size.ws_col};
+  }
+  return screens;
+}
+
+Relay::Relay(const Screens& screens) : wake_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "open an eventfd")) {
+  for (const int stream : {1, 2}) sinks_[stream] = {screens[stream]};
+}
+
+Descriptor Relay::open(int stream, std::string tag) {
+  Channel channel = open_channel(sinks_[stream]);
+  fcntl(channel.reader.get(), F_SETFL, O_NONBLOCK);
+  const std::lock_guard lock(mutex_);
+  opened_.push_back({std::move(channel.reader), stream, std::move(tag)});
+  eventfd_write(wake_.get(), 1);
+  return std::move(channel.writer);
+}
+
+void Relay::adopt(int stream, Descriptor socket) { sources_.push_back({std::move(socket), stream, "", true}); }
+
+void Relay::start(std::function<void()> on_done) {
+  std::array<struct stat, 3> files{};
+  for (const int stream : {1, 2}) fstat(stream, &files[stream]);
+  one_file_ = files[1].st_dev == files[2].st_dev && files[1].st_ino == files[2].st_ino;
+  // Never joined: it may be stuck in a write when the process has to end.
+  start_thread("colligo-relay", [this, on_done = std::move(on_done)] {
+    run();
+    done_ = true;
+    on_done();
+  }).detach();
+}
+
+void Relay::say(const std::string& text) {
+  const std::lock_guard lock(mutex_);
+  said_ += fmt::format("colligo: {}\n", text);
+  eventfd_write(wake_.get(), 1);
+}
+
+void Relay::finish() {
+  const std::lock_guard lock(mutex_);
+  finishing_ = true;
+  eventfd_write(wake_.get(), 1);
+}
+
+void Relay::run() {
+  for (bool last = false; !last;) {
+    await_input();
+    {
+      const std::lock_guard lock(mutex_);
+      for (Source& source : std::exchange(opened_, {})) sources_.push_back(std::move(source));
+      own_.held = std::exchange(said_, {});
+      last = finishing_;
+    }
+    last = last && std::ranges::none_of(sources_, [](const Source& source) { return source.remote && source.input; });
+    if (!last && own_.held.empty()) continue;
+    for (Source& source : sources_) {
+      // Bounded, since a writer may still be at work, but by more than a pipe or terminal holds.
+      for (int reads = 0; reads < 32 && read(source);) ++reads;
+      if (last) emit(source, source.held.size());
+      if (!last && source.remote && !source.input) eventfd_write(wake_.get(), 1);  // Perhaps it was the last.
+    }
+    if (last) {
+      const std::lock_guard lock(mutex_);
+      own_.held += said_;  // A failure of those last writes.
+    }
+    emit(own_, own_.held.size());
+  }
+}
+
+void Relay::await_input() {
+  std::vector<pollfd> watched;
+  int timeout = -1;
+  for (Source& source : sources_) {
+    const Sink& sink = sinks_[source.stream];
+    if (sink.terminal && Clock::now() >= source.held_since + prompt_delay) emit(source, source.held.size());
+    if (sink.terminal && !source.held.empty()) timeout = prompt_delay.count() / 4;
+    watched.push_back({source.input.get(), POLLIN, 0});
+  }
+  watched.push_back({wake_.get(), POLLIN, 0});
+  poll(watched.data(), watched.size(), timeout);
+  eventfd_t count = 0;
+  if (watched.back().revents != 0) eventfd_read(wake_.get(), &count);
+  for (std::size_t i = 0; i < sources_.size(); ++i) {
+    if (watched[i].revents != 0) read(sources_[i]);
+  }
+  for (Source& source : sources_) {
+    if (sinks_[source.stream].closed) source.input = {};  // The rank now meets a broken pipe, as it would without us.
+  }
+}
+
+bool Relay::read(Source& source) {
+  if (!source.input) return false;
+  std::array<char, pipe_bytes> buffer;
+  const auto count = ::read(source.input.get(), buffer.data(), buffer.size());
+  if (count <= 0) {
+    if (count < 0 && errno == EAGAIN) return false;
+    source.input = {};
+    emit(source, source.held.size());
+    return false;
+  }
+  const std::size_t known = source.held.size();
+  if (known == 0) source.held_since = Clock::now();
+  source.held.append(buffer.data(), count);
+  emit(source, finished_bytes(source.held, known == 0 ? 0 : known - 1));
+  if (source.held.size() > longest_held_line) emit(source, source.held.size());
+  return true;
+}
+
+void Relay::emit(Source& source, std::size_t bytes) {
+  if (bytes == 0) return;
+  const Source*& open_line = sinks_[one_file_ ? 1 : source.stream].open_line;
+  std::string text = open_line != nullptr && open_line != &source ? "\n" : "";
+  if (source.tag.empty()) {
+    text.append(source.held, 0, bytes);
+  } else {
+    bool at_start = open_line != &source;
+    for (std::size_t at = 0; at < bytes; ++at) {
+      const bool redraw = redraws(source.held, at);
+      if (at_start && !redraw) text += source.tag;
+      text += source.held[at];
+      at_start = redraw || source.held[at] == '\n';
+    }
+  }
+  open_line = text.back() == '\n' ? nullptr : &source;
+  source.held.erase(0, bytes);
+  source.held_since = Clock::now();
+  write(source.stream, text);
+}
+
+void Relay::write(int stream, std::string_view bytes) {
+  while (!bytes.empty() && !sinks_[stream].closed) {
+    const auto count = ::write(stream, bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes.remove_prefix(count);
+    } else if (errno == EAGAIN) {
+      pollfd watched{stream, POLLOUT, 0};
+      poll(&watched, 1, -1);
+    } else if (const int code = errno; code != EINTR) {
+      sinks_[stream].closed = true;
+      if (code == EPIPE || code == ECONNRESET) return;
+      failed_ = true;
+      say(fmt::format("cannot write the ranks' output: {}", std::generic_category().message(code)));
+    }
+  }
+}
+
+}  // namespace colligo::cli

@@ -1,0 +1,55 @@
+// Starts a job's ranks and sees them to their end.
+#pragma once
+
+#include <colligo/common.hpp>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "run/cores.hpp"
+
+namespace colligo::cli {
+
+using Environment = std::map<std::string, std::string>;
+
+/// How the launcher's agent gets onto a host.
+enum class Via : std::uint8_t { fork, ssh, pbsdsh, srun, user };
+
+enum class OnFailure : std::uint8_t { stop, go_on, restart };
+
+struct Host {
+  std::string name;
+  int ranks = 0;
+  Via via = Via::fork;
+  int pbs_index = 0;  ///< Its first line in PBS_NODEFILE.
+};
+
+/// This launcher is one of several that the user starts, one on each host.
+struct Copy {
+  int node = 0;
+  int nodes = 1;
+  std::string master;  ///< The host of copy 0,
+  int port = 0;        ///< and where that copy listens.
+};
+
+struct Job {
+  int ranks = 1;                             ///< On this host, unless `hosts` says otherwise.
+  std::vector<std::string> command{};        ///< The program, looked up in PATH, and its arguments.
+  Environment environment{};                 ///< On top of this process's and the launcher's own variables.
+  bool bind = true;                          ///< Gives each rank cores of its own, if there are enough.
+  std::vector<Cpus> cpus{};                  ///< The user's choice for each local rank, if any.
+  bool tag = false;                          ///< Starts each line of output with "[RANK] ".
+  Duration grace = std::chrono::seconds(3);  ///< How long the others may run on after a rank fails.
+  std::vector<Host> hosts{};                 ///< Empty if this host is the only one. Copy 0 lists the copies.
+  std::optional<Copy> copy{};
+  OnFailure on_failure = OnFailure::stop;
+  int max_restarts = 0;  ///< Of each rank.
+};
+
+/// Returns 0, or the status of the rank that failed first as a shell would give it. Takes over this process's
+/// signals, so call it with no other thread running, and exit afterwards.
+int run_job(const Job& job);
+
+}  // namespace colligo::cli

@@ -1,0 +1,107 @@
+#include "run/launch_methods.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <colligo/error.hpp>
+#include <filesystem>
+
+#include "bootstrap/scheduler_env.hpp"
+#include "util/hmac.hpp"
+#include "util/settings.hpp"
+
+namespace colligo::cli {
+namespace {
+
+using Words = std::vector<std::string>;
+
+constexpr std::array via_names{"fork", "ssh", "pbsdsh", "srun", "user"};
+
+Words operator+(Words left, const Words& right) {
+  left.insert(left.end(), right.begin(), right.end());
+  return left;
+}
+
+Words agent_command(Via via, int node, const std::string& invitation) {
+  Words command{std::filesystem::read_symlink("/proc/self/exe"), "agent", name(via), std::to_string(node), invitation};
+  // The agent gets the environment from the launcher, but may need this much of it to start at all.
+  const auto libraries = settings::read("LD_LIBRARY_PATH");
+  if (!libraries || (via != Via::ssh && via != Via::pbsdsh)) return command;
+  return Words{"/usr/bin/env", "LD_LIBRARY_PATH=" + *libraries} + command;
+}
+
+/// One step for all hosts, in which each agent has the whole of its node's share.
+Starter slurm_starter(const Job& job, const std::string& invitation) {
+  Starter starter{Via::srun, {}, {}};
+  Words names;
+  for (const Host& host : job.hosts) {
+    starter.nodes.push_back(static_cast<int>(names.size()));
+    names.push_back(host.name);
+  }
+  starter.command = {"srun",
+                     fmt::format("--nodes={}", names.size()),
+                     fmt::format("--ntasks={}", names.size()),
+                     "--ntasks-per-node=1",
+                     "--whole",
+                     "--overlap",
+                     "--cpu-bind=none",
+                     "--mpi=none",
+                     "--export=ALL",
+                     "--input=none",
+                     "--kill-on-bad-exit=1"};
+  if (names.size() != rendezvous::slurm_hosts("SLURM_JOB_NODELIST").size()) {
+    starter.command.push_back(fmt::format("--nodelist={}", fmt::join(names, ",")));
+  }
+  starter.command = starter.command + agent_command(Via::srun, 0, invitation);
+  return starter;
+}
+
+}  // namespace
+
+const char* name(Via via) { return via_names.at(static_cast<std::size_t>(via)); }
+
+Via via_named(const std::string& word) {
+  const auto place = std::ranges::find(via_names, word);
+  if (place == via_names.end()) throw InvalidArgument(fmt::format("there is no way to start hosts named \"{}\"", word));
+  return static_cast<Via>(place - via_names.begin());
+}
+
+std::string shell_text(const Words& words) {
+  const auto plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("_-+=.,:/@%").find(static_cast<char>(letter)) != std::string::npos;
+  };
+  Words quoted;
+  for (const std::string& word : words) {
+    std::string text;
+    for (const char letter : word) text += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+    quoted.push_back(!word.empty() && std::ranges::all_of(word, plain) ? word : fmt::format("'{}'", text));
+  }
+  return fmt::format("{}", fmt::join(quoted, " "));
+}
+
+std::vector<Starter> starters_for(const Job& job, const std::string& invitation) {
+  if (!job.hosts.empty() && job.hosts.front().via == Via::srun) return {slurm_starter(job, invitation)};
+  std::vector<Starter> starters;
+  for (int node = 0; node < std::ssize(job.hosts); ++node) {
+    const Host& host = job.hosts[node];
+    if (host.via == Via::user) continue;
+    Words command = agent_command(host.via, node, invitation);
+    if (host.via == Via::ssh) {
+      command = {"ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=60", host.name, "exec " + shell_text(command)};
+    } else if (host.via == Via::pbsdsh) {
+      command = Words{"pbsdsh", "-n", std::to_string(host.pbs_index), "--"} + command;
+    }
+    starters.push_back({host.via, {node}, std::move(command)});
+  }
+  return starters;
+}
+
+std::string pbs_pass(const std::string& invitation) {
+  const auto cookie = settings::read("PBS_JOBCOOKIE");
+  if (!cookie) throw InvalidArgument("PBS_JOBCOOKIE is not set, so pbsdsh cannot be used: try --via ssh");
+  return derive_token(*cookie, "lobby " + invitation);
+}
+
+}  // namespace colligo::cli

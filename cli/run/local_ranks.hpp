@@ -1,0 +1,69 @@
+// The ranks on this host, each with its environment, its cores and its streams.
+#pragma once
+
+#include <colligo/store.hpp>
+#include <map>
+#include <memory>
+
+#include "control/endpoint.hpp"
+#include "run/io_forwarder.hpp"
+#include "run/ranks.hpp"
+#include "run/spawner.hpp"
+
+namespace colligo::cli {
+
+/// This host's place in the job.
+struct Post {
+  int node = 0;
+  int nodes = 1;
+  int first_rank = 0;
+  int size = 1;
+  std::shared_ptr<Store> store;
+  std::string token;
+  std::string run_id;
+  std::string master_address;
+  int master_port = 0;
+};
+
+/// Binds a free port but does not listen: torch can still serve there, and the kernel offers it to nobody else.
+Descriptor reserve_port(const rendezvous::Endpoint& where);
+
+class Crew final : public Ranks {
+ public:
+  Crew(const Job& job, const Post& post, const Spawner& spawner, Relay& relay);
+
+  std::vector<Ending> collect(pid_t earliest) override;
+  void signal(int number) override;
+  bool replace(int rank, int count) override;
+  bool stalled(bool broken) override;
+  void cull(bool broken) override;
+  void dismiss(int status) override;
+
+ private:
+  struct Seat {
+    Cpus cpus;
+    std::size_t threads = 1;
+    pid_t pid = 0;  // Of the latest process in it.
+    int restarts = 0;
+    bool joined = true;  // As far as is known.
+  };
+
+  void start(int first_rank, int count);
+  Seat& seat(int rank) { return seats_.at(rank - post_.first_rank); }
+  bool has_joined(int rank);
+  /// Those that wait to join. In a `broken` job, also any in an `init` that needs all.
+  std::set<int> waiting(bool broken);
+
+  const Job& job_;
+  const Post& post_;
+  const Spawner& spawner_;
+  Relay& relay_;
+  Environment common_;
+  std::vector<Seat> seats_;
+  std::map<pid_t, int> ranks_;
+  std::vector<Ending> unstarted_;
+  bool joins_ = true;       // False once a replacement has finished without joining: this program does not need to.
+  bool suspended_ = false;  // By the user, and so not frozen.
+};
+
+}  // namespace colligo::cli

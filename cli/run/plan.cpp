@@ -1,0 +1,216 @@
+#include "run/plan.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <colligo/error.hpp>
+#include <filesystem>
+#include <numeric>
+
+#include "bootstrap/addresses.hpp"
+#include "bootstrap/entries.hpp"
+#include "bootstrap/launchers.hpp"
+#include "bootstrap/scheduler_env.hpp"
+#include "run/launch_methods.hpp"
+#include "util/process.hpp"
+#include "util/rank_format.hpp"
+
+namespace colligo::cli {
+namespace {
+
+using rendezvous::ListedHost;
+using Listing = std::vector<ListedHost>;
+
+constexpr int default_master_port = 29'600;
+
+std::string_view first_label(std::string_view name) {
+  const bool numeric = name.find_first_not_of("0123456789.") == std::string::npos;
+  return numeric ? name : name.substr(0, name.find('.'));
+}
+
+/// The hosts that a scheduler has given us.
+class Allocation {
+ public:
+  explicit Allocation(std::optional<Via> wanted) {
+    if (wanted != Via::pbsdsh) hosts = rendezvous::slurm_hosts("SLURM_JOB_NODELIST");
+    if (hosts.empty() && wanted != Via::srun) {
+      via = Via::pbsdsh;
+      hosts = rendezvous::pbs_hosts();
+    }
+    for (const ListedHost& host : hosts) by_label_.emplace(first_label(host.name), &host);
+  }
+  Allocation(const Allocation&) = delete;
+
+  const ListedHost* find(const ListedHost& host) const {
+    const auto found = by_label_.find(first_label(host.name));
+    return found == by_label_.end() ? nullptr : found->second;
+  }
+
+  Via via = Via::srun;
+  Listing hosts;
+
+ private:
+  std::map<std::string_view, const ListedHost*> by_label_;
+};
+
+bool is_here(const std::string& name) {
+  return rendezvous::names_loopback(name) || rendezvous::names_this_host(name) || rendezvous::is_local_address(name);
+}
+
+/// How many ranks each host gets; the last may get none.
+std::vector<int> deal(const Listing& hosts, const PlanOptions& options) {
+  std::vector<int> counts;
+  for (const ListedHost& host : hosts) counts.push_back(options.ranks_per_host.value_or(host.slots));
+  if (!options.ranks) return counts;
+  const int size = *options.ranks;
+  const int room = std::accumulate(counts.begin(), counts.end(), 0);
+  const int count = static_cast<int>(hosts.size());
+  if (!options.ranks_per_host && room == count) {  // No slots were given.
+    for (int node = 0; node < count; ++node) counts[node] = size / count + (node < size % count ? 1 : 0);
+    return counts;
+  }
+  if (size > room)
+    throw InvalidArgument(fmt::format("-n asks for {} ranks, but the hosts have room for {}", size, room));
+  for (int left = size; int& ranks : counts) left -= ranks = std::min(ranks, left);
+  return counts;
+}
+
+/// Each of several copies would start the whole job.
+void require_single_copy() {
+  const rendezvous::Launch launch = rendezvous::find_launch();
+  if (launch.launcher.empty() || launch.size == 1) return;
+  throw InvalidArgument(
+      fmt::format("{} has started several of this launcher: start one by itself, or give each --nnodes and --master",
+                  launch.launcher));
+}
+
+std::vector<Host> choose_hosts(const PlanOptions& options) {
+  const auto wanted = options.via ? std::optional(via_named(*options.via)) : std::nullopt;
+  const Allocation allocation(wanted);
+  Listing listed = allocation.hosts;
+  if (options.hosts) {
+    listed = rendezvous::parse_hosts(*options.hosts, "--hosts");
+  } else if (options.hostfile) {
+    listed = rendezvous::read_hosts(*options.hostfile);
+  } else if (listed.size() > 1) {
+    require_single_copy();
+  } else if (listed.empty()) {
+    if (wanted)
+      throw InvalidArgument(fmt::format("--via {} needs --hosts, --hostfile or an allocation", name(*wanted)));
+    listed = {{host_name()}};
+  }
+
+  const auto outsider =
+      std::ranges::find_if(listed, [&](const auto& host) { return allocation.find(host) == nullptr; });
+  const Via via = wanted.value_or(outsider == listed.end() ? allocation.via : Via::ssh);
+  if (via != Via::ssh && outsider != listed.end()) {
+    throw InvalidArgument(
+        fmt::format("{} cannot reach {}, which is not in this allocation", name(via), outsider->name));
+  }
+  const std::vector<int> counts = deal(listed, options);
+  std::vector<Host> hosts;
+  for (std::size_t node = 0; node < listed.size() && counts[node] > 0; ++node) {
+    const ListedHost& host = via == Via::ssh ? listed[node] : *allocation.find(listed[node]);
+    // Only in a step does a process get its share of a Slurm node.
+    hosts.push_back({host.name, counts[node], via != Via::srun && is_here(host.name) ? Via::fork : via, host.entry});
+  }
+  return hosts;
+}
+
+Copy choose_copy(const PlanOptions& options) {
+  if (!options.nodes || !options.master) throw InvalidArgument("a copy on each host needs --nnodes and --master");
+  if (options.hosts || options.hostfile || options.via) {
+    throw InvalidArgument("--nnodes is for a copy on each host, and so excludes --hosts, --hostfile and --via");
+  }
+  if (!options.ranks_per_host || options.ranks)
+    throw InvalidArgument("with --nnodes, give --nproc-per-node instead of -n");
+  std::optional<int> node = options.node;
+  if (!node) {
+    if (const rendezvous::Launch launch = rendezvous::find_launch();
+        launch.size.value_or(*options.nodes) == options.nodes)
+      node = launch.rank;
+  }
+  if (!node) throw InvalidArgument("this copy does not know which it is: give it --node-rank");
+  if (*node >= *options.nodes) {
+    throw InvalidArgument(fmt::format("--node-rank {} is out of range for --nnodes {}", *node, *options.nodes));
+  }
+  const auto [host, port] = rendezvous::split_port(*options.master);
+  const auto number = port ? rendezvous::parse_integer<std::uint16_t>(*port).value_or(0) : default_master_port;
+  if (host.empty() || number == 0)
+    throw InvalidArgument(fmt::format("--master must be HOST or HOST:PORT, not \"{}\"", *options.master));
+  return {*node, *options.nodes, host, number};
+}
+
+void place(const PlanOptions& options, Job& job) {
+  if (options.nodes == 1 && !options.hosts && !options.hostfile && !options.via && options.node.value_or(0) == 0) {
+    job.ranks = options.ranks.value_or(options.ranks_per_host.value_or(1));
+  } else if (options.nodes || options.node || options.master) {
+    const Copy& copy = job.copy.emplace(choose_copy(options));
+    job.ranks = options.ranks_per_host.value_or(1);
+    if (copy.node > 0) return;
+    job.hosts = {{host_name(), job.ranks, Via::fork}};
+    for (int node = 1; node < copy.nodes; ++node)
+      job.hosts.push_back({fmt::format("node rank {}", node), 0, Via::user});
+  } else if (options.hosts || options.hostfile || options.via || options.ranks_per_host) {
+    job.hosts = choose_hosts(options);
+    job.ranks = std::ranges::max(job.hosts, {}, &Host::ranks).ranks;
+    if (job.hosts.size() == 1 && job.hosts.front().via == Via::fork) job.hosts.clear();
+  } else if (options.ranks) {
+    job.ranks = *options.ranks;
+  } else {
+    throw InvalidArgument("run needs -n (--ranks), --nproc-per-node, --hosts or --hostfile");
+  }
+}
+
+int total_ranks(const Job& job) {
+  const auto add = [](int sum, const Host& host) { return sum + host.ranks; };
+  return job.hosts.empty() ? job.ranks : std::accumulate(job.hosts.begin(), job.hosts.end(), 0, add);
+}
+
+}  // namespace
+
+void plan(const PlanOptions& options, Job& job) {
+  place(options, job);
+  if (job.ranks > max_host_ranks) {
+    throw InvalidArgument(fmt::format("a host takes at most {} ranks, not {}", max_host_ranks, job.ranks));
+  }
+  if (total_ranks(job) > max_ranks) {
+    throw InvalidArgument(fmt::format("a job takes at most {} ranks, not {}", max_ranks, total_ranks(job)));
+  }
+  if (options.cpu_bind == "none") {
+    job.bind = false;
+  } else if (options.cpu_bind) {
+    job.cpus = parse_cpu_lists(*options.cpu_bind);
+    if (std::ssize(job.cpus) < job.ranks) {
+      throw InvalidArgument(
+          fmt::format("--cpu-bind has lists for {} ranks, but a host has {}", job.cpus.size(), job.ranks));
+    }
+    job.cpus.resize(job.ranks);
+  }
+}
+
+std::string describe(const Job& job) {
+  std::string text =
+      fmt::format("command: {}\nfolder: {}\n", shell_text(job.command), std::filesystem::current_path().string());
+  if (job.copy) {
+    text += fmt::format("{}: node rank {} of {}, with {} ranks; the first is on {}, at port {}\n", host_name(),
+                        job.copy->node, job.copy->nodes, job.ranks, job.copy->master, job.copy->port);
+  } else {
+    int first = 0;
+    for (const Host& host : job.hosts.empty() ? std::vector{Host{host_name(), job.ranks}} : job.hosts) {
+      std::vector<int> ranks(host.ranks);
+      std::iota(ranks.begin(), ranks.end(), std::exchange(first, first + host.ranks));
+      text += fmt::format("{}: {}, {}\n", host.name, name_ranks(ranks),
+                          host.via == Via::fork ? "here" : fmt::format("through {}", name(host.via)));
+    }
+  }
+  for (std::size_t local = 0; local < job.cpus.size(); ++local) {
+    text += fmt::format("local rank {}: CPUs {}\n", local, cpu_text(job.cpus[local]));
+  }
+  for (const Starter& starter : starters_for(job, "INVITATION")) {
+    if (starter.via != Via::fork) text += fmt::format("start: {}\n", shell_text(starter.command));
+  }
+  return text;
+}
+
+}  // namespace colligo::cli

@@ -1,0 +1,149 @@
+// Who waited for whom, and whose fault that was in the end.
+#include <algorithm>
+#include <tuple>
+
+#include "trace/model.hpp"
+
+namespace colligo::cli::trace {
+namespace {
+
+using enum Span::Outcome;
+
+void await(Span& span, std::vector<int> ranks, Time until) {
+  span.waited_until = std::min(until, span.end);
+  span.awaited = std::move(ranks);
+}
+
+/// Of the ranks with a timeline, those whose calls in `group` are known to have ended before `number`.
+std::vector<int> absent_from(const Group& group, std::int64_t number, const std::map<int, bool>& trimmed) {
+  std::map<int, std::int64_t> reached;
+  for (const auto& [other, meeting] : group.meetings) {
+    for (const Span* span : meeting) reached[span->process->rank] = other;
+  }
+  std::vector<int> absent;
+  for (const int rank : group.members) {
+    const auto known = trimmed.find(rank);
+    const auto last = reached.find(rank);
+    if (known != trimmed.end() && (last != reached.end() ? last->second < number : !known->second))
+      absent.push_back(rank);
+  }
+  std::ranges::sort(absent);
+  return absent;
+}
+
+void find_waits_in(Group& group, const std::map<int, bool>& trimmed) {
+  for (auto& [number, meeting] : group.meetings) {
+    if (meeting.size() == group.members.size()) {
+      const Span* last = std::ranges::max(meeting, {}, &Span::begin);
+      for (Span* span : meeting) {
+        if (span->begin < last->begin) await(*span, {last->process->rank}, last->begin);
+      }
+    } else if (number == group.meetings.rbegin()->first && std::ranges::count(meeting, done, &Span::outcome) == 0) {
+      // Had one finished, all would have come, whatever their timelines lack.
+      const std::vector<int> absent = absent_from(group, number, trimmed);
+      for (Span* span : meeting) await(*span, absent, span->end);
+    }
+  }
+}
+
+/// Messages between two ranks with one tag arrive in order, so the n-th send meets the n-th recv.
+void pair_messages(Job& job) {
+  std::map<std::tuple<const Group*, int, int, std::int64_t>, std::pair<std::vector<Span*>, std::vector<Span*>>> routes;
+  for (Process& process : job.processes) {
+    if (process.trimmed) continue;  // Its messages cannot be counted.
+    for (Span& span : process.spans) {
+      if (span.type == Span::Type::collective || span.peer < 0) continue;
+      if (span.outcome != done && span.blocking) await(span, {span.peer}, span.end);
+      if (span.outcome == failed) continue;
+      if (span.type == Span::Type::send) {
+        routes[{span.group, process.rank, span.peer, span.number}].first.push_back(&span);
+      } else {
+        routes[{span.group, span.peer, process.rank, span.number}].second.push_back(&span);
+      }
+    }
+  }
+  const auto pair = [](Span& span, const Span& other) {
+    span.partner = &other;
+    // A short send ends without its receiver, and nobody need be waiting for an asynchronous call.
+    const bool waited = span.blocking && span.begin < other.begin && other.begin <= span.end;
+    await(span, waited ? std::vector{other.process->rank} : std::vector<int>(), other.begin);
+  };
+  for (const auto& [route, ends] : routes) {
+    for (std::size_t n = 0; n < std::min(ends.first.size(), ends.second.size()); ++n) {
+      pair(*ends.first[n], *ends.second[n]);
+      pair(*ends.second[n], *ends.first[n]);
+    }
+  }
+}
+
+/// Charges a rank for the time in which it was awaited, and was not waiting itself.
+class Ledger {
+ public:
+  explicit Ledger(const Job& job) {
+    for (const Process& process : job.processes) {
+      for (const Span& span : process.spans) {
+        if (!span.awaited.empty()) waits_[process.rank].push_back({span.begin, span.waited_until, &span.awaited});
+      }
+    }
+    for (auto& [rank, waits] : waits_) make_disjoint(waits);
+    for (const auto& [rank, waits] : waits_) {
+      for (const Stretch& wait : waits) {
+        for (const int other : *wait.awaited) charge(other, wait.from, wait.to);
+      }
+    }
+  }
+
+  std::map<int, Time> totals() {
+    std::map<int, Time> totals;
+    for (auto& [rank, stretches] : charges_) {
+      make_disjoint(stretches);
+      for (const Stretch& stretch : stretches) totals[rank] += stretch.to - stretch.from;
+    }
+    return totals;
+  }
+
+ private:
+  struct Stretch {
+    Time from, to;
+    const std::vector<int>* awaited = nullptr;
+  };
+
+  static void make_disjoint(std::vector<Stretch>& stretches) {
+    std::ranges::sort(stretches, {}, &Stretch::from);
+    Time covered = 0;
+    for (Stretch& stretch : stretches) {
+      stretch.from = std::max(stretch.from, covered);
+      covered = std::max(covered, stretch.to);
+    }
+    std::erase_if(stretches, [](const Stretch& stretch) { return stretch.from >= stretch.to; });
+  }
+
+  /// What `rank` spent waiting for others is left to the waits of its own, which are charged in their turn.
+  void charge(int rank, Time from, Time to) {
+    if (const auto known = waits_.find(rank); known != waits_.end()) {
+      const std::vector<Stretch>& waits = known->second;
+      for (auto wait = std::ranges::upper_bound(waits, from, {}, &Stretch::to); wait != waits.end() && wait->from < to;
+           ++wait) {
+        if (from < wait->from) charges_[rank].push_back({from, wait->from});
+        from = wait->to;
+      }
+    }
+    if (from < to) charges_[rank].push_back({from, to});
+  }
+
+  std::map<int, std::vector<Stretch>> waits_;
+  std::map<int, std::vector<Stretch>> charges_;
+};
+
+}  // namespace
+
+void find_waits(Job& job) {
+  std::map<int, bool> trimmed;
+  for (const Process& process : job.processes) trimmed[process.rank] |= process.trimmed;
+  for (auto& [key, group] : job.groups) find_waits_in(group, trimmed);
+  pair_messages(job);
+}
+
+std::map<int, Time> blame(const Job& job) { return Ledger(job).totals(); }
+
+}  // namespace colligo::cli::trace

@@ -1,0 +1,105 @@
+#include "fabric/progress_thread.hpp"
+
+#include <algorithm>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+
+#include "util/deadline.hpp"
+#include "util/process.hpp"
+
+namespace colligo::plugin {
+
+class Sweeper {
+ public:
+  static Sweeper& instance() {
+    static auto* const sweeper = new Sweeper;  // Never destroyed: a forked child has the object but not its thread.
+    return *sweeper;
+  }
+
+  void add(std::shared_ptr<Chore> chore) {
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return;
+    if (!thread_.joinable()) thread_ = start_thread("colligo-sweep", [this] { run(); });
+    arrivals_.push_back({std::move(chore)});
+    wake_.notify_one();
+  }
+
+  void rouse() {
+    if (!dozing_.load()) return;  // Pairs with the store in `run`: it sees the chore's flag, or we see this one.
+    const std::lock_guard lock(mutex_);
+    wake_.notify_one();
+  }
+
+  void stop() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopped_ = true;
+      wake_.notify_one();
+    }
+    finish_thread(thread_);
+  }
+
+ private:
+  static constexpr Duration shortest_pause = std::chrono::milliseconds(2);
+  static constexpr Duration longest_pause = std::chrono::milliseconds(100);
+
+  struct Entry {
+    std::shared_ptr<Chore> chore;
+    Duration pause = shortest_pause;
+    Clock::time_point due = Clock::now() + shortest_pause;
+  };
+
+  void run() {
+    std::unique_lock lock(mutex_);
+    const auto has_news = [&] {
+      const auto is_stirred = [](const Entry& entry) { return entry.chore->stirred_.load(); };
+      return stopped_ || !arrivals_.empty() || (dozing_ && std::ranges::any_of(entries_, is_stirred));
+    };
+    while (!stopped_) {
+      entries_.splice(entries_.end(), arrivals_);
+      lock.unlock();
+      entries_.remove_if(visit);
+      Duration pause = std::chrono::hours(1);
+      const auto now = Clock::now();
+      for (const Entry& entry : entries_) pause = std::min<Duration>(pause, entry.due - now);
+      lock.lock();
+      dozing_.store(pause > 2 * shortest_pause);  // A busy program need not pay for waking this thread.
+      wake_.wait_for(lock, pause, has_news);
+      dozing_.store(false);
+    }
+  }
+
+  /// Returns whether the chore is finished.
+  static bool visit(Entry& entry) {
+    const auto now = Clock::now();
+    if (entry.chore->stirred_.exchange(false)) {
+      entry.pause = shortest_pause;
+      entry.due = std::min(entry.due, now + entry.pause);
+    }
+    if (entry.due > now + entry.pause / 2) return false;  // Chores that are nearly due share a waking.
+    const Chore::Outcome outcome = entry.chore->sweep();
+    entry.pause = outcome == Chore::Outcome::moved ? shortest_pause : std::min(entry.pause * 3 / 2, longest_pause);
+    entry.due = now + entry.pause;
+    return outcome == Chore::Outcome::finished;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::list<Entry> arrivals_;
+  bool stopped_ = false;
+  std::atomic<bool> dozing_ = false;
+  std::list<Entry> entries_;  // The thread's own.
+  std::thread thread_;
+};
+
+void Chore::rouse() {
+  stirred_.store(true);
+  Sweeper::instance().rouse();
+}
+
+void start_sweeping(std::shared_ptr<Chore> chore) { Sweeper::instance().add(std::move(chore)); }
+
+void stop_sweeping() { Sweeper::instance().stop(); }
+
+}  // namespace colligo::plugin

@@ -1,0 +1,189 @@
+#include "mpi/context.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "util/deadline.hpp"
+#include "util/digest.hpp"
+#include "util/process.hpp"
+
+namespace colligo::plugin {
+
+using namespace std::chrono_literals;
+
+int Hub::Communicator::place_of(int world_rank) const {
+  return static_cast<int>(std::ranges::lower_bound(members, world_rank) - members.begin());
+}
+
+std::shared_ptr<Hub> Hub::create(MpiCalls& mpi, const rendezvous::MpiExit& exit, std::optional<Farewell> farewell) {
+  auto hub = std::make_shared<Hub>(mpi);
+  mpi.before_finalising([hub, &exit, farewell] { hub->close(exit, farewell); });
+  start_sweeping(hub);
+  return hub;
+}
+
+const Hub::Communicator& Hub::communicator_of(std::vector<int> members) {
+  if (closed_) throw InvalidArgument("the program has finalised MPI");
+  std::ranges::sort(members);
+  Digest digest;
+  for (const int member : members) digest.add(member);
+  const auto [entry, is_new] = communicators_.try_emplace(digest.value(), Communicator{digest.value(), members});
+  if (is_new) {
+    // MPI has no way to make one without waiting, so a thread waits, perhaps for ever.
+    start_thread("colligo-mpi", [this, &made = entry->second] { make(made); }).detach();
+    ++being_made_;
+  }
+  return entry->second;
+}
+
+void Hub::make(Communicator& communicator) {
+  std::optional<MpiCalls::Handle> handle;
+  std::string trouble;
+  try {
+    handle = mpi.create_communicator(communicator.members, communicator.key);
+  } catch (const Error& error) {
+    trouble = error.what();
+  }
+  const std::lock_guard lock(mutex);
+  --being_made_;
+  communicator.handle = handle;
+  if (!closed_) communicator.trouble = trouble;
+}
+
+std::vector<std::uint64_t> Hub::ready_communicators() const {
+  std::vector<std::uint64_t> keys;
+  for (const auto& [key, known] : communicators_) {
+    if (known.ready()) keys.push_back(key);
+  }
+  std::ranges::stable_sort(keys, std::greater(), [&](std::uint64_t key) { return communicator(key).members.size(); });
+  return keys;
+}
+
+int Hub::open_inbox() {
+  if (last_tag_ == highest_tag_) throw Error(fmt::format("this MPI has tags for only {} channels", highest_tag_));
+  inboxes_[++last_tag_];
+  return last_tag_;
+}
+
+void Hub::close_inbox(int tag) {
+  const auto entry = inboxes_.extract(tag);
+  for (const auto& [sender, arrivals] : entry.mapped()) {
+    for (const MpiCalls::Arrival& arrival : arrivals) discard(arrival);
+  }
+  stir();
+}
+
+void Hub::collect(const Communicator& communicator) {
+  if (!communicator.handle || !communicator.ready()) return;
+  try {
+    while (const auto arrival = mpi.next_arrival(*communicator.handle)) {
+      if (const auto inbox = inboxes_.find(arrival->tag); inbox != inboxes_.end()) {
+        inbox->second[communicator.members[arrival->source]].push_back(*arrival);
+      } else {
+        if (arrival->tag == goodbye_tag) ++goodbyes_;
+        discard(*arrival);
+      }
+    }
+  } catch (const Error&) {
+    // An MPI that outlives a process reports that to every wildcard. The transfers with that process report it too.
+  }
+}
+
+Hub::Parcel Hub::take_parcel(std::size_t bytes) {
+  const std::size_t capacity = std::bit_ceil(std::max<std::size_t>(bytes, 256));
+  const auto [first, last] = spare_.equal_range(capacity);
+  if (first == last) return {std::make_unique_for_overwrite<std::byte[]>(capacity), capacity};
+  spare_bytes_ -= capacity;
+  return std::move(spare_.extract(std::prev(last)).mapped());  // The latest may still be in the cache.
+}
+
+// Reuse spares the kernel's page faults, and MPI's registration with the network card.
+void Hub::recycle(Parcel parcel) {
+  constexpr std::size_t most_spare_bytes = 64 << 20;
+  const std::size_t capacity = parcel.capacity;
+  if (spare_bytes_ + capacity > most_spare_bytes) return;
+  spare_bytes_ += capacity;
+  spare_.emplace(capacity, std::move(parcel));
+}
+
+void Hub::discard(const MpiCalls::Arrival& arrival) {
+  if (closed_) return;
+  try {
+    Parcel parcel = take_parcel(arrival.bytes);
+    parcel.request = mpi.start_recv(arrival, parcel.bytes.get());
+    abandon(std::move(parcel));
+  } catch (const Error&) {
+    // Then its sender is gone.
+  }
+}
+
+void Hub::tidy() {
+  for (const auto& [key, communicator] : communicators_) collect(communicator);
+  abandoned_.remove_if([this](const Parcel& parcel) { return has_ended(parcel.request); });
+}
+
+bool Hub::has_ended(MpiCalls::Handle request) {
+  try {
+    return mpi.is_complete(request);
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+Chore::Outcome Hub::sweep() {
+  const std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) return Outcome::idle;
+  if (closed_) return Outcome::finished;
+  tidy();
+  return Outcome::idle;
+}
+
+// MPI must not be finalised while a thread is inside it, and should not be while transfers are open.
+void Hub::close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell) {
+  std::unique_lock lock(mutex);
+  if (closed_) return;
+  const auto tidy_until = [&](const auto& goal, Duration limit) {
+    for (const Deadline deadline(limit); !goal() && !deadline.passed() && !exit.lost_a_process; lock.lock()) {
+      for (auto& [tag, inbox] : inboxes_) {
+        for (const auto& [sender, arrivals] : std::exchange(inbox, {})) {
+          for (const MpiCalls::Arrival& arrival : arrivals) discard(arrival);
+        }
+      }
+      tidy();
+      lock.unlock();
+      std::this_thread::sleep_for(1ms);
+    }
+  };
+  tidy_until([&] { return being_made_ == 0; }, 30s);
+
+  // Finalising would wait for these processes anyway, but spinning, and deaf to what they still send.
+  std::list<MpiCalls::Handle> requests;
+  int goodbyes_due = 0;
+  for (const auto& [key, communicator] : communicators_) {
+    if (!communicator.handle) continue;
+    try {
+      requests.push_back(mpi.start_barrier(*communicator.handle));
+      // Only a communicator of all shows that all will do the same.
+      if (!farewell || std::ssize(communicator.members) < world.size) continue;
+      for (int rank = 0; rank < world.size; ++rank) {
+        if (rank != world.rank) requests.push_back(mpi.start_send(*communicator.handle, rank, goodbye_tag, {}));
+      }
+      goodbyes_due = world.size - 1;
+    } catch (const Error&) {
+      // Then MPI knows that one of them is gone.
+    }
+  }
+  const auto all_have_come = [&] {
+    requests.remove_if([this](MpiCalls::Handle request) { return has_ended(request); });
+    return requests.empty() && goodbyes_ >= goodbyes_due;
+  };
+  tidy_until(all_have_come, Duration::max());
+  tidy_until([&] { return abandoned_.empty(); }, 1s);
+  closed_ = true;
+  for (auto& [key, communicator] : communicators_) communicator.trouble = "the program has finalised MPI";
+  if (farewell && goodbyes_due > 0 && !exit.lost_a_process) farewell->wait_for_all();
+}
+
+}  // namespace colligo::plugin

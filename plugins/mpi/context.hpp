@@ -1,0 +1,95 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "fabric/progress_thread.hpp"
+#include "mpi/calls.hpp"
+#include "mpi/finalize_barrier.hpp"
+
+namespace colligo::plugin {
+
+/// What all of a process's channels share of a running MPI: private communicators, the sorting of arrivals by tag, and
+/// transfers that nobody waits for any more. All methods but `sweep` and `close` need `mutex`.
+class Hub final : public Chore {
+ public:
+  /// There is one for each set of members that needed one, and it lasts as long as MPI.
+  struct Communicator {
+    std::uint64_t key = 0;     ///< The same on all members.
+    std::vector<int> members;  ///< Ranks of MPI_COMM_WORLD, ascending.
+    std::optional<MpiCalls::Handle> handle{};
+    std::string trouble{};  ///< Why it will never be ready, or is no longer.
+
+    bool ready() const { return handle && trouble.empty(); }
+    int place_of(int world_rank) const;
+  };
+
+  /// A channel's arrivals, by their sender's rank in MPI_COMM_WORLD. No queue is empty.
+  using Inbox = std::map<int, std::deque<MpiCalls::Arrival>>;
+
+  /// MPI can cancel neither a send nor a receive that has begun, so it only ever sees memory of ours.
+  struct Parcel {
+    std::unique_ptr<std::byte[]> bytes;
+    std::size_t capacity = 0;
+    MpiCalls::Handle request = 0;
+  };
+
+  static std::shared_ptr<Hub> create(MpiCalls& mpi, const rendezvous::MpiExit& exit, std::optional<Farewell> farewell);
+  explicit Hub(MpiCalls& calls) : mpi(calls), world(calls.world()), highest_tag_(calls.highest_tag()) {}
+
+  std::mutex mutex;
+  MpiCalls& mpi;
+  const rendezvous::MpiWorld world;
+
+  /// Starts making it in the background, if this process has not already. Only the members take part.
+  const Communicator& communicator_of(std::vector<int> members);
+  const Communicator& communicator(std::uint64_t key) const { return communicators_.at(key); }
+
+  /// The keys of those that are ready, the one with the most members first.
+  std::vector<std::uint64_t> ready_communicators() const;
+
+  /// Returns a tag that was never used, so that nothing meant for an earlier channel can reach this one.
+  int open_inbox();
+  Inbox& inbox(int tag) { return inboxes_.at(tag); }
+  void close_inbox(int tag);
+
+  /// Sorts what has arrived into the inboxes.
+  void collect(const Communicator& communicator);
+
+  Parcel take_parcel(std::size_t bytes);
+  void recycle(Parcel parcel);
+
+  /// Keeps the parcel until MPI is done with it.
+  void abandon(Parcel parcel) { abandoned_.push_back(std::move(parcel)); }
+
+  /// Receives the message, so that its sender can finish.
+  void discard(const MpiCalls::Arrival& arrival);
+
+  Outcome sweep() override;
+
+  /// Ends all use of MPI. Finalising does that too, if it has not been done.
+  void close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell);
+
+ private:
+  void make(Communicator& communicator);
+  void tidy();
+  bool has_ended(MpiCalls::Handle request);
+
+  static constexpr int goodbye_tag = 0;  // No inbox has it.
+
+  const int highest_tag_;
+  int last_tag_ = goodbye_tag;
+  int goodbyes_ = 0;
+  int being_made_ = 0;
+  bool closed_ = false;
+  std::map<std::uint64_t, Communicator> communicators_;
+  std::map<int, Inbox> inboxes_;
+  std::list<Parcel> abandoned_;
+  std::multimap<std::size_t, Parcel> spare_;  // By capacity.
+  std::size_t spare_bytes_ = 0;
+};
+
+}  // namespace colligo::plugin

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "mpi/context.hpp"
+#include "transport/transport.hpp"
+
+namespace colligo::plugin {
+
+/// A channel that is one tag at each end, on any private communicator that all of its peers share.
+class MpiChannel final : public net::Channel {
+ public:
+  explicit MpiChannel(Hub& hub);
+  ~MpiChannel() override;
+
+  std::string address() override;
+  void connect(const std::vector<std::string>& addresses, int self) override;
+  void send(int peer, std::span<const std::byte> message, net::Request& request) override;
+  void recv(int peer, std::span<std::byte> buffer, net::Request& request) override;
+  int probe() override;
+  bool progress() override;
+  int arm() override { return silent; }
+
+ private:
+  struct End {
+    int rank;  // In MPI_COMM_WORLD.
+    int tag;
+  };
+
+  template <class Byte>
+  struct Transfer {
+    std::span<Byte> bytes;
+    net::Request* request;
+    std::optional<Hub::Parcel> parcel{};  // Once it has started. They start in order.
+  };
+
+  using Send = Transfer<const std::byte>;
+  using Recv = Transfer<std::byte>;
+
+  struct Traffic {
+    std::list<Send> sends;
+    std::list<Recv> recvs;
+  };
+
+  template <class Byte>
+  bool advance(int peer, std::list<Transfer<Byte>>& transfers);
+  bool start(int peer, Send& send);
+  bool start(int peer, Recv& recv);
+  template <class Byte>
+  void finish(Transfer<Byte>& transfer, Hub::Parcel parcel);
+
+  Hub& hub_;
+  int tag_ = 0;
+  const Hub::Communicator* communicator_ = nullptr;
+  std::vector<End> ends_;
+  std::map<int, int> places_;       // By rank in MPI_COMM_WORLD.
+  std::map<int, Traffic> traffic_;  // By place, for the peers with some.
+};
+
+}  // namespace colligo::plugin

@@ -1,0 +1,142 @@
+#include "ucx/transport.hpp"
+
+#include <algorithm>
+
+namespace colligo::plugin {
+namespace {
+
+using State = net::Request::State;
+
+constexpr ucp_tag_t whole_tag = ~ucp_tag_t{0};
+constexpr std::size_t fits_a_socket = 32 << 10;
+
+}  // namespace
+
+UcxChannel::~UcxChannel() {
+  const std::lock_guard lock(worker_->mutex);
+  const bool interrupted = !transfers_.empty();
+  for (const Transfer& transfer : transfers_) {
+    if (transfer.step == Step::recv) ucx_.request_cancel(worker_->handle(), transfer.handle);
+  }
+  for (Transfer& transfer : transfers_) {
+    if (transfer.step == Step::send_then_flush) transfer.step = Step::send;
+  }
+  reap_all();
+  for (const Transfer& transfer : transfers_) worker_->disconnect(transfer.peer);
+  for (const Deadline deadline(std::chrono::milliseconds(10)); !transfers_.empty() && !deadline.passed(); reap_all()) {
+    worker_->progress();
+  }
+  for (const Transfer& transfer : transfers_) ucx_.request_free(transfer.handle);
+
+  // The process may be about to end without running exit handlers, so a clean close waits for a peer's next sweep.
+  const Duration patience = std::chrono::milliseconds(interrupted ? 5 : 200);
+  if (worker_->flush(transfers_.empty() ? patience : Duration::zero()) || !transfers_.empty()) {
+    worker_->destroy();
+  } else {
+    worker_->linger();
+  }
+}
+
+std::string UcxChannel::address() {
+  const std::lock_guard lock(worker_->mutex);
+  return worker_->address();
+}
+
+void UcxChannel::connect(const std::vector<std::string>& addresses, int self) {
+  addresses_ = addresses;
+  self_ = self;
+}
+
+void UcxChannel::send(int peer, std::span<const std::byte> message, net::Request& request) {
+  const std::lock_guard lock(worker_->mutex);
+  try {
+    const ucp_request_param_t params{};
+    ucp_ep_h endpoint = worker_->endpoint(peer, addresses_[peer]);
+    const Step step = copies_all_ && message.size() > fits_a_socket ? Step::send_then_flush : Step::send;
+    track({peer, step, &request, ucx_.tag_send(endpoint, message.data(), message.size(), self_, &params)});
+  } catch (const Error& error) {
+    request = {.state = State::broken, .reason = error.what()};
+  }
+}
+
+void UcxChannel::recv(int peer, std::span<std::byte> buffer, net::Request& request) {
+  const std::lock_guard lock(worker_->mutex);
+  ucp_request_param_t params{};
+  params.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;  // Only a request tells the length in every version.
+  track({peer, Step::recv, &request,
+         ucx_.tag_recv(worker_->handle(), buffer.data(), buffer.size(), peer, whole_tag, &params)});
+}
+
+void UcxChannel::track(Transfer transfer) {
+  worker_->stir();
+  transfer.request->state = State::pending;
+  if (!reap(transfer)) transfers_.push_back(transfer);
+  worker_->transfers = transfers_.size();
+}
+
+bool UcxChannel::reap(Transfer& transfer) {
+  ucp_tag_recv_info_t info{};
+  ucs_status_t status = UCS_OK;
+  if (UCS_PTR_IS_PTR(transfer.handle)) {
+    status = transfer.step == Step::recv ? ucx_.tag_recv_status(transfer.handle, &info)
+                                         : ucx_.request_status(transfer.handle);
+    if (status == UCS_INPROGRESS) return false;
+    ucx_.request_free(transfer.handle);
+  } else {
+    status = UCS_PTR_STATUS(transfer.handle);
+  }
+  if (status == UCS_OK && transfer.step == Step::send_then_flush) {
+    const ucp_request_param_t params{};
+    transfer.handle = ucx_.ep_flush(worker_->endpoint(transfer.peer, addresses_[transfer.peer]), &params);
+    transfer.step = Step::flush;
+    return reap(transfer);
+  }
+  transfer.request->bytes = status == UCS_OK ? info.length : 0;
+  // A peer may take the message and exit before it has answered the flush.
+  conclude(*transfer.request, transfer.step == Step::flush ? UCS_OK : status);
+  return true;
+}
+
+bool UcxChannel::reap_all() {
+  const bool any = transfers_.remove_if([this](Transfer& transfer) { return reap(transfer); }) > 0;
+  worker_->transfers = transfers_.size();
+  return any;
+}
+
+void UcxChannel::conclude(net::Request& request, ucs_status_t status) const {
+  request.state = status == UCS_OK ? State::done : State::broken;
+  if (status == UCS_OK) return;
+  request.reason = status == UCS_ERR_MESSAGE_TRUNCATED ? "its message was too long" : ucx_.explain(status);
+}
+
+bool UcxChannel::is_receiving(int peer) const {
+  return std::ranges::any_of(transfers_,
+                             [&](const Transfer& one) { return one.step == Step::recv && one.peer == peer; });
+}
+
+int UcxChannel::probe() {
+  const std::lock_guard lock(worker_->mutex);
+  ucp_tag_recv_info_t info{};
+  if (ucx_.tag_probe(worker_->handle(), 0, 0, 0, &info) == nullptr) return -1;
+  if (info.sender_tag < addresses_.size() && !is_receiving(static_cast<int>(info.sender_tag))) {
+    return static_cast<int>(info.sender_tag);
+  }
+  // UCX shows only the oldest message, which must not hide the others while its sender is stuck.
+  for (int peer = 0; peer < std::ssize(addresses_); ++peer) {
+    if (ucx_.tag_probe(worker_->handle(), peer, whole_tag, 0, &info) != nullptr && !is_receiving(peer)) return peer;
+  }
+  return -1;
+}
+
+bool UcxChannel::progress() {
+  const std::lock_guard lock(worker_->mutex);
+  const bool moved = worker_->progress();
+  return reap_all() || moved;
+}
+
+int UcxChannel::arm() {
+  const std::lock_guard lock(worker_->mutex);
+  return reap_all() ? unsettled : worker_->arm();
+}
+
+}  // namespace colligo::plugin

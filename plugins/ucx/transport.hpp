@@ -1,0 +1,54 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "transport/transport.hpp"
+#include "ucx/worker.hpp"
+
+namespace colligo::plugin {
+
+/// A channel on UCX's tagged messages, where the tag is the sender's place. Payloads go straight to and from the
+/// caller's buffers, by whichever protocol UCX prefers.
+class UcxChannel final : public net::Channel {
+ public:
+  /// `copies_all` says that UCX is set to copy even long messages, and so calls them sent while it still holds their
+  /// end.
+  UcxChannel(const UcxFunctions& ucx, std::shared_ptr<Worker> worker, bool copies_all)
+      : ucx_(ucx), worker_(std::move(worker)), copies_all_(copies_all) {}
+  ~UcxChannel() override;
+
+  std::string address() override;
+  void connect(const std::vector<std::string>& addresses, int self) override;
+  void send(int peer, std::span<const std::byte> message, net::Request& request) override;
+  void recv(int peer, std::span<std::byte> buffer, net::Request& request) override;
+  int probe() override;
+  bool progress() override;
+  int arm() override;
+
+ private:
+  enum class Step : std::uint8_t { recv, send, send_then_flush, flush };
+
+  struct Transfer {
+    int peer;
+    Step step;
+    net::Request* request;
+    ucs_status_ptr_t handle;  // Or the outcome, if UCX had it at once.
+  };
+
+  void track(Transfer transfer);
+  bool reap(Transfer& transfer);
+  bool reap_all();
+  void conclude(net::Request& request, ucs_status_t status) const;
+  bool is_receiving(int peer) const;
+
+  const UcxFunctions& ucx_;
+  std::shared_ptr<Worker> worker_;
+  bool copies_all_;
+  std::vector<std::string> addresses_;
+  ucp_tag_t self_ = 0;
+  std::list<Transfer> transfers_;
+};
+
+}  // namespace colligo::plugin

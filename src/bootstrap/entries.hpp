@@ -1,0 +1,43 @@
+// The rules that every store applies to its keys and values.
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <colligo/common.hpp>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "util/deadline.hpp"
+#include "util/process.hpp"
+
+namespace colligo::rendezvous {
+
+inline constexpr std::size_t max_key_bytes = 4 << 10;
+inline constexpr std::size_t max_value_bytes = 16 << 20;
+
+/// Throws InvalidArgument if a key or value is too long, and Error in a child forked since `origin`.
+void check_request(const Origin& origin, std::string_view key, std::string_view value = {});
+
+/// The counter that reads `text`, plus `amount`. Throws InvalidArgument if it is no counter or would overflow.
+std::int64_t counter_plus(std::string_view key, std::string_view text, std::int64_t amount);
+
+[[noreturn]] void throw_key_not_set(std::string_view key, Duration timeout);
+
+/// How long to allow for getting at the data. A very short timeout asks whether a key is set by now, and a busy
+/// machine must not turn that answer into "no".
+inline Deadline access_deadline(Duration timeout) {
+  return Deadline(std::max<Duration>(timeout, std::chrono::milliseconds(500)));
+}
+
+template <class Integer>
+std::optional<Integer> parse_integer(std::string_view text) {
+  Integer value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc() || end != text.end()) return std::nullopt;
+  return value;
+}
+
+}  // namespace colligo::rendezvous

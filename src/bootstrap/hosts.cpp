@@ -1,0 +1,175 @@
+#include "bootstrap/hosts.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cerrno>
+#include <colligo/error.hpp>
+#include <fstream>
+#include <map>
+#include <sstream>
+#include <system_error>
+
+#include "bootstrap/entries.hpp"
+#include "util/process.hpp"
+#include "util/rank_format.hpp"
+
+namespace colligo::rendezvous {
+namespace {
+
+constexpr std::size_t max_slots = 1 << 20;  // In all; it bounds the work that a list can cause.
+constexpr std::size_t max_file_bytes = 64 << 20;
+constexpr auto none = std::string_view::npos;
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return lower;
+}
+
+/// Splits at `separator`, but not inside brackets.
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  bool inside = false;
+  for (std::size_t start = 0, at = 0; at <= text.size(); ++at) {
+    if (at == text.size() || (text[at] == separator && !inside)) {
+      parts.push_back(text.substr(start, at - start));
+      start = at + 1;
+    } else if (text[at] == '[' || text[at] == ']') {
+      inside = text[at] == '[';
+    }
+  }
+  return parts;
+}
+
+int slot_count(std::string_view text) {
+  const int count = parse_integer<int>(text).value_or(0);
+  if (count < 1) throw InvalidArgument("slots must be a whole number above 0");
+  return count;
+}
+
+class HostList {
+ public:
+  void add_entry(std::string entry) {
+    std::ranges::replace(entry, '=', ' ');
+    std::istringstream words(entry);
+    std::string first;
+    if (!(words >> first)) return;
+    const auto [name, count] = split_port(first);
+    std::optional<int> slots;
+    if (count) slots = slot_count(*count);
+    for (std::string word; words >> word;) {
+      word = lower_case(word);
+      if (word == "max_slots" || word == "max-slots") {
+        words >> word;
+      } else if (!slots && word == "slots") {
+        slots = slot_count(words >> word ? word : "");
+      } else if (!slots && std::isdigit(static_cast<unsigned char>(word[0])) != 0) {
+        slots = slot_count(word);
+      } else {
+        throw InvalidArgument("expected HOST, HOST:N or HOST slots=N");
+      }
+    }
+    expand(name, slots.value_or(1));
+  }
+
+  std::vector<ListedHost> hosts;
+
+ private:
+  void expand(const std::string& pattern, int slots) {
+    if (std::ranges::count(pattern, '[') > 8) throw InvalidArgument("it has too many ranges");
+    const auto open = pattern.find('[');
+    const auto close = pattern.find(']', open);
+    if (close == none) return add(pattern, slots);
+    for (const std::string_view range : split(std::string_view(pattern).substr(open + 1, close - open - 1), ',')) {
+      const std::string_view low = range.substr(0, range.find('-'));
+      const auto first = parse_integer<std::uint32_t>(low);
+      const auto last = parse_integer<std::uint32_t>(range.substr(range.find('-') + 1));
+      if (!first || !last || *first > *last) throw InvalidArgument("a range must read like [01-16,20]");
+      for (std::uint64_t number = *first; number <= *last; ++number) {
+        expand(fmt::format("{}{:0{}}{}", pattern.substr(0, open), number, low.size(), pattern.substr(close + 1)),
+               slots);
+      }
+    }
+  }
+
+  void add(const std::string& name, int slots) {
+    // Names go on command lines, where they must be nothing but names.
+    const auto fits = [](unsigned char letter) {
+      return std::isalnum(letter) != 0 || std::string_view("._-:%@").find(static_cast<char>(letter)) != none;
+    };
+    if (name.empty() || name.size() > 255 || name.starts_with('-') || !std::ranges::all_of(name, fits)) {
+      throw InvalidArgument("that is not a host's name");
+    }
+    if ((slots_ += slots) > max_slots) throw InvalidArgument(fmt::format("there are more than {} slots", max_slots));
+    const auto [place, is_new] = places_.emplace(lower_case(name), hosts.size());
+    if (is_new) hosts.push_back({name, 0, entries_});
+    hosts[place->second].slots += slots;
+    ++entries_;
+  }
+
+  std::map<std::string, std::size_t> places_;
+  std::size_t slots_ = 0;
+  int entries_ = 0;
+};
+
+}  // namespace
+
+std::vector<ListedHost> parse_hosts(std::string_view text, std::string_view source) {
+  if (text.find('\0') != none) throw InvalidArgument(fmt::format("{} is not UTF-8 text", source));
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  const char newline = text.find('\n') == none ? '\r' : '\n';
+  HostList list;
+  std::istringstream lines{std::string(text)};
+  int number = 1;
+  for (std::string line; std::getline(lines, line, newline); ++number) {
+    line.erase(std::min(line.find('#'), line.find_last_not_of('\r') + 1));
+    for (const std::string_view entry : split(line, ',')) {
+      try {
+        list.add_entry(std::string(entry));
+      } catch (const InvalidArgument& error) {
+        const std::string place = text.find(newline) == none ? "" : fmt::format(", line {}", number);
+        throw InvalidArgument(fmt::format("{}{}: \"{}\": {}", source, place, clip(entry, 80), error.what()));
+      }
+    }
+  }
+  if (list.hosts.empty()) throw InvalidArgument(fmt::format("{} names no host", source));
+  return std::move(list.hosts);
+}
+
+std::vector<ListedHost> read_hosts(const std::string& path) {
+  std::ifstream file(path);
+  std::string text;
+  for (char letter = 0; file.get(letter); text += letter) {
+    if (text.size() == max_file_bytes) throw InvalidArgument(fmt::format("{} is too long for a host file", path));
+  }
+  if (!file.eof()) {
+    throw InvalidArgument(
+        fmt::format("cannot read the host file {}: {}", path, std::generic_category().message(errno)));
+  }
+  return parse_hosts(text, path);
+}
+
+std::pair<std::string, std::optional<std::string>> split_port(std::string text) {
+  std::optional<std::string> port;
+  // An IPv6 address has several colons, so it needs brackets before another.
+  if (const auto colon = text.rfind(':'); colon != none && (colon == text.find(':') || text[colon - 1] == ']')) {
+    port = text.substr(colon + 1);
+    text.resize(colon);
+  }
+  const bool bracketed = text.starts_with('[') && text.ends_with(']') && text.find(':') != none;
+  return {bracketed ? text.substr(1, text.size() - 2) : text, port};
+}
+
+bool names_this_host(std::string_view name) {
+  const std::string asked = lower_case(name) + '.';
+  const std::string own = lower_case(host_name()) + '.';
+  return asked.starts_with(own) || own.starts_with(asked);
+}
+
+bool names_loopback(std::string_view name) {
+  return name == "localhost" || name.starts_with("127.") || name == "0.0.0.0" || name == "::1" || name == "[::1]";
+}
+
+}  // namespace colligo::rendezvous

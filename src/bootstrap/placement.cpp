@@ -1,0 +1,166 @@
+#include "bootstrap/placement.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <colligo/error.hpp>
+
+#include "bootstrap/hosts.hpp"
+#include "bootstrap/launchers.hpp"
+#include "bootstrap/mpi.hpp"
+#include "bootstrap/socket_store.hpp"
+#include "util/process.hpp"
+#include "util/settings.hpp"
+
+namespace colligo::rendezvous {
+namespace {
+
+std::string under(const Launch& launch) { return launch.launcher.empty() ? "" : " under " + launch.launcher; }
+
+Placement identify(const Options& options, const Launch& launch) {
+  const auto rank = options.rank ? options.rank : launch.rank;
+  const auto size = options.size ? options.size : launch.size;
+  if (size && *size < 1) throw InvalidArgument(fmt::format("the job's size must be at least 1, not {}", *size));
+  if (rank && !size) {
+    throw InvalidArgument(
+        fmt::format("this process is rank {}{}, but the job's size is unknown: set WORLD_SIZE, or give init the size",
+                    *rank, under(launch)));
+  }
+  if (!rank && size.value_or(1) > 1) {
+    throw InvalidArgument(
+        fmt::format("the job has {} ranks{}, but this process's rank is unknown: set RANK, or give init the rank",
+                    size.value_or(1), under(launch)));
+  }
+  Placement placement{rank.value_or(0), size.value_or(1), options.store, settings::read(settings::token).value_or("")};
+  if (placement.rank < 0 || placement.rank >= placement.size) {
+    throw InvalidArgument(fmt::format("rank {} is out of range for a job of size {}", placement.rank, placement.size));
+  }
+  return placement;
+}
+
+/// Whether the job has ranks on other hosts, if its launcher says.
+std::optional<bool> spans_hosts(const Launch& launch) {
+  if (launch.hosts) return *launch.hosts > 1;
+  if (launch.local_size && launch.size) return *launch.local_size < *launch.size;
+  return std::nullopt;
+}
+
+/// What rank 0's host may be called; nothing if the job is on this host, or nobody knows.
+std::vector<std::string> first_host(const Launch& launch) {
+  const auto spans = spans_hosts(launch);
+  if (spans == false) return {};
+  std::vector<std::string> names = launch.first_host();
+  // Rank 0's torchrun may have been told of itself as "localhost". Anyone else who says that means one host.
+  const auto master = settings::read("MASTER_ADDR");
+  if (master && (!names_loopback(*master) || (spans && launch.launcher == "torchrun"))) names.push_back(*master);
+  return names;
+}
+
+/// MPI, where it has something to tell. It is left alone otherwise, since a process can start it only once.
+class MpiWitness {
+ public:
+  /// Completes `launch`.
+  MpiWitness(const Options& options, Launch& launch, Duration timeout) : timeout_(timeout) {
+    const bool has_place = options.store || !options.address.empty() || spans_hosts(launch) == false;
+    // Ranks that the caller numbers differently are another job, which not all of MPI's processes may be joining.
+    const bool renumbered =
+        (options.rank && options.rank != launch.rank) || (options.size && launch.size && options.size != launch.size);
+    if (!launch.serves_mpi || renumbered || launch.size == 1 || (has_place && (launch.size || options.size))) return;
+    try {
+      const auto world = mpi_world(timeout);
+      if (!world) return;
+      // An MPI that does not suit the launcher takes each process for a job of its own.
+      usable_ = world->rank == launch.rank && world->size == launch.size.value_or(options.size.value_or(world->size)) &&
+                world->size >= launch.local_size.value_or(1);
+      if (usable_) launch.size = world->size;
+      trouble_ = "the MPI library that was found does not suit this launcher";
+    } catch (const InvalidArgument& error) {
+      trouble_ = error.what();
+    }
+  }
+
+  bool usable() const { return usable_; }
+  const std::string& trouble() const { return trouble_; }
+
+  /// Rank 0 serves at any port, and MPI tells the others where.
+  std::shared_ptr<Store> meet(const Placement& placement, const Options& options) const {
+    Descriptor listener;
+    if (placement.rank == 0) listener = Endpoint::anywhere(options.port.value_or(0)).listen();
+    if (placement.rank == 0 && !listener) throw_errno("listen for the other ranks");
+    const std::string invitation = mpi_broadcast(listener ? invitation_to(listener, random_token()) : "", timeout_);
+    const Venue venue = invited_venue(invitation, "rank 0's store", placement.token);
+    return listener ? serve(venue, std::move(listener), placement.size)
+                    : join(venue, placement.rank, timeout_, options.interrupted);
+  }
+
+ private:
+  Duration timeout_;
+  bool usable_ = false;
+  std::string trouble_ = "no MPI library was found that suits this launcher";
+};
+
+/// A number is the very address to serve at. A name may mean loopback on its own host, and more to the others.
+Venue venue_at(const std::string& address, int port, const Launch& launch, const Placement& placement) {
+  const bool numeric =
+      address.find(':') != std::string::npos || address.find_first_not_of("0123456789.") == std::string::npos;
+  const bool exact = numeric || names_loopback(address) || spans_hosts(launch) == false;
+  Venue venue = exact ? tcp_venue(address, port, placement.token) : host_venue({address}, port, placement.token);
+  if (!numeric && exact && !names_loopback(address)) venue.endpoints = Endpoint::resolve(loopback, port);
+  venue.name = fmt::format("rank 0's store at {}:{}", address, port);
+  return venue;
+}
+
+Venue find_venue(const Options& options, const Launch& launch, const Placement& placement, const MpiWitness& mpi) {
+  if (!options.address.empty()) return venue_at(options.address, options.port.value_or(0), launch, placement);
+  const std::vector<std::string> names = first_host(launch);
+  const bool spans = spans_hosts(launch) == true;
+  if (spans && names.empty()) {
+    throw InvalidArgument(fmt::format(
+        "rank {} of {}{} does not know rank 0's host{}: set MASTER_ADDR on all ranks, or give init an address and a "
+        "port",
+        placement.rank, placement.size, under(launch), launch.serves_mpi ? fmt::format(" ({})", mpi.trouble()) : ""));
+  }
+  if (options.port) {
+    return names.empty() ? venue_at(loopback, *options.port, launch, placement)
+                         : host_venue(names, *options.port, placement.token);
+  }
+  const std::string& job = names.empty() && !launch.parent.empty() ? launch.parent : launch.job;
+  if (job.empty()) {
+    throw InvalidArgument(
+        fmt::format("rank {} of {} does not know where its job meets: start it with a launcher such as `colligo "
+                    "run`, set MASTER_PORT, or give init a port or a store",
+                    placement.rank, placement.size));
+  }
+  return names.empty() ? local_venue(job, placement.token) : job_venue(names, job, placement.token);
+}
+
+}  // namespace
+
+Placement locate(const Options& options, Duration timeout) {
+  if (options.store && (options.port || !options.address.empty())) {
+    throw InvalidArgument("give init a store, or an address and a port, but not both");
+  }
+  if (!options.address.empty() && !options.port) {
+    throw InvalidArgument(fmt::format("init was given the address \"{}\" but no port", options.address));
+  }
+  const bool self_sufficient = options.size == 1 || (options.rank && options.size && (options.store || options.port));
+  Launch launch = self_sufficient ? Launch() : find_launch();
+  const MpiWitness mpi(options, launch, timeout);
+  Placement placement = identify(options, launch);
+  if (placement.store) return placement;
+
+  if (placement.size == 1) {
+    if (options.port) tcp_venue(loopback, *options.port, placement.token, true);  // Refuses what a larger job would.
+    placement.store = private_store();
+  } else if (!launch.store.empty() && !options.port) {
+    placement.store = join(launchers_venue(launch.store, placement.token), -1, timeout, options.interrupted);
+  } else if (mpi.usable() && options.address.empty() && spans_hosts(launch) != false) {
+    placement.store = mpi.meet(placement, options);
+  } else {
+    const Venue venue = find_venue(options, launch, placement, mpi);
+    placement.store = meet(venue, placement.rank, placement.size, timeout, options.interrupted);
+  }
+  return placement;
+}
+
+}  // namespace colligo::rendezvous

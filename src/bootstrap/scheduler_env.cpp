@@ -1,0 +1,54 @@
+#include "bootstrap/scheduler_env.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <colligo/error.hpp>
+#include <cstdio>
+#include <memory>
+
+#include "control/endpoint.hpp"
+#include "util/settings.hpp"
+
+namespace colligo::rendezvous {
+namespace {
+
+/// Whether the name leads to another host.
+bool leads_away(const std::string& name) {
+  try {
+    return !names_loopback(Endpoint::resolve(name, 0).front().host());
+  } catch (const InvalidArgument&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+std::vector<ListedHost> pbs_hosts() {
+  const auto path = settings::read("PBS_NODEFILE");
+  return path && access(path->c_str(), R_OK) == 0 ? read_hosts(*path) : std::vector<ListedHost>();
+}
+
+std::vector<ListedHost> slurm_hosts(const char* variable) {
+  const auto list = settings::read(variable);
+  return list ? parse_hosts(*list, variable) : std::vector<ListedHost>();
+}
+
+std::vector<std::string> slurm_addresses(const std::string& node) {
+  if (node == settings::read("SLURMD_NODENAME")) return {loopback};
+  std::vector<std::string> addresses{node};
+  if (leads_away(node)) return addresses;
+  // Only now, as it costs the controller a request for each rank. A listed name holds nothing that a shell would read.
+  const std::string command = fmt::format("scontrol show node {} 2>/dev/null", node);
+  const std::unique_ptr<FILE, int (*)(FILE*)> answer(popen(command.c_str(), "re"), pclose);
+  for (std::array<char, 256> word{}; answer && std::fscanf(answer.get(), "%255s", word.data()) == 1;) {
+    if (std::string_view(word.data()).starts_with("NodeAddr=")) addresses.emplace_back(word.data() + 9);
+  }
+  // In a container there may be no scontrol; a batch script runs srun on the first node.
+  if (const auto origin = settings::read("SLURM_LAUNCH_NODE_IPADDR"); origin && addresses.size() == 1) {
+    addresses.push_back(*origin);
+  }
+  return addresses;
+}
+
+}  // namespace colligo::rendezvous

@@ -1,0 +1,53 @@
+#include "bootstrap/secondary_failure.hpp"
+
+#include <fmt/core.h>
+
+#include <atomic>
+
+#include "bootstrap/socket_store.hpp"
+#include "util/settings.hpp"
+
+namespace colligo::rendezvous {
+namespace {
+
+std::string key_for(const std::string& node, pid_t process_group) {
+  return fmt::format("colligo/bystander/{}/{}", node, process_group);
+}
+
+std::string joined_key(const std::string& rank, const std::string& restarts) {
+  return fmt::format("colligo/joined/{}/{}", rank, restarts);
+}
+
+void tell_launcher(const std::string& key, Duration patience) try {
+  // A connection of its own, since the job may have met elsewhere, such as in torch's store.
+  if (const auto address = settings::read(settings::store)) {
+    const Venue venue = launchers_venue(*address, settings::read(settings::token).value_or(""));
+    join(venue, -1, patience, {})->set(key, "", patience);
+  }
+} catch (const std::exception&) {
+  // The launcher is out of reach, and will have to judge by what it sees.
+}
+
+}  // namespace
+
+void declare_bystander() noexcept {
+  static std::atomic_flag declared;  // Orders nothing; it only saves repeating the trip.
+  if (declared.test_and_set(std::memory_order_relaxed)) return;
+  tell_launcher(key_for(settings::read("GROUP_RANK").value_or(""), getpgrp()), Duration::zero());
+}
+
+bool is_bystander(Store& store, int node, pid_t process_group) {
+  return store.wait(key_for(std::to_string(node), process_group), Duration::zero());
+}
+
+void declare_joined() noexcept {
+  const std::string restarts = settings::read(restart_count).value_or("0");
+  if (restarts == "0") return;
+  tell_launcher(joined_key(settings::read("RANK").value_or(""), restarts), std::chrono::seconds(30));
+}
+
+bool has_joined(Store& store, int rank, int restarts) {
+  return store.wait(joined_key(std::to_string(rank), std::to_string(restarts)), Duration::zero());
+}
+
+}  // namespace colligo::rendezvous

@@ -1,0 +1,215 @@
+#include "bootstrap/socket_store.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <cerrno>
+#include <colligo/error.hpp>
+#include <system_error>
+#include <tuple>
+
+#include "bootstrap/backoff.hpp"
+#include "bootstrap/server.hpp"
+#include "bootstrap/store_connector.hpp"
+#include "util/settings.hpp"
+
+namespace colligo::rendezvous {
+namespace {
+
+using namespace std::chrono_literals;
+using wire::Message;
+using wire::Verb;
+
+class SocketStore final : public Store {
+ public:
+  struct Parts {
+    std::string name;
+    std::string address;
+    std::vector<int> culprits;  // Whom to blame for losing the server.
+    std::unique_ptr<Client> client;
+    std::unique_ptr<Server> server{};
+  };
+
+  explicit SocketStore(Parts parts) : parts_(std::make_unique<Parts>(std::move(parts))) {}
+  ~SocketStore() override {
+    // A child has neither the server's thread nor the right to end the parent's connections.
+    if (origin_.forked()) std::ignore = parts_.release();
+  }
+
+  void set(const std::string& key, const std::string& value, Duration timeout) override {
+    check_request(origin_, key, value);
+    change({.verb = Verb::set, .key = key, .value = value}, timeout);
+  }
+
+  std::int64_t add(const std::string& key, std::int64_t amount, Duration timeout) override {
+    check_request(origin_, key);
+    return change({.verb = Verb::add, .number = amount, .key = key}, timeout);
+  }
+
+  std::string get(const std::string& key, Duration timeout) override {
+    auto value = look(Verb::get, key, timeout);
+    if (!value) throw_key_not_set(key, timeout);
+    return std::move(*value);
+  }
+
+  bool wait(const std::string& key, Duration timeout) override { return look(Verb::wait, key, timeout).has_value(); }
+
+  std::string address() const override { return parts_->address; }
+
+ private:
+  std::int64_t change(Message request, Duration timeout) {
+    const auto reply = ask(std::move(request), timeout);
+    if (!reply) {
+      throw Timeout(fmt::format("{} did not answer within {:g} s", parts_->name, seconds(timeout)), parts_->culprits);
+    }
+    if (reply->verb == Verb::refused) throw InvalidArgument(reply->value);
+    return reply->number;
+  }
+
+  std::optional<std::string> look(Verb verb, const std::string& key, Duration timeout) {
+    check_request(origin_, key);
+    auto reply = ask({.verb = verb, .number = timeout.count(), .key = key}, timeout);
+    if (!reply || reply->verb != Verb::done) return std::nullopt;
+    return std::move(reply->value);
+  }
+
+  std::optional<Message> ask(Message request, Duration timeout) {
+    try {
+      return parts_->client->ask(std::move(request), access_deadline(timeout));
+    } catch (const Client::Closed&) {
+      throw PeerLost(fmt::format("lost {}: its process has ended or closed it", parts_->name), parts_->culprits);
+    } catch (const wire::Garbage&) {
+      throw Error(fmt::format("{} sent a malformed reply", parts_->name), parts_->culprits);
+    }
+  }
+
+  Origin origin_;
+  std::unique_ptr<Parts> parts_;
+};
+
+/// Listens on the first of the venue's addresses that this host has. Returns nothing if that one is in use.
+Descriptor listen_at(const Venue& venue) {
+  int failure = 0;
+  for (const Endpoint& endpoint :
+       venue.ports.empty() ? venue.endpoints : std::vector{Endpoint::anywhere(venue.ports[0])}) {
+    if (Descriptor socket = endpoint.listen(); socket || errno == EADDRINUSE) return socket;
+    failure = errno;
+  }
+  throw InvalidArgument(fmt::format("cannot serve {}: {}", venue.name, std::generic_category().message(failure)));
+}
+
+[[noreturn]] void throw_in_use(const Venue& venue) {
+  throw Error(fmt::format("cannot serve {}: the address is already in use", venue.name));
+}
+
+/// The places at which a venue's server may settle, in order, as its own host sees them.
+std::vector<Venue> berths(const Venue& venue) {
+  if (venue.ports.empty()) return {venue};
+  std::vector<Venue> all;
+  all.reserve(venue.ports.size());
+  for (const int port : venue.ports) all.push_back({{}, venue.name, venue.token, venue.job, {loopback}, {port}});
+  return all;
+}
+
+std::vector<int> server_of(int rank) { return rank < 0 ? std::vector<int>() : std::vector{0}; }
+
+/// Attempts to get into a store that another process serves.
+class Visit : public Dialer {
+ public:
+  Visit(const Venue& venue, int rank) : Dialer(venue, rank), name_(venue.name), rank_(rank) {}
+
+  /// Returns nothing once `enough` says so, or once time is up and each address has had a fair chance.
+  std::shared_ptr<Store> attempt(Duration timeout, const std::function<bool()>& interrupted,
+                                 bool (Dialer::*enough)() const) {
+    const Deadline deadline(timeout);
+    const Deadline last_chance = access_deadline(timeout);
+    do {
+      if (auto admission = advance(20ms)) {
+        return std::make_shared<SocketStore>(SocketStore::Parts{name_, rank_ < 0 ? admission->endpoint.text() : "",
+                                                                server_of(rank_), std::move(admission->client)});
+      }
+      if (interrupted && interrupted()) throw Aborted(fmt::format("interrupted while waiting for {}", name_));
+    } while (!(this->*enough)() && !(deadline.passed() && tried_all()) && !last_chance.passed());
+    return nullptr;
+  }
+
+  [[noreturn]] void throw_late(Duration timeout) const {
+    throw Timeout(fmt::format("{} did not appear within {:g} s:{}", name_, seconds(timeout), account()),
+                  server_of(rank_));
+  }
+
+ private:
+  std::string name_;
+  int rank_;
+};
+
+}  // namespace
+
+std::shared_ptr<Store> serve(const Venue& venue, Descriptor listener, int ranks) {
+  std::array<int, 2> ends{};
+  checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), "open a socket");
+  Descriptor near(ends[0]);
+  Descriptor far(ends[1]);
+  // The store of one init is soon closed to newcomers, so it has no address to tell.
+  std::string address = listener && ranks == 0 ? Endpoint::bound_to(listener).text() : "";
+  auto client = std::make_unique<Client>(std::move(near));
+  auto server = std::make_unique<Server>(Server::Options{std::move(listener), std::move(far), venue.terms(), ranks});
+  return std::make_shared<SocketStore>(SocketStore::Parts{venue.name, std::move(address), server_of(ranks > 0 ? 0 : -1),
+                                                          std::move(client), std::move(server)});
+}
+
+std::shared_ptr<Store> private_store() { return serve({{}, "this process's store", {}}, {}, 0); }
+
+std::shared_ptr<Store> join(const Venue& venue, int rank, Duration timeout, const std::function<bool()>& interrupted) {
+  Visit visit(venue, rank);
+  if (auto store = visit.attempt(timeout, interrupted, &Dialer::hopeless)) return store;
+  if (!visit.hopeless()) visit.throw_late(timeout);
+  throw PeerLost(fmt::format("{} is gone, or cannot be reached from {}:{}", venue.name, host_name(), visit.account()),
+                 server_of(rank));
+}
+
+std::shared_ptr<Store> wait_for(const Venue& venue, int rank, Duration timeout,
+                                const std::function<bool()>& interrupted) {
+  Visit visit(venue, rank);
+  if (auto store = visit.attempt(timeout, interrupted, &Dialer::nameless)) return store;
+  if (!visit.nameless()) visit.throw_late(timeout);
+  throw InvalidArgument(fmt::format("{} cannot be found from {}:{}", venue.name, host_name(), visit.account()));
+}
+
+std::shared_ptr<Store> meet(const Venue& venue, int rank, int size, Duration timeout,
+                            const std::function<bool()>& interrupted) {
+  if (rank != 0) return wait_for(venue, rank, timeout, interrupted);
+  // Whatever holds an address may be a twin, or about to let go. If it is neither, waiting long will not help.
+  const Deadline deadline(timeout);
+  const Duration fair_chance = std::min<Duration>(timeout, 3s);
+  Deadline patience(fair_chance);
+  for (const Backoff backoff;; backoff.pause(deadline)) {
+    bool put_off = false;
+    for (const Venue& berth : berths(venue)) {
+      if (Descriptor listener = listen_at(berth)) return serve(venue, std::move(listener), size);
+      Visit visit(berth, rank);
+      if (auto store = visit.attempt(fair_chance, interrupted, &Dialer::tried_all)) return store;
+      put_off = visit.put_off();
+      if (put_off && deadline.passed()) visit.throw_late(timeout);
+      if (put_off) break;
+    }
+    if (put_off) patience = Deadline(fair_chance);
+    if (!put_off && patience.passed()) throw_in_use(venue);
+  }
+}
+
+}  // namespace colligo::rendezvous
+
+namespace colligo {
+
+std::shared_ptr<Store> tcp_store(const TcpStoreOptions& options) {
+  using namespace rendezvous;
+  const std::string token = options.token.empty() ? settings::read(settings::token).value_or("") : options.token;
+  const Venue venue = tcp_venue(options.address, options.port, token, options.serve);
+  if (!options.serve) return wait_for(venue, -1, options.timeout, {});
+  Descriptor listener = listen_at(venue);
+  if (!listener) throw_in_use(venue);
+  return serve(venue, std::move(listener), 0);
+}
+
+}  // namespace colligo

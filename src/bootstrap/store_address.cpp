@@ -1,0 +1,102 @@
+#include "bootstrap/store_address.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <colligo/error.hpp>
+#include <sstream>
+
+#include "bootstrap/addresses.hpp"
+#include "bootstrap/entries.hpp"
+#include "bootstrap/hosts.hpp"
+#include "util/digest.hpp"
+#include "util/settings.hpp"
+
+namespace colligo::rendezvous {
+namespace {
+
+// Below the ports that the kernel hands out, and below torch's.
+constexpr int first_job_port = 20'000;
+constexpr int job_port_range = 9'000;
+constexpr int ports_per_job = 4;
+
+void check(int port, int lowest, const std::string& token) {
+  if (port < lowest || port > 65535) {
+    throw InvalidArgument(fmt::format("the store's port must be from {} to 65535, not {}", lowest, port));
+  }
+  if (token.size() > max_key_bytes) {
+    throw InvalidArgument(fmt::format("a token may have {} bytes, not {}", max_key_bytes, token.size()));
+  }
+}
+
+std::string short_name(const std::string& job) { return fmt::format("{:016x}", Digest().add(job).value()); }
+
+}  // namespace
+
+Venue tcp_venue(const std::string& address, int port, std::string token, bool serving) {
+  check(port, serving ? 0 : 1, token);
+  return {Endpoint::resolve(address, port), fmt::format("the store at {}:{}", address, port), std::move(token)};
+}
+
+Venue launchers_venue(const std::string& address, const std::string& token) {
+  const auto [host, digits] = split_port(address);
+  const auto port = parse_integer<int>(digits.value_or(""));
+  if (!port) throw InvalidArgument(fmt::format("{} must be ADDRESS:PORT, not \"{}\"", settings::store, address));
+  Venue venue = tcp_venue(host, *port, token);
+  venue.name = fmt::format("the store of `colligo run` at {}", address);
+  return venue;
+}
+
+Venue local_venue(const std::string& job, std::string token) {
+  return {{Endpoint::abstract(fmt::format("colligo-store-{}-{}", geteuid(), short_name(job)))},
+          fmt::format("rank 0's store for this job ({})", job),
+          std::move(token)};
+}
+
+Venue host_venue(const std::vector<std::string>& names, int port, std::string token) {
+  check(port, 1, token);
+  std::vector<std::string> hosts = names;
+  std::ranges::replace_if(hosts, names_this_host, std::string(loopback));
+  return {.endpoints = {},
+          .name = fmt::format("rank 0's store on {}", names.front()),
+          .token = std::move(token),
+          .hosts = std::move(hosts),
+          .ports = {port}};
+}
+
+Venue job_venue(const std::vector<std::string>& names, const std::string& job, std::string token) {
+  Venue venue = host_venue(names, first_job_port, std::move(token));
+  venue.name += fmt::format(" for this job ({})", job);
+  venue.job = short_name(job);
+  venue.ports.clear();
+  // Unrelated to each other, so that jobs that share one port do not share the next.
+  for (Digest digest = Digest().add(job); std::ssize(venue.ports) < ports_per_job; digest.add(1)) {
+    const int port = first_job_port + static_cast<int>(digest.value() % job_port_range);
+    if (std::ranges::count(venue.ports, port) == 0) venue.ports.push_back(port);
+  }
+  return venue;
+}
+
+std::string invitation_to(const Descriptor& listener, const std::string& job) {
+  const Endpoint place = Endpoint::bound_to(listener);
+  const auto addresses = place.host() == loopback ? std::vector<std::string>() : local_addresses();
+  return fmt::format("1,{},{},{}", job, place.port(), fmt::join(addresses, ","));
+}
+
+Venue invited_venue(const std::string& invitation, std::string name, std::string token) {
+  std::vector<std::string> words;
+  std::istringstream text(invitation);
+  for (std::string word; std::getline(text, word, ',');) words.push_back(word);
+  if (words.size() < 3 || words[0] != "1") {
+    throw InvalidArgument(fmt::format("{} belongs to another version of Colligo", name));
+  }
+  const int port = parse_integer<int>(words[2]).value_or(0);
+  check(port, 1, token);
+  // An address that this host has too, such as a container bridge's, leads here. If all do, so does the invitation.
+  std::vector<std::string> addresses(words.begin() + 3, words.end());
+  std::erase_if(addresses, is_local_address);
+  if (addresses.empty()) addresses = {loopback};
+  return {{}, std::move(name), std::move(token), words[1], std::move(addresses), {port}};
+}
+
+}  // namespace colligo::rendezvous

@@ -1,0 +1,149 @@
+#include "bootstrap/store_connector.hpp"
+
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/syscall.h>
+
+#include <cerrno>
+#include <colligo/error.hpp>
+#include <system_error>
+
+namespace colligo::rendezvous {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration head_start = 5ms;     // Of each address on the next, so that usually one connection is made.
+constexpr Duration connect_limit = 5s;   // Then we start afresh, rather than wait out TCP's ever longer pauses.
+constexpr Duration silence_limit = 20s;  // Until then, silence may come from a server that many are dialling.
+constexpr Duration naming_limit = 60s;
+constexpr Duration exhaustion_limit = 2s;
+
+}  // namespace
+
+Dialer::Dialer(const Venue& venue, int rank)
+    : venue_(venue), rank_(rank), backoff_(venue.hosts.empty() ? 20ms : 500ms), unresolved_(venue.hosts) {
+  for (const Endpoint& endpoint : venue.endpoints) add_route(endpoint);
+}
+
+void Dialer::add_route(const Endpoint& endpoint) {
+  const auto same = [&](const Route& route) { return route.endpoint.text() == endpoint.text(); };
+  if (std::ranges::none_of(routes_, same)) routes_.push_back({endpoint, start_ + head_start * std::ssize(routes_)});
+}
+
+void Dialer::resolve() {
+  if (!next_lookup_.passed()) return;
+  std::erase_if(unresolved_, [&](const std::string& host) {
+    try {
+      const std::vector<Endpoint> endpoints = Endpoint::resolve(host, 0);
+      for (const int port : venue_.ports) {
+        for (const Endpoint& endpoint : endpoints) add_route(endpoint.at_port(port));
+      }
+      return true;
+    } catch (const InvalidArgument&) {
+      return false;
+    }
+  });
+  next_lookup_ = Deadline(2s);
+}
+
+std::optional<Dialer::Admission> Dialer::advance(Duration slice) {
+  resolve();
+  std::vector<pollfd> watched;
+  for (Route& route : routes_) {
+    if (!route.socket && Clock::now() >= route.due) dial(route);
+    if (route.call) {
+      watched.push_back({route.socket.get(), POLLIN, 0});
+    } else {
+      watched.push_back({route.socket.get(), POLLOUT, 0});
+      slice = std::min<Duration>(slice, route.due - Clock::now());
+    }
+  }
+  await(watched, Deadline(slice));
+  for (std::size_t i = 0; i < routes_.size(); ++i) {
+    Route& route = routes_[i];
+    if (watched[i].revents == 0) {
+      if (route.socket && !route.call && Clock::now() >= route.due) fail(route, ETIMEDOUT);
+    } else if (!route.call) {
+      greet(route);
+    } else if (admitted(route)) {
+      return Admission{std::make_unique<Client>(std::move(route.socket)), route.endpoint};
+    }
+  }
+  return std::nullopt;
+}
+
+void Dialer::dial(Route& route) {
+  route.socket = route.endpoint.dial();
+  if (!route.socket) return fail(route, errno);
+  route.due = Clock::now() + connect_limit;
+}
+
+void Dialer::greet(Route& route) {
+  if (const int code = route.endpoint.outcome(route.socket); code != 0) return fail(route, code);
+  if (peer_is_other_user(route.socket)) throw Error(fmt::format("another user holds the place of {}", venue_.name));
+  route.call.emplace(route.socket.get(), terms_, fmt::format("{} {}/{}", rank_, host_name(), syscall(SYS_gettid)));
+}
+
+bool Dialer::admitted(Route& route) {
+  using Outcome = Call::Outcome;
+  const Outcome outcome = route.call ? route.call->advance() : Outcome::pending;
+  switch (outcome) {
+    case Outcome::pending: return false;
+    case Outcome::admitted: return true;
+    case Outcome::refused:
+      throw InvalidArgument(fmt::format("{} refused this process: {}", venue_.name, describe(outcome)));
+    case Outcome::later:
+      put_off_ = true;
+      fail(route, "rank 0 is still in an earlier init", false);
+      return false;
+    case Outcome::closed:
+      // The right place hangs up on a slow caller when it is crowded. That counts as no attempt.
+      if (route.call->answered()) {
+        fail(route, "", false);
+      } else {
+        fail(route, describe(outcome), Clock::now() > start_ + silence_limit);
+      }
+      return false;
+    case Outcome::exhausted:
+      if (!exhaustion_) exhaustion_.emplace(exhaustion_limit);
+      if (exhaustion_->passed()) throw Error(fmt::format("cannot join {}: {}", venue_.name, describe(outcome)));
+      fail(route, describe(outcome), false);
+      return false;
+    case Outcome::foreign:
+      if (venue_.job.empty()) throw Error(fmt::format("another program holds the place of {}", venue_.name));
+      [[fallthrough]];
+    default: fail(route, describe(outcome), true); return false;
+  }
+}
+
+void Dialer::fail(Route& route, std::string why, bool dead_end) {
+  route = {route.endpoint, Clock::now() + backoff_.next(), {}, {}, std::move(why), dead_end};
+}
+
+void Dialer::fail(Route& route, int code) {
+  const bool busy = code == EAGAIN || (code == ETIMEDOUT && Clock::now() < start_ + silence_limit);
+  fail(route, std::generic_category().message(code), !busy);
+}
+
+bool Dialer::tried_all() const {
+  return std::ranges::none_of(routes_, [](const Route& route) { return route.failure.empty() || route.call; });
+}
+
+bool Dialer::hopeless() const { return std::ranges::all_of(routes_, &Route::dead_end); }
+
+bool Dialer::nameless() const { return routes_.empty() && Clock::now() > start_ + naming_limit; }
+
+std::string Dialer::account() const {
+  std::string text;
+  for (const Route& route : routes_) {
+    const std::string place = route.endpoint.text();
+    const std::string why = route.failure.empty() ? "no answer" : route.failure;
+    text += fmt::format("\n  {}: {}", place.empty() ? "its socket" : place,
+                        route.call ? "something listens there but does not answer" : why);
+  }
+  for (const std::string& name : unresolved_) text += fmt::format("\n  {}: the name resolves to no address", name);
+  return text;
+}
+
+}  // namespace colligo::rendezvous

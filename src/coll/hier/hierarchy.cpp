@@ -1,0 +1,165 @@
+// The collectives that only move data. Reductions are in hierarchy_reduce.cpp.
+#include "coll/hier/hierarchy.hpp"
+
+#include "coll/net/alltoall.hpp"
+#include "util/shape.hpp"
+
+namespace colligo::group {
+
+Hierarchy::Hierarchy(Topology topology, net::Port& port, host::Collectives* local, const host::Tuning& tuning)
+    : topology_(std::move(topology)),
+      port_(port),
+      local_(local),
+      tuning_(tuning),
+      opening_(topology_, port, local != nullptr ? &local->steps() : nullptr) {}
+
+/// The bytes that one rail takes at a time. It grows with the hosts, so that each still gets a message worth sending.
+std::size_t Hierarchy::rail_chunk() const { return tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8); }
+
+Opening::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::uint8_t flags) {
+  put(opening_.payload(payload.size()), payload);
+  return opening_.exchange(host::sign(call, topology_.rank, topology_.size),
+                           {longest_block(call, topology_.rank, topology_.size), flags}, nullptr);
+}
+
+host::Agreement Hierarchy::agree(const Call& call, std::uint8_t flags) { return open(call, {}, flags).agreement; }
+
+void Hierarchy::refuse() {
+  opening_.payload(0);
+  opening_.exchange(host::refused, {}, nullptr);
+}
+
+void Hierarchy::run(const Call& call) {
+  try {
+    if (is_reduction(call.kind)) return reduce(call);
+    if (call.kind == Kind::broadcast) return broadcast(call);
+    if (call.kind == Kind::all_gather) return all_gather(call);
+    if (call.kind != Kind::barrier) return exchange(call);
+    open(call);
+  } catch (const host::Disagreement&) {
+    throw;  // Which leaves nothing in flight.
+  } catch (...) {
+    port_.close();  // Before unwinding frees a buffer that is.
+    throw;
+  }
+}
+
+/// The root's host scatters each chunk among the other hosts, which then share it: no host sends it more than once.
+void Hierarchy::broadcast(const Call& call) {
+  const Topology& at = topology_;
+  const Bytes data = bytes_of(call.output.flat);
+  if (data.size() <= tuning_.longest_carried) {
+    return get(data, open(call, at.rank == call.root ? data : Bytes()).payload.data());
+  }
+  open(call);
+
+  const int source = at.host_of[call.root];
+  const std::size_t others = at.count() - 1;
+  const std::size_t share = (rail_chunk() + others - 1) / others;
+  const std::size_t step = share * others * at.rails;
+  const auto chunk = [&](std::size_t index) { return window(data, index * step, step); };
+  const auto edge = [&](int rail) { return rail * others * share; };
+  const auto part = [&](std::size_t index, int host) {
+    return window(chunk(index), edge(at.seat) + (host < source ? host : host - 1) * share, share);
+  };
+
+  const auto scatter = [&](std::size_t index, Batch& batch) {
+    if (at.host == source && local_ != nullptr) {
+      local_->run({.kind = Kind::broadcast, .output = chunk(index), .root = at.seat_of[call.root]});
+    }
+    if (!at.on_rail()) return;
+    if (at.host != source) return port_.recv(batch, at.partner(source), part(index, at.host));
+    for_other_hosts([&](int host) { port_.send(batch, at.partner(host), part(index, host)); });
+  };
+  const auto relay = [&](std::size_t index, Batch& batch) {
+    if (!at.on_rail() || at.host == source) return;
+    for_other_hosts([&](int host) {
+      if (host == source) return;
+      port_.recv(batch, at.partner(host), part(index, host));
+      port_.send(batch, at.partner(host), part(index, at.host));
+    });
+  };
+  pipeline((data.size() + step - 1) / step, scatter, relay, [&](std::size_t index) {
+    if (at.host != source) share_among_locals(chunk(index), edge);
+  });
+}
+
+/// Each host gathers its own blocks, the rails send those to every other host, and each host shares what came.
+void Hierarchy::all_gather(const Call& call) {
+  const Topology& at = topology_;
+  const auto block = [&](int rank) { return bytes_of(call.output.block(rank, at.size)); };
+  const ConstBytes own = bytes_of(call.input.flat);
+  std::size_t total = 0;
+  for (int rank = 0; rank < at.size; ++rank) total += block(rank).size();
+  if (total <= tuning_.longest_joined) {
+    const std::byte* next = open(call, own).payload.data();
+    for (const auto& ranks : at.ranks_on) {
+      for (const int rank : ranks) get(block(rank), std::exchange(next, next + block(rank).size()));
+    }
+    return;
+  }
+  const std::size_t longest = open(call).agreement.longest;
+
+  const std::size_t step = rail_chunk();
+  const auto piece = [&](std::size_t index, int rank) { return window(block(rank), index * step, step); };
+  // Shares the pieces of `ranks`, of which the one in each seat holds the piece in that place.
+  const auto share = [&](std::size_t index, std::span<const int> ranks) {
+    std::vector<Buffer> pieces(at.locals().size());
+    for (std::size_t seat = 0; seat < ranks.size(); ++seat) pieces[seat] = piece(index, ranks[seat]);
+    if (local_ != nullptr) local_->run({.kind = Kind::all_gather, .output = pieces, .input = pieces[at.seat]});
+  };
+
+  const auto spread = [&](std::size_t index, Batch& batch) {
+    put(piece(index, at.rank).data(), window(own, index * step, step));
+    share(index, at.locals());
+    if (!at.on_rail()) return;
+    for_other_hosts([&](int host) {
+      for (std::size_t seat = at.seat; seat < at.ranks_on[host].size(); seat += at.rails) {
+        port_.recv(batch, at.partner(host), piece(index, at.ranks_on[host][seat]));
+      }
+      for (std::size_t seat = at.seat; seat < at.locals().size(); seat += at.rails) {
+        port_.send(batch, at.partner(host), piece(index, at.locals()[seat]));
+      }
+    });
+  };
+  const auto distribute = [&](std::size_t index, Batch&) {
+    for_other_hosts([&](int host) {
+      const std::span<const int> ranks = at.ranks_on[host];
+      for (std::size_t seat = 0; seat < ranks.size(); seat += at.rails) share(index, window(ranks, seat, at.rails));
+    });
+  };
+  pipeline((longest + step - 1) / step, spread, distribute, [](std::size_t) {});
+}
+
+/// gather, scatter and all_to_all. No two blocks have anything in common, so there is nothing for a host to merge.
+void Hierarchy::exchange(const Call& call) {
+  const Topology& at = topology_;
+  const std::size_t longest = open(call).agreement.longest;
+  if (longest == 0) return;
+  const Shape shape = shape_of(call, at.rank);
+  const auto sent = [&](int peer) { return bytes_of(block_for(call.input, shape.input, call.root, peer, at.size)); };
+  const auto received = [&](int peer) {
+    return bytes_of(block_for(call.output, shape.output, call.root, peer, at.size));
+  };
+
+  const bool hops = at.size > 4 && longest <= tuning_.longest_hopping && longest * at.size <= tuning_.longest_joined;
+  if (hops) {
+    net::exchange_in_hops(port_, {at.rank, at.size, sent, received}, longest, packed_);
+  } else {
+    const auto afar = [&](auto blocks) {
+      return [&, blocks](int peer) { return at.host_of[peer] == at.host ? decltype(blocks(peer))() : blocks(peer); };
+    };
+    net::exchange_directly(port_, {at.rank, at.size, afar(sent), afar(received)}, packed_);
+  }
+
+  if (hops || local_ == nullptr) return get(received(at.rank), sent(at.rank).data());
+  if (is_rooted(call.kind) && at.host_of[call.root] != at.host) return;
+  Call nearby{.kind = Kind::all_to_all};
+  for (const int peer : at.locals()) {
+    nearby.input.list.emplace_back(sent(peer));
+    nearby.output.list.emplace_back(received(peer));
+  }
+  local_->run(nearby);
+}
+
+}  // namespace colligo::group

@@ -1,0 +1,214 @@
+// Reductions across hosts: first along the tree of each host's ranks, then along the tree of hosts.
+#include "coll/hier/hierarchy.hpp"
+#include "util/shape.hpp"
+
+namespace colligo::group {
+namespace {
+
+Buffer as(Dtype dtype, Bytes bytes) { return {bytes.data(), bytes.size() / size_of(dtype), dtype}; }
+
+/// One chunk of a reduction, as parts that lie end to end: rail by rail, and within a rail host by host.
+/// The rail's rank on each host finishes that host's part.
+class Cut {
+ public:
+  /// A run of a vector, in equal parts.
+  void divide(const Topology& at, std::size_t length, std::size_t element) {
+    hosts_ = at.count();
+    const std::size_t parts = hosts_ * at.rails;
+    const std::size_t share = round_up((length + parts - 1) / parts, element);
+    edges_.clear();
+    for (std::size_t part = 0; part <= parts; ++part) edges_.push_back(std::min(part * share, length));
+  }
+
+  /// Pieces of every rank's block, each in a part of its own host. `place(rank, offset)` returns the piece's length.
+  template <class Place>
+  void deal(const Topology& at, Place place) {
+    hosts_ = at.count();
+    edges_.assign(1, 0);
+    for (int rail = 0; rail < at.rails; ++rail) {
+      for (const auto& ranks : at.ranks_on) {
+        std::size_t end = edges_.back();
+        for (std::size_t seat = rail; seat < ranks.size(); seat += at.rails) end += place(ranks[seat], end);
+        edges_.push_back(end);
+      }
+    }
+  }
+
+  std::size_t length() const { return edges_.back(); }
+  /// Seats beyond the last rail have nothing.
+  std::size_t rail_start(int rail) const { return edges_[std::min(rail * hosts_, edges_.size() - 1)]; }
+  std::size_t rail_length(int rail) const { return rail_start(rail + 1) - rail_start(rail); }
+  /// Within its rail.
+  std::size_t part_start(int rail, int host) const { return edges_[rail * hosts_ + host] - rail_start(rail); }
+  std::size_t part_length(int rail, int host) const { return part_start(rail, host + 1) - part_start(rail, host); }
+
+ private:
+  std::size_t hosts_ = 0;
+  std::vector<std::size_t> edges_;
+};
+
+}  // namespace
+
+void Hierarchy::reduce(const Call& call) {
+  const Topology& at = topology_;
+  const kernels::Accumulation accumulation(sample_of(call).dtype, call.reduction, at.size);
+  const bool scatters = call.kind == Kind::reduce_scatter;
+  const int blocks = scatters ? at.size : 1;
+  const auto block = [&](int rank) { return bytes_of(scatters ? call.input.block(rank, at.size) : call.input.flat); };
+  std::size_t total = 0;
+  for (int rank = 0; rank < blocks; ++rank) total += accumulation.wide(block(rank).size());
+  if (total > tuning_.longest_carried) {
+    open(call);
+    return reduce_in_chunks(call, accumulation);
+  }
+
+  std::byte* const payload = opening_.payload(total);
+  std::size_t own = 0;
+  std::size_t offset = 0;
+  for (int rank = 0; rank < blocks; ++rank) {
+    if (rank == at.rank && scatters) own = offset;
+    accumulation.lift(block(rank), payload + offset);
+    offset += accumulation.wide(block(rank).size());
+  }
+  const Bytes root = opening_.exchange(host::sign(call, at.rank, at.size), {}, &accumulation).payload;
+  if (shape_of(call, at.rank).output != Side::unused)
+    accumulation.finish(root.data() + own, bytes_of(call.output.flat));
+}
+
+/// Finishes `result` from this host's partial result and the others', which lie in `inbox` by host.
+void Hierarchy::fold_hosts(const kernels::Accumulation& accumulation, const std::byte* own, Bytes inbox, Bytes result) {
+  if (result.empty()) return;
+  const std::size_t length = accumulation.wide(result.size());
+  const auto slot = [&](std::size_t host) { return inbox.subspan(host * length, length); };
+  sources_.clear();
+  for (int host = 0; host < topology_.count(); ++host)
+    sources_.push_back(host == topology_.host ? own : slot(host).data());
+
+  // A run of `max_sources` hosts that starts at a multiple of it is a subtree.
+  std::size_t subtrees = sources_.size();
+  if (subtrees > kernels::max_sources) {
+    subtrees = 0;
+    for (std::size_t first = 0; first < sources_.size(); first += kernels::max_sources) {
+      accumulation.fold(window(std::span(sources_), first, kernels::max_sources), slot(first));
+      sources_[subtrees++] = slot(first).data();
+    }
+  }
+  accumulation.fold(std::span(sources_).first(subtrees), accumulation.finishes() ? slot(0) : result);
+  if (accumulation.finishes()) accumulation.finish(slot(0).data(), result);
+}
+
+/// Each host reduces a chunk onto its rails. Each rail sends every host its part, so that a byte leaves a host once.
+/// The hosts finish their parts, and pass them to whoever wants them: across the network, and then on each host.
+void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& accumulation) {
+  const Topology& at = topology_;
+  const bool scatters = call.kind == Kind::reduce_scatter;
+  const bool packs = scatters || accumulation.lifts();
+  const Bytes output = shape_of(call, at.rank).output == Side::unused ? Bytes() : bytes_of(call.output.flat);
+  const auto wide = [&](std::size_t bytes) { return accumulation.wide(bytes); };
+  const auto wants = [&](int host) {
+    return call.kind == Kind::all_reduce || (!scatters && host == at.host_of[call.root]);
+  };
+
+  // A chunk that is packed passes through scratch as a whole, so it cannot grow with the rails.
+  const std::size_t element = element_size(call);
+  const std::size_t chunk = rail_chunk() * (packs ? std::min(at.rails, 2) : at.rails) / wide(1);
+  const std::size_t step = round_up(std::max<std::size_t>(scatters ? chunk / at.size : chunk, 1), element);
+  const auto piece = [&](std::size_t index, int rank) {
+    return window(bytes_of(scatters ? call.input.block(rank, at.size) : call.input.flat), index * step, step);
+  };
+
+  struct InFlight {
+    Cut cut;
+    ConstBytes partial;  // This rail's share of this host's sum.
+    Bytes inbox;
+    Bytes result;  // This rail's share of the chunk's result; or, in a reduce_scatter, only this host's part of it.
+  };
+  std::array<InFlight, 3> flights;
+
+  const auto reduce_on_host = [&](std::size_t index, Batch& batch) {
+    InFlight& flight = flights.at(index % 3);
+    Cut& cut = flight.cut;
+    ConstBytes& partial = flight.partial;
+    if (scatters) {
+      cut.deal(at, [&](int rank, std::size_t) { return piece(index, rank).size(); });
+    } else {
+      cut.divide(at, piece(index, 0).size(), element);
+    }
+    partial = piece(index, 0);
+    if (packs) {
+      const Bytes packed = (local_ != nullptr ? packed_ : partials_.at(index % 2)).take(wide(cut.length()));
+      const auto pack = [&](int rank, std::size_t offset) {
+        accumulation.lift(piece(index, rank), packed.data() + wide(offset));
+        return piece(index, rank).size();
+      };
+      scatters ? cut.deal(at, pack) : static_cast<void>(pack(0, 0));
+      partial = packed;
+    }
+    if (local_ != nullptr) {
+      const Dtype dtype = accumulation.dtype();
+      std::vector<std::size_t> counts(at.locals().size());
+      for (int rail = 0; rail < at.rails; ++rail) counts[rail] = wide(cut.rail_length(rail)) / size_of(dtype);
+      const Bytes sum = partials_.at(index % 2).take(wide(cut.rail_length(at.seat)));
+      const ConstBuffer all(partial.data(), partial.size() / size_of(dtype), dtype);
+      local_->run({Kind::reduce_scatter, as(dtype, sum), {all, counts}, accumulation.operation()});
+      partial = sum;
+    }
+    if (!at.on_rail()) return;
+
+    const std::size_t own = wide(cut.part_length(at.seat, at.host));
+    flight.inbox = inboxes_.at(index % 2).take(own * at.count());
+    for_other_hosts([&](int host) {
+      port_.recv(batch, at.partner(host), flight.inbox.subspan(host * own, own));
+      port_.send(batch, at.partner(host),
+                 partial.subspan(wide(cut.part_start(at.seat, host)), wide(cut.part_length(at.seat, host))));
+    });
+  };
+
+  const auto reduce_over_hosts = [&](std::size_t index, Batch& batch) {
+    InFlight& flight = flights.at(index % 3);
+    flight.result = {};
+    if (!at.on_rail()) return;
+    const Cut& cut = flight.cut;
+    const std::size_t length = scatters ? cut.part_length(at.seat, at.host) : cut.rail_length(at.seat);
+    const bool in_output = scatters ? local_ == nullptr : !output.empty();
+    flight.result = in_output ? window(output, index * step + (scatters ? 0 : cut.rail_start(at.seat)), length)
+                              : results_.at(index % 2).take(length);
+    const auto part = [&](int host) {
+      return window(flight.result, scatters ? 0 : cut.part_start(at.seat, host), cut.part_length(at.seat, host));
+    };
+    fold_hosts(accumulation, flight.partial.data() + wide(cut.part_start(at.seat, at.host)), flight.inbox,
+               part(at.host));
+    for_other_hosts([&](int host) {
+      if (wants(at.host)) port_.recv(batch, at.partner(host), part(host));
+      if (wants(host)) port_.send(batch, at.partner(host), part(at.host));
+    });
+  };
+
+  const auto distribute = [&](std::size_t index) {
+    const InFlight& flight = flights.at(index % 3);
+    const Bytes home = window(output, index * step, step);
+    const auto edge = [&](int rail) { return flight.cut.rail_start(rail); };
+    if (call.kind == Kind::all_reduce) return share_among_locals(home, edge);
+    if (local_ == nullptr || (!scatters && !wants(at.host))) return;
+
+    std::vector<ConstBuffer> sent(at.locals().size());
+    std::vector<Buffer> received(at.locals().size());
+    if (scatters) {
+      received[at.seat % at.rails] = home;
+      for (std::size_t seat = at.seat, offset = 0; at.on_rail() && seat < sent.size(); seat += at.rails) {
+        sent[seat] = window(flight.result, offset, piece(index, at.locals()[seat]).size());
+        offset += sent[seat].count;
+      }
+    } else {
+      sent[at.seat_of[call.root]] = flight.result;
+      for (int rail = 0; rail < at.rails; ++rail)
+        received[rail] = window(home, edge(rail), edge(rail + 1) - edge(rail));
+    }
+    local_->run({.kind = Kind::all_to_all, .output = received, .input = sent});
+  };
+
+  const std::size_t longest = longest_block(call, at.rank, at.size);
+  pipeline((longest + step - 1) / step, reduce_on_host, reduce_over_hosts, distribute);
+}
+
+}  // namespace colligo::group

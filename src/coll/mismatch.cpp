@@ -1,0 +1,177 @@
+#include "coll/mismatch.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "coll/signature.hpp"
+#include "util/rank_format.hpp"
+#include "util/shape.hpp"
+
+namespace colligo::group {
+namespace {
+
+using Run = std::function<void(const Call&)>;
+
+constexpr std::size_t max_lines = 12;
+constexpr std::size_t max_description = 400;
+
+struct Statement {
+  bool refused;
+  std::int64_t coalesced;  // How many calls, or -1 for a single one.
+  std::uint64_t digest;
+  std::array<char, max_description + 4> description;
+};
+
+/// The first count that a rank expects and is not sent.
+struct Complaint {
+  std::int64_t from = -1;
+  std::uint64_t sent = 0;
+  std::uint64_t expected = 0;
+};
+
+struct Account {
+  std::vector<int> culprits;
+  std::vector<std::string> lines;
+};
+
+template <class T>
+std::vector<T> gather_all(const Run& run, const T& mine, int ranks) {
+  std::vector<T> all(ranks);
+  run({.kind = Kind::all_gather, .output = all, .input = std::span(&mine, 1)});
+  return all;
+}
+
+Statement statement_of(bool refused, std::int64_t coalesced, std::uint64_t digest, std::string text) {
+  if (text.size() > max_description) text = std::string(clip(text, max_description)) + "...";
+  Statement statement{refused, coalesced, digest, {}};
+  text.copy(statement.description.data(), text.size());
+  return statement;
+}
+
+Statement statement_of(const host::Link& link, const Call& call, const std::string& refusal) {
+  if (!refusal.empty()) return statement_of(true, -1, 0, fmt::format("{} refused: {}", name(call.kind), refusal));
+  return statement_of(false, -1, host::sign(call, link.rank(), link.size()).digest, host::describe(call, link.size()));
+}
+
+Statement statement_of(const host::Link& link, std::span<const Call> calls, const std::string& refusal) {
+  if (!refusal.empty()) return statement_of(true, -1, 0, fmt::format("coalesced, refused: {}", refusal));
+  return statement_of(false, std::ssize(calls), host::sign(calls, link.rank(), link.size()).digest,
+                      host::describe(calls, link.size(), max_description));
+}
+
+std::vector<Camp> camps_of(const std::vector<Statement>& statements) {
+  std::vector<Camp> camps;
+  for (int rank = 0; rank < std::ssize(statements); ++rank) {
+    enlist(camps, fmt::format("{} {}", statements[rank].digest, statements[rank].description.data()), rank);
+  }
+  return camps;
+}
+
+/// The ranks made different calls. Those whose call was refused are at fault, or else the minority.
+Account contrast_calls(const host::Link& link, const std::vector<Statement>& statements,
+                       const std::vector<Camp>& camps) {
+  Account account;
+  for (int rank = 0; rank < link.size(); ++rank) {
+    if (statements[rank].refused) account.culprits.push_back(rank);
+  }
+  if (account.culprits.empty()) account.culprits = minority(camps);
+
+  std::size_t width = 0;
+  for (const Camp& camp : camps) width = std::max(width, name_ranks(camp.ranks).size());
+  for (const auto& [view, ranks] : camps) {
+    const bool lone_culprit = ranks.size() == 1 && std::ranges::binary_search(account.culprits, ranks.front());
+    account.lines.push_back(fmt::format("{:{}}  {}{}", name_ranks(ranks), width,
+                                        statements[ranks.front()].description.data(),
+                                        lone_culprit ? "    " + link.party().whereabouts(ranks.front()) : ""));
+  }
+  return account;
+}
+
+/// The ranks made the same call with counts that do not fit. Those in the most disputes are at fault; a root that
+/// agrees with anyone is believed.
+Account contrast_counts(const Run& run, const Call& call, int rank, int ranks) {
+  std::vector<std::uint64_t> sent(ranks);
+  for (int peer = 0; peer < ranks; ++peer) sent[peer] = host::traffic(call, rank, peer, ranks).sent;
+  run({.kind = Kind::all_to_all, .output = sent, .input = sent});
+
+  std::vector<int> disputes(ranks);
+  Complaint first;
+  for (int from = ranks - 1; from >= 0; --from) {
+    const std::uint64_t expected = host::traffic(call, rank, from, ranks).expected;
+    if (sent[from] == expected) continue;
+    ++disputes[from];
+    ++disputes[rank];
+    first = {from, sent[from], expected};
+  }
+  run({.kind = Kind::all_reduce, .output = disputes, .input = disputes});
+  const std::vector<Complaint> complaints = gather_all(run, first, ranks);
+
+  Account account;
+  if (is_rooted(call.kind) && disputes[call.root] < ranks - 1) disputes[call.root] = 0;
+  const int most = std::ranges::max(disputes);
+  for (int to = 0; to < ranks; ++to) {
+    if (disputes[to] == most) account.culprits.push_back(to);
+    const Complaint& complaint = complaints[to];
+    if (complaint.from < 0) continue;
+    account.lines.push_back(fmt::format("{}: rank {} sends {} elements to rank {}, which expects {}",
+                                        host::describe(call, ranks), complaint.from, complaint.sent, to,
+                                        complaint.expected));
+  }
+  return account;
+}
+
+Account contrast(const Run& run, const host::Link& link, const Call& call, const std::string& refusal) {
+  const std::vector<Statement> statements = gather_all(run, statement_of(link, call, refusal), link.size());
+  const std::vector<Camp> camps = camps_of(statements);
+  return camps.size() > 1 ? contrast_calls(link, statements, camps)
+                          : contrast_counts(run, call, link.rank(), link.size());
+}
+
+/// The first place at which the ranks' lists, which are equally long, do not agree.
+std::size_t first_dispute(const Run& run, std::span<const Call> calls, int rank, int ranks) {
+  std::vector<std::uint64_t> least;
+  std::vector<std::uint64_t> balances;
+  for (const Call& call : calls) {
+    const host::Signature signature = host::sign(call, rank, ranks);
+    least.push_back(signature.digest);
+    balances.push_back(signature.balance);
+  }
+  std::vector<std::uint64_t> greatest(calls.size());
+  run({Kind::all_reduce, greatest, least, Op::max});
+  run({Kind::all_reduce, least, least, Op::min});
+  run({Kind::all_reduce, balances, balances, Op::sum});
+  std::size_t member = 0;
+  while (member + 1 < calls.size() && least[member] == greatest[member] && balances[member] == 0) ++member;
+  return member;
+}
+
+host::Failure failure_of(const host::Turn& turn, std::string text, Account account) {
+  if (account.lines.size() > max_lines) {
+    account.lines.resize(max_lines);
+    account.lines.emplace_back("...");
+  }
+  for (const std::string& entry : account.lines) text += "\n  " + entry;
+  return {host::Fault::mismatch, std::move(account.culprits), turn.link().headline(turn.subject(), text)};
+}
+
+}  // namespace
+
+host::Failure explain_mismatch(const Run& run, const host::Turn& turn, const Call& call, const std::string& refusal) {
+  return failure_of(turn, "ranks disagree", contrast(run, turn.link(), call, refusal));
+}
+
+host::Failure explain_mismatch(const Run& run, const host::Turn& turn, std::span<const Call> calls,
+                               const std::string& refusal) {
+  const host::Link& link = turn.link();
+  const std::vector<Statement> statements = gather_all(run, statement_of(link, calls, refusal), link.size());
+  const auto as_long = [&](const Statement& statement) { return statement.coalesced == std::ssize(calls); };
+  if (calls.empty() || !std::ranges::all_of(statements, as_long)) {
+    return failure_of(turn, "ranks disagree", contrast_calls(link, statements, camps_of(statements)));
+  }
+  const std::size_t member = first_dispute(run, calls, link.rank(), link.size());
+  return failure_of(turn, fmt::format("ranks disagree about calls[{}] of {} coalesced", member, calls.size()),
+                    contrast(run, link, calls[member], {}));
+}
+
+}  // namespace colligo::group

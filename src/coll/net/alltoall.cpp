@@ -1,0 +1,94 @@
+#include "coll/net/alltoall.hpp"
+
+namespace colligo::net {
+namespace {
+
+constexpr std::size_t piece = 512 << 10;
+constexpr std::size_t batch_bytes = 2 * piece;
+constexpr std::size_t batch_requests = 64;
+
+/// Precedes each block that hops.
+struct Label {
+  std::uint32_t from;
+  std::uint32_t to;
+  std::uint32_t length;
+};
+
+}  // namespace
+
+// In round d, the ranks that add up to d are partners. All go through the rounds in one order, so the earliest piece
+// that is unfinished anywhere has been posted at both its ends, wherever each rank ends its batches.
+void exchange_directly(Port& port, const Exchange& exchange, Scratch& scratch) {
+  Port::Batch& batch = port.batch();
+  std::size_t batched = 0;
+  for (int round = 0; round < exchange.ranks; ++round) {
+    const int peer = (round - exchange.rank + exchange.ranks) % exchange.ranks;
+    if (peer == exchange.rank) continue;
+    const ConstBytes sent = exchange.sent(peer);
+    const Bytes received = exchange.received(peer);
+    for (std::size_t at = 0; at < std::max(sent.size(), received.size()); at += piece) {
+      ConstBytes out = window(sent, at, piece);
+      const Bytes in = window(received, at, piece);
+      if (!in.empty() && out.data() == in.data()) {
+        const Bytes copy = scratch.take(batch_bytes + piece).subspan(batched, out.size());
+        put(copy.data(), out);
+        out = copy;
+      }
+      port.recv(batch, peer, in);
+      port.send(batch, peer, out);
+      batched += out.size();
+      if (batched < batch_bytes && batch.size() < batch_requests) continue;
+      port.wait(batch);
+      batched = 0;
+    }
+  }
+  port.wait(batch);
+}
+
+void exchange_in_hops(Port& port, const Exchange& exchange, std::size_t longest, Scratch& scratch) {
+  const auto rank = static_cast<std::uint32_t>(exchange.rank);
+  const auto ranks = static_cast<std::uint32_t>(exchange.ranks);
+  // A rank never holds more than one block for each distance, or, in a gather or scatter, for each rank.
+  const std::size_t capacity = ranks * (sizeof(Label) + longest);
+  const Bytes both = scratch.take(2 * capacity);
+  const Bytes held = both.first(capacity);
+  const Bytes leaving = both.last(capacity);
+
+  std::size_t holding = 0;
+  for (std::uint32_t peer = 0; peer < ranks; ++peer) {
+    const ConstBytes block = exchange.sent(static_cast<int>(peer));
+    if (peer == rank || block.empty()) continue;
+    const Label label{rank, peer, static_cast<std::uint32_t>(block.size())};
+    std::memcpy(&held[holding], &label, sizeof label);
+    put(&held[holding + sizeof label], block);
+    holding += sizeof label + block.size();
+  }
+  const auto for_each_held = [&](auto visit) {
+    for (std::size_t at = 0; at < holding;) {
+      Label label{};
+      get(std::as_writable_bytes(std::span(&label, 1)).first(std::min(sizeof label, holding - at)), &held[at]);
+      const std::size_t length = sizeof label + label.length;
+      require_sound(length <= holding - at && label.from < ranks);
+      visit(label, held.subspan(at, length));
+      at += length;
+    }
+  };
+
+  for (std::uint32_t hop = 1; hop < ranks; hop *= 2) {
+    std::size_t kept = 0;
+    std::size_t gone = 0;
+    for_each_held([&](const Label& label, ConstBytes record) {
+      const bool hops = ((label.to + ranks - rank) % ranks & hop) != 0;
+      std::memmove(hops ? &leaving[gone] : &held[kept], record.data(), record.size());
+      (hops ? gone : kept) += record.size();
+    });
+    port.recv_any(port.batch(), static_cast<int>((rank + ranks - hop) % ranks), held.subspan(kept));
+    port.send_any(port.batch(), static_cast<int>((rank + hop) % ranks), leaving.first(gone));
+    holding = kept + port.wait(port.batch());
+  }
+  for_each_held([&](const Label& label, ConstBytes record) {
+    get(window(exchange.received(static_cast<int>(label.from)), 0, label.length), record.data() + sizeof label);
+  });
+}
+
+}  // namespace colligo::net

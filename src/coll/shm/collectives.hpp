@@ -1,0 +1,85 @@
+#pragma once
+
+#include <colligo/call.hpp>
+#include <vector>
+
+#include "coll/shm/copy_engine.hpp"
+#include "coll/shm/registered_buffers.hpp"
+
+namespace colligo::host {
+
+/// What ranks learn by comparing a call.
+struct Agreement {
+  std::size_t longest = 0;  ///< Bytes of the longest block on any rank.
+  std::uint8_t flags = 0;   ///< Those that any rank raised.
+};
+
+/// The collectives among the ranks of one host. Used by one thread at a time, on calls whose arguments are valid.
+///
+/// Each method is itself a collective. It returns only if all ranks made the same call, and otherwise throws
+/// `Disagreement`, or the group's failure.
+class Collectives {
+ public:
+  explicit Collectives(Turn& turn);
+
+  Steps& steps() { return steps_; }
+  /// All ranks call this between the same two calls.
+  void tune(const Tuning& tuning);
+
+  /// Carries out a call on host buffers.
+  void run(const Call& call);
+
+  /// Only compares the call, and touches no buffer. The caller gives `flags` their meaning.
+  Agreement agree(const Call& call, std::uint8_t flags = 0);
+
+  /// Takes the turn of a call that cannot be made. Returns if all ranks refused theirs.
+  void refuse();
+
+  /// After the last call, whether that failed or not. A failure must have been reported.
+  void close() { loans_.close(); }
+
+ private:
+  using Inputs = std::function<ConstBytes(int rank)>;
+  using Outputs = std::function<Bytes(int rank)>;
+
+  /// The bytes of one lane in one step.
+  std::size_t piece_for(int lanes, std::size_t element, std::size_t chunk) const {
+    const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
+    const std::size_t wanted = std::min(std::max(chunk / count, tuning_.least_piece), Slot::capacity / count);
+    // Only a custom reduction has elements that do not divide a line, and a division would show in a short call.
+    // So would `std::has_single_bit`, which is a library call on plain x86-64.
+    if ((element & (element - 1)) == 0 && element <= line) return wanted / line * line;
+    return std::max(wanted / line * line / element * element, element);
+  }
+
+  std::size_t slice_of(const Call& call, std::size_t length) const;
+  bool lends(const Call& call) const;
+
+  template <class Sent, class Received>
+  void move(const Call& call, bool personal, Sent sent, Received received);
+  void reduce_whole(const Call& call, ConstBytes input, Bytes output);
+  template <class Input, class Output>
+  void reduce_slices(const Call& call, Input input, Output output);
+  void reduce_staged(const Call& call, ConstBytes input, Bytes output);
+  void reduce(const Call& call);
+  template <class Lane>
+  void combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy);
+  void finish_sources(std::size_t length) const;
+
+  bool move_lent(const Call& call, const Inputs& sent, const Outputs& received);
+  bool reduce_lent(const Call& call, ConstBytes input, Bytes output);
+  bool reduce_scatter_lent(const Call& call, const Inputs& input, Bytes output);
+  void combine_lent(const Call& call, ConstBytes input, std::size_t at, std::span<std::byte* const> outputs);
+
+  Steps steps_;
+  Tuning tuning_;
+  Hands hands_;
+  Loans loans_;
+  int rank_;
+  int size_;
+  std::vector<const std::byte*> sources_;  // Scratch, as are the next two.
+  std::vector<double> factors_;
+  std::vector<std::byte*> outputs_;
+};
+
+}  // namespace colligo::host

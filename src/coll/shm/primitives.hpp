@@ -1,0 +1,153 @@
+#pragma once
+
+#include <optional>
+
+#include "coll/op_monitor.hpp"
+#include "coll/shm/tree_barrier.hpp"
+#include "coll/signature.hpp"
+
+namespace colligo::host {
+
+/// Thrown, on every rank alike, by the first step of a call whose signatures do not agree.
+struct Disagreement {};
+
+/// The verbs that collectives are written in. In each step a rank fills lanes in a slot of its own, posts it,
+/// awaits everyone else's post, and reads from their lanes. Used by one thread at a time.
+///
+/// Two slots per rank suffice: whoever has posted step t has finished reading step t - 1, so once `await` has
+/// returned for t, the slot of t - 1 is free for t + 1.
+///
+/// Two ranks trade their slots instead: each writes next where it has just read, in lines that its own cache holds.
+/// So an outgoing lane may be the incoming lane of the same number, and must be written only after that is read.
+class Steps {
+ public:
+  /// How a rank divides its slot during one call. `count` is the same on all ranks; `width` need not be.
+  struct Lanes {
+    int count = 1;
+    std::size_t width = 0;
+  };
+
+  /// Ranks here are seats: places among the group's members on this host.
+  explicit Steps(Turn& turn)
+      : turn_(turn),
+        link_(turn.link()),
+        layout_(link_.layout()),
+        rank_(link_.seat(link_.rank())),
+        size_(static_cast<int>(link_.locals().size())),
+        held_(size_ == 2 ? &layout_.slot(rank_, 0) : nullptr) {}
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  const Link& link() const { return link_; }
+
+  /// The rank `distance` places on. Visiting peers in this order spreads the readers over the slots.
+  int after(int distance) const { return rank_ + distance - (rank_ + distance < size_ ? 0 : size_); }
+  /// The lane in which `peer` posts what is meant for this rank alone. Lane i is for the rank i + 1 places on.
+  int lane_from(int peer) const { return rank_ - peer - 1 + (rank_ > peer ? 0 : size_); }
+
+  /// From now on. All ranks call this between the same two steps.
+  void use_tree(int fan_in) { tally_.emplace(layout_, size_, fan_in); }
+
+  /// Starts to take the next post's line back from the peers' caches, while the call is still being planned.
+  void expect_post() const { prefetch_for_writing(&layout_.slot(rank_, step_ + 1).post); }
+
+  /// Starts a series of steps, the first of which compares `signature`. Peers can read `note` in each.
+  void begin(Signature signature, Lanes lanes, std::uint64_t note = 0) {
+    // After a step that failed, a slow peer may still be reading the slot that would be written next. And what this
+    // rank has read from a loan counts only if the lender had not given up by then: the fence pairs with the one with
+    // which `Link::report` rings the bells.
+    std::atomic_thread_fence(std::memory_order_acquire);
+    if (link_.failed()) std::rethrow_exception(link_.error());
+    signature_ = turn_.stand_in.take_or(signature);
+    const std::size_t stride = lanes.width <= sizeof(Post::small) ? lanes.width : round_up(lanes.width, line);
+    lanes_ = lanes.count;
+    form_ = {stride, lanes_ * stride > sizeof(Post::small)};
+    note_ = note;
+    compared_ = false;
+  }
+
+  /// Where to write a lane of the next post.
+  std::byte* outgoing(int lane) const { return lane_in(layout_.slot(rank_, step_ + 1), form_, lane); }
+
+  void post() {
+    if (link_.failed()) std::rethrow_exception(link_.error());
+    Post& mine = layout_.slot(rank_, ++step_).post;
+    mine.form = form_;
+    mine.digest = signature_.digest;
+    mine.balance = signature_.balance;
+    mine.note = note_;
+    mine.step.store(step_, std::memory_order_release);  // Pairs with the load in `has_posted`.
+    if (tally_) tally_->climb(rank_, step_);
+  }
+
+  /// Waits until all ranks have posted this step.
+  void await();
+
+  /// A series of one step with no payload.
+  void meet(Signature signature, std::uint64_t note = 0) {
+    begin(signature, {}, note);
+    post();
+    await();
+  }
+
+  /// Posts and awaits a first step that proposes another algorithm, and returns whether all ranks did. If not, this
+  /// rank must begin the usual series: the others post their first step again, within their `await`.
+  /// Two ranks' proposals must fit into their posts, since a step with a proposal trades no slots.
+  bool propose();
+
+  /// A lane of a peer's, in the step last awaited.
+  const std::byte* incoming(int peer, int lane) const {
+    Slot& theirs = layout_.slot(peer, step_);
+    return lane_in(theirs, theirs.post.form, lane);
+  }
+
+  std::uint64_t note(int rank) const { return rank == rank_ ? note_ : post_of(rank).note; }
+  std::uint64_t largest_note() const { return largest_note_; }
+
+ private:
+  static void prefetch_for_writing(const void* address) {
+#if defined(__x86_64__)
+    // The builtin needs a flag for this, though older processors just skip it.
+    asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+  }
+
+  const Post& post_of(int peer) const { return layout_.slot(peer, step_).post; }
+
+  std::byte* lane_in(Slot& slot, Form form, int lane) const {
+    std::byte* first = form.large() ? (held_ != nullptr ? *held_ : slot).large.data() : slot.post.small.data();
+    return first + form.stride() * lane;
+  }
+
+  bool has_posted(int rank) const {
+    return rank == rank_ || post_of(rank).step.load(std::memory_order_acquire) == step_;
+  }
+
+  const Summary* await_posts();
+  Duration patience();
+  void trade();
+  void reclaim() const;
+  Summary survey() const;
+  void repeat();
+
+  Turn& turn_;
+  Link& link_;
+  Layout layout_;
+  int rank_;
+  int size_;
+  Slot* held_;  // Of two ranks' traded slots, the one that is this rank's now. Null if there are not two.
+  std::optional<Tally> tally_;
+  std::uint32_t step_ = 0;  // Wraps, which is harmless: ranks are never more than a step apart.
+
+  Signature signature_;
+  Form form_;
+  std::uint64_t note_ = 0;
+  std::size_t lanes_ = 0;
+  bool compared_ = false;
+  std::uint64_t largest_note_ = 0;  // Of the series' first step, as is the next.
+  int proposals_ = 0;
+};
+
+}  // namespace colligo::host

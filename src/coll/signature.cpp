@@ -1,0 +1,128 @@
+#include "coll/signature.hpp"
+
+#include <fmt/core.h>
+
+#include "util/digest.hpp"
+#include "util/shape.hpp"
+
+namespace colligo::host {
+namespace {
+
+/// Calls `visit` with the counts that all ranks know: one if the blocks are equal, however they were passed.
+template <class Void, class Visit>
+void visit_counts(const BasicBlocks<Void>& blocks, int ranks, Visit visit) {
+  const std::size_t first = blocks.block(0, ranks).count;
+  bool equal = true;
+  for (const auto& block : blocks.list) equal = equal && block.count == first;
+  if (equal) return visit(first);
+  for (const auto& block : blocks.list) visit(block.count);
+}
+
+template <class Visit>
+void visit_counts(const Call& call, int ranks, Visit visit) {
+  if (call.kind == Kind::all_gather) return visit_counts(call.output, ranks, visit);
+  if (call.kind == Kind::reduce_scatter) return visit_counts(call.input, ranks, visit);
+  if (!has_private_counts(call.kind)) visit(sample_of(call).count);
+}
+
+/// The backend matters only where there is a choice.
+Backend backend_of(const Call& call, DeviceType memory) {
+  const Backend backend = call.backend.value_or(Backend::automatic);
+  const bool has_choice =
+      memory != DeviceType::cpu || is_transport(backend) || (backend == Backend::ccl && call.kind != Kind::barrier);
+  return has_choice ? backend : Backend::automatic;
+}
+
+Signature signature_of(const Call& call, int rank, int ranks) {
+  const ConstBuffer sample = sample_of(call);
+  const bool reduces = is_reduction(call.kind);
+  std::uint64_t fields = is_rooted(call.kind) ? call.root : 0;
+  const auto pack = [&](auto field) { fields = fields << 8 | static_cast<std::uint8_t>(field); };
+  pack(call.kind);
+  pack(sample.dtype);
+  pack(reduces ? call.reduction.op : Op::sum);
+  pack(sample.device.type);
+  pack(backend_of(call, sample.device.type));
+
+  Digest digest;
+  digest.add(fields);
+  if (reduces && call.reduction.op == Op::custom) {
+    digest.add(call.reduction.function->name).add(call.reduction.function->element_size);
+  }
+  visit_counts(call, ranks, [&](std::size_t count) { digest.add(count); });
+
+  std::uint64_t balance = 0;
+  if (has_private_counts(call.kind)) {
+    const auto hash = [](std::uint64_t from, std::uint64_t to, std::uint64_t count) {
+      return Digest().add(from << 32 | to).add(count).value();
+    };
+    for (int peer = 0; peer < ranks; ++peer) {
+      if (peer == rank) continue;
+      const auto [sent, expected] = traffic(call, rank, peer, ranks);
+      balance += hash(rank, peer, sent) - hash(peer, rank, expected);
+    }
+  }
+  return {digest.value(), balance};
+}
+
+}  // namespace
+
+Traffic traffic(const Call& call, int rank, int peer, int ranks) {
+  const Shape shape = shape_of(call, rank);
+  return {block_for(call.input, shape.input, call.root, peer, ranks).count,
+          block_for(call.output, shape.output, call.root, peer, ranks).count};
+}
+
+[[gnu::flatten]] Signature sign(const Call& call, int rank, int ranks) {
+  return for_its_kind(call, [&] { return signature_of(call, rank, ranks); });
+}
+
+Signature sign(std::span<const Call> calls, int rank, int ranks) {
+  Digest digest;
+  digest.add(~calls.size());  // No single call's digest starts so.
+  std::uint64_t balance = 0;
+  for (const Call& call : calls) {
+    const Signature own = sign(call, rank, ranks);
+    // Each place has its own weight, so that a surplus in one call cannot make up for a lack in another.
+    balance += own.balance * (digest.add(own.digest).value() | 1);
+  }
+  return {digest.value(), balance};
+}
+
+std::string describe(const Call& call, int ranks) {
+  std::string text(name(call.kind));
+  if (call.kind == Kind::barrier) {
+    const Backend backend = backend_of(call, DeviceType::cpu);
+    return backend == Backend::automatic ? text : fmt::format("{} by {}", text, name(backend));
+  }
+
+  const ConstBuffer sample = sample_of(call);
+  std::string counts;
+  visit_counts(call, ranks,
+               [&](std::size_t count) { counts += fmt::format("{}{}", counts.empty() ? "" : ", ", count); });
+  text += fmt::format(" {}", name(sample.dtype));
+  if (!counts.empty()) text += fmt::format("[{}]", counts);
+  if (call.kind == Kind::all_gather || call.kind == Kind::reduce_scatter) text += " per rank";
+  if (is_reduction(call.kind)) {
+    text += fmt::format(" {}", name(call.reduction.op));
+    if (call.reduction.op == Op::custom) {
+      text += fmt::format(" \"{}\" on {} bytes", call.reduction.function->name, call.reduction.function->element_size);
+    }
+  }
+  if (is_rooted(call.kind)) text += fmt::format(" root {}", call.root);
+  if (const DeviceType memory = sample.device.type;
+      memory != DeviceType::cpu || backend_of(call, memory) != Backend::automatic) {
+    text += fmt::format(" on {} by {}", name(memory), name(backend_of(call, memory)));
+  }
+  return text;
+}
+
+std::string describe(std::span<const Call> calls, int ranks, std::size_t limit) {
+  std::string text = fmt::format("coalesced, {} call{}", calls.size(), calls.size() == 1 ? "" : "s");
+  for (std::size_t member = 0; member < calls.size() && text.size() <= limit; ++member) {
+    text += fmt::format("{} {}", member == 0 ? ':' : ';', describe(calls[member], ranks));
+  }
+  return text;
+}
+
+}  // namespace colligo::host

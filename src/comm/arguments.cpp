@@ -1,0 +1,208 @@
+#include "comm/arguments.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "kernels/reduce.hpp"
+#include "util/shape.hpp"
+
+namespace colligo::group {
+namespace {
+
+/// Ends the checks. Good calls, which are the ones that must be quick, then build no strings.
+struct Objection {
+  std::string text;
+};
+
+template <class... Values>
+[[noreturn, gnu::cold, gnu::noinline]] void object(fmt::format_string<Values...> format, Values&&... values) {
+  throw Objection{fmt::format(format, std::forward<Values>(values)...)};
+}
+
+template <class Checks>
+std::string objection_to(Checks checks) {
+  try {
+    checks();
+    return {};
+  } catch (Objection& objection) {
+    return std::move(objection.text);
+  }
+}
+
+void check_rank(std::string_view role, int rank, int ranks) {
+  if (rank < 0 || rank >= ranks) object("{} {} is out of range for a group of {}", role, rank, ranks);
+}
+
+void check_timeout(std::optional<Duration> timeout) {
+  if (timeout && *timeout <= Duration::zero()) object("the timeout must be positive");
+}
+
+template <class Void>
+void check_buffer(const BasicBuffer<Void>& buffer, std::string_view what) {
+  constexpr std::size_t max_count = std::size_t{1} << 52;  // Beyond any address space, and far from overflow.
+  if (buffer.dtype > Dtype::complex128) object("the {} has an unknown dtype", what);
+  if (buffer.count > max_count) object("the {} has an impossible count, {}", what, buffer.count);
+  if (buffer.data == nullptr && buffer.count > 0) object("the {} is null but has a count of {}", what, buffer.count);
+}
+
+template <class Void>
+[[gnu::always_inline]] inline void check_like(const BasicBuffer<Void>& buffer, const ConstBuffer& sample,
+                                              std::string_view what) {
+  check_buffer(buffer, what);
+  if (buffer.dtype != sample.dtype) {
+    object("the buffers differ in dtype: the {} has {}, another {}", what, name(buffer.dtype), name(sample.dtype));
+  }
+  const Device& here = buffer.device;
+  const Device& there = sample.device;
+  if (here.type != there.type || (here.type != DeviceType::cpu && here.index != there.index)) {
+    object("the buffers are on different devices: the {} on {}:{}, another on {}:{}", what, name(here.type), here.index,
+           name(there.type), there.index);
+  }
+}
+
+template <class Void>
+void check_side(const BasicBlocks<Void>& blocks, Side side, std::string_view what, const ConstBuffer& sample,
+                int ranks) {
+  if (side == Side::unused) return;
+  const std::uint32_t grain = std::max(blocks.flat.grain, 1U);
+  if (blocks.list.empty()) {
+    check_like(blocks.flat, sample, what);
+    if (side == Side::blocks && blocks.flat.count % (std::size_t{grain} * ranks) != 0) {
+      object("the {} has {} elements, which do not divide among {} ranks", what, blocks.flat.count / grain, ranks);
+    }
+    return;
+  }
+  if (side == Side::single) object("the {} must be one buffer, not a list", what);
+  if (std::ssize(blocks.list) != ranks) object("the {} has {} blocks for {} ranks", what, blocks.list.size(), ranks);
+  std::size_t total = 0;
+  for (const auto& block : blocks.list) {
+    check_like(block, sample, what);
+    total += block.count;
+  }
+  const bool divided = blocks.flat.data != nullptr || blocks.flat.count > 0;
+  if (divided && total != blocks.flat.count) {
+    object("the {} has {} elements, but its counts add up to {}", what, blocks.flat.count / grain, total / grain);
+  }
+}
+
+void check_reduction(const Call& call, Dtype dtype) {
+  const Reduction& reduction = call.reduction;
+  if (reduction.op > Op::custom || !kernels::supports(dtype, reduction.op)) {
+    object("{} is not defined for {}", name(reduction.op), name(dtype));
+  }
+  if (reduction.op != Op::custom) return;
+  if (!reduction.function || !reduction.function->combine) object("the custom reduction has no function");
+  if (const Dtype own = reduction.function->dtype; own != Dtype::bytes && dtype != Dtype::bytes && own != dtype) {
+    object("the custom reduction is for {}, not {}", name(own), name(dtype));
+  }
+  const std::size_t element = reduction.function->element_size;
+  if (element == 0 || element > kernels::max_element_size) {
+    object("a custom reduction's elements have 1 to {} bytes, not {}", kernels::max_element_size, element);
+  }
+  const auto check_whole = [&](const ConstBuffer& block) {
+    if (block.size_bytes() % element != 0) {
+      object("{} bytes are not a whole number of the custom reduction's {}-byte elements", block.size_bytes(), element);
+    }
+  };
+  if (call.kind != Kind::reduce_scatter) return check_whole(call.input.flat);
+  check_whole(call.output.flat);
+  std::ranges::for_each(call.input.list, check_whole);
+}
+
+struct Extent {
+  Extent(const ConstBuffer& buffer, bool output)
+      : start(reinterpret_cast<std::uintptr_t>(buffer.data)), end(start + buffer.size_bytes()), written(output) {}
+
+  std::uintptr_t start;
+  std::uintptr_t end;
+  bool written;
+};
+
+/// This rank's block of a side, or its single buffer.
+template <class Void>
+BasicBuffer<Void> own(const BasicBlocks<Void>& blocks, Side side, int rank, int ranks) {
+  return side == Side::blocks ? blocks.block(rank, ranks) : blocks.flat;
+}
+
+/// An output may overlap only the input whose place it takes, and that exactly.
+[[gnu::noinline]] void check_overlap(const Call& call, Shape shape, int rank, int ranks) {
+  std::vector<Extent> extents;
+  for (int block = 0; block < ranks; ++block) {
+    const ConstBuffer output = own(call.output, shape.output, block, ranks);
+    const ConstBuffer input = own(call.input, shape.input, block, ranks);
+    const bool has_output = block == rank || shape.output == Side::blocks;
+    const bool has_input = block == rank || shape.input == Side::blocks;
+    const bool in_place = has_output && input.data == output.data && input.count == output.count;
+    if (has_output && output.count > 0) extents.emplace_back(output, true);
+    if (has_input && input.count > 0 && !in_place) extents.emplace_back(input, false);
+  }
+  std::ranges::sort(extents, {}, &Extent::start);
+  std::uintptr_t written_to = 0;
+  std::uintptr_t read_to = 0;
+  for (const Extent& extent : extents) {
+    if (extent.written && extent.start < written_to) object("blocks of the output overlap");
+    if (extent.start < (extent.written ? read_to : written_to)) {
+      object("the input and the output partly overlap; in place, they must coincide exactly in this rank's block");
+    }
+    std::uintptr_t& reach = extent.written ? written_to : read_to;
+    reach = std::max(reach, extent.end);
+  }
+}
+
+void check_pair(const Call& call, Shape shape, int rank, int ranks) {
+  const auto output = own(call.output, shape.output, rank, ranks);
+  const auto input = own(call.input, shape.input, rank, ranks);
+  if (output.count != input.count) {
+    const auto part = [](Side side) { return side == Side::blocks ? "this rank's block of the " : "the "; };
+    object("{}output is too {}: it has {} elements, and {}input {}", part(shape.output),
+           output.count < input.count ? "short" : "long", output.count, part(shape.input), input.count);
+  }
+  if (call.output.list.empty() && call.input.list.empty()) {
+    const Extent written(call.output.flat, true);
+    const Extent read(call.input.flat, false);
+    if (output.data == input.data || written.end <= read.start || read.end <= written.start) return;
+  }
+  check_overlap(call, shape, rank, ranks);
+}
+
+}  // namespace
+
+[[gnu::flatten]] std::string check_call(const Call& call, int rank, int ranks) {
+  if (!call.refusal.empty()) return call.refusal;
+  const auto checks = [&] {
+    if (call.kind > Kind::all_to_all) object("there is no such collective");
+    check_timeout(call.timeout);
+    if (is_rooted(call.kind)) check_rank("root", call.root, ranks);
+    const Shape shape = shape_of(call, rank);
+    const ConstBuffer sample = sample_of(call);
+    check_side(call.input, shape.input, "input", sample, ranks);
+    check_side(call.output, shape.output, "output", sample, ranks);
+    if (shape.input != Side::unused && shape.output != Side::unused) check_pair(call, shape, rank, ranks);
+    if (is_reduction(call.kind)) check_reduction(call, sample.dtype);
+  };
+  return objection_to([&] { for_its_kind(call, checks); });
+}
+
+std::string check_message(const ConstBuffer& data, std::string_view role, int peer, int ranks,
+                          std::optional<Duration> timeout) {
+  return objection_to([&] {
+    check_timeout(timeout);
+    if (peer != any_source || role != "source") check_rank(role, peer, ranks);
+    check_buffer(data, "buffer");
+  });
+}
+
+std::string check_members(const std::vector<int>& members, int rank, int ranks) {
+  return objection_to([&] {
+    std::vector<bool> listed(ranks);
+    for (const int member : members) {
+      check_rank("member", member, ranks);
+      if (listed[member]) object("rank {} is listed twice", member);
+      listed[member] = true;
+    }
+    if (!listed[rank]) object("only members make a subgroup, and rank {} is not listed", rank);
+  });
+}
+
+}  // namespace colligo::group

@@ -1,0 +1,101 @@
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <colligo/error.hpp>
+#include <colligo/group.hpp>
+#include <numeric>
+
+#include "bootstrap/secondary_failure.hpp"
+#include "comm/communicator.hpp"
+#include "transport/shm/heap.hpp"
+
+namespace colligo {
+namespace {
+
+/// A transfer has one buffer for both directions, and only reads it when sending.
+Buffer outgoing(const ConstBuffer& data) { return {const_cast<void*>(data.data), data.count, data.dtype, data.device}; }
+
+}  // namespace
+
+Group init(const Options& options) {
+  Group world = group::init(options, {});
+  if (world.size() > 1) rendezvous::declare_joined();
+  return world;
+}
+
+int Group::rank() const { return state_->link().rank(); }
+int Group::size() const { return state_->link().size(); }
+const std::vector<int>& Group::members() const { return state_->link().members(); }
+const std::string& Group::name() const { return state_->link().name(); }
+std::shared_ptr<Store> Group::store() const { return state_->context().options().store; }
+
+int Group::local_rank() const { return state_->context().local_rank(); }
+bool Group::on_one_host() const { return std::ssize(state_->link().locals()) == size(); }
+
+Group Group::subgroup(const std::vector<int>& ranks) const { return state_->subgroup(ranks); }
+
+std::optional<Group> Group::split(int colour, int key) const {
+  struct Choice {
+    int colour = 0;
+    int key = 0;
+  };
+  std::vector<Choice> choices(size());
+  choices[rank()] = {colour, key};
+  // A named reduction rather than an all_gather, which could pair with one of the caller's.
+  const auto merge = [](Choice a, Choice b) { return Choice{a.colour | b.colour, a.key | b.key}; };
+  all_reduce(choices, Reduction::custom<Choice>(merge, "Group::split"));
+  if (colour < 0) return std::nullopt;
+
+  std::vector<int> ranks(size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::erase_if(ranks, [&](int rank) { return choices[rank].colour != colour; });
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return choices[rank].key; });
+  return subgroup(ranks);
+}
+
+Group Group::shrink() const { return state_->shrink(); }
+const std::vector<std::int64_t>& Group::completed_calls() const { return state_->completed_calls(); }
+std::optional<Group> Group::regrow(Duration patience) const { return state_->regrow(patience); }
+const std::vector<int>& Group::newcomers() const { return state_->newcomers(); }
+
+void Group::shutdown() const { state_->shutdown(); }
+void Group::abort(const std::string& reason) const { state_->abort(reason); }
+std::exception_ptr Group::error() const { return state_->error(); }
+
+void Group::run(const Call& call) const { state_->run(call); }
+Work Group::start(Call call) const { return state_->start(std::move(call)); }
+std::shared_ptr<const void> Group::reserve_launch(const Device& device, const void* before) const {
+  return state_->reserve_launch(device, before);
+}
+void Group::run_coalesced(std::span<const Call> calls) const { state_->run_coalesced(calls); }
+Work Group::start_coalesced(std::vector<Call> calls) const { return state_->start_coalesced(std::move(calls)); }
+
+std::shared_ptr<void> Group::allocate_elements(std::size_t count, std::size_t element_size) const {
+  // The kernel would grant any size, and kill a process once the pages were touched.
+  const auto memory = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  if (count > memory / element_size) {
+    throw InvalidArgument(state_->link().headline(
+        "allocate",
+        fmt::format("{} elements of {} bytes exceed this host's {} bytes of memory", count, element_size, memory)));
+  }
+  return host::heap::allocate(count * element_size);
+}
+
+void Group::send(ConstBuffer data, int destination, MessageOptions options) const {
+  state_->transfer(true, outgoing(data), destination, std::move(options), true).wait();
+}
+
+Work Group::send_async(ConstBuffer data, int destination, MessageOptions options) const {
+  return state_->transfer(true, outgoing(data), destination, std::move(options), false);
+}
+
+Received Group::recv(Buffer data, int source, MessageOptions options) const {
+  return state_->transfer(false, data, source, std::move(options), true).received();
+}
+
+Work Group::recv_async(Buffer data, int source, MessageOptions options) const {
+  return state_->transfer(false, data, source, std::move(options), false);
+}
+
+}  // namespace colligo

@@ -1,0 +1,98 @@
+#include "comm/queue.hpp"
+
+#include <colligo/error.hpp>
+
+namespace colligo::group {
+
+/// The turn then ends under the mutex, so that the closer cannot see its end while the runner still needs the queue.
+void Queue::expect_close() {
+  const std::lock_guard lock(mutex_);
+  awaited_ = true;
+}
+
+void Queue::hand_on(bool still_held) {
+  const std::lock_guard lock(mutex_);
+  if (still_held) runner_ = std::thread::id();
+  if (!jobs_.empty()) wanted_.notify_one();
+  if (closed_) idle_.ring();
+}
+
+void Queue::push(std::function<void()> body, std::shared_ptr<Completion> completion) {
+  std::unique_lock lock(mutex_);
+  if (closed_) {
+    lock.unlock();
+    completion->finish(link().failed() ? link().error() : closed_);
+    return;
+  }
+  try {
+    if (!worker_.joinable()) worker_ = start_thread("colligo-work", [self = shared_from_this()] { self->serve(); });
+  } catch (const Error& error) {
+    link().abort(error.what());  // The call loses its turn, so the next must not pair with the peers' current one.
+    throw;
+  }
+  jobs_.push_back({std::move(body), std::move(completion)});
+  awaited_ = true;
+  const bool wanted = available();
+  lock.unlock();
+  if (wanted) wanted_.notify_one();
+}
+
+/// Does nothing once `awaited` is done: a later call may need a peer who waits for what this thread does next. With
+/// jobs queued a turn ends under the mutex, so `awaited` cannot finish and free the turn between the two looks.
+bool Queue::run_next(const Completion* awaited) {
+  std::unique_lock lock(mutex_);
+  if (jobs_.empty() || (awaited != nullptr && awaited->done()) || !claim()) return false;
+  const Job job = std::move(jobs_.front());
+  jobs_.pop_front();
+  awaited_ = !jobs_.empty() || closed_;
+  lock.unlock();
+
+  std::shared_ptr<const void> owner;  // Outlives the turn: releasing it may block, or even make a call.
+  const Turn turn{*this};
+  std::exception_ptr error;
+  try {
+    error = outcome_of(job.body);
+  } catch (const abi::__forced_unwind&) {
+    job.completion->finish(link().error());
+    throw;
+  }
+  owner = job.completion->finish(error);
+  return true;
+}
+
+void Queue::serve() {
+  for (;;) {
+    {
+      std::unique_lock lock(mutex_);
+      wanted_.wait(lock, [this] { return available() || (closed_ && jobs_.empty()); });
+      if (jobs_.empty()) return;
+    }
+    run_next();
+  }
+}
+
+bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
+  if (in_turn()) throw InvalidArgument(link().headline({}, "a call cannot wait for another in the middle of its turn"));
+  // A turn cannot be left halfway, so only a waiter without a deadline takes one.
+  while (!deadline && !completion.done() && run_next(&completion)) continue;
+  return watch(completion, deadline);
+}
+
+void Queue::close(const std::exception_ptr& error) {
+  std::unique_lock lock(mutex_);
+  if (!closed_) closed_ = error;
+  awaited_ = true;
+  std::thread worker = std::move(worker_);
+  lock.unlock();
+
+  const auto drained = [this] {
+    while (run_next()) continue;
+    const std::lock_guard guard(mutex_);
+    return jobs_.empty() && runner_.load() == std::thread::id();
+  };
+  wait_until(idle_, {}, drained, [this] { return patience_to_close(); });
+  wanted_.notify_one();
+  finish_thread(worker);
+}
+
+}  // namespace colligo::group

@@ -1,0 +1,36 @@
+#include "comm/warnings.hpp"
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <colligo/error.hpp>
+
+#include "util/spelling.hpp"
+
+namespace colligo::context {
+namespace {
+
+/// Leaves each warning to the first rank that claims it in the `store`, if there is one.
+void warn(Store* store, Duration timeout) {
+  static std::atomic_flag warned;
+  if (warned.test_and_set(std::memory_order_relaxed)) return;  // It guards no data.
+  for (const settings::Misspelling& misspelling : settings::misspellings()) {
+    if (store != nullptr && store->add("colligo/misspelt/" + misspelling.name, 1, timeout) > 1) continue;
+    std::fputs(fmt::format("colligo: {}\n", misspelling.complaint()).c_str(), stderr);
+  }
+}
+
+}  // namespace
+
+rendezvous::Placement locate_and_warn(const Options& options, Duration timeout) {
+  try {
+    rendezvous::Placement place = rendezvous::locate(options, timeout);
+    warn(place.store.get(), timeout);
+    return place;
+  } catch (const Error&) {
+    warn(nullptr, timeout);  // A misspelling may be the very cause.
+    throw;
+  }
+}
+
+}  // namespace colligo::context

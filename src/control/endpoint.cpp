@@ -1,0 +1,174 @@
+#include "control/endpoint.hpp"
+
+#include <fmt/core.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cerrno>
+#include <colligo/error.hpp>
+#include <cstring>
+#include <memory>
+
+namespace colligo::rendezvous {
+namespace {
+
+int socket_option(const Descriptor& socket, int name) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  checked(getsockopt(socket.get(), SOL_SOCKET, name, &value, &size), "read a socket's state");
+  return value;
+}
+
+Descriptor failure(Descriptor& socket, int code) {
+  socket = {};
+  errno = code;
+  return {};
+}
+
+}  // namespace
+
+std::vector<Endpoint> Endpoint::resolve(const std::string& host, int port) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = AI_NUMERICSERV;
+  const std::string name = host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+  addrinfo* first = nullptr;
+  if (const int code = getaddrinfo(name.c_str(), std::to_string(port).c_str(), &hints, &first); code != 0) {
+    throw InvalidArgument(fmt::format("cannot resolve the address \"{}\": {}", host, gai_strerror(code)));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
+  std::vector<Endpoint> endpoints;
+  for (const addrinfo* info = first; info != nullptr; info = info->ai_next) {
+    Endpoint& endpoint = endpoints.emplace_back();
+    std::memcpy(&endpoint.storage_, info->ai_addr, info->ai_addrlen);
+    endpoint.size_ = info->ai_addrlen;
+  }
+  return endpoints;
+}
+
+Endpoint Endpoint::abstract(std::string_view name) {
+  sockaddr_un local{AF_UNIX, {}};
+  Endpoint endpoint;
+  endpoint.size_ = offsetof(sockaddr_un, sun_path) + 1 + name.copy(local.sun_path + 1, sizeof local.sun_path - 1);
+  std::memcpy(&endpoint.storage_, &local, sizeof local);
+  return endpoint;
+}
+
+Endpoint Endpoint::anywhere(int port) {
+  const Endpoint both = resolve("::", port).front();
+  return both.open() ? both : resolve("0.0.0.0", port).front();
+}
+
+Endpoint Endpoint::peer_of(const Descriptor& socket) {
+  Endpoint endpoint;
+  checked(getpeername(socket.get(), endpoint.address(), &endpoint.size_), "read a peer's address");
+  return endpoint;
+}
+
+Endpoint Endpoint::at_port(int port) const {
+  Endpoint endpoint = *this;
+  const in_port_t bytes = htons(port);
+  std::memcpy(reinterpret_cast<char*>(&endpoint.storage_) + offsetof(sockaddr_in, sin_port), &bytes, sizeof bytes);
+  return endpoint;
+}
+
+Endpoint Endpoint::bound_to(const Descriptor& socket) {
+  Endpoint endpoint;
+  checked(getsockname(socket.get(), endpoint.address(), &endpoint.size_), "read a socket's address");
+  return endpoint;
+}
+
+Descriptor Endpoint::open() const {
+  Descriptor socket(::socket(storage_.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!socket && errno != EAFNOSUPPORT) throw_errno("open a socket");
+  if (socket && storage_.ss_family != AF_UNIX) {
+    const int on = 1;  // Accepted sockets inherit both options.
+    setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    const int off = 0;
+    if (storage_.ss_family == AF_INET6) setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+  }
+  return socket;
+}
+
+Descriptor Endpoint::bind() const {
+  Descriptor socket = open();
+  if (socket && ::bind(socket.get(), address(), size_) < 0) return failure(socket, errno);
+  return socket;
+}
+
+Descriptor Endpoint::listen() const {
+  Descriptor socket = bind();
+  if (socket && ::listen(socket.get(), SOMAXCONN) < 0) return failure(socket, errno);
+  return socket;
+}
+
+Descriptor Endpoint::dial() const {
+  Descriptor socket = open();
+  if (socket && ::connect(socket.get(), address(), size_) < 0 && errno != EINPROGRESS) return failure(socket, errno);
+  return socket;
+}
+
+int Endpoint::outcome(const Descriptor& socket) const {
+  if (const int code = socket_option(socket, SO_ERROR); code != 0) return code;
+  // With no server yet, the kernel may give us the very port that we ask for, and connect the socket to itself.
+  return storage_.ss_family != AF_UNIX && bound_to(socket).text() == text() ? ECONNREFUSED : 0;
+}
+
+Descriptor Endpoint::connect(const Deadline& deadline) const {
+  Descriptor socket = dial();
+  if (!socket) return socket;
+  const int code = await(socket, POLLOUT, deadline) ? outcome(socket) : ETIMEDOUT;
+  return code == 0 ? std::move(socket) : failure(socket, code);
+}
+
+std::string Endpoint::host() const {
+  if (storage_.ss_family == AF_UNIX) return {};
+  std::array<char, NI_MAXHOST> buffer{};
+  getnameinfo(address(), size_, buffer.data(), buffer.size(), nullptr, 0, NI_NUMERICHOST);
+  const std::string host = buffer.data();
+  // This is how IPv4 looks on a socket that takes both.
+  return host.starts_with("::ffff:") && host.find('.') != std::string::npos ? host.substr(7) : host;
+}
+
+std::string Endpoint::text() const {
+  const std::string name = host();
+  if (name.empty()) return {};
+  return fmt::format(fmt::runtime(name.find(':') != std::string::npos ? "[{}]:{}" : "{}:{}"), name, port());
+}
+
+int Endpoint::port() const {
+  static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
+  sockaddr_in inet{};
+  std::memcpy(&inet, &storage_, sizeof inet);
+  return ntohs(inet.sin_port);
+}
+
+bool await(const Descriptor& socket, short events, const Deadline& deadline) {
+  pollfd watched{socket.get(), events, 0};
+  return await({&watched, 1}, deadline);
+}
+
+bool await(std::span<pollfd> watched, const Deadline& deadline) {
+  for (;;) {
+    const auto left = deadline.left().count();
+    const timespec timeout{left / 1'000'000'000, left % 1'000'000'000};
+    const int ready = ppoll(watched.data(), watched.size(), &timeout, nullptr);
+    if (ready >= 0 || errno != EINTR) return checked(ready, "wait for a socket") > 0;
+  }
+}
+
+bool peer_is_other_user(const Descriptor& socket) {
+  return socket_option(socket, SO_DOMAIN) == AF_UNIX && !is_same_user(socket.get());
+}
+
+Descriptor accept_caller(int listener) {
+  Descriptor socket(accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  return socket && peer_is_other_user(socket) ? failure(socket, ECONNABORTED) : std::move(socket);
+}
+
+}  // namespace colligo::rendezvous

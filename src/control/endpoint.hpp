@@ -1,0 +1,64 @@
+// Stream sockets, TCP or Unix. All are non-blocking and closed on exec.
+#pragma once
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "util/deadline.hpp"
+#include "util/descriptor.hpp"
+
+namespace colligo::rendezvous {
+
+inline constexpr const char* loopback = "127.0.0.1";
+
+class Endpoint {
+ public:
+  /// Every address of `host`. Throws InvalidArgument if it has none.
+  static std::vector<Endpoint> resolve(const std::string& host, int port);
+  /// A name in Linux's abstract namespace, which vanishes with its socket.
+  static Endpoint abstract(std::string_view name);
+  /// Every interface, in IPv4 and, if this host has it, IPv6.
+  static Endpoint anywhere(int port);
+  static Endpoint bound_to(const Descriptor& socket);
+  static Endpoint peer_of(const Descriptor& socket);
+
+  Endpoint at_port(int port) const;
+
+  // These return no descriptor, and set errno, if they fail.
+  Descriptor bind() const;
+  Descriptor listen() const;
+  Descriptor connect(const Deadline& deadline) const;
+  Descriptor dial() const;  ///< Starts to connect. Once the socket is writable, `outcome` gives 0 or an errno.
+  int outcome(const Descriptor& socket) const;
+
+  /// "127.0.0.1" or "::1"; empty unless TCP.
+  std::string host() const;
+  /// "127.0.0.1:80" or "[::1]:80"; empty unless TCP.
+  std::string text() const;
+  int port() const;
+
+ private:
+  Descriptor open() const;
+  const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&storage_); }
+  sockaddr* address() { return reinterpret_cast<sockaddr*>(&storage_); }
+
+  sockaddr_storage storage_{};
+  socklen_t size_ = sizeof storage_;
+};
+
+/// Whether `socket` showed one of the poll `events`, or failed, before the deadline.
+bool await(const Descriptor& socket, short events, const Deadline& deadline);
+bool await(std::span<pollfd> watched, const Deadline& deadline);
+
+/// Whether this is a Unix socket whose other end belongs to another user.
+bool peer_is_other_user(const Descriptor& socket);
+
+/// The next connection, unless it is another user's. Returns no descriptor, and sets errno, if there is none.
+Descriptor accept_caller(int listener);
+
+}  // namespace colligo::rendezvous

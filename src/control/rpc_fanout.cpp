@@ -1,0 +1,131 @@
+#include "control/rpc_fanout.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <colligo/error.hpp>
+
+#include "util/wait.hpp"
+
+namespace colligo::net {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t max_attempts = 32;
+constexpr std::size_t max_answer = 64 << 20;
+constexpr Duration pause_after_failure = 50ms;
+/// After this an attempt makes room for a rank that has had none. Across hosts it also gets a second one beside it,
+/// renewed as often, because TCP waits ever longer to repeat a lost packet.
+constexpr Duration turn = 250ms;
+
+}  // namespace
+
+void Canvass::ask(int rank) {
+  if (debts_.try_emplace(rank).second) queue_.push_back(rank);
+}
+
+void Canvass::forget(int rank) {
+  debts_.erase(rank);
+  attempts_.remove_if([rank](const Attempt& attempt) { return attempt.rank == rank; });
+}
+
+std::map<int, Duration> Canvass::silences() const {
+  std::map<int, Duration> all;
+  for (const auto& [rank, debt] : debts_) all.emplace_hint(all.end(), rank, debt.silence(now_));
+  return all;
+}
+
+void Canvass::open(Attempt& attempt, Socket socket) const {
+  attempt.desk.reset();
+  if (socket) attempt.errand.emplace(std::move(socket), max_answer).say(question_);
+}
+
+void Canvass::begin(int rank, bool spare) {
+  Debt& debt = debts_[rank];
+  if (!debt.since) debt.since = now_;
+  Attempt& attempt = attempts_.emplace_back(Attempt{.rank = rank, .begun = now_, .spare = spare});
+  // This process's own lack of descriptors says nothing about the other.
+  try {
+    if (const std::string clerk = directory_.clerk(rank); !clerk.empty()) {
+      Socket socket = connect_locally(clerk);
+      if (!socket && (errno == EMFILE || errno == ENFILE)) debt.since.reset();
+      open(attempt, std::move(socket));
+    } else {
+      attempt.desk = std::make_shared<Switchboard::Desk>();
+      directory_.switchboard->dial(rank, errand_key, attempt.desk, false);
+    }
+  } catch (const Error&) {
+    debt.since.reset();
+  }
+}
+
+void Canvass::requeue(int rank, bool behind_many) {
+  queue_.push_back(rank);
+  if (!behind_many) return;
+  Debt& debt = debts_[rank];
+  debt = {debt.silence(std::max(now_, debt.retry)), std::nullopt, debt.retry};
+}
+
+void Canvass::launch() {
+  std::vector<int> slow;
+  const bool crowded = attempts_.size() >= max_attempts && !queue_.empty();
+  attempts_.remove_if([&](const Attempt& attempt) {
+    if (now_ - attempt.begun < turn) return false;
+    if (!attempt.spare && crowded) requeue(attempt.rank, true);
+    if (!attempt.spare && !crowded && directory_.clerk(attempt.rank).empty()) slow.push_back(attempt.rank);
+    return attempt.spare || crowded;
+  });
+
+  for (std::size_t left = queue_.size(); left > 0 && attempts_.size() < max_attempts; --left, queue_.pop_front()) {
+    const auto debt = debts_.find(queue_.front());
+    if (debt == debts_.end()) continue;
+    debt->second.retry <= now_ ? begin(debt->first, false) : queue_.push_back(debt->first);
+  }
+  for (const int rank : slow) {
+    if (attempts_.size() < max_attempts && std::ranges::count(attempts_, rank, &Attempt::rank) == 1) begin(rank, true);
+  }
+}
+
+/// Returns whether the attempt is over.
+bool Canvass::pursue(Attempt& attempt, std::vector<Answer>& answers) {
+  const auto debt = debts_.find(attempt.rank);
+  if (debt == debts_.end()) return true;
+  if (attempt.desk) {
+    std::vector<Switchboard::Arrival> arrivals = attempt.desk->take();
+    if (arrivals.empty()) return false;
+    if (arrivals.front().own_fault) debt->second.since.reset();
+    open(attempt, std::move(arrivals.front().socket));
+  }
+  if (attempt.errand && attempt.errand->flush()) {
+    if (const auto answer = attempt.errand->listen()) {
+      answers.push_back({attempt.rank, std::string(*answer)});
+      debts_.erase(debt);
+      return true;
+    }
+  }
+  if (attempt.errand && !attempt.errand->broken()) return false;
+  debt->second.retry = now_ + pause_after_failure;
+  if (!attempt.spare) requeue(attempt.rank, queue_.size() >= max_attempts);
+  return true;
+}
+
+std::vector<Canvass::Answer> Canvass::advance(Duration limit) {
+  std::vector<Answer> answers;
+  for (const Deadline end(limit > Duration::zero() ? limit + 2us * std::ssize(debts_) : limit);;) {
+    const std::size_t before = answers.size();
+    now_ = stopwatch_.read();
+    launch();
+    attempts_.remove_if([&](Attempt& attempt) { return pursue(attempt, answers); });
+    for (std::size_t i = before; i < answers.size(); ++i) forget(answers[i].rank);
+    if (debts_.empty() || end.passed()) return answers;
+    if (answers.size() > before) continue;
+
+    std::vector<pollfd> watched;
+    for (const Attempt& attempt : attempts_) {
+      watched.push_back(attempt.desk ? pollfd{attempt.desk->descriptor(), POLLIN, 0} : attempt.errand->interest());
+    }
+    sleep_on(watched, std::min(end.left(), tick));
+  }
+}
+
+}  // namespace colligo::net

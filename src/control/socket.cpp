@@ -1,0 +1,86 @@
+#include "control/socket.hpp"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <pthread.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+#include <vector>
+
+namespace colligo::net {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct OpenSockets {
+  std::mutex mutex;  // Held across a fork, so that the child's list is exact.
+  std::vector<bool> open;
+};
+
+OpenSockets& open_sockets() {
+  static OpenSockets* const sockets = [] {
+    const auto close_all = [] {
+      std::vector<bool>& open = open_sockets().open;
+      for (std::size_t fd = 0; fd < open.size(); ++fd) {
+        if (open[fd]) close(static_cast<int>(fd));
+      }
+      open.clear();
+      open_sockets().mutex.unlock();
+    };
+    pthread_atfork([] { open_sockets().mutex.lock(); }, [] { open_sockets().mutex.unlock(); }, close_all);
+    return new OpenSockets;  // Never destroyed: threads may use it while the process exits.
+  }();
+  return *sockets;
+}
+
+}  // namespace
+
+Socket::Socket(const std::function<int()>& open) {
+  OpenSockets& sockets = open_sockets();
+  const std::lock_guard lock(sockets.mutex);
+  fd_ = open();
+  if (fd_ < 0) return;
+  sockets.open.resize(std::max<std::size_t>(sockets.open.size(), fd_ + 1));
+  sockets.open[fd_] = true;
+}
+
+Socket::~Socket() {
+  if (fd_ < 0) return;
+  const std::lock_guard lock(open_sockets().mutex);
+  open_sockets().open[fd_] = false;
+  close(fd_);
+}
+
+Socket Socket::stream(int family) {
+  return Socket([family] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+void Socket::set(int level, int option, int value) const { setsockopt(fd_, level, option, &value, sizeof value); }
+
+void Socket::expect_answers(Duration limit) const {
+  // The kernel looks only when it probes, so it may be up to a second late.
+  const auto silence = std::clamp<Duration>(limit - 1500ms, 1s, 24h);
+  set(IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(silence / 1ms));
+  set(IPPROTO_TCP, TCP_KEEPIDLE, 1);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+Duration Socket::silence() const {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &length);
+  return std::chrono::milliseconds(info.tcpi_last_ack_recv);
+}
+
+bool Socket::has_missed_probes() const { return silence() > 1900ms; }
+
+void Socket::be_patient() const {
+  set(IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
+  set(SOL_SOCKET, SO_KEEPALIVE, 0);
+}
+
+}  // namespace colligo::net

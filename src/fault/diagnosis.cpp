@@ -1,0 +1,147 @@
+// A call is held up by processes, and a process by the calls that it waits in. A search through that graph ends at
+// the first causes: processes that are silent, gone, or not waiting at all. If it finds none, it has gone round.
+#include "fault/diagnosis.hpp"
+
+#include <algorithm>
+#include <deque>
+
+namespace colligo::health {
+namespace {
+
+using namespace std::chrono_literals;
+
+class Search {
+ public:
+  Search(Id self, const Wait& own, const std::vector<Id>& members, const Survey& survey)
+      : survey_(survey), shortest_(std::min<Duration>(own.lasted / 4, 1s)) {
+    stall_of(self, own).add(self, own);
+    for (const auto& [who, sighting] : survey.seen) {
+      for (const Wait& wait : sighting.waits) {
+        if (who != self || (wait.call != Wait::message && !wait.is_same_call(own))) stall_of(who, wait).add(who, wait);
+      }
+    }
+    find_holders(stalls_.front(), members);
+  }
+
+  Diagnosis run() {
+    result_.holders = stalls_.front().holders;
+    follow();
+    if (result_.causes.empty()) find_cycle();
+    if (result_.causes.empty()) result_.causes = result_.holders;
+    return std::move(result_);
+  }
+
+ private:
+  /// One call, with all who wait in it.
+  struct Stall {
+    const Wait* wait;
+    std::set<Id> waiters{};
+    std::set<Id> holders{};
+    Duration lasted{};
+    // How the search first came here, and where it first went on to.
+    const Stall* from = nullptr;
+    Id through = 0;
+    const Stall* onward = nullptr;
+    Id onward_through = 0;
+
+    void add(Id who, const Wait& its) {
+      waiters.insert(who);
+      for (const Id other : its.missing) {
+        if (its.call == Wait::message || !waiters.contains(other)) holders.insert(other);
+      }
+      if (its.call != Wait::message) holders.erase(who);
+      lasted = std::max(lasted, its.lasted);
+    }
+  };
+
+  Stall& stall_of(Id who, const Wait& wait) {
+    Stall* fresh = nullptr;
+    Stall*& stall = wait.call == Wait::message ? fresh : collectives_[{wait.group, wait.call}];
+    if (stall == nullptr) stall = &stalls_.emplace_back(Stall{&wait});
+    stalls_of_[who].push_back(stall);
+    return *stall;
+  }
+
+  /// Nothing, if that is not known.
+  std::optional<bool> has_begun(Id who, const Wait& wait) const {
+    const auto seen = survey_.seen.find(who);
+    if (seen == survey_.seen.end()) return std::nullopt;
+    return std::ranges::any_of(seen->second.groups, [&](const Progress& progress) {
+      return progress.group == wait.group && progress.begun >= wait.call;
+    });
+  }
+
+  /// One that has begun the call and is not seen waiting has most likely only just come, or has finished. It counts
+  /// only if nobody else does: it is then stuck inside.
+  void find_holders(Stall& own, const std::vector<Id>& members) {
+    if (own.wait->call < 0) return;
+    std::set<Id> candidates = own.holders;
+    candidates.insert(members.begin(), members.end());
+    std::erase_if(candidates,
+                  [&](Id who) { return own.waiters.contains(who) || has_begun(who, *own.wait).value_or(false); });
+    if (!candidates.empty()) own.holders = std::move(candidates);
+    if (own.holders.empty()) own.holders.insert(own.wait->missing.begin(), own.wait->missing.end());
+  }
+
+  void follow() {
+    for (std::deque<Stall*> next{&stalls_.front()}; !next.empty(); next.pop_front()) {
+      Stall& stall = *next.front();
+      for (const Id holder : stall.holders) {
+        bool waits = false;
+        for (Stall* other : stalls_of_[holder]) {
+          // A process that makes one short call after another is caught waiting in some of them.
+          const bool own_call = other == &stall && stall.wait->call != Wait::message;
+          if (own_call || other->lasted < shortest_ || other->holders.empty()) continue;
+          waits = true;
+          if (stall.onward == nullptr) std::tie(stall.onward, stall.onward_through) = std::pair(other, holder);
+          if (other->from != nullptr || other == &stalls_.front()) continue;
+          std::tie(other->from, other->through) = std::pair(&stall, holder);
+          next.push_back(other);
+        }
+        if (!waits) blame(holder, stall);
+      }
+    }
+  }
+
+  void blame(Id who, const Stall& stall) {
+    const auto seen = survey_.seen.find(who);
+    const bool known = seen != survey_.seen.end();
+    if (!known && !survey_.silent.contains(who) && !survey_.gone.contains(who)) result_.unasked.insert(who);
+    if (known && seen->second.excuse && !seen->second.excuse->culprits.empty()) {
+      result_.causes.insert(seen->second.excuse->culprits.begin(), seen->second.excuse->culprits.end());
+      result_.excuse = seen->second.excuse->text;
+    } else {
+      result_.causes.insert(who);
+    }
+    if (!result_.chain.empty()) return;
+    for (const Stall* at = &stall; at->from != nullptr; who = at->through, at = at->from) {
+      result_.chain.insert(result_.chain.begin(), {at->through, *at->wait, who});
+    }
+  }
+
+  /// With no cause anywhere, every stall leads on to another.
+  void find_cycle() {
+    std::set<const Stall*> passed;
+    const Stall* start = &stalls_.front();
+    while (start != nullptr && passed.insert(start).second) start = start->onward;
+    for (const Stall* at = start; at != nullptr && (at != start || result_.cycle.empty()); at = at->onward) {
+      result_.cycle.push_back({at->onward_through, *at->onward->wait, at->onward->onward_through});
+      result_.causes.insert(at->onward_through);
+    }
+  }
+
+  const Survey& survey_;
+  Duration shortest_;
+  std::deque<Stall> stalls_;
+  std::map<std::pair<std::uint64_t, std::int64_t>, Stall*> collectives_;
+  std::map<Id, std::vector<Stall*>> stalls_of_;
+  Diagnosis result_;
+};
+
+}  // namespace
+
+Diagnosis diagnose(Id self, const Wait& own, const std::vector<Id>& members, const Survey& survey) {
+  return Search(self, own, members, survey).run();
+}
+
+}  // namespace colligo::health

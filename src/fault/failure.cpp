@@ -1,0 +1,27 @@
+#include "fault/failure.hpp"
+
+#include "trace/flight_recorder.hpp"
+
+namespace colligo::host {
+
+Failure Failure::of(const Error& error) {
+  const Fault type = dynamic_cast<const Mismatch*>(&error) != nullptr       ? Fault::mismatch
+                     : dynamic_cast<const Unresponsive*>(&error) != nullptr ? Fault::unresponsive
+                     : dynamic_cast<const PeerLost*>(&error) != nullptr     ? Fault::peer_lost
+                     : dynamic_cast<const Timeout*>(&error) != nullptr      ? Fault::timeout
+                                                                            : Fault::aborted;
+  return {type, error.culprits(), journal::Journal::unquoted(error.what())};
+}
+
+std::exception_ptr Failure::error() const {
+  switch (fault) {
+    case Fault::mismatch: return std::make_exception_ptr(Mismatch(text, culprits));
+    case Fault::peer_lost: return std::make_exception_ptr(PeerLost(text, culprits));
+    case Fault::unresponsive: return std::make_exception_ptr(Unresponsive(text, culprits));
+    case Fault::timeout: return std::make_exception_ptr(Timeout(text, culprits));
+    case Fault::aborted: break;
+  }
+  return std::make_exception_ptr(Aborted(text, culprits));
+}
+
+}  // namespace colligo::host

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <colligo/error.hpp>
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "util/fault_code.hpp"
+
+namespace colligo::host {
+
+/// Why a group failed.
+struct Failure {
+  Fault fault;
+  std::vector<int> culprits;
+  std::string text;
+
+  /// From and to the public error of that type.
+  static Failure of(const Error& error);
+  std::exception_ptr error() const;
+
+  static auto fields(auto& self) { return std::tie(self.fault, self.culprits, self.text); }
+};
+
+}  // namespace colligo::host

@@ -1,0 +1,208 @@
+#include "fault/hang_detector.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "fault/rpc_request.hpp"
+#include "util/serialize.hpp"
+#include "util/wait.hpp"
+
+namespace colligo::host {
+namespace {
+
+using namespace std::chrono_literals;
+using health::Diagnosis;
+using health::Id;
+
+/// A round of questions does without a rank that has been silent for this long.
+constexpr Duration time_to_answer = 500ms;
+/// About what it takes to ask one more rank.
+constexpr Duration time_per_rank = 500us;
+/// How long the last round may put off the error.
+constexpr Duration last_round = 5s;
+constexpr std::size_t max_missing = 1024;
+constexpr std::size_t max_senders = 8;
+constexpr std::size_t max_steps = 8;
+
+}  // namespace
+
+Duration time_to_warn(Duration timeout) { return std::min<Duration>(timeout / 2, 60s); }
+
+void warn(const std::string& text) { std::fputs((text + '\n').c_str(), stderr); }
+
+Inquest::Inquest(Case matter)
+    : case_(std::move(matter)),
+      rank_(case_.party.rank_of(case_.party.job->rank)),
+      period_(std::max({std::min(case_.party.job->host_timeout / 5, case_.timeout / 4), 5 * tick,
+                        2 * time_per_rank * case_.party.size()})),
+      // Members that began to wait together do not begin to ask together.
+      next_round_(period_ + period_ / 4 / case_.party.size() * rank_),
+      pin_(*case_.party.job->board, {{case_.party.key, case_.party.name, case_.call, case_.subject, {}}}) {}
+
+/// Whether to begin a round. `rival` is another member that has been asking.
+bool Inquest::is_due(const Moment& moment, std::optional<int> rival) {
+  const Duration lasted = moment.lasted;
+  // A recv from any of many fails early only if all are frozen, which is not worth asking them all again and again.
+  const bool warning_due = moment.attended && !warned_ && lasted >= time_to_warn(case_.timeout);
+  const bool many_senders = case_.call == health::Wait::message && moment.missing.size() > max_senders;
+  if (many_senders && !warning_due && lasted < case_.timeout) return false;
+
+  if (case_.shared && rival && *rival != rank_ && (!canvass_ || *rival < rank_) && lasted < case_.timeout) {
+    rival_heard_until_ = lasted + 2 * period_ + time_to_answer;
+    round_began_.reset();
+    canvass_.reset();
+  }
+  if (round_began_) return false;
+  if (lasted >= rival_heard_until_) return lasted >= std::min(next_round_, case_.timeout);
+  return lasted - case_.timeout >= time_per_rank * case_.party.size();  // The rival's own time should be up by now.
+}
+
+void Inquest::begin_round(const health::Wait& own) {
+  const Party& party = case_.party;
+  if (!canvass_) {
+    scope_ = party.job->board->widest(party.job);
+    canvass_.emplace(
+        scope_->canvass(pack(health::Question{health::Question::Topic::sighting, party.key, case_.call, rank_})));
+  }
+  survey_ = {};
+  members_.clear();
+  for (const Id who : own.missing) ask(who);
+  const bool everyone = case_.call != health::Wait::message && (case_.shared || own.lasted >= case_.timeout);
+  for (int rank = 0; everyone && rank < party.size(); ++rank) {
+    if (rank == rank_) continue;
+    ask(party.id(rank));
+    if (case_.may_be_late && case_.may_be_late(rank)) members_.push_back(party.id(rank));
+  }
+  round_began_ = own.lasted;
+}
+
+void Inquest::ask(Id who) {
+  if (const auto rank = scope_->ranks.find(who); rank != scope_->ranks.end()) return canvass_->ask(rank->second);
+  survey_.seen.try_emplace(who);  // Of another job, so the trail ends here.
+}
+
+void Inquest::listen(Duration spare) {
+  for (const auto& [rank, bytes] : canvass_->advance(spare)) {
+    survey_.seen[scope_->ids[rank]] = unpack<health::Sighting>(bytes).value_or(health::Sighting());
+    survey_.silent.erase(scope_->ids[rank]);
+  }
+  busy_ = false;
+  for (const auto& [rank, silence] : canvass_->silences()) {
+    if (silence > Duration::zero() && scope_->loss(rank).fate != health::Fate::present) {
+      survey_.gone.insert(scope_->ids[rank]);
+      canvass_->forget(rank);
+    } else if (silence >= time_to_answer) {
+      survey_.silent.insert(scope_->ids[rank]);
+    } else {
+      busy_ = true;
+    }
+  }
+}
+
+std::optional<Failure> Inquest::pursue(const Moment& moment) {
+  const Party& party = case_.party;
+  health::Wait own;
+  const std::optional<int> rival = pin_.with([&](Board::WaitEntry& entry) {
+    entry.wait.missing = party.ids(moment.missing);
+    entry.wait.missing.resize(std::min(entry.wait.missing.size(), max_missing));
+    entry.wait.lasted = moment.lasted;
+    entry.shown = moment.attended;
+    own = entry.wait;
+    return std::exchange(entry.rival, std::nullopt);
+  });
+  if (is_due(moment, rival)) begin_round(own);
+  busy_ = false;
+  if (!canvass_) return std::nullopt;
+
+  // Between rounds too, so that silence is measured in full.
+  listen(round_began_ ? moment.spare : Duration::zero());
+  const bool overdue = moment.lasted - case_.timeout >= last_round + time_per_rank * party.size();
+  if (busy_ && !overdue) return std::nullopt;
+  const bool frozen = std::ranges::any_of(
+      canvass_->silences(), [&](const auto& entry) { return entry.second >= party.job->longest_silence(); });
+  if (!round_began_ && !frozen) return std::nullopt;
+
+  const Diagnosis diagnosis = diagnose(party.id(rank_), own, members_, survey_);
+  if (round_began_ && !diagnosis.unasked.empty() && !overdue) {
+    for (const Id who : diagnosis.unasked) ask(who);
+    busy_ = true;
+    return std::nullopt;
+  }
+  if (auto failure = conclude(diagnosis, moment)) return failure;
+  if (!round_began_) return std::nullopt;
+
+  next_round_ = *std::exchange(round_began_, std::nullopt) + period_;
+  if (moment.attended && moment.lasted >= time_to_warn(case_.timeout) && !std::exchange(warned_, true)) {
+    warn(party.headline(case_.subject,
+                        fmt::format("warning: still waiting after {:.1f} s of {:g} for {}{}", seconds(moment.lasted),
+                                    seconds(case_.timeout), party.introduce(culprits(diagnosis)), explain(diagnosis))));
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> Inquest::conclude(const Diagnosis& diagnosis, const Moment& moment) const {
+  const Party& party = case_.party;
+  // Only a round that began after the timeout may end it: earlier answers are out of date.
+  const bool expired = round_began_ && *round_began_ >= case_.timeout;
+  const Duration limit = party.job->longest_silence();
+  std::set<Id> silent;
+  Duration longest{};
+  for (const auto& [rank, silence] : canvass_->silences()) {
+    const Id who = scope_->ids[rank];
+    if (!diagnosis.holders.contains(who) || silence < (expired ? time_to_answer : limit / 2)) continue;
+    silent.insert(who);
+    longest = std::max(longest, silence);
+  }
+  // A recv from any source needs only one of them.
+  const bool needed = case_.call != health::Wait::message || silent.size() == moment.missing.size();
+  if (!silent.empty() && (expired || (needed && longest >= limit))) {
+    const std::vector<int> ranks = party.ranks_among(silent);
+    const std::string text = fmt::format("{} {} frozen or cut off: no answer for {:.1f} s", party.introduce(ranks),
+                                         ranks.size() == 1 ? "is" : "are", seconds(longest));
+    return Failure{Fault::unresponsive, ranks, party.headline(case_.subject, text)};
+  }
+  if (!expired) return std::nullopt;
+  Failure failure = party.late(case_.subject, culprits(diagnosis), case_.timeout);
+  failure.text += explain(diagnosis);
+  return failure;
+}
+
+/// The first causes, or if none of them is a member, the members that lead to them.
+std::vector<int> Inquest::culprits(const Diagnosis& diagnosis) const {
+  const std::vector<int> ranks = case_.party.ranks_among(diagnosis.causes);
+  return ranks.empty() ? case_.party.ranks_among(diagnosis.holders) : ranks;
+}
+
+std::string Inquest::explain(const Diagnosis& diagnosis) const {
+  std::string text = diagnosis.cycle.empty() ? "" : "\n  ranks wait for each other in a cycle:";
+  const auto& steps = diagnosis.cycle.empty() ? diagnosis.chain : diagnosis.cycle;
+  for (std::size_t i = 0; i < std::min(steps.size(), max_steps); ++i) {
+    text += fmt::format("\n  {} waits in group \"{}\", {}, for {}", name(steps[i].who), steps[i].where.name,
+                        steps[i].where.subject, name(steps[i].next));
+  }
+  if (steps.size() > max_steps) text += "\n  ...";
+  if (!diagnosis.excuse.empty()) text += "\n  after " + diagnosis.excuse;
+  if (!diagnosis.cycle.empty() || !diagnosis.excuse.empty()) return text;
+
+  const auto count_in = [&](const std::set<Id>& set) {
+    return std::ranges::count_if(diagnosis.causes, [&](Id who) { return set.contains(who); });
+  };
+  const bool one = diagnosis.causes.size() == 1;
+  const std::string who = one ? name(*diagnosis.causes.begin()) : "some of them";
+  if (count_in(survey_.gone) > 0) return text + fmt::format("\n  {} {} gone", who, one ? "has" : "have");
+  if (count_in(survey_.silent) > 0) return text + fmt::format("\n  {} {} not answer", who, one ? "does" : "do");
+  return text + fmt::format("\n  {} alive, but elsewhere", one ? who + " is" : "they are");
+}
+
+/// By its rank in this group, as the rest of the error does, if it has one.
+std::string Inquest::name(Id who) const {
+  if (const std::vector<int> ranks = case_.party.ranks_among({who}); !ranks.empty()) {
+    return fmt::format("rank {}", ranks.front());
+  }
+  const auto rank = scope_->ranks.find(who);
+  if (rank == scope_->ranks.end()) return "a process of another job";
+  return fmt::format("the job's rank {} {}", rank->second, scope_->identities[rank->second].whereabouts(0, 0));
+}
+
+}  // namespace colligo::host

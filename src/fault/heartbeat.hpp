@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "fault/failure_detector.hpp"
+#include "transport/eager_buffers.hpp"
+#include "transport/tcp/tcp.hpp"
+#include "util/event_fd.hpp"
+#include "util/wait.hpp"
+
+namespace colligo::net {
+
+/// Runs a `health::Monitor` over TCP, on a thread of its own, whatever transport carries the data. Thread-safe.
+///
+/// The beats themselves are the kernel's: it closes the links of a process that ends, and probes those that are idle.
+class Heartbeat {
+ public:
+  /// `hosts` numbers each rank's host.
+  Heartbeat(const std::shared_ptr<Switchboard>& switchboard, int rank, const std::vector<int>& hosts);
+  ~Heartbeat();
+
+  /// Returns once the first links are up or have failed, or after `limit`. Only a link can confirm a death, or hold
+  /// news for a rank that is frozen.
+  void await_links(Duration limit);
+
+  /// Returns `action(monitor)`. What that has to say is with the kernel by then, so the process may exit.
+  template <class Action>
+  auto with(Action action) {
+    const Access access(*this);
+    return action(monitor_);
+  }
+
+ private:
+  struct Access {
+    explicit Access(Heartbeat& owner) : heartbeat(owner), lock(owner.mutex_) {}
+    ~Access() { heartbeat.flush(); }
+
+    Heartbeat& heartbeat;
+    std::lock_guard<std::mutex> lock;
+  };
+
+  TcpChannel& channel() const { return static_cast<TcpChannel&>(letters_.channel()); }
+  void flush() noexcept;
+  void post(int to, const health::Notice& notice);
+  void give_up_fading_links();
+  void listen();
+  void serve();
+
+  std::mutex mutex_;
+  health::Monitor monitor_;
+  Letters letters_;
+  bool stopping_ = false;
+  Chime stop_;
+  Bell served_;
+  std::thread thread_;
+};
+
+}  // namespace colligo::net

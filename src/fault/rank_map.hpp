@@ -1,0 +1,38 @@
+#pragma once
+
+#include "fault/failure.hpp"
+#include "fault/peer_table.hpp"
+
+namespace colligo::host {
+
+/// Who is in a group, and what errors call them.
+struct Party {
+  std::shared_ptr<const Job> job;
+  std::string name;
+  std::uint64_t key = 0;     ///< Equal on all members, and different for every group of every job.
+  std::vector<int> members;  ///< Their ranks in the job.
+
+  int size() const { return static_cast<int>(members.size()); }
+  /// The rank here of a rank of the job, or -1.
+  int rank_of(int in_job) const;
+  bool spans_hosts() const;
+
+  health::Id id(int rank) const { return job->ids[members[rank]]; }
+  std::vector<health::Id> ids(const std::vector<int>& ranks) const;
+  /// The ranks of the members among those, ascending.
+  std::vector<int> ranks_among(const std::set<health::Id>& ids) const;
+
+  /// "rank 2 (host node7, pid 31877)".
+  std::string introduce(int rank) const;
+  /// That for one rank, and "ranks 0-1, 3" for several.
+  std::string introduce(const std::vector<int>& ranks) const;
+  /// "(host node7, pid 31877)".
+  std::string whereabouts(int rank) const;
+  /// `text` as an error of this group; `subject` is the call, such as "call 12", or empty.
+  std::string headline(const std::string& subject, const std::string& text) const;
+
+  /// The failure of `subject` because `ranks`, ascending, did not arrive.
+  Failure late(const std::string& subject, std::vector<int> ranks, Duration timeout) const;
+};
+
+}  // namespace colligo::host

@@ -1,0 +1,99 @@
+#include "fault/status.hpp"
+
+#include <algorithm>
+#include <fstream>
+#include <set>
+#include <thread>
+
+#include "fault/diagnosis.hpp"
+#include "fault/peer_table.hpp"
+#include "fault/rpc_request.hpp"
+#include "util/serialize.hpp"
+
+namespace colligo::context {
+namespace {
+
+using namespace std::chrono_literals;
+using Topic = health::Question::Topic;
+
+constexpr Duration longest_silence = 1s;
+constexpr std::size_t max_diagnoses = 64;
+
+/// The answers of those `clerks` that give one in time.
+std::vector<std::string> ask(const std::vector<std::string>& clerks, Topic topic) {
+  net::Canvass canvass({[&](int index) { return clerks[index]; }}, pack(health::Question{topic}));
+  for (int index = 0; index < std::ssize(clerks); ++index) canvass.ask(index);
+  std::vector<std::string> answers;
+  while (!canvass.silences().empty()) {
+    for (net::Canvass::Answer& answer : canvass.advance(10ms)) answers.push_back(std::move(answer.bytes));
+    for (const auto& [index, silence] : canvass.silences()) {
+      if (silence >= longest_silence) canvass.forget(index);
+    }
+  }
+  return answers;
+}
+
+std::vector<std::string> clerks_of_this_user() {
+  const std::string mark = " @" + host::clerk_name("");
+  std::set<std::string> names;
+  std::ifstream table("/proc/net/unix");
+  for (std::string line; std::getline(table, line);) {
+    if (const std::size_t at = line.find(mark); at != std::string::npos) names.insert(line.substr(at + 2));
+  }
+  return {names.begin(), names.end()};
+}
+
+JobStatus mark_stragglers(JobStatus ranks) {
+  health::Survey survey;
+  for (const RankStatus& rank : ranks) {
+    if (rank.state == RankStatus::State::running) survey.seen.emplace(rank.id, rank.sighting);
+  }
+  std::vector<health::Wait> explained;
+  std::set<health::Id> causes;
+  for (const RankStatus& rank : ranks) {
+    for (const health::Wait& wait : rank.sighting.waits) {
+      const auto is_same = [&](const health::Wait& other) { return other.is_same_call(wait); };
+      if (explained.size() == max_diagnoses || std::ranges::any_of(explained, is_same)) continue;
+      explained.push_back(wait);
+
+      std::vector<health::Id> members;
+      for (const auto& [who, sighting] : survey.seen) {
+        const bool member = std::ranges::count(sighting.groups, wait.group, &health::Progress::group) > 0;
+        if (member && wait.call >= 0) members.push_back(who);
+      }
+      causes.merge(diagnose(rank.id, wait, members, survey).causes);
+    }
+  }
+  for (RankStatus& rank : ranks) rank.straggler = causes.contains(rank.id);
+  return ranks;
+}
+
+}  // namespace
+
+std::vector<JobSummary> running_jobs() {
+  std::vector<JobSummary> jobs;
+  for (const std::string& answer : ask(clerks_of_this_user(), Topic::job)) {
+    const auto part = unpack<JobSummary>(answer);
+    if (!part || part->locals.empty()) continue;
+    const auto job = std::ranges::find(jobs, part->name, &JobSummary::name);
+    job == jobs.end() ? jobs.push_back(*part) : job->locals.push_back(part->locals.front());
+  }
+  for (JobSummary& job : jobs) std::ranges::sort(job.locals, {}, &LocalRank::rank);
+  std::ranges::sort(jobs, {}, [](const JobSummary& job) { return job.locals.front().pid; });
+  return jobs;
+}
+
+std::optional<JobStatus> job_status(const JobSummary& job) {
+  for (const LocalRank& local : job.locals) {
+    // A clerk never waits, so it takes its census a step further each time that it is asked.
+    for (; job.met; std::this_thread::sleep_for(1ms)) {
+      const std::vector<std::string> answers = ask({local.clerk}, Topic::status);
+      const auto answer = answers.empty() ? std::nullopt : unpack<std::optional<JobStatus>>(answers.front());
+      if (!answer) break;
+      if (*answer) return mark_stragglers(**answer);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace colligo::context

@@ -1,1 +1,0 @@
-target_sources(colligo_core PRIVATE agreement.cpp diagnosis.cpp monitor.cpp)

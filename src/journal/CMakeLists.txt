@@ -1,1 +1,0 @@
-target_sources(colligo_core PRIVATE entry.cpp journal.cpp timeline.cpp)

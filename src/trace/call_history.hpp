@@ -1,0 +1,68 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <vector>
+
+#include "trace/entry.hpp"
+
+namespace colligo::journal {
+
+/// Equal calls in a row.
+struct Run {
+  Entry entry;
+  std::int64_t after = 0;  ///< The number of the last collective that began before the run did.
+  std::int64_t times = 0;
+};
+
+/// The latest runs. One thread at a time writes, with plain stores; any may read, and neither waits for the other.
+class Ring {
+ public:
+  static constexpr std::uint64_t capacity = 7;
+
+  /// Lengthens the last run, if it is of such entries and `may_fold`.
+  void add(const Entry& entry, std::int64_t after, bool may_fold) {
+    const std::uint64_t runs = runs_.load(std::memory_order_relaxed);
+    if (may_fold && runs > 0 && entry == last_) {
+      std::atomic<std::int64_t>& times = slots_[(runs - 1) % slots_.size()].times;
+      times.store(times.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+      return;
+    }
+    last_ = entry;
+    Slot& slot = slots_[runs % slots_.size()];
+    slot.what.store(entry.what, std::memory_order_release);
+    slot.count.store(entry.count, std::memory_order_release);
+    slot.tag.store(entry.tag, std::memory_order_release);
+    slot.after.store(after, std::memory_order_release);
+    slot.times.store(1, std::memory_order_release);
+    runs_.store(runs + 1, std::memory_order_release);
+  }
+
+  /// Newest first. Leaves out those that were overwritten meanwhile.
+  std::vector<Run> read() const {
+    std::vector<Run> found;
+    found.reserve(capacity);
+    for (std::uint64_t run = runs_.load(std::memory_order_acquire); run-- > 0;) {
+      const Slot& slot = slots_[run % slots_.size()];
+      const auto load = [](const auto& field) { return field.load(std::memory_order_acquire); };
+      const Run copy{{load(slot.what), load(slot.count), load(slot.tag)}, load(slot.after), load(slot.times)};
+      if (runs_.load(std::memory_order_acquire) - run > capacity) break;
+      found.push_back(copy);
+    }
+    return found;
+  }
+
+ private:
+  // Each store pairs with the load in `read`, so a reader who sees part of a later run also sees the `runs_` that
+  // was stored before it, and knows. The one slot beyond the capacity is the one being written.
+  struct Slot {
+    std::atomic<std::uint64_t> what, count;
+    std::atomic<std::int64_t> tag, after, times;
+  };
+
+  std::atomic<std::uint64_t> runs_ = 0;
+  Entry last_;  // The writer's own.
+  std::array<Slot, capacity + 1> slots_{};
+};
+
+}  // namespace colligo::journal

@@ -1,0 +1,85 @@
+#include "trace/flight_recorder.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "trace/trace_writer.hpp"
+
+namespace colligo::journal {
+namespace {
+
+constexpr const char* opening = "\n  the last calls of this process in the group:";
+
+bool is_message(const Run& run) { return run.entry.verb() == Verb::send || run.entry.verb() == Verb::recv; }
+
+std::string line_for(const Run& run) {
+  const std::string text = run.entry.text();
+  if (is_message(run)) return run.times == 1 ? text : fmt::format("{} times: {}", run.times, text);
+  if (run.times == 1) return fmt::format("call {}: {}", run.after + 1, text);
+  return fmt::format("calls {}-{}: {}", run.after + 1, run.after + run.times, text);
+}
+
+}  // namespace
+
+void Journal::trace_to(std::shared_ptr<Timeline> timeline, std::uint64_t key, const std::string& name,
+                       const std::vector<int>& members) {
+  timeline_ = std::move(timeline);
+  key_ = key;
+  if (timeline_) timeline_->declare(key, name, members);
+}
+
+Journal::~Journal() {
+  if (timeline_) timeline_->forget(key_);
+}
+
+std::uint64_t Journal::trace(std::int64_t number, const Entry& entry) const {
+  return timeline_->begin_collective(key_, number, entry);
+}
+
+std::uint64_t Journal::post(std::int64_t after, const Entry& entry, bool blocking) {
+  {
+    const std::lock_guard lock(posting_);
+    messages_.add(entry, after, std::exchange(last_posted_after_, after) == after);
+  }
+  message_since_.store(true, std::memory_order_relaxed);
+  return timeline_ ? timeline_->begin_message(key_, entry, blocking) : 0;
+}
+
+void Journal::end(std::uint64_t id, bool succeeded, int source) const {
+  if (timeline_) timeline_->end(id, succeeded, source);
+}
+
+std::vector<Run> Journal::runs() const {
+  std::vector<Run> runs = collectives_.read();
+  std::ranges::copy(messages_.read(), std::back_inserter(runs));
+  // Of those after the same collective, the messages came before the next one.
+  std::ranges::stable_sort(runs, std::greater(), &Run::after);
+  return runs;
+}
+
+std::string Journal::latest() const {
+  const std::vector<Run> recent = in_call() ? collectives_.read() : runs();
+  return (recent.empty() ? Entry::forming() : recent.front().entry).text();
+}
+
+std::vector<std::string> Journal::last_calls(std::size_t count) const {
+  std::vector<Run> recent = runs();
+  std::erase_if(recent, [](const Run& run) { return run.entry.verb() == Verb::form; });
+  recent.resize(std::min({recent.size(), count, std::size_t{Ring::capacity}}));
+  std::vector<std::string> lines(recent.size());
+  std::ranges::transform(recent, lines.rbegin(), line_for);
+  return lines;
+}
+
+std::string Journal::quote() const {
+  constexpr std::size_t quoted = 4;
+  std::string text;
+  for (const std::string& line : last_calls(quoted)) text += fmt::format("\n    {}", line);
+  return text.empty() ? text : opening + text;
+}
+
+std::string Journal::unquoted(std::string_view text) { return std::string(text.substr(0, text.rfind(opening))); }
+
+}  // namespace colligo::journal

@@ -1,0 +1,69 @@
+// The file that COLLIGO_TRACE asks for. docs/observing.md defines its format, and cli/trace/reader.cpp reads it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "trace/entry.hpp"
+#include "util/descriptor.hpp"
+
+namespace colligo::journal {
+
+inline constexpr std::string_view timeline_magic = "colligo-trace";
+inline constexpr int timeline_version = 1;
+inline constexpr std::string_view timeline_extension = ".trace";
+
+/// One rank's calls since one `init`. Thread-safe. It never throws: a job matters more than its trace, so trouble
+/// gives a warning and ends the timeline.
+///
+/// Each line goes to the kernel at once, where it outlives a kill and shows during a hang. A mapped file would be
+/// quicker, but turns a full disk or a folder removed over NFS into SIGBUS.
+class Timeline {
+ public:
+  struct Author {
+    std::string job;
+    int rank = 0;
+    int size = 1;
+    int clock = 0;  ///< Equal for the job's ranks that read the same clock.
+  };
+
+  /// A timeline goes on in a new file at this size, and only the last two are kept.
+  static constexpr std::size_t max_file_bytes = std::size_t{64} << 20;
+
+  /// Null unless the user wants one.
+  static std::shared_ptr<Timeline> open(const Author& author);
+  Timeline(const std::string& folder, const Author& author);
+
+  void declare(std::uint64_t key, const std::string& name, const std::vector<int>& members);
+  void forget(std::uint64_t key);
+
+  /// Both return a number, never 0, to pass to `end`.
+  std::uint64_t begin_collective(std::uint64_t key, std::int64_t number, const Entry& entry);
+  std::uint64_t begin_message(std::uint64_t key, const Entry& entry, bool blocking);
+  void end(std::uint64_t id, bool succeeded, int source);
+
+ private:
+  std::string path(std::int64_t part) const;
+  void start_part();
+  void append(std::string_view line);
+  void write(std::string_view text);
+  void give_up(const std::string& reason);
+
+  std::string folder_;
+  std::string stem_;
+  std::string author_;
+  std::size_t limit_ = max_file_bytes;
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::string> groups_;  // The lines of those that live, with which each file begins.
+  Descriptor file_;
+  std::int64_t part_ = -1;
+  std::size_t bytes_ = 0;
+  std::uint64_t last_id_ = 0;
+};
+
+}  // namespace colligo::journal

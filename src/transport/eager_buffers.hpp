@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "transport/transport.hpp"
+
+namespace colligo::net {
+
+/// Messages that their receiver does not know to expect, in buffers of the library's own. One thread at a time.
+class Letters {
+ public:
+  using Reader = std::function<void(int peer, std::span<const std::byte> letter)>;
+
+  Letters(std::unique_ptr<Channel> channel, std::size_t max_length)
+      : max_length_(max_length), channel_(std::move(channel)) {}
+
+  Channel& channel() const { return *channel_; }
+
+  /// Whether another letter for `peer` keeps memory bounded. One always does, so no peer can hold up the others.
+  bool has_room(int peer) { return peers_[peer].outgoing.empty() || outgoing_bytes_ < max_outgoing_bytes; }
+
+  /// Sends `length` bytes that `fill` writes. Returns the letter's number among those for `peer`, from 1.
+  std::uint64_t post(int peer, std::size_t length, const std::function<void(std::byte*)>& fill);
+
+  /// How many of those will arrive even if this process ends now.
+  std::uint64_t dispatched(int peer) { return peers_[peer].dispatched; }
+
+  /// Keeps a recv posted for `peer` from now on, so that `recv_trouble` tells when its link ends.
+  void watch(int peer) { peers_[peer].watched = true; }
+
+  /// Why letters no longer pass to or from `peer`, or nothing.
+  const std::string& send_trouble(int peer) { return peers_[peer].send_trouble; }
+  const std::string& recv_trouble(int peer) { return peers_[peer].recv_trouble; }
+
+  /// Moves letters, and shows `read` those that have come. Returns whether anything happened.
+  bool progress(const Reader& read);
+
+ private:
+  static constexpr std::size_t max_outgoing_bytes = 512 << 10;
+
+  struct Letter {
+    explicit Letter(std::size_t size) : data(std::make_unique_for_overwrite<std::byte[]>(size)), length(size) {}
+
+    std::unique_ptr<std::byte[]> data;
+    std::size_t length;
+    Request request;
+  };
+
+  struct Peer {
+    std::deque<Letter> outgoing;
+    std::unique_ptr<Letter> incoming;
+    std::uint64_t posted = 0;
+    std::uint64_t dispatched = 0;
+    bool watched = false;
+    std::string send_trouble, recv_trouble;
+  };
+
+  bool reap(Peer& peer);
+  void expect(int index, Peer& peer);
+
+  std::size_t max_length_;
+  std::size_t outgoing_bytes_ = 0;
+  std::map<int, Peer> peers_;
+  std::unique_ptr<Channel> channel_;  // Last, so that it goes before the buffers.
+};
+
+}  // namespace colligo::net

@@ -1,0 +1,34 @@
+// What the plugins for UCX and MPI implement. Either exists only if its library is installed, and loads it on first
+// use.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "bootstrap/mpi.hpp"
+#include "transport/transport.hpp"
+
+namespace colligo::net {
+
+class UcxFabric {
+ public:
+  /// Throws InvalidArgument if the library cannot be loaded.
+  virtual void load() = 0;
+
+  /// `devices` are IP interfaces and RDMA ports, such as "eth0" and "mlx5_0:1".
+  virtual std::unique_ptr<Channel> open(const std::vector<std::string>& devices) = 0;
+
+ protected:
+  ~UcxFabric() = default;
+};
+
+class MpiFabric : public rendezvous::MpiMeeting {
+ public:
+  virtual std::unique_ptr<Channel> open(Duration timeout) = 0;
+
+ protected:
+  ~MpiFabric() = default;
+};
+
+}  // namespace colligo::net

@@ -1,0 +1,1 @@
+target_sources(colligo_core PRIVATE fd_exchange.cpp heap.cpp numa.cpp segment.cpp)

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <colligo/common.hpp>
+#include <span>
+
+#include "util/descriptor.hpp"
+
+namespace colligo {
+
+/// Wakes a thread that sleeps on descriptors: it is readable from `ring` until `hush`.
+class Chime {
+ public:
+  int get() const { return event_.get(); }
+  void ring() const { eventfd_write(get(), 1); }
+  void hush() const {
+    eventfd_t rings = 0;
+    eventfd_read(get(), &rings);
+  }
+
+ private:
+  Descriptor event_{checked(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "create an event")};
+};
+
+/// Sleeps until one of `watched` is ready, and at most for `limit`. Negative descriptors are ignored.
+inline void sleep_on(std::span<pollfd> watched, Duration limit) {
+  const timespec timeout{.tv_sec = limit.count() / std::nano::den, .tv_nsec = limit.count() % std::nano::den};
+  ppoll(watched.data(), watched.size(), &timeout, nullptr);
+}
+
+}  // namespace colligo

@@ -1,0 +1,123 @@
+// Values as bytes, for the messages that are not on any call's path.
+#pragma once
+
+#include <colligo/common.hpp>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <vector>
+
+#include "util/bytes.hpp"
+
+namespace colligo {
+namespace record {
+
+/// A struct takes part by listing its members: `static auto fields(auto& self) { return std::tie(self.a, self.b); }`.
+template <class T>
+concept Listed = requires(T& value) {
+  T::fields(value);
+};
+
+template <class T>
+concept Number = std::is_integral_v<T> || std::is_enum_v<T>;
+
+struct Writer {
+  /// Seven bits to a byte, the lowest first, and the sign in the lowest of all.
+  template <Number T>
+  void operator()(T value) {
+    const auto number = static_cast<std::int64_t>(value);
+    std::uint64_t bits = static_cast<std::uint64_t>(number) << 1 ^ static_cast<std::uint64_t>(number >> 63);
+    for (; bits >= 0x80; bits >>= 7) bytes += static_cast<char>(bits | 0x80);
+    bytes += static_cast<char>(bits);
+  }
+  void operator()(Duration value) { (*this)(value.count()); }
+  void operator()(const std::string& text) {
+    (*this)(text.size());
+    bytes += text;
+  }
+  template <class T>
+  void operator()(const std::vector<T>& list) {
+    (*this)(list.size());
+    for (const T& item : list) (*this)(item);
+  }
+  template <class T>
+  void operator()(const std::optional<T>& maybe) {
+    (*this)(maybe.has_value());
+    if (maybe) (*this)(*maybe);
+  }
+  template <Listed T>
+  void operator()(const T& value) {
+    std::apply([this](const auto&... field) { ((*this)(field), ...); }, T::fields(value));
+  }
+
+  std::string bytes;
+};
+
+/// Allocates only for what it has read, so a false length costs nothing.
+struct Reader {
+  template <Number T>
+  void operator()(T& value) {
+    std::uint64_t bits = 0;
+    for (int shift = 0, byte = 0x80; byte >= 0x80; shift += 7) {
+      require_sound(!rest.empty() && shift < 64);
+      byte = static_cast<unsigned char>(rest.front());
+      rest.remove_prefix(1);
+      bits |= static_cast<std::uint64_t>(byte & 0x7f) << shift;
+    }
+    value = static_cast<T>(bits >> 1 ^ -(bits & 1));
+  }
+  void operator()(Duration& value) { value = Duration(next<Duration::rep>()); }
+  void operator()(std::string& text) {
+    const auto length = next<std::size_t>();
+    require_sound(length <= rest.size());
+    text = rest.substr(0, length);
+    rest.remove_prefix(length);
+  }
+  template <class T>
+  void operator()(std::vector<T>& list) {
+    for (auto count = next<std::size_t>(); count > 0; --count) list.push_back(next<T>());
+  }
+  template <class T>
+  void operator()(std::optional<T>& maybe) {
+    if (next<bool>()) maybe = next<T>();
+  }
+  template <Listed T>
+  void operator()(T& value) {
+    std::apply([this](auto&... field) { ((*this)(field), ...); }, T::fields(value));
+  }
+
+  template <class T>
+  T next() {
+    T value{};
+    (*this)(value);
+    return value;
+  }
+
+  std::string_view rest;
+};
+
+}  // namespace record
+
+template <class T>
+std::string pack(const T& value) {
+  record::Writer writer;
+  writer(value);
+  return std::move(writer.bytes);
+}
+
+/// Nothing, if `bytes` did not come from `pack`.
+template <class T>
+std::optional<T> unpack(std::string_view bytes) {
+  try {
+    record::Reader reader{bytes};
+    T value = reader.next<T>();
+    if (reader.rest.empty()) return value;
+  } catch (const Error&) {
+  }
+  return std::nullopt;
+}
+
+}  // namespace colligo

@@ -1,0 +1,23 @@
+#include "util/settings.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <colligo/error.hpp>
+
+namespace colligo::settings {
+
+Duration read_seconds(const char* name, Duration otherwise) {
+  const auto text = read(name);
+  if (!text) return otherwise;
+  double value = 0;
+  const char* end = text->data() + text->size();
+  if (std::from_chars(text->data(), end, value).ptr != end || !(value > 0)) {
+    throw InvalidArgument(fmt::format("{} must be a positive number of seconds, not \"{}\"", name, *text));
+  }
+  constexpr double longest = 1e9;
+  return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(std::min(value, longest)));
+}
+
+}  // namespace colligo::settings

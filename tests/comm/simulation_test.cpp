@@ -1,0 +1,152 @@
+// SIMULATED_RANKS=4096 runs the largest cases with more ranks.
+#include "comm/simulation.hpp"
+
+#include <gtest/gtest.h>
+
+#include <bit>
+
+#include "util/settings.hpp"
+
+namespace colligo::test {
+namespace {
+
+using group::Hierarchy;
+
+const int many = std::stoi(settings::read("SIMULATED_RANKS").value_or("1024"));
+constexpr std::size_t head_bytes = 32;  // Of each message that opens a call.
+
+int log2_up(int count) { return static_cast<int>(std::bit_width(static_cast<unsigned>(count - 1))); }
+
+/// The rounds of the opening exchange.
+int opening_rounds(int ranks) { return log2_up(ranks) * (std::has_single_bit(static_cast<unsigned>(ranks)) ? 1 : 2); }
+
+float value(int rank, std::size_t index) { return 1.0F / static_cast<float>(1 + (rank * 7919UL + index * 31) % 1009); }
+
+std::vector<float> values(int rank, std::size_t count, std::size_t first = 0) {
+  std::vector<float> all(count);
+  for (std::size_t i = 0; i < count; ++i) all[i] = value(rank, first + i);
+  return all;
+}
+
+std::vector<float> tree_sum(int first, int ranks, std::size_t count) {
+  if (ranks == 1) return values(first, count);
+  const int left = static_cast<int>(std::bit_floor(static_cast<unsigned>(ranks - 1)));
+  std::vector<float> sum = tree_sum(first, left, count);
+  std::ranges::transform(sum, tree_sum(first + left, ranks - left, count), sum.begin(), std::plus());
+  return sum;
+}
+
+Cost all_reduce(int ranks, std::uint64_t seed, std::size_t count) {
+  const std::vector<float> expected = tree_sum(0, ranks, count);
+  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+    std::vector<float> data = values(rank, count);
+    group.run({Kind::all_reduce, data, data});
+    EXPECT_TRUE(data == expected) << "rank " << rank;
+  });
+}
+
+Cost reduce_scatter(int ranks, std::uint64_t seed, std::size_t each) {
+  const std::vector<float> expected = tree_sum(0, ranks, each * ranks);
+  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+    const std::vector<float> data = values(rank, each * ranks);
+    std::vector<float> own(each);
+    group.run({Kind::reduce_scatter, own, data});
+    EXPECT_TRUE(std::ranges::equal(own, std::span(expected).subspan(each * rank, each))) << "rank " << rank;
+  });
+}
+
+Cost broadcast(int ranks, std::uint64_t seed, std::size_t count) {
+  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+    std::vector<float> data = values(rank, count);
+    group.run({Kind::broadcast, data, {}, {}, ranks / 3});
+    EXPECT_TRUE(data == values(ranks / 3, count)) << "rank " << rank;
+  });
+}
+
+/// gather, all_gather, scatter or all_to_all, with `each` elements in a block.
+Cost move_blocks(Kind kind, int ranks, std::uint64_t seed, std::size_t each) {
+  const int root = ranks - 1;
+  const bool personal = kind == Kind::scatter || kind == Kind::all_to_all;
+  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+    const std::vector<float> input = values(rank, personal ? each * ranks : each);
+    std::vector<float> output(kind == Kind::scatter ? each : each * ranks);
+    group.run({kind, output, input, {}, root});
+    bool right = true;
+    for (std::size_t i = 0; i < output.size() && (kind != Kind::gather || rank == root); ++i) {
+      const int from = kind == Kind::scatter ? root : static_cast<int>(i / each);
+      right = right && output[i] == value(from, (personal ? each * rank : 0) + i % each);
+    }
+    EXPECT_TRUE(right) << name(kind) << " on rank " << rank;
+  });
+}
+
+TEST(Simulation, SmallCallsTakeLogarithmicRoundsAndLinks) {
+  std::vector<int> counts{many, many + 1, many / 4 * 3 - 1};
+  for (int ranks = 2; ranks <= 40; ++ranks) counts.push_back(ranks);
+  for (const int ranks : counts) {
+    SCOPED_TRACE(ranks);
+    const auto links = static_cast<std::size_t>(log2_up(ranks));
+    const Cost sum = all_reduce(ranks, ranks, 8);
+    EXPECT_LE(sum.bytes_sent, opening_rounds(ranks) * links * (head_bytes + 32));
+    if (std::has_single_bit(static_cast<unsigned>(ranks))) {
+      EXPECT_EQ(sum.rounds, log2_up(ranks));
+      EXPECT_EQ(sum.bytes_sent, links * (head_bytes + 32));
+    }
+    for (const Cost& cost :
+         {sum, reduce_scatter(ranks, 1, 1), broadcast(ranks, 2, 8), move_blocks(Kind::all_gather, ranks, 3, 2)}) {
+      EXPECT_LE(cost.rounds, opening_rounds(ranks));
+      EXPECT_LE(cost.links, links);
+    }
+    for (const Kind kind : {Kind::gather, Kind::scatter, Kind::all_to_all}) {
+      const Cost cost = move_blocks(kind, ranks, 4, 2);
+      EXPECT_LE(cost.rounds, opening_rounds(ranks) + std::max(log2_up(ranks), 3));
+      EXPECT_LE(cost.links, 3 * links);
+    }
+  }
+}
+
+/// Beyond the opening exchange and the rounding of parts, no rank sends more than `vectors` times `bytes`.
+void expect_optimal(const Cost& cost, int ranks, double vectors, std::size_t bytes) {
+  const double slack = 2.0 * head_bytes * log2_up(ranks) * log2_up(ranks) + 0.002 * static_cast<double>(bytes);
+  EXPECT_NEAR(static_cast<double>(cost.bytes_sent), vectors * static_cast<double>(bytes), slack);
+}
+
+TEST(Simulation, LargeCallsSendEachByteOnceInAnyOrderOfDelivery) {
+  for (const int ranks : {2, 3, 7, 12}) {
+    for (std::uint64_t seed = 0; seed < 3; ++seed) {
+      SCOPED_TRACE(ranks);
+      const std::size_t each = 500'000 / ranks;
+      const std::size_t bytes = each * ranks * sizeof(float);
+      const double others = (ranks - 1.0) / ranks;
+      expect_optimal(all_reduce(ranks, seed, each * ranks), ranks, 2 * others, bytes);
+      expect_optimal(reduce_scatter(ranks, seed, each), ranks, others, bytes);
+      expect_optimal(move_blocks(Kind::all_gather, ranks, seed, each), ranks, others, bytes);
+      expect_optimal(move_blocks(Kind::all_to_all, ranks, seed, each), ranks, others, bytes);
+      EXPECT_LE(broadcast(ranks, seed, each * ranks).bytes_sent, bytes * 101 / 100);
+    }
+  }
+}
+
+TEST(Simulation, ALargeSumOverMoreHostsThanOneKernelTakes) {
+  const int ranks = many + 1;
+  const std::size_t count = std::size_t{16} * ranks;
+  const Cost cost = all_reduce(ranks, 5, count);
+  expect_optimal(cost, ranks, 2 * (ranks - 1.0) / ranks, count * sizeof(float));
+  EXPECT_LE(cost.rounds, opening_rounds(ranks) + 2);
+}
+
+TEST(Simulation, OneOddRankAmongManyIsSeenByAll) {
+  int told = 0;
+  simulate(many - 1, 6, [&](Hierarchy& group, int rank) {
+    std::vector<float> data(rank == many / 2 ? 100'000 : 8);
+    try {
+      group.run({Kind::all_reduce, data, data});
+    } catch (const host::Disagreement&) {
+      ++told;
+    }
+  });
+  EXPECT_EQ(told, many - 1);
+}
+
+}  // namespace
+}  // namespace colligo::test

@@ -1,0 +1,152 @@
+#include "fault/failure_detector.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <random>
+
+namespace colligo::health {
+namespace {
+
+/// Monitors whose letters arrive in a seeded order, though in order on each link.
+class Job {
+ public:
+  Job(const std::vector<int>& hosts, unsigned seed)
+      : told(hosts.size()), frozen(hosts.size()), ended_(hosts.size()), random_(seed) {
+    for (int rank = 0; rank < std::ssize(hosts); ++rank) {
+      monitors.emplace_back(rank, hosts).join(key, {[this, rank](const std::string& text) { told[rank] += text; }});
+    }
+    settle();
+  }
+
+  void end(int rank, Fate fate) { ended_[rank] = fate; }
+
+  void settle() {
+    for (bool any = true; any;) {
+      any = false;
+      for (int rank = 0; rank < std::ssize(monitors); ++rank) collect(rank);
+      std::vector<std::pair<int, int>> busy;
+      for (const auto& [link, letters] : links_) {
+        if (!letters.empty() && !frozen[link.second] && alive(link.second)) busy.push_back(link);
+      }
+      std::ranges::shuffle(busy, random_);
+      for (const auto& link : busy) {
+        monitors[link.second].hear(link.first, links_[link].front());
+        links_[link].pop_front();
+        any = true;
+      }
+      for (int rank = 0; rank < std::ssize(monitors); ++rank) any = notice_ends(rank) || any;
+    }
+  }
+
+  bool alive(int rank) const { return ended_[rank] == Fate::present; }
+
+  static constexpr std::uint64_t key = 9;
+  std::deque<Monitor> monitors;
+  std::vector<std::string> told;
+  std::vector<bool> frozen;
+
+ private:
+  void collect(int rank) {
+    for (const auto& [to, notice] : monitors[rank].take_letters()) links_[{rank, to}].push_back(notice);
+  }
+
+  bool notice_ends(int rank) {
+    for (const int other : monitors[rank].neighbours()) {
+      if (!alive(rank) || alive(other) || !links_[{other, rank}].empty()) continue;
+      monitors[rank].lose(other, {ended_[other], ""});
+      return true;
+    }
+    return false;
+  }
+
+  std::vector<Fate> ended_;
+  std::mt19937 random_;
+  std::map<std::pair<int, int>, std::deque<Notice>> links_;
+};
+
+std::vector<int> interleaved(int ranks, int hosts) {
+  std::vector<int> all(ranks);
+  for (int rank = 0; rank < ranks; ++rank) all[rank] = rank % hosts;
+  return all;
+}
+
+TEST(Monitor, EachRankKeepsAtMostFourLinksInAJobOfAnySize) {
+  for (const int ranks : {2, 3, 5, 17, 100, 1500}) {
+    Job job(interleaved(ranks, 2), ranks);
+    job.monitors[1].announce(Job::key, "x");
+    job.settle();
+    for (const Monitor& monitor : job.monitors) EXPECT_LE(monitor.neighbours().size(), 4);
+    EXPECT_EQ(job.told, std::vector<std::string>(ranks, "x"));
+  }
+}
+
+TEST(Monitor, SurvivorsLearnOfExactlyTheDeadAndStayInTouch) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    const int ranks = 2 + static_cast<int>(seed);
+    Job job(interleaved(ranks, 3), seed);
+    std::mt19937 random(seed);
+    const int speaker = static_cast<int>(random() % ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
+      if (rank != speaker && random() % 4 != 0) job.end(rank, Fate::died);
+    }
+    job.settle();
+    job.monitors[speaker].announce(Job::key, "x");
+    job.settle();
+    for (int rank = 0; rank < ranks; ++rank) {
+      if (!job.alive(rank)) continue;
+      EXPECT_EQ(job.told[rank], "x") << "seed " << seed;
+      for (int other = 0; other < ranks; ++other)
+        EXPECT_NE(job.monitors[rank].losses().contains(other), job.alive(other));
+    }
+  }
+}
+
+TEST(Monitor, AFailureIsHeardBeforeItsReportersExit) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    Job job(interleaved(30, 4), seed);
+    for (int rank = 0; rank < 30; ++rank) {
+      job.monitors[rank].join(Job::key, {[&job, rank](const std::string&) {
+                                job.told[rank] = std::to_string(job.monitors[rank].losses().size());
+                              }});
+    }
+    job.monitors[seed].announce(Job::key, "x");
+    job.end(static_cast<int>(seed), Fate::died);
+    job.settle();
+    EXPECT_EQ(job.told, std::vector<std::string>(30, "0"));
+  }
+}
+
+TEST(Monitor, NewsGetsPastFrozenRanksThatAreBypassed) {
+  Job job(interleaved(50, 5), 1);
+  std::set<int> frozen;
+  for (int rank = 0; rank < 50; ++rank) {
+    if (rank % 25 != 0) job.frozen[*frozen.insert(rank).first] = true;
+  }
+  for (const int rank : {0, 25}) job.monitors[rank].bypass(frozen);
+  job.monitors[0].announce(Job::key, "x");
+  job.monitors[25].leave_words("y");
+  job.settle();
+  EXPECT_EQ(job.told[25], "x");
+  EXPECT_EQ(job.monitors[0].last_words(25), "y");
+}
+
+TEST(Monitor, AHostThatIsGivenUpLearnsOfItIfTheWayOpensAgain) {
+  Job job({0, 0, 1, 1}, 1);
+  job.monitors[0].lose(2, {Fate::cut_off, "silent"});
+  job.settle();
+  for (const int rank : {0, 1}) job.end(rank, Fate::died);
+  job.settle();
+  for (const int rank : {0, 1}) EXPECT_EQ(job.monitors[3].losses().at(rank).fate, Fate::cut_off);
+}
+
+TEST(Monitor, ACutOffHostTakesAllOfItsRanksAlong) {
+  Monitor monitor(0, {0, 1, 1, 2, 1});
+  monitor.lose(1, {Fate::cut_off, "silent"});
+  EXPECT_EQ(monitor.losses().size(), 3);
+  EXPECT_EQ(monitor.neighbours(), std::set{3});
+}
+
+}  // namespace
+}  // namespace colligo::health

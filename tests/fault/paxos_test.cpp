@@ -1,0 +1,234 @@
+// Explores every order of events in small groups, with the real state machines.
+//
+// Any rank may propose at any time and any may die. The group may split in two, which is also what a frozen rank
+// looks like, and heal. A motion that could not be delivered may arrive at any later time. News of a death may lag,
+// and does not cross the split. The last rank's program may come late, or never.
+#include "fault/paxos.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <iostream>
+#include <unordered_set>
+
+#include "util/digest.hpp"
+
+namespace colligo::health {
+namespace {
+
+struct Limits {
+  int size;
+  int proposals;
+  int deaths;
+  bool split;
+};
+
+struct Member {
+  Voter voter{};
+  std::optional<Proposer> proposer{};
+  unsigned answered = 0;
+  bool alive = true;
+  bool died_before_split = false;
+};
+
+struct World {
+  std::vector<Member> members;
+  std::set<std::pair<int, Motion>> strays{};
+  int proposals = 0;
+  int deaths = 0;
+  unsigned side = 0;  // The ranks on one side of the split, once there has been one.
+  bool healed = false;
+
+  int size() const { return static_cast<int>(members.size()); }
+  bool same_side(int a, int b) const { return (side >> a & 1) == (side >> b & 1); }
+  bool reaches(int from, int to) const { return members[to].alive && (healed || same_side(from, to)); }
+
+  std::set<int> deaths_known_to(int rank) const {
+    std::set<int> dead;
+    for (int other = 0; other < size(); ++other) {
+      if (!members[other].alive && (members[other].died_before_split || same_side(rank, other))) dead.insert(other);
+    }
+    return dead;
+  }
+
+  void propose(int rank) {
+    members[rank].proposer.emplace(rank, size(), members[rank].voter.promised);
+    members[rank].answered = 0;
+  }
+
+  void deliver(int from, int to) {
+    Proposer& proposer = *members[from].proposer;
+    members[to].voter.hear(proposer.motion());
+    proposer.hear(to, members[to].voter.answer_to(proposer.motion()));
+    members[from].answered |= 1U << to;
+  }
+
+  Proposer::Outcome close(int rank, const std::set<int>& dead) {
+    Member& member = members[rank];
+    for (int other = 0; other < size(); ++other) {
+      if (members[other].alive && (member.answered >> other & 1) == 0) strays.emplace(other, member.proposer->motion());
+    }
+    const Proposer::Outcome outcome = member.proposer->close(dead);
+    const bool decided = member.proposer->motion().type == Motion::Type::decide;
+    if (decided) member.voter.hear(member.proposer->motion());
+    if (decided || outcome != Proposer::Outcome::carried) member.proposer.reset();
+    member.answered = 0;
+    return outcome;
+  }
+};
+
+class Explorer {
+ public:
+  explicit Explorer(Limits limits) : limits_(limits) {}
+
+  std::size_t run() {
+    World start{std::vector<Member>(limits_.size)};
+    for (int rank = 0; rank + 1 < limits_.size; ++rank) start.members[rank].voter.note = 10 + rank;
+    add(start);
+    while (!open_.empty() && !testing::Test::HasFailure()) {
+      const World world = std::move(open_.back());
+      open_.pop_back();
+      check_safety(world);
+      if (calmed_.insert(fingerprint(world, false)).second) check_progress(world);
+      expand(world);
+    }
+    return seen_.size();
+  }
+
+ private:
+  void add(World world) {
+    std::erase_if(world.strays, [&](const auto& stray) {
+      Voter voter = world.members[stray.first].voter;
+      voter.hear(stray.second);
+      return !world.members[stray.first].alive || voter == world.members[stray.first].voter;
+    });
+    if (seen_.insert(fingerprint(world, true)).second) open_.push_back(std::move(world));
+  }
+
+  /// Of the voters and the network, and if `whole` also of what is under way.
+  std::uint64_t fingerprint(const World& world, bool whole) {
+    const auto number = [](auto& known, const auto& value) {
+      return known.try_emplace(value, known.size()).first->second;
+    };
+    Digest digest;
+    digest.add(world.side).add(world.healed).add(whole ? world.proposals : 0);
+    for (const Member& member : world.members) {
+      digest.add(number(voters_, member.voter)).add(member.alive).add(member.died_before_split);
+      digest.add(member.proposer.has_value());
+      if (whole && member.proposer) digest.add(number(proposers_, *member.proposer)).add(member.answered);
+    }
+    return whole ? digest.add(number(strays_, world.strays)).value() : digest.value();
+  }
+
+  template <class Change>
+  void step(World world, Change change) {
+    change(world);
+    add(std::move(world));
+  }
+
+  void expand(const World& now) {
+    for (int rank = 0; rank < now.size(); ++rank) {
+      if (now.members[rank].alive) expand_rank(now, rank);
+    }
+    for (const auto& stray : now.strays)
+      step(now, [&](World& next) { next.members[stray.first].voter.hear(stray.second); });
+    for (unsigned side = 1; limits_.split && now.side == 0 && side < 1U << (now.size() - 1); ++side) {
+      step(now, [&](World& next) { next.side = side; });
+    }
+    if (now.side != 0) step(now, [](World& next) { next.healed = true; });
+  }
+
+  void expand_rank(const World& now, int rank) {
+    const Member& member = now.members[rank];
+    if (!member.voter.note) step(now, [&](World& next) { next.members[rank].voter.note = 10 + rank; });
+    if (now.deaths < limits_.deaths) {
+      step(now, [&](World& next) {
+        // Its verdict stays on record: the program may have acted on it.
+        next.members[rank] = {member.voter.decided ? member.voter : Voter(), {}, 0, false, now.side == 0};
+        ++next.deaths;
+      });
+    }
+    if (member.voter.note && !member.voter.decided && !member.proposer && now.proposals < limits_.proposals) {
+      step(now, [&](World& next) {
+        next.propose(rank);
+        ++next.proposals;
+      });
+    }
+    if (!member.proposer) return;
+
+    bool all_heard = true;
+    for (int other = 0; other < now.size(); ++other) {
+      if ((member.answered >> other & 1) != 0 || !now.reaches(rank, other)) continue;
+      all_heard = false;
+      step(now, [&](World& next) { next.deliver(rank, other); });
+    }
+    if (!all_heard && !member.proposer->settled()) return;
+    step(now, [&](World& next) { next.close(rank, now.deaths_known_to(rank)); });
+    step(now, [&](World& next) { next.close(rank, {}); });
+  }
+
+  /// There is one verdict, and it says of each rank what that rank said.
+  static void check_safety(const World& world) {
+    std::set<Verdict> verdicts;
+    for (const Member& member : world.members) {
+      if (member.voter.decided) verdicts.insert(member.voter.verdict);
+    }
+    ASSERT_LE(verdicts.size(), 1) << "split " << world.side << ", healed " << world.healed;
+    for (const Verdict& verdict : verdicts) {
+      ASSERT_FALSE(verdict.ranks.empty());
+      for (std::size_t i = 0; i < verdict.ranks.size(); ++i) ASSERT_EQ(verdict.notes[i], 10 + verdict.ranks[i]);
+    }
+  }
+
+  /// Left in peace, a rank gets the verdict if its side has the majority. If not, it makes none.
+  static void check_progress(const World& world) {
+    for (int rank = 0; rank < world.size(); ++rank) {
+      const Member& member = world.members[rank];
+      if (!member.alive || !member.voter.note || member.voter.decided || member.proposer) continue;
+      const std::set<int> dead = world.deaths_known_to(rank);
+      std::vector<int> ours;
+      std::vector<int> theirs;
+      bool rumour = false;
+      for (int other = 0; other < world.size(); ++other) {
+        if (!dead.contains(other)) (world.reaches(rank, other) ? ours : theirs).push_back(other);
+        rumour = rumour || (world.reaches(rank, other) && world.members[other].voter.decided);
+      }
+      const bool majority = ours.size() > theirs.size() || (ours.size() == theirs.size() && ours[0] < theirs[0]);
+
+      World calm = world;
+      for (Ballot rival = member.voter.promised; rival != no_ballot || !calm.members[rank].proposer;) {
+        std::optional<Proposer>& proposer = calm.members[rank].proposer;
+        if (!proposer) proposer.emplace(rank, world.size(), rival);
+        for (const int other : ours) calm.deliver(rank, other);
+        rival = proposer->rival();
+        if (calm.close(rank, dead) == Proposer::Outcome::no_majority || calm.members[rank].voter.decided) break;
+        if (rival == no_ballot) rival = 0;
+      }
+      ASSERT_EQ(calm.members[rank].voter.decided, majority || rumour);
+      check_safety(calm);
+    }
+  }
+
+  Limits limits_;
+  std::map<Voter, std::size_t> voters_;
+  std::map<Proposer, std::size_t> proposers_;
+  std::map<std::set<std::pair<int, Motion>>, std::size_t> strays_;
+  std::unordered_set<std::uint64_t> seen_;
+  std::unordered_set<std::uint64_t> calmed_;
+  std::vector<World> open_;
+};
+
+void explore(Limits limits) {
+  const std::size_t states = Explorer(limits).run();
+  std::cout << limits.size << " ranks, " << limits.proposals << " proposals, " << limits.deaths << " deaths"
+            << (limits.split ? ", a split: " : ": ") << states << " states\n";
+  EXPECT_GT(states, 100);
+}
+
+TEST(Agreement, TwoRanks) { explore({.size = 2, .proposals = 3, .deaths = 1, .split = true}); }
+TEST(Agreement, ThreeRanksWithDeaths) { explore({.size = 3, .proposals = 2, .deaths = 2, .split = false}); }
+TEST(Agreement, ThreeRanksWithADeathAndASplit) { explore({.size = 3, .proposals = 2, .deaths = 1, .split = true}); }
+TEST(Agreement, FourRanksWithADeathAndASplit) { explore({.size = 4, .proposals = 1, .deaths = 1, .split = true}); }
+
+}  // namespace
+}  // namespace colligo::health

@@ -1,3 +1,0 @@
-colligo_test(health_test diagnosis_test.cpp monitor_test.cpp LABELS asan)
-colligo_test(agreement_test agreement_test.cpp)
-target_compile_options(agreement_test PRIVATE -O2) # This one takes longer to run than to compile.
