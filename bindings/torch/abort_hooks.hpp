@@ -11,7 +11,7 @@
 namespace colligo::adapter {
 
 /// Torch's abort hooks, through which its flight recorder writes itself to disk when a group fails.
-class Alarm {
+class AbortHooks {
  public:
   using Hook = std::function<void()>;
 

@@ -109,26 +109,26 @@ class SharedAllocator final : public c10::Allocator {
     std::size_t most_used_ = 0;
   };
 
-  struct Loan {
+  struct Lease {
     Block block;
     Pool* lender;
   };
 
   static Block fresh(std::size_t bytes) {
-    const auto lanes = Lane::all();
-    if (lanes.empty()) throw backend_error("colligo: allocate: this process is in no group");
+    const auto queues = WorkQueue::all();
+    if (queues.empty()) throw backend_error("colligo: allocate: this process is in no group");
     Block block;
-    raise_if(failure_of([&] { block = lanes.front()->group().allocate<std::byte>(bytes); }));
+    raise_if(failure_of([&] { block = queues.front()->group().allocate<std::byte>(bytes); }));
     return block;
   }
 
   static c10::DataPtr lend(Block block, Pool* lender) {
     const auto end = [](void* context) {
-      const std::unique_ptr<Loan> loan(static_cast<Loan*>(context));
+      const std::unique_ptr<Lease> loan(static_cast<Lease*>(context));
       if (loan->lender == pool) pool->keep(std::move(loan->block));
     };
     void* const data = block.data();
-    return {data, new Loan{std::move(block), lender}, end, c10::kCPU};
+    return {data, new Lease{std::move(block), lender}, end, c10::kCPU};
   }
 
   static inline Pool* pool = nullptr;

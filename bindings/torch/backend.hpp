@@ -28,9 +28,9 @@ class Adapter final : public Membership {
   using Handle = c10::intrusive_ptr<c10d::Work>;
   using Lists = std::vector<Tensors>;
   using OpType = c10d::OpType;
-  using List = Exchange::List;
+  using List = TensorOps::List;
 
-  explicit Adapter(const Origin& origin) : Membership(origin) {}
+  explicit Adapter(const CreationArgs& origin) : Membership(origin) {}
 
   /// Queued calls use the streams, so they finish while those exist.
   ~Adapter() override {
@@ -71,7 +71,7 @@ class Adapter final : public Membership {
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     if (tensors.size() != 1) return refuse(Kind::broadcast, options, one_tensor);
     return submit(Kind::broadcast, {OpType::BROADCAST, tensors}, options,
-                  [root = options.rootRank](auto& exchange, auto& out, auto&) { exchange.broadcast(out[0], root); });
+                  [root = options.rootRank](auto& ops, auto& out, auto&) { ops.broadcast(out[0], root); });
   }
 
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -90,15 +90,15 @@ class Adapter final : public Membership {
   Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     if (tensors.size() != 1) return refuse(Kind::reduce, options, one_tensor);
     return submit(Kind::reduce, {OpType::REDUCE, tensors}, options,
-                  [op = options.reduceOp, root = options.rootRank](auto& exchange, auto& out, auto&) {
-                    exchange.reduce(out[0], op, root);
+                  [op = options.reduceOp, root = options.rootRank](auto& ops, auto& out, auto&) {
+                    ops.reduce(out[0], op, root);
                   });
   }
 
   Handle allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
     if (outputs.size() != 1 || inputs.size() != 1) return refuse(Kind::all_gather, options, one_tensor);
     return submit(Kind::all_gather, {OpType::ALLGATHER, outputs[0], inputs}, options,
-                  [](auto& exchange, auto& out, auto& in) { exchange.all_gather(List(out), in[0]); });
+                  [](auto& ops, auto& out, auto& in) { ops.all_gather(List(out), in[0]); });
   }
 
   // Newer versions call this and five others `*_single`, and forward to these names.
@@ -119,8 +119,8 @@ class Adapter final : public Membership {
       flat.insert(flat.end(), list.begin(), list.end());
     }
     return submit(Kind::all_gather, {OpType::ALLGATHER_COALESCED, std::move(flat), inputs}, options,
-                  [](auto& exchange, auto& out, auto& in) {
-                    exchange.for_each(in, [&](const Exchange& part, std::size_t i) {
+                  [](auto& ops, auto& out, auto& in) {
+                    ops.for_each(in, [&](const TensorOps& part, std::size_t i) {
                       Tensors column;
                       for (std::size_t at = i; at < out.size(); at += in.size()) column.push_back(out[at]);
                       part.all_gather(List(column), in[i]);
@@ -130,33 +130,30 @@ class Adapter final : public Membership {
 
   Handle gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
     if (outputs.size() > 1 || inputs.size() != 1) return refuse(Kind::gather, options, one_tensor);
-    return submit(
-        Kind::gather, {OpType::GATHER, on_root(outputs, options.rootRank), inputs}, options,
-        [root = options.rootRank](auto& exchange, auto& out, auto& in) { exchange.gather(List(out), in[0], root); });
+    return submit(Kind::gather, {OpType::GATHER, on_root(outputs, options.rootRank), inputs}, options,
+                  [root = options.rootRank](auto& ops, auto& out, auto& in) { ops.gather(List(out), in[0], root); });
   }
 
   // Older versions lack this method.
   // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
   Handle gather_into_tensor(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) {
     return submit(Kind::gather, {OpType::GATHER, on_root({{output}}, options.rootRank), {input}}, options,
-                  [root = options.rootRank](auto& exchange, auto& out, auto& in) {
-                    exchange.gather(out.empty() ? at::Tensor() : out[0], in[0], root);
+                  [root = options.rootRank](auto& ops, auto& out, auto& in) {
+                    ops.gather(out.empty() ? at::Tensor() : out[0], in[0], root);
                   });
   }
 
   Handle scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) override {
     if (outputs.size() != 1 || inputs.size() > 1) return refuse(Kind::scatter, options, one_tensor);
-    return submit(
-        Kind::scatter, {OpType::SCATTER, outputs, on_root(inputs, options.rootRank)}, options,
-        [root = options.rootRank](auto& exchange, auto& out, auto& in) { exchange.scatter(out[0], in, root); });
+    return submit(Kind::scatter, {OpType::SCATTER, outputs, on_root(inputs, options.rootRank)}, options,
+                  [root = options.rootRank](auto& ops, auto& out, auto& in) { ops.scatter(out[0], in, root); });
   }
 
   Handle reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::ReduceScatterOptions& options) override {
     if (outputs.size() != 1 || inputs.size() != 1) return refuse(Kind::reduce_scatter, options, one_tensor);
-    return submit(Kind::reduce_scatter, {OpType::REDUCE_SCATTER, outputs, inputs[0]}, options,
-                  [op = options.reduceOp](auto& exchange, auto& out, auto& in) {
-                    exchange.reduce_scatter(out[0], List(in), op);
-                  });
+    return submit(
+        Kind::reduce_scatter, {OpType::REDUCE_SCATTER, outputs, inputs[0]}, options,
+        [op = options.reduceOp](auto& ops, auto& out, auto& in) { ops.reduce_scatter(out[0], List(in), op); });
   }
 
   Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -171,27 +168,26 @@ class Adapter final : public Membership {
 
   Handle alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
     return submit(Kind::all_to_all, {OpType::ALLTOALL, outputs, inputs}, options,
-                  [](auto& exchange, auto& out, auto& in) { exchange.all_to_all(out, in); });
+                  [](auto& ops, auto& out, auto& in) { ops.all_to_all(out, in); });
   }
 
-  Handle alltoall_base(at::Tensor& output, at::Tensor& input, Exchange::Splits& received, Exchange::Splits& sent,
+  Handle alltoall_base(at::Tensor& output, at::Tensor& input, TensorOps::Splits& received, TensorOps::Splits& sent,
                        const c10d::AllToAllOptions& options) override {
-    return submit(
-        Kind::all_to_all, {OpType::ALLTOALL_BASE, {output}, {input}}, options,
-        [received, sent](auto& exchange, auto& out, auto& in) { exchange.all_to_all(out[0], in[0], received, sent); });
+    return submit(Kind::all_to_all, {OpType::ALLTOALL_BASE, {output}, {input}}, options,
+                  [received, sent](auto& ops, auto& out, auto& in) { ops.all_to_all(out[0], in[0], received, sent); });
   }
 
   /// A rank arrives when its devices have finished the group's earlier collectives, and, on the device that the
   /// barrier names, the caller's own work.
   Handle barrier(const c10d::BarrierOptions& options) override {
-    auto body = [streams = streams_](const Exchange& exchange, const Tensors&, const Tensors&) {
+    auto body = [streams = streams_](const TensorOps& ops, const Tensors&, const Tensors&) {
       bool idle = false;
-      poll_until(TimeLimit(exchange.timeout().value_or(kBackendDefaultTimeout)), tick / 100, [&] {
+      poll_until(TimeLimit(ops.timeout().value_or(kBackendDefaultTimeout)), tick / 100, [&] {
         idle = streams->idle();
-        return idle || exchange.group().error() || interpreter.interrupted();
+        return idle || ops.group().error() || interpreter.interrupted();
       });
-      if (!idle) exchange.group().abort("its device did not reach a barrier");
-      exchange.barrier();
+      if (!idle) ops.group().abort("its device did not reach a barrier");
+      ops.barrier();
     };
     return submit(Kind::barrier, {OpType::BARRIER}, options.device, options.timeout, options.asyncOp, body);
   }
@@ -222,7 +218,7 @@ class Adapter final : public Membership {
   static constexpr const char* one_tensor = "each rank passes one tensor, or one list of them";
   static constexpr const char* equal_lists = "the lists of inputs and outputs differ in length";
 
-  c10::intrusive_ptr<c10d::Backend> make(const Origin& origin) const override {
+  c10::intrusive_ptr<c10d::Backend> make(const CreationArgs& origin) const override {
     return c10::make_intrusive<Adapter>(origin);
   }
 
@@ -242,31 +238,30 @@ class Adapter final : public Membership {
   }
 
   Handle all_reduce_each(OpType type, const Tensors& tensors, const c10d::AllreduceOptions& options) {
-    return submit(Kind::all_reduce, {type, tensors}, options,
-                  [op = options.reduceOp](auto& exchange, auto& out, auto&) {
-                    exchange.for_each(out, [&](const Exchange& part, std::size_t i) { part.all_reduce(out[i], op); });
-                  });
+    return submit(Kind::all_reduce, {type, tensors}, options, [op = options.reduceOp](auto& ops, auto& out, auto&) {
+      ops.for_each(out, [&](const TensorOps& part, std::size_t i) { part.all_reduce(out[i], op); });
+    });
   }
 
   Handle all_gather_each(OpType type, Tensors outputs, Tensors inputs, const c10d::AllgatherOptions& options) {
     if (outputs.size() != inputs.size()) return refuse(Kind::all_gather, options, equal_lists);
     return submit(Kind::all_gather, {type, std::move(outputs), std::move(inputs)}, options,
-                  [](auto& exchange, auto& out, auto& in) {
-                    exchange.for_each(in, [&](const Exchange& part, std::size_t i) { part.all_gather(out[i], in[i]); });
+                  [](auto& ops, auto& out, auto& in) {
+                    ops.for_each(in, [&](const TensorOps& part, std::size_t i) { part.all_gather(out[i], in[i]); });
                   });
   }
 
   Handle reduce_scatter_each(OpType type, Tensors outputs, Tensors inputs, const c10d::ReduceScatterOptions& options) {
     if (outputs.size() != inputs.size()) return refuse(Kind::reduce_scatter, options, equal_lists);
     return submit(Kind::reduce_scatter, {type, std::move(outputs), std::move(inputs)}, options,
-                  [op = options.reduceOp](auto& exchange, auto& out, auto& in) {
-                    exchange.for_each(
-                        in, [&](const Exchange& part, std::size_t i) { part.reduce_scatter(out[i], in[i], op); });
+                  [op = options.reduceOp](auto& ops, auto& out, auto& in) {
+                    ops.for_each(in,
+                                 [&](const TensorOps& part, std::size_t i) { part.reduce_scatter(out[i], in[i], op); });
                   });
   }
 
   static Collective::Body refusal(Kind kind, const char* reason) {
-    return [=](const Exchange& exchange, const Tensors&, const Tensors&) { exchange.refuse(kind, reason); };
+    return [=](const TensorOps& ops, const Tensors&, const Tensors&) { ops.refuse(kind, reason); };
   }
 
   template <class CallOptions>
@@ -282,8 +277,8 @@ class Adapter final : public Membership {
 
   Handle submit(Kind kind, Request request, std::optional<c10::Device> device, std::chrono::milliseconds timeout,
                 bool asynchronous, Collective::Body body) {
-    const Blocking blocking;
-    const auto line = lane();
+    const GilRelease blocking;
+    const auto line = queue();
     request.title = titles.at(static_cast<std::size_t>(kind));
     const Collective::Terms terms{timeout_for(timeout), route_in_force(), next_sequence_number()};
     std::optional<CallStream> stream;
@@ -308,8 +303,8 @@ class Adapter final : public Membership {
 
   Handle post(const char* title, Request request, int peer, int tag) {
     request.title = title;
-    const Blocking blocking;
-    const auto line = lane();
+    const GilRelease blocking;
+    const auto line = queue();
     c10::intrusive_ptr<Message> message;
     raise_if(failure_of([&] {
       TORCH_CHECK(request.outputs.size() + request.inputs.size() == 1, "colligo: a message is one tensor");

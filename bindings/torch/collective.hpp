@@ -16,10 +16,10 @@ inline bool may_go_to_vendor(Backend route) {
 }
 
 /// A collective from the moment that torch makes it until its `Work` is dropped.
-class Collective final : public Lane::Job {
+class Collective final : public WorkQueue::Job {
  public:
   /// Gets the tensors as arguments, so that it need not hold them a second time.
-  using Body = std::function<void(const Exchange& exchange, const Tensors& outputs, const Tensors& inputs)>;
+  using Body = std::function<void(const TensorOps& exchange, const Tensors& outputs, const Tensors& inputs)>;
 
   struct Terms {
     std::optional<Duration> timeout;
@@ -27,26 +27,26 @@ class Collective final : public Lane::Job {
     std::uint64_t sequence_number;
   };
 
-  Collective(const std::shared_ptr<Lane>& lane, int rank, Request request, std::optional<CallStream> stream,
+  Collective(const std::shared_ptr<WorkQueue>& queue, int rank, Request request, std::optional<CallStream> stream,
              Terms terms, Body body)
-      : Job(rank, std::move(request), std::move(stream), lane->unseen_failure()),
-        lane_(lane),
+      : Job(rank, std::move(request), std::move(stream), queue->unseen_failure()),
+        queue_(queue),
         terms_(terms),
         body_(std::move(body)) {}
 
   std::uint64_t getSequencenumber() const override { return terms_.sequence_number; }
 
   /// Queues the call. If the caller is going to wait, and it is next, carries it out here.
-  void submit(Lane& lane, bool caller_waits) {
+  void submit(WorkQueue& queue, bool caller_waits) {
     const auto self = c10::intrusive_ptr<Collective>::unsafe_reclaim_from_nonowning(this);
-    lane.check_usable();
-    if (stream_) place_.take(self, lane.group(), device(), may_go_to_vendor(terms_.route));
-    lane.submit(self, caller_waits);
+    queue.check_usable();
+    if (stream_) place_.take(self, queue.group(), device(), may_go_to_vendor(terms_.route));
+    queue.submit(self, caller_waits);
   }
 
   /// The other ranks may be inside the call, so it cannot be withdrawn alone.
   void abort() override {
-    if (const auto lane = lane_.lock(); lane && !settled()) lane->group().abort("Work.abort() was called");
+    if (const auto queue = queue_.lock(); queue && !settled()) queue->group().abort("Work.abort() was called");
   }
 
   /// Waits for a blocking call. Its tensors are the caller's again afterwards, so Ctrl-C cannot leave it running.
@@ -67,18 +67,18 @@ class Collective final : public Lane::Job {
     place_.leave_after([&] {
       auto failure = run_body(group);
       if (failure && stream_) unseen_->record(failure);
-      settle(Lane::reported(lane_, std::move(failure)));
+      complete(WorkQueue::reported(queue_, std::move(failure)));
     });
   }
 
   std::exception_ptr run_body(const Group& group) {
     claimed_.exchange(true);
     return failure_of([&] {
-      const Lane::InLibrary in_library(group);
+      const WorkQueue::InLibrary in_library(group);
       try {
         on_stream([&] {
           if (stream_) stream_->begin();
-          body_(Exchange(group, terms_.timeout, terms_.route, device()), outputs_, inputs_);
+          body_(TensorOps(group, terms_.timeout, terms_.route, device()), outputs_, inputs_);
           if (stream_) stream_->end();
         });
       } catch (const Error&) {
@@ -93,15 +93,15 @@ class Collective final : public Lane::Job {
 
   void help(const TimeLimit& limit) override {
     // A call cannot be left halfway, so a waiter with a deadline does not take it over.
-    if (const auto lane = lane_.lock()) lane->help(*this, limit.endless());
+    if (const auto queue = queue_.lock()) queue->help(*this, limit.endless());
   }
 
   void check_landing() const override {
-    const auto lane = lane_.lock();
-    if (const auto error = lane ? lane->group().error() : nullptr) std::rethrow_exception(error);
+    const auto queue = queue_.lock();
+    if (const auto error = queue ? queue->group().error() : nullptr) std::rethrow_exception(error);
   }
 
-  std::weak_ptr<Lane> lane_;
+  std::weak_ptr<WorkQueue> queue_;
   Terms terms_;
   Body body_;
   LaunchPlace place_;

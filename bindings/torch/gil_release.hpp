@@ -33,11 +33,11 @@ inline Interpreter interpreter;
 
 /// Every wait happens inside one of these, because the threads that it waits for take the interpreter's lock to run
 /// callbacks and to release tensors. Torch does not always release it first.
-class Blocking {
+class GilRelease {
  public:
-  Blocking() : saved_(interpreter.release()) {}
-  Blocking(const Blocking&) = delete;
-  ~Blocking() { interpreter.reacquire(saved_); }
+  GilRelease() : saved_(interpreter.release()) {}
+  GilRelease(const GilRelease&) = delete;
+  ~GilRelease() { interpreter.reacquire(saved_); }
 
  private:
   void* saved_;

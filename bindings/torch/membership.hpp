@@ -25,13 +25,13 @@ namespace colligo::adapter {
 class Membership : public TorchBackend {
  public:
   /// What a backend is made from.
-  struct Origin {
+  struct CreationArgs {
     colligo::Options options;        ///< With the rank and the size. Without a timeout, calls have the group's own.
     std::optional<Group> group;      ///< None while the backend waits for `reconfigure`.
     std::shared_ptr<Store> commons;  ///< The whole store, where any of the job's processes can meet.
 
-    static Origin meet(colligo::Options options, std::shared_ptr<Store> commons = nullptr) {
-      const Blocking blocking;
+    static CreationArgs meet(colligo::Options options, std::shared_ptr<Store> commons = nullptr) {
+      const GilRelease blocking;
       if (!options.interrupted) options.interrupted = interpreter.interrupted;
       std::optional<Group> group;
       raise_if(failure_of([&] { group = colligo::init(options); }));
@@ -42,7 +42,7 @@ class Membership : public TorchBackend {
     }
   };
 
-  explicit Membership(const Origin& origin)
+  explicit Membership(const CreationArgs& origin)
       : TorchBackend(origin.options.rank.value(), origin.options.size.value()),
         inherited_{.name = origin.options.name,
                    .backend = origin.options.backend,
@@ -50,7 +50,7 @@ class Membership : public TorchBackend {
                    .interrupted = origin.options.interrupted},
         commons_(origin.commons),
         timeout_(origin.options.timeout.value_or(unset)),
-        lane_(origin.group ? Lane::open(*origin.group, alarm_) : nullptr) {
+        queue_(origin.group ? WorkQueue::open(*origin.group, abort_hooks_) : nullptr) {
     c10d::Backend::init();
   }
 
@@ -65,25 +65,25 @@ class Membership : public TorchBackend {
 
   void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = to_duration(timeout); }
 
-  int local_rank() const { return lane()->group().local_rank(); }
+  int local_rank() const { return queue()->group().local_rank(); }
 
   void setSequenceNumberForGroup() override {}  // Every rank counts from 0.
   std::uint64_t getSequenceNumberForGroup() override { return sequence_number_; }
 
   void shutdown() override {
-    if (const auto lane = lane_if_any()) lane->close();
+    if (const auto queue = queue_if_any()) queue->close();
   }
 
   void abort() override {
-    const auto lane = lane_if_any();
-    if (!lane) return;
-    lane->group().abort();
-    lane->unseen_failure()->take();
+    const auto queue = queue_if_any();
+    if (!queue) return;
+    queue->group().abort();
+    queue->unseen_failure()->take();
   }
 
   c10d::ErrorType getError() override {
-    const auto lane = lane_if_any();
-    return verdict_on<c10d::ErrorType>(lane ? lane->group().error() : nullptr);
+    const auto queue = queue_if_any();
+    return verdict_on<c10d::ErrorType>(queue ? queue->group().error() : nullptr);
   }
 
   bool supportsSplitting() const override { return true; }
@@ -94,7 +94,7 @@ class Membership : public TorchBackend {
                                           const c10::intrusive_ptr<Options>& options) override {
     for (const int rank : ranks) check_rank("split", rank);
     if (std::ranges::count(ranks, rank_) == 0) return nullptr;
-    return part(ranks, options, c10::str("ranks [", c10::Join(", ", ranks), "] of ", lane()->group().name()));
+    return part(ranks, options, c10::str("ranks [", c10::Join(", ", ranks), "] of ", queue()->group().name()));
   }
 
   bool supportsShrinking() const override { return true; }
@@ -106,7 +106,7 @@ class Membership : public TorchBackend {
     if (std::ranges::count(excluded, rank_) > 0) throw backend_error("colligo: shrink: an excluded rank cannot call");
     if ((flags & ~abort_first) != 0) throw backend_error(c10::str("colligo: shrink: unknown flags ", flags));
 
-    const Group group = lane()->group();
+    const Group group = queue()->group();
     const std::string without = c10::str("without [", c10::Join(", ", excluded), "]");
     // Before the meeting, to which a rank that waits in one of this group's calls would never come.
     if (flags == abort_first) group.abort("it goes on " + without);
@@ -133,21 +133,21 @@ class Membership : public TorchBackend {
     options.timeout = timeout_for(request.timeout.value_or(c10d::kUnsetTimeout));
     options.name += c10::str(" #", request.uuid);
     handles.push_back(std::to_string(request.uuid));
-    options.store = std::make_shared<Corner>(commons_, handles);
-    const Group group = Origin::meet(options).group.value();
+    options.store = std::make_shared<PrefixedStore>(commons_, handles);
+    const Group group = CreationArgs::meet(options).group.value();
 
-    auto lane = Lane::open(group, alarm_);
-    std::unique_lock lock(lane_mutex_);
-    lane.swap(lane_);
+    auto queue = WorkQueue::open(group, abort_hooks_);
+    std::unique_lock lock(queue_mutex_);
+    queue.swap(queue_);
     lock.unlock();
     rank_ = group.rank();
     size_ = group.size();
     sequence_number_ = 0;
     // The request's timeout has become the group's own, but is not meant for its calls.
     if (request.timeout && timeout_.load() == unset) setTimeout(kBackendDefaultTimeout);
-    if (lane) {
-      lane->group().abort("it was reconfigured");
-      lane->close();
+    if (queue) {
+      queue->group().abort("it was reconfigured");
+      queue->close();
     }
     return c10::make_intrusive<Batch>(rank_, Batch::Parts());
   }
@@ -155,16 +155,16 @@ class Membership : public TorchBackend {
 
 #ifdef C10D_BACKEND_HAS_HOOKS
   bool supportsAbortHooks() const override { return true; }
-  void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override { alarm_->add(id, std::move(hook)); }
-  void unregisterAbortHook(std::int64_t id) override { alarm_->remove(id); }
+  void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override { abort_hooks_->add(id, std::move(hook)); }
+  void unregisterAbortHook(std::int64_t id) override { abort_hooks_->remove(id); }
 #endif
 
  protected:
   /// A whole backend, for a part of this group.
-  virtual c10::intrusive_ptr<c10d::Backend> make(const Origin& origin) const = 0;
+  virtual c10::intrusive_ptr<c10d::Backend> make(const CreationArgs& origin) const = 0;
 
-  std::shared_ptr<Lane> lane() const {
-    if (auto lane = lane_if_any()) return lane;
+  std::shared_ptr<WorkQueue> queue() const {
+    if (auto queue = queue_if_any()) return queue;
     throw backend_error("colligo: a group made with enable_reconfigure has no members until it is reconfigured");
   }
 
@@ -179,9 +179,9 @@ class Membership : public TorchBackend {
  private:
   static constexpr Duration unset = Duration::min();
 
-  std::shared_ptr<Lane> lane_if_any() const {
-    const std::lock_guard lock(lane_mutex_);
-    return lane_;
+  std::shared_ptr<WorkQueue> queue_if_any() const {
+    const std::lock_guard lock(queue_mutex_);
+    return queue_;
   }
 
   void check_rank(const char* call, std::int64_t rank) const {
@@ -194,10 +194,10 @@ class Membership : public TorchBackend {
     colligo::Options options = inherited_;
     options.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
     options.size = static_cast<int>(ranks.size());
-    options.store = std::make_shared<Corner>(lane()->group().store(), ranks);
+    options.store = std::make_shared<PrefixedStore>(queue()->group().store(), ranks);
     options.timeout = timeout_for(given ? given->timeout : c10d::kUnsetTimeout);
     options.name = std::move(name);
-    return make(Origin::meet(std::move(options), commons_));
+    return make(CreationArgs::meet(std::move(options), commons_));
   }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
@@ -230,12 +230,12 @@ class Membership : public TorchBackend {
 
   const colligo::Options inherited_;  ///< What passes to each part and successor of the group.
   const std::shared_ptr<Store> commons_;
-  const std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
+  const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   std::atomic<Duration> timeout_;
   std::atomic<std::uint64_t> sequence_number_ = 0;
 
-  mutable std::mutex lane_mutex_;  ///< A watchdog may abort, or ask for the error, during `reconfigure`.
-  std::shared_ptr<Lane> lane_;
+  mutable std::mutex queue_mutex_;  ///< A watchdog may abort, or ask for the error, during `reconfigure`.
+  std::shared_ptr<WorkQueue> queue_;
 };
 
 }  // namespace colligo::adapter

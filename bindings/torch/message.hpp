@@ -13,9 +13,9 @@ namespace colligo::adapter {
 /// A send or a recv. The library moves it by itself; it is settled by whoever first notices that it has arrived.
 class Message final : public Operation {
  public:
-  Message(const std::shared_ptr<Lane>& lane, Request request, std::optional<CallStream> stream)
-      : Operation(lane->group().rank(), std::move(request), std::move(stream), lane->unseen_failure()),
-        lane_(lane),
+  Message(const std::shared_ptr<WorkQueue>& queue, Request request, std::optional<CallStream> stream)
+      : Operation(queue->group().rank(), std::move(request), std::move(stream), queue->unseen_failure()),
+        queue_(queue),
         staging_(device(), false) {}
 
   void start(const Group& group, int peer, int tag, std::optional<Duration> timeout, Backend route) {
@@ -38,7 +38,7 @@ class Message final : public Operation {
   }
 
   void abort() override {
-    if (const auto lane = lane_.lock(); lane && !work_.test()) lane->group().abort("Work.abort() was called");
+    if (const auto queue = queue_.lock(); queue && !work_.test()) queue->group().abort("Work.abort() was called");
   }
 
  private:
@@ -61,7 +61,7 @@ class Message final : public Operation {
     // Before the callbacks, which may wait for anything, and after a failure has been recorded for `synchronize`.
     if (failure && stream_) unseen_->record(failure);
     pending_.reset();
-    settle(Lane::reported(lane_, std::move(failure)));
+    complete(WorkQueue::reported(queue_, std::move(failure)));
   }
 
   void help(const TimeLimit& limit) override {
@@ -75,13 +75,13 @@ class Message final : public Operation {
   void want_notice() override {
     if (work_.test()) return advance();
     work_.then([message = self()](const colligo::Work&) {
-      const auto lane = message->lane_.lock();
-      lane ? lane->post([message] { message->advance(); }) : message->advance();
+      const auto queue = message->queue_.lock();
+      queue ? queue->post([message] { message->advance(); }) : message->advance();
     });
   }
 
-  std::weak_ptr<Lane> lane_;
-  Staging staging_;
+  std::weak_ptr<WorkQueue> queue_;
+  TensorStaging staging_;
   colligo::Work work_;
   std::optional<PendingCall> pending_;
   std::atomic<bool> concluded_ = false;

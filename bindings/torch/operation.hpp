@@ -71,7 +71,7 @@ class Operation : public c10d::Work {
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
     const bool endless = timeout == kNoTimeout;
     if (!settled() || (stream_ && !endless)) {
-      const Blocking blocking;
+      const GilRelease blocking;
       const TimeLimit limit(endless ? Duration::max() : to_duration(timeout));
       help(limit);
       const auto finished = [this] { return check_interrupt(), isCompleted(); };
@@ -113,7 +113,7 @@ class Operation : public c10d::Work {
       return future_;
     }
     // First among the callbacks: whoever returns from wait() finds the future complete, and a callback may wait().
-    future_->addCallback([this](Future&) { announce(); }, false);
+    future_->addCallback([this](Future&) { wake_waiters(); }, false);
     for (const auto& marker : markers_) future_->addCallback(marker, false);
     lock.unlock();
     want_notice();
@@ -127,7 +127,7 @@ class Operation : public c10d::Work {
     verdict_ = c10::make_intrusive<Future>(c10::AnyEnumType::get());
     const bool known = outcome_.has_value();
     lock.unlock();
-    known ? pronounce() : want_notice();
+    known ? set_result() : want_notice();
     return verdict_;
   }
 
@@ -153,17 +153,17 @@ class Operation : public c10d::Work {
   /// Throws if the device's work may have been cut short after the host's part had succeeded.
   virtual void check_landing() const {}
 
-  bool settled() const { return settled_.load(std::memory_order_acquire); }  // Pairs with the store in `announce`.
+  bool settled() const { return settled_.load(std::memory_order_acquire); }  // Pairs with the store in `wake_waiters`.
 
   /// Called once, when the host's part is over. Runs the future's callbacks.
-  void settle(std::exception_ptr failure) {
+  void complete(std::exception_ptr failure) {
     std::unique_lock lock(mutex_);
     outcome_ = std::move(failure);
     const bool has_future = static_cast<bool>(future_);
     const bool has_verdict = static_cast<bool>(verdict_);
     lock.unlock();
-    has_future ? publish() : announce();
-    if (has_verdict) pronounce();
+    has_future ? publish() : wake_waiters();
+    if (has_verdict) set_result();
   }
 
   /// Runs `step` with the call's stream as the current one.
@@ -191,7 +191,7 @@ class Operation : public c10d::Work {
   bool over() const {
     if (!stream_ || Work::exception()) return true;
     if (!stream_->finished()) return false;
-    std::call_once(landing_, [this] {
+    std::call_once(device_completion_, [this] {
       late_failure_ = failure_of([this] { check_landing(); });
       landed_.store(true, std::memory_order_release);  // Pairs with the load in `exception`.
     });
@@ -203,9 +203,9 @@ class Operation : public c10d::Work {
     on_stream([this] { future_->markCompleted(outputs_); });
   }
 
-  void pronounce() { verdict_->markCompleted(static_cast<std::int64_t>(verdict_on<c10d::WorkResult>(*outcome_))); }
+  void set_result() { verdict_->markCompleted(static_cast<std::int64_t>(verdict_on<c10d::WorkResult>(*outcome_))); }
 
-  void announce() {
+  void wake_waiters() {
     finish(*outcome_);
     settled_.store(true, std::memory_order_release);  // Pairs with the load in `settled`.
   }
@@ -219,7 +219,7 @@ class Operation : public c10d::Work {
       if (limit.left() == Duration::zero()) return false;
       check_interrupt();
     }
-    settled_.store(true, std::memory_order_release);  // The thread in `announce` may not have got this far.
+    settled_.store(true, std::memory_order_release);  // The thread in `wake_waiters` may not have got this far.
     return true;
   }
 
@@ -229,7 +229,7 @@ class Operation : public c10d::Work {
   c10::intrusive_ptr<Future> verdict_;
   std::vector<std::function<void(Future&)>> markers_;
 
-  mutable std::once_flag landing_;
+  mutable std::once_flag device_completion_;
   mutable std::exception_ptr late_failure_;  ///< Constant once `landed_` is set.
   mutable std::atomic<bool> landed_ = false;
 

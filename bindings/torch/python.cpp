@@ -27,7 +27,7 @@ void* release_gil() { return Py_IsInitialized() && PyGILState_Check() ? PyEval_S
 
 void reacquire_gil(void* state) {
   // A daemon thread that asks for the lock during finalisation is unwound by force, which ends the process.
-  while (exiting && !on_main_thread() && !Lane::on_duty()) pause();
+  while (exiting && !on_main_thread() && !WorkQueue::on_duty()) pause();
   if (state != nullptr) PyEval_RestoreThread(static_cast<PyThreadState*>(state));
 }
 
@@ -60,14 +60,14 @@ c10::intrusive_ptr<Adapter> create(const c10::intrusive_ptr<c10d::PrefixStore>& 
                                    bool placement_invariant, bool deferred) {
   const Options options{.rank = rank,
                         .size = size,
-                        .store = std::make_shared<Corner>(std::make_shared<TorchStore>(store), members),
+                        .store = std::make_shared<PrefixedStore>(std::make_shared<TorchStore>(store), members),
                         .timeout = to_duration(timeout),
                         .name = std::move(name),
                         .placement_invariant = placement_invariant};
   const auto commons = std::make_shared<TorchStore>(store->getUnderlyingNonPrefixStore());
   return raising_torchs_errors([&] {
-    return c10::make_intrusive<Adapter>(deferred ? Adapter::Origin{options, std::nullopt, commons}
-                                                 : Adapter::Origin::meet(options, commons));
+    return c10::make_intrusive<Adapter>(deferred ? Adapter::CreationArgs{options, std::nullopt, commons}
+                                                 : Adapter::CreationArgs::meet(options, commons));
   });
 }
 
@@ -95,7 +95,7 @@ PYBIND11_MODULE(colligo_torch_adapter, module) {
   });
   module.def("close_all", [](const std::string& abort_reason) {
     exiting = true;
-    Lane::close_all(abort_reason);
+    WorkQueue::close_all(abort_reason);
   });
 }
 

@@ -48,10 +48,10 @@ inline const at::Tensor& filled(const at::Tensor& destination, const at::Tensor&
 }
 
 /// The buffers of one call, which share a dtype and a device. Its methods throw why a tensor cannot be used.
-class Staging {
+class TensorStaging {
  public:
   /// `reducing` says that the call does arithmetic, for which the narrowest floats are widened.
-  Staging(Device device, bool reducing) : device_(device), reducing_(reducing) {}
+  TensorStaging(Device device, bool reducing) : device_(device), reducing_(reducing) {}
 
   /// Returns what keeps the memory of all the buffers that are made from now on.
   std::shared_ptr<const void> owner() { return lent_ = std::make_shared<std::vector<c10::Storage>>(); }

@@ -57,10 +57,10 @@ class TorchStore final : public Store {
 
 /// The part of a store that is kept for one list of members. Torch's prefixes do not tell groups apart: it names them
 /// by counting, so groups that different ranks make at the same point of a program get the same name.
-class Corner final : public Store {
+class PrefixedStore final : public Store {
  public:
   template <class Member>
-  Corner(std::shared_ptr<Store> store, const std::vector<Member>& members)
+  PrefixedStore(std::shared_ptr<Store> store, const std::vector<Member>& members)
       : store_(std::move(store)), prefix_(c10::sha1("members " + c10::Join(" ", members)).str() + "/") {}
 
   void set(const std::string& key, const std::string& value, Duration timeout) override {

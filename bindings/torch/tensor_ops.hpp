@@ -32,12 +32,12 @@ inline Reduction reduction_of(const c10d::ReduceOp& op) {
   return Reduction::premul_sum(tensor.defined() ? tensor.item<double>() : factor->double_factor);
 }
 
-class Exchange {
+class TensorOps {
  public:
   using List = std::span<const at::Tensor>;
   using Splits = std::vector<std::int64_t>;
 
-  Exchange(const Group& group, std::optional<Duration> timeout, Backend route, Device device)
+  TensorOps(const Group& group, std::optional<Duration> timeout, Backend route, Device device)
       : group_(group), timeout_(timeout), route_(route), device_(device) {}
 
   const Group& group() const { return group_; }
@@ -54,7 +54,7 @@ class Exchange {
     make({Kind::all_reduce, {}, {}, Reduction::custom({ignore, 1, std::move(what)}), 0, timeout_});
   }
 
-  /// Runs `step(exchange, i)` for each of the `tensors` of a coalesced call: as one collective, where the library can.
+  /// Runs `step(ops, i)` for each of the `tensors` of a coalesced call: as one collective, where the library can.
   template <class Step>
   void for_each(List tensors, Step step) const {
     const std::size_t count = tensors.size();
@@ -67,17 +67,17 @@ class Exchange {
     }
     Parts parts;
     parts.calls.reserve(count);
-    Exchange collector = *this;
+    TensorOps collector = *this;
     collector.parts_ = &parts;
     for (std::size_t i = 0; i < count; ++i) step(collector, i);
     group_.run_coalesced(parts.calls);
-    for (Staging& staging : parts.stagings) staging.deliver();
+    for (TensorStaging& staging : parts.stagings) staging.deliver();
   }
 
   void barrier() const { group_.run({.timeout = timeout_}); }
 
   void broadcast(const at::Tensor& tensor, std::int64_t root) const {
-    run(Kind::broadcast, [&](Call& call, Staging& staging) {
+    run(Kind::broadcast, [&](Call& call, TensorStaging& staging) {
       call.root = checked_root(root);
       if (root != group_.rank()) {
         call.output = staging.write(tensor);
@@ -90,7 +90,7 @@ class Exchange {
 
   void all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
     if (tensor.is_sparse()) return all_reduce_sparse(tensor, op);
-    run(Kind::all_reduce, [&](Call& call, Staging& staging) {
+    run(Kind::all_reduce, [&](Call& call, TensorStaging& staging) {
       call.reduction = reduction_of(op);
       call.output = staging.update(tensor);
       call.input = call.output.flat;
@@ -98,7 +98,7 @@ class Exchange {
   }
 
   void reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, std::int64_t root) const {
-    run(Kind::reduce, [&](Call& call, Staging& staging) {
+    run(Kind::reduce, [&](Call& call, TensorStaging& staging) {
       call.root = checked_root(root);
       call.reduction = reduction_of(op);
       if (root == group_.rank()) {
@@ -113,12 +113,12 @@ class Exchange {
   /// Here and below, `Many` is a `List` with a tensor for each rank, or one tensor that holds them end to end.
   template <class Many>
   void all_gather(const Many& outputs, const at::Tensor& input) const {
-    run(Kind::all_gather, [&](Call& call, Staging& staging) { collect(call, staging, outputs, input); });
+    run(Kind::all_gather, [&](Call& call, TensorStaging& staging) { collect(call, staging, outputs, input); });
   }
 
   template <class Many>
   void gather(const Many& outputs, const at::Tensor& input, std::int64_t root) const {
-    run(Kind::gather, [&](Call& call, Staging& staging) {
+    run(Kind::gather, [&](Call& call, TensorStaging& staging) {
       call.root = checked_root(root);
       if (root == group_.rank()) return collect(call, staging, outputs, input);
       call.input = staging.read(input);
@@ -126,7 +126,7 @@ class Exchange {
   }
 
   void scatter(const at::Tensor& output, List inputs, std::int64_t root) const {
-    run(Kind::scatter, [&](Call& call, Staging& staging) {
+    run(Kind::scatter, [&](Call& call, TensorStaging& staging) {
       call.root = checked_root(root);
       if (root == group_.rank()) return distribute(call, staging, output, inputs);
       call.output = staging.write(output);
@@ -135,14 +135,14 @@ class Exchange {
 
   template <class Many>
   void reduce_scatter(const at::Tensor& output, const Many& inputs, const c10d::ReduceOp& op) const {
-    run(Kind::reduce_scatter, [&](Call& call, Staging& staging) {
+    run(Kind::reduce_scatter, [&](Call& call, TensorStaging& staging) {
       call.reduction = reduction_of(op);
       distribute(call, staging, output, inputs);
     });
   }
 
   void all_to_all(List outputs, List inputs) const {
-    run(Kind::all_to_all, [&](Call& call, Staging& staging) {
+    run(Kind::all_to_all, [&](Call& call, TensorStaging& staging) {
       call.output = staging.write(one_per_rank(outputs, "output"));
       call.input = staging.read(one_per_rank(inputs, "input"));
       const auto clash = [&](const ConstBuffer& input) { return overlaps(input, call.output); };
@@ -151,7 +151,7 @@ class Exchange {
   }
 
   void all_to_all(const at::Tensor& output, const at::Tensor& input, const Splits& received, const Splits& sent) const {
-    run(Kind::all_to_all, [&](Call& call, Staging& staging) {
+    run(Kind::all_to_all, [&](Call& call, TensorStaging& staging) {
       const Buffer to = staging.write(output);
       ConstBuffer from = staging.read(input);
       if (overlaps(from, to)) from = staging.read(input, true);
@@ -164,7 +164,7 @@ class Exchange {
   /// Of one coalesced call.
   struct Parts {
     std::vector<Call> calls;
-    std::vector<Staging> stagings;
+    std::vector<TensorStaging> stagings;
   };
 
   void make(Call&& call) const { parts_ ? parts_->calls.push_back(std::move(call)) : group_.run(call); }
@@ -172,7 +172,7 @@ class Exchange {
   /// Whatever `describe` throws, from a bad argument to a lack of memory, the call still takes its turn.
   template <class Describe>
   void run(Kind kind, Describe describe) const {
-    Staging staging(device_, kind == Kind::all_reduce || kind == Kind::reduce || kind == Kind::reduce_scatter);
+    TensorStaging staging(device_, kind == Kind::all_reduce || kind == Kind::reduce || kind == Kind::reduce_scatter);
     Call call{.kind = kind, .timeout = timeout_, .backend = route_};
     // oneCCL cannot abort, so it may use the buffers of a call that has failed. Every other route lets go of them.
     if (route_ == Backend::ccl || device_.type == DeviceType::xpu) call.owner = staging.owner();
@@ -222,14 +222,14 @@ class Exchange {
   }
 
   template <class Many>
-  void collect(Call& call, Staging& staging, const Many& outputs, const at::Tensor& input) const {
+  void collect(Call& call, TensorStaging& staging, const Many& outputs, const at::Tensor& input) const {
     call.output = staging.write(one_per_rank(outputs, "output"));
     call.input = staging.read(input);
     if (needs_copy(call.input.flat, call.output)) call.input = staging.read(input, true);
   }
 
   template <class Many>
-  void distribute(Call& call, Staging& staging, const at::Tensor& output, const Many& inputs) const {
+  void distribute(Call& call, TensorStaging& staging, const at::Tensor& output, const Many& inputs) const {
     call.output = staging.write(output);
     call.input = staging.read(one_per_rank(inputs, "input"));
     if (needs_copy(call.output.flat, call.input)) call.input = staging.read(inputs, true);

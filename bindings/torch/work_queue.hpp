@@ -29,62 +29,63 @@
 namespace colligo::adapter {
 
 /// Threads release tensors and run callbacks, which takes the interpreter's lock: never under `mutex_`.
-class Lane : public std::enable_shared_from_this<Lane> {
+class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
  public:
   class Job : public Operation {
    public:
     using Operation::Operation;
 
    private:
-    friend Lane;
+    friend WorkQueue;
     virtual void carry_out(const Group& group) = 0;
   };
 
-  static std::shared_ptr<Lane> open(Group group, std::shared_ptr<const Alarm> alarm) {
+  static std::shared_ptr<WorkQueue> open(Group group, std::shared_ptr<const AbortHooks> abort_hooks) {
     // In a forked child, the first new thread to use torch replaces its thread pool, without a lock, and a second that
     // comes meanwhile ends the process. A worker and autograd's thread would be two such, so one goes ahead of them.
     std::thread([] { failure_of(at::init_num_threads); }).join();
 
-    const auto release = [](const Lane* lane) {
-      if (!lane->forked()) delete lane;  // A forked child has none of its threads to join.
+    const auto release = [](const WorkQueue* queue) {
+      if (!queue->forked()) delete queue;  // A forked child has none of its threads to join.
     };
-    std::shared_ptr<Lane> lane(new Lane(std::move(group), std::move(alarm)), release);
+    std::shared_ptr<WorkQueue> queue(new WorkQueue(std::move(group), std::move(abort_hooks)), release);
     const std::lock_guard lock(registry().mutex);
-    std::erase_if(registry().lanes, [](const auto& entry) { return entry.expired(); });
-    registry().lanes.push_back(lane);
-    return lane;
+    std::erase_if(registry().queues, [](const auto& entry) { return entry.expired(); });
+    registry().queues.push_back(queue);
+    return queue;
   }
 
-  /// For the end of the process, which no thread of a lane may outlive. A `reason` aborts the groups instead of
+  /// For the end of the process, which no thread of a queue may outlive. A `reason` aborts the groups instead of
   /// finishing their calls.
   static void close_all(const std::string& reason = {}) {
-    for (auto lanes = all(); !lanes.empty(); lanes.pop_back()) {
-      if (!reason.empty()) lanes.back()->group().abort(reason);
-      failure_of([&] { lanes.back()->close(); });
+    for (auto queues = all(); !queues.empty(); queues.pop_back()) {
+      if (!reason.empty()) queues.back()->group().abort(reason);
+      failure_of([&] { queues.back()->close(); });
     }
   }
 
-  /// This process's own lanes, oldest first.
-  static std::vector<std::shared_ptr<Lane>> all() {
-    std::vector<std::shared_ptr<Lane>> lanes;
+  /// This process's own queues, oldest first.
+  static std::vector<std::shared_ptr<WorkQueue>> all() {
+    std::vector<std::shared_ptr<WorkQueue>> queues;
     const std::lock_guard lock(registry().mutex);
-    for (const auto& entry : registry().lanes) {
-      if (auto lane = entry.lock(); lane && !lane->forked()) lanes.push_back(std::move(lane));
+    for (const auto& entry : registry().queues) {
+      if (auto queue = entry.lock(); queue && !queue->forked()) queues.push_back(std::move(queue));
     }
-    return lanes;
+    return queues;
   }
 
   /// Whether others may be waiting for this thread.
-  static bool on_duty() { return duties > 0; }
+  static bool on_duty() { return worker_depth > 0; }
 
   /// Passes on a call's `failure`. If the group has failed, the alarm sounds first: the error may end the process.
-  static std::exception_ptr reported(const std::weak_ptr<Lane>& where, std::exception_ptr failure) {
-    const auto lane = failure ? where.lock() : nullptr;
-    if (lane && !lane->forked() && lane->group_.error()) lane->alarm_->sound();
+  static std::exception_ptr reported(const std::weak_ptr<WorkQueue>& where, std::exception_ptr failure) {
+    const auto queue = failure ? where.lock() : nullptr;
+    if (queue && !queue->forked() && queue->group_.error()) queue->abort_hooks_->sound();
     return failure;
   }
 
-  Lane(Group group, std::shared_ptr<const Alarm> alarm) : group_(std::move(group)), alarm_(std::move(alarm)) {}
+  WorkQueue(Group group, std::shared_ptr<const AbortHooks> abort_hooks)
+      : group_(std::move(group)), abort_hooks_(std::move(abort_hooks)) {}
 
   const Group& group() const { return group_; }
   bool forked() const { return generation() != generation_; }
@@ -121,14 +122,14 @@ class Lane : public std::enable_shared_from_this<Lane> {
     if (may_take_over && is_next(job)) run_next(lock);
   }
 
-  /// Runs `errand` on a worker, beside the collectives.
-  void post(std::function<void()> errand) {
+  /// Runs `task` on a worker, beside the collectives.
+  void post(std::function<void()> task) {
     std::unique_lock lock(mutex_);
     if (closed_) {
       lock.unlock();
-      return errand();
+      return task();
     }
-    errands_.push_back(std::move(errand));
+    errands_.push_back(std::move(task));
     rouse();
   }
 
@@ -136,10 +137,10 @@ class Lane : public std::enable_shared_from_this<Lane> {
   void close() {
     if (forked()) return;
     if (in_signal_handler()) return group_.abort("shut down in the middle of a call");
-    const Blocking blocking;
+    const GilRelease blocking;
     pass_turn();
     drain();
-    group_.shutdown();  // Ends the messages, whose futures make errands.
+    group_.shutdown();  // Ends the messages, whose futures make tasks.
     drain();
 
     std::unique_lock lock(mutex_);
@@ -169,7 +170,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
 
   struct Registry {
     std::mutex mutex;
-    std::vector<std::weak_ptr<Lane>> lanes;
+    std::vector<std::weak_ptr<WorkQueue>> queues;
   };
 
   static Registry& registry() {
@@ -184,8 +185,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   }
 
   static inline thread_local const Group* calling = nullptr;
-  static inline thread_local const Lane* employer = nullptr;
-  static inline thread_local int duties = 0;
+  static inline thread_local const WorkQueue* current_queue = nullptr;
+  static inline thread_local int worker_depth = 0;
 
   bool in_signal_handler() const { return calling == &group_; }
 
@@ -222,10 +223,10 @@ class Lane : public std::enable_shared_from_this<Lane> {
     current_ = job.get();
     holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
     lock.unlock();
-    ++duties;
+    ++worker_depth;
     // Only a C++ callback that throws can get here, and the future has nowhere to put that.
     if (failure_of([&] { job->carry_out(group_); })) group_.abort("a future's callback threw an exception");
-    --duties;
+    --worker_depth;
     pass_turn(call_worker);
   }
 
@@ -236,8 +237,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
     if (const sched_param none{}; group_.on_one_host() && sched_getscheduler(0) == SCHED_OTHER) {
       sched_setscheduler(0, SCHED_BATCH, &none);
     }
-    employer = this;
-    ++duties;
+    current_queue = this;
+    ++worker_depth;
     std::unique_lock lock(mutex_);
     for (;;) {
       wanted_.wait(lock, [this] { return closed_ || runnable() || !errands_.empty(); });
@@ -246,10 +247,10 @@ class Lane : public std::enable_shared_from_this<Lane> {
       if (runnable()) {
         run_next(lock, false);
       } else {
-        std::function<void()> errand = std::move(errands_.front());
+        std::function<void()> task = std::move(errands_.front());
         errands_.pop_front();
         lock.unlock();
-        failure_of(std::exchange(errand, nullptr));
+        failure_of(std::exchange(task, nullptr));
       }
       lock.lock();
       --busy_;
@@ -258,7 +259,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   }
 
   void drain() {
-    const std::size_t own = employer == this ? 1 : 0;
+    const std::size_t own = current_queue == this ? 1 : 0;
     const auto quiet = [&] {
       std::unique_lock lock(mutex_);
       return quieter_.wait_for(lock, tick,
@@ -270,7 +271,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   }
 
   const Group group_;
-  const std::shared_ptr<const Alarm> alarm_;
+  const std::shared_ptr<const AbortHooks> abort_hooks_;
   const std::shared_ptr<UnseenFailure> unseen_failure_ = std::make_shared<UnseenFailure>();
   const int generation_ = generation();
   std::atomic<std::thread::id> holder_;  ///< Who has the turn.

@@ -90,7 +90,7 @@ Finding trial_in_job() {
   }
 }
 
-std::string describe(const rendezvous::Launch& launch) {
+std::string describe(const bootstrap::Launch& launch) {
   const auto known = [](std::optional<int> number) { return number ? std::to_string(*number) : "unknown"; };
   if (!launch.rank && !launch.size) return "none, so init gives rank 0 of 1; `colligo run -n N` starts more";
   return fmt::format("{}: rank {}, size {}", launch.launcher.empty() ? "variables set by hand" : launch.launcher,
@@ -117,9 +117,9 @@ int doctor(const DoctorOptions& options) {
   }
 
   std::vector<Finding> findings{{"version", std::string(version())}};
-  rendezvous::Launch launch;
+  bootstrap::Launch launch;
   try {
-    launch = rendezvous::find_launch();
+    launch = bootstrap::find_launch();
     findings.push_back({"launcher", describe(launch)});
   } catch (const Error& error) {
     findings.push_back({"launcher", error.what(), "correct that variable, or unset it"});

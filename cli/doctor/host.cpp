@@ -35,7 +35,7 @@ std::optional<std::string> trouble_with(Attempt attempt) {
 
 void try_setting(const std::string& name, const std::string& value) {
   if (name == settings::timeout || name == settings::host_timeout) settings::read_seconds(name.c_str(), {});
-  if (name == settings::interface) rendezvous::local_addresses();
+  if (name == settings::interface) bootstrap::local_addresses();
   if (name == settings::transport && value != "auto" && !is_transport(backend_named(value))) {
     throw InvalidArgument("it must be auto, tcp, ucx or mpi");
   }
@@ -70,15 +70,15 @@ void examine_settings(Findings& findings) {
 
 void examine_network(Findings& findings) {
   std::vector<std::string> addresses;
-  trouble_with([&] { addresses = rendezvous::local_addresses(); });  // The settings tell of that.
+  trouble_with([&] { addresses = bootstrap::local_addresses(); });  // The settings tell of that.
   findings.push_back({"addresses", addresses.empty() ? "none that another host could reach"
                                                      : fmt::format("{}", fmt::join(addresses, ", "))});
 
-  const bool rdma = net::has_rdma();
+  const bool rdma = transport::has_rdma();
   findings.push_back({"transports", fmt::format("shared memory on a host; {} between hosts by default",
                                                 rdma ? "ucx over RDMA" : "tcp")});
   for (const Backend transport : {Backend::ucx, Backend::mpi}) {
-    const auto trouble = trouble_with([&] { net::require(transport); });
+    const auto trouble = trouble_with([&] { transport::require(transport); });
     findings.push_back({"transports", trouble.value_or(fmt::format("{} is available", name(transport)))});
   }
   if (std::error_code absent; !rdma && fs::exists("/dev/infiniband", absent)) {

@@ -16,37 +16,40 @@ namespace colligo::cli {
 namespace {
 
 using namespace std::chrono_literals;
-using rendezvous::Endpoint;
-using Porch = rendezvous::Porch<Descriptor>;
+using control::Endpoint;
+using AuthAcceptor = control::AuthAcceptor<Descriptor>;
 
-class Roll {
+class PendingAgents {
  public:
-  Roll(const Job& job, const Signals& signals) : job_(job), signals_(signals), spawner_(signals), listener_(listen(0)) {
-    for (const Host& host : job.hosts) result_.outposts.push_back({host.name});
+  PendingAgents(const Job& job, const Signals& signals)
+      : job_(job), signals_(signals), spawner_(signals), listener_(listen(0)) {
+    for (const Host& host : job.hosts) result_.agents.push_back({host.name});
   }
 
-  Muster call() {
+  ConnectedAgents call() {
     const Duration timeout = settings::default_timeout();
     // Copies come by the address that they were given, and so know no name for the job.
-    Descriptor door = listen(job_.copy ? job_.copy->port : 0);
-    const std::string invitation = rendezvous::invitation_to(door, job_.copy ? "" : random_token());
+    Descriptor bootstrap_listener = listen(job_.copy ? job_.copy->port : 0);
+    const std::string invitation = bootstrap::invitation_to(bootstrap_listener, job_.copy ? "" : random_token());
     const std::string pass = choose_pass(invitation);
 
     Descriptor store_listener = listen(0);
-    const Orders orders = write_orders(store_listener);
-    const std::string token = orders.token(pass);
-    result_.store = rendezvous::serve({{}, "the job's store", token}, std::move(store_listener), 0);
-    Porch porch(listener_.get(), line_terms(token), [this] { return rendezvous::accept_caller(listener_.get()); });
-    const auto lobby = rendezvous::serve(rendezvous::invited_venue(invitation, "the lobby", pass), std::move(door), 0);
-    lobby->set(orders_key, orders.write(), timeout);
+    const LaunchSpec spec = make_launch_spec(store_listener);
+    const std::string token = spec.token(pass);
+    result_.store = bootstrap::serve({{}, "the job's store", token}, std::move(store_listener), 0);
+    AuthAcceptor auth_acceptor(listener_.get(), control_handshake(token),
+                               [this] { return control::accept_caller(listener_.get()); });
+    const auto bootstrap_store = bootstrap::serve(bootstrap::invited_store_address(invitation, "the lobby", pass),
+                                                  std::move(bootstrap_listener), 0);
+    bootstrap_store->set(launch_spec_key, spec.write(), timeout);
     start_agents(invitation, pass);
     try {
-      for (const Deadline deadline(timeout); !absent().empty(); attend(porch)) {
+      for (const Deadline deadline(timeout); !absent().empty(); attend(auth_acceptor)) {
         if (deadline.passed())
           throw Timeout(fmt::format("{} did not come within {:g} s", list(absent()), seconds(timeout)));
       }
     } catch (const std::exception& error) {
-      for (Outpost& outpost : result_.outposts) turn_away(outpost.line, error);
+      for (AgentConnection& agent : result_.agents) turn_away(agent.line, error);
       throw;
     }
     // The ranks are to get these.
@@ -57,23 +60,22 @@ class Roll {
  private:
   Descriptor listen(int port) const {
     const bool here = std::ranges::all_of(job_.hosts, [](const Host& host) { return host.via == Via::fork; });
-    Descriptor socket =
-        (here ? Endpoint::resolve(rendezvous::loopback, port).front() : Endpoint::anywhere(port)).listen();
+    Descriptor socket = (here ? Endpoint::resolve(control::loopback, port).front() : Endpoint::anywhere(port)).listen();
     if (!socket) throw_errno(port == 0 ? "listen for the other hosts" : fmt::format("listen at port {}", port));
     return socket;
   }
 
-  Orders write_orders(const Descriptor& store_listener) const {
-    Orders orders{random_token(), Endpoint::bound_to(store_listener).port(), Endpoint::bound_to(listener_).port(),
-                  job_};
-    orders.screens = own_screens();
-    if (job_.copy) return orders;  // Its lobby may have no token, and its only agent inherits all.
+  LaunchSpec make_launch_spec(const Descriptor& store_listener) const {
+    LaunchSpec spec{random_token(), Endpoint::bound_to(store_listener).port(), Endpoint::bound_to(listener_).port(),
+                    job_};
+    spec.terminals = own_terminals();
+    if (job_.copy) return spec;  // Its bootstrap store may have no token, and its only agent inherits all.
     const std::unique_ptr<char, decltype(&free)> folder(get_current_dir_name(), free);
     if (!folder) throw_errno("find the current folder");
-    orders.folder = folder.get();
-    orders.environment = own_environment();
-    orders.environment.erase(settings::token);  // The ranks get another.
-    return orders;
+    spec.folder = folder.get();
+    spec.environment = own_environment();
+    spec.environment.erase(settings::token);  // The ranks get another.
+    return spec;
   }
 
   std::string choose_pass(const std::string& invitation) const {
@@ -82,21 +84,22 @@ class Roll {
   }
 
   void start_agents(const std::string& invitation, const std::string& pass) {
-    const std::vector<Starter> starters = starters_for(job_, invitation);
+    const std::vector<LaunchCommand> launch_commands = launch_commands_for(job_, invitation);
     Descriptor input;
-    const auto pids = spawner_.start(static_cast<int>(starters.size()), [&](int index) {
-      const Starter& starter = starters[index];
-      Spawner::Child child{starter.command, own_environment(), {-1, STDERR_FILENO, STDERR_FILENO}};
-      if (starter.via == Via::ssh) {
+    const auto pids = spawner_.start(static_cast<int>(launch_commands.size()), [&](int index) {
+      const LaunchCommand& launch_command = launch_commands[index];
+      Spawner::Child child{launch_command.command, own_environment(), {-1, STDERR_FILENO, STDERR_FILENO}};
+      if (launch_command.via == Via::ssh) {
         input = pipe_holding(pass + '\n');
         child.streams[0] = input.get();
-      } else if (starter.via != Via::pbsdsh) {
+      } else if (launch_command.via != Via::pbsdsh) {
         child.environment[settings::token] = pass;
       }
-      if (starter.via == Via::fork && starter.nodes.front() == 0) child.streams[0] = STDIN_FILENO;
+      if (launch_command.via == Via::fork && launch_command.nodes.front() == 0) child.streams[0] = STDIN_FILENO;
       return child;
     });
-    for (std::size_t index = 0; index < pids.size(); ++index) starters_.emplace(pids[index], starters[index]);
+    for (std::size_t index = 0; index < pids.size(); ++index)
+      launch_commands_.emplace(pids[index], launch_commands[index]);
   }
 
   static Descriptor pipe_holding(const std::string& text) {
@@ -107,13 +110,13 @@ class Roll {
     return reader;
   }
 
-  void attend(Porch& porch) {
-    pollfd watched{porch.descriptor(), POLLIN, 0};
-    rendezvous::await({&watched, 1}, Deadline(std::min<Duration>(porch.rest(), 20ms)));
-    for (auto& [socket, reception, patience] : porch.attend()) {
-      if (reception.admit()) admit(Line(std::move(socket)), Greeting::read(reception.note()));
+  void attend(AuthAcceptor& auth_acceptor) {
+    pollfd watched{auth_acceptor.descriptor(), POLLIN, 0};
+    control::await({&watched, 1}, Deadline(std::min<Duration>(auth_acceptor.rest(), 20ms)));
+    for (auto& [socket, handshake, expiry] : auth_acceptor.attend()) {
+      if (handshake.admit()) admit(ControlConnection(std::move(socket)), AgentHello::read(handshake.note()));
     }
-    if (porch.exhausted()) throw Error("cannot accept a host's connection: too many open files; see ulimit -n");
+    if (auth_acceptor.exhausted()) throw Error("cannot accept a host's connection: too many open files; see ulimit -n");
     for (int number = 0; (number = signals_.next(Deadline(0s)).si_signo) != 0;) {
       if (is_stop(number)) throw Refusal(128 + number, fmt::format("stopped while waiting for {}", list(absent())));
       if (number == SIGUSR1 || number == SIGUSR2) postponed_.push_back(number);
@@ -121,31 +124,31 @@ class Roll {
     check_starters();
   }
 
-  void admit(Line line, const Greeting& greeting) {
+  void admit(ControlConnection line, const AgentHello& hello) {
     const auto refuse = [&](const std::string& why) {
       const InvalidArgument error(why);
       turn_away(line, error);
       throw InvalidArgument(error);
     };
-    if (greeting.nodes != std::ssize(job_.hosts) || greeting.node < 0 || greeting.node >= greeting.nodes) {
-      refuse(fmt::format("host {} was given --nnodes {}, but host {} was given {}", greeting.host, greeting.nodes,
+    if (hello.nodes != std::ssize(job_.hosts) || hello.node < 0 || hello.node >= hello.nodes) {
+      refuse(fmt::format("host {} was given --nnodes {}, but host {} was given {}", hello.host, hello.nodes,
                          host_name(), job_.hosts.size()));
     }
-    Outpost& outpost = result_.outposts[greeting.node];
-    if (greeting.stream != Greeting::line) {
-      outpost.streams.at(greeting.stream) = std::move(line.socket());
+    AgentConnection& agent = result_.agents[hello.node];
+    if (hello.stream != AgentHello::line) {
+      agent.streams.at(hello.stream) = std::move(line.socket());
       return;
     }
-    if (outpost.line.socket()) {
-      refuse(fmt::format("hosts {} and {} were both given --node-rank {}", outpost.name, greeting.host, greeting.node));
+    if (agent.line.socket()) {
+      refuse(fmt::format("hosts {} and {} were both given --node-rank {}", agent.name, hello.host, hello.node));
     }
-    if (job_.copy) outpost.name = greeting.host;
-    outpost.ranks = greeting.ranks;
-    outpost.master_port = greeting.master_port;
-    outpost.line = std::move(line);
+    if (job_.copy) agent.name = hello.host;
+    agent.ranks = hello.ranks;
+    agent.master_port = hello.master_port;
+    agent.line = std::move(line);
   }
 
-  static void turn_away(Line& line, const std::exception& error) {
+  static void turn_away(ControlConnection& line, const std::exception& error) {
     line.send(fmt::format("say {}", error.what()));
     line.send(fmt::format("end {}", status_for(error)));
   }
@@ -154,9 +157,9 @@ class Roll {
   void check_starters() {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-      const auto starter = starters_.find(pid);
-      if (starter == starters_.end()) continue;
-      const auto& [via, nodes, command] = starter->second;
+      const auto launch_command = launch_commands_.find(pid);
+      if (launch_command == launch_commands_.end()) continue;
+      const auto& [via, nodes, command] = launch_command->second;
       const std::vector<int> missing = nodes.size() > 1 && !absent().empty() ? absent() : nodes;
       throw Error(fmt::format("cannot start on {}: {} {}", list(missing), via == Via::fork ? "the agent" : name(via),
                               describe_end(status)));
@@ -166,11 +169,11 @@ class Roll {
   std::vector<int> absent() {
     std::vector<int> nodes;
     for (int node = 0; node < std::ssize(job_.hosts); ++node) {
-      Outpost& outpost = result_.outposts[node];
+      AgentConnection& agent = result_.agents[node];
       const auto lacks = [&](int stream) {
-        return is_carried(stream, node, job_.hosts[node].via) && !outpost.streams[stream];
+        return is_carried(stream, node, job_.hosts[node].via) && !agent.streams[stream];
       };
-      if (!outpost.line.socket() || lacks(0) || lacks(1) || lacks(2)) nodes.push_back(node);
+      if (!agent.line.socket() || lacks(0) || lacks(1) || lacks(2)) nodes.push_back(node);
     }
     return nodes;
   }
@@ -187,13 +190,13 @@ class Roll {
   const Signals& signals_;
   Spawner spawner_;
   Descriptor listener_;
-  std::map<pid_t, Starter> starters_;
+  std::map<pid_t, LaunchCommand> launch_commands_;
   std::vector<int> postponed_;
-  Muster result_;
+  ConnectedAgents result_;
 };
 
 }  // namespace
 
-Muster muster(const Job& job, const Signals& signals) { return Roll(job, signals).call(); }
+ConnectedAgents connect_agents(const Job& job, const Signals& signals) { return PendingAgents(job, signals).call(); }
 
 }  // namespace colligo::cli

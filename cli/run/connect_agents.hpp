@@ -12,20 +12,20 @@
 namespace colligo::cli {
 
 /// A host whose agent is ready to start its ranks.
-struct Outpost {
+struct AgentConnection {
   std::string name;
   int ranks = 0;
   int master_port = 0;
-  Line line{};
+  ControlConnection line{};
   std::array<Descriptor, 3> streams{};  ///< Those that pass through the launcher.
 };
 
-struct Muster {
+struct ConnectedAgents {
   std::shared_ptr<Store> store;  ///< The one in which the ranks will meet.
-  std::vector<Outpost> outposts;
+  std::vector<AgentConnection> agents;
 };
 
 /// Throws, naming the host, if an agent cannot be started or does not come.
-Muster muster(const Job& job, const Signals& signals);
+ConnectedAgents connect_agents(const Job& job, const Signals& signals);
 
 }  // namespace colligo::cli

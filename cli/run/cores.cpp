@@ -46,8 +46,8 @@ std::vector<Cpus> parse_cpu_lists(const std::string& text) {
     std::istringstream ranges(list + ',');
     for (std::string range; std::getline(ranges, range, ',');) {
       const auto dash = range.find('-');
-      const auto first = rendezvous::parse_integer<unsigned>(range.substr(0, dash));
-      const auto last = rendezvous::parse_integer<unsigned>(range.substr(dash + 1));
+      const auto first = bootstrap::parse_integer<unsigned>(range.substr(0, dash));
+      const auto last = bootstrap::parse_integer<unsigned>(range.substr(dash + 1));
       if (!first || !last || *first > *last || *last >= sizeof(CpuMask) * 8) throw wrong(range.empty() ? text : range);
       for (unsigned cpu = *first; cpu <= *last; ++cpu) cpus.insert(static_cast<int>(cpu));
     }

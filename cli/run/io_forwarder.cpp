@@ -22,21 +22,21 @@ constexpr std::size_t longest_held_line = 16 << 20;  // A longer one goes out in
 constexpr std::size_t pipe_bytes = 64 << 10;
 constexpr std::chrono::milliseconds prompt_delay(200);  // After which a terminal is shown an unfinished line.
 
-struct Channel {
+struct Pipe {
   Descriptor reader;
   Descriptor writer;
 };
 
 /// A program whose output is a terminal writes each line at once, so a rank gets one if the launcher has one.
-Channel open_channel(const Screen& screen) {
-  if (screen.terminal) {
+Pipe open_transport(const TerminalInfo& terminal_info) {
+  if (terminal_info.terminal) {
     constexpr int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
     Descriptor master(posix_openpt(flags));
     Descriptor slave(master && unlockpt(master.get()) == 0 ? ::open(ptsname(master.get()), flags) : -1);
     if (termios mode{}; slave && tcgetattr(slave.get(), &mode) == 0) {
       cfmakeraw(&mode);
       tcsetattr(slave.get(), TCSANOW, &mode);
-      const winsize size{screen.rows, screen.columns, 0, 0};
+      const winsize size{terminal_info.rows, terminal_info.columns, 0, 0};
       ioctl(slave.get(), TIOCSWINSZ, &size);
       return {std::move(master), std::move(slave)};
     }
@@ -62,32 +62,33 @@ std::size_t finished_bytes(std::string_view text, std::size_t from) {
 
 }  // namespace
 
-Screens own_screens() {
-  Screens screens;
+Terminals own_terminals() {
+  Terminals terminals;
   for (const int stream : {1, 2}) {
     winsize size{};
     ioctl(stream, TIOCGWINSZ, &size);
-    screens[stream] = {isatty(stream) != 0, size.ws_row, size.ws_col};
+    terminals[stream] = {isatty(stream) != 0, size.ws_row, size.ws_col};
   }
-  return screens;
+  return terminals;
 }
 
-Relay::Relay(const Screens& screens) : wake_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "open an eventfd")) {
-  for (const int stream : {1, 2}) sinks_[stream] = {screens[stream]};
+IoForwarder::IoForwarder(const Terminals& terminals)
+    : wake_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "open an eventfd")) {
+  for (const int stream : {1, 2}) sinks_[stream] = {terminals[stream]};
 }
 
-Descriptor Relay::open(int stream, std::string tag) {
-  Channel channel = open_channel(sinks_[stream]);
-  fcntl(channel.reader.get(), F_SETFL, O_NONBLOCK);
+Descriptor IoForwarder::open(int stream, std::string tag) {
+  Pipe pipe_ends = open_transport(sinks_[stream]);
+  fcntl(pipe_ends.reader.get(), F_SETFL, O_NONBLOCK);
   const std::lock_guard lock(mutex_);
-  opened_.push_back({std::move(channel.reader), stream, std::move(tag)});
+  opened_.push_back({std::move(pipe_ends.reader), stream, std::move(tag)});
   eventfd_write(wake_.get(), 1);
-  return std::move(channel.writer);
+  return std::move(pipe_ends.writer);
 }
 
-void Relay::adopt(int stream, Descriptor socket) { sources_.push_back({std::move(socket), stream, "", true}); }
+void IoForwarder::adopt(int stream, Descriptor socket) { sources_.push_back({std::move(socket), stream, "", true}); }
 
-void Relay::start(std::function<void()> on_done) {
+void IoForwarder::start(std::function<void()> on_done) {
   std::array<struct stat, 3> files{};
   for (const int stream : {1, 2}) fstat(stream, &files[stream]);
   one_file_ = files[1].st_dev == files[2].st_dev && files[1].st_ino == files[2].st_ino;
@@ -99,19 +100,19 @@ void Relay::start(std::function<void()> on_done) {
   }).detach();
 }
 
-void Relay::say(const std::string& text) {
+void IoForwarder::say(const std::string& text) {
   const std::lock_guard lock(mutex_);
   said_ += fmt::format("colligo: {}\n", text);
   eventfd_write(wake_.get(), 1);
 }
 
-void Relay::finish() {
+void IoForwarder::finish() {
   const std::lock_guard lock(mutex_);
   finishing_ = true;
   eventfd_write(wake_.get(), 1);
 }
 
-void Relay::run() {
+void IoForwarder::run() {
   for (bool last = false; !last;) {
     await_input();
     {
@@ -136,7 +137,7 @@ void Relay::run() {
   }
 }
 
-void Relay::await_input() {
+void IoForwarder::await_input() {
   std::vector<pollfd> watched;
   int timeout = -1;
   for (Source& source : sources_) {
@@ -157,7 +158,7 @@ void Relay::await_input() {
   }
 }
 
-bool Relay::read(Source& source) {
+bool IoForwarder::read(Source& source) {
   if (!source.input) return false;
   std::array<char, pipe_bytes> buffer;
   const auto count = ::read(source.input.get(), buffer.data(), buffer.size());
@@ -175,7 +176,7 @@ bool Relay::read(Source& source) {
   return true;
 }
 
-void Relay::emit(Source& source, std::size_t bytes) {
+void IoForwarder::emit(Source& source, std::size_t bytes) {
   if (bytes == 0) return;
   const Source*& open_line = sinks_[one_file_ ? 1 : source.stream].open_line;
   std::string text = open_line != nullptr && open_line != &source ? "\n" : "";
@@ -196,7 +197,7 @@ void Relay::emit(Source& source, std::size_t bytes) {
   write(source.stream, text);
 }
 
-void Relay::write(int stream, std::string_view bytes) {
+void IoForwarder::write(int stream, std::string_view bytes) {
   while (!bytes.empty() && !sinks_[stream].closed) {
     const auto count = ::write(stream, bytes.data(), bytes.size());
     if (count >= 0) {

@@ -15,24 +15,24 @@
 namespace colligo::cli {
 
 /// What a standard stream leads to in the end.
-struct Screen {
+struct TerminalInfo {
   bool terminal = false;
   unsigned short rows = 0;
   unsigned short columns = 0;
 };
-using Screens = std::array<Screen, 3>;
-Screens own_screens();
+using Terminals = std::array<TerminalInfo, 3>;
+Terminals own_terminals();
 
 /// Works on a thread of its own, so that a slow reader holds up the ranks that write, but never the launcher.
-class Relay {
+class IoForwarder {
  public:
-  explicit Relay(const Screens& screens = own_screens());
+  explicit IoForwarder(const Terminals& terminals = own_terminals());
 
   /// Returns what a rank writes to in place of `stream`, which is 1 or 2.
   Descriptor open(int stream, std::string tag);
-  /// Before `start`: takes in another host's relay, which `finish` lets run to its end.
+  /// Before `start`: takes in another host's forwarder, which `finish` lets run to its end.
   void adopt(int stream, Descriptor socket);
-  /// `on_done` is called on the relay's thread after `finish`, when all has been written.
+  /// `on_done` is called on the forwarder's thread after `finish`, when all has been written.
   void start(std::function<void()> on_done);
 
   /// Adds a line of the launcher's own to standard error, after what the ranks have written by now.
@@ -53,7 +53,7 @@ class Relay {
     std::string held{};  // The start of a line.
     Clock::time_point held_since{};
   };
-  struct Sink : Screen {
+  struct Sink : TerminalInfo {
     bool closed = false;
     const Source* open_line = nullptr;  // Whose unfinished line was written last.
   };
@@ -76,7 +76,7 @@ class Relay {
   bool finishing_ = false;
 
   std::atomic<bool> failed_ = false;  // Set before `done_`, and read after it.
-  std::atomic<bool> done_ = false;    // Set by the relay's thread as its last write; pairs with `done()`.
+  std::atomic<bool> done_ = false;    // Set by the forwarder's thread as its last write; pairs with `done()`.
 };
 
 }  // namespace colligo::cli

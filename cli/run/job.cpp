@@ -13,23 +13,23 @@ namespace {
 [[noreturn]] void run_here(const Job& job, const Signals& signals) {
   const Spawner spawner(signals);
   const std::string token = random_token();
-  const auto store = tcp_store({.address = rendezvous::loopback, .serve = true, .token = token});
-  const Descriptor master_port = reserve_port(rendezvous::Endpoint::resolve(rendezvous::loopback, 0).front());
-  const Post post{.size = job.ranks,
-                  .store = store,
-                  .token = token,
-                  .run_id = random_token(),
-                  .master_address = rendezvous::loopback,
-                  .master_port = rendezvous::Endpoint::bound_to(master_port).port()};
-  Relay relay;
-  Crew crew(job, post, spawner, relay);
-  _exit(supervise(job, crew, relay, signals));
+  const auto store = tcp_store({.address = control::loopback, .serve = true, .token = token});
+  const Descriptor master_port = reserve_port(control::Endpoint::resolve(control::loopback, 0).front());
+  const NodeAssignment assignment{.size = job.ranks,
+                                  .store = store,
+                                  .token = token,
+                                  .run_id = random_token(),
+                                  .master_address = control::loopback,
+                                  .master_port = control::Endpoint::bound_to(master_port).port()};
+  IoForwarder forwarder;
+  LocalRanks local_ranks(job, assignment, spawner, forwarder);
+  _exit(supervise(job, local_ranks, forwarder, signals));
 }
 
 [[noreturn]] void run_on_hosts(const Job& job, const Signals& signals) {
-  Relay relay;
-  Fleet fleet(muster(job, signals), relay);
-  _exit(supervise(job, fleet, relay, signals));
+  IoForwarder forwarder;
+  RemoteRanks remote_ranks(connect_agents(job, signals), forwarder);
+  _exit(supervise(job, remote_ranks, forwarder, signals));
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ struct Host {
 };
 
 /// This launcher is one of several that the user starts, one on each host.
-struct Copy {
+struct NodeRank {
   int node = 0;
   int nodes = 1;
   std::string master;  ///< The host of copy 0,
@@ -43,7 +43,7 @@ struct Job {
   bool tag = false;                          ///< Starts each line of output with "[RANK] ".
   Duration grace = std::chrono::seconds(3);  ///< How long the others may run on after a rank fails.
   std::vector<Host> hosts{};                 ///< Empty if this host is the only one. Copy 0 lists the copies.
-  std::optional<Copy> copy{};
+  std::optional<NodeRank> copy{};
   OnFailure on_failure = OnFailure::stop;
   int max_restarts = 0;  ///< Of each rank.
 };

@@ -32,29 +32,29 @@ Words agent_command(Via via, int node, const std::string& invitation) {
 }
 
 /// One step for all hosts, in which each agent has the whole of its node's share.
-Starter slurm_starter(const Job& job, const std::string& invitation) {
-  Starter starter{Via::srun, {}, {}};
+LaunchCommand slurm_starter(const Job& job, const std::string& invitation) {
+  LaunchCommand launch_command{Via::srun, {}, {}};
   Words names;
   for (const Host& host : job.hosts) {
-    starter.nodes.push_back(static_cast<int>(names.size()));
+    launch_command.nodes.push_back(static_cast<int>(names.size()));
     names.push_back(host.name);
   }
-  starter.command = {"srun",
-                     fmt::format("--nodes={}", names.size()),
-                     fmt::format("--ntasks={}", names.size()),
-                     "--ntasks-per-node=1",
-                     "--whole",
-                     "--overlap",
-                     "--cpu-bind=none",
-                     "--mpi=none",
-                     "--export=ALL",
-                     "--input=none",
-                     "--kill-on-bad-exit=1"};
-  if (names.size() != rendezvous::slurm_hosts("SLURM_JOB_NODELIST").size()) {
-    starter.command.push_back(fmt::format("--nodelist={}", fmt::join(names, ",")));
+  launch_command.command = {"srun",
+                            fmt::format("--nodes={}", names.size()),
+                            fmt::format("--ntasks={}", names.size()),
+                            "--ntasks-per-node=1",
+                            "--whole",
+                            "--overlap",
+                            "--cpu-bind=none",
+                            "--mpi=none",
+                            "--export=ALL",
+                            "--input=none",
+                            "--kill-on-bad-exit=1"};
+  if (names.size() != bootstrap::slurm_hosts("SLURM_JOB_NODELIST").size()) {
+    launch_command.command.push_back(fmt::format("--nodelist={}", fmt::join(names, ",")));
   }
-  starter.command = starter.command + agent_command(Via::srun, 0, invitation);
-  return starter;
+  launch_command.command = launch_command.command + agent_command(Via::srun, 0, invitation);
+  return launch_command;
 }
 
 }  // namespace
@@ -81,9 +81,9 @@ std::string shell_text(const Words& words) {
   return fmt::format("{}", fmt::join(quoted, " "));
 }
 
-std::vector<Starter> starters_for(const Job& job, const std::string& invitation) {
+std::vector<LaunchCommand> launch_commands_for(const Job& job, const std::string& invitation) {
   if (!job.hosts.empty() && job.hosts.front().via == Via::srun) return {slurm_starter(job, invitation)};
-  std::vector<Starter> starters;
+  std::vector<LaunchCommand> launch_commands;
   for (int node = 0; node < std::ssize(job.hosts); ++node) {
     const Host& host = job.hosts[node];
     if (host.via == Via::user) continue;
@@ -93,9 +93,9 @@ std::vector<Starter> starters_for(const Job& job, const std::string& invitation)
     } else if (host.via == Via::pbsdsh) {
       command = Words{"pbsdsh", "-n", std::to_string(host.pbs_index), "--"} + command;
     }
-    starters.push_back({host.via, {node}, std::move(command)});
+    launch_commands.push_back({host.via, {node}, std::move(command)});
   }
-  return starters;
+  return launch_commands;
 }
 
 std::string pbs_pass(const std::string& invitation) {

@@ -15,16 +15,16 @@ Via via_named(const std::string& word);
 /// `words`, as a shell would read them back.
 std::string shell_text(const std::vector<std::string>& words);
 
-struct Starter {
+struct LaunchCommand {
   Via via;
   std::vector<int> nodes;
   std::vector<std::string> command;
 };
 
-std::vector<Starter> starters_for(const Job& job, const std::string& invitation);
+std::vector<LaunchCommand> launch_commands_for(const Job& job, const std::string& invitation);
 
-/// The lobby's token under pbsdsh, which passes on neither input nor variables. It follows from the secret that PBS
-/// gives to all of a job's tasks.
+/// The bootstrap store's token under pbsdsh, which passes on neither input nor variables. It follows from the secret
+/// that PBS gives to all of a job's tasks.
 std::string pbs_pass(const std::string& invitation);
 
 }  // namespace colligo::cli

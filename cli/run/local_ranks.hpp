@@ -13,7 +13,7 @@
 namespace colligo::cli {
 
 /// This host's place in the job.
-struct Post {
+struct NodeAssignment {
   int node = 0;
   int nodes = 1;
   int first_rank = 0;
@@ -26,21 +26,21 @@ struct Post {
 };
 
 /// Binds a free port but does not listen: torch can still serve there, and the kernel offers it to nobody else.
-Descriptor reserve_port(const rendezvous::Endpoint& where);
+Descriptor reserve_port(const control::Endpoint& where);
 
-class Crew final : public Ranks {
+class LocalRanks final : public Ranks {
  public:
-  Crew(const Job& job, const Post& post, const Spawner& spawner, Relay& relay);
+  LocalRanks(const Job& job, const NodeAssignment& assignment, const Spawner& spawner, IoForwarder& forwarder);
 
-  std::vector<Ending> collect(pid_t earliest) override;
+  std::vector<RankExit> collect(pid_t earliest) override;
   void signal(int number) override;
   bool replace(int rank, int count) override;
   bool stalled(bool broken) override;
-  void cull(bool broken) override;
+  void kill_stalled(bool broken) override;
   void dismiss(int status) override;
 
  private:
-  struct Seat {
+  struct RankProcess {
     Cpus cpus;
     std::size_t threads = 1;
     pid_t pid = 0;  // Of the latest process in it.
@@ -49,19 +49,19 @@ class Crew final : public Ranks {
   };
 
   void start(int first_rank, int count);
-  Seat& seat(int rank) { return seats_.at(rank - post_.first_rank); }
+  RankProcess& process(int rank) { return processes_.at(rank - assignment_.first_rank); }
   bool has_joined(int rank);
   /// Those that wait to join. In a `broken` job, also any in an `init` that needs all.
   std::set<int> waiting(bool broken);
 
   const Job& job_;
-  const Post& post_;
+  const NodeAssignment& assignment_;
   const Spawner& spawner_;
-  Relay& relay_;
+  IoForwarder& forwarder_;
   Environment common_;
-  std::vector<Seat> seats_;
+  std::vector<RankProcess> processes_;
   std::map<pid_t, int> ranks_;
-  std::vector<Ending> unstarted_;
+  std::vector<RankExit> unstarted_;
   bool joins_ = true;       // False once a replacement has finished without joining: this program does not need to.
   bool suspended_ = false;  // By the user, and so not frozen.
 };

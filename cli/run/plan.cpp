@@ -18,7 +18,7 @@
 namespace colligo::cli {
 namespace {
 
-using rendezvous::ListedHost;
+using bootstrap::ListedHost;
 using Listing = std::vector<ListedHost>;
 
 constexpr int default_master_port = 29'600;
@@ -32,10 +32,10 @@ std::string_view first_label(std::string_view name) {
 class Allocation {
  public:
   explicit Allocation(std::optional<Via> wanted) {
-    if (wanted != Via::pbsdsh) hosts = rendezvous::slurm_hosts("SLURM_JOB_NODELIST");
+    if (wanted != Via::pbsdsh) hosts = bootstrap::slurm_hosts("SLURM_JOB_NODELIST");
     if (hosts.empty() && wanted != Via::srun) {
       via = Via::pbsdsh;
-      hosts = rendezvous::pbs_hosts();
+      hosts = bootstrap::pbs_hosts();
     }
     for (const ListedHost& host : hosts) by_label_.emplace(first_label(host.name), &host);
   }
@@ -54,7 +54,7 @@ class Allocation {
 };
 
 bool is_here(const std::string& name) {
-  return rendezvous::names_loopback(name) || rendezvous::names_this_host(name) || rendezvous::is_local_address(name);
+  return bootstrap::names_loopback(name) || bootstrap::names_this_host(name) || bootstrap::is_local_address(name);
 }
 
 /// How many ranks each host gets; the last may get none.
@@ -77,7 +77,7 @@ std::vector<int> deal(const Listing& hosts, const PlanOptions& options) {
 
 /// Each of several copies would start the whole job.
 void require_single_copy() {
-  const rendezvous::Launch launch = rendezvous::find_launch();
+  const bootstrap::Launch launch = bootstrap::find_launch();
   if (launch.launcher.empty() || launch.size == 1) return;
   throw InvalidArgument(
       fmt::format("{} has started several of this launcher: start one by itself, or give each --nnodes and --master",
@@ -89,9 +89,9 @@ std::vector<Host> choose_hosts(const PlanOptions& options) {
   const Allocation allocation(wanted);
   Listing listed = allocation.hosts;
   if (options.hosts) {
-    listed = rendezvous::parse_hosts(*options.hosts, "--hosts");
+    listed = bootstrap::parse_hosts(*options.hosts, "--hosts");
   } else if (options.hostfile) {
-    listed = rendezvous::read_hosts(*options.hostfile);
+    listed = bootstrap::read_hosts(*options.hostfile);
   } else if (listed.size() > 1) {
     require_single_copy();
   } else if (listed.empty()) {
@@ -117,7 +117,7 @@ std::vector<Host> choose_hosts(const PlanOptions& options) {
   return hosts;
 }
 
-Copy choose_copy(const PlanOptions& options) {
+NodeRank choose_copy(const PlanOptions& options) {
   if (!options.nodes || !options.master) throw InvalidArgument("a copy on each host needs --nnodes and --master");
   if (options.hosts || options.hostfile || options.via) {
     throw InvalidArgument("--nnodes is for a copy on each host, and so excludes --hosts, --hostfile and --via");
@@ -126,7 +126,7 @@ Copy choose_copy(const PlanOptions& options) {
     throw InvalidArgument("with --nnodes, give --nproc-per-node instead of -n");
   std::optional<int> node = options.node;
   if (!node) {
-    if (const rendezvous::Launch launch = rendezvous::find_launch();
+    if (const bootstrap::Launch launch = bootstrap::find_launch();
         launch.size.value_or(*options.nodes) == options.nodes)
       node = launch.rank;
   }
@@ -134,8 +134,8 @@ Copy choose_copy(const PlanOptions& options) {
   if (*node >= *options.nodes) {
     throw InvalidArgument(fmt::format("--node-rank {} is out of range for --nnodes {}", *node, *options.nodes));
   }
-  const auto [host, port] = rendezvous::split_port(*options.master);
-  const auto number = port ? rendezvous::parse_integer<std::uint16_t>(*port).value_or(0) : default_master_port;
+  const auto [host, port] = bootstrap::split_port(*options.master);
+  const auto number = port ? bootstrap::parse_integer<std::uint16_t>(*port).value_or(0) : default_master_port;
   if (host.empty() || number == 0)
     throw InvalidArgument(fmt::format("--master must be HOST or HOST:PORT, not \"{}\"", *options.master));
   return {*node, *options.nodes, host, number};
@@ -145,7 +145,7 @@ void place(const PlanOptions& options, Job& job) {
   if (options.nodes == 1 && !options.hosts && !options.hostfile && !options.via && options.node.value_or(0) == 0) {
     job.ranks = options.ranks.value_or(options.ranks_per_host.value_or(1));
   } else if (options.nodes || options.node || options.master) {
-    const Copy& copy = job.copy.emplace(choose_copy(options));
+    const NodeRank& copy = job.copy.emplace(choose_copy(options));
     job.ranks = options.ranks_per_host.value_or(1);
     if (copy.node > 0) return;
     job.hosts = {{host_name(), job.ranks, Via::fork}};
@@ -207,8 +207,8 @@ std::string describe(const Job& job) {
   for (std::size_t local = 0; local < job.cpus.size(); ++local) {
     text += fmt::format("local rank {}: CPUs {}\n", local, cpu_text(job.cpus[local]));
   }
-  for (const Starter& starter : starters_for(job, "INVITATION")) {
-    if (starter.via != Via::fork) text += fmt::format("start: {}\n", shell_text(starter.command));
+  for (const LaunchCommand& launch_command : launch_commands_for(job, "INVITATION")) {
+    if (launch_command.via != Via::fork) text += fmt::format("start: {}\n", shell_text(launch_command.command));
   }
   return text;
 }

@@ -53,7 +53,7 @@ class Archive {
     policy = static_cast<OnFailure>(number);
   }
   void move(Host& host) { (*this)(host.name, host.ranks); }
-  void move(Screen& screen) { (*this)(screen.terminal, screen.rows, screen.columns); }
+  void move(TerminalInfo& terminal_info) { (*this)(terminal_info.terminal, terminal_info.rows, terminal_info.columns); }
   void move(std::pair<std::string, std::string>& entry) { (*this)(entry.first, entry.second); }
   void move(Environment& environment) {
     std::vector<std::pair<std::string, std::string>> entries(environment.begin(), environment.end());
@@ -72,21 +72,21 @@ class Archive {
   bool reading_ = false;
 };
 
-void transfer(Archive& archive, Orders& orders) {
+void transfer(Archive& archive, LaunchSpec& spec) {
   std::string written_by(version());
   archive(written_by);
   if (written_by != version()) {
     throw InvalidArgument(fmt::format("host {} has Colligo {}, but the job was started by Colligo {}", host_name(),
                                       version(), written_by));
   }
-  Job& job = orders.job;
-  archive(orders.run_id, orders.store_port, orders.line_port, orders.folder, orders.environment);
-  archive(orders.screens[1], orders.screens[2], job.command, job.environment, job.bind, job.cpus, job.tag, job.hosts);
+  Job& job = spec.job;
+  archive(spec.run_id, spec.store_port, spec.control_port, spec.folder, spec.environment);
+  archive(spec.terminals[1], spec.terminals[2], job.command, job.environment, job.bind, job.cpus, job.tag, job.hosts);
   archive(job.on_failure, job.max_restarts);
 }
 
-void transfer(Archive& archive, Greeting& greeting) {
-  archive(greeting.stream, greeting.node, greeting.nodes, greeting.ranks, greeting.master_port, greeting.host);
+void transfer(Archive& archive, AgentHello& hello) {
+  archive(hello.stream, hello.node, hello.nodes, hello.ranks, hello.master_port, hello.host);
 }
 
 template <class Message>
@@ -107,11 +107,11 @@ Message from_text(const std::string& text) {
 
 }  // namespace
 
-std::string Orders::token(const std::string& pass) const { return derive_token(pass, "job " + run_id); }
-std::string Orders::write() const { return to_text(*this); }
-Orders Orders::read(const std::string& text) { return from_text<Orders>(text); }
-std::string Greeting::write() const { return to_text(*this); }
-Greeting Greeting::read(const std::string& text) { return from_text<Greeting>(text); }
+std::string LaunchSpec::token(const std::string& pass) const { return derive_token(pass, "job " + run_id); }
+std::string LaunchSpec::write() const { return to_text(*this); }
+LaunchSpec LaunchSpec::read(const std::string& text) { return from_text<LaunchSpec>(text); }
+std::string AgentHello::write() const { return to_text(*this); }
+AgentHello AgentHello::read(const std::string& text) { return from_text<AgentHello>(text); }
 
 void keep_alive(const Descriptor& socket) {
   constexpr int probes = 4;
@@ -125,14 +125,14 @@ void keep_alive(const Descriptor& socket) {
                  std::min<std::int64_t>(host_timeout() / std::chrono::milliseconds(1), INT32_MAX));
 }
 
-void Line::watch() {
+void ControlConnection::watch() {
   keep_alive(socket_);
   fcntl(socket_.get(), F_SETOWN, getpid());
   fcntl(socket_.get(), F_SETFL, O_NONBLOCK | O_ASYNC);
   kill(getpid(), SIGIO);
 }
 
-void Line::send(std::string text) {
+void ControlConnection::send(std::string text) {
   text.resize(clip(text, longest_line).size());
   std::ranges::replace(text, '\n', ' ');
   text += '\n';
@@ -140,14 +140,14 @@ void Line::send(std::string text) {
     const auto count = ::send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
     if (count >= 0) {
       rest.remove_prefix(count);
-    } else if (errno != EAGAIN || !rendezvous::await(socket_, POLLOUT, Deadline(host_timeout()))) {
+    } else if (errno != EAGAIN || !control::await(socket_, POLLOUT, Deadline(host_timeout()))) {
       shutdown(socket_.get(), SHUT_WR);
       return;
     }
   }
 }
 
-std::optional<std::istringstream> Line::receive() {
+std::optional<std::istringstream> ControlConnection::receive() {
   std::size_t end = 0;
   while ((end = received_.find('\n')) == std::string::npos) {
     if (!socket_) return std::nullopt;

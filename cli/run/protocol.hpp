@@ -1,8 +1,8 @@
 // What the launcher and its agent on each host tell each other.
 //
-// An agent finds the launcher's lobby, a store that holds the orders. It then opens a line, and a connection for each
-// standard stream that passes through the launcher. Each of these starts with the handshake, whose note is a greeting.
-// On the line follow
+// An agent finds the launcher's bootstrap store, a store that holds the orders. It then opens a line, and a connection
+// for each standard stream that passes through the launcher. Each of these starts with the handshake, whose note is a
+// hello. On the line follow
 //   to the agent:     go FIRST_RANK SIZE MASTER_PORT MASTER_ADDR | signal NUMBER | say TEXT | end STATUS
 //                     | replace RANK COUNT | look IS_BROKEN | cull IS_BROKEN
 //   to the launcher:  ended RANK PID WAIT_STATUS IS_BYSTANDER | failed STATUS TEXT | stop SIGNAL | stalled IS_IT
@@ -19,27 +19,27 @@
 
 namespace colligo::cli {
 
-inline constexpr const char* orders_key = "colligo/orders";
+inline constexpr const char* launch_spec_key = "colligo/orders";
 
-struct Orders {
+struct LaunchSpec {
   std::string run_id;
   int store_port = 0;
-  int line_port = 0;
+  int control_port = 0;
   // A copy that the user started has the rest of its own, and is not told.
   Job job{};
   std::string folder{};
   Environment environment{};
-  Screens screens{};
+  Terminals terminals{};
 
-  /// The job's token follows from the lobby's, so that it crosses no network.
+  /// The job's token follows from the bootstrap store's, so that it crosses no network.
   std::string token(const std::string& pass) const;
 
   std::string write() const;
   /// Throws InvalidArgument if another version wrote them.
-  static Orders read(const std::string& text);
+  static LaunchSpec read(const std::string& text);
 };
 
-struct Greeting {
+struct AgentHello {
   static constexpr int line = 3;  ///< In place of a standard stream's number.
 
   int stream = line;
@@ -50,10 +50,10 @@ struct Greeting {
   std::string host{};
 
   std::string write() const;
-  static Greeting read(const std::string& text);
+  static AgentHello read(const std::string& text);
 };
 
-inline rendezvous::Terms line_terms(const std::string& token) { return {"launcher", token}; }
+inline control::HandshakeConfig control_handshake(const std::string& token) { return {"launcher", token}; }
 
 /// Whether that standard stream of a host passes through a connection to the launcher.
 inline bool is_carried(int stream, int node, Via via) {
@@ -65,10 +65,10 @@ inline bool is_carried(int stream, int node, Via via) {
 void keep_alive(const Descriptor& socket);
 
 /// Short lines of text over a socket.
-class Line {
+class ControlConnection {
  public:
-  Line() = default;
-  explicit Line(Descriptor socket) : socket_(std::move(socket)) {}
+  ControlConnection() = default;
+  explicit ControlConnection(Descriptor socket) : socket_(std::move(socket)) {}
 
   /// From now on, this process gets SIGIO when something arrives or the other end is lost. It gets one at once.
   void watch();

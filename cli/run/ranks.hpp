@@ -8,14 +8,14 @@
 
 namespace colligo::cli {
 
-struct Ending {
+struct RankExit {
   int rank = 0;
   pid_t pid = 0;
-  int status = 0;          ///< From waitpid.
-  bool bystander = false;  ///< Another rank has made one of its calls fail.
-  std::string host{};      ///< Empty in a job on one host.
-  std::string trouble{};   ///< If not empty, this is the end of all of a host's ranks, and says why.
-  bool host_lost = false;  ///< They had been started.
+  int status = 0;                  ///< From waitpid.
+  bool secondary_failure = false;  ///< Another rank has made one of its calls fail.
+  std::string host{};              ///< Empty in a job on one host.
+  std::string trouble{};           ///< If not empty, this is the end of all of a host's ranks, and says why.
+  bool host_lost = false;          ///< They had been started.
 
   std::string who() const {
     const std::string place = host.empty() ? "" : "host " + host + ", ";
@@ -32,14 +32,14 @@ class Ranks {
   const std::set<int>& running() const { return running_; }
 
   /// Call after SIGCHLD or SIGIO. Deaths that pile up leave one signal, which tells of the `earliest`.
-  virtual std::vector<Ending> collect(pid_t earliest) = 0;
+  virtual std::vector<RankExit> collect(pid_t earliest) = 0;
   virtual void signal(int number) = 0;
   /// Starts a rank that has ended for the `count`th time more. Returns false if its host is lost.
   virtual bool replace(int rank, int count) = 0;
   /// Whether each rank was lately found stopped, or waiting for the job to be whole. In a `broken` job it never will.
   virtual bool stalled(bool broken) = 0;
   /// Kills the ranks that are stopped, and in a `broken` job those that wait.
-  virtual void cull(bool broken) = 0;
+  virtual void kill_stalled(bool broken) = 0;
   /// Repeats a line of the launcher's where the ranks' output does not pass through this process.
   virtual void echo(const std::string& /*text*/) {}
 

@@ -17,7 +17,7 @@ class Recovery {
   Recovery(const Job& job, Ranks& ranks);
 
   /// Takes in ranks that have ended, and replaces them if it should. Returns what to tell the user.
-  std::vector<std::string> note(const std::vector<Ending>& endings);
+  std::vector<std::string> note(const std::vector<RankExit>& exits);
 
   /// When to call `look`, which ends the ranks that are left if none of them can get anywhere.
   const Deadline& next_look() const { return next_look_; }
@@ -27,13 +27,13 @@ class Recovery {
   int status() const;
 
  private:
-  std::string remedy(const Ending& ending);
+  std::string remedy(const RankExit& rank_exit);
 
   const Job& job_;
   Ranks& ranks_;
   bool broken_ = false;  // Some rank has gone for good, so the job can never be whole again.
   std::map<int, int> restarts_;
-  std::vector<Ending> failures_;
+  std::vector<RankExit> failures_;
   std::optional<std::size_t> first_late_;  // The number of failures when a rank first finished.
   bool survived_ = false;                  // A rank has seen a loss, and finished all the same.
   Deadline next_look_{Duration::max()};

@@ -15,18 +15,18 @@
 namespace colligo::cli {
 namespace {
 
-using rendezvous::Endpoint;
-using rendezvous::names_loopback;
+using bootstrap::names_loopback;
+using control::Endpoint;
 
 constexpr std::chrono::seconds starters_exit(5);  // A killed srun would leave its step marked as cancelled.
 
 /// The address of rank 0's host for each host, from connections that are known to work.
-std::vector<std::string> master_addresses(std::vector<Outpost>& outposts) {
-  std::vector addresses(outposts.size(), Endpoint::peer_of(outposts.front().line.socket()).host());
+std::vector<std::string> master_addresses(std::vector<AgentConnection>& agents) {
+  std::vector addresses(agents.size(), Endpoint::peer_of(agents.front().line.socket()).host());
   if (!names_loopback(addresses.front())) return addresses;
   // Rank 0 is on this host, so each host takes the address at which it found us.
-  std::ranges::transform(outposts, addresses.begin(),
-                         [](Outpost& outpost) { return Endpoint::bound_to(outpost.line.socket()).host(); });
+  std::ranges::transform(agents, addresses.begin(),
+                         [](AgentConnection& agent) { return Endpoint::bound_to(agent.line.socket()).host(); });
   if (const auto outward = std::ranges::find_if_not(addresses, names_loopback); outward != addresses.end()) {
     std::ranges::replace_if(addresses, names_loopback, std::string(*outward));
   }
@@ -55,70 +55,71 @@ void forward_input(Descriptor socket) {
 
 }  // namespace
 
-Fleet::Fleet(Muster muster, Relay& relay) : store_(std::move(muster.store)), outposts_(std::move(muster.outposts)) {
-  for (const Outpost& outpost : outposts_) first_ranks_.push_back(first_ranks_.back() + outpost.ranks);
+RemoteRanks::RemoteRanks(ConnectedAgents connected, IoForwarder& forwarder)
+    : store_(std::move(connected.store)), agents_(std::move(connected.agents)) {
+  for (const AgentConnection& agent : agents_) first_ranks_.push_back(first_ranks_.back() + agent.ranks);
   for (int rank = 0; rank < first_ranks_.back(); ++rank) running_.insert(running_.end(), rank);
-  const std::vector<std::string> masters = master_addresses(outposts_);
-  for (std::size_t node = 0; node < outposts_.size(); ++node) {
-    auto& [input, output, errors] = outposts_[node].streams;
+  const std::vector<std::string> masters = master_addresses(agents_);
+  for (std::size_t node = 0; node < agents_.size(); ++node) {
+    auto& [input, output, errors] = agents_[node].streams;
     if (input) forward_input(std::move(input));
     if (output) {
       keep_alive(output);
       keep_alive(errors);
-      relay.adopt(STDOUT_FILENO, std::move(output));
-      relay.adopt(STDERR_FILENO, std::move(errors));
+      forwarder.adopt(STDOUT_FILENO, std::move(output));
+      forwarder.adopt(STDERR_FILENO, std::move(errors));
     } else {
       copies_.push_back(node);
     }
-    Line& line = outposts_[node].line;
+    ControlConnection& line = agents_[node].line;
     line.watch();
-    line.send(fmt::format("go {} {} {} {}", first_ranks_[node], first_ranks_.back(), outposts_.front().master_port,
+    line.send(fmt::format("go {} {} {} {}", first_ranks_[node], first_ranks_.back(), agents_.front().master_port,
                           masters[node]));
   }
 }
 
-std::vector<Ending> Fleet::collect(pid_t /*earliest*/) {
+std::vector<RankExit> RemoteRanks::collect(pid_t /*earliest*/) {
   while (waitpid(-1, nullptr, WNOHANG) > 0) {  // A starter's end says nothing that its agent's line does not.
   }
   std::vector<pollfd> watched;
-  watched.reserve(outposts_.size());
-  for (Outpost& outpost : outposts_) watched.push_back({outpost.line.socket().get(), POLLIN, 0});
-  rendezvous::await(watched, Deadline(Duration::zero()));
-  std::vector<Ending> endings;
-  for (std::size_t node = 0; node < outposts_.size(); ++node) {
-    if (watched[node].revents != 0) hear(node, endings);
+  watched.reserve(agents_.size());
+  for (AgentConnection& agent : agents_) watched.push_back({agent.line.socket().get(), POLLIN, 0});
+  control::await(watched, Deadline(Duration::zero()));
+  std::vector<RankExit> exits;
+  for (std::size_t node = 0; node < agents_.size(); ++node) {
+    if (watched[node].revents != 0) hear(node, exits);
   }
-  return endings;
+  return exits;
 }
 
-void Fleet::hear(std::size_t node, std::vector<Ending>& endings) {
-  Outpost& outpost = outposts_[node];
-  while (auto words = outpost.line.receive()) {
+void RemoteRanks::hear(std::size_t node, std::vector<RankExit>& exits) {
+  AgentConnection& agent = agents_[node];
+  while (auto words = agent.line.receive()) {
     const auto verb = take<std::string>(*words);
     const auto number = take<int>(*words);
     if (verb == "ended" && running_.erase(number) > 0) {
-      endings.push_back({number, take<pid_t>(*words), take<int>(*words), take<bool>(*words), outpost.name});
+      exits.push_back({number, take<pid_t>(*words), take<int>(*words), take<bool>(*words), agent.name});
     } else if (verb == "failed") {
       strike(node);
-      endings.push_back(
-          {.status = W_EXITCODE(number, 0), .trouble = fmt::format("on host {}: {}", outpost.name, take_rest(*words))});
+      exits.push_back(
+          {.status = W_EXITCODE(number, 0), .trouble = fmt::format("on host {}: {}", agent.name, take_rest(*words))});
     } else if (verb == "stalled") {
       number != 0 ? void(stalled_.insert(node)) : void(stalled_.erase(node));
     } else if (verb == "stop" && is_stop(number) && !std::exchange(asked_to_stop_, true)) {
       kill(getpid(), number);  // As if the user had signalled this launcher.
     }
   }
-  const auto& loss = outpost.line.loss();
+  const auto& loss = agent.line.loss();
   if (!loss) return;
   if (const std::vector<int> lost = strike(node); !lost.empty()) {
-    endings.push_back(
+    exits.push_back(
         {.status = W_EXITCODE(1, 0),
-         .trouble = fmt::format("lost the launcher on host {}, with {}: {}", outpost.name, name_ranks(lost), *loss),
+         .trouble = fmt::format("lost the launcher on host {}, with {}: {}", agent.name, name_ranks(lost), *loss),
          .host_lost = true});
   }
 }
 
-std::vector<int> Fleet::strike(std::size_t node) {
+std::vector<int> RemoteRanks::strike(std::size_t node) {
   const auto first = running_.lower_bound(first_ranks_[node]);
   const auto last = running_.lower_bound(first_ranks_[node + 1]);
   std::vector<int> ranks(first, last);
@@ -126,52 +127,52 @@ std::vector<int> Fleet::strike(std::size_t node) {
   return ranks;
 }
 
-void Fleet::signal(int number) {
+void RemoteRanks::signal(int number) {
   asked_to_stop_ = asked_to_stop_ || is_stop(number);
-  for (std::size_t node = 0; node < outposts_.size(); ++node) {
+  for (std::size_t node = 0; node < agents_.size(); ++node) {
     // Whoever signals copies signals each of them, and a rank must get a notice once.
     const bool own_concern = number != SIGKILL && !is_stop(number) && std::ranges::binary_search(copies_, node);
-    if (!own_concern) outposts_[node].line.send(fmt::format("signal {}", number));
+    if (!own_concern) agents_[node].line.send(fmt::format("signal {}", number));
   }
 }
 
-std::size_t Fleet::node_of(int rank) const {
+std::size_t RemoteRanks::node_of(int rank) const {
   return std::ranges::upper_bound(first_ranks_, rank) - first_ranks_.begin() - 1;
 }
 
-bool Fleet::replace(int rank, int count) {
-  Line& line = outposts_[node_of(rank)].line;
+bool RemoteRanks::replace(int rank, int count) {
+  ControlConnection& line = agents_[node_of(rank)].line;
   if (line.loss()) return false;
   line.send(fmt::format("replace {} {}", rank, count));
   running_.insert(rank);
   return true;
 }
 
-bool Fleet::stalled(bool broken) {
+bool RemoteRanks::stalled(bool broken) {
   bool all = true;
   for (auto rank = running_.begin(); rank != running_.end();) {
     const std::size_t node = node_of(*rank);
-    outposts_[node].line.send(fmt::format("look {:d}", broken));
+    agents_[node].line.send(fmt::format("look {:d}", broken));
     all = all && stalled_.contains(node);
     rank = running_.lower_bound(first_ranks_[node + 1]);
   }
   return all;
 }
 
-void Fleet::cull(bool broken) {
-  for (Outpost& outpost : outposts_) outpost.line.send(fmt::format("cull {:d}", broken));
+void RemoteRanks::kill_stalled(bool broken) {
+  for (AgentConnection& agent : agents_) agent.line.send(fmt::format("cull {:d}", broken));
 }
 
-void Fleet::echo(const std::string& text) {
-  for (const std::size_t node : copies_) outposts_[node].line.send("say " + text);
+void RemoteRanks::echo(const std::string& text) {
+  for (const std::size_t node : copies_) agents_[node].line.send("say " + text);
 }
 
-void Fleet::dismiss(int status) {
-  for (Outpost& outpost : outposts_) outpost.line.send(fmt::format("end {}", status));
+void RemoteRanks::dismiss(int status) {
+  for (AgentConnection& agent : agents_) agent.line.send(fmt::format("end {}", status));
 }
 
-void Fleet::release() {
-  outposts_.clear();
+void RemoteRanks::release() {
+  agents_.clear();
   end_children(starters_exit);
 }
 

@@ -18,17 +18,21 @@ using namespace std::chrono_literals;
 constexpr Duration never = Duration::max();
 constexpr Duration term_to_kill = 2s;
 constexpr Duration signal_to_kill = 10s;  // At least; time for a handler to save its work.
-constexpr Duration last_words = 3s;       // For output, in a job that was told to stop.
+constexpr Duration last_error = 3s;       // For output, in a job that was told to stop.
 
 class Supervisor {
  public:
-  Supervisor(const Job& job, Ranks& ranks, Relay& relay, const Signals& signals)
-      : ranks_(ranks), relay_(relay), grace_(job.grace), signals_(signals), alone_(ranks.running().size() == 1) {
+  Supervisor(const Job& job, Ranks& ranks, IoForwarder& forwarder, const Signals& signals)
+      : ranks_(ranks),
+        forwarder_(forwarder),
+        grace_(job.grace),
+        signals_(signals),
+        alone_(ranks.running().size() == 1) {
     if (job.on_failure != OnFailure::stop) recovery_.emplace(job, ranks);
   }
 
   int run() {
-    relay_.start([] { kill(getpid(), SIGCHLD); });
+    forwarder_.start([] { kill(getpid(), SIGCHLD); });
     while (!ranks_.running().empty()) {
       if (!recovering()) {
         if (!attend(next_step_)) escalate();
@@ -40,13 +44,13 @@ class Supervisor {
     // Ranks that save their work when told to stop have finished, whatever was lost before.
     if (recovery_ && status_ == 0 && !(stop_signal_ && finished_)) status_ = recovery_->status();
     ranks_.dismiss(status_);
-    relay_.finish();
+    forwarder_.finish();
     // Output waits for its reader for as long as any program's would: until a signal says to stop.
-    while (!relay_.done() && attend(Deadline(stop_signal_ ? last_words : never))) {
+    while (!forwarder_.done() && attend(Deadline(stop_signal_ ? last_error : never))) {
     }
     ranks_.release();
-    if (status_ == 0 && !relay_.done()) return 128 + stop_signal_.value_or(0);
-    return status_ == 0 && relay_.failed() ? 1 : status_;
+    if (status_ == 0 && !forwarder_.done()) return 128 + stop_signal_.value_or(0);
+    return status_ == 0 && forwarder_.failed() ? 1 : status_;
   }
 
  private:
@@ -77,38 +81,39 @@ class Supervisor {
   /// Whether the job goes on after a failure. It does not once it has been told to stop, or could not be started.
   bool recovering() const { return recovery_ && !stop_signal_ && status_ == 0; }
 
-  void note(const std::vector<Ending>& endings) {
-    const auto unstarted = [](const Ending& ending) { return !ending.trouble.empty() && !ending.host_lost; };
-    if (recovering() && std::ranges::none_of(endings, unstarted)) {
-      for (const std::string& text : recovery_->note(endings)) say(text);
+  void note(const std::vector<RankExit>& exits) {
+    const auto unstarted = [](const RankExit& rank_exit) { return !rank_exit.trouble.empty() && !rank_exit.host_lost; };
+    if (recovering() && std::ranges::none_of(exits, unstarted)) {
+      for (const std::string& text : recovery_->note(exits)) say(text);
     } else {
-      for (const Ending& ending : endings) note(ending);
+      for (const RankExit& rank_exit : exits) note(rank_exit);
     }
   }
 
-  void note(const Ending& ending) {
-    if (ending.status == 0) {
+  void note(const RankExit& rank_exit) {
+    if (rank_exit.status == 0) {
       finished_ = true;
       return;
     }
     if (status_ == 0 && unreported_.empty() && !stop_signal_) schedule(SIGTERM, grace_);
-    if (status_ == 0 && ending.bystander) {
-      unreported_.push_back(ending);  // The rank that it lost may still be on its way out.
+    if (status_ == 0 && rank_exit.secondary_failure) {
+      unreported_.push_back(rank_exit);  // The rank that it lost may still be on its way out.
     } else {
-      unreported_.insert(unreported_.begin(), ending);
+      unreported_.insert(unreported_.begin(), rank_exit);
       report_failures();
     }
   }
 
   void report_failures() {
-    for (const Ending& ending : std::exchange(unreported_, {})) {
+    for (const RankExit& rank_exit : std::exchange(unreported_, {})) {
       const char* order = status_ != 0 ? "then " : alone_ ? "" : "failed first: it ";
-      if (status_ == 0) status_ = shell_status(ending.status);
-      const bool our_doing = WIFSIGNALED(ending.status) && (WTERMSIG(ending.status) == stop_signal_ || ending_);
-      if (!ending.trouble.empty()) {
-        say(ending.trouble);
+      if (status_ == 0) status_ = shell_status(rank_exit.status);
+      const bool our_doing =
+          WIFSIGNALED(rank_exit.status) && (WTERMSIG(rank_exit.status) == stop_signal_ || rank_exit_);
+      if (!rank_exit.trouble.empty()) {
+        say(rank_exit.trouble);
       } else if (!our_doing) {
-        say(fmt::format("{} {}{}", ending.who(), order, describe_end(ending.status)));
+        say(fmt::format("{} {}{}", rank_exit.who(), order, describe_end(rank_exit.status)));
       }
     }
   }
@@ -122,36 +127,36 @@ class Supervisor {
     report_failures();
     const std::vector<int> left(ranks_.running().begin(), ranks_.running().end());
     say(fmt::format("ending {} with {}", name_ranks(left), signal_name(next_signal_)));
-    ending_ = true;
+    rank_exit_ = true;
     ranks_.signal(next_signal_);
     schedule(SIGKILL, next_signal_ == SIGKILL ? never : term_to_kill);
   }
 
   void say(const std::string& text) {
-    relay_.say(text);
+    forwarder_.say(text);
     ranks_.echo(text);
   }
 
   Ranks& ranks_;
-  Relay& relay_;
+  IoForwarder& forwarder_;
   Duration grace_;
   const Signals& signals_;
   bool alone_;
   std::optional<Recovery> recovery_;
-  std::vector<Ending> unreported_;
+  std::vector<RankExit> unreported_;
   bool finished_ = false;  // Some rank has, and `recovery_` was not told.
   int status_ = 0;
   std::optional<int> stop_signal_;  // The first that asked the job to end.
   Deadline echoes_end_{never};
   Deadline next_step_{never};
   int next_signal_ = SIGTERM;
-  bool ending_ = false;
+  bool rank_exit_ = false;
 };
 
 }  // namespace
 
-int supervise(const Job& job, Ranks& ranks, Relay& relay, const Signals& signals) {
-  return Supervisor(job, ranks, relay, signals).run();
+int supervise(const Job& job, Ranks& ranks, IoForwarder& forwarder, const Signals& signals) {
+  return Supervisor(job, ranks, forwarder, signals).run();
 }
 
 }  // namespace colligo::cli

@@ -14,8 +14,8 @@ std::string array_of(const Items& items, Write write) {
   return '[' + text + ']';
 }
 
-const char* name(context::RankStatus::State state) {
-  using enum context::RankStatus::State;
+const char* name(fault::RankStatus::State state) {
+  using enum fault::RankStatus::State;
   return state == running   ? "running"
          : state == silent  ? "silent"
          : state == cut_off ? "cut_off"
@@ -23,25 +23,25 @@ const char* name(context::RankStatus::State state) {
                             : "left";
 }
 
-std::string group_json(const health::Progress& group) {
+std::string group_json(const fault::Progress& group) {
   return fmt::format(R"({{"name": {}, "begun": {}, "completed": {}, "in_call": {}, "failed": {}, "last": {}}})",
                      json_string(group.name), group.begun, group.completed, group.in_call, group.failed,
                      json_string(group.last));
 }
 
-std::string rank_json(const ObservedJob& job, const context::RankStatus& rank) {
-  const auto wait_json = [&](const health::Wait& wait) {
+std::string rank_json(const ObservedJob& job, const fault::RankStatus& rank) {
+  const auto wait_json = [&](const fault::Wait& wait) {
     return fmt::format(R"({{"group": {}, "in": {}, "seconds": {:.3f}, "for": [{}]}})", json_string(wait.name),
                        json_string(wait.subject), seconds(wait.lasted), fmt::join(job.awaited(wait), ", "));
   };
   return fmt::format(
       R"({{"rank": {}, "host": {}, "pid": {}, "state": "{}", "straggler": {}, "groups": {}, "waits": {}}})",
       &rank - job.ranks.data(), json_string(rank.host), rank.pid, name(rank.state), rank.straggler,
-      array_of(rank.sighting.groups, group_json), array_of(rank.sighting.waits, wait_json));
+      array_of(rank.snapshot.groups, group_json), array_of(rank.snapshot.waits, wait_json));
 }
 
 std::string job_json(const ObservedJob& job) {
-  const auto local_json = [](const context::LocalRank& local) {
+  const auto local_json = [](const fault::LocalRank& local) {
     return fmt::format(R"({{"rank": {}, "pid": {}}})", local.rank, local.pid);
   };
   const std::string ranks = array_of(job.ranks, [&](const auto& rank) { return rank_json(job, rank); });

@@ -14,8 +14,8 @@
 namespace colligo::cli {
 namespace {
 
-using context::JobSummary;
-using context::LocalRank;
+using fault::JobSummary;
+using fault::LocalRank;
 
 std::string command_of(int pid) {
   std::string command;
@@ -26,13 +26,13 @@ std::string command_of(int pid) {
 
 ObservedJob observe(const JobSummary& job, bool ask_ranks) {
   ObservedJob observed{job, command_of(job.locals.front().pid)};
-  if (ask_ranks) observed.ranks = context::job_status(job).value_or(context::JobStatus());
+  if (ask_ranks) observed.ranks = fault::job_status(job).value_or(fault::JobStatus());
   for (int rank = 0; rank < std::ssize(observed.ranks); ++rank) observed.rank_by_id[observed.ranks[rank].id] = rank;
   return observed;
 }
 
 JobSummary find_job(const std::string& wanted) {
-  const std::vector<JobSummary> jobs = context::running_jobs();
+  const std::vector<JobSummary> jobs = fault::running_jobs();
   const auto has_pid = [&](const JobSummary& job) {
     return std::ranges::any_of(job.locals, [&](const LocalRank& local) { return std::to_string(local.pid) == wanted; });
   };
@@ -61,7 +61,7 @@ void show(const std::vector<ObservedJob>& jobs, const StatusOptions& options) {
 
 /// Shows the jobs, and returns true.
 bool show_list(const StatusOptions& options) {
-  const std::vector<JobSummary> jobs = context::running_jobs();
+  const std::vector<JobSummary> jobs = fault::running_jobs();
   std::vector<ObservedJob> observed;
   observed.reserve(jobs.size());
   for (const JobSummary& job : jobs) observed.push_back(observe(job, jobs.size() == 1 && !options.json));

@@ -10,7 +10,7 @@
 namespace colligo::cli {
 namespace {
 
-using context::RankStatus;
+using fault::RankStatus;
 using Row = std::vector<std::string>;
 
 std::string table(const std::vector<Row>& rows) {
@@ -53,7 +53,7 @@ struct Activity {
   }
 };
 
-Activity progress_in(const health::Progress& group) {
+Activity progress_in(const fault::Progress& group) {
   const char* how = group.failed ? "failed at" : group.in_call ? "in" : "after";
   return {group.name, fmt::format("{} {}", how, group.last), group.begun, group.begun};
 }
@@ -61,10 +61,10 @@ Activity progress_in(const health::Progress& group) {
 /// `contested` are the groups in which some rank waits. A process may have many more, which are of no interest.
 std::vector<Activity> activities_of(const ObservedJob& job, const RankStatus& rank,
                                     const std::set<std::uint64_t>& contested) {
-  const std::vector<health::Progress>& groups = rank.sighting.groups;
+  const std::vector<fault::Progress>& groups = rank.snapshot.groups;
   std::vector<Activity> found;
-  for (const health::Wait& wait : rank.sighting.waits) {
-    const auto group = std::ranges::find(groups, wait.group, &health::Progress::group);
+  for (const fault::Wait& wait : rank.snapshot.waits) {
+    const auto group = std::ranges::find(groups, wait.group, &fault::Progress::group);
     const std::int64_t call = wait.call >= 0 || group == groups.end() ? wait.call : group->begun;
     const bool known = group != groups.end() && group->in_call && group->begun == wait.call;
     const std::vector<int> awaited = job.awaited(wait);
@@ -72,8 +72,8 @@ std::vector<Activity> activities_of(const ObservedJob& job, const RankStatus& ra
                      std::set(awaited.begin(), awaited.end())});
   }
   const bool waits = !found.empty();
-  for (const health::Progress& group : groups) {
-    if (std::ranges::count(rank.sighting.waits, group.group, &health::Wait::group) > 0) continue;
+  for (const fault::Progress& group : groups) {
+    if (std::ranges::count(rank.snapshot.waits, group.group, &fault::Wait::group) > 0) continue;
     if (group.in_call || (!waits && contested.contains(group.group))) found.push_back(progress_in(group));
   }
   if (found.empty() && !groups.empty()) {
@@ -101,7 +101,7 @@ struct Fold {
 std::vector<Fold> fold(const ObservedJob& job) {
   std::set<std::uint64_t> contested;
   for (const RankStatus& rank : job.ranks) {
-    for (const health::Wait& wait : rank.sighting.waits) contested.insert(wait.group);
+    for (const fault::Wait& wait : rank.snapshot.waits) contested.insert(wait.group);
   }
   std::vector<Fold> folds;
   std::map<std::string, std::size_t> places;
@@ -154,7 +154,7 @@ std::string status_text(const std::vector<ObservedJob>& jobs) {
   for (const ObservedJob& job : jobs) {
     std::vector<int> ranks;
     std::vector<int> pids;
-    for (const context::LocalRank& local : job.summary.locals) {
+    for (const fault::LocalRank& local : job.summary.locals) {
       ranks.push_back(local.rank);
       pids.push_back(local.pid);
     }

@@ -11,15 +11,15 @@
 namespace colligo::cli {
 
 struct ObservedJob {
-  context::JobSummary summary;
-  std::string command{};       ///< Of its first rank on this host.
-  context::JobStatus ranks{};  ///< Empty unless they were asked.
-  std::map<health::Id, int> rank_by_id{};
+  fault::JobSummary summary;
+  std::string command{};     ///< Of its first rank on this host.
+  fault::JobStatus ranks{};  ///< Empty unless they were asked.
+  std::map<fault::Id, int> rank_by_id{};
 
   /// The ranks in this job that `wait` is for, ascending.
-  std::vector<int> awaited(const health::Wait& wait) const {
+  std::vector<int> awaited(const fault::Wait& wait) const {
     std::vector<int> found;
-    for (const health::Id id : wait.missing) {
+    for (const fault::Id id : wait.missing) {
       if (const auto rank = rank_by_id.find(id); rank != rank_by_id.end()) found.push_back(rank->second);
     }
     std::ranges::sort(found);

@@ -21,13 +21,13 @@ struct Overlap {
   }
 };
 
-using Overlaps = std::unordered_map<const Meeting*, Overlap>;
+using Overlaps = std::unordered_map<const CollectiveSpans*, Overlap>;
 
 void add_overlaps(const std::vector<Process*>& processes, Overlaps& overlaps) {
   for (const Process* process : processes) {
     for (const Span& span : process->spans) {
       if (span.type != Span::Type::collective || span.outcome != Span::Outcome::done) continue;
-      overlaps[&span.group->meetings[span.number]].add(span);
+      overlaps[&span.group->collectives[span.number]].add(span);
     }
   }
 }
@@ -72,8 +72,8 @@ std::vector<Bounds> bounds_between(const std::vector<Process*>& processes, const
   Overlaps own;
   add_overlaps(processes, own);
   std::vector<Bounds> bounds;
-  for (const auto& [meeting, here] : own) {
-    const auto there = aligned.find(meeting);
+  for (const auto& [collective, here] : own) {
+    const auto there = aligned.find(collective);
     if (there == aligned.end()) continue;
     const Time when = middle(here.last_begin, here.first_end);
     bounds.push_back(

@@ -19,12 +19,12 @@ struct Process;
 struct Span;
 
 /// One collective, as each member that came to it saw it.
-using Meeting = std::vector<Span*>;
+using CollectiveSpans = std::vector<Span*>;
 
 struct Group {
   std::string name;
-  std::vector<int> members;                    ///< Their ranks in the job, as all ranks here are.
-  std::map<std::int64_t, Meeting> meetings{};  ///< By the call's number.
+  std::vector<int> members;                               ///< Their ranks in the job, as all ranks here are.
+  std::map<std::int64_t, CollectiveSpans> collectives{};  ///< By the call's number.
 };
 
 /// One call of one process.
@@ -68,7 +68,7 @@ struct Job {
   Time end = 0;    ///< and its last sign of life.
 };
 
-/// Every job with a timeline in `folder`. Says on the standard error what it passes over.
+/// Every job with a trace in `folder`. Says on the standard error what it passes over.
 std::deque<Job> read_jobs(const std::filesystem::path& folder);
 
 /// Puts all of a job's times on one clock.

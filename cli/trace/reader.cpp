@@ -1,4 +1,4 @@
-// Reads timelines, each as far as it makes sense: its writer may have been killed, or may still be writing.
+// Reads traces, each as far as it makes sense: its writer may have been killed, or may still be writing.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -99,10 +99,10 @@ struct Part {
 };
 
 Part read_head(const fs::path& path, Lines& lines) {
-  if (!lines.next() || lines.word() != journal::timeline_magic) throw Unreadable{"it is no timeline"};
-  if (const int version = lines.number<int>(); version != journal::timeline_version) {
+  if (!lines.next() || lines.word() != colligo::trace::trace_magic) throw Unreadable{"it is no timeline"};
+  if (const int version = lines.number<int>(); version != colligo::trace::trace_version) {
     throw Unreadable{fmt::format("it has version {} of the format, and this Colligo reads version {}", version,
-                                 journal::timeline_version)};
+                                 colligo::trace::trace_version)};
   }
   lines.require(lines.next() && lines.word() == "process");
   Part part{path, lines.number<std::int64_t>(0), std::string(lines.word())};
@@ -165,7 +165,7 @@ class Reader {
     const std::string* text = &*job_.texts.insert(lines.text()).first;
     Span& span = process_.spans.emplace_back(Span{&process_, &group->second, text, time, time, number, peer, type});
     span.blocking = blocking;
-    if (!message) span.group->meetings[number].push_back(&span);
+    if (!message) span.group->collectives[number].push_back(&span);
     open_[id] = &span;
   }
 
@@ -199,7 +199,7 @@ std::vector<Part> list_parts(const fs::path& folder) {
     throw InvalidArgument(fmt::format("cannot read the folder {:?}: {}", folder.string(), trouble.message()));
   std::vector<Part> parts;
   for (const fs::directory_entry& file : files) {
-    if (file.path().extension() != journal::timeline_extension || !file.is_regular_file(trouble)) continue;
+    if (file.path().extension() != colligo::trace::trace_extension || !file.is_regular_file(trouble)) continue;
     try {
       Lines lines(file);
       parts.push_back(read_head(file, lines));

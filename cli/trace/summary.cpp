@@ -72,19 +72,20 @@ std::vector<std::string> culprits(const Job& job) {
 std::vector<std::string> broken_collectives(const Job& job) {
   std::vector<std::string> rows;
   for (const auto& [key, group] : job.groups) {
-    if (group.meetings.empty()) continue;
-    const auto& [number, meeting] = *group.meetings.rbegin();
-    if (std::ranges::count(meeting, done, &Span::outcome) > 0) continue;
-    std::vector<Camp> camps;
-    for (const Span* span : meeting) {
-      enlist(camps, fmt::format("{} in {}", span->outcome == failed ? "failed" : "still", printable(*span->text)),
-             span->process->rank);
+    if (group.collectives.empty()) continue;
+    const auto& [number, collective] = *group.collectives.rbegin();
+    if (std::ranges::count(collective, done, &Span::outcome) > 0) continue;
+    std::vector<RanksByValue> buckets;
+    for (const Span* span : collective) {
+      add_rank(buckets, fmt::format("{} in {}", span->outcome == failed ? "failed" : "still", printable(*span->text)),
+               span->process->rank);
     }
-    if (meeting.size() < group.members.size() && !meeting.front()->awaited.empty()) {
-      camps.push_back({"had not come", meeting.front()->awaited});
+    if (collective.size() < group.members.size() && !collective.front()->awaited.empty()) {
+      buckets.push_back({"had not come", collective.front()->awaited});
     }
     std::string& row = rows.emplace_back(fmt::format("group {:?}, call {}", group.name, number));
-    for (const Camp& camp : camps) row += fmt::format("\n      {}: {}", name_ranks(camp.ranks), camp.view);
+    for (const RanksByValue& bucket : buckets)
+      row += fmt::format("\n      {}: {}", name_ranks(bucket.ranks), bucket.view);
   }
   return rows;
 }

@@ -15,7 +15,7 @@ namespace colligo::cli {
 int merge_traces(const TraceOptions& options) {
   namespace fs = std::filesystem;
   const fs::path output = options.output.empty() ? fs::path(options.folder) / "trace.json" : fs::path(options.output);
-  if (output.extension() == journal::timeline_extension) {
+  if (output.extension() == colligo::trace::trace_extension) {
     throw InvalidArgument(fmt::format("{:?} is named like a timeline; choose another --output", output.string()));
   }
 

@@ -1,4 +1,4 @@
-// `colligo trace`: merges the timelines that COLLIGO_TRACE left in a folder.
+// `colligo trace`: merges the traces that COLLIGO_TRACE left in a folder.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ struct TraceOptions {
   std::string output;  ///< By default trace.json in the folder.
 };
 
-/// Returns the exit status. Throws InvalidArgument if the folder has no timeline with a call in it.
+/// Returns the exit status. Throws InvalidArgument if the folder has no trace with a call in it.
 int merge_traces(const TraceOptions& options);
 
 }  // namespace colligo::cli

@@ -14,11 +14,11 @@ void await(Span& span, std::vector<int> ranks, Time until) {
   span.awaited = std::move(ranks);
 }
 
-/// Of the ranks with a timeline, those whose calls in `group` are known to have ended before `number`.
+/// Of the ranks with a trace, those whose calls in `group` are known to have ended before `number`.
 std::vector<int> absent_from(const Group& group, std::int64_t number, const std::map<int, bool>& trimmed) {
   std::map<int, std::int64_t> reached;
-  for (const auto& [other, meeting] : group.meetings) {
-    for (const Span* span : meeting) reached[span->process->rank] = other;
+  for (const auto& [other, collective] : group.collectives) {
+    for (const Span* span : collective) reached[span->process->rank] = other;
   }
   std::vector<int> absent;
   for (const int rank : group.members) {
@@ -32,16 +32,17 @@ std::vector<int> absent_from(const Group& group, std::int64_t number, const std:
 }
 
 void find_waits_in(Group& group, const std::map<int, bool>& trimmed) {
-  for (auto& [number, meeting] : group.meetings) {
-    if (meeting.size() == group.members.size()) {
-      const Span* last = std::ranges::max(meeting, {}, &Span::begin);
-      for (Span* span : meeting) {
+  for (auto& [number, collective] : group.collectives) {
+    if (collective.size() == group.members.size()) {
+      const Span* last = std::ranges::max(collective, {}, &Span::begin);
+      for (Span* span : collective) {
         if (span->begin < last->begin) await(*span, {last->process->rank}, last->begin);
       }
-    } else if (number == group.meetings.rbegin()->first && std::ranges::count(meeting, done, &Span::outcome) == 0) {
-      // Had one finished, all would have come, whatever their timelines lack.
+    } else if (number == group.collectives.rbegin()->first &&
+               std::ranges::count(collective, done, &Span::outcome) == 0) {
+      // Had one finished, all would have come, whatever their traces lack.
       const std::vector<int> absent = absent_from(group, number, trimmed);
-      for (Span* span : meeting) await(*span, absent, span->end);
+      for (Span* span : collective) await(*span, absent, span->end);
     }
   }
 }

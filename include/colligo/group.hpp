@@ -16,8 +16,8 @@
 
 namespace colligo {
 
-namespace group {
-class State;
+namespace comm {
+class Communicator;
 }
 
 /// What `init` is told. Whatever is left out comes from the launcher; without one, the process is rank 0 of 1.
@@ -45,7 +45,7 @@ struct Options {
 /// Outputs come before inputs, and an input is never written unless it is also the output.
 class COLLIGO_API Group {
  public:
-  explicit Group(std::shared_ptr<group::State> state) : state_(std::move(state)) {}
+  explicit Group(std::shared_ptr<comm::Communicator> state) : state_(std::move(state)) {}
 
   int rank() const;
   int size() const;
@@ -182,7 +182,7 @@ class COLLIGO_API Group {
  private:
   std::shared_ptr<void> allocate_elements(std::size_t count, std::size_t element_size) const;
 
-  std::shared_ptr<group::State> state_;
+  std::shared_ptr<comm::Communicator> state_;
 };
 
 /// Meets the job's other ranks and returns the group of all of them. Each call makes an independent group.

@@ -9,7 +9,7 @@
 
 namespace colligo {
 
-namespace group {
+namespace comm {
 class Completion;
 }
 
@@ -19,7 +19,7 @@ class COLLIGO_API Work {
  public:
   /// A call that has already succeeded.
   Work() = default;
-  explicit Work(std::shared_ptr<group::Completion> completion) : completion_(std::move(completion)) {}
+  explicit Work(std::shared_ptr<comm::Completion> completion) : completion_(std::move(completion)) {}
 
   /// Waits until the call is complete, and throws its error if it has one.
   void wait() const;
@@ -46,7 +46,7 @@ class COLLIGO_API Work {
   Work then(std::function<void(const Work&)> callback) const;
 
  private:
-  std::shared_ptr<group::Completion> completion_;
+  std::shared_ptr<comm::Completion> completion_;
 };
 
 }  // namespace colligo

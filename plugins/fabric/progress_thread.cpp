@@ -10,23 +10,24 @@
 
 namespace colligo::plugin {
 
-class Sweeper {
+class ProgressThread {
  public:
-  static Sweeper& instance() {
-    static auto* const sweeper = new Sweeper;  // Never destroyed: a forked child has the object but not its thread.
-    return *sweeper;
+  static ProgressThread& instance() {
+    static auto* const progress_thread =
+        new ProgressThread;  // Never destroyed: a forked child has the object but not its thread.
+    return *progress_thread;
   }
 
-  void add(std::shared_ptr<Chore> chore) {
+  void add(std::shared_ptr<ProgressHook> hook) {
     const std::lock_guard lock(mutex_);
     if (stopped_) return;
-    if (!thread_.joinable()) thread_ = start_thread("colligo-sweep", [this] { run(); });
-    arrivals_.push_back({std::move(chore)});
+    if (!thread_.joinable()) thread_ = start_thread("colligo-fabric", [this] { run(); });
+    arrivals_.push_back({std::move(hook)});
     wake_.notify_one();
   }
 
-  void rouse() {
-    if (!dozing_.load()) return;  // Pairs with the store in `run`: it sees the chore's flag, or we see this one.
+  void wake_up() {
+    if (!dozing_.load()) return;  // Pairs with the store in `run`: it sees the hook's flag, or we see this one.
     const std::lock_guard lock(mutex_);
     wake_.notify_one();
   }
@@ -45,7 +46,7 @@ class Sweeper {
   static constexpr Duration longest_pause = std::chrono::milliseconds(100);
 
   struct Entry {
-    std::shared_ptr<Chore> chore;
+    std::shared_ptr<ProgressHook> hook;
     Duration pause = shortest_pause;
     Clock::time_point due = Clock::now() + shortest_pause;
   };
@@ -53,7 +54,7 @@ class Sweeper {
   void run() {
     std::unique_lock lock(mutex_);
     const auto has_news = [&] {
-      const auto is_stirred = [](const Entry& entry) { return entry.chore->stirred_.load(); };
+      const auto is_stirred = [](const Entry& entry) { return entry.hook->progress_requested_.load(); };
       return stopped_ || !arrivals_.empty() || (dozing_ && std::ranges::any_of(entries_, is_stirred));
     };
     while (!stopped_) {
@@ -70,18 +71,19 @@ class Sweeper {
     }
   }
 
-  /// Returns whether the chore is finished.
+  /// Returns whether the hook is finished.
   static bool visit(Entry& entry) {
     const auto now = Clock::now();
-    if (entry.chore->stirred_.exchange(false)) {
+    if (entry.hook->progress_requested_.exchange(false)) {
       entry.pause = shortest_pause;
       entry.due = std::min(entry.due, now + entry.pause);
     }
-    if (entry.due > now + entry.pause / 2) return false;  // Chores that are nearly due share a waking.
-    const Chore::Outcome outcome = entry.chore->sweep();
-    entry.pause = outcome == Chore::Outcome::moved ? shortest_pause : std::min(entry.pause * 3 / 2, longest_pause);
+    if (entry.due > now + entry.pause / 2) return false;  // Hooks that are nearly due share a waking.
+    const ProgressHook::Outcome outcome = entry.hook->background_progress();
+    entry.pause =
+        outcome == ProgressHook::Outcome::moved ? shortest_pause : std::min(entry.pause * 3 / 2, longest_pause);
     entry.due = now + entry.pause;
-    return outcome == Chore::Outcome::finished;
+    return outcome == ProgressHook::Outcome::finished;
   }
 
   std::mutex mutex_;
@@ -93,13 +95,13 @@ class Sweeper {
   std::thread thread_;
 };
 
-void Chore::rouse() {
-  stirred_.store(true);
-  Sweeper::instance().rouse();
+void ProgressHook::wake_up() {
+  progress_requested_.store(true);
+  ProgressThread::instance().wake_up();
 }
 
-void start_sweeping(std::shared_ptr<Chore> chore) { Sweeper::instance().add(std::move(chore)); }
+void start_background_progress(std::shared_ptr<ProgressHook> hook) { ProgressThread::instance().add(std::move(hook)); }
 
-void stop_sweeping() { Sweeper::instance().stop(); }
+void stop_background_progress() { ProgressThread::instance().stop(); }
 
 }  // namespace colligo::plugin

@@ -9,30 +9,30 @@
 
 namespace colligo::plugin {
 
-class Chore {
+class ProgressHook {
  public:
   enum class Outcome : std::uint8_t { idle, moved, finished };
 
-  virtual ~Chore() = default;
+  virtual ~ProgressHook() = default;
 
-  /// Called on the sweeper's thread, until it returns `finished`.
-  virtual Outcome sweep() = 0;
+  /// Called on the progress thread's thread, until it returns `finished`.
+  virtual Outcome background_progress() = 0;
 
-  /// Says that something may just have been left, so that the next sweep comes soon.
-  void stir() {
-    if (!stirred_.load(std::memory_order_relaxed)) rouse();  // A stale value delays one sweep.
+  /// Says that something may just have been left, so that the next progress call comes soon.
+  void request_progress() {
+    if (!progress_requested_.load(std::memory_order_relaxed)) wake_up();  // A stale value delays one progress call.
   }
 
  private:
-  friend class Sweeper;
-  void rouse();
+  friend class ProgressThread;
+  void wake_up();
 
-  std::atomic<bool> stirred_ = false;
+  std::atomic<bool> progress_requested_ = false;
 };
 
-void start_sweeping(std::shared_ptr<Chore> chore);
+void start_background_progress(std::shared_ptr<ProgressHook> hook);
 
-/// For the end of the process: no sweep runs after this returns.
-void stop_sweeping();
+/// For the end of the process: no progress call runs after this returns.
+void stop_background_progress();
 
 }  // namespace colligo::plugin

@@ -30,7 +30,7 @@ class Calls final : public MpiCalls {
       check(mpi_.set_errhandler(communicator, abi_.errors_return));
   }
 
-  rendezvous::MpiWorld world() override {
+  bootstrap::MpiWorld world() override {
     return {ask<int>(mpi_.comm_rank, abi_.world), ask<int>(mpi_.comm_size, abi_.world)};
   }
 

@@ -34,7 +34,7 @@ class MpiCalls {
   virtual void initialise() = 0;
   virtual void finalise() = 0;
   virtual int thread_level() = 0;
-  virtual rendezvous::MpiWorld world() = 0;
+  virtual bootstrap::MpiWorld world() = 0;
   virtual int highest_tag() = 0;
 
   /// `hook` runs at the start of MPI_Finalize, whoever calls it, while MPI still works.

@@ -13,18 +13,19 @@ namespace colligo::plugin {
 
 using namespace std::chrono_literals;
 
-int Hub::Communicator::place_of(int world_rank) const {
+int MpiContext::Communicator::place_of(int world_rank) const {
   return static_cast<int>(std::ranges::lower_bound(members, world_rank) - members.begin());
 }
 
-std::shared_ptr<Hub> Hub::create(MpiCalls& mpi, const rendezvous::MpiExit& exit, std::optional<Farewell> farewell) {
-  auto hub = std::make_shared<Hub>(mpi);
-  mpi.before_finalising([hub, &exit, farewell] { hub->close(exit, farewell); });
-  start_sweeping(hub);
-  return hub;
+std::shared_ptr<MpiContext> MpiContext::create(MpiCalls& mpi, const bootstrap::MpiExit& exit,
+                                               std::optional<FinalizeBarrier> finalize_barrier) {
+  auto context = std::make_shared<MpiContext>(mpi);
+  mpi.before_finalising([context, &exit, finalize_barrier] { context->close(exit, finalize_barrier); });
+  start_background_progress(context);
+  return context;
 }
 
-const Hub::Communicator& Hub::communicator_of(std::vector<int> members) {
+const MpiContext::Communicator& MpiContext::communicator_of(std::vector<int> members) {
   if (closed_) throw InvalidArgument("the program has finalised MPI");
   std::ranges::sort(members);
   Digest digest;
@@ -38,7 +39,7 @@ const Hub::Communicator& Hub::communicator_of(std::vector<int> members) {
   return entry->second;
 }
 
-void Hub::make(Communicator& communicator) {
+void MpiContext::make(Communicator& communicator) {
   std::optional<MpiCalls::Handle> handle;
   std::string trouble;
   try {
@@ -52,7 +53,7 @@ void Hub::make(Communicator& communicator) {
   if (!closed_) communicator.trouble = trouble;
 }
 
-std::vector<std::uint64_t> Hub::ready_communicators() const {
+std::vector<std::uint64_t> MpiContext::ready_communicators() const {
   std::vector<std::uint64_t> keys;
   for (const auto& [key, known] : communicators_) {
     if (known.ready()) keys.push_back(key);
@@ -61,21 +62,21 @@ std::vector<std::uint64_t> Hub::ready_communicators() const {
   return keys;
 }
 
-int Hub::open_inbox() {
+int MpiContext::open_inbox() {
   if (last_tag_ == highest_tag_) throw Error(fmt::format("this MPI has tags for only {} channels", highest_tag_));
   inboxes_[++last_tag_];
   return last_tag_;
 }
 
-void Hub::close_inbox(int tag) {
+void MpiContext::close_inbox(int tag) {
   const auto entry = inboxes_.extract(tag);
   for (const auto& [sender, arrivals] : entry.mapped()) {
     for (const MpiCalls::Arrival& arrival : arrivals) discard(arrival);
   }
-  stir();
+  request_progress();
 }
 
-void Hub::collect(const Communicator& communicator) {
+void MpiContext::collect(const Communicator& communicator) {
   if (!communicator.handle || !communicator.ready()) return;
   try {
     while (const auto arrival = mpi.next_arrival(*communicator.handle)) {
@@ -91,7 +92,7 @@ void Hub::collect(const Communicator& communicator) {
   }
 }
 
-Hub::Parcel Hub::take_parcel(std::size_t bytes) {
+MpiContext::BounceBuffer MpiContext::take_bounce_buffer(std::size_t bytes) {
   const std::size_t capacity = std::bit_ceil(std::max<std::size_t>(bytes, 256));
   const auto [first, last] = spare_.equal_range(capacity);
   if (first == last) return {std::make_unique_for_overwrite<std::byte[]>(capacity), capacity};
@@ -100,31 +101,31 @@ Hub::Parcel Hub::take_parcel(std::size_t bytes) {
 }
 
 // Reuse spares the kernel's page faults, and MPI's registration with the network card.
-void Hub::recycle(Parcel parcel) {
+void MpiContext::recycle(BounceBuffer bounce) {
   constexpr std::size_t most_spare_bytes = 64 << 20;
-  const std::size_t capacity = parcel.capacity;
+  const std::size_t capacity = bounce.capacity;
   if (spare_bytes_ + capacity > most_spare_bytes) return;
   spare_bytes_ += capacity;
-  spare_.emplace(capacity, std::move(parcel));
+  spare_.emplace(capacity, std::move(bounce));
 }
 
-void Hub::discard(const MpiCalls::Arrival& arrival) {
+void MpiContext::discard(const MpiCalls::Arrival& arrival) {
   if (closed_) return;
   try {
-    Parcel parcel = take_parcel(arrival.bytes);
-    parcel.request = mpi.start_recv(arrival, parcel.bytes.get());
-    abandon(std::move(parcel));
+    BounceBuffer bounce = take_bounce_buffer(arrival.bytes);
+    bounce.request = mpi.start_recv(arrival, bounce.bytes.get());
+    abandon(std::move(bounce));
   } catch (const Error&) {
     // Then its sender is gone.
   }
 }
 
-void Hub::tidy() {
+void MpiContext::tidy() {
   for (const auto& [key, communicator] : communicators_) collect(communicator);
-  abandoned_.remove_if([this](const Parcel& parcel) { return has_ended(parcel.request); });
+  abandoned_.remove_if([this](const BounceBuffer& bounce) { return has_ended(bounce.request); });
 }
 
-bool Hub::has_ended(MpiCalls::Handle request) {
+bool MpiContext::has_ended(MpiCalls::Handle request) {
   try {
     return mpi.is_complete(request);
   } catch (const Error&) {
@@ -132,7 +133,7 @@ bool Hub::has_ended(MpiCalls::Handle request) {
   }
 }
 
-Chore::Outcome Hub::sweep() {
+ProgressHook::Outcome MpiContext::background_progress() {
   const std::unique_lock lock(mutex, std::try_to_lock);
   if (!lock) return Outcome::idle;
   if (closed_) return Outcome::finished;
@@ -141,7 +142,7 @@ Chore::Outcome Hub::sweep() {
 }
 
 // MPI must not be finalised while a thread is inside it, and should not be while transfers are open.
-void Hub::close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell) {
+void MpiContext::close(const bootstrap::MpiExit& exit, std::optional<FinalizeBarrier> finalize_barrier) {
   std::unique_lock lock(mutex);
   if (closed_) return;
   const auto tidy_until = [&](const auto& goal, Duration limit) {
@@ -166,7 +167,7 @@ void Hub::close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewel
     try {
       requests.push_back(mpi.start_barrier(*communicator.handle));
       // Only a communicator of all shows that all will do the same.
-      if (!farewell || std::ssize(communicator.members) < world.size) continue;
+      if (!finalize_barrier || std::ssize(communicator.members) < world.size) continue;
       for (int rank = 0; rank < world.size; ++rank) {
         if (rank != world.rank) requests.push_back(mpi.start_send(*communicator.handle, rank, goodbye_tag, {}));
       }
@@ -183,7 +184,7 @@ void Hub::close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewel
   tidy_until([&] { return abandoned_.empty(); }, 1s);
   closed_ = true;
   for (auto& [key, communicator] : communicators_) communicator.trouble = "the program has finalised MPI";
-  if (farewell && goodbyes_due > 0 && !exit.lost_a_process) farewell->wait_for_all();
+  if (finalize_barrier && goodbyes_due > 0 && !exit.lost_a_process) finalize_barrier->wait_for_all();
 }
 
 }  // namespace colligo::plugin

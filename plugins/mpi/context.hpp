@@ -12,9 +12,9 @@
 
 namespace colligo::plugin {
 
-/// What all of a process's channels share of a running MPI: private communicators, the sorting of arrivals by tag, and
-/// transfers that nobody waits for any more. All methods but `sweep` and `close` need `mutex`.
-class Hub final : public Chore {
+/// What all of a process's transports share of a running MPI: private communicators, the sorting of arrivals by tag,
+/// and transfers that nobody waits for any more. All methods but `background_progress` and `close` need `mutex`.
+class MpiContext final : public ProgressHook {
  public:
   /// There is one for each set of members that needed one, and it lasts as long as MPI.
   struct Communicator {
@@ -27,22 +27,23 @@ class Hub final : public Chore {
     int place_of(int world_rank) const;
   };
 
-  /// A channel's arrivals, by their sender's rank in MPI_COMM_WORLD. No queue is empty.
+  /// A transport's arrivals, by their sender's rank in MPI_COMM_WORLD. No queue is empty.
   using Inbox = std::map<int, std::deque<MpiCalls::Arrival>>;
 
   /// MPI can cancel neither a send nor a receive that has begun, so it only ever sees memory of ours.
-  struct Parcel {
+  struct BounceBuffer {
     std::unique_ptr<std::byte[]> bytes;
     std::size_t capacity = 0;
     MpiCalls::Handle request = 0;
   };
 
-  static std::shared_ptr<Hub> create(MpiCalls& mpi, const rendezvous::MpiExit& exit, std::optional<Farewell> farewell);
-  explicit Hub(MpiCalls& calls) : mpi(calls), world(calls.world()), highest_tag_(calls.highest_tag()) {}
+  static std::shared_ptr<MpiContext> create(MpiCalls& mpi, const bootstrap::MpiExit& exit,
+                                            std::optional<FinalizeBarrier> finalize_barrier);
+  explicit MpiContext(MpiCalls& calls) : mpi(calls), world(calls.world()), highest_tag_(calls.highest_tag()) {}
 
   std::mutex mutex;
   MpiCalls& mpi;
-  const rendezvous::MpiWorld world;
+  const bootstrap::MpiWorld world;
 
   /// Starts making it in the background, if this process has not already. Only the members take part.
   const Communicator& communicator_of(std::vector<int> members);
@@ -51,7 +52,7 @@ class Hub final : public Chore {
   /// The keys of those that are ready, the one with the most members first.
   std::vector<std::uint64_t> ready_communicators() const;
 
-  /// Returns a tag that was never used, so that nothing meant for an earlier channel can reach this one.
+  /// Returns a tag that was never used, so that nothing meant for an earlier transport can reach this one.
   int open_inbox();
   Inbox& inbox(int tag) { return inboxes_.at(tag); }
   void close_inbox(int tag);
@@ -59,19 +60,19 @@ class Hub final : public Chore {
   /// Sorts what has arrived into the inboxes.
   void collect(const Communicator& communicator);
 
-  Parcel take_parcel(std::size_t bytes);
-  void recycle(Parcel parcel);
+  BounceBuffer take_bounce_buffer(std::size_t bytes);
+  void recycle(BounceBuffer bounce);
 
-  /// Keeps the parcel until MPI is done with it.
-  void abandon(Parcel parcel) { abandoned_.push_back(std::move(parcel)); }
+  /// Keeps the bounce buffer until MPI is done with it.
+  void abandon(BounceBuffer bounce) { abandoned_.push_back(std::move(bounce)); }
 
   /// Receives the message, so that its sender can finish.
   void discard(const MpiCalls::Arrival& arrival);
 
-  Outcome sweep() override;
+  Outcome background_progress() override;
 
   /// Ends all use of MPI. Finalising does that too, if it has not been done.
-  void close(const rendezvous::MpiExit& exit, std::optional<Farewell> farewell);
+  void close(const bootstrap::MpiExit& exit, std::optional<FinalizeBarrier> finalize_barrier);
 
  private:
   void make(Communicator& communicator);
@@ -87,8 +88,8 @@ class Hub final : public Chore {
   bool closed_ = false;
   std::map<std::uint64_t, Communicator> communicators_;
   std::map<int, Inbox> inboxes_;
-  std::list<Parcel> abandoned_;
-  std::multimap<std::size_t, Parcel> spare_;  // By capacity.
+  std::list<BounceBuffer> abandoned_;
+  std::multimap<std::size_t, BounceBuffer> spare_;  // By capacity.
   std::size_t spare_bytes_ = 0;
 };
 

@@ -45,49 +45,49 @@ void check_thread_level(int level) {
       names.at(level)));
 }
 
-class Mpi final : public net::MpiFabric {
+class Mpi final : public transport::MpiFabric {
  public:
   static Mpi& instance() {
     static auto* const mpi = new Mpi;
     return *mpi;
   }
 
-  std::optional<rendezvous::MpiWorld> world(Duration timeout) override {
-    const Hub* hub = join(Deadline(timeout));
-    return hub != nullptr ? std::optional(hub->world) : std::nullopt;
+  std::optional<bootstrap::MpiWorld> world(Duration timeout) override {
+    const MpiContext* context = join(Deadline(timeout));
+    return context != nullptr ? std::optional(context->world) : std::nullopt;
   }
 
-  std::unique_ptr<net::Channel> open(Duration timeout) override {
-    return std::make_unique<MpiChannel>(require(Deadline(timeout)));
+  std::unique_ptr<transport::Transport> open(Duration timeout) override {
+    return std::make_unique<MpiTransport>(require(Deadline(timeout)));
   }
 
   std::string broadcast(std::string text, Duration timeout) override {
     const Deadline deadline(timeout);
-    Hub& hub = require(deadline);
+    MpiContext& context = require(deadline);
     std::uint64_t length = text.size();
-    spread(hub, std::as_writable_bytes(std::span(&length, 1)), deadline);
+    spread(context, std::as_writable_bytes(std::span(&length, 1)), deadline);
     text.resize(length);
-    spread(hub, std::as_writable_bytes(std::span(text)), deadline);
+    spread(context, std::as_writable_bytes(std::span(text)), deadline);
     return text;
   }
 
-  void heed(const rendezvous::MpiExit& exit) override { exit_ = &exit; }
+  void heed(const bootstrap::MpiExit& exit) override { exit_ = &exit; }
 
  private:
   Mpi() {
     if (!some_mpi_is_installed()) throw Error("neither libmpi.so.40, libmpi.so.12 nor libmpich.so.12 was found");
   }
 
-  Hub& require(const Deadline& deadline) {
-    if (Hub* hub = join(deadline)) return *hub;
+  MpiContext& require(const Deadline& deadline) {
+    if (MpiContext* context = join(deadline)) return *context;
     throw InvalidArgument(started_by_mpi_launcher()
                               ? "no installed MPI library suits this launcher; put its folder on LD_LIBRARY_PATH"
                               : "the mpi transport needs each rank to be started by mpiexec, or by srun with PMI");
   }
 
   /// Null if there is no MPI to join.
-  Hub* join(const Deadline& deadline) {
-    if (origin_ && origin_->forked()) throw InvalidArgument("a forked child cannot use its parent's MPI");
+  MpiContext* join(const Deadline& deadline) {
+    if (fork_guard_ && fork_guard_->forked()) throw InvalidArgument("a forked child cannot use its parent's MPI");
     const std::lock_guard lock(mutex_);
     if (!calls_) {
       const KeptHandlers handlers;
@@ -95,8 +95,8 @@ class Mpi final : public net::MpiFabric {
       if (!library && started_by_mpi_launcher()) library = launchers_mpi();
       if (!library) return nullptr;
       calls_ = bind_calls(*library);
-      farewell_ = Farewell::needed_by(*library);
-      origin_.emplace();
+      finalize_barrier_ = FinalizeBarrier::needed_by(*library);
+      fork_guard_.emplace();
       if (!calls_->initialised()) start();
       if (started_.valid()) started_.wait_until(deadline.at());
       on_exit([](int status, void* self) { static_cast<Mpi*>(self)->leave(status); }, this);
@@ -109,8 +109,8 @@ class Mpi final : public net::MpiFabric {
     }
     if (calls_->finalised()) throw InvalidArgument("the program has finalised MPI");
     check_thread_level(calls_->thread_level());
-    if (!hub_) hub_ = Hub::create(*calls_, *exit_, farewell_);
-    return hub_.get();
+    if (!context_) context_ = MpiContext::create(*calls_, *exit_, finalize_barrier_);
+    return context_.get();
   }
 
   /// On a thread of its own: starting has no timeout, may bind its caller to cores, and obliges it to finalise.
@@ -127,7 +127,7 @@ class Mpi final : public net::MpiFabric {
       leaving_.get_future().wait();
       if (calls_->finalised()) return;
       // MPICH stops locking as MPI_Finalize begins, and aborts if that leaves another thread's lock held.
-      if (hub_) hub_->close(*exit_, farewell_);
+      if (context_) context_->close(*exit_, finalize_barrier_);
       calls_->finalise();
     });
   }
@@ -135,47 +135,47 @@ class Mpi final : public net::MpiFabric {
   /// Launchers fail a job whose process ends without finalising, and finalising waits for all processes. So it is left
   /// out only where the job has failed already.
   void leave(int status) {
-    if (origin_->forked()) return;
-    stop_sweeping();
+    if (fork_guard_->forked()) return;
+    stop_background_progress();
     if (status != 0 || !started_.valid() || started_.wait_for(Duration::zero()) == std::future_status::timeout) return;
-    const rendezvous::MpiExit& exit = *exit_;
+    const bootstrap::MpiExit& exit = *exit_;
     if (const auto hook = exit.hook.load()) hook();
     if (exit.lost_a_process) return;
     leaving_.set_value();
     owner_.join();
   }
 
-  static void spread(Hub& hub, std::span<std::byte> bytes, const Deadline& deadline) {
-    std::vector<int> everyone(hub.world.size);
+  static void spread(MpiContext& context, std::span<std::byte> bytes, const Deadline& deadline) {
+    std::vector<int> everyone(context.world.size);
     std::iota(everyone.begin(), everyone.end(), 0);
-    std::unique_lock lock(hub.mutex);
-    const Hub::Communicator& communicator = hub.communicator_of(std::move(everyone));
-    std::optional<Hub::Parcel> parcel;
+    std::unique_lock lock(context.mutex);
+    const MpiContext::Communicator& communicator = context.communicator_of(std::move(everyone));
+    std::optional<MpiContext::BounceBuffer> bounce;
     for (;; lock.lock()) {
       if (!communicator.trouble.empty()) throw Error(communicator.trouble);
-      if (!parcel && communicator.handle) {
-        parcel = hub.take_parcel(bytes.size());
-        std::ranges::copy(bytes, parcel->bytes.get());
-        parcel->request = hub.mpi.start_broadcast(*communicator.handle, {parcel->bytes.get(), bytes.size()});
+      if (!bounce && communicator.handle) {
+        bounce = context.take_bounce_buffer(bytes.size());
+        std::ranges::copy(bytes, bounce->bytes.get());
+        bounce->request = context.mpi.start_broadcast(*communicator.handle, {bounce->bytes.get(), bytes.size()});
       }
-      if (parcel && hub.mpi.is_complete(parcel->request)) break;
+      if (bounce && context.mpi.is_complete(bounce->request)) break;
       if (deadline.passed()) {
-        if (parcel) hub.abandon(std::move(*parcel));
+        if (bounce) context.abandon(std::move(*bounce));
         throw Timeout("not every process of MPI_COMM_WORLD came to meet in time");
       }
       lock.unlock();
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
-    std::copy_n(parcel->bytes.get(), bytes.size(), bytes.data());
-    hub.stir();
+    std::copy_n(bounce->bytes.get(), bytes.size(), bytes.data());
+    context.request_progress();
   }
 
   std::mutex mutex_;
-  std::optional<Origin> origin_;
+  std::optional<ForkGuard> fork_guard_;
   std::unique_ptr<MpiCalls> calls_;
-  std::optional<Farewell> farewell_;
-  std::shared_ptr<Hub> hub_;
-  std::atomic<const rendezvous::MpiExit*> exit_ = nullptr;  // Set before any other call, always to the same.
+  std::optional<FinalizeBarrier> finalize_barrier_;
+  std::shared_ptr<MpiContext> context_;
+  std::atomic<const bootstrap::MpiExit*> exit_ = nullptr;  // Set before any other call, always to the same.
 
   // Only where the program did not start MPI.
   std::thread owner_;
@@ -187,5 +187,5 @@ class Mpi final : public net::MpiFabric {
 }  // namespace colligo::plugin
 
 void* COLLIGO_PLUGIN_ENTRY() {
-  return static_cast<colligo::rendezvous::MpiMeeting*>(&colligo::plugin::Mpi::instance());
+  return static_cast<colligo::bootstrap::MpiRendezvous*>(&colligo::plugin::Mpi::instance());
 }

@@ -11,7 +11,7 @@
 
 namespace colligo::plugin {
 
-std::optional<Farewell> Farewell::needed_by(const MpiLibrary& library) {
+std::optional<FinalizeBarrier> FinalizeBarrier::needed_by(const MpiLibrary& library) {
   const std::string version = describe(library.code);
   const auto mentions = [&](const char* words) { return version.find(words) != std::string::npos; };
   std::pair<int, int> release;
@@ -19,10 +19,10 @@ std::optional<Farewell> Farewell::needed_by(const MpiLibrary& library) {
   const bool hangs = is_mpich && release < std::pair(4, 2) && mentions("ch4:ucx");
   const auto socket = settings::read("PMI_FD");
   if (!hangs || !socket || mentions("--with-pmi") || settings::read("MPIR_CVAR_PMI_VERSION")) return std::nullopt;
-  return Farewell(std::atoi(socket->c_str()));
+  return FinalizeBarrier(std::atoi(socket->c_str()));
 }
 
-void Farewell::wait_for_all() const {
+void FinalizeBarrier::wait_for_all() const {
   constexpr std::string_view request = "cmd=barrier_in\n";
   if (send(launcher_, request.data(), request.size(), MSG_NOSIGNAL) < 0) return;
   for (char last = 0; last != '\n';) {

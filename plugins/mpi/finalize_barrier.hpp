@@ -13,16 +13,16 @@
 namespace colligo::plugin {
 
 /// The launcher's barrier, at which processes wait for each other without a call into MPI.
-class Farewell {
+class FinalizeBarrier {
  public:
   /// Nothing if this MPI finalises safely by itself, or does not talk to its launcher in version 1 of PMI.
-  static std::optional<Farewell> needed_by(const MpiLibrary& library);
+  static std::optional<FinalizeBarrier> needed_by(const MpiLibrary& library);
 
   /// For all processes of MPI_COMM_WORLD, after their last call into MPI. Returns early if the launcher has gone.
   void wait_for_all() const;
 
  private:
-  explicit Farewell(int launcher) : launcher_(launcher) {}
+  explicit FinalizeBarrier(int launcher) : launcher_(launcher) {}
 
   int launcher_;  // MPI's socket.
 };

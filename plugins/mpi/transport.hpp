@@ -5,16 +5,16 @@
 
 namespace colligo::plugin {
 
-/// A channel that is one tag at each end, on any private communicator that all of its peers share.
-class MpiChannel final : public net::Channel {
+/// A transport that is one tag at each end, on any private communicator that all of its peers share.
+class MpiTransport final : public transport::Transport {
  public:
-  explicit MpiChannel(Hub& hub);
-  ~MpiChannel() override;
+  explicit MpiTransport(MpiContext& context);
+  ~MpiTransport() override;
 
   std::string address() override;
   void connect(const std::vector<std::string>& addresses, int self) override;
-  void send(int peer, std::span<const std::byte> message, net::Request& request) override;
-  void recv(int peer, std::span<std::byte> buffer, net::Request& request) override;
+  void send(int peer, std::span<const std::byte> message, transport::Request& request) override;
+  void recv(int peer, std::span<std::byte> buffer, transport::Request& request) override;
   int probe() override;
   bool progress() override;
   int arm() override { return silent; }
@@ -28,8 +28,8 @@ class MpiChannel final : public net::Channel {
   template <class Byte>
   struct Transfer {
     std::span<Byte> bytes;
-    net::Request* request;
-    std::optional<Hub::Parcel> parcel{};  // Once it has started. They start in order.
+    transport::Request* request;
+    std::optional<MpiContext::BounceBuffer> bounce{};  // Once it has started. They start in order.
   };
 
   using Send = Transfer<const std::byte>;
@@ -45,11 +45,11 @@ class MpiChannel final : public net::Channel {
   bool start(int peer, Send& send);
   bool start(int peer, Recv& recv);
   template <class Byte>
-  void finish(Transfer<Byte>& transfer, Hub::Parcel parcel);
+  void finish(Transfer<Byte>& transfer, MpiContext::BounceBuffer bounce);
 
-  Hub& hub_;
+  MpiContext& context_;
   int tag_ = 0;
-  const Hub::Communicator* communicator_ = nullptr;
+  const MpiContext::Communicator* communicator_ = nullptr;
   std::vector<End> ends_;
   std::map<int, int> places_;       // By rank in MPI_COMM_WORLD.
   std::map<int, Traffic> traffic_;  // By place, for the peers with some.

@@ -83,7 +83,7 @@ ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices
   return context;
 }
 
-class Ucx final : public net::UcxFabric {
+class Ucx final : public transport::UcxFabric {
  public:
   static Ucx& instance() {
     static auto* const ucx = new Ucx;
@@ -91,7 +91,8 @@ class Ucx final : public net::UcxFabric {
   }
 
   void load() override {
-    if (origin_ && origin_->forked()) throw InvalidArgument("a forked child cannot use UCX once its parent has");
+    if (fork_guard_ && fork_guard_->forked())
+      throw InvalidArgument("a forked child cannot use UCX once its parent has");
     const std::lock_guard lock(mutex_);
     if (functions_) return;
     try {
@@ -99,11 +100,11 @@ class Ucx final : public net::UcxFabric {
     } catch (const Error& error) {
       throw InvalidArgument(fmt::format("ucx is not available: {}", error.what()));
     }
-    origin_.emplace();
+    fork_guard_.emplace();
     std::atexit([] { instance().leave(); });
   }
 
-  std::unique_ptr<net::Channel> open(const std::vector<std::string>& devices) override {
+  std::unique_ptr<transport::Transport> open(const std::vector<std::string>& devices) override {
     load();
     const std::lock_guard lock(mutex_);
     const std::string list = fmt::to_string(fmt::join(devices, ","));
@@ -112,8 +113,8 @@ class Ucx final : public net::UcxFabric {
     auto worker = std::make_shared<Worker>(*functions_, context);
     std::erase_if(workers_, [](const auto& known) { return known.expired(); });
     workers_.push_back(worker);
-    start_sweeping(worker);
-    return std::make_unique<UcxChannel>(*functions_, std::move(worker), must_copy_all(*functions_, list));
+    start_background_progress(worker);
+    return std::make_unique<UcxTransport>(*functions_, std::move(worker), must_copy_all(*functions_, list));
   }
 
  private:
@@ -123,7 +124,7 @@ class Ucx final : public net::UcxFabric {
 
   /// What is done must still arrive. Workers are left standing, because other threads may yet use them.
   void leave() {
-    if (origin_->forked()) return;
+    if (fork_guard_->forked()) return;
     const Deadline deadline(std::chrono::seconds(2));
     const std::lock_guard lock(mutex_);
     for (const auto& known : workers_) {
@@ -133,11 +134,11 @@ class Ucx final : public net::UcxFabric {
       // The buffers of pending transfers may have gone with `main`.
       if (worker->handle() != nullptr && worker->transfers == 0) worker->flush(deadline.left());
     }
-    stop_sweeping();
+    stop_background_progress();
   }
 
   std::mutex mutex_;
-  std::optional<Origin> origin_;
+  std::optional<ForkGuard> fork_guard_;
   std::optional<UcxFunctions> functions_;
   std::map<std::string, ucp_context_h> contexts_;  // By their devices. They are slow to make, so they stay.
   std::vector<std::weak_ptr<Worker>> workers_;
@@ -146,4 +147,4 @@ class Ucx final : public net::UcxFabric {
 }  // namespace
 }  // namespace colligo::plugin
 
-void* COLLIGO_PLUGIN_ENTRY() { return static_cast<colligo::net::UcxFabric*>(&colligo::plugin::Ucx::instance()); }
+void* COLLIGO_PLUGIN_ENTRY() { return static_cast<colligo::transport::UcxFabric*>(&colligo::plugin::Ucx::instance()); }

@@ -5,14 +5,14 @@
 namespace colligo::plugin {
 namespace {
 
-using State = net::Request::State;
+using State = transport::Request::State;
 
 constexpr ucp_tag_t whole_tag = ~ucp_tag_t{0};
 constexpr std::size_t fits_a_socket = 32 << 10;
 
 }  // namespace
 
-UcxChannel::~UcxChannel() {
+UcxTransport::~UcxTransport() {
   const std::lock_guard lock(worker_->mutex);
   const bool interrupted = !transfers_.empty();
   for (const Transfer& transfer : transfers_) {
@@ -28,7 +28,8 @@ UcxChannel::~UcxChannel() {
   }
   for (const Transfer& transfer : transfers_) ucx_.request_free(transfer.handle);
 
-  // The process may be about to end without running exit handlers, so a clean close waits for a peer's next sweep.
+  // The process may be about to end without running exit handlers, so a clean close waits for a peer's next progress
+  // call.
   const Duration patience = std::chrono::milliseconds(interrupted ? 5 : 200);
   if (worker_->flush(transfers_.empty() ? patience : Duration::zero()) || !transfers_.empty()) {
     worker_->destroy();
@@ -37,17 +38,17 @@ UcxChannel::~UcxChannel() {
   }
 }
 
-std::string UcxChannel::address() {
+std::string UcxTransport::address() {
   const std::lock_guard lock(worker_->mutex);
   return worker_->address();
 }
 
-void UcxChannel::connect(const std::vector<std::string>& addresses, int self) {
+void UcxTransport::connect(const std::vector<std::string>& addresses, int self) {
   addresses_ = addresses;
   self_ = self;
 }
 
-void UcxChannel::send(int peer, std::span<const std::byte> message, net::Request& request) {
+void UcxTransport::send(int peer, std::span<const std::byte> message, transport::Request& request) {
   const std::lock_guard lock(worker_->mutex);
   try {
     const ucp_request_param_t params{};
@@ -59,7 +60,7 @@ void UcxChannel::send(int peer, std::span<const std::byte> message, net::Request
   }
 }
 
-void UcxChannel::recv(int peer, std::span<std::byte> buffer, net::Request& request) {
+void UcxTransport::recv(int peer, std::span<std::byte> buffer, transport::Request& request) {
   const std::lock_guard lock(worker_->mutex);
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;  // Only a request tells the length in every version.
@@ -67,14 +68,14 @@ void UcxChannel::recv(int peer, std::span<std::byte> buffer, net::Request& reque
          ucx_.tag_recv(worker_->handle(), buffer.data(), buffer.size(), peer, whole_tag, &params)});
 }
 
-void UcxChannel::track(Transfer transfer) {
-  worker_->stir();
+void UcxTransport::track(Transfer transfer) {
+  worker_->request_progress();
   transfer.request->state = State::pending;
   if (!reap(transfer)) transfers_.push_back(transfer);
   worker_->transfers = transfers_.size();
 }
 
-bool UcxChannel::reap(Transfer& transfer) {
+bool UcxTransport::reap(Transfer& transfer) {
   ucp_tag_recv_info_t info{};
   ucs_status_t status = UCS_OK;
   if (UCS_PTR_IS_PTR(transfer.handle)) {
@@ -97,24 +98,24 @@ bool UcxChannel::reap(Transfer& transfer) {
   return true;
 }
 
-bool UcxChannel::reap_all() {
+bool UcxTransport::reap_all() {
   const bool any = transfers_.remove_if([this](Transfer& transfer) { return reap(transfer); }) > 0;
   worker_->transfers = transfers_.size();
   return any;
 }
 
-void UcxChannel::conclude(net::Request& request, ucs_status_t status) const {
+void UcxTransport::conclude(transport::Request& request, ucs_status_t status) const {
   request.state = status == UCS_OK ? State::done : State::broken;
   if (status == UCS_OK) return;
   request.reason = status == UCS_ERR_MESSAGE_TRUNCATED ? "its message was too long" : ucx_.explain(status);
 }
 
-bool UcxChannel::is_receiving(int peer) const {
+bool UcxTransport::is_receiving(int peer) const {
   return std::ranges::any_of(transfers_,
                              [&](const Transfer& one) { return one.step == Step::recv && one.peer == peer; });
 }
 
-int UcxChannel::probe() {
+int UcxTransport::probe() {
   const std::lock_guard lock(worker_->mutex);
   ucp_tag_recv_info_t info{};
   if (ucx_.tag_probe(worker_->handle(), 0, 0, 0, &info) == nullptr) return -1;
@@ -128,13 +129,13 @@ int UcxChannel::probe() {
   return -1;
 }
 
-bool UcxChannel::progress() {
+bool UcxTransport::progress() {
   const std::lock_guard lock(worker_->mutex);
   const bool moved = worker_->progress();
   return reap_all() || moved;
 }
 
-int UcxChannel::arm() {
+int UcxTransport::arm() {
   const std::lock_guard lock(worker_->mutex);
   return reap_all() ? unsettled : worker_->arm();
 }

@@ -9,20 +9,20 @@
 
 namespace colligo::plugin {
 
-/// A channel on UCX's tagged messages, where the tag is the sender's place. Payloads go straight to and from the
+/// A transport on UCX's tagged messages, where the tag is the sender's place. Payloads go straight to and from the
 /// caller's buffers, by whichever protocol UCX prefers.
-class UcxChannel final : public net::Channel {
+class UcxTransport final : public transport::Transport {
  public:
   /// `copies_all` says that UCX is set to copy even long messages, and so calls them sent while it still holds their
   /// end.
-  UcxChannel(const UcxFunctions& ucx, std::shared_ptr<Worker> worker, bool copies_all)
+  UcxTransport(const UcxFunctions& ucx, std::shared_ptr<Worker> worker, bool copies_all)
       : ucx_(ucx), worker_(std::move(worker)), copies_all_(copies_all) {}
-  ~UcxChannel() override;
+  ~UcxTransport() override;
 
   std::string address() override;
   void connect(const std::vector<std::string>& addresses, int self) override;
-  void send(int peer, std::span<const std::byte> message, net::Request& request) override;
-  void recv(int peer, std::span<std::byte> buffer, net::Request& request) override;
+  void send(int peer, std::span<const std::byte> message, transport::Request& request) override;
+  void recv(int peer, std::span<std::byte> buffer, transport::Request& request) override;
   int probe() override;
   bool progress() override;
   int arm() override;
@@ -33,14 +33,14 @@ class UcxChannel final : public net::Channel {
   struct Transfer {
     int peer;
     Step step;
-    net::Request* request;
+    transport::Request* request;
     ucs_status_ptr_t handle;  // Or the outcome, if UCX had it at once.
   };
 
   void track(Transfer transfer);
   bool reap(Transfer& transfer);
   bool reap_all();
-  void conclude(net::Request& request, ucs_status_t status) const;
+  void conclude(transport::Request& request, ucs_status_t status) const;
   bool is_receiving(int peer) const;
 
   const UcxFunctions& ucx_;

@@ -17,7 +17,7 @@ Worker::Worker(const UcxFunctions& ucx, ucp_context_h context) : ucx_(ucx) {
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucx_.check(ucx_.worker_create(context, &params, &handle_), "create a worker");
-  if (ucx_.worker_get_efd(handle_, &descriptor_) != UCS_OK) descriptor_ = net::Channel::silent;
+  if (ucx_.worker_get_efd(handle_, &descriptor_) != UCS_OK) descriptor_ = transport::Transport::silent;
 }
 
 std::string Worker::address() const {
@@ -64,15 +64,15 @@ bool Worker::advance() {
 }
 
 bool Worker::progress() {
-  if (advance()) stir();
+  if (advance()) request_progress();
   return std::exchange(moved_, false);
 }
 
 int Worker::arm() {
-  if (moved_) return net::Channel::unsettled;
+  if (moved_) return transport::Transport::unsettled;
   if (descriptor_ < 0) return descriptor_;
   const ucs_status_t status = ucx_.worker_arm(handle_);
-  if (status != UCS_OK) return status == UCS_ERR_BUSY ? net::Channel::unsettled : net::Channel::silent;
+  if (status != UCS_OK) return status == UCS_ERR_BUSY ? transport::Transport::unsettled : transport::Transport::silent;
   armed_ = true;
   return descriptor_;
 }
@@ -114,7 +114,7 @@ void Worker::destroy() {
   ucx_.worker_destroy(std::exchange(handle_, nullptr));
 }
 
-Chore::Outcome Worker::sweep() {
+ProgressHook::Outcome Worker::background_progress() {
   const std::unique_lock lock(mutex, std::try_to_lock);
   if (!lock) return Outcome::idle;
   if (handle_ == nullptr) return Outcome::finished;

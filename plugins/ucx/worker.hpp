@@ -11,10 +11,10 @@
 
 namespace colligo::plugin {
 
-/// A UCX worker with its endpoints. Each channel has its own, because destroying the worker is the only sure way to end
-/// a transfer that has begun. It outlives its channel until peers have what was sent. All methods but `sweep` need
-/// `mutex`.
-class Worker final : public Chore {
+/// A UCX worker with its endpoints. Each transport has its own, because destroying the worker is the only sure way to
+/// end a transfer that has begun. It outlives its transport until peers have what was sent. All methods but
+/// `background_progress` need `mutex`.
+class Worker final : public ProgressHook {
  public:
   Worker(const UcxFunctions& ucx, ucp_context_h context);
   ~Worker() override { destroy(); }
@@ -31,21 +31,21 @@ class Worker final : public Chore {
   /// Fails the transfers on the peer's endpoint, if it has one.
   void disconnect(int peer);
 
-  /// Returns whether anything has moved since the last call, here or in a sweep.
+  /// Returns whether anything has moved since the last call, here or in a progress call.
   bool progress();
 
-  /// As `Channel::arm`.
+  /// As `Transport::arm`.
   int arm();
 
   /// Waits up to `patience` for peers to have all that was sent. Returns whether they do, or never will.
   bool flush(Duration patience);
 
-  /// Leaves it to the sweeper to finish a flush and then destroy the worker.
+  /// Leaves it to the progress thread to finish a flush and then destroy the worker.
   void linger() { linger_.emplace(std::chrono::seconds(30)); }
 
   void destroy();
 
-  Outcome sweep() override;
+  Outcome background_progress() override;
 
  private:
   bool advance();

@@ -15,7 +15,7 @@
 #include "util/descriptor.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 constexpr std::size_t max_addresses = 16;
@@ -79,4 +79,4 @@ std::vector<std::string> local_addresses() {
   return addresses;
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

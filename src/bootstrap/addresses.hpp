@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 /// The numeric addresses at which other hosts might reach this one, best first, and at most 16. Which of them works
 /// is found by trying. Loopback and link-local addresses are left out, unless `COLLIGO_INTERFACE`, a list of
@@ -13,4 +13,4 @@ std::vector<std::string> local_addresses();
 /// Whether one of this host's interfaces has this numeric address.
 bool is_local_address(const std::string& address);
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

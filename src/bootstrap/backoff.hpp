@@ -5,7 +5,7 @@
 
 #include "util/deadline.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 /// Pauses between looks at something that cannot signal. Each is an eighth of the time waited so far, within bounds,
 /// so that a short wait ends promptly and a long one costs almost nothing.
@@ -23,4 +23,4 @@ class Backoff {
   Clock::time_point start_ = Clock::now();
 };
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

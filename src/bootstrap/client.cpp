@@ -8,20 +8,20 @@
 
 #include "control/endpoint.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 /// Gives the calling thread a role for a scope, which it spends without the lock.
-class Turn {
+class IoGuard {
  public:
-  Turn(std::unique_lock<std::mutex>& lock, bool& taken, std::condition_variable& changed)
+  IoGuard(std::unique_lock<std::mutex>& lock, bool& taken, std::condition_variable& changed)
       : lock_(lock), taken_(taken), changed_(changed) {
     taken_ = true;
     lock_.unlock();
   }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
+  IoGuard(const IoGuard&) = delete;
+  IoGuard& operator=(const IoGuard&) = delete;
+  ~IoGuard() {
     lock_.lock();
     taken_ = false;
     changed_.notify_all();
@@ -51,7 +51,7 @@ std::uint32_t Client::post(wire::Message request, const Deadline& deadline) {
   request.id = next_id_++;
   awaited_[request.id];
   if (changed_.wait_until(lock, deadline.at(), [&] { return !writing_; })) {
-    const Turn turn(lock, writing_, changed_);
+    const IoGuard guard(lock, writing_, changed_);
     if (flush(deadline)) {
       wire::append(unsent_, request);
       flush(deadline);
@@ -66,7 +66,7 @@ bool Client::flush(const Deadline& deadline) {
     const auto count = send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
     if (count >= 0) {
       rest.remove_prefix(count);
-    } else if (errno != EAGAIN || !await(socket_, POLLOUT, deadline)) {
+    } else if (errno != EAGAIN || !control::await(socket_, POLLOUT, deadline)) {
       break;  // A closed connection is for the reader to find, after the replies that came first.
     }
   }
@@ -92,8 +92,8 @@ std::optional<wire::Message> Client::collect(std::uint32_t id, const Deadline& d
 void Client::read(std::unique_lock<std::mutex>& lock, const Deadline& deadline) {
   bool ended = false;
   {
-    const Turn turn(lock, reading_, changed_);
-    if (!await(socket_, POLLIN, deadline)) return;
+    const IoGuard guard(lock, reading_, changed_);
+    if (!control::await(socket_, POLLIN, deadline)) return;
     std::array<char, 16 << 10> buffer;
     const auto count = recv(socket_.get(), buffer.data(), buffer.size(), 0);
     ended = count == 0 || (count < 0 && errno != EAGAIN);
@@ -105,4 +105,4 @@ void Client::read(std::unique_lock<std::mutex>& lock, const Deadline& deadline) 
   }
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -10,7 +10,7 @@
 #include "util/deadline.hpp"
 #include "util/descriptor.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 /// One connection to a store's server, shared by any number of threads. It has no thread of its own: one of those
 /// that await a reply reads for all. A request that runs out of time leaves the connection usable.
@@ -45,4 +45,4 @@ class Client {
   bool closed_ = false;
 };
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

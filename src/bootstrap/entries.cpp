@@ -4,10 +4,10 @@
 
 #include <colligo/error.hpp>
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
-void check_request(const Origin& origin, std::string_view key, std::string_view value) {
-  if (origin.forked()) throw Error("a forked child cannot use its parent's store");
+void check_request(const ForkGuard& fork_guard, std::string_view key, std::string_view value) {
+  if (fork_guard.forked()) throw Error("a forked child cannot use its parent's store");
   if (key.size() > max_key_bytes) {
     throw InvalidArgument(fmt::format("a store's key may have {} bytes, not {}", max_key_bytes, key.size()));
   }
@@ -30,4 +30,4 @@ void throw_key_not_set(std::string_view key, Duration timeout) {
   throw Timeout(fmt::format("key \"{}\" was not set in the store within {:g} s", key, seconds(timeout)));
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -13,13 +13,13 @@
 #include "util/deadline.hpp"
 #include "util/process.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 inline constexpr std::size_t max_key_bytes = 4 << 10;
 inline constexpr std::size_t max_value_bytes = 16 << 20;
 
-/// Throws InvalidArgument if a key or value is too long, and Error in a child forked since `origin`.
-void check_request(const Origin& origin, std::string_view key, std::string_view value = {});
+/// Throws InvalidArgument if a key or value is too long, and Error in a child forked since `fork_guard`.
+void check_request(const ForkGuard& fork_guard, std::string_view key, std::string_view value = {});
 
 /// The counter that reads `text`, plus `amount`. Throws InvalidArgument if it is no counter or would overflow.
 std::int64_t counter_plus(std::string_view key, std::string_view text, std::int64_t amount);
@@ -40,4 +40,4 @@ std::optional<Integer> parse_integer(std::string_view text) {
   return value;
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

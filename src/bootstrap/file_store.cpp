@@ -18,7 +18,7 @@
 #include "util/settings.hpp"
 
 namespace colligo {
-namespace rendezvous {
+namespace bootstrap {
 namespace {
 
 constexpr std::string_view format_name = "colligo store ";
@@ -45,14 +45,14 @@ class FileStore final : public Store {
   }
 
   void set(const std::string& key, const std::string& value, Duration timeout) override {
-    check_request(origin_, key, value);
+    check_request(fork_guard_, key, value);
     const Lock lock(*this, F_WRLCK, timeout);
     catch_up();
     put(key, value);
   }
 
   std::int64_t add(const std::string& key, std::int64_t amount, Duration timeout) override {
-    check_request(origin_, key);
+    check_request(fork_guard_, key);
     const Lock lock(*this, F_WRLCK, timeout);
     catch_up();
     const auto entry = data_.find(key);
@@ -68,7 +68,7 @@ class FileStore final : public Store {
   }
 
   bool wait(const std::string& key, Duration timeout) override {
-    check_request(origin_, key);
+    check_request(fork_guard_, key);
     const Deadline deadline(timeout);
     for (const Backoff backoff;; backoff.pause(deadline)) {
       try {
@@ -159,7 +159,7 @@ class FileStore final : public Store {
     }
   }
 
-  Origin origin_;
+  ForkGuard fork_guard_;
   std::string path_;
   Descriptor file_;
   std::mutex mutex_;     // Guards all below.
@@ -168,8 +168,8 @@ class FileStore final : public Store {
 };
 
 }  // namespace
-}  // namespace rendezvous
+}  // namespace bootstrap
 
-std::shared_ptr<Store> file_store(const std::string& path) { return std::make_shared<rendezvous::FileStore>(path); }
+std::shared_ptr<Store> file_store(const std::string& path) { return std::make_shared<bootstrap::FileStore>(path); }
 
 }  // namespace colligo

@@ -15,7 +15,7 @@
 #include "util/process.hpp"
 #include "util/rank_format.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 constexpr std::size_t max_slots = 1 << 20;  // In all; it bounds the work that a list can cause.
@@ -172,4 +172,4 @@ bool names_loopback(std::string_view name) {
   return name == "localhost" || name.starts_with("127.") || name == "0.0.0.0" || name == "::1" || name == "[::1]";
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 struct ListedHost {
   std::string name;
@@ -33,4 +33,4 @@ bool names_this_host(std::string_view name);
 /// Whether `name` means "this host" on every host.
 bool names_loopback(std::string_view name);
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

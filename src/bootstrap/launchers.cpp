@@ -13,7 +13,7 @@
 #include "bootstrap/scheduler_env.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 using Names = std::vector<const char*>;
@@ -259,4 +259,4 @@ Launch find_launch() {
   return launch;
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 struct Launch {
   std::string launcher;  ///< Its name in errors; empty if there is none.
@@ -24,4 +24,4 @@ struct Launch {
 /// The account of the innermost launcher. Throws InvalidArgument if a variable that it needs is malformed.
 Launch find_launch();
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -4,16 +4,16 @@
 
 #include "util/plugins.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
-Plugin<MpiMeeting> plugin;
+Plugin<MpiRendezvous> plugin;
 MpiExit at_exit;
 
 }  // namespace
 
-MpiMeeting& mpi_plugin() {
-  MpiMeeting& mpi = plugin.load("mpi");
+MpiRendezvous& mpi_plugin() {
+  MpiRendezvous& mpi = plugin.load("mpi");
   mpi.heed(at_exit);
   return mpi;
 }
@@ -35,4 +35,4 @@ void before_mpi_holds_exit(void (*hook)()) { at_exit.hook = hook; }
 
 void mpi_lost_a_process() { at_exit.lost_a_process = true; }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

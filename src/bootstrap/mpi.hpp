@@ -1,4 +1,4 @@
-// MPI as a job's meeting point. It is loaded and initialised on first need, unless the program has done so.
+// MPI as a job's rendezvous point. It is loaded and initialised on first need, unless the program has done so.
 #pragma once
 
 #include <atomic>
@@ -8,7 +8,7 @@
 
 #include "util/settings.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 /// A place in MPI_COMM_WORLD.
 struct MpiWorld {
@@ -37,17 +37,17 @@ struct MpiExit {
 };
 
 /// The plugin's side of the above.
-class MpiMeeting {
+class MpiRendezvous {
  public:
   virtual std::optional<MpiWorld> world(Duration timeout) = 0;
   virtual std::string broadcast(std::string from_rank_0, Duration timeout) = 0;
   virtual void heed(const MpiExit& exit) = 0;
 
  protected:
-  ~MpiMeeting() = default;
+  ~MpiRendezvous() = default;
 };
 
 /// Throws InvalidArgument if no MPI is installed. Does not load one.
-MpiMeeting& mpi_plugin();
+MpiRendezvous& mpi_plugin();
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -12,7 +12,7 @@
 #include "util/process.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 std::string under(const Launch& launch) { return launch.launcher.empty() ? "" : " under " + launch.launcher; }
@@ -57,10 +57,10 @@ std::vector<std::string> first_host(const Launch& launch) {
 }
 
 /// MPI, where it has something to tell. It is left alone otherwise, since a process can start it only once.
-class MpiWitness {
+class MpiBootstrap {
  public:
   /// Completes `launch`.
-  MpiWitness(const Options& options, Launch& launch, Duration timeout) : timeout_(timeout) {
+  MpiBootstrap(const Options& options, Launch& launch, Duration timeout) : timeout_(timeout) {
     const bool has_place = options.store || !options.address.empty() || spans_hosts(launch) == false;
     // Ranks that the caller numbers differently are another job, which not all of MPI's processes may be joining.
     const bool renumbered =
@@ -85,12 +85,12 @@ class MpiWitness {
   /// Rank 0 serves at any port, and MPI tells the others where.
   std::shared_ptr<Store> meet(const Placement& placement, const Options& options) const {
     Descriptor listener;
-    if (placement.rank == 0) listener = Endpoint::anywhere(options.port.value_or(0)).listen();
+    if (placement.rank == 0) listener = control::Endpoint::anywhere(options.port.value_or(0)).listen();
     if (placement.rank == 0 && !listener) throw_errno("listen for the other ranks");
     const std::string invitation = mpi_broadcast(listener ? invitation_to(listener, random_token()) : "", timeout_);
-    const Venue venue = invited_venue(invitation, "rank 0's store", placement.token);
-    return listener ? serve(venue, std::move(listener), placement.size)
-                    : join(venue, placement.rank, timeout_, options.interrupted);
+    const StoreAddress store_address = invited_store_address(invitation, "rank 0's store", placement.token);
+    return listener ? serve(store_address, std::move(listener), placement.size)
+                    : join(store_address, placement.rank, timeout_, options.interrupted);
   }
 
  private:
@@ -100,18 +100,21 @@ class MpiWitness {
 };
 
 /// A number is the very address to serve at. A name may mean loopback on its own host, and more to the others.
-Venue venue_at(const std::string& address, int port, const Launch& launch, const Placement& placement) {
+StoreAddress store_address_at(const std::string& address, int port, const Launch& launch, const Placement& placement) {
   const bool numeric =
       address.find(':') != std::string::npos || address.find_first_not_of("0123456789.") == std::string::npos;
   const bool exact = numeric || names_loopback(address) || spans_hosts(launch) == false;
-  Venue venue = exact ? tcp_venue(address, port, placement.token) : host_venue({address}, port, placement.token);
-  if (!numeric && exact && !names_loopback(address)) venue.endpoints = Endpoint::resolve(loopback, port);
-  venue.name = fmt::format("rank 0's store at {}:{}", address, port);
-  return venue;
+  StoreAddress store_address =
+      exact ? tcp_store_address(address, port, placement.token) : host_store_address({address}, port, placement.token);
+  if (!numeric && exact && !names_loopback(address))
+    store_address.endpoints = control::Endpoint::resolve(control::loopback, port);
+  store_address.name = fmt::format("rank 0's store at {}:{}", address, port);
+  return store_address;
 }
 
-Venue find_venue(const Options& options, const Launch& launch, const Placement& placement, const MpiWitness& mpi) {
-  if (!options.address.empty()) return venue_at(options.address, options.port.value_or(0), launch, placement);
+StoreAddress find_store_address(const Options& options, const Launch& launch, const Placement& placement,
+                                const MpiBootstrap& mpi) {
+  if (!options.address.empty()) return store_address_at(options.address, options.port.value_or(0), launch, placement);
   const std::vector<std::string> names = first_host(launch);
   const bool spans = spans_hosts(launch) == true;
   if (spans && names.empty()) {
@@ -121,8 +124,8 @@ Venue find_venue(const Options& options, const Launch& launch, const Placement& 
         placement.rank, placement.size, under(launch), launch.serves_mpi ? fmt::format(" ({})", mpi.trouble()) : ""));
   }
   if (options.port) {
-    return names.empty() ? venue_at(loopback, *options.port, launch, placement)
-                         : host_venue(names, *options.port, placement.token);
+    return names.empty() ? store_address_at(control::loopback, *options.port, launch, placement)
+                         : host_store_address(names, *options.port, placement.token);
   }
   const std::string& job = names.empty() && !launch.parent.empty() ? launch.parent : launch.job;
   if (job.empty()) {
@@ -131,7 +134,7 @@ Venue find_venue(const Options& options, const Launch& launch, const Placement& 
                     "run`, set MASTER_PORT, or give init a port or a store",
                     placement.rank, placement.size));
   }
-  return names.empty() ? local_venue(job, placement.token) : job_venue(names, job, placement.token);
+  return names.empty() ? local_store_address(job, placement.token) : job_store_address(names, job, placement.token);
 }
 
 }  // namespace
@@ -145,22 +148,23 @@ Placement locate(const Options& options, Duration timeout) {
   }
   const bool self_sufficient = options.size == 1 || (options.rank && options.size && (options.store || options.port));
   Launch launch = self_sufficient ? Launch() : find_launch();
-  const MpiWitness mpi(options, launch, timeout);
+  const MpiBootstrap mpi(options, launch, timeout);
   Placement placement = identify(options, launch);
   if (placement.store) return placement;
 
   if (placement.size == 1) {
-    if (options.port) tcp_venue(loopback, *options.port, placement.token, true);  // Refuses what a larger job would.
+    if (options.port)
+      tcp_store_address(control::loopback, *options.port, placement.token, true);  // Refuses what a larger job would.
     placement.store = private_store();
   } else if (!launch.store.empty() && !options.port) {
-    placement.store = join(launchers_venue(launch.store, placement.token), -1, timeout, options.interrupted);
+    placement.store = join(launchers_store_address(launch.store, placement.token), -1, timeout, options.interrupted);
   } else if (mpi.usable() && options.address.empty() && spans_hosts(launch) != false) {
     placement.store = mpi.meet(placement, options);
   } else {
-    const Venue venue = find_venue(options, launch, placement, mpi);
-    placement.store = meet(venue, placement.rank, placement.size, timeout, options.interrupted);
+    const StoreAddress store_address = find_store_address(options, launch, placement, mpi);
+    placement.store = meet(store_address, placement.rank, placement.size, timeout, options.interrupted);
   }
   return placement;
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 struct Placement {
   int rank = 0;
@@ -18,4 +18,4 @@ struct Placement {
 /// serves does not appear.
 Placement locate(const Options& options, Duration timeout);
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -10,13 +10,13 @@
 #include "control/endpoint.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 /// Whether the name leads to another host.
 bool leads_away(const std::string& name) {
   try {
-    return !names_loopback(Endpoint::resolve(name, 0).front().host());
+    return !names_loopback(control::Endpoint::resolve(name, 0).front().host());
   } catch (const InvalidArgument&) {
     return false;
   }
@@ -35,7 +35,7 @@ std::vector<ListedHost> slurm_hosts(const char* variable) {
 }
 
 std::vector<std::string> slurm_addresses(const std::string& node) {
-  if (node == settings::read("SLURMD_NODENAME")) return {loopback};
+  if (node == settings::read("SLURMD_NODENAME")) return {control::loopback};
   std::vector<std::string> addresses{node};
   if (leads_away(node)) return addresses;
   // Only now, as it costs the controller a request for each rank. A listed name holds nothing that a shell would read.
@@ -45,10 +45,10 @@ std::vector<std::string> slurm_addresses(const std::string& node) {
     if (std::string_view(word.data()).starts_with("NodeAddr=")) addresses.emplace_back(word.data() + 9);
   }
   // In a container there may be no scontrol; a batch script runs srun on the first node.
-  if (const auto origin = settings::read("SLURM_LAUNCH_NODE_IPADDR"); origin && addresses.size() == 1) {
-    addresses.push_back(*origin);
+  if (const auto fork_guard = settings::read("SLURM_LAUNCH_NODE_IPADDR"); fork_guard && addresses.size() == 1) {
+    addresses.push_back(*fork_guard);
   }
   return addresses;
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

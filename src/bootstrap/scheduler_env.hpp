@@ -6,7 +6,7 @@
 
 #include "bootstrap/hosts.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 /// Those in PBS_NODEFILE; none if there is no such file here.
 std::vector<ListedHost> pbs_hosts();
@@ -17,4 +17,4 @@ std::vector<ListedHost> slurm_hosts(const char* variable);
 /// Names and addresses under which a Slurm node may be found, as its own name need not be a host's.
 std::vector<std::string> slurm_addresses(const std::string& node);
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

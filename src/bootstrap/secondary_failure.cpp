@@ -7,7 +7,7 @@
 #include "bootstrap/socket_store.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 std::string key_for(const std::string& node, pid_t process_group) {
@@ -21,8 +21,8 @@ std::string joined_key(const std::string& rank, const std::string& restarts) {
 void tell_launcher(const std::string& key, Duration patience) try {
   // A connection of its own, since the job may have met elsewhere, such as in torch's store.
   if (const auto address = settings::read(settings::store)) {
-    const Venue venue = launchers_venue(*address, settings::read(settings::token).value_or(""));
-    join(venue, -1, patience, {})->set(key, "", patience);
+    const StoreAddress store_address = launchers_store_address(*address, settings::read(settings::token).value_or(""));
+    join(store_address, -1, patience, {})->set(key, "", patience);
   }
 } catch (const std::exception&) {
   // The launcher is out of reach, and will have to judge by what it sees.
@@ -30,13 +30,13 @@ void tell_launcher(const std::string& key, Duration patience) try {
 
 }  // namespace
 
-void declare_bystander() noexcept {
+void report_secondary_failure() noexcept {
   static std::atomic_flag declared;  // Orders nothing; it only saves repeating the trip.
   if (declared.test_and_set(std::memory_order_relaxed)) return;
   tell_launcher(key_for(settings::read("GROUP_RANK").value_or(""), getpgrp()), Duration::zero());
 }
 
-bool is_bystander(Store& store, int node, pid_t process_group) {
+bool is_secondary_failure(Store& store, int node, pid_t process_group) {
   return store.wait(key_for(std::to_string(node), process_group), Duration::zero());
 }
 
@@ -50,4 +50,4 @@ bool has_joined(Store& store, int rank, int restarts) {
   return store.wait(joined_key(std::to_string(rank), std::to_string(restarts)), Duration::zero());
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

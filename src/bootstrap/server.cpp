@@ -20,7 +20,7 @@
 #include "control/endpoint.hpp"
 #include "util/process.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 using namespace std::chrono_literals;
@@ -103,9 +103,10 @@ class Server::Loop {
   explicit Loop(Options options) : listener_(std::move(options.listener)), ranks_(options.ranks) {
     owner_ = adopt(std::move(options.owner));
     if (listener_) {
-      porch_.emplace(listener_.get(), std::move(options.terms), [this] { return accept_caller(listener_.get()); });
-      porch_watch_.assign(checked(fcntl(porch_->descriptor(), F_DUPFD_CLOEXEC, 0), "serve the store"));
-      asio::post(io_, [this] { watch_porch(); });
+      auth_acceptor_.emplace(listener_.get(), std::move(options.handshake_config),
+                             [this] { return control::accept_caller(listener_.get()); });
+      auth_acceptor_watch_.assign(checked(fcntl(auth_acceptor_->descriptor(), F_DUPFD_CLOEXEC, 0), "serve the store"));
+      asio::post(io_, [this] { watch_auth_acceptor(); });
     }
     thread_ = start_thread("colligo-store", [this] { run(); });
   }
@@ -137,40 +138,40 @@ class Server::Loop {
     while (!peers_.empty()) drop(*peers_.begin());
   }
 
-  void watch_porch() {
-    attend_porch();
-    if (!porch_) return;
-    porch_watch_.async_wait(readable, [this](std::error_code error) {
-      if (!error) watch_porch();
+  void watch_auth_acceptor() {
+    attend_auth_acceptor();
+    if (!auth_acceptor_) return;
+    auth_acceptor_watch_.async_wait(readable, [this](std::error_code error) {
+      if (!error) watch_auth_acceptor();
     });
   }
 
-  void attend_porch() {
-    if (!porch_) return;
+  void attend_auth_acceptor() {
+    if (!auth_acceptor_) return;
     bool all_came = false;
-    for (auto& guest : porch_->attend()) {
-      if (!all_came) all_came = greet(guest);
+    for (auto& client : auth_acceptor_->attend()) {
+      if (!all_came) all_came = greet(client);
     }
     if (all_came) return stop_listening();
-    if (porch_->rest() == Duration::max()) return;
-    pause_.expires_after(porch_->rest());
+    if (auth_acceptor_->rest() == Duration::max()) return;
+    pause_.expires_after(auth_acceptor_->rest());
     pause_.async_wait([this](std::error_code error) {
-      if (!error) attend_porch();
+      if (!error) attend_auth_acceptor();
     });
   }
 
   /// Returns whether that was the last rank.
-  bool greet(Porch<Descriptor>::Guest& guest) {
-    const std::string claim = guest.reception.note();
+  bool greet(control::AuthAcceptor<Descriptor>::PendingClient& client) {
+    const std::string claim = client.handshake.note();
     if (ranks_ > 0 && !claims_.insert(claim).second) {
-      guest.reception.put_off();  // Its init failed here, and it is trying again.
+      client.handshake.put_off();  // Its init failed here, and it is trying again.
       return false;
     }
     const int rank = parse_integer<int>(claim.substr(0, claim.find(' '))).value_or(-1);
     if (rank > 0 && rank < ranks_) arrived_.insert(rank);
     const bool last = std::ssize(arrived_) + 1 == ranks_;
     if (last) close_listener();  // Before anyone can learn that all have come.
-    if (guest.reception.admit()) adopt(std::move(guest.socket));
+    if (client.handshake.admit()) adopt(std::move(client.socket));
     return last;
   }
 
@@ -180,10 +181,10 @@ class Server::Loop {
   }
 
   void stop_listening() {
-    if (!porch_) return;
+    if (!auth_acceptor_) return;
     close_listener();
-    porch_watch_.close();
-    porch_.reset();
+    auth_acceptor_watch_.close();
+    auth_acceptor_.reset();
   }
 
   Peer adopt(Descriptor fd) {
@@ -304,8 +305,8 @@ class Server::Loop {
   asio::executor_work_guard<asio::io_context::executor_type> work_{io_.get_executor()};
   asio::steady_timer pause_{io_};
   Descriptor listener_;
-  std::optional<Porch<Descriptor>> porch_;
-  asio::posix::stream_descriptor porch_watch_{io_};
+  std::optional<control::AuthAcceptor<Descriptor>> auth_acceptor_;
+  asio::posix::stream_descriptor auth_acceptor_watch_{io_};
   int ranks_;
   std::set<std::string> claims_;
   std::set<std::int64_t> arrived_;
@@ -325,4 +326,4 @@ Server::Server(Options options) try : loop_(std::make_unique<Loop>(std::move(opt
 
 Server::~Server() = default;
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -13,7 +13,7 @@
 #include "bootstrap/store_connector.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 using namespace std::chrono_literals;
@@ -33,16 +33,16 @@ class SocketStore final : public Store {
   explicit SocketStore(Parts parts) : parts_(std::make_unique<Parts>(std::move(parts))) {}
   ~SocketStore() override {
     // A child has neither the server's thread nor the right to end the parent's connections.
-    if (origin_.forked()) std::ignore = parts_.release();
+    if (fork_guard_.forked()) std::ignore = parts_.release();
   }
 
   void set(const std::string& key, const std::string& value, Duration timeout) override {
-    check_request(origin_, key, value);
+    check_request(fork_guard_, key, value);
     change({.verb = Verb::set, .key = key, .value = value}, timeout);
   }
 
   std::int64_t add(const std::string& key, std::int64_t amount, Duration timeout) override {
-    check_request(origin_, key);
+    check_request(fork_guard_, key);
     return change({.verb = Verb::add, .number = amount, .key = key}, timeout);
   }
 
@@ -67,7 +67,7 @@ class SocketStore final : public Store {
   }
 
   std::optional<std::string> look(Verb verb, const std::string& key, Duration timeout) {
-    check_request(origin_, key);
+    check_request(fork_guard_, key);
     auto reply = ask({.verb = verb, .number = timeout.count(), .key = key}, timeout);
     if (!reply || reply->verb != Verb::done) return std::nullopt;
     return std::move(reply->value);
@@ -83,44 +83,48 @@ class SocketStore final : public Store {
     }
   }
 
-  Origin origin_;
+  ForkGuard fork_guard_;
   std::unique_ptr<Parts> parts_;
 };
 
-/// Listens on the first of the venue's addresses that this host has. Returns nothing if that one is in use.
-Descriptor listen_at(const Venue& venue) {
+/// Listens on the first of the store address's addresses that this host has. Returns nothing if that one is in use.
+Descriptor listen_at(const StoreAddress& store_address) {
   int failure = 0;
-  for (const Endpoint& endpoint :
-       venue.ports.empty() ? venue.endpoints : std::vector{Endpoint::anywhere(venue.ports[0])}) {
+  for (const control::Endpoint& endpoint : store_address.ports.empty()
+                                               ? store_address.endpoints
+                                               : std::vector{control::Endpoint::anywhere(store_address.ports[0])}) {
     if (Descriptor socket = endpoint.listen(); socket || errno == EADDRINUSE) return socket;
     failure = errno;
   }
-  throw InvalidArgument(fmt::format("cannot serve {}: {}", venue.name, std::generic_category().message(failure)));
+  throw InvalidArgument(
+      fmt::format("cannot serve {}: {}", store_address.name, std::generic_category().message(failure)));
 }
 
-[[noreturn]] void throw_in_use(const Venue& venue) {
-  throw Error(fmt::format("cannot serve {}: the address is already in use", venue.name));
+[[noreturn]] void throw_in_use(const StoreAddress& store_address) {
+  throw Error(fmt::format("cannot serve {}: the address is already in use", store_address.name));
 }
 
-/// The places at which a venue's server may settle, in order, as its own host sees them.
-std::vector<Venue> berths(const Venue& venue) {
-  if (venue.ports.empty()) return {venue};
-  std::vector<Venue> all;
-  all.reserve(venue.ports.size());
-  for (const int port : venue.ports) all.push_back({{}, venue.name, venue.token, venue.job, {loopback}, {port}});
+/// The places at which a store address's server may settle, in order, as its own host sees them.
+std::vector<StoreAddress> berths(const StoreAddress& store_address) {
+  if (store_address.ports.empty()) return {store_address};
+  std::vector<StoreAddress> all;
+  all.reserve(store_address.ports.size());
+  for (const int port : store_address.ports)
+    all.push_back({{}, store_address.name, store_address.token, store_address.job, {control::loopback}, {port}});
   return all;
 }
 
 std::vector<int> server_of(int rank) { return rank < 0 ? std::vector<int>() : std::vector{0}; }
 
 /// Attempts to get into a store that another process serves.
-class Visit : public Dialer {
+class ConnectAttempt : public StoreConnector {
  public:
-  Visit(const Venue& venue, int rank) : Dialer(venue, rank), name_(venue.name), rank_(rank) {}
+  ConnectAttempt(const StoreAddress& store_address, int rank)
+      : StoreConnector(store_address, rank), name_(store_address.name), rank_(rank) {}
 
   /// Returns nothing once `enough` says so, or once time is up and each address has had a fair chance.
   std::shared_ptr<Store> attempt(Duration timeout, const std::function<bool()>& interrupted,
-                                 bool (Dialer::*enough)() const) {
+                                 bool (StoreConnector::*enough)() const) {
     const Deadline deadline(timeout);
     const Deadline last_chance = access_deadline(timeout);
     do {
@@ -145,71 +149,75 @@ class Visit : public Dialer {
 
 }  // namespace
 
-std::shared_ptr<Store> serve(const Venue& venue, Descriptor listener, int ranks) {
+std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks) {
   std::array<int, 2> ends{};
   checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), "open a socket");
   Descriptor near(ends[0]);
   Descriptor far(ends[1]);
   // The store of one init is soon closed to newcomers, so it has no address to tell.
-  std::string address = listener && ranks == 0 ? Endpoint::bound_to(listener).text() : "";
+  std::string address = listener && ranks == 0 ? control::Endpoint::bound_to(listener).text() : "";
   auto client = std::make_unique<Client>(std::move(near));
-  auto server = std::make_unique<Server>(Server::Options{std::move(listener), std::move(far), venue.terms(), ranks});
-  return std::make_shared<SocketStore>(SocketStore::Parts{venue.name, std::move(address), server_of(ranks > 0 ? 0 : -1),
-                                                          std::move(client), std::move(server)});
+  auto server = std::make_unique<Server>(
+      Server::Options{std::move(listener), std::move(far), store_address.handshake_config(), ranks});
+  return std::make_shared<SocketStore>(SocketStore::Parts{
+      store_address.name, std::move(address), server_of(ranks > 0 ? 0 : -1), std::move(client), std::move(server)});
 }
 
 std::shared_ptr<Store> private_store() { return serve({{}, "this process's store", {}}, {}, 0); }
 
-std::shared_ptr<Store> join(const Venue& venue, int rank, Duration timeout, const std::function<bool()>& interrupted) {
-  Visit visit(venue, rank);
-  if (auto store = visit.attempt(timeout, interrupted, &Dialer::hopeless)) return store;
-  if (!visit.hopeless()) visit.throw_late(timeout);
-  throw PeerLost(fmt::format("{} is gone, or cannot be reached from {}:{}", venue.name, host_name(), visit.account()),
-                 server_of(rank));
-}
-
-std::shared_ptr<Store> wait_for(const Venue& venue, int rank, Duration timeout,
-                                const std::function<bool()>& interrupted) {
-  Visit visit(venue, rank);
-  if (auto store = visit.attempt(timeout, interrupted, &Dialer::nameless)) return store;
-  if (!visit.nameless()) visit.throw_late(timeout);
-  throw InvalidArgument(fmt::format("{} cannot be found from {}:{}", venue.name, host_name(), visit.account()));
-}
-
-std::shared_ptr<Store> meet(const Venue& venue, int rank, int size, Duration timeout,
+std::shared_ptr<Store> join(const StoreAddress& store_address, int rank, Duration timeout,
                             const std::function<bool()>& interrupted) {
-  if (rank != 0) return wait_for(venue, rank, timeout, interrupted);
+  ConnectAttempt attempt(store_address, rank);
+  if (auto store = attempt.attempt(timeout, interrupted, &StoreConnector::hopeless)) return store;
+  if (!attempt.hopeless()) attempt.throw_late(timeout);
+  throw PeerLost(
+      fmt::format("{} is gone, or cannot be reached from {}:{}", store_address.name, host_name(), attempt.account()),
+      server_of(rank));
+}
+
+std::shared_ptr<Store> wait_for(const StoreAddress& store_address, int rank, Duration timeout,
+                                const std::function<bool()>& interrupted) {
+  ConnectAttempt attempt(store_address, rank);
+  if (auto store = attempt.attempt(timeout, interrupted, &StoreConnector::nameless)) return store;
+  if (!attempt.nameless()) attempt.throw_late(timeout);
+  throw InvalidArgument(
+      fmt::format("{} cannot be found from {}:{}", store_address.name, host_name(), attempt.account()));
+}
+
+std::shared_ptr<Store> meet(const StoreAddress& store_address, int rank, int size, Duration timeout,
+                            const std::function<bool()>& interrupted) {
+  if (rank != 0) return wait_for(store_address, rank, timeout, interrupted);
   // Whatever holds an address may be a twin, or about to let go. If it is neither, waiting long will not help.
   const Deadline deadline(timeout);
   const Duration fair_chance = std::min<Duration>(timeout, 3s);
   Deadline patience(fair_chance);
   for (const Backoff backoff;; backoff.pause(deadline)) {
     bool put_off = false;
-    for (const Venue& berth : berths(venue)) {
-      if (Descriptor listener = listen_at(berth)) return serve(venue, std::move(listener), size);
-      Visit visit(berth, rank);
-      if (auto store = visit.attempt(fair_chance, interrupted, &Dialer::tried_all)) return store;
-      put_off = visit.put_off();
-      if (put_off && deadline.passed()) visit.throw_late(timeout);
+    for (const StoreAddress& berth : berths(store_address)) {
+      if (Descriptor listener = listen_at(berth)) return serve(store_address, std::move(listener), size);
+      ConnectAttempt attempt(berth, rank);
+      if (auto store = attempt.attempt(fair_chance, interrupted, &StoreConnector::tried_all)) return store;
+      put_off = attempt.put_off();
+      if (put_off && deadline.passed()) attempt.throw_late(timeout);
       if (put_off) break;
     }
     if (put_off) patience = Deadline(fair_chance);
-    if (!put_off && patience.passed()) throw_in_use(venue);
+    if (!put_off && patience.passed()) throw_in_use(store_address);
   }
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap
 
 namespace colligo {
 
 std::shared_ptr<Store> tcp_store(const TcpStoreOptions& options) {
-  using namespace rendezvous;
+  using namespace bootstrap;
   const std::string token = options.token.empty() ? settings::read(settings::token).value_or("") : options.token;
-  const Venue venue = tcp_venue(options.address, options.port, token, options.serve);
-  if (!options.serve) return wait_for(venue, -1, options.timeout, {});
-  Descriptor listener = listen_at(venue);
-  if (!listener) throw_in_use(venue);
-  return serve(venue, std::move(listener), 0);
+  const StoreAddress store_address = tcp_store_address(options.address, options.port, token, options.serve);
+  if (!options.serve) return wait_for(store_address, -1, options.timeout, {});
+  Descriptor listener = listen_at(store_address);
+  if (!listener) throw_in_use(store_address);
+  return serve(store_address, std::move(listener), 0);
 }
 
 }  // namespace colligo

@@ -12,7 +12,7 @@
 #include "util/digest.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 // Below the ports that the kernel hands out, and below torch's.
@@ -33,30 +33,31 @@ std::string short_name(const std::string& job) { return fmt::format("{:016x}", D
 
 }  // namespace
 
-Venue tcp_venue(const std::string& address, int port, std::string token, bool serving) {
+StoreAddress tcp_store_address(const std::string& address, int port, std::string token, bool serving) {
   check(port, serving ? 0 : 1, token);
-  return {Endpoint::resolve(address, port), fmt::format("the store at {}:{}", address, port), std::move(token)};
+  return {control::Endpoint::resolve(address, port), fmt::format("the store at {}:{}", address, port),
+          std::move(token)};
 }
 
-Venue launchers_venue(const std::string& address, const std::string& token) {
+StoreAddress launchers_store_address(const std::string& address, const std::string& token) {
   const auto [host, digits] = split_port(address);
   const auto port = parse_integer<int>(digits.value_or(""));
   if (!port) throw InvalidArgument(fmt::format("{} must be ADDRESS:PORT, not \"{}\"", settings::store, address));
-  Venue venue = tcp_venue(host, *port, token);
-  venue.name = fmt::format("the store of `colligo run` at {}", address);
-  return venue;
+  StoreAddress store_address = tcp_store_address(host, *port, token);
+  store_address.name = fmt::format("the store of `colligo run` at {}", address);
+  return store_address;
 }
 
-Venue local_venue(const std::string& job, std::string token) {
-  return {{Endpoint::abstract(fmt::format("colligo-store-{}-{}", geteuid(), short_name(job)))},
+StoreAddress local_store_address(const std::string& job, std::string token) {
+  return {{control::Endpoint::abstract(fmt::format("colligo-store-{}-{}", geteuid(), short_name(job)))},
           fmt::format("rank 0's store for this job ({})", job),
           std::move(token)};
 }
 
-Venue host_venue(const std::vector<std::string>& names, int port, std::string token) {
+StoreAddress host_store_address(const std::vector<std::string>& names, int port, std::string token) {
   check(port, 1, token);
   std::vector<std::string> hosts = names;
-  std::ranges::replace_if(hosts, names_this_host, std::string(loopback));
+  std::ranges::replace_if(hosts, names_this_host, std::string(control::loopback));
   return {.endpoints = {},
           .name = fmt::format("rank 0's store on {}", names.front()),
           .token = std::move(token),
@@ -64,26 +65,26 @@ Venue host_venue(const std::vector<std::string>& names, int port, std::string to
           .ports = {port}};
 }
 
-Venue job_venue(const std::vector<std::string>& names, const std::string& job, std::string token) {
-  Venue venue = host_venue(names, first_job_port, std::move(token));
-  venue.name += fmt::format(" for this job ({})", job);
-  venue.job = short_name(job);
-  venue.ports.clear();
+StoreAddress job_store_address(const std::vector<std::string>& names, const std::string& job, std::string token) {
+  StoreAddress store_address = host_store_address(names, first_job_port, std::move(token));
+  store_address.name += fmt::format(" for this job ({})", job);
+  store_address.job = short_name(job);
+  store_address.ports.clear();
   // Unrelated to each other, so that jobs that share one port do not share the next.
-  for (Digest digest = Digest().add(job); std::ssize(venue.ports) < ports_per_job; digest.add(1)) {
+  for (Digest digest = Digest().add(job); std::ssize(store_address.ports) < ports_per_job; digest.add(1)) {
     const int port = first_job_port + static_cast<int>(digest.value() % job_port_range);
-    if (std::ranges::count(venue.ports, port) == 0) venue.ports.push_back(port);
+    if (std::ranges::count(store_address.ports, port) == 0) store_address.ports.push_back(port);
   }
-  return venue;
+  return store_address;
 }
 
 std::string invitation_to(const Descriptor& listener, const std::string& job) {
-  const Endpoint place = Endpoint::bound_to(listener);
-  const auto addresses = place.host() == loopback ? std::vector<std::string>() : local_addresses();
+  const control::Endpoint place = control::Endpoint::bound_to(listener);
+  const auto addresses = place.host() == control::loopback ? std::vector<std::string>() : local_addresses();
   return fmt::format("1,{},{},{}", job, place.port(), fmt::join(addresses, ","));
 }
 
-Venue invited_venue(const std::string& invitation, std::string name, std::string token) {
+StoreAddress invited_store_address(const std::string& invitation, std::string name, std::string token) {
   std::vector<std::string> words;
   std::istringstream text(invitation);
   for (std::string word; std::getline(text, word, ',');) words.push_back(word);
@@ -95,8 +96,8 @@ Venue invited_venue(const std::string& invitation, std::string name, std::string
   // An address that this host has too, such as a container bridge's, leads here. If all do, so does the invitation.
   std::vector<std::string> addresses(words.begin() + 3, words.end());
   std::erase_if(addresses, is_local_address);
-  if (addresses.empty()) addresses = {loopback};
+  if (addresses.empty()) addresses = {control::loopback};
   return {{}, std::move(name), std::move(token), words[1], std::move(addresses), {port}};
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

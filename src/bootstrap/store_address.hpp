@@ -7,11 +7,11 @@
 #include "control/endpoint.hpp"
 #include "control/handshake.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 /// Has either `endpoints`, or `hosts` and `ports`.
-struct Venue {
-  std::vector<Endpoint> endpoints;
+struct StoreAddress {
+  std::vector<control::Endpoint> endpoints;
   std::string name;  ///< What errors call it, such as "the store at node7:29500".
   std::string token;
   /// Tells the store from whatever else is found while trying addresses. Empty where the user chose the place.
@@ -19,28 +19,31 @@ struct Venue {
   std::vector<std::string> hosts{};  ///< Names and addresses of the server's host. It listens on all of its interfaces,
   std::vector<int> ports{};          ///< at the first of these that is free.
 
-  Terms terms() const { return {"store " + job, token, job.empty() ? Terms::Binding::none : Terms::Binding::port}; }
+  control::HandshakeConfig handshake_config() const {
+    return {"store " + job, token,
+            job.empty() ? control::HandshakeConfig::Binding::none : control::HandshakeConfig::Binding::port};
+  }
 };
 
 /// Throws InvalidArgument for an address that does not resolve or a port out of range. Only `serving` allows port 0.
-Venue tcp_venue(const std::string& address, int port, std::string token, bool serving = false);
+StoreAddress tcp_store_address(const std::string& address, int port, std::string token, bool serving = false);
 
 /// Where `colligo run` serves, given the value of COLLIGO_STORE.
-Venue launchers_venue(const std::string& address, const std::string& token);
+StoreAddress launchers_store_address(const std::string& address, const std::string& token);
 
 /// On this host. It needs no port, which the launcher or torch may hold, and leaves no file.
-Venue local_venue(const std::string& job, std::string token);
+StoreAddress local_store_address(const std::string& job, std::string token);
 
 /// On the host with these names, which may mean something else there than elsewhere, or nothing.
-Venue host_venue(const std::vector<std::string>& names, int port, std::string token);
+StoreAddress host_store_address(const std::vector<std::string>& names, int port, std::string token);
 
 /// The same, at ports that follow from the job, for ranks that have no way to tell each other one.
-Venue job_venue(const std::vector<std::string>& names, const std::string& job, std::string token);
+StoreAddress job_store_address(const std::vector<std::string>& names, const std::string& job, std::string token);
 
 /// One word, and no secret, that tells other hosts how to find a listener of this one's. `job` is one word too.
 std::string invitation_to(const Descriptor& listener, const std::string& job);
 
 /// Throws InvalidArgument if that is no invitation.
-Venue invited_venue(const std::string& invitation, std::string name, std::string token);
+StoreAddress invited_store_address(const std::string& invitation, std::string name, std::string token);
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

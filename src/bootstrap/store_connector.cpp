@@ -8,7 +8,7 @@
 #include <colligo/error.hpp>
 #include <system_error>
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 using namespace std::chrono_literals;
@@ -21,23 +21,26 @@ constexpr Duration exhaustion_limit = 2s;
 
 }  // namespace
 
-Dialer::Dialer(const Venue& venue, int rank)
-    : venue_(venue), rank_(rank), backoff_(venue.hosts.empty() ? 20ms : 500ms), unresolved_(venue.hosts) {
-  for (const Endpoint& endpoint : venue.endpoints) add_route(endpoint);
+StoreConnector::StoreConnector(const StoreAddress& store_address, int rank)
+    : store_address_(store_address),
+      rank_(rank),
+      backoff_(store_address.hosts.empty() ? 20ms : 500ms),
+      unresolved_(store_address.hosts) {
+  for (const control::Endpoint& endpoint : store_address.endpoints) add_route(endpoint);
 }
 
-void Dialer::add_route(const Endpoint& endpoint) {
+void StoreConnector::add_route(const control::Endpoint& endpoint) {
   const auto same = [&](const Route& route) { return route.endpoint.text() == endpoint.text(); };
   if (std::ranges::none_of(routes_, same)) routes_.push_back({endpoint, start_ + head_start * std::ssize(routes_)});
 }
 
-void Dialer::resolve() {
+void StoreConnector::resolve() {
   if (!next_lookup_.passed()) return;
   std::erase_if(unresolved_, [&](const std::string& host) {
     try {
-      const std::vector<Endpoint> endpoints = Endpoint::resolve(host, 0);
-      for (const int port : venue_.ports) {
-        for (const Endpoint& endpoint : endpoints) add_route(endpoint.at_port(port));
+      const std::vector<control::Endpoint> endpoints = control::Endpoint::resolve(host, 0);
+      for (const int port : store_address_.ports) {
+        for (const control::Endpoint& endpoint : endpoints) add_route(endpoint.at_port(port));
       }
       return true;
     } catch (const InvalidArgument&) {
@@ -47,7 +50,7 @@ void Dialer::resolve() {
   next_lookup_ = Deadline(2s);
 }
 
-std::optional<Dialer::Admission> Dialer::advance(Duration slice) {
+std::optional<StoreConnector::Admission> StoreConnector::advance(Duration slice) {
   resolve();
   std::vector<pollfd> watched;
   for (Route& route : routes_) {
@@ -59,7 +62,7 @@ std::optional<Dialer::Admission> Dialer::advance(Duration slice) {
       slice = std::min<Duration>(slice, route.due - Clock::now());
     }
   }
-  await(watched, Deadline(slice));
+  control::await(watched, Deadline(slice));
   for (std::size_t i = 0; i < routes_.size(); ++i) {
     Route& route = routes_[i];
     if (watched[i].revents == 0) {
@@ -73,26 +76,29 @@ std::optional<Dialer::Admission> Dialer::advance(Duration slice) {
   return std::nullopt;
 }
 
-void Dialer::dial(Route& route) {
+void StoreConnector::dial(Route& route) {
   route.socket = route.endpoint.dial();
   if (!route.socket) return fail(route, errno);
   route.due = Clock::now() + connect_limit;
 }
 
-void Dialer::greet(Route& route) {
+void StoreConnector::greet(Route& route) {
   if (const int code = route.endpoint.outcome(route.socket); code != 0) return fail(route, code);
-  if (peer_is_other_user(route.socket)) throw Error(fmt::format("another user holds the place of {}", venue_.name));
-  route.call.emplace(route.socket.get(), terms_, fmt::format("{} {}/{}", rank_, host_name(), syscall(SYS_gettid)));
+  if (control::peer_is_other_user(route.socket))
+    throw Error(fmt::format("another user holds the place of {}", store_address_.name));
+  route.call.emplace(route.socket.get(), handshake_config_,
+                     fmt::format("{} {}/{}", rank_, host_name(), syscall(SYS_gettid)));
 }
 
-bool Dialer::admitted(Route& route) {
-  using Outcome = Call::Outcome;
+bool StoreConnector::admitted(Route& route) {
+  using Outcome = control::ClientHandshake::Outcome;
   const Outcome outcome = route.call ? route.call->advance() : Outcome::pending;
   switch (outcome) {
     case Outcome::pending: return false;
     case Outcome::admitted: return true;
     case Outcome::refused:
-      throw InvalidArgument(fmt::format("{} refused this process: {}", venue_.name, describe(outcome)));
+      throw InvalidArgument(
+          fmt::format("{} refused this process: {}", store_address_.name, control::describe(outcome)));
     case Outcome::later:
       put_off_ = true;
       fail(route, "rank 0 is still in an earlier init", false);
@@ -102,39 +108,41 @@ bool Dialer::admitted(Route& route) {
       if (route.call->answered()) {
         fail(route, "", false);
       } else {
-        fail(route, describe(outcome), Clock::now() > start_ + silence_limit);
+        fail(route, control::describe(outcome), Clock::now() > start_ + silence_limit);
       }
       return false;
     case Outcome::exhausted:
       if (!exhaustion_) exhaustion_.emplace(exhaustion_limit);
-      if (exhaustion_->passed()) throw Error(fmt::format("cannot join {}: {}", venue_.name, describe(outcome)));
-      fail(route, describe(outcome), false);
+      if (exhaustion_->passed())
+        throw Error(fmt::format("cannot join {}: {}", store_address_.name, control::describe(outcome)));
+      fail(route, control::describe(outcome), false);
       return false;
     case Outcome::foreign:
-      if (venue_.job.empty()) throw Error(fmt::format("another program holds the place of {}", venue_.name));
+      if (store_address_.job.empty())
+        throw Error(fmt::format("another program holds the place of {}", store_address_.name));
       [[fallthrough]];
-    default: fail(route, describe(outcome), true); return false;
+    default: fail(route, control::describe(outcome), true); return false;
   }
 }
 
-void Dialer::fail(Route& route, std::string why, bool dead_end) {
+void StoreConnector::fail(Route& route, std::string why, bool dead_end) {
   route = {route.endpoint, Clock::now() + backoff_.next(), {}, {}, std::move(why), dead_end};
 }
 
-void Dialer::fail(Route& route, int code) {
+void StoreConnector::fail(Route& route, int code) {
   const bool busy = code == EAGAIN || (code == ETIMEDOUT && Clock::now() < start_ + silence_limit);
   fail(route, std::generic_category().message(code), !busy);
 }
 
-bool Dialer::tried_all() const {
+bool StoreConnector::tried_all() const {
   return std::ranges::none_of(routes_, [](const Route& route) { return route.failure.empty() || route.call; });
 }
 
-bool Dialer::hopeless() const { return std::ranges::all_of(routes_, &Route::dead_end); }
+bool StoreConnector::hopeless() const { return std::ranges::all_of(routes_, &Route::dead_end); }
 
-bool Dialer::nameless() const { return routes_.empty() && Clock::now() > start_ + naming_limit; }
+bool StoreConnector::nameless() const { return routes_.empty() && Clock::now() > start_ + naming_limit; }
 
-std::string Dialer::account() const {
+std::string StoreConnector::account() const {
   std::string text;
   for (const Route& route : routes_) {
     const std::string place = route.endpoint.text();
@@ -146,4 +154,4 @@ std::string Dialer::account() const {
   return text;
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -9,19 +9,19 @@
 #include "bootstrap/client.hpp"
 #include "bootstrap/store_address.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
-/// Tries all of a venue's addresses side by side, again and again, until the job's store answers at one. So an address
-/// that swallows packets, or a stranger who says nothing, holds up no other.
-class Dialer {
+/// Tries all of a store address's addresses side by side, again and again, until the job's store answers at one. So an
+/// address that swallows packets, or a stranger who says nothing, holds up no other.
+class StoreConnector {
  public:
   struct Admission {
     std::unique_ptr<Client> client;
-    Endpoint endpoint;
+    control::Endpoint endpoint;
   };
 
   /// Claims `rank`, or none with -1.
-  Dialer(const Venue& venue, int rank);
+  StoreConnector(const StoreAddress& store_address, int rank);
 
   /// Works for at most `slice`. Throws if the store refuses this process.
   std::optional<Admission> advance(Duration slice);
@@ -30,7 +30,7 @@ class Dialer {
   bool tried_all() const;
   /// Whether a server that has been listening all along would have been found by now.
   bool hopeless() const;
-  /// Whether the venue's names have led to no address for longer than a new name takes to spread.
+  /// Whether the store address's names have led to no address for longer than a new name takes to spread.
   bool nameless() const;
   /// Whether the store was found, but told us to come back.
   bool put_off() const { return put_off_; }
@@ -39,24 +39,24 @@ class Dialer {
 
  private:
   struct Route {
-    Endpoint endpoint;
+    control::Endpoint endpoint;
     Clock::time_point due;  // When to dial, or while connecting, when to give up.
     Descriptor socket{};
-    std::optional<Call> call{};  // Once the socket is connected.
+    std::optional<control::ClientHandshake> call{};  // Once the socket is connected.
     std::string failure{};
     bool dead_end = false;
   };
 
   void resolve();
-  void add_route(const Endpoint& endpoint);
+  void add_route(const control::Endpoint& endpoint);
   void dial(Route& route);
   void greet(Route& route);
   bool admitted(Route& route);
   void fail(Route& route, std::string why, bool dead_end);
   void fail(Route& route, int code);
 
-  const Venue& venue_;
-  Terms terms_ = venue_.terms();
+  const StoreAddress& store_address_;
+  control::HandshakeConfig handshake_config_ = store_address_.handshake_config();
   int rank_;
   Clock::time_point start_ = Clock::now();
   Backoff backoff_;
@@ -67,4 +67,4 @@ class Dialer {
   std::optional<Deadline> exhaustion_;  // Until when the server's lack of descriptors may yet pass.
 };
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -11,7 +11,7 @@
 
 #include "bootstrap/entries.hpp"
 
-namespace colligo::rendezvous::wire {
+namespace colligo::bootstrap::wire {
 
 enum class Verb : std::uint32_t {
   set,
@@ -75,4 +75,4 @@ class Parser {
   std::size_t taken_ = 0;
 };
 
-}  // namespace colligo::rendezvous::wire
+}  // namespace colligo::bootstrap::wire

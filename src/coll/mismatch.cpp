@@ -8,7 +8,7 @@
 #include "util/rank_format.hpp"
 #include "util/shape.hpp"
 
-namespace colligo::group {
+namespace colligo::coll {
 namespace {
 
 using Run = std::function<void(const Call&)>;
@@ -49,41 +49,42 @@ Statement statement_of(bool refused, std::int64_t coalesced, std::uint64_t diges
   return statement;
 }
 
-Statement statement_of(const host::Link& link, const Call& call, const std::string& refusal) {
+Statement statement_of(const fault::CommState& comm_state, const Call& call, const std::string& refusal) {
   if (!refusal.empty()) return statement_of(true, -1, 0, fmt::format("{} refused: {}", name(call.kind), refusal));
-  return statement_of(false, -1, host::sign(call, link.rank(), link.size()).digest, host::describe(call, link.size()));
+  return statement_of(false, -1, sign(call, comm_state.rank(), comm_state.size()).digest,
+                      describe(call, comm_state.size()));
 }
 
-Statement statement_of(const host::Link& link, std::span<const Call> calls, const std::string& refusal) {
+Statement statement_of(const fault::CommState& comm_state, std::span<const Call> calls, const std::string& refusal) {
   if (!refusal.empty()) return statement_of(true, -1, 0, fmt::format("coalesced, refused: {}", refusal));
-  return statement_of(false, std::ssize(calls), host::sign(calls, link.rank(), link.size()).digest,
-                      host::describe(calls, link.size(), max_description));
+  return statement_of(false, std::ssize(calls), sign(calls, comm_state.rank(), comm_state.size()).digest,
+                      describe(calls, comm_state.size(), max_description));
 }
 
-std::vector<Camp> camps_of(const std::vector<Statement>& statements) {
-  std::vector<Camp> camps;
+std::vector<RanksByValue> buckets_of(const std::vector<Statement>& statements) {
+  std::vector<RanksByValue> buckets;
   for (int rank = 0; rank < std::ssize(statements); ++rank) {
-    enlist(camps, fmt::format("{} {}", statements[rank].digest, statements[rank].description.data()), rank);
+    add_rank(buckets, fmt::format("{} {}", statements[rank].digest, statements[rank].description.data()), rank);
   }
-  return camps;
+  return buckets;
 }
 
 /// The ranks made different calls. Those whose call was refused are at fault, or else the minority.
-Account contrast_calls(const host::Link& link, const std::vector<Statement>& statements,
-                       const std::vector<Camp>& camps) {
+Account contrast_calls(const fault::CommState& comm_state, const std::vector<Statement>& statements,
+                       const std::vector<RanksByValue>& buckets) {
   Account account;
-  for (int rank = 0; rank < link.size(); ++rank) {
+  for (int rank = 0; rank < comm_state.size(); ++rank) {
     if (statements[rank].refused) account.culprits.push_back(rank);
   }
-  if (account.culprits.empty()) account.culprits = minority(camps);
+  if (account.culprits.empty()) account.culprits = minority(buckets);
 
   std::size_t width = 0;
-  for (const Camp& camp : camps) width = std::max(width, name_ranks(camp.ranks).size());
-  for (const auto& [view, ranks] : camps) {
+  for (const RanksByValue& bucket : buckets) width = std::max(width, name_ranks(bucket.ranks).size());
+  for (const auto& [view, ranks] : buckets) {
     const bool lone_culprit = ranks.size() == 1 && std::ranges::binary_search(account.culprits, ranks.front());
     account.lines.push_back(fmt::format("{:{}}  {}{}", name_ranks(ranks), width,
                                         statements[ranks.front()].description.data(),
-                                        lone_culprit ? "    " + link.party().whereabouts(ranks.front()) : ""));
+                                        lone_culprit ? "    " + comm_state.rank_map().whereabouts(ranks.front()) : ""));
   }
   return account;
 }
@@ -92,13 +93,13 @@ Account contrast_calls(const host::Link& link, const std::vector<Statement>& sta
 /// agrees with anyone is believed.
 Account contrast_counts(const Run& run, const Call& call, int rank, int ranks) {
   std::vector<std::uint64_t> sent(ranks);
-  for (int peer = 0; peer < ranks; ++peer) sent[peer] = host::traffic(call, rank, peer, ranks).sent;
+  for (int peer = 0; peer < ranks; ++peer) sent[peer] = traffic(call, rank, peer, ranks).sent;
   run({.kind = Kind::all_to_all, .output = sent, .input = sent});
 
   std::vector<int> disputes(ranks);
   Complaint first;
   for (int from = ranks - 1; from >= 0; --from) {
-    const std::uint64_t expected = host::traffic(call, rank, from, ranks).expected;
+    const std::uint64_t expected = traffic(call, rank, from, ranks).expected;
     if (sent[from] == expected) continue;
     ++disputes[from];
     ++disputes[rank];
@@ -115,17 +116,16 @@ Account contrast_counts(const Run& run, const Call& call, int rank, int ranks) {
     const Complaint& complaint = complaints[to];
     if (complaint.from < 0) continue;
     account.lines.push_back(fmt::format("{}: rank {} sends {} elements to rank {}, which expects {}",
-                                        host::describe(call, ranks), complaint.from, complaint.sent, to,
-                                        complaint.expected));
+                                        describe(call, ranks), complaint.from, complaint.sent, to, complaint.expected));
   }
   return account;
 }
 
-Account contrast(const Run& run, const host::Link& link, const Call& call, const std::string& refusal) {
-  const std::vector<Statement> statements = gather_all(run, statement_of(link, call, refusal), link.size());
-  const std::vector<Camp> camps = camps_of(statements);
-  return camps.size() > 1 ? contrast_calls(link, statements, camps)
-                          : contrast_counts(run, call, link.rank(), link.size());
+Account contrast(const Run& run, const fault::CommState& comm_state, const Call& call, const std::string& refusal) {
+  const std::vector<Statement> statements = gather_all(run, statement_of(comm_state, call, refusal), comm_state.size());
+  const std::vector<RanksByValue> buckets = buckets_of(statements);
+  return buckets.size() > 1 ? contrast_calls(comm_state, statements, buckets)
+                            : contrast_counts(run, call, comm_state.rank(), comm_state.size());
 }
 
 /// The first place at which the ranks' lists, which are equally long, do not agree.
@@ -133,9 +133,9 @@ std::size_t first_dispute(const Run& run, std::span<const Call> calls, int rank,
   std::vector<std::uint64_t> least;
   std::vector<std::uint64_t> balances;
   for (const Call& call : calls) {
-    const host::Signature signature = host::sign(call, rank, ranks);
+    const Signature signature = sign(call, rank, ranks);
     least.push_back(signature.digest);
-    balances.push_back(signature.balance);
+    balances.push_back(signature.count_checksum);
   }
   std::vector<std::uint64_t> greatest(calls.size());
   run({Kind::all_reduce, greatest, least, Op::max});
@@ -146,32 +146,34 @@ std::size_t first_dispute(const Run& run, std::span<const Call> calls, int rank,
   return member;
 }
 
-host::Failure failure_of(const host::Turn& turn, std::string text, Account account) {
+fault::Failure failure_of(const OpMonitor& op_monitor, std::string text, Account account) {
   if (account.lines.size() > max_lines) {
     account.lines.resize(max_lines);
     account.lines.emplace_back("...");
   }
   for (const std::string& entry : account.lines) text += "\n  " + entry;
-  return {host::Fault::mismatch, std::move(account.culprits), turn.link().headline(turn.subject(), text)};
+  return {Fault::mismatch, std::move(account.culprits), op_monitor.comm_state().headline(op_monitor.subject(), text)};
 }
 
 }  // namespace
 
-host::Failure explain_mismatch(const Run& run, const host::Turn& turn, const Call& call, const std::string& refusal) {
-  return failure_of(turn, "ranks disagree", contrast(run, turn.link(), call, refusal));
+fault::Failure explain_mismatch(const Run& run, const OpMonitor& op_monitor, const Call& call,
+                                const std::string& refusal) {
+  return failure_of(op_monitor, "ranks disagree", contrast(run, op_monitor.comm_state(), call, refusal));
 }
 
-host::Failure explain_mismatch(const Run& run, const host::Turn& turn, std::span<const Call> calls,
-                               const std::string& refusal) {
-  const host::Link& link = turn.link();
-  const std::vector<Statement> statements = gather_all(run, statement_of(link, calls, refusal), link.size());
+fault::Failure explain_mismatch(const Run& run, const OpMonitor& op_monitor, std::span<const Call> calls,
+                                const std::string& refusal) {
+  const fault::CommState& comm_state = op_monitor.comm_state();
+  const std::vector<Statement> statements =
+      gather_all(run, statement_of(comm_state, calls, refusal), comm_state.size());
   const auto as_long = [&](const Statement& statement) { return statement.coalesced == std::ssize(calls); };
   if (calls.empty() || !std::ranges::all_of(statements, as_long)) {
-    return failure_of(turn, "ranks disagree", contrast_calls(link, statements, camps_of(statements)));
+    return failure_of(op_monitor, "ranks disagree", contrast_calls(comm_state, statements, buckets_of(statements)));
   }
-  const std::size_t member = first_dispute(run, calls, link.rank(), link.size());
-  return failure_of(turn, fmt::format("ranks disagree about calls[{}] of {} coalesced", member, calls.size()),
-                    contrast(run, link, calls[member], {}));
+  const std::size_t member = first_dispute(run, calls, comm_state.rank(), comm_state.size());
+  return failure_of(op_monitor, fmt::format("ranks disagree about calls[{}] of {} coalesced", member, calls.size()),
+                    contrast(run, comm_state, calls[member], {}));
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::coll

@@ -4,45 +4,49 @@
 
 #include <algorithm>
 
-namespace colligo::host {
+namespace colligo::coll {
 
-std::string Turn::subject() const { return link_.call() == 0 ? "while forming" : fmt::format("call {}", link_.call()); }
-
-std::string Turn::title() const {
-  return link_.call() == 0 ? subject() : fmt::format("{} ({})", subject(), kind_ ? name(*kind_) : "coalesced");
+std::string OpMonitor::subject() const {
+  return comm_state_.call() == 0 ? "while forming" : fmt::format("call {}", comm_state_.call());
 }
 
-Turn::Outlook Turn::outlook() {
+std::string OpMonitor::title() const {
+  return comm_state_.call() == 0 ? subject() : fmt::format("{} ({})", subject(), kind_ ? name(*kind_) : "coalesced");
+}
+
+OpMonitor::Outlook OpMonitor::outlook() {
   if (!stopwatch_) stopwatch_.emplace();
-  return {link_.failed(), stopwatch_->read()};
+  return {comm_state_.failed(), stopwatch_->read()};
 }
 
-Duration Turn::judge(Outlook outlook, std::vector<int> gone, const std::vector<int>& missing) {
-  if (outlook.failed) std::rethrow_exception(link_.error());
+Duration OpMonitor::judge(Outlook outlook, std::vector<int> gone, const std::vector<int>& missing) {
+  if (outlook.failed) std::rethrow_exception(comm_state_.error());
 
   // A rank that has ended may just have finished first, so it is named only along with one that is certainly missed.
-  const auto [ended, any_cut_off] = link_.casualties();
+  const auto [ended, any_cut_off] = comm_state_.casualties();
   if (!gone.empty() || any_cut_off) {
     gone.insert(gone.end(), ended.begin(), ended.end());
-    link_.fail(link_.lost(title(), std::move(gone)));
+    comm_state_.fail(comm_state_.lost(title(), std::move(gone)));
   }
-  if (outlook.lasted >= std::min(timeout_, Inquest::threshold)) inquire(outlook.lasted, missing);
+  if (outlook.lasted >= std::min(timeout_, fault::HangDetector::threshold)) inquire(outlook.lasted, missing);
 
   if (watch) watch();
-  link_.check_interrupt();
-  if (inquest_ && inquest_->busy()) return Duration(1);
+  comm_state_.check_interrupt();
+  if (hang_detector_ && hang_detector_->busy()) return Duration(1);
   return std::clamp<Duration>(timeout_ - outlook.lasted, std::chrono::milliseconds(1), tick);
 }
 
-void Turn::inquire(Duration lasted, const std::vector<int>& missing) {
-  if (!inquest_) {
+void OpMonitor::inquire(Duration lasted, const std::vector<int>& missing) {
+  if (!hang_detector_) {
     // On one host a waiter misses every rank that is late. Across hosts it knows only of its own few peers.
     std::function<bool(int)> may_be_late;
-    if (link_.party().spans_hosts()) may_be_late = [this](int rank) { return !gone(rank); };
-    inquest_ = std::make_unique<Inquest>(Inquest::Case{link_.party(), link_.call(), title(), timeout_, may_be_late});
+    if (comm_state_.rank_map().spans_hosts()) may_be_late = [this](int rank) { return !gone(rank); };
+    hang_detector_ = std::make_unique<fault::HangDetector>(
+        fault::HangDetector::Config{comm_state_.rank_map(), comm_state_.call(), title(), timeout_, may_be_late});
   }
-  const auto failure = inquest_->pursue({.lasted = lasted, .missing = missing, .spare = std::chrono::milliseconds(1)});
-  if (failure) link_.fail(*failure);
+  const auto failure =
+      hang_detector_->poll_once({.lasted = lasted, .missing = missing, .spare = std::chrono::milliseconds(1)});
+  if (failure) comm_state_.fail(*failure);
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

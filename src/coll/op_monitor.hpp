@@ -8,19 +8,19 @@
 #include "fault/comm_state.hpp"
 #include "fault/hang_detector.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 
-/// The collective that a rank is in: its timeout, and the verdict when a wait within it lasts.
+/// The collective that a rank is in: its timeout, and the decision when a wait within it lasts.
 /// Used by one thread at a time.
-class Turn {
+class OpMonitor {
  public:
-  explicit Turn(Link& link) : link_(link) {}
+  explicit OpMonitor(fault::CommState& comm_state) : comm_state_(comm_state) {}
 
-  Link& link() const { return link_; }
+  fault::CommState& comm_state() const { return comm_state_; }
 
   /// Begins the group's next call. Call 0 is the one in which the members first meet. A coalesced list has no kind.
   void begin(std::optional<Kind> kind, Duration timeout) {
-    link_.count_call();
+    comm_state_.count_call();
     kind_ = kind;
     timeout_ = timeout;
   }
@@ -28,7 +28,7 @@ class Turn {
   /// Must follow, however the call ends.
   void end() {
     stopwatch_.reset();
-    inquest_.reset();
+    hang_detector_.reset();
   }
 
   /// "call 12".
@@ -37,7 +37,7 @@ class Turn {
   std::string title() const;
 
   /// Whether `rank` will make no more calls.
-  bool gone(int rank) const { return link_.gone(rank) || (deserted && deserted(rank)); }
+  bool gone(int rank) const { return comm_state_.gone(rank) || (deserted && deserted(rank)); }
 
   /// A waiter takes this before its last look at what has come: what came before the trouble still counts.
   struct Outlook {
@@ -50,18 +50,18 @@ class Turn {
   /// returns for how long to. `gone` are ranks that the call cannot do without.
   Duration judge(Outlook outlook, std::vector<int> gone, const std::vector<int>& missing);
 
-  std::function<void()> watch;        ///< Called before each sleep; may throw.
-  std::function<bool(int)> deserted;  ///< While the group forms: whether a member has left its parent.
-  StandIn stand_in;                   ///< For the next series of steps.
+  std::function<void()> watch;           ///< Called before each sleep; may throw.
+  std::function<bool(int)> deserted;     ///< While the group forms: whether a member has left its parent.
+  SignatureOverride signature_override;  ///< For the next series of steps.
 
  private:
   void inquire(Duration lasted, const std::vector<int>& missing);
 
-  Link& link_;
+  fault::CommState& comm_state_;
   std::optional<Kind> kind_;
   Duration timeout_{};
   std::optional<Stopwatch> stopwatch_;  // Started at the call's first sleep, so that quick calls never read the clock.
-  std::unique_ptr<Inquest> inquest_;
+  std::unique_ptr<fault::HangDetector> hang_detector_;
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

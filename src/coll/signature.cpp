@@ -5,7 +5,7 @@
 #include "util/digest.hpp"
 #include "util/shape.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 namespace {
 
 /// Calls `visit` with the counts that all ranks know: one if the blocks are equal, however they were passed.
@@ -51,7 +51,7 @@ Signature signature_of(const Call& call, int rank, int ranks) {
   }
   visit_counts(call, ranks, [&](std::size_t count) { digest.add(count); });
 
-  std::uint64_t balance = 0;
+  std::uint64_t count_checksum = 0;
   if (has_private_counts(call.kind)) {
     const auto hash = [](std::uint64_t from, std::uint64_t to, std::uint64_t count) {
       return Digest().add(from << 32 | to).add(count).value();
@@ -59,10 +59,10 @@ Signature signature_of(const Call& call, int rank, int ranks) {
     for (int peer = 0; peer < ranks; ++peer) {
       if (peer == rank) continue;
       const auto [sent, expected] = traffic(call, rank, peer, ranks);
-      balance += hash(rank, peer, sent) - hash(peer, rank, expected);
+      count_checksum += hash(rank, peer, sent) - hash(peer, rank, expected);
     }
   }
-  return {digest.value(), balance};
+  return {digest.value(), count_checksum};
 }
 
 }  // namespace
@@ -80,13 +80,13 @@ Traffic traffic(const Call& call, int rank, int peer, int ranks) {
 Signature sign(std::span<const Call> calls, int rank, int ranks) {
   Digest digest;
   digest.add(~calls.size());  // No single call's digest starts so.
-  std::uint64_t balance = 0;
+  std::uint64_t count_checksum = 0;
   for (const Call& call : calls) {
     const Signature own = sign(call, rank, ranks);
     // Each place has its own weight, so that a surplus in one call cannot make up for a lack in another.
-    balance += own.balance * (digest.add(own.digest).value() | 1);
+    count_checksum += own.count_checksum * (digest.add(own.digest).value() | 1);
   }
-  return {digest.value(), balance};
+  return {digest.value(), count_checksum};
 }
 
 std::string describe(const Call& call, int ranks) {
@@ -125,4 +125,4 @@ std::string describe(std::span<const Call> calls, int ranks, std::size_t limit) 
   return text;
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

@@ -8,19 +8,19 @@
 #include <string>
 #include <utility>
 
-namespace colligo::host {
+namespace colligo::coll {
 
-/// Ranks agree if their digests are equal and their balances add up to zero.
+/// Ranks agree if their digests are equal and their count checksums add up to zero.
 struct Signature {
-  std::uint64_t digest = 0;   ///< Of all that every rank knows.
-  std::uint64_t balance = 0;  ///< Hashes of the counts that this rank sends, less those that it expects.
+  std::uint64_t digest = 0;          ///< Of all that every rank knows.
+  std::uint64_t count_checksum = 0;  ///< Hashes of the counts that this rank sends, less those that it expects.
 };
 
 /// The signature of every call that was refused for its arguments.
 inline constexpr Signature refused{};
 
 /// A signature to compare once in place of a call's own: that of the coalesced list which the call opens.
-class StandIn {
+class SignatureOverride {
  public:
   void set(Signature signature) { signature_ = signature; }
   Signature take_or(Signature own) { return signature_ ? *std::exchange(signature_, std::nullopt) : own; }
@@ -29,7 +29,7 @@ class StandIn {
   std::optional<Signature> signature_;
 };
 
-/// Whether each count is known only to the two ranks that it concerns, and so goes into the balance.
+/// Whether each count is known only to the two ranks that it concerns, and so goes into the count checksum.
 constexpr bool has_private_counts(Kind kind) {
   return kind == Kind::gather || kind == Kind::scatter || kind == Kind::all_to_all;
 }
@@ -51,4 +51,4 @@ std::string describe(const Call& call, int ranks);
 /// "coalesced, 2 calls: barrier; all_reduce int8[3] max". It leaves out the calls that would start beyond `limit`.
 std::string describe(std::span<const Call> calls, int ranks, std::size_t limit);
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

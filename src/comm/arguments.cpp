@@ -7,7 +7,7 @@
 #include "kernels/reduce.hpp"
 #include "util/shape.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 namespace {
 
 /// Ends the checks. Good calls, which are the ones that must be quick, then build no strings.
@@ -205,4 +205,4 @@ std::string check_members(const std::vector<int>& members, int rank, int ranks) 
   });
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

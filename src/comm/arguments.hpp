@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace colligo::group {
+namespace colligo::comm {
 
 std::string check_call(const Call& call, int rank, int ranks);
 
@@ -15,4 +15,4 @@ std::string check_message(const ConstBuffer& data, std::string_view role, int pe
 
 std::string check_members(const std::vector<int>& members, int rank, int ranks);
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

@@ -17,7 +17,7 @@ constexpr std::array backends{automatic, shm, tcp, ucx, mpi, nccl, rccl, ccl};
 
 std::optional<std::string> why_missing(Backend backend) {
   try {
-    if (backend == ucx || backend == mpi) net::require(backend);
+    if (backend == ucx || backend == mpi) transport::require(backend);
     if (backend == nccl || backend == rccl || backend == ccl) device::vendor(backend);
     return std::nullopt;
   } catch (const InvalidArgument& error) {

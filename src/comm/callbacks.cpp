@@ -7,16 +7,16 @@
 
 #include "util/process.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 
 /// One run of a callback.
 struct Callbacks::Activation {
   Activation(std::size_t index, std::shared_ptr<const Activation> ancestor)
-      : lane(index), parent(std::move(ancestor)) {}
+      : worker(index), parent(std::move(ancestor)) {}
 
-  std::size_t lane;
+  std::size_t worker;
   std::shared_ptr<const Activation> parent;
-  std::atomic<bool> running = true;  // Guards no data: a stale "true" only costs a lane.
+  std::atomic<bool> running = true;  // Guards no data: a stale "true" only costs a worker.
 };
 
 namespace {
@@ -29,23 +29,23 @@ Callbacks::Task::Task(std::function<void()> work) : body(std::move(work)), paren
 
 void Callbacks::post(Task task) {
   while (task.parent && !task.parent->running) task.parent = task.parent->parent;
-  const std::size_t index = task.parent ? task.parent->lane + 1 : 0;
+  const std::size_t index = task.parent ? task.parent->worker + 1 : 0;
 
   std::unique_lock lock(mutex_);
   if (closed_ || !open(index)) {
     lock.unlock();
     return task.body();
   }
-  lanes_[index].tasks.push_back(std::move(task));
-  lanes_[index].posted.notify_one();
+  workers_[index].tasks.push_back(std::move(task));
+  workers_[index].posted.notify_one();
 }
 
 bool Callbacks::open(std::size_t index) {
-  while (lanes_.size() <= index) lanes_.emplace_back();
-  std::thread& thread = lanes_[index].thread;
+  while (workers_.size() <= index) workers_.emplace_back();
+  std::thread& thread = workers_[index].thread;
   try {
     if (!thread.joinable()) {
-      thread = start_thread("colligo-then", [self = shared_from_this(), index] { self->serve(index); });
+      thread = start_thread("colligo-notify", [self = shared_from_this(), index] { self->serve(index); });
     }
     return true;
   } catch (const Error&) {
@@ -55,12 +55,12 @@ bool Callbacks::open(std::size_t index) {
 
 void Callbacks::serve(std::size_t index) {
   std::unique_lock lock(mutex_);
-  Lane& lane = lanes_[index];
+  Worker& worker = workers_[index];
   for (;; lock.lock()) {
-    lane.posted.wait(lock, [&] { return closed_ || !lane.tasks.empty(); });
-    if (lane.tasks.empty()) return;
-    const Task task = std::move(lane.tasks.front());
-    lane.tasks.pop_front();
+    worker.posted.wait(lock, [&] { return closed_ || !worker.tasks.empty(); });
+    if (worker.tasks.empty()) return;
+    const Task task = std::move(worker.tasks.front());
+    worker.tasks.pop_front();
     lock.unlock();
 
     current = std::make_shared<Activation>(index, task.parent);
@@ -74,13 +74,13 @@ void Callbacks::close() {
   {
     const std::lock_guard lock(mutex_);
     closed_ = true;
-    for (Lane& lane : lanes_) {
-      lane.posted.notify_one();
-      if (lane.thread.joinable()) threads.push_back(std::move(lane.thread));
+    for (Worker& worker : workers_) {
+      worker.posted.notify_one();
+      if (worker.thread.joinable()) threads.push_back(std::move(worker.thread));
     }
   }
   // A callback may be waiting for the library thread that closes, so that one must not wait for callbacks.
   for (std::thread& thread : threads) on_library_thread() ? thread.detach() : thread.join();
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

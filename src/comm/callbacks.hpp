@@ -7,12 +7,12 @@
 #include <mutex>
 #include <thread>
 
-namespace colligo::group {
+namespace colligo::comm {
 
 /// Runs a group's callbacks away from the threads that move its data, so that one which blocks holds up no call.
 ///
-/// They run in order, in one lane. But a callback may wait for one that it registered itself, which must then not
-/// queue behind it: while its parent runs, a callback takes the next lane. Each lane is a thread, started on need.
+/// They run in order, in one worker. But a callback may wait for one that it registered itself, which must then not
+/// queue behind it: while its parent runs, a callback takes the next worker. Each worker is a thread, started on need.
 class Callbacks : public std::enable_shared_from_this<Callbacks> {
  public:
   struct Activation;
@@ -31,7 +31,7 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
   void close();
 
  private:
-  struct Lane {
+  struct Worker {
     std::deque<Task> tasks;
     std::condition_variable posted;
     std::thread thread;
@@ -41,8 +41,8 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
   void serve(std::size_t index);
 
   std::mutex mutex_;
-  std::deque<Lane> lanes_;
+  std::deque<Worker> workers_;
   bool closed_ = false;
 };
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

@@ -9,7 +9,7 @@
 #include "device/memory.hpp"
 #include "util/shape.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 namespace {
 
 constexpr std::size_t pack_capacity = 256 << 10;
@@ -166,4 +166,4 @@ void Coalescer::run(std::span<const Call> calls) {
   }
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

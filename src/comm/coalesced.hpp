@@ -8,7 +8,7 @@
 
 #include "util/bytes.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 
 /// What is wrong with `calls` on this rank, or nothing.
 std::string check_coalesced(std::span<const Call> calls, int rank, int ranks);
@@ -36,4 +36,4 @@ class Coalescer {
   Scratch scratch_;
 };
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

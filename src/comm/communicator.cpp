@@ -6,14 +6,14 @@
 #include "comm/arguments.hpp"
 #include "device/memory.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 namespace {
 
 std::string text_of(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& known) {
-    return journal::Journal::unquoted(known.what());
+    return trace::FlightRecorder::unquoted(known.what());
   } catch (...) {
     return "an unknown exception";
   }
@@ -21,94 +21,98 @@ std::string text_of(const std::exception_ptr& error) {
 
 }  // namespace
 
-State::State(const Charter& charter, host::Link::Setup setup)
-    : context_(charter.context),
-      link_(std::make_shared<host::Link>(std::move(setup))),
-      board_(*context_->job()->board),
-      turn_(*link_),
-      collectives_(turn_),
-      routes_({.link = *link_,
-               .run = std::bind_front(&State::run_on_host_memory, this),
+Communicator::Communicator(const CommConfig& config, fault::CommState::Setup setup)
+    : context_(config.context),
+      comm_state_(std::make_shared<fault::CommState>(std::move(setup))),
+      registry_(*context_->job()->registry),
+      op_monitor_(*comm_state_),
+      collectives_(op_monitor_),
+      routes_({.comm_state = *comm_state_,
+               .run = std::bind_front(&Communicator::run_on_host_memory, this),
                .agree =
                    [this](const Call& call, std::uint8_t flags) {
-                     return way_ != nullptr ? way_->agree(call, flags) : collectives_.agree(call, flags);
+                     return route_ != nullptr ? route_->agree(call, flags) : collectives_.agree(call, flags);
                    },
                .local_rank = context_->local_rank(),
                .local_size = context_->local_size(),
                .job_size = *context_->options().size},
               context_->options().backend, context_->options().placement_invariant),
-      device_messages_(link_, context_->options().backend, context_->options().placement_invariant),
-      coalescer_(std::bind_front(&State::run_on_host_memory, this), link_->rank(), link_->size(),
-                 link_->party().spans_hosts() ? host::Tuning{}.longest_packed_afar : host::Tuning{}.longest_packed),
-      queue_(std::make_shared<Queue>(link_)),
-      courier_(std::make_shared<Courier>(link_)),
+      device_messages_(comm_state_, context_->options().backend, context_->options().placement_invariant),
+      coalescer_(
+          std::bind_front(&Communicator::run_on_host_memory, this), comm_state_->rank(), comm_state_->size(),
+          comm_state_->rank_map().spans_hosts() ? shm::Tuning{}.longest_packed_afar : shm::Tuning{}.longest_packed),
+      queue_(std::make_shared<Queue>(comm_state_)),
+      progress_engine_(std::make_shared<ProgressEngine>(comm_state_)),
       callbacks_(std::make_shared<Callbacks>()),
-      completed_calls_(charter.completed_calls),
-      newcomers_(charter.newcomers) {}
+      completed_calls_(config.completed_calls),
+      newcomers_(config.newcomers) {}
 
-void State::release(State* state) {
+void Communicator::release(Communicator* state) {
   if (state->forked()) return;  // Its threads and its memory stayed with the parent.
   const auto end = [state] {
     state->shutdown();
     delete state;
   };
   // A signal handler or a custom reduction may drop the last handle in the middle of a call, which still needs this.
-  if (!state->queue_->in_turn()) return end();
+  if (!state->queue_->inside_collective()) return end();
   state->queue_->expect_close();
   start_thread("colligo-end", end).detach();
 }
 
-void State::check_origin() const {
-  if (forked()) throw InvalidArgument(link_->headline({}, "a forked child cannot use its parent's group"));
+void Communicator::check_not_forked() const {
+  if (forked()) throw InvalidArgument(comm_state_->headline({}, "a forked child cannot use its parent's group"));
 }
 
 /// Ties a call to its stream as that is now. Null for the calls that go straight to shared memory.
-std::shared_ptr<device::StreamDependency> State::admit(Call& call) const {
+std::shared_ptr<device::StreamDependency> Communicator::admit(Call& call) const {
   if (!routes_.concern(call)) return nullptr;
-  call.refusal = check_call(call, link_->rank(), link_->size());
+  call.refusal = check_call(call, comm_state_->rank(), comm_state_->size());
   return std::make_shared<device::StreamDependency>(routes_.admit(call));
 }
 
-void State::run_on_host_memory(const Call& call) { way_ != nullptr ? way_->run(call) : collectives_.run(call); }
+void Communicator::run_on_host_memory(const Call& call) {
+  route_ != nullptr ? route_->run(call) : collectives_.run(call);
+}
 
 template <class Calls, class Body>
-void State::carry_out(const Calls& calls, const Call& first, std::string& refusal, Body body) {
+void Communicator::carry_out(const Calls& calls, const Call& first, std::string& refusal, Body body) {
   try {
-    if (!refusal.empty()) return network_ ? network_->usual().refuse() : collectives_.refuse();
-    if (network_) way_ = network_->way_for(first, refusal);
+    if (!refusal.empty()) return selector_ ? selector_->default_route().refuse() : collectives_.refuse();
+    if (selector_) route_ = selector_->route_for(first, refusal);
     if (refusal.empty()) body();
-  } catch (const host::Disagreement&) {
-    if (network_) way_ = &network_->usual();
-    link_->fail(explain_mismatch(std::bind_front(&State::run_on_host_memory, this), turn_, calls, refusal));
+  } catch (const coll::Disagreement&) {
+    if (selector_) route_ = &selector_->default_route();
+    comm_state_->fail(
+        coll::explain_mismatch(std::bind_front(&Communicator::run_on_host_memory, this), op_monitor_, calls, refusal));
   }
 }
 
 /// Whatever stopped this rank halfway, its peers must not wait for the rest, and its buffers must be let go.
-[[gnu::cold, gnu::noinline]] void State::give_up(const std::exception_ptr& error) {
-  link_->abort(text_of(error));
-  link_->excuse();
-  turn_.end();  // Only now, so that whoever asks sees the wait or the excuse.
-  if (network_) network_->close();
+[[gnu::cold, gnu::noinline]] void Communicator::give_up(const std::exception_ptr& error) {
+  comm_state_->abort(text_of(error));
+  comm_state_->publish_root_cause();
+  op_monitor_.end();  // Only now, so that whoever asks sees the wait or the excuse.
+  if (selector_) selector_->close();
   collectives_.close();
 }
 
 /// Returns the call's timeout. One that is not positive is refused, but still needs a limit for its turn.
-inline Duration State::begin_turn(std::optional<Kind> kind, std::optional<Duration> timeout) {
+inline Duration Communicator::begin_collective(std::optional<Kind> kind, std::optional<Duration> timeout) {
   const Duration limit = timeout > Duration::zero() ? *timeout : *context_->options().timeout;
-  turn_.begin(kind, limit);
-  if (link_->failed()) {
-    link_->excuse();
+  op_monitor_.begin(kind, limit);
+  if (comm_state_->failed()) {
+    comm_state_->publish_root_cause();
     collectives_.close();
-    raise_if(link_->error());
+    raise_if(comm_state_->error());
   }
-  board_.go_on();
+  registry_.go_on();
   return limit;
 }
 
 /// `calls` is one call or a coalesced list, which `body` carries out unless it is refused. `first` picks the transport.
 template <class Calls, class Body>
-void State::finish_turn(const Calls& calls, const Call& first, std::string& refusal, Body body) {
-  auto span = link_->journal().begin(link_->call(), journal::Entry::of(calls, !refusal.empty()));
+void Communicator::finish_collective(const Calls& calls, const Call& first, std::string& refusal, Body body) {
+  auto span = comm_state_->recorder().begin(comm_state_->call(), trace::Entry::of(calls, !refusal.empty()));
   try {
     carry_out(calls, first, refusal, body);
   } catch (const abi::__forced_unwind&) {
@@ -118,57 +122,61 @@ void State::finish_turn(const Calls& calls, const Call& first, std::string& refu
     give_up(std::current_exception());
     throw;
   }
-  turn_.end();
-  if (!refusal.empty()) throw InvalidArgument(link_->headline(turn_.title(), refusal));
+  op_monitor_.end();
+  if (!refusal.empty()) throw InvalidArgument(comm_state_->headline(op_monitor_.title(), refusal));
   span.succeed();
-  link_->complete_call();
+  comm_state_->complete_call();
 }
 
 /// One collective, in its turn.
-void State::perform(const Call& call, device::StreamDependency* dependency) {
-  const Duration timeout = begin_turn(call.kind, call.timeout);
-  std::string refusal = dependency != nullptr ? call.refusal : check_call(call, link_->rank(), link_->size());
-  if (refusal.empty() && dependency == nullptr) device::check_host_memory(call, link_->rank(), refusal);
-  finish_turn(call, call, refusal, [&] {
+void Communicator::perform(const Call& call, device::StreamDependency* dependency) {
+  const Duration timeout = begin_collective(call.kind, call.timeout);
+  std::string refusal =
+      dependency != nullptr ? call.refusal : check_call(call, comm_state_->rank(), comm_state_->size());
+  if (refusal.empty() && dependency == nullptr) device::check_host_memory(call, comm_state_->rank(), refusal);
+  finish_collective(call, call, refusal, [&] {
     if (dependency == nullptr) return run_on_host_memory(call);
-    refusal = routes_.run(call, *dependency, turn_.subject(), timeout);
+    refusal = routes_.run(call, *dependency, op_monitor_.subject(), timeout);
   });
 }
 
 /// A coalesced list, in its turn. Its first exchange compares all of it.
-void State::perform(std::span<const Call> calls) {
+void Communicator::perform(std::span<const Call> calls) {
   const Call barrier;
   const Call& first = calls.empty() ? barrier : calls.front();
-  begin_turn(std::nullopt, first.timeout);
+  begin_collective(std::nullopt, first.timeout);
   std::string refusal;
   // The check allocates, and even a failure of that must take the turn.
-  if (outcome_of([&] { refusal = check_coalesced(calls, link_->rank(), link_->size()); })) refusal = "out of memory";
-  finish_turn(calls, first, refusal, [&] {
-    (way_ != nullptr ? way_->stand_in() : turn_.stand_in).set(host::sign(calls, link_->rank(), link_->size()));
+  if (capture_exception([&] { refusal = check_coalesced(calls, comm_state_->rank(), comm_state_->size()); }))
+    refusal = "out of memory";
+  finish_collective(calls, first, refusal, [&] {
+    (route_ != nullptr ? route_->signature_override() : op_monitor_.signature_override)
+        .set(coll::sign(calls, comm_state_->rank(), comm_state_->size()));
     coalescer_.run(calls);
   });
 }
 
 /// Runs `wait` for a blocking call. Its buffers are only borrowed, so even an interrupt cannot leave it running.
 template <class Wait>
-void State::see_through(Completion& completion, Wait wait) {
-  const std::exception_ptr interrupt = outcome_of(wait);
-  if (interrupt) link_->abort("interrupted");
-  while (!completion.done()) outcome_of([&] { completion.wait(std::nullopt); });
+void Communicator::see_through(Completion& completion, Wait wait) {
+  const std::exception_ptr interrupt = capture_exception(wait);
+  if (interrupt) comm_state_->abort("interrupted");
+  while (!completion.done()) capture_exception([&] { completion.wait(std::nullopt); });
   raise_if(interrupt ? interrupt : completion.error());
 }
 
 /// For a blocking call that is not next.
 template <class Perform>
-[[gnu::noinline]] void State::run_queued(Perform perform_it) {
-  if (queue_->in_turn()) throw InvalidArgument(link_->headline({}, "a collective cannot be made inside another"));
+[[gnu::noinline]] void Communicator::run_queued(Perform perform_it) {
+  if (queue_->inside_collective())
+    throw InvalidArgument(comm_state_->headline({}, "a collective cannot be made inside another"));
   const auto completion = std::make_shared<Completion>(queue_, callbacks_);
   queue_->push(perform_it, completion);
   see_through(*completion, [&] { completion->wait(std::nullopt); });
 }
 
-[[gnu::flatten]] void State::run(const Call& call) {
-  check_origin();
+[[gnu::flatten]] void Communicator::run(const Call& call) {
+  check_not_forked();
   if (!routes_.concern(call)) return run(call, nullptr);
   Call admitted = call;
   const auto dependency = admit(admitted);
@@ -176,7 +184,7 @@ template <class Perform>
   dependency->join();
 }
 
-void State::run(const Call& call, device::StreamDependency* dependency) {
+void Communicator::run(const Call& call, device::StreamDependency* dependency) {
   const auto at_once = [&] {
     if (dependency != nullptr) dependency->blocking = true;
     perform(call, dependency);
@@ -184,27 +192,27 @@ void State::run(const Call& call, device::StreamDependency* dependency) {
   if (!queue_->try_run(at_once)) run_queued([&] { perform(call, dependency); });
 }
 
-Work State::start(Call call) {
-  check_origin();
+Work Communicator::start(Call call) {
+  check_not_forked();
   const auto dependency = admit(call);
   const auto completion = std::make_shared<Completion>(queue_, callbacks_, std::move(call.owner));
   completion->set_dependency(dependency);
   if (dependency && dependency->captured) {  // It must be in the graph before the caller ends the capture.
-    completion->finish(outcome_of([&] { run(call, dependency.get()); }));
+    completion->finish(capture_exception([&] { run(call, dependency.get()); }));
     return Work(completion);
   }
   queue_->push([this, call = std::move(call), dependency] { perform(call, dependency.get()); }, completion);
   return Work(completion);
 }
 
-void State::run_coalesced(std::span<const Call> calls) {
-  check_origin();
+void Communicator::run_coalesced(std::span<const Call> calls) {
+  check_not_forked();
   const auto perform_all = [&] { perform(calls); };
   if (!queue_->try_run(perform_all)) run_queued(perform_all);
 }
 
-Work State::start_coalesced(std::vector<Call> calls) {
-  check_origin();
+Work Communicator::start_coalesced(std::vector<Call> calls) {
+  check_not_forked();
   // The list holds its calls' owners, and the completion holds the list.
   auto list = std::make_shared<const std::vector<Call>>(std::move(calls));
   const std::span<const Call> view = *list;
@@ -213,53 +221,56 @@ Work State::start_coalesced(std::vector<Call> calls) {
   return Work(completion);
 }
 
-Work State::transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking) {
-  check_origin();
-  const auto completion = std::make_shared<Completion>(courier_, callbacks_, std::move(options.owner));
-  std::string refusal = check_message(data, sending ? "destination" : "source", peer, link_->size(), options.timeout);
+Work Communicator::transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking) {
+  check_not_forked();
+  const auto completion = std::make_shared<Completion>(progress_engine_, callbacks_, std::move(options.owner));
+  std::string refusal =
+      check_message(data, sending ? "destination" : "source", peer, comm_state_->size(), options.timeout);
   const Duration timeout = options.timeout.value_or(*context_->options().timeout);
-  std::unique_ptr<host::DeviceBuffer> on_device;
+  std::unique_ptr<p2p::DeviceBuffer> on_device;
   if (refusal.empty())
     on_device = device_messages_.open(data, options.backend, sending ? "send" : "recv", timeout, refusal);
 
   if (!refusal.empty()) {
-    completion->finish(std::make_exception_ptr(InvalidArgument(link_->headline(sending ? "send" : "recv", refusal))));
+    completion->finish(
+        std::make_exception_ptr(InvalidArgument(comm_state_->headline(sending ? "send" : "recv", refusal))));
     return Work(completion);
   }
   const auto submit = [&] {
-    courier_->submit({sending, peer, options.tag, data, timeout, std::move(on_device), {}}, completion, blocking);
+    progress_engine_->submit({sending, peer, options.tag, data, timeout, std::move(on_device), {}}, completion,
+                             blocking);
   };
   blocking ? see_through(*completion, submit) : submit();
   return Work(completion);
 }
 
-void State::abort(const std::string& reason) {
-  if (!forked()) link_->abort(reason);
+void Communicator::abort(const std::string& reason) {
+  if (!forked()) comm_state_->abort(reason);
 }
 
-std::exception_ptr State::error() const {
-  check_origin();
-  return link_->error();
+std::exception_ptr Communicator::error() const {
+  check_not_forked();
+  return comm_state_->error();
 }
 
-void State::shutdown() {
+void Communicator::shutdown() {
   if (forked()) return;
   // From a signal handler or a custom reduction: the call in progress can only be cut short.
-  if (queue_->in_turn()) return link_->abort("shut down in the middle of a call");
+  if (queue_->inside_collective()) return comm_state_->abort("shut down in the middle of a call");
   {
     const std::lock_guard lock(mutex_);
     shut_down_ = true;
   }
-  const auto error = std::make_exception_ptr(Aborted(link_->headline({}, "the group has been shut down")));
+  const auto error = std::make_exception_ptr(Aborted(comm_state_->headline({}, "the group has been shut down")));
   queue_->close(error);
   routes_.close();
   std::call_once(closed_, [this] {
-    if (network_) network_->close();
+    if (selector_) selector_->close();
     collectives_.close();
   });
-  courier_->close(error);
+  progress_engine_->close(error);
   device_messages_.close();
   callbacks_->close();
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

@@ -15,24 +15,24 @@
 #include "device/messages.hpp"
 #include "device/routes.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 
 /// `colligo::init`, with the parts that tests replace.
-Group init(const Options& options, context::Seams seams);
+Group init(const Options& options, TestHooks test_hooks);
 
 /// What a `Group` refers to. Thread-safe.
-class State {
+class Communicator {
  public:
-  struct Charter {
-    std::shared_ptr<context::Context> context;
+  struct CommConfig {
+    std::shared_ptr<Context> context;
     std::string name;
-    std::uint64_t key;         ///< Equal on all members, and different for each of the job's groups.
+    std::uint64_t context_id;  ///< Equal on all members, and different for each of the job's groups.
     std::vector<int> members;  ///< Their ranks in the job.
-    const host::Link* parent = nullptr;
+    const fault::CommState* parent = nullptr;
     std::vector<std::int64_t> completed_calls{};  ///< Only of a shrunk group.
     std::vector<int> newcomers{};
 
-    host::Party party() const { return {context->job(), name, key, members}; }
+    fault::RankMap rank_map() const { return {context->job(), name, context_id, members}; }
     /// Throws if there is no point in waiting for the members.
     void watch() const;
     /// A member who found the parent failed will not come.
@@ -40,15 +40,15 @@ class State {
     /// Nor will one who has left it.
     bool deserted(int in_job) const;
     /// The memory of the members on this host.
-    host::Segment share_memory() const;
+    shm::Segment share_memory() const;
   };
 
   /// Waits for all of the job's ranks, and returns the first handle.
-  static Group form_world(const std::shared_ptr<context::Context>& context);
+  static Group form_world(const std::shared_ptr<Context>& context);
 
-  const context::Context& context() const { return *context_; }
-  const host::Link& link() const { return *link_; }
-  bool forked() const { return origin_.forked(); }
+  const Context& context() const { return *context_; }
+  const fault::CommState& comm_state() const { return *comm_state_; }
+  bool forked() const { return fork_guard_.forked(); }
 
   void run(const Call& call);
   Work start(Call call);
@@ -68,23 +68,23 @@ class State {
   void shutdown();
 
  private:
-  State(const Charter& charter, host::Link::Setup setup);
+  Communicator(const CommConfig& config, fault::CommState::Setup setup);
 
-  static std::shared_ptr<State> create(const Charter& charter, const host::Segment& segment);
-  static Group form(const Charter& charter, const host::Segment& segment);
-  static Group form_regardless(const Charter& charter);
-  static void release(State* state);
-  std::exception_ptr try_to_meet(const Charter& charter);
+  static std::shared_ptr<Communicator> create(const CommConfig& config, const shm::Segment& segment);
+  static Group form(const CommConfig& config, const shm::Segment& segment);
+  static Group form_regardless(const CommConfig& config);
+  static void release(Communicator* state);
+  std::exception_ptr try_to_meet(const CommConfig& config);
   std::unique_lock<std::mutex> begin_recovery(const char* subject);
-  health::Verdict confer(std::int64_t note);
-  void meet(const Charter& charter);
-  void check_origin() const;
+  fault::Decision agree_on_survivors(std::int64_t note);
+  void meet(const CommConfig& config);
+  void check_not_forked() const;
   std::shared_ptr<device::StreamDependency> admit(Call& call) const;
   void perform(const Call& call, device::StreamDependency* dependency);
   void perform(std::span<const Call> calls);
-  Duration begin_turn(std::optional<Kind> kind, std::optional<Duration> timeout);
+  Duration begin_collective(std::optional<Kind> kind, std::optional<Duration> timeout);
   template <class Calls, class Body>
-  void finish_turn(const Calls& calls, const Call& first, std::string& refusal, Body body);
+  void finish_collective(const Calls& calls, const Call& first, std::string& refusal, Body body);
   template <class Calls, class Body>
   void carry_out(const Calls& calls, const Call& first, std::string& refusal, Body body);
   void run_on_host_memory(const Call& call);
@@ -95,21 +95,21 @@ class State {
   template <class Wait>
   void see_through(Completion& completion, Wait wait);
 
-  Origin origin_;
-  std::shared_ptr<context::Context> context_;
-  std::shared_ptr<host::Link> link_;
-  host::Board& board_;
-  host::Turn turn_;
-  host::Collectives collectives_;
-  std::optional<Network> network_;  // If the group spans hosts...
-  Hierarchy* way_ = nullptr;        // ...and then, the way of the call in progress.
+  ForkGuard fork_guard_;
+  std::shared_ptr<Context> context_;
+  std::shared_ptr<fault::CommState> comm_state_;
+  fault::StatusRegistry& registry_;
+  coll::OpMonitor op_monitor_;
+  coll::Collectives collectives_;
+  std::optional<TransportSelector> selector_;  // If the group spans hosts...
+  coll::Hierarchy* route_ = nullptr;           // ...and then, the way of the call in progress.
   std::once_flag closed_;
   device::Routes routes_;
   device::Messages device_messages_;
   Coalescer coalescer_;
   // Shared with their threads, because the last handle may be released on one of those.
   std::shared_ptr<Queue> queue_;
-  std::shared_ptr<Courier> courier_;
+  std::shared_ptr<ProgressEngine> progress_engine_;
   std::shared_ptr<Callbacks> callbacks_;
 
   std::mutex mutex_;
@@ -123,4 +123,4 @@ class State {
   bool shrunk_ = false;
 };
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

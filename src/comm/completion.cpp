@@ -2,36 +2,36 @@
 
 #include <colligo/error.hpp>
 
-namespace colligo::group {
+namespace colligo::comm {
 namespace {
 
 Duration left_of(std::optional<Deadline> deadline) { return deadline ? deadline->left() : Duration::max(); }
 
 }  // namespace
 
-bool Driver::watch(Completion& completion, std::optional<Deadline> deadline) const {
+bool Executor::watch(Completion& completion, std::optional<Deadline> deadline) const {
   // No spinning: the thread that does the work may need this core.
   return wait_until(
-      completion.bell(), {}, [&] { return completion.done(); }, [&] { return patience(deadline); });
+      completion.wakeup(), {}, [&] { return completion.done(); }, [&] { return time_left(deadline); });
 }
 
-Pace Driver::pace(std::optional<Deadline> deadline) const {
-  const Pace pace = link_->pace();
-  return left_of(deadline) > pace.spin + pace.yield ? pace : Pace{};
+SpinPolicy Executor::spin_policy(std::optional<Deadline> deadline) const {
+  const SpinPolicy spin_policy = comm_state_->spin_policy();
+  return left_of(deadline) > spin_policy.spin + spin_policy.yield ? spin_policy : SpinPolicy{};
 }
 
-Duration Driver::patience(std::optional<Deadline> deadline) const {
-  link_->check_interrupt();
+Duration Executor::time_left(std::optional<Deadline> deadline) const {
+  comm_state_->check_interrupt();
   return left_of(deadline);
 }
 
-Duration Driver::patience_to_close() const {
-  if (outcome_of([this] { link_->check_interrupt(); })) link_->abort("interrupted");
+Duration Executor::time_left_to_close() const {
+  if (capture_exception([this] { comm_state_->check_interrupt(); })) comm_state_->abort("interrupted");
   return Duration::max();
 }
 
 std::shared_ptr<Completion> Completion::successor() const {
-  auto next = std::make_shared<Completion>(driver_, callbacks_);
+  auto next = std::make_shared<Completion>(executor_, callbacks_);
   next->helpable_ = false;
   return next;
 }
@@ -46,25 +46,25 @@ std::shared_ptr<const void> Completion::finish(std::exception_ptr error, Receive
     done_.store(true, std::memory_order_release);
     subscribers.swap(subscribers_);
   }
-  bell_.ring();
+  wakeup_.notify();
   for (Callbacks::Task& task : subscribers) callbacks_->post(std::move(task));
   return std::move(owner_);
 }
 
 bool Completion::wait(std::optional<Deadline> deadline) {
   if (done()) return true;
-  check_origin();
-  if (const auto driver = driver_.lock()) {
-    return helpable_ ? driver->drive(*this, deadline) : driver->watch(*this, deadline);
+  check_not_forked();
+  if (const auto executor = executor_.lock()) {
+    return helpable_ ? executor->drive(*this, deadline) : executor->watch(*this, deadline);
   }
   // The group is gone, and its last callbacks are still running.
   return wait_until(
-      bell_, {}, [&] { return done(); }, [&] { return left_of(deadline); });
+      wakeup_, {}, [&] { return done(); }, [&] { return left_of(deadline); });
 }
 
 void Completion::subscribe(std::function<void()> callback) {
   if (!done()) {
-    check_origin();
+    check_not_forked();
     const std::lock_guard lock(mutex_);
     if (!done()) {
       subscribers_.emplace_back(std::move(callback));
@@ -74,8 +74,8 @@ void Completion::subscribe(std::function<void()> callback) {
   callback();
 }
 
-void Completion::check_origin() const {
-  if (origin_.forked()) throw InvalidArgument("colligo: a forked child cannot wait for its parent's call");
+void Completion::check_not_forked() const {
+  if (fork_guard_.forked()) throw InvalidArgument("colligo: a forked child cannot wait for its parent's call");
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

@@ -15,15 +15,15 @@
 #include "util/process.hpp"
 #include "util/wait.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 
 class Completion;
 
 /// Whatever carries a call out. A thread that waits for the call lends it a hand, which saves a hand-off.
-class Driver {
+class Executor {
  public:
-  explicit Driver(std::shared_ptr<host::Link> link) : link_(std::move(link)) {}
-  virtual ~Driver() = default;
+  explicit Executor(std::shared_ptr<fault::CommState> comm_state) : comm_state_(std::move(comm_state)) {}
+  virtual ~Executor() = default;
 
   /// Waits until `completion` is done, or returns false at the deadline. Throws Aborted if interrupted.
   virtual bool drive(Completion& completion, std::optional<Deadline> deadline) = 0;
@@ -32,22 +32,23 @@ class Driver {
   bool watch(Completion& completion, std::optional<Deadline> deadline) const;
 
  protected:
-  host::Link& link() const { return *link_; }
+  fault::CommState& comm_state() const { return *comm_state_; }
   /// The link's pace, unless the deadline is too near for it.
-  Pace pace(std::optional<Deadline> deadline) const;
-  Duration patience(std::optional<Deadline> deadline) const;
+  SpinPolicy spin_policy(std::optional<Deadline> deadline) const;
+  Duration time_left(std::optional<Deadline> deadline) const;
   /// A shutdown cannot be left halfway, so an interrupt aborts the calls that it is waiting for.
-  Duration patience_to_close() const;
+  Duration time_left_to_close() const;
 
  private:
-  std::shared_ptr<host::Link> link_;
+  std::shared_ptr<fault::CommState> comm_state_;
 };
 
 /// The outcome of an asynchronous call or of a callback: what a `Work` refers to. Thread-safe.
 class Completion {
  public:
-  Completion(std::weak_ptr<Driver> driver, std::shared_ptr<Callbacks> callbacks, std::shared_ptr<const void> owner = {})
-      : driver_(std::move(driver)), callbacks_(std::move(callbacks)), owner_(std::move(owner)) {}
+  Completion(std::weak_ptr<Executor> executor, std::shared_ptr<Callbacks> callbacks,
+             std::shared_ptr<const void> owner = {})
+      : executor_(std::move(executor)), callbacks_(std::move(callbacks)), owner_(std::move(owner)) {}
 
   /// A completion for a callback on this one.
   std::shared_ptr<Completion> successor() const;
@@ -64,11 +65,11 @@ class Completion {
   void set_dependency(std::shared_ptr<device::StreamDependency> dependency) { dependency_ = std::move(dependency); }
   /// Once done: makes the later work of the caller's stream follow the result.
   void join() const {
-    if (dependency_ && !origin_.forked()) dependency_->join();
+    if (dependency_ && !fork_guard_.forked()) dependency_->join();
   }
 
-  /// Rings when the completion is done.
-  Bell& bell() { return bell_; }
+  /// Notified when the completion is done.
+  EventCount& wakeup() { return wakeup_; }
 
   /// Returns `done()`.
   bool wait(std::optional<Deadline> deadline);
@@ -77,20 +78,20 @@ class Completion {
   void subscribe(std::function<void()> callback);
 
  private:
-  void check_origin() const;
+  void check_not_forked() const;
 
-  Origin origin_;
-  std::weak_ptr<Driver> driver_;
-  bool helpable_ = true;  // A callback is not: its waiter only borrows the driver's patience.
+  ForkGuard fork_guard_;
+  std::weak_ptr<Executor> executor_;
+  bool helpable_ = true;  // A callback is not: its waiter only borrows the executor's patience.
   std::shared_ptr<Callbacks> callbacks_;
   std::shared_ptr<const void> owner_;
   std::shared_ptr<device::StreamDependency> dependency_;
   std::exception_ptr error_;
   Received received_;
   std::atomic<bool> done_ = false;
-  Bell bell_;
+  EventCount wakeup_;
   std::mutex mutex_;
   std::vector<Callbacks::Task> subscribers_;
 };
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

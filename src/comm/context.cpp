@@ -22,7 +22,7 @@
 #include "util/settings.hpp"
 #include "util/shape.hpp"
 
-namespace colligo::context {
+namespace colligo::comm {
 
 namespace {
 
@@ -38,150 +38,153 @@ Backend wanted_transport(Backend option) {
 
 }  // namespace
 
-Context::Context(Options options, Seams seams, const Context* before)
-    : options_(std::move(options)), seams_(std::move(seams)), transport_(wanted_transport(options_.backend)) {
+Context::Context(Options options, TestHooks test_hooks, const Context* before)
+    : options_(std::move(options)), test_hooks_(std::move(test_hooks)), transport_(wanted_transport(options_.backend)) {
   if (!options_.timeout) options_.timeout = settings::default_timeout();
   const Duration timeout = *options_.timeout;
   if (timeout <= Duration::zero()) {
     throw InvalidArgument(fmt::format("colligo: init: the timeout must be positive, not {:g} s", seconds(timeout)));
   }
-  const rendezvous::Placement place =
-      before != nullptr ? rendezvous::Placement{*options_.rank, *options_.size, options_.store, before->token_}
+  const bootstrap::Placement place =
+      before != nullptr ? bootstrap::Placement{*options_.rank, *options_.size, options_.store, before->token_}
                         : locate_and_warn(options_, timeout);
-  if (place.size > host::max_job_ranks) {
+  if (place.size > shm::max_job_ranks) {
     throw InvalidArgument(
-        fmt::format("colligo: init: {} ranks are too many; a job takes {}", place.size, host::max_job_ranks));
+        fmt::format("colligo: init: {} ranks are too many; a job takes {}", place.size, shm::max_job_ranks));
   }
   options_.rank = place.rank;
   options_.size = place.size;
   options_.store = place.store;
   token_ = place.token;
-  office_.emplace(door_->name(), place.rank, place.size);
+  control_service_.emplace(fd_exchange_->name(), place.rank, place.size);
 
-  const auto job = std::make_shared<host::Job>();
+  const auto job = std::make_shared<fault::PeerTable>();
   job->rank = place.rank;
   job->host_timeout = settings::read_seconds(settings::host_timeout, std::chrono::seconds(10));
   // In a reunion all are known to be at hand.
   meeting_timeout_ = before != nullptr ? std::min(timeout, job->host_timeout) : timeout;
-  Card own = Card::draw(place.rank, place.size, door_->name());
-  own.machine += seams_.machine;
-  own.veteran = before != nullptr;
-  const std::vector<Card> cards = meet(*place.store, own, meeting_timeout_, options_.interrupted);
-  job->door = door_;
-  job->secret = cards.front().nonce + token_;
-  enrol(*job, cards);
-  timeline_ = journal::Timeline::open({job->name(), place.rank, place.size, job->identities[place.rank].host_number});
+  PeerRecord own = PeerRecord::draw(place.rank, place.size, fd_exchange_->name());
+  own.machine += test_hooks_.machine;
+  own.survivor = before != nullptr;
+  const std::vector<PeerRecord> records = meet(*place.store, own, meeting_timeout_, options_.interrupted);
+  job->fd_exchange = fd_exchange_;
+  job->secret = records.front().nonce + token_;
+  enrol(*job, records);
+  trace_writer_ =
+      trace::TraceWriter::open({job->name(), place.rank, place.size, job->peer_infos[place.rank].host_number});
   if (local_size_ < place.size) join_hosts(*job, own);
 
-  host::Party everyone{job, {}, 0, std::vector<int>(place.size)};
+  fault::RankMap everyone{job, {}, 0, std::vector<int>(place.size)};
   std::iota(everyone.members.begin(), everyone.members.end(), 0);
-  const auto format = [&](const host::Segment& segment) { host::Roster::format(segment, local_size_); };
-  const host::Segment seats = share({everyone, host::Roster::bytes_for(local_size_), format});
-  job->roster = std::make_shared<const host::Roster>(seats, job->identities, place.rank);
+  const auto format = [&](const shm::Segment& segment) { fault::LocalLiveness::format(segment, local_size_); };
+  const shm::Segment local_ranks = share({everyone, fault::LocalLiveness::bytes_for(local_size_), format});
+  job->liveness = std::make_shared<const fault::LocalLiveness>(local_ranks, job->peer_infos, place.rank);
   job_ = job;
-  office_->serve(job_);
+  control_service_->serve(job_);
   if (job_->heartbeat) job_->heartbeat->await_links(std::min(timeout, job_->host_timeout / 2));
-  departure_ = std::make_shared<const Departure>(*job_->roster, job_->heartbeat.get());
+  finalize_guard_ = std::make_shared<const fault::FinalizeGuard>(*job_->liveness, job_->heartbeat.get());
 }
 
-void Context::enrol(host::Job& job, const std::vector<Card>& cards) {
-  const bool reunion = std::ranges::any_of(cards, &Card::veteran);
+void Context::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& records) {
+  const bool reunion = std::ranges::any_of(records, &PeerRecord::survivor);
   std::map<std::string, std::vector<int>> machines;
-  std::set<health::Id> processes;
-  for (const Card& card : cards) {
-    std::vector<int>& neighbours = machines[card.machine];
-    if (card.rank == job.rank) local_rank_ = static_cast<int>(neighbours.size());
-    neighbours.push_back(card.rank);
-    if (neighbours.size() > host::max_ranks) {
+  std::set<fault::Id> processes;
+  for (const PeerRecord& record : records) {
+    std::vector<int>& neighbours = machines[record.machine];
+    if (record.rank == job.rank) local_rank_ = static_cast<int>(neighbours.size());
+    neighbours.push_back(record.rank);
+    if (neighbours.size() > shm::max_ranks) {
       throw InvalidArgument(fmt::format("colligo: init: host {} has more than {} ranks, which is too many",
-                                        card.identity.host, host::max_ranks));
+                                        record.peer_info.host, shm::max_ranks));
     }
-    job.identities.push_back(card.identity);
-    job.identities.back().host_number = neighbours.front();
-    processes.insert(job.ids.emplace_back(Digest().add(card.machine).add(card.identity.pid).value()));
-    if (reunion && !card.veteran) newcomers_.push_back(card.rank);
+    job.peer_infos.push_back(record.peer_info);
+    job.peer_infos.back().host_number = neighbours.front();
+    processes.insert(job.ids.emplace_back(Digest().add(record.machine).add(record.peer_info.pid).value()));
+    if (reunion && !record.survivor) newcomers_.push_back(record.rank);
   }
-  local_size_ = static_cast<int>(machines[cards[job.rank].machine].size());
+  local_size_ = static_cast<int>(machines[records[job.rank].machine].size());
 
   // Ranks that cannot be told apart by their processes, such as threads, are known only within this job.
-  const bool distinct = processes.size() == cards.size();
-  job.board = distinct ? host::Board::of_this_process() : std::make_shared<host::Board>();
-  for (const Card& card : cards) {
-    if (!distinct) job.ids[card.rank] = Digest().add(card.identity.door).value();
-    job.ranks[job.ids[card.rank]] = card.rank;
+  const bool distinct = processes.size() == records.size();
+  job.registry = distinct ? fault::StatusRegistry::of_this_process() : std::make_shared<fault::StatusRegistry>();
+  for (const PeerRecord& record : records) {
+    if (!distinct) job.ids[record.rank] = Digest().add(record.peer_info.fd_exchange).value();
+    job.ranks[job.ids[record.rank]] = record.rank;
   }
 }
 
 /// Only now that the job is known to span hosts does a port open, so the ranks meet again to learn each other's.
-void Context::join_hosts(host::Job& job, Card card) {
-  card.addresses = rendezvous::local_addresses();
-  job.switchboard =
-      std::make_shared<net::Switchboard>(net::Switchboard::Setup{card.rank, job.name(), job.secret, job.host_timeout});
-  card.port = job.switchboard->port();
+void Context::join_hosts(fault::PeerTable& job, PeerRecord record) {
+  record.addresses = bootstrap::local_addresses();
+  job.connections = std::make_shared<control::ConnectionManager>(
+      control::ConnectionManager::Setup{record.rank, job.name(), job.secret, job.host_timeout});
+  record.port = job.connections->port();
 
-  std::vector<net::Contact> contacts;
+  std::vector<control::PeerAddress> peer_addresses;
   std::vector<int> hosts;
-  for (const Card& other : meet(*options_.store, card, meeting_timeout_, options_.interrupted)) {
-    if (other.identity.door != job.identities[other.rank].door) {
+  for (const PeerRecord& other : meet(*options_.store, record, meeting_timeout_, options_.interrupted)) {
+    if (other.peer_info.fd_exchange != job.peer_infos[other.rank].fd_exchange) {
       throw PeerLost(fmt::format("colligo: init: rank {} was replaced while the job met", other.rank), {other.rank});
     }
-    hosts.push_back(job.identities[other.rank].host_number);
-    contacts.push_back({hosts.back(), other.port, other.addresses});
+    hosts.push_back(job.peer_infos[other.rank].host_number);
+    peer_addresses.push_back({hosts.back(), other.port, other.addresses});
   }
-  job.switchboard->set_contacts(std::move(contacts));
-  job.heartbeat = std::make_shared<net::Heartbeat>(job.switchboard, card.rank, hosts);
+  job.connections->set_peer_addresses(std::move(peer_addresses));
+  job.heartbeat = std::make_shared<fault::Heartbeat>(job.connections, record.rank, hosts);
 }
 
-host::Segment Context::share(const Request& request) {
-  const host::Party& party = request.party;
-  const auto first = std::ranges::min_element(party.members, {},
-                                              [&](int rank) { return std::pair(!party.job->is_local(rank), rank); });
-  if (*first != options_.rank) return seams_.map(await(request, party.rank_of(*first)).memory);
+shm::Segment Context::share(const Request& request) {
+  const fault::RankMap& rank_map = request.rank_map;
+  const auto first = std::ranges::min_element(rank_map.members, {},
+                                              [&](int rank) { return std::pair(!rank_map.job->is_local(rank), rank); });
+  if (*first != options_.rank) return test_hooks_.map(await(request, rank_map.rank_of(*first)).memory);
 
-  const host::Parcel parcel{party.key, host::create_memory(request.bytes)};
-  host::Segment segment = seams_.map(parcel.memory);
+  const shm::FdMessage fd_message{rank_map.context_id, shm::create_memory(request.bytes)};
+  shm::Segment segment = test_hooks_.map(fd_message.memory);
   request.prepare(segment);
-  hand_out(request, parcel);
+  hand_out(request, fd_message);
   return segment;
 }
 
-void Context::hand_out(const Request& request, const host::Parcel& parcel) {
-  const host::Party& party = request.party;
+void Context::hand_out(const Request& request, const shm::FdMessage& fd_message) {
+  const fault::RankMap& rank_map = request.rank_map;
   Stopwatch stopwatch;
-  for (int member = 0; member < party.size(); ++member) {
-    const int in_job = party.members[member];
-    if (in_job == options_.rank || !party.job->is_local(in_job)) continue;
+  for (int member = 0; member < rank_map.size(); ++member) {
+    const int in_job = rank_map.members[member];
+    if (in_job == options_.rank || !rank_map.job->is_local(in_job)) continue;
     // A member who is gone is passed over: the others find that out together, in the memory that they now share.
-    while (host::Door::deliver(party.job->identities[in_job].door, party.job->secret, parcel) ==
-           host::Door::Answer::busy) {
+    while (shm::FdExchange::deliver(rank_map.job->peer_infos[in_job].fd_exchange, rank_map.job->secret, fd_message) ==
+           shm::FdExchange::Answer::busy) {
       keep_waiting(request, stopwatch.read(), member);
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
 }
 
-host::Parcel Context::await(const Request& request, int founder) {
-  const host::Party& party = request.party;
-  const int sender = party.members[founder];
+shm::FdMessage Context::await(const Request& request, int founder) {
+  const fault::RankMap& rank_map = request.rank_map;
+  const int sender = rank_map.members[founder];
   Stopwatch stopwatch;
-  std::optional<host::Inquest> inquest;
+  std::optional<fault::HangDetector> hang_detector;
   if (job_)
-    inquest.emplace(host::Inquest::Case{party, 0, "while forming", *options_.timeout, [](int) { return true; }, false});
+    hang_detector.emplace(
+        fault::HangDetector::Config{rank_map, 0, "while forming", *options_.timeout, [](int) { return true; }, false});
   for (bool gone = false;;) {
     // Once more after the founder has gone, for what it sent before.
-    const Duration limit = gone || (inquest && inquest->busy()) ? Duration::zero() : tick;
-    if (auto parcel = door_->collect(party.job->secret, party.key, limit)) return std::move(*parcel);
+    const Duration limit = gone || (hang_detector && hang_detector->busy()) ? Duration::zero() : tick;
+    if (auto fd_message = fd_exchange_->collect(rank_map.job->secret, rank_map.context_id, limit))
+      return std::move(*fd_message);
     if (gone) {
-      rendezvous::declare_bystander();
-      throw PeerLost(headline(request, party.introduce(founder) + " has died or left"), {founder});
+      bootstrap::report_secondary_failure();
+      throw PeerLost(headline(request, rank_map.introduce(founder) + " has died or left"), {founder});
     }
-    keep_waiting(request, inquest ? Duration::zero() : stopwatch.read(), founder);
-    if (inquest) {
-      const auto failure = inquest->pursue({stopwatch.read(), {founder}, true, std::chrono::milliseconds(1)});
+    keep_waiting(request, hang_detector ? Duration::zero() : stopwatch.read(), founder);
+    if (hang_detector) {
+      const auto failure = hang_detector->poll_once({stopwatch.read(), {founder}, true, std::chrono::milliseconds(1)});
       if (failure) std::rethrow_exception(failure->error());
     }
-    gone = job_ ? job_->loss(sender).fate != health::Fate::present
-                : !host::Door::answers(party.job->identities[sender].door);
+    gone = job_ ? job_->loss(sender).peer_state != transport::PeerState::present
+                : !shm::FdExchange::answers(rank_map.job->peer_infos[sender].fd_exchange);
     gone = gone || (request.deserted && request.deserted(sender));
   }
 }
@@ -192,14 +195,14 @@ void Context::keep_waiting(const Request& request, Duration lasted, int member) 
     throw Aborted(headline(request, "interrupted"));
   if (const Duration timeout = job_ ? *options_.timeout : meeting_timeout_; lasted >= timeout) {
     throw Timeout(headline(request, fmt::format("timed out after {:g} s waiting for {}{}", seconds(timeout),
-                                                request.party.introduce(member),
+                                                request.rank_map.introduce(member),
                                                 job_ ? "" : "; do all ranks run as one user, with one COLLIGO_TOKEN?")),
                   {member});
   }
 }
 
 std::string Context::headline(const Request& request, const std::string& text) const {
-  return job_ ? request.party.headline("while forming", text) : "colligo: init: " + text;
+  return job_ ? request.rank_map.headline("while forming", text) : "colligo: init: " + text;
 }
 
-}  // namespace colligo::context
+}  // namespace colligo::comm

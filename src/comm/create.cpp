@@ -12,7 +12,7 @@
 #include "util/digest.hpp"
 #include "util/rank_format.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 namespace {
 
 /// What a member tells the others when they first meet.
@@ -24,103 +24,108 @@ struct Introduction {
 };
 
 template <class View>
-void require_unanimous(host::Turn& turn, const std::vector<Introduction>& all, std::string_view trouble, View view) {
-  std::vector<Camp> camps;
-  for (int rank = 0; rank < std::ssize(all); ++rank) enlist(camps, view(all[rank]), rank);
-  if (camps.size() <= 1) return;
-  const std::string text = std::string(trouble) + list_views(camps);
-  turn.link().fail({host::Fault::mismatch, minority(camps), turn.link().headline(turn.subject(), text)});
+void require_unanimous(coll::OpMonitor& op_monitor, const std::vector<Introduction>& all, std::string_view trouble,
+                       View view) {
+  std::vector<RanksByValue> buckets;
+  for (int rank = 0; rank < std::ssize(all); ++rank) add_rank(buckets, view(all[rank]), rank);
+  if (buckets.size() <= 1) return;
+  const std::string text = std::string(trouble) + list_views(buckets);
+  op_monitor.comm_state().fail(
+      {Fault::mismatch, minority(buckets), op_monitor.comm_state().headline(op_monitor.subject(), text)});
 }
 
 /// The job's ranks of a group's members on this host, as the one who made their memory lists them.
-std::span<std::uint16_t> listed_in(const host::Segment& memory, std::size_t count) {
-  return std::span(host::Layout(memory.get(), static_cast<int>(count)).commons().members).first(count);
+std::span<std::uint16_t> listed_in(const shm::Segment& memory, std::size_t count) {
+  return std::span(shm::Layout(memory.get(), static_cast<int>(count)).header().members).first(count);
 }
 
-void list(const std::vector<int>& locals, const host::Segment& memory) {
+void list(const std::vector<int>& locals, const shm::Segment& memory) {
   std::ranges::copy(locals, listed_in(memory, locals.size()).begin());
 }
 
-std::vector<int> locals_of(const host::Party& party) {
-  std::vector<int> locals = party.members;
-  std::erase_if(locals, [&](int member) { return !party.job->is_local(member); });
+std::vector<int> locals_of(const fault::RankMap& rank_map) {
+  std::vector<int> locals = rank_map.members;
+  std::erase_if(locals, [&](int member) { return !rank_map.job->is_local(member); });
   return locals;
 }
 
 std::size_t bytes_for(const std::vector<int>& locals) {
-  return host::Layout(nullptr, static_cast<int>(locals.size())).bytes();
+  return shm::Layout(nullptr, static_cast<int>(locals.size())).bytes();
 }
 
 /// Asks for this rank's rings and slots to be on the NUMA node of their readers.
-void place_near_readers(const host::Link& link) {
+void place_near_readers(const fault::CommState& comm_state) {
   std::vector<int> nodes;
-  for (const int rank : link.locals()) nodes.push_back(link.party().job->roster->node(link.members()[rank]));
-  std::ranges::for_each(host::sitings(link.layout(), nodes, link.seat(link.rank())), host::prefer);
+  for (const int rank : comm_state.locals())
+    nodes.push_back(comm_state.rank_map().job->liveness->node(comm_state.members()[rank]));
+  std::ranges::for_each(shm::placements(comm_state.layout(), nodes, comm_state.local_rank(comm_state.rank())),
+                        shm::prefer);
 }
 
 }  // namespace
 
-Group init(const Options& options, context::Seams seams) {
-  return State::form_world(std::make_shared<context::Context>(options, std::move(seams)));
+Group init(const Options& options, TestHooks test_hooks) {
+  return Communicator::form_world(std::make_shared<Context>(options, std::move(test_hooks)));
 }
 
-Group State::form_world(const std::shared_ptr<context::Context>& context) {
-  Charter charter{context, context->options().name, Digest().add(context->job()->name()).value(),
-                  std::vector<int>(context->job()->size())};
-  std::iota(charter.members.begin(), charter.members.end(), 0);
-  charter.newcomers = context->newcomers();
-  return form(charter, charter.share_memory());
+Group Communicator::form_world(const std::shared_ptr<Context>& context) {
+  CommConfig config{context, context->options().name, Digest().add(context->job()->name()).value(),
+                    std::vector<int>(context->job()->size())};
+  std::iota(config.members.begin(), config.members.end(), 0);
+  config.newcomers = context->newcomers();
+  return form(config, config.share_memory());
 }
 
-void State::Charter::watch() const {
+void Communicator::CommConfig::watch() const {
   raise_if(parent_error());
   // Members that could not form the group have gone on to shrink it, and may share no memory with this one. Their
   // reason gets a moment to show here too.
-  if (context->office().disputed_for(key) > host::Link::news_delay)
-    throw Aborted(party().headline("while forming", "other members have given it up"));
+  if (context->control_service().disputed_for(context_id) > fault::CommState::news_delay)
+    throw Aborted(rank_map().headline("while forming", "other members have given it up"));
 }
 
-bool State::Charter::deserted(int in_job) const {
+bool Communicator::CommConfig::deserted(int in_job) const {
   if (parent == nullptr) return false;
   return parent->gone(static_cast<int>(std::ranges::find(parent->members(), in_job) - parent->members().begin()));
 }
 
-host::Segment State::Charter::share_memory() const {
-  const host::Party own = party();
+shm::Segment Communicator::CommConfig::share_memory() const {
+  const fault::RankMap own = rank_map();
   const std::vector<int> locals = locals_of(own);
   // While it waits for the memory, this rank has no link yet to show. But it is not late.
-  const host::Board::Pin<host::Board::GroupEntry> pin(*own.job->board, {own.job.get(), key, [this] {
-                                                                          return health::Progress{key, name};
-                                                                        }});
+  const fault::StatusRegistry::Registration<fault::StatusRegistry::GroupEntry> registration(
+      *own.job->registry, {own.job.get(), context_id, [this] {
+                             return fault::Progress{context_id, name};
+                           }});
   try {
     return context->share({
-        .party = own,
+        .rank_map = own,
         .bytes = bytes_for(locals),
-        .prepare = [&](const host::Segment& memory) { list(locals, memory); },
+        .prepare = [&](const shm::Segment& memory) { list(locals, memory); },
         .watch = [&] { watch(); },
         .deserted = [&](int member) { return deserted(member); },
     });
   } catch (const Error& error) {
     // The parent's failure is numbered as in the parent.
-    if (!parent_error()) own.job->board->excuse({own.ids(error.culprits()), error.what()});
+    if (!parent_error()) own.job->registry->publish_root_cause({own.ids(error.culprits()), error.what()});
     throw;
   }
 }
 
-std::shared_ptr<State> State::create(const Charter& charter, const host::Segment& segment) {
-  // This host's members go by the order in the memory, so that no two take one seat even if they disagree.
-  host::Party party = charter.party();
-  auto listed = listed_in(segment, locals_of(party).size()).begin();
-  for (int& member : party.members) {
-    if (party.job->is_local(member)) member = *listed++;
+std::shared_ptr<Communicator> Communicator::create(const CommConfig& config, const shm::Segment& segment) {
+  // This host's members go by the order in the memory, so that no two take one local rank even if they disagree.
+  fault::RankMap rank_map = config.rank_map();
+  auto listed = listed_in(segment, locals_of(rank_map).size()).begin();
+  for (int& member : rank_map.members) {
+    if (rank_map.job->is_local(member)) member = *listed++;
   }
-  return {new State(charter, {std::move(party), segment, charter.context->options().interrupted}), release};
+  return {new Communicator(config, {std::move(rank_map), segment, config.context->options().interrupted}), release};
 }
 
-Group State::form(const Charter& charter, const host::Segment& segment) {
-  const std::shared_ptr<State> state = create(charter, segment);
-  if (const auto error = state->try_to_meet(charter)) {
-    raise_if(charter.parent_error());
+Group Communicator::form(const CommConfig& config, const shm::Segment& segment) {
+  const std::shared_ptr<Communicator> state = create(config, segment);
+  if (const auto error = state->try_to_meet(config)) {
+    raise_if(config.parent_error());
     raise_if(error);
   }
   return Group(state);
@@ -128,112 +133,114 @@ Group State::form(const Charter& charter, const host::Segment& segment) {
 
 /// A member that is lost now leaves the others with a failed group, not with an error: some may have the group
 /// already, and all must shrink the same one.
-Group State::form_regardless(const Charter& charter) {
-  host::Segment segment;
-  std::optional<host::Failure> failure;
+Group Communicator::form_regardless(const CommConfig& config) {
+  shm::Segment segment;
+  std::optional<fault::Failure> failure;
   try {
-    segment = charter.share_memory();
+    segment = config.share_memory();
   } catch (const Error& error) {
-    failure = host::Failure::of(error);
-    const std::vector<int> locals = locals_of(charter.party());
-    segment = host::map_memory(host::create_memory(bytes_for(locals)));
+    failure = fault::Failure::of(error);
+    const std::vector<int> locals = locals_of(config.rank_map());
+    segment = shm::map_memory(shm::create_memory(bytes_for(locals)));
     list(locals, segment);
   }
-  const std::shared_ptr<State> state = create(charter, segment);
+  const std::shared_ptr<Communicator> state = create(config, segment);
   if (failure) {
-    state->link_->report(*failure);
+    state->comm_state_->report(*failure);
   } else {
-    state->try_to_meet(charter);
+    state->try_to_meet(config);
   }
   return Group(state);
 }
 
-std::exception_ptr State::try_to_meet(const Charter& charter) {
-  std::exception_ptr error = outcome_of([&] { meet(charter); });
-  turn_.deserted = nullptr;
-  turn_.watch = [this] {
-    if (network_) network_->progress();
+std::exception_ptr Communicator::try_to_meet(const CommConfig& config) {
+  std::exception_ptr error = capture_exception([&] { meet(config); });
+  op_monitor_.deserted = nullptr;
+  op_monitor_.watch = [this] {
+    if (selector_) selector_->progress();
   };
-  error ? give_up(error) : board_.go_on();
-  turn_.end();
+  error ? give_up(error) : registry_.go_on();
+  op_monitor_.end();
   return error;
 }
 
-void State::meet(const Charter& charter) {
-  const bool spans_hosts = link_->party().spans_hosts();
-  turn_.begin(Kind::barrier, *context_->options().timeout);
-  link_->journal().trace_to(context_->timeline(), charter.key, link_->name(), link_->members());
-  auto span = link_->journal().begin(0, journal::Entry::forming());
-  turn_.watch = [&] { charter.watch(); };
-  turn_.deserted = [&](int rank) { return charter.deserted(link_->members()[rank]); };
+void Communicator::meet(const CommConfig& config) {
+  const bool spans_hosts = comm_state_->rank_map().spans_hosts();
+  op_monitor_.begin(Kind::barrier, *context_->options().timeout);
+  comm_state_->recorder().trace_to(context_->trace_writer(), config.context_id, comm_state_->name(),
+                                   comm_state_->members());
+  auto span = comm_state_->recorder().begin(0, trace::Entry::forming());
+  op_monitor_.watch = [&] { config.watch(); };
+  op_monitor_.deserted = [&](int rank) { return config.deserted(comm_state_->members()[rank]); };
 
   Digest order;
-  for (const int member : charter.members) order.add(member);
+  for (const int member : config.members) order.add(member);
   const Backend wanted = context_->transport();
   const std::array own{Introduction{order.value(), wanted, context_->options().placement_invariant,
-                                    spans_hosts && wanted == Backend::automatic && net::has_rdma()}};
-  std::vector<Introduction> all(link_->size());
+                                    spans_hosts && wanted == Backend::automatic && transport::has_rdma()}};
+  std::vector<Introduction> all(comm_state_->size());
   if (spans_hosts) {
-    network_.emplace(*context_, turn_, collectives_, charter.key).introduce(own, all);
+    selector_.emplace(*context_, op_monitor_, collectives_, config.context_id).introduce(own, all);
   } else {
     collectives_.run({Kind::all_gather, all, own});
   }
   span.succeed();
-  turn_.deserted = nullptr;
-  require_unanimous(turn_, all, "the members are listed in different orders",
+  op_monitor_.deserted = nullptr;
+  require_unanimous(op_monitor_, all, "the members are listed in different orders",
                     [](const auto& other) { return fmt::format("order {:016x}", other.order); });
-  require_unanimous(turn_, all, "ranks ask for different routes", [](const auto& other) {
+  require_unanimous(op_monitor_, all, "ranks ask for different routes", [](const auto& other) {
     return fmt::format("transport {}{}", name(other.transport), other.invariant ? ", placement invariant" : "");
   });
 
-  // Once all have come, all of this host have taken their seats in the roster.
-  const host::Hardware hardware = context_->job()->roster->hardware();
-  const auto tuning = context_->seams().tuning.value_or(host::Tuning::choose(collectives_.steps().size(), hardware));
-  link_->set_crowded(hardware.crowded);
-  place_near_readers(*link_);
+  // Once all have come, all of this host have taken their local ranks in the liveness table.
+  const shm::Hardware hardware = context_->job()->liveness->hardware();
+  const auto tuning =
+      context_->test_hooks().tuning.value_or(shm::Tuning::choose(collectives_.primitives().size(), hardware));
+  comm_state_->set_oversubscribed(hardware.oversubscribed);
+  place_near_readers(*comm_state_);
   collectives_.tune(tuning);
-  courier_->tune(tuning);
-  if (network_) {
+  progress_engine_->tune(tuning);
+  if (selector_) {
     const Backend best = std::ranges::all_of(all, &Introduction::rdma) ? Backend::ucx : Backend::tcp;
     const bool chosen = wanted != Backend::automatic;
-    courier_->connect(network_->settle(chosen ? wanted : best, chosen, tuning));
+    progress_engine_->connect(selector_->settle(chosen ? wanted : best, chosen, tuning));
   }
 }
 
-Group State::subgroup(const std::vector<int>& ranks) {
-  check_origin();
-  if (const std::string refusal = check_members(ranks, link_->rank(), link_->size()); !refusal.empty()) {
-    throw InvalidArgument(link_->headline("subgroup", refusal));
+Group Communicator::subgroup(const std::vector<int>& ranks) {
+  check_not_forked();
+  if (const std::string refusal = check_members(ranks, comm_state_->rank(), comm_state_->size()); !refusal.empty()) {
+    throw InvalidArgument(comm_state_->headline("subgroup", refusal));
   }
-  raise_if(link_->error());
+  raise_if(comm_state_->error());
 
-  Charter charter{context_, {}, 0, {}, link_.get()};
+  CommConfig config{context_, {}, 0, {}, comm_state_.get()};
   for (const int rank : ranks) {
-    charter.members.push_back(link_->members()[rank]);
-    charter.name += fmt::format("{}{}", charter.name.empty() ? "" : ",", charter.members.back());
+    config.members.push_back(comm_state_->members()[rank]);
+    config.name += fmt::format("{}{}", config.name.empty() ? "" : ",", config.members.back());
   }
   constexpr std::size_t max_name = 60;
-  if (charter.name.size() > max_name) charter.name = charter.name.substr(0, charter.name.rfind(',', max_name)) + ",...";
+  if (config.name.size() > max_name) config.name = config.name.substr(0, config.name.rfind(',', max_name)) + ",...";
 
   // The key ignores the order, so that members who disagree on it meet, and are told.
-  std::vector<int> sorted = charter.members;
+  std::vector<int> sorted = config.members;
   std::ranges::sort(sorted);
   Digest set;
-  set.add(link_->party().key);
+  set.add(comm_state_->rank_map().context_id);
   for (const int member : sorted) set.add(member);
   std::unique_lock lock(mutex_);
-  if (shut_down_) throw Aborted(link_->headline("subgroup", "the group has been shut down"));
-  charter.key = Digest(set).add(subgroups_[set.value()]++).value();
+  if (shut_down_) throw Aborted(comm_state_->headline("subgroup", "the group has been shut down"));
+  config.context_id = Digest(set).add(subgroups_[set.value()]++).value();
   lock.unlock();
 
-  host::Segment segment;
-  if (const auto error = outcome_of([&] { segment = charter.share_memory(); })) {
+  shm::Segment segment;
+  if (const auto error = capture_exception([&] { segment = config.share_memory(); })) {
     // Nobody knows of this attempt, so the next must take its place.
     lock.lock();
     --subgroups_[set.value()];
     raise_if(error);
   }
-  return form(charter, segment);
+  return form(config, segment);
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

@@ -19,19 +19,19 @@ Buffer outgoing(const ConstBuffer& data) { return {const_cast<void*>(data.data),
 }  // namespace
 
 Group init(const Options& options) {
-  Group world = group::init(options, {});
-  if (world.size() > 1) rendezvous::declare_joined();
+  Group world = comm::init(options, {});
+  if (world.size() > 1) bootstrap::declare_joined();
   return world;
 }
 
-int Group::rank() const { return state_->link().rank(); }
-int Group::size() const { return state_->link().size(); }
-const std::vector<int>& Group::members() const { return state_->link().members(); }
-const std::string& Group::name() const { return state_->link().name(); }
+int Group::rank() const { return state_->comm_state().rank(); }
+int Group::size() const { return state_->comm_state().size(); }
+const std::vector<int>& Group::members() const { return state_->comm_state().members(); }
+const std::string& Group::name() const { return state_->comm_state().name(); }
 std::shared_ptr<Store> Group::store() const { return state_->context().options().store; }
 
 int Group::local_rank() const { return state_->context().local_rank(); }
-bool Group::on_one_host() const { return std::ssize(state_->link().locals()) == size(); }
+bool Group::on_one_host() const { return std::ssize(state_->comm_state().locals()) == size(); }
 
 Group Group::subgroup(const std::vector<int>& ranks) const { return state_->subgroup(ranks); }
 
@@ -75,11 +75,11 @@ std::shared_ptr<void> Group::allocate_elements(std::size_t count, std::size_t el
   // The kernel would grant any size, and kill a process once the pages were touched.
   const auto memory = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   if (count > memory / element_size) {
-    throw InvalidArgument(state_->link().headline(
+    throw InvalidArgument(state_->comm_state().headline(
         "allocate",
         fmt::format("{} elements of {} bytes exceed this host's {} bytes of memory", count, element_size, memory)));
   }
-  return host::heap::allocate(count * element_size);
+  return shm::heap::allocate(count * element_size);
 }
 
 void Group::send(ConstBuffer data, int destination, MessageOptions options) const {

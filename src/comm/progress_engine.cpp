@@ -2,66 +2,68 @@
 
 #include "transport/sleeper.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 
-/// While one lives, its thread moves the mail. The last to end hands what is left to the courier's own thread.
-class Courier::Shift {
+/// While one lives, its thread moves the mail. The last to end hands what is left to the progress engine's own thread.
+class ProgressEngine::Shift {
  public:
-  explicit Shift(Courier& courier) : courier_(courier) { ++courier_.helpers_; }
+  explicit Shift(ProgressEngine& progress_engine) : progress_engine_(progress_engine) { ++progress_engine_.helpers_; }
   Shift(const Shift&) = delete;
 
   ~Shift() {
-    --courier_.helpers_;
-    if (!courier_.unattended()) return;
+    --progress_engine_.helpers_;
+    if (!progress_engine_.unattended()) return;
     try {
-      const std::lock_guard lock(courier_.mutex_);
-      if (!courier_.thread_.joinable() && !courier_.closed_) {
-        courier_.thread_ = start_thread("colligo-mail", [self = courier_.shared_from_this()] { self->serve(); });
+      const std::lock_guard lock(progress_engine_.mutex_);
+      if (!progress_engine_.thread_.joinable() && !progress_engine_.closed_) {
+        progress_engine_.thread_ =
+            start_thread("colligo-p2p", [self = progress_engine_.shared_from_this()] { self->serve(); });
       }
-      courier_.wanted_.notify_one();
+      progress_engine_.wanted_.notify_one();
     } catch (const std::exception& error) {
-      courier_.link().abort(error.what());
-      courier_.mailbox_.progress();
+      progress_engine_.comm_state().abort(error.what());
+      progress_engine_.message_engine_.progress();
     }
   }
 
  private:
-  Courier& courier_;
+  ProgressEngine& progress_engine_;
 };
 
-template <class Done, class Patience>
-bool Courier::work_until(Pace pace, Done done, Patience patience) {
+template <class Done, class TimeLeft>
+bool ProgressEngine::work_until(SpinPolicy spin_policy, Done done, TimeLeft time_left) {
   // Progress starts the wait afresh, so that a long message does not put its own driver to sleep.
-  const auto news = [&] { return done() || mailbox_.progress() || done(); };
-  const auto longest_sleep = [&] { return std::min(patience(), mailbox_.poll_interval()); };
+  const auto news = [&] { return done() || message_engine_.progress() || done(); };
+  const auto longest_sleep = [&] { return std::min(time_left(), message_engine_.poll_interval()); };
   for (Deadline pause(tick); !done();) {
-    if (!wait_until(mailbox_.bell(), pace, news, longest_sleep)) return false;
+    if (!wait_until(message_engine_.wakeup(), spin_policy, news, longest_sleep)) return false;
     if (!pause.passed() || done()) continue;
-    if (patience() <= Duration::zero()) return false;
+    if (time_left() <= Duration::zero()) return false;
     pause = Deadline(tick);
   }
   return true;
 }
 
-void Courier::submit(host::Transfer transfer, const std::shared_ptr<Completion>& completion, bool blocking) {
-  const auto entry = journal::Entry::of_message(transfer.sending, transfer.buffer, transfer.peer, transfer.tag);
-  const std::uint64_t id = link().failed() ? 0 : link().journal().post(link().call(), entry, blocking);
+void ProgressEngine::submit(p2p::Transfer transfer, const std::shared_ptr<Completion>& completion, bool blocking) {
+  const auto entry = trace::Entry::of_message(transfer.sending, transfer.buffer, transfer.peer, transfer.tag);
+  const std::uint64_t id =
+      comm_state().failed() ? 0 : comm_state().recorder().post(comm_state().call(), entry, blocking);
   transfer.on_end = [this, completion, id](Received received, std::exception_ptr error) {
-    if (id != 0) link().journal().end(id, !error, received.source);
+    if (id != 0) comm_state().recorder().end(id, !error, received.source);
     completion->finish(std::move(error), received);
   };
   const Shift shift(*this);
-  mailbox_.submit(std::move(transfer));
+  message_engine_.submit(std::move(transfer));
   if (blocking && !completion->done()) drive(*completion, std::nullopt);
 }
 
-bool Courier::drive(Completion& completion, std::optional<Deadline> deadline) {
+bool ProgressEngine::drive(Completion& completion, std::optional<Deadline> deadline) {
   const Shift shift(*this);
   return work_until(
-      pace(deadline), [&] { return completion.done(); }, [&] { return patience(deadline); });
+      spin_policy(deadline), [&] { return completion.done(); }, [&] { return time_left(deadline); });
 }
 
-void Courier::serve() {
+void ProgressEngine::serve() {
   for (;;) {
     {
       std::unique_lock lock(mutex_);
@@ -69,40 +71,40 @@ void Courier::serve() {
       if (closed_) return;
     }
     work_until(
-        link().pace(), [this] { return !unattended(); }, [] { return Duration::max(); });
+        comm_state().spin_policy(), [this] { return !unattended(); }, [] { return Duration::max(); });
   }
 }
 
-void Courier::connect(std::unique_ptr<net::Channel> channel) {
-  mailbox_.connect(std::move(channel));
-  const Chime& stop = stop_listening_.emplace();
+void ProgressEngine::connect(std::unique_ptr<transport::Transport> transport) {
+  message_engine_.connect(std::move(transport));
+  const EventFd& stop = stop_listening_.emplace();
   listener_ = start_thread("colligo-listen", [self = shared_from_this(), &stop] { self->listen(stop); });
 }
 
-void Courier::listen(const Chime& stop) {
-  for (net::Sleeper sleeper; !closed_;) {
-    if (mailbox_.progress()) {
-      sleeper.rouse();
+void ProgressEngine::listen(const EventFd& stop) {
+  for (transport::Sleeper sleeper; !closed_;) {
+    if (message_engine_.progress()) {
+      sleeper.wake_up();
     } else {
-      sleeper.sleep(mailbox_.arm(), std::chrono::seconds(1), stop.get());
+      sleeper.sleep(message_engine_.arm(), std::chrono::seconds(1), stop.get());
     }
   }
 }
 
-void Courier::close(const std::exception_ptr& error) {
+void ProgressEngine::close(const std::exception_ptr& error) {
   std::thread thread;
   std::thread listener;
   {
     const Shift shift(*this);
-    const auto patience = [this] { return patience_to_close(); };
-    mailbox_.close(error);
+    const auto time_left = [this] { return time_left_to_close(); };
+    message_engine_.close(error);
     work_until(
-        link().pace(), [this] { return !mailbox_.receiving(); }, patience);
+        comm_state().spin_policy(), [this] { return !message_engine_.receiving(); }, time_left);
     // From here peers stop waiting for this rank to receive, or two that shut down would wait for each other.
-    link().advance(host::Stage::closing);
+    comm_state().advance(shm::Stage::closing);
     work_until(
-        link().pace(), [this] { return !mailbox_.busy(); }, patience);
-    link().advance(host::Stage::left);
+        comm_state().spin_policy(), [this] { return !message_engine_.busy(); }, time_left);
+    comm_state().advance(shm::Stage::left);
 
     const std::lock_guard lock(mutex_);
     closed_ = true;
@@ -111,9 +113,9 @@ void Courier::close(const std::exception_ptr& error) {
   }
   wanted_.notify_one();
   finish_thread(thread);
-  if (stop_listening_) stop_listening_->ring();
+  if (stop_listening_) stop_listening_->notify();
   finish_thread(listener);
-  mailbox_.disconnect();
+  message_engine_.disconnect();
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

@@ -8,24 +8,25 @@
 #include "p2p/message_engine.hpp"
 #include "util/event_fd.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 
 /// Keeps a group's sends and receives moving. Thread-safe.
 ///
 /// Threads that wait for a transfer move them all. While some are pending and nobody waits, a thread of the
-/// courier's own does; it starts when that first happens.
-class Courier : public Driver, public std::enable_shared_from_this<Courier> {
+/// progress engine's own does; it starts when that first happens.
+class ProgressEngine : public Executor, public std::enable_shared_from_this<ProgressEngine> {
  public:
-  explicit Courier(const std::shared_ptr<host::Link>& link) : Driver(link), mailbox_(*link, helpers_) {}
+  explicit ProgressEngine(const std::shared_ptr<fault::CommState>& comm_state)
+      : Executor(comm_state), message_engine_(*comm_state, helpers_) {}
 
-  /// For a group that spans hosts, before the first transfer. Another thread then listens to `channel` for as long
-  /// as the group lives, since what comes from the network rings no bell.
-  void connect(std::unique_ptr<net::Channel> channel);
+  /// For a group that spans hosts, before the first transfer. Another thread then listens to `transport` for as long
+  /// as the group lives, since what comes from the network notifies no event count.
+  void connect(std::unique_ptr<transport::Transport> transport);
 
-  void tune(const host::Tuning& tuning) { mailbox_.tune(tuning); }
+  void tune(const shm::Tuning& tuning) { message_engine_.tune(tuning); }
 
   /// Starts a transfer. If `blocking`, also waits until `completion` is done.
-  void submit(host::Transfer transfer, const std::shared_ptr<Completion>& completion, bool blocking);
+  void submit(p2p::Transfer transfer, const std::shared_ptr<Completion>& completion, bool blocking);
 
   bool drive(Completion& completion, std::optional<Deadline> deadline) override;
 
@@ -35,20 +36,20 @@ class Courier : public Driver, public std::enable_shared_from_this<Courier> {
  private:
   class Shift;
 
-  template <class Done, class Patience>
-  bool work_until(Pace pace, Done done, Patience patience);
-  bool unattended() const { return helpers_ == 0 && mailbox_.busy(); }
+  template <class Done, class TimeLeft>
+  bool work_until(SpinPolicy spin_policy, Done done, TimeLeft time_left);
+  bool unattended() const { return helpers_ == 0 && message_engine_.busy(); }
   void serve();
-  void listen(const Chime& stop);
+  void listen(const EventFd& stop);
 
   std::mutex mutex_;
   std::condition_variable wanted_;    // The thread waits here for `unattended`.
   std::atomic<int> helpers_ = 0;      // Lowered before the mutex is taken to notify `wanted_`.
   std::atomic<bool> closed_ = false;  // Set under the mutex, before the threads are woken.
-  host::Mailbox mailbox_;
+  p2p::MessageEngine message_engine_;
   std::thread thread_;
-  std::optional<Chime> stop_listening_;
+  std::optional<EventFd> stop_listening_;
   std::thread listener_;
 };
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

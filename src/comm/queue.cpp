@@ -2,7 +2,7 @@
 
 #include <colligo/error.hpp>
 
-namespace colligo::group {
+namespace colligo::comm {
 
 /// The turn then ends under the mutex, so that the closer cannot see its end while the runner still needs the queue.
 void Queue::expect_close() {
@@ -13,24 +13,25 @@ void Queue::expect_close() {
 void Queue::hand_on(bool still_held) {
   const std::lock_guard lock(mutex_);
   if (still_held) runner_ = std::thread::id();
-  if (!jobs_.empty()) wanted_.notify_one();
-  if (closed_) idle_.ring();
+  if (!tasks_.empty()) wanted_.notify_one();
+  if (closed_) idle_.notify();
 }
 
 void Queue::push(std::function<void()> body, std::shared_ptr<Completion> completion) {
   std::unique_lock lock(mutex_);
   if (closed_) {
     lock.unlock();
-    completion->finish(link().failed() ? link().error() : closed_);
+    completion->finish(comm_state().failed() ? comm_state().error() : closed_);
     return;
   }
   try {
     if (!worker_.joinable()) worker_ = start_thread("colligo-work", [self = shared_from_this()] { self->serve(); });
   } catch (const Error& error) {
-    link().abort(error.what());  // The call loses its turn, so the next must not pair with the peers' current one.
+    comm_state().abort(
+        error.what());  // The call loses its turn, so the next must not pair with the peers' current one.
     throw;
   }
-  jobs_.push_back({std::move(body), std::move(completion)});
+  tasks_.push_back({std::move(body), std::move(completion)});
   awaited_ = true;
   const bool wanted = available();
   lock.unlock();
@@ -41,22 +42,22 @@ void Queue::push(std::function<void()> body, std::shared_ptr<Completion> complet
 /// jobs queued a turn ends under the mutex, so `awaited` cannot finish and free the turn between the two looks.
 bool Queue::run_next(const Completion* awaited) {
   std::unique_lock lock(mutex_);
-  if (jobs_.empty() || (awaited != nullptr && awaited->done()) || !claim()) return false;
-  const Job job = std::move(jobs_.front());
-  jobs_.pop_front();
-  awaited_ = !jobs_.empty() || closed_;
+  if (tasks_.empty() || (awaited != nullptr && awaited->done()) || !claim()) return false;
+  const Task task = std::move(tasks_.front());
+  tasks_.pop_front();
+  awaited_ = !tasks_.empty() || closed_;
   lock.unlock();
 
   std::shared_ptr<const void> owner;  // Outlives the turn: releasing it may block, or even make a call.
-  const Turn turn{*this};
+  const RunGuard guard{*this};
   std::exception_ptr error;
   try {
-    error = outcome_of(job.body);
+    error = capture_exception(task.body);
   } catch (const abi::__forced_unwind&) {
-    job.completion->finish(link().error());
+    task.completion->finish(comm_state().error());
     throw;
   }
-  owner = job.completion->finish(error);
+  owner = task.completion->finish(error);
   return true;
 }
 
@@ -64,15 +65,16 @@ void Queue::serve() {
   for (;;) {
     {
       std::unique_lock lock(mutex_);
-      wanted_.wait(lock, [this] { return available() || (closed_ && jobs_.empty()); });
-      if (jobs_.empty()) return;
+      wanted_.wait(lock, [this] { return available() || (closed_ && tasks_.empty()); });
+      if (tasks_.empty()) return;
     }
     run_next();
   }
 }
 
 bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
-  if (in_turn()) throw InvalidArgument(link().headline({}, "a call cannot wait for another in the middle of its turn"));
+  if (inside_collective())
+    throw InvalidArgument(comm_state().headline({}, "a call cannot wait for another in the middle of its turn"));
   // A turn cannot be left halfway, so only a waiter without a deadline takes one.
   while (!deadline && !completion.done() && run_next(&completion)) continue;
   return watch(completion, deadline);
@@ -88,11 +90,11 @@ void Queue::close(const std::exception_ptr& error) {
   const auto drained = [this] {
     while (run_next()) continue;
     const std::lock_guard guard(mutex_);
-    return jobs_.empty() && runner_.load() == std::thread::id();
+    return tasks_.empty() && runner_.load() == std::thread::id();
   };
-  wait_until(idle_, {}, drained, [this] { return patience_to_close(); });
+  wait_until(idle_, {}, drained, [this] { return time_left_to_close(); });
   wanted_.notify_one();
   finish_thread(worker);
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

@@ -1,6 +1,6 @@
-// Meetings are numbered rounds. Each process draws a ticket in the open round and leaves its card under it. The last
-// to come, or the first to give up, closes the round: it opens the next one, and then publishes the cards. Everyone
-// judges those same cards, and so all succeed or all throw the same error.
+// Rendezvous are numbered rounds. Each process draws a ticket in the open round and leaves its peer record under it.
+// The last to come, or the first to give up, closes the round: it opens the next one, and then publishes the peer
+// records. Everyone judges those same peer records, and so all succeed or all throw the same error.
 #include "comm/rendezvous.hpp"
 
 #include <fmt/format.h>
@@ -17,7 +17,7 @@
 #include "util/rank_format.hpp"
 #include "util/wait.hpp"
 
-namespace colligo::context {
+namespace colligo::comm {
 namespace {
 
 using namespace std::chrono_literals;
@@ -26,30 +26,31 @@ using namespace std::chrono_literals;
 constexpr int max_recalls = 10;
 
 // Version, rank and size open the line in every release, so that any two releases can name each other.
-std::string write(const Card& card) {
-  return fmt::format("{} {} {} {} {} {} {} {:d} {} [{}] {}\n", card.version, card.rank, card.size, card.machine,
-                     card.nonce, card.identity.door, card.identity.pid, card.veteran, card.port,
-                     fmt::join(card.addresses, ","), card.identity.host);
+std::string write(const PeerRecord& record) {
+  return fmt::format("{} {} {} {} {} {} {} {:d} {} [{}] {}\n", record.version, record.rank, record.size, record.machine,
+                     record.nonce, record.peer_info.fd_exchange, record.peer_info.pid, record.survivor, record.port,
+                     fmt::join(record.addresses, ","), record.peer_info.host);
 }
 
-std::vector<Card> read(const std::string& text) {
-  std::vector<Card> cards;
+std::vector<PeerRecord> read(const std::string& text) {
+  std::vector<PeerRecord> records;
   std::istringstream lines(text);
   for (std::string line; std::getline(lines, line);) {
     std::istringstream words(line);
-    Card& card = cards.emplace_back();
-    if (!(words >> card.version >> card.rank >> card.size) || card.rank < 0 || card.rank >= card.size) {
+    PeerRecord& record = records.emplace_back();
+    if (!(words >> record.version >> record.rank >> record.size) || record.rank < 0 || record.rank >= record.size) {
       throw Error("colligo: init: the store holds something else under Colligo's keys");
     }
-    words >> card.machine >> card.nonce >> card.identity.door >> card.identity.pid >> card.veteran >> card.port;
+    words >> record.machine >> record.nonce >> record.peer_info.fd_exchange >> record.peer_info.pid >>
+        record.survivor >> record.port;
     std::string addresses;
     std::getline(words.ignore(2), addresses, ']');
-    std::getline(words >> std::ws, card.identity.host);
+    std::getline(words >> std::ws, record.peer_info.host);
     std::istringstream list(addresses);
-    for (std::string address; std::getline(list, address, ',');) card.addresses.push_back(address);
+    for (std::string address; std::getline(list, address, ',');) record.addresses.push_back(address);
   }
-  std::ranges::stable_sort(cards, {}, &Card::rank);
-  return cards;
+  std::ranges::stable_sort(records, {}, &PeerRecord::rank);
+  return records;
 }
 
 class Round {
@@ -61,13 +62,13 @@ class Round {
         prefix_(fmt::format("colligo/{}/", number_)) {}
 
   /// Returns whether there is no point in waiting for others.
-  bool enter(const Card& mine) {
+  bool enter(const PeerRecord& mine) {
     const std::int64_t ticket = add("tickets", 1);
-    store_.set(card_key(ticket), write(mine), limit());
+    store_.set(record_key(ticket), write(mine), limit());
     if (ticket >= mine.size) return true;
     // Ranks that disagree on the size may never reach it.
-    const auto differs = [&](const Card& card) { return card.size != mine.size; };
-    return ticket > 1 && store_.wait(card_key(1), grace) && std::ranges::any_of(read(fetch(card_key(1))), differs);
+    const auto differs = [&](const PeerRecord& record) { return record.size != mine.size; };
+    return ticket > 1 && store_.wait(record_key(1), grace) && std::ranges::any_of(read(fetch(record_key(1))), differs);
   }
 
   /// Returns whether the round was closed in time.
@@ -88,25 +89,25 @@ class Round {
     return mark == 0 ? std::nullopt : std::optional(static_cast<int>(mark - 1));
   }
 
-  /// Without cards, all who have come enter the next round.
-  void close(int rank, bool with_cards) {
+  /// Without peer records, all who have come enter the next round.
+  void close(int rank, bool with_records) {
     // Those who come second take their marks back, which leaves the closer's.
     if (add("closer", rank + 1) != rank + 1) return static_cast<void>(add("closer", -(rank + 1)));
     if (stopped_) add("quitter", rank + 1);
     store_.add("colligo/round", 1, limit());
-    store_.set(prefix_ + "cards", with_cards ? collect(Deadline(grace)) : "", limit());
+    store_.set(prefix_ + "cards", with_records ? collect(Deadline(grace)) : "", limit());
   }
 
-  /// `patience` is for a process between its ticket and its card.
+  /// `patience` is for a process between its ticket and its peer record.
   std::string collect(Deadline patience) {
-    std::string cards;
+    std::string records;
     for (std::int64_t ticket = 1, drawn = add("tickets", 0); ticket <= drawn; ++ticket) {
-      if (store_.wait(card_key(ticket), patience.left())) cards += fetch(card_key(ticket));
+      if (store_.wait(record_key(ticket), patience.left())) records += fetch(record_key(ticket));
     }
-    return cards;
+    return records;
   }
 
-  std::vector<Card> cards() {
+  std::vector<PeerRecord> records() {
     if (!store_.wait(prefix_ + "cards", limit() + grace) && add("heirs", 1) == 1) close_for_the_closer();
     return read(fetch(prefix_ + "cards"));
   }
@@ -117,7 +118,7 @@ class Round {
       if (add("informed", 1) == static_cast<std::int64_t>(present)) store_.set(prefix_ + "over", "1", grace);
       store_.wait(prefix_ + "over", 500ms);
     } catch (const std::exception&) {
-      // The store has gone already, and the error that matters is the meeting's.
+      // The store has gone already, and the error that matters is the rendezvous's.
     }
   }
 
@@ -138,13 +139,14 @@ class Round {
   void close_for_the_closer() {
     const std::int64_t closer = add("closer", 0) - 1;
     if (store_.add("colligo/round", 0, limit()) == number_) store_.add("colligo/round", 1, limit());
-    std::string cards;
-    for (const Card& card : read(collect(Deadline(Duration::zero())))) cards += card.rank == closer ? "" : write(card);
-    store_.set(prefix_ + "cards", cards, limit());
+    std::string records;
+    for (const PeerRecord& record : read(collect(Deadline(Duration::zero()))))
+      records += record.rank == closer ? "" : write(record);
+    store_.set(prefix_ + "cards", records, limit());
   }
 
   Duration limit() const { return std::max(deadline_.left(), grace); }
-  std::string card_key(std::int64_t ticket) const { return fmt::format("{}card/{}", prefix_, ticket); }
+  std::string record_key(std::int64_t ticket) const { return fmt::format("{}card/{}", prefix_, ticket); }
   std::int64_t add(const char* counter, std::int64_t amount) { return store_.add(prefix_ + counter, amount, limit()); }
 
   Store& store_;
@@ -155,31 +157,33 @@ class Round {
 };
 
 template <class View>
-void require_unanimous(const std::vector<Card>& cards, std::string_view trouble, View view) {
-  std::vector<Camp> camps;
-  for (const Card& card : cards) enlist(camps, view(card), card.rank);
-  if (camps.size() > 1) throw Mismatch(fmt::format("colligo: init: {}{}", trouble, list_views(camps)), minority(camps));
+void require_unanimous(const std::vector<PeerRecord>& records, std::string_view trouble, View view) {
+  std::vector<RanksByValue> buckets;
+  for (const PeerRecord& record : records) add_rank(buckets, view(record), record.rank);
+  if (buckets.size() > 1)
+    throw Mismatch(fmt::format("colligo: init: {}{}", trouble, list_views(buckets)), minority(buckets));
 }
 
-/// Throws unless the cards, sorted by rank, make a whole job that includes `mine`.
-void judge(std::vector<Card> cards, const Card& mine, Duration timeout) {
-  const bool included = std::ranges::count(cards, mine.nonce, &Card::nonce) > 0;
-  if (!included) cards.insert(std::ranges::upper_bound(cards, mine.rank, {}, &Card::rank), mine);
-  require_unanimous(cards, "ranks run different versions of Colligo", [](const Card& card) { return card.version; });
-  require_unanimous(cards, "ranks disagree on the size of the job",
-                    [](const Card& card) { return fmt::format("size {}", card.size); });
+/// Throws unless the peer records, sorted by rank, make a whole job that includes `mine`.
+void judge(std::vector<PeerRecord> records, const PeerRecord& mine, Duration timeout) {
+  const bool included = std::ranges::count(records, mine.nonce, &PeerRecord::nonce) > 0;
+  if (!included) records.insert(std::ranges::upper_bound(records, mine.rank, {}, &PeerRecord::rank), mine);
+  require_unanimous(records, "ranks run different versions of Colligo",
+                    [](const PeerRecord& record) { return record.version; });
+  require_unanimous(records, "ranks disagree on the size of the job",
+                    [](const PeerRecord& record) { return fmt::format("size {}", record.size); });
 
   std::vector<int> duplicates;
   std::vector<int> missing;
   std::string claims;
   for (int rank = 0; rank < mine.size; ++rank) {
-    const std::span claimants(std::ranges::lower_bound(cards, rank, {}, &Card::rank),
-                              std::ranges::upper_bound(cards, rank, {}, &Card::rank));
+    const std::span claimants(std::ranges::lower_bound(records, rank, {}, &PeerRecord::rank),
+                              std::ranges::upper_bound(records, rank, {}, &PeerRecord::rank));
     if (claimants.empty() || (!included && rank == mine.rank && claimants.size() == 1)) missing.push_back(rank);
     if (claimants.size() < 2) continue;
     duplicates.push_back(rank);
-    for (const Card& card : claimants) {
-      claims += fmt::format("\n  rank {} (host {}, pid {})", rank, card.identity.host, card.identity.pid);
+    for (const PeerRecord& record : claimants) {
+      claims += fmt::format("\n  rank {} (host {}, pid {})", rank, record.peer_info.host, record.peer_info.pid);
     }
   }
   if (!duplicates.empty()) {
@@ -194,28 +198,29 @@ void judge(std::vector<Card> cards, const Card& mine, Duration timeout) {
 }
 
 /// Nothing, if the round was called again.
-std::vector<Card> attend(Round round, const Card& mine, Duration timeout, const std::function<bool()>& interrupted) {
+std::vector<PeerRecord> attend(Round round, const PeerRecord& mine, Duration timeout,
+                               const std::function<bool()>& interrupted) {
   // Whoever gives up closes the round, so that another attempt starts afresh.
   if (round.enter(mine) || !round.await(interrupted)) round.close(mine.rank, true);
   if (round.stopped()) throw Aborted("colligo: init: interrupted", {mine.rank});
 
-  std::vector<Card> cards = round.cards();
-  if (cards.empty()) return cards;
+  std::vector<PeerRecord> records = round.records();
+  if (records.empty()) return records;
   try {
-    if (const auto quitter = std::ssize(cards) < mine.size ? round.quitter() : std::nullopt) {
+    if (const auto quitter = std::ssize(records) < mine.size ? round.quitter() : std::nullopt) {
       throw Aborted(fmt::format("colligo: init: rank {} was interrupted", *quitter), {*quitter});
     }
-    judge(cards, mine, timeout);
+    judge(records, mine, timeout);
   } catch (const Error&) {
-    round.linger(cards.size());
+    round.linger(records.size());
     throw;
   }
-  return cards;
+  return records;
 }
 
 }  // namespace
 
-Card Card::draw(int rank, int size, const std::string& door) {
+PeerRecord PeerRecord::draw(int rank, int size, const std::string& fd_exchange) {
   // Host names lie. Abstract sockets are shared by exactly the processes of one kernel and one network namespace.
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -226,21 +231,22 @@ Card Card::draw(int rank, int size, const std::string& door) {
           .size = size,
           .machine = fmt::format("boot={},net={}", boot, network.st_ino),
           .nonce = random_token(),
-          .identity = {host_name(), getpid(), door}};
+          .peer_info = {host_name(), getpid(), fd_exchange}};
 }
 
-std::vector<Card> meet(Store& store, const Card& mine, Duration timeout, const std::function<bool()>& interrupted) {
+std::vector<PeerRecord> meet(Store& store, const PeerRecord& mine, Duration timeout,
+                             const std::function<bool()>& interrupted) {
   const Deadline deadline(timeout);
   for (int recalls = 0; recalls < max_recalls; ++recalls) {
-    std::vector<Card> cards = attend(Round(store, deadline.left()), mine, timeout, interrupted);
-    if (!cards.empty()) return cards;
+    std::vector<PeerRecord> records = attend(Round(store, deadline.left()), mine, timeout, interrupted);
+    if (!records.empty()) return records;
   }
   throw Mismatch(fmt::format("colligo: init: rank {} cannot join the running job, in which some rank is claimed twice",
                              mine.rank));
 }
 
-std::vector<Card> waiting(Store& store) { return read(Round(store, {}).collect(Deadline(Duration::zero()))); }
+std::vector<PeerRecord> waiting(Store& store) { return read(Round(store, {}).collect(Deadline(Duration::zero()))); }
 
 void call_again(Store& store) { Round(store, {}).close(0, false); }
 
-}  // namespace colligo::context
+}  // namespace colligo::comm

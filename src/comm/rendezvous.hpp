@@ -8,32 +8,33 @@
 
 #include "fault/local_liveness.hpp"
 
-namespace colligo::context {
+namespace colligo::comm {
 
 /// What a process says about itself.
-struct Card {
+struct PeerRecord {
   std::string version;
   int rank = 0;
   int size = 0;
-  std::string machine;  ///< Equal for processes that can reach each other's doors.
+  std::string machine;  ///< Equal for processes that can reach each other's descriptor sockets.
   std::string nonce;
-  host::Identity identity;
-  bool veteran = false;  ///< It is in the job already, and meets those that replace lost ranks.
-  int port = 0;          ///< With the addresses, only once the job is known to span hosts.
+  fault::PeerInfo peer_info;
+  bool survivor = false;  ///< It is in the job already, and meets those that replace lost ranks.
+  int port = 0;           ///< With the addresses, only once the job is known to span hosts.
   std::vector<std::string> addresses{};
 
   /// This process's.
-  static Card draw(int rank, int size, const std::string& door);
+  static PeerRecord draw(int rank, int size, const std::string& fd_exchange);
 };
 
-/// Returns everyone's card, by rank. Throws, on all who came, an error that names a missing or duplicate rank, or
-/// one with another version or size. A store can host any number of meetings, one after another.
-std::vector<Card> meet(Store& store, const Card& mine, Duration timeout, const std::function<bool()>& interrupted);
+/// Returns everyone's peer record, by rank. Throws, on all who came, an error that names a missing or duplicate rank,
+/// or one with another version or size. A store can host any number of rendezvous, one after another.
+std::vector<PeerRecord> meet(Store& store, const PeerRecord& mine, Duration timeout,
+                             const std::function<bool()>& interrupted);
 
-/// The cards of those that wait in the meeting that is open, by rank. Some of them may have died since.
-std::vector<Card> waiting(Store& store);
+/// The peer records of those that wait in the rendezvous that is open, by rank. Some of them may have died since.
+std::vector<PeerRecord> waiting(Store& store);
 
-/// Starts that meeting afresh, which leaves out those that have died.
+/// Starts that rendezvous afresh, which leaves out those that have died.
 void call_again(Store& store);
 
-}  // namespace colligo::context
+}  // namespace colligo::comm

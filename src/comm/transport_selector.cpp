@@ -9,7 +9,7 @@
 #include "util/digest.hpp"
 #include "util/shape.hpp"
 
-namespace colligo::group {
+namespace colligo::comm {
 namespace {
 
 struct Lacking {
@@ -19,139 +19,149 @@ struct Lacking {
 
 }  // namespace
 
-Network::Network(const context::Context& context, host::Turn& turn, host::Collectives& local, std::uint64_t key)
+TransportSelector::TransportSelector(const Context& context, coll::OpMonitor& op_monitor, coll::Collectives& local,
+                                     std::uint64_t key)
     : context_(context),
-      turn_(turn),
+      op_monitor_(op_monitor),
       local_(local),
       key_(key),
-      tuning_(host::Tuning::choose(1, {})),
-      usual_(&add_way(Backend::tcp, open_tcp(0, true))) {
+      tuning_(shm::Tuning::choose(1, {})),
+      default_route_(&add_route(Backend::tcp, open_tcp(0, true))) {
   // Until the members have compared their lists, only their ranks in the job are common ground.
-  const host::Link& link = turn.link();
+  const fault::CommState& comm_state = op_monitor.comm_state();
   std::vector<std::vector<int>> singles;
-  singles.reserve(link.size());
-  for (int rank = 0; rank < link.size(); ++rank) singles.push_back({rank});
-  std::ranges::sort(singles, {}, [&](const std::vector<int>& single) { return link.members()[single[0]]; });
-  usual_->hierarchy.emplace(Topology(std::move(singles), link.rank()), usual_->port, nullptr, tuning_);
+  singles.reserve(comm_state.size());
+  for (int rank = 0; rank < comm_state.size(); ++rank) singles.push_back({rank});
+  std::ranges::sort(singles, {}, [&](const std::vector<int>& single) { return comm_state.members()[single[0]]; });
+  default_route_->hierarchy.emplace(coll::Topology(std::move(singles), comm_state.rank()), default_route_->net, nullptr,
+                                    tuning_);
 }
 
-Network::Way& Network::add_way(Backend transport, std::unique_ptr<net::Channel> channel) {
-  net::Port::Manners manners{[this] { return turn_.link().pace(); }, std::bind_front(&Network::patience, this)};
-  return ways_.try_emplace(transport, std::move(channel), std::move(manners)).first->second;
+TransportSelector::Route& TransportSelector::add_route(Backend transport,
+                                                       std::unique_ptr<transport::Transport> instance) {
+  coll::NetPrimitives::WaitPolicy wait_policy{[this] { return op_monitor_.comm_state().spin_policy(); },
+                                              std::bind_front(&TransportSelector::time_left, this)};
+  return routes_.try_emplace(transport, std::move(instance), std::move(wait_policy)).first->second;
 }
 
-Hierarchy& Network::furnish(Way& way) {
-  const host::Link& link = turn_.link();
+coll::Hierarchy& TransportSelector::build_hierarchy(Route& route) {
+  const fault::CommState& comm_state = op_monitor_.comm_state();
   // With every rank a host of its own, the tree over hosts is the one tree over all ranks.
-  std::vector<int> hosts = link.members();
+  std::vector<int> hosts = comm_state.members();
   if (!context_.options().placement_invariant) {
-    for (int& host : hosts) host = context_.job()->identities[host].host_number;
+    for (int& host : hosts) host = context_.job()->peer_infos[host].host_number;
   }
-  Topology topology = Topology::of(hosts, link.rank());
-  host::Collectives* const local = topology.alone() ? nullptr : &local_;
-  return way.hierarchy.emplace(std::move(topology), way.port, local, tuning_);
+  coll::Topology topology = coll::Topology::of(hosts, comm_state.rank());
+  coll::Collectives* const local = topology.alone() ? nullptr : &local_;
+  return route.hierarchy.emplace(std::move(topology), route.net, local, tuning_);
 }
 
-std::unique_ptr<net::Channel> Network::open_tcp(int purpose, bool paired) const {
-  using Mode = net::TcpChannel::Mode;
-  auto channel = std::make_unique<net::TcpChannel>(context_.job()->switchboard, Digest().add(key_).add(purpose).value(),
-                                                   *context_.options().rank, paired ? Mode::paired : Mode::mail);
-  channel->connect(turn_.link().members());
-  return channel;
+std::unique_ptr<transport::Transport> TransportSelector::open_tcp(int purpose, bool paired) const {
+  using Mode = transport::TcpTransport::Mode;
+  auto instance =
+      std::make_unique<transport::TcpTransport>(context_.job()->connections, Digest().add(key_).add(purpose).value(),
+                                                *context_.options().rank, paired ? Mode::paired : Mode::mail);
+  instance->connect(op_monitor_.comm_state().members());
+  return instance;
 }
 
 /// Throws the same `Lacking` on all ranks if any of them lacks the transport.
-std::unique_ptr<net::Channel> Network::open_fabric(Backend transport) {
-  const host::Link& link = turn_.link();
-  std::unique_ptr<net::Channel> channel;
+std::unique_ptr<transport::Transport> TransportSelector::open_fabric(Backend transport) {
+  const fault::CommState& comm_state = op_monitor_.comm_state();
+  std::unique_ptr<transport::Transport> instance;
   std::string own;
   try {
-    channel = net::open_channel(transport, {*context_.options().timeout, context_.job()->switchboard->reached_at()});
-    own = fmt::format("+{}", channel->address());
+    instance =
+        transport::open_transport(transport, {*context_.options().timeout, context_.job()->connections->reached_at()});
+    own = fmt::format("+{}", instance->address());
   } catch (const Error& error) {
     own = fmt::format("-{}", error.what());
   }
 
-  std::vector<std::size_t> lengths(link.size());
-  lengths[link.rank()] = own.size();
-  usual().run({.kind = Kind::all_gather, .output = lengths, .input = std::span(lengths).subspan(link.rank(), 1)});
+  std::vector<std::size_t> lengths(comm_state.size());
+  lengths[comm_state.rank()] = own.size();
+  default_route().run(
+      {.kind = Kind::all_gather, .output = lengths, .input = std::span(lengths).subspan(comm_state.rank(), 1)});
   std::vector<std::string> addresses;
   addresses.reserve(lengths.size());
   for (const std::size_t length : lengths) addresses.emplace_back(length, '\0');
-  usual().run({.kind = Kind::all_gather, .output = addresses, .input = own});
+  default_route().run({.kind = Kind::all_gather, .output = addresses, .input = own});
 
   std::vector<int> lacking;
-  for (int rank = 0; rank < link.size(); ++rank) {
+  for (int rank = 0; rank < comm_state.size(); ++rank) {
     if (addresses[rank].front() == '-') lacking.push_back(rank);
     addresses[rank].erase(0, 1);
   }
   if (!lacking.empty()) {
-    throw Lacking{fmt::format("{}: {}", link.introduce(lacking[0]), addresses[lacking[0]]), lacking};
+    throw Lacking{fmt::format("{}: {}", comm_state.introduce(lacking[0]), addresses[lacking[0]]), lacking};
   }
-  channel->connect(addresses, link.rank());
-  return channel;
+  instance->connect(addresses, comm_state.rank());
+  return instance;
 }
 
-void Network::introduce(ConstBuffer own, Buffer all) { usual().run({Kind::all_gather, all, own}); }
+void TransportSelector::introduce(ConstBuffer own, Buffer all) { default_route().run({Kind::all_gather, all, own}); }
 
-std::unique_ptr<net::Channel> Network::settle(Backend transport, bool required, const host::Tuning& tuning) {
+std::unique_ptr<transport::Transport> TransportSelector::settle(Backend transport, bool required,
+                                                                const shm::Tuning& tuning) {
   tuning_ = tuning;
-  furnish(*usual_);
+  build_hierarchy(*default_route_);
   try {
     if (transport != Backend::tcp) {
-      std::unique_ptr<net::Channel> mail = open_fabric(transport);
-      usual_ = &add_way(transport, open_fabric(transport));
-      furnish(*usual_);
+      std::unique_ptr<transport::Transport> mail = open_fabric(transport);
+      default_route_ = &add_route(transport, open_fabric(transport));
+      build_hierarchy(*default_route_);
       return mail;
     }
   } catch (const Lacking& lacking) {
-    if (required) throw InvalidArgument(turn_.link().headline(turn_.subject(), lacking.text), lacking.ranks);
+    if (required)
+      throw InvalidArgument(op_monitor_.comm_state().headline(op_monitor_.subject(), lacking.text), lacking.ranks);
   }
   return open_tcp(1, false);
 }
 
-Hierarchy* Network::way_for(const Call& call, std::string& refusal) {
+coll::Hierarchy* TransportSelector::route_for(const Call& call, std::string& refusal) {
   const Backend transport = call.backend.value_or(Backend::automatic);
-  const auto known = ways_.find(transport);
-  if (!is_transport(transport) || (known != ways_.end() && &known->second == usual_)) return &usual();
+  const auto known = routes_.find(transport);
+  if (!is_transport(transport) || (known != routes_.end() && &known->second == default_route_)) return &default_route();
   // Ranks that chose different transports would never hear of each other there.
-  usual().agree(call, 0);
+  default_route().agree(call, 0);
   try {
-    Way& way = known != ways_.end() ? known->second : add_way(transport, open_fabric(transport));
-    return way.hierarchy ? &*way.hierarchy : &furnish(way);
+    Route& route = known != routes_.end() ? known->second : add_route(transport, open_fabric(transport));
+    return route.hierarchy ? &*route.hierarchy : &build_hierarchy(route);
   } catch (const Lacking& lacking) {
     refusal = lacking.text;
     return nullptr;
   }
 }
 
-void Network::progress() {
-  for (auto& entry : ways_) entry.second.port.progress();
+void TransportSelector::progress() {
+  for (auto& entry : routes_) entry.second.net.progress();
 }
 
-void Network::close() {
-  for (auto& entry : ways_) entry.second.port.close();
+void TransportSelector::close() {
+  for (auto& entry : routes_) entry.second.net.close();
 }
 
 // News of a rank's end and its last message take different roads, and so do a broken link and the reason for it.
 // Either alone gets a moment for the other to come.
-Duration Network::patience(net::Channel& channel, const net::Port::Batch& batch, bool moved) {
-  host::Link& link = turn_.link();
+Duration TransportSelector::time_left(transport::Transport& instance, const coll::NetPrimitives::Batch& batch,
+                                      bool moved) {
+  fault::CommState& comm_state = op_monitor_.comm_state();
   // Look for trouble first and at the links second: what was sent before a failure may still complete this call.
-  const host::Turn::Outlook outlook = turn_.outlook();
-  if (outlook.failed) channel.progress();
+  const coll::OpMonitor::Outlook outlook = op_monitor_.outlook();
+  if (outlook.failed) instance.progress();
   std::vector<int> missing;
   std::vector<int> lost;
   std::vector<int> silent;
-  const net::Port::Posted* broken = nullptr;
-  for (const net::Port::Posted& posted : batch) {
-    if (posted.request.state == net::Request::State::done) continue;
+  const coll::NetPrimitives::Posted* broken = nullptr;
+  for (const coll::NetPrimitives::Posted& posted : batch) {
+    if (posted.request.state == transport::Request::State::done) continue;
     missing.push_back(posted.peer);
-    const bool gone = turn_.gone(posted.peer);
-    if (posted.request.state == net::Request::State::broken) {
+    const bool gone = op_monitor_.gone(posted.peer);
+    if (posted.request.state == transport::Request::State::broken) {
       broken = &posted;
       if (gone) lost.push_back(posted.peer);
-    } else if (gone && !(posted.receiving && channel.hears(posted.peer))) {
+    } else if (gone && !(posted.receiving && instance.hears(posted.peer))) {
       silent.push_back(posted.peer);
     }
   }
@@ -160,11 +170,12 @@ Duration Network::patience(net::Channel& channel, const net::Port::Batch& batch,
   if (moved || (silent.empty() && broken == nullptr)) grace_.reset();
   if (!grace_ && (!silent.empty() || broken != nullptr)) grace_ = Clock::now();
   // A link that breaks with no death behind it mostly means that a failure is on its way, perhaps over many hops.
-  if (grace_ && Clock::now() - *grace_ > host::Link::news_delay * (silent.empty() ? 10 : 1)) {
+  if (grace_ && Clock::now() - *grace_ > fault::CommState::news_delay * (silent.empty() ? 10 : 1)) {
     lost.insert(lost.end(), silent.begin(), silent.end());
-    if (lost.empty() && broken != nullptr) link.fail(link.severed(turn_.title(), broken->peer, broken->request.reason));
+    if (lost.empty() && broken != nullptr)
+      comm_state.fail(comm_state.severed(op_monitor_.title(), broken->peer, broken->request.reason));
   }
-  return turn_.judge(outlook, std::move(lost), missing);
+  return op_monitor_.judge(outlook, std::move(lost), missing);
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::comm

@@ -7,7 +7,7 @@
 
 #include "util/spelling.hpp"
 
-namespace colligo::context {
+namespace colligo::comm {
 namespace {
 
 /// Leaves each warning to the first rank that claims it in the `store`, if there is one.
@@ -22,9 +22,9 @@ void warn(Store* store, Duration timeout) {
 
 }  // namespace
 
-rendezvous::Placement locate_and_warn(const Options& options, Duration timeout) {
+bootstrap::Placement locate_and_warn(const Options& options, Duration timeout) {
   try {
-    rendezvous::Placement place = rendezvous::locate(options, timeout);
+    bootstrap::Placement place = bootstrap::locate(options, timeout);
     warn(place.store.get(), timeout);
     return place;
   } catch (const Error&) {
@@ -33,4 +33,4 @@ rendezvous::Placement locate_and_warn(const Options& options, Duration timeout) 
   }
 }
 
-}  // namespace colligo::context
+}  // namespace colligo::comm

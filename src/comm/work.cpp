@@ -39,10 +39,10 @@ Work Work::then(std::function<void()> callback) const {
 
 Work Work::then(std::function<void(const Work&)> callback) const {
   const auto next = completion_ ? completion_->successor()
-                                : std::make_shared<group::Completion>(std::weak_ptr<group::Driver>(), nullptr);
+                                : std::make_shared<comm::Completion>(std::weak_ptr<comm::Executor>(), nullptr);
   auto task = [work = *this, next, callback = std::move(callback)]() mutable {
-    outcome_of([&] { work.test(); });  // Orders the stream. Should that fail, so does the callback's `wait`.
-    const std::exception_ptr error = outcome_of([&] { callback(work); });
+    capture_exception([&] { work.test(); });  // Orders the stream. Should that fail, so does the callback's `wait`.
+    const std::exception_ptr error = capture_exception([&] { callback(work); });
     callback = nullptr;  // What it holds, perhaps the group, goes before a waiter can go on to exit.
     next->finish(error, work.completion_ ? work.completion_->received() : Received{});
   };

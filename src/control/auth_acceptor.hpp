@@ -17,51 +17,51 @@
 #include "util/deadline.hpp"
 #include "util/descriptor.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::control {
 
 /// Where a listener's callers wait until they have proved the secret. It holds few of them, so that strangers cannot
 /// use up memory or descriptors, and makes room for new ones, so that they cannot keep anyone out. A real caller that
 /// had to give way calls again. `Socket` owns a descriptor. One thread at a time.
 template <class Socket>
-class Porch {
+class AuthAcceptor {
  public:
-  struct Guest {
+  struct PendingClient {
     Socket socket;
-    Reception reception;
-    Deadline patience{std::chrono::milliseconds(100)};
+    ServerHandshake handshake;
+    Deadline expiry{std::chrono::milliseconds(100)};
   };
 
   /// `accept` takes a connection from `listener`, or returns nothing and sets errno.
-  Porch(int listener, Terms terms, std::function<Socket()> accept)
-      : listener_(listener), terms_(std::move(terms)), accept_(std::move(accept)) {
+  AuthAcceptor(int listener, HandshakeConfig handshake_config, std::function<Socket()> accept)
+      : listener_(listener), handshake_config_(std::move(handshake_config)), accept_(std::move(accept)) {
     watch(listener_, EPOLLIN | EPOLLET);
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);
     room_ = std::clamp<rlim_t>(limit.rlim_cur / 16, 4, 256);
     hold_spare();
   }
-  Porch(const Porch&) = delete;
-  Porch& operator=(const Porch&) = delete;
-  ~Porch() {
-    while (!guests_.empty()) dismiss(guests_.begin());
+  AuthAcceptor(const AuthAcceptor&) = delete;
+  AuthAcceptor& operator=(const AuthAcceptor&) = delete;
+  ~AuthAcceptor() {
+    while (!clients_.empty()) dismiss(clients_.begin());
   }
 
   /// `attend` is due when this is readable, or after `rest`.
   int descriptor() const { return poller_.get(); }
   Duration rest() const { return rest_; }
 
-  /// Returns those that have proved the secret. They await their verdicts, for which this must still exist.
-  std::list<Guest> attend() {
-    std::list<Guest> proved;
+  /// Returns those that have proved the secret. They await their decisions, for which this must still exist.
+  std::list<PendingClient> attend() {
+    std::list<PendingClient> proved;
     std::array<epoll_event, batch> events;
     const int count = epoll_wait(poller_.get(), events.data(), events.size(), 0);
     for (int i = 0; i < count; ++i) {
-      const auto guest =
-          std::ranges::find(guests_, int{events[i].data.fd}, [](Guest& one) { return one.socket.get(); });
-      if (guest != guests_.end()) hear(guest, proved);
+      const auto client =
+          std::ranges::find(clients_, int{events[i].data.fd}, [](PendingClient& one) { return one.socket.get(); });
+      if (client != clients_.end()) hear(client, proved);
     }
     rest_ = Duration::zero();
-    for (int turn = 0; turn < batch && rest_ == Duration::zero(); ++turn) {
+    for (int round = 0; round < batch && rest_ == Duration::zero(); ++round) {
       if (pollfd queue{listener_, POLLIN, 0}; poll(&queue, 1, 0) == 0) {
         rest_ = Duration::max();
       } else if (!let_in(proved)) {
@@ -73,32 +73,32 @@ class Porch {
 
   /// Frees a descriptor, if a caller has had its chance: first those that have not even knocked, and the oldest first.
   bool make_room() {
-    auto guest = std::ranges::find_if(guests_, [](const Guest& one) { return !one.reception.knocked(); });
-    if (guest == guests_.end() && !guests_.empty() && guests_.front().patience.passed()) guest = guests_.begin();
-    if (guest == guests_.end()) return false;
-    dismiss(guest);
+    auto client = std::ranges::find_if(clients_, [](const PendingClient& one) { return !one.handshake.sent_hello(); });
+    if (client == clients_.end() && !clients_.empty() && clients_.front().expiry.passed()) client = clients_.begin();
+    if (client == clients_.end()) return false;
+    dismiss(client);
     return true;
   }
 
-  bool empty() const { return guests_.empty(); }
+  bool empty() const { return clients_.empty(); }
   /// Whether a caller has been turned away because this process had no descriptor left.
   bool exhausted() const { return exhausted_; }
 
  private:
-  using Place = typename std::list<Guest>::iterator;
+  using Place = typename std::list<PendingClient>::iterator;
   static constexpr int batch = 32;
 
   /// Returns false if the next caller has to wait.
-  bool let_in(std::list<Guest>& proved) {
-    if (guests_.size() >= room_ && !make_room()) return false;
+  bool let_in(std::list<PendingClient>& proved) {
+    if (clients_.size() >= room_ && !make_room()) return false;
     hold_spare();
     Socket socket = accept_();
-    if (!socket && (errno == EMFILE || errno == ENFILE)) return guests_.empty() ? turn_away() : make_room();
+    if (!socket && (errno == EMFILE || errno == ENFILE)) return clients_.empty() ? turn_away() : make_room();
     if (!socket) return errno == ECONNABORTED;
     const int fd = socket.get();
-    guests_.push_back({std::move(socket), Reception(fd, terms_)});
+    clients_.push_back({std::move(socket), ServerHandshake(fd, handshake_config_)});
     watch(fd, EPOLLIN);
-    hear(std::prev(guests_.end()), proved);
+    hear(std::prev(clients_.end()), proved);
     return true;
   }
 
@@ -106,7 +106,7 @@ class Porch {
   bool turn_away() {
     exhausted_ = true;
     spare_ = {};
-    if (const Socket socket = accept_()) Reception::plead_exhaustion(socket.get());
+    if (const Socket socket = accept_()) ServerHandshake::report_exhaustion(socket.get());
     hold_spare();
     return false;
   }
@@ -115,19 +115,19 @@ class Porch {
     if (!spare_) spare_ = Descriptor(fcntl(poller_.get(), F_DUPFD_CLOEXEC, 0));
   }
 
-  void hear(Place guest, std::list<Guest>& proved) {
-    const Reception::Outcome outcome = guest->reception.advance();
-    if (outcome == Reception::Outcome::failed) dismiss(guest);
-    if (outcome != Reception::Outcome::proved) return;
-    epoll_ctl(poller_.get(), EPOLL_CTL_DEL, guest->socket.get(), nullptr);
-    proved.splice(proved.end(), guests_, guest);
+  void hear(Place client, std::list<PendingClient>& proved) {
+    const ServerHandshake::Outcome outcome = client->handshake.advance();
+    if (outcome == ServerHandshake::Outcome::failed) dismiss(client);
+    if (outcome != ServerHandshake::Outcome::proved) return;
+    epoll_ctl(poller_.get(), EPOLL_CTL_DEL, client->socket.get(), nullptr);
+    proved.splice(proved.end(), clients_, client);
   }
 
-  void dismiss(Place guest) {
+  void dismiss(Place client) {
     // Closing would do neither if a forked child had a copy.
-    epoll_ctl(poller_.get(), EPOLL_CTL_DEL, guest->socket.get(), nullptr);
-    shutdown(guest->socket.get(), SHUT_RDWR);
-    guests_.erase(guest);
+    epoll_ctl(poller_.get(), EPOLL_CTL_DEL, client->socket.get(), nullptr);
+    shutdown(client->socket.get(), SHUT_RDWR);
+    clients_.erase(client);
   }
 
   void watch(int fd, std::uint32_t events) {
@@ -136,14 +136,14 @@ class Porch {
   }
 
   int listener_;
-  Terms terms_;
+  HandshakeConfig handshake_config_;
   std::function<Socket()> accept_;
   Descriptor poller_{checked(epoll_create1(EPOLL_CLOEXEC), "create a poller")};
   Descriptor spare_;
   std::size_t room_ = 0;
-  std::list<Guest> guests_;
+  std::list<PendingClient> clients_;
   Duration rest_ = Duration::zero();
   bool exhausted_ = false;
 };
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::control

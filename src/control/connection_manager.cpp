@@ -16,12 +16,10 @@
 #include "util/deadline.hpp"
 #include "util/process.hpp"
 
-namespace colligo::net {
+namespace colligo::control {
 namespace {
 
 using namespace std::chrono_literals;
-
-using rendezvous::Call;
 
 constexpr std::size_t max_early = 4096;
 constexpr std::size_t max_closed = 256;
@@ -78,42 +76,44 @@ Socket start_connecting(const std::string& address, int port, Duration limit) {
 
 }  // namespace
 
-struct Switchboard::Attempt {
+struct ConnectionManager::Attempt {
   Socket socket;
   std::string address;
-  std::optional<Call> call{};  // Once the socket is connected.
+  std::optional<ClientHandshake> call{};  // Once the socket is connected.
   int error = 0;
 
   bool answered() const { return call && call->answered(); }
 
-  Call::Outcome advance(const rendezvous::Terms& terms, const Introduction& introduction) {
+  ClientHandshake::Outcome advance(const HandshakeConfig& handshake_config, const Introduction& introduction) {
     if (!call) {
-      if (pollfd connected{socket.get(), POLLOUT, 0}; poll(&connected, 1, 0) <= 0) return Call::Outcome::pending;
+      if (pollfd connected{socket.get(), POLLOUT, 0}; poll(&connected, 1, 0) <= 0)
+        return ClientHandshake::Outcome::pending;
       socklen_t size = sizeof error;
       getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
       // After a reset there may still be a word on why.
-      if (error != 0 && error != ECONNRESET && error != EPIPE) return Call::Outcome::closed;
-      call.emplace(socket.get(), terms,
+      if (error != 0 && error != ECONNRESET && error != EPIPE) return ClientHandshake::Outcome::closed;
+      call.emplace(socket.get(), handshake_config,
                    std::string_view(reinterpret_cast<const char*>(&introduction), sizeof introduction));
     }
-    const Call::Outcome outcome = call->advance();
+    const ClientHandshake::Outcome outcome = call->advance();
     error = call->error();
     return outcome;
   }
 
   /// Whether the rank is there, but had no room.
-  bool crowded_out(Call::Outcome outcome) const {
-    const bool hung_up = outcome == Call::Outcome::closed && (error == 0 || error == ECONNRESET || error == EPIPE);
-    return outcome == Call::Outcome::exhausted || (hung_up && answered());
+  bool crowded_out(ClientHandshake::Outcome outcome) const {
+    const bool hung_up =
+        outcome == ClientHandshake::Outcome::closed && (error == 0 || error == ECONNRESET || error == EPIPE);
+    return outcome == ClientHandshake::Outcome::exhausted || (hung_up && answered());
   }
 };
 
-struct Switchboard::Dial {
+struct ConnectionManager::Dial {
   int rank;
   std::uint64_t key;
-  std::weak_ptr<Desk> desk;
+  std::weak_ptr<AcceptQueue> accept_queue;
   bool persistent;
-  rendezvous::Terms terms;
+  HandshakeConfig handshake_config;
   std::list<std::string> untried;
   std::list<Attempt> attempts{};
   Deadline next_attempt{0s};
@@ -128,95 +128,96 @@ struct Switchboard::Dial {
   }
 };
 
-std::vector<Switchboard::Arrival> Switchboard::Desk::take() {
+std::vector<ConnectionManager::Arrival> ConnectionManager::AcceptQueue::take() {
   const std::lock_guard lock(mutex_);
-  chime_.hush();
+  event_fd_.clear();
   return std::exchange(arrivals_, {});
 }
 
-void Switchboard::Desk::put(Arrival arrival) {
+void ConnectionManager::AcceptQueue::put(Arrival arrival) {
   const std::lock_guard lock(mutex_);
   arrivals_.push_back(std::move(arrival));
-  chime_.ring();
+  event_fd_.notify();
 }
 
-Switchboard::Switchboard(Setup setup) : setup_(std::move(setup)), listener_(listen_anywhere()) {
+ConnectionManager::ConnectionManager(Setup setup) : setup_(std::move(setup)), listener_(listen_anywhere()) {
   sockaddr_in6 bound{};  // The port lies at the same place in both families.
   socklen_t length = sizeof bound;
   checked(getsockname(listener_.get(), reinterpret_cast<sockaddr*>(&bound), &length), "read the listening port");
   port_ = ntohs(bound.sin6_port);
-  porch_ = std::make_unique<rendezvous::Porch<Socket>>(listener_.get(), terms_of(setup_.rank), [this] {
+  auth_acceptor_ = std::make_unique<AuthAcceptor<Socket>>(listener_.get(), handshake_config_of(setup_.rank), [this] {
     return Socket([this] { return accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   });
   thread_ = start_thread("colligo-links", [this] { serve(); });
 }
 
-Switchboard::~Switchboard() {
+ConnectionManager::~ConnectionManager() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  chime_.ring();
+  event_fd_.notify();
   thread_.join();
 }
 
-rendezvous::Terms Switchboard::terms_of(int rank) const {
-  return {fmt::format("rank {} of {}", rank, setup_.job), setup_.secret, rendezvous::Terms::Binding::address_and_port};
+HandshakeConfig ConnectionManager::handshake_config_of(int rank) const {
+  return {fmt::format("rank {} of {}", rank, setup_.job), setup_.secret, HandshakeConfig::Binding::address_and_port};
 }
 
-std::string Switchboard::reached_at() {
+std::string ConnectionManager::reached_at() {
   const std::lock_guard lock(mutex_);
   return reached_at_;
 }
 
-void Switchboard::set_contacts(std::vector<Contact> contacts) {
+void ConnectionManager::set_peer_addresses(std::vector<PeerAddress> peer_addresses) {
   const std::lock_guard lock(mutex_);
-  contacts_ = std::move(contacts);
+  peer_addresses_ = std::move(peer_addresses);
 }
 
-std::shared_ptr<Switchboard::Desk> Switchboard::open(std::uint64_t key) {
-  auto desk = std::make_shared<Desk>();
+std::shared_ptr<ConnectionManager::AcceptQueue> ConnectionManager::open(std::uint64_t key) {
+  auto accept_queue = std::make_shared<AcceptQueue>();
   const std::lock_guard lock(mutex_);
-  std::erase_if(desks_, [this](const auto& entry) {
+  std::erase_if(accept_queues_, [this](const auto& entry) {
     const bool closed = entry.second.expired();
     if (closed) closed_.push_back(entry.first);
     return closed;
   });
   while (closed_.size() > max_closed) closed_.pop_front();
-  desks_[key] = desk;
+  accept_queues_[key] = accept_queue;
   early_.remove_if([&](auto& entry) {
-    if (entry.first == key) deliver(desk, std::move(entry.second));
+    if (entry.first == key) deliver(accept_queue, std::move(entry.second));
     return entry.first == key;
   });
-  return desk;
+  return accept_queue;
 }
 
-void Switchboard::dial(int rank, std::uint64_t key, const std::shared_ptr<Desk>& desk, bool persistent) {
+void ConnectionManager::dial(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue,
+                             bool persistent) {
   const std::lock_guard lock(mutex_);
-  const Contact& contact = contacts_[rank];
-  std::list<std::string> addresses(contact.addresses.begin(), contact.addresses.end());
-  if (contact.host == contacts_[setup_.rank].host) addresses.insert(addresses.begin(), {"127.0.0.1", "::1"});
-  if (const auto route = routes_.find(contact.host); route != routes_.end()) {
+  const PeerAddress& peer_address = peer_addresses_[rank];
+  std::list<std::string> addresses(peer_address.addresses.begin(), peer_address.addresses.end());
+  if (peer_address.host == peer_addresses_[setup_.rank].host) addresses.insert(addresses.begin(), {"127.0.0.1", "::1"});
+  if (const auto route = routes_.find(peer_address.host); route != routes_.end()) {
     addresses.remove(route->second);
     addresses.push_front(route->second);
   }
-  dials_.push_back({rank, key, desk, persistent, terms_of(rank), std::move(addresses)});
-  chime_.ring();
+  dials_.push_back({rank, key, accept_queue, persistent, handshake_config_of(rank), std::move(addresses)});
+  event_fd_.notify();
 }
 
-void Switchboard::deliver(const std::weak_ptr<Desk>& desk, Arrival arrival) {
+void ConnectionManager::deliver(const std::weak_ptr<AcceptQueue>& accept_queue, Arrival arrival) {
   if (arrival.socket) {
     arrival.socket.set(IPPROTO_TCP, TCP_NODELAY, 1);
-    const bool known = arrival.rank >= 0 && arrival.rank < std::ssize(contacts_);
-    if (reached_at_.empty() && known && contacts_[arrival.rank].host != contacts_[setup_.rank].host) {
+    const bool known = arrival.rank >= 0 && arrival.rank < std::ssize(peer_addresses_);
+    if (reached_at_.empty() && known && peer_addresses_[arrival.rank].host != peer_addresses_[setup_.rank].host) {
       reached_at_ = own_address(arrival.socket);
     }
   }
-  if (const auto open = desk.lock()) open->put(std::move(arrival));
+  if (const auto open = accept_queue.lock()) open->put(std::move(arrival));
 }
 
-void Switchboard::deliver(std::uint64_t key, Arrival arrival) {
-  if (const auto entry = desks_.find(key); entry != desks_.end()) {
+void ConnectionManager::deliver(std::uint64_t key, Arrival arrival) {
+  if (const auto entry = accept_queues_.find(key); entry != accept_queues_.end()) {
     deliver(entry->second, std::move(arrival));
   } else if (std::ranges::find(closed_, key) == closed_.end()) {
     if (early_.size() == max_early) early_.pop_front();
@@ -224,15 +225,15 @@ void Switchboard::deliver(std::uint64_t key, Arrival arrival) {
   }
 }
 
-void Switchboard::serve() {
+void ConnectionManager::serve() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    chime_.hush();
+    event_fd_.clear();
     admit_callers();
-    dials_.remove_if([this](Dial& dial) { return dial.desk.expired() || pursue(dial); });
+    dials_.remove_if([this](Dial& dial) { return dial.accept_queue.expired() || poll_once(dial); });
 
-    Duration limit = std::min<Duration>(porch_->rest(), 1h);
-    std::vector<pollfd> watched{{chime_.get(), POLLIN, 0}, {porch_->descriptor(), POLLIN, 0}};
+    Duration limit = std::min<Duration>(auth_acceptor_->rest(), 1h);
+    std::vector<pollfd> watched{{event_fd_.get(), POLLIN, 0}, {auth_acceptor_->descriptor(), POLLIN, 0}};
     for (const Dial& dial : dials_) {
       for (const Attempt& attempt : dial.attempts) {
         watched.push_back({attempt.socket.get(), static_cast<short>(attempt.call ? POLLIN : POLLOUT), 0});
@@ -245,23 +246,23 @@ void Switchboard::serve() {
   }
 }
 
-void Switchboard::admit_callers() {
-  for (auto& guest : porch_->attend()) {
+void ConnectionManager::admit_callers() {
+  for (auto& client : auth_acceptor_->attend()) {
     Introduction introduction{};
-    guest.reception.note().copy(reinterpret_cast<char*>(&introduction), sizeof introduction);
-    if (!guest.reception.admit()) continue;
-    deliver(introduction.key, {static_cast<int>(introduction.rank), false, std::move(guest.socket), {}});
+    client.handshake.note().copy(reinterpret_cast<char*>(&introduction), sizeof introduction);
+    if (!client.handshake.admit()) continue;
+    deliver(introduction.key, {static_cast<int>(introduction.rank), false, std::move(client.socket), {}});
   }
 }
 
 /// Returns whether the dial is over, one way or the other.
-bool Switchboard::pursue(Dial& dial) {
-  const Contact& contact = contacts_[dial.rank];
+bool ConnectionManager::poll_once(Dial& dial) {
+  const PeerAddress& peer_address = peer_addresses_[dial.rank];
   for (auto attempt = dial.attempts.begin(); attempt != dial.attempts.end();) {
-    const Call::Outcome outcome = attempt->advance(dial.terms, {dial.key, setup_.rank});
-    if (outcome == Call::Outcome::admitted) {
-      routes_[contact.host] = attempt->address;
-      deliver(dial.desk, {dial.rank, true, std::move(attempt->socket), {}});
+    const ClientHandshake::Outcome outcome = attempt->advance(dial.handshake_config, {dial.key, setup_.rank});
+    if (outcome == ClientHandshake::Outcome::admitted) {
+      routes_[peer_address.host] = attempt->address;
+      deliver(dial.accept_queue, {dial.rank, true, std::move(attempt->socket), {}});
       return true;
     }
     if (attempt->answered()) {
@@ -270,49 +271,49 @@ bool Switchboard::pursue(Dial& dial) {
         return &other != &*attempt;
       });
     }
-    if (outcome == Call::Outcome::pending) {
+    if (outcome == ClientHandshake::Outcome::pending) {
       ++attempt;
       continue;
     }
-    const bool patient = dial.persistent && outcome == Call::Outcome::exhausted;
+    const bool patient = dial.persistent && outcome == ClientHandshake::Outcome::exhausted;
     if (attempt->crowded_out(outcome) && (patient || ++dial.redials * redial_pause < setup_.host_timeout)) {
       dial.untried.push_front(attempt->address);
       dial.next_attempt = Deadline(patient ? head_start : redial_pause);
     } else {
-      const bool has_code = outcome == Call::Outcome::closed && attempt->error != 0;
-      dial.note_failure(attempt->address, contact.port, has_code ? errno_text(attempt->error) : describe(outcome));
+      const bool has_code = outcome == ClientHandshake::Outcome::closed && attempt->error != 0;
+      dial.note_failure(attempt->address, peer_address.port, has_code ? errno_text(attempt->error) : describe(outcome));
       dial.next_attempt = Deadline(0s);
     }
     attempt = dial.attempts.erase(attempt);
   }
 
   if (!start_attempts(dial)) {
-    deliver(dial.desk, {dial.rank, true, {}, fmt::format(" {}; see ulimit -n", errno_text(EMFILE)), true});
+    deliver(dial.accept_queue, {dial.rank, true, {}, fmt::format(" {}; see ulimit -n", errno_text(EMFILE)), true});
     return true;
   }
   if (!dial.attempts.empty() || !dial.untried.empty()) return false;
-  deliver(dial.desk, {dial.rank, true, {}, dial.failures.empty() ? " its host has no address" : dial.failures});
+  deliver(dial.accept_queue, {dial.rank, true, {}, dial.failures.empty() ? " its host has no address" : dial.failures});
   return true;
 }
 
 /// Returns false if the dial must fail for lack of descriptors, which says nothing about the peer.
-bool Switchboard::start_attempts(Dial& dial) {
-  const int port = contacts_[dial.rank].port;
+bool ConnectionManager::start_attempts(Dial& dial) {
+  const int port = peer_addresses_[dial.rank].port;
   while (dial.wants_attempt() && dial.next_attempt.passed()) {
     if (Socket socket = start_connecting(dial.untried.front(), port, setup_.host_timeout)) {
       dial.attempts.push_back({std::move(socket), dial.untried.front()});
       dial.next_attempt = Deadline(head_start);
     } else if (errno != EMFILE && errno != ENFILE) {
       dial.note_failure(dial.untried.front(), port, errno_text());
-    } else if (porch_->make_room()) {
+    } else if (auth_acceptor_->make_room()) {
       continue;
     } else {
       dial.next_attempt = Deadline(head_start);
-      return dial.persistent || !dial.attempts.empty() || !porch_->empty();
+      return dial.persistent || !dial.attempts.empty() || !auth_acceptor_->empty();
     }
     dial.untried.pop_front();
   }
   return true;
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::control

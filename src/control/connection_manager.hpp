@@ -13,16 +13,14 @@
 #include "control/socket.hpp"
 #include "util/event_fd.hpp"
 
-namespace colligo::rendezvous {
-struct Terms;
-template <class Socket>
-class Porch;
-}  // namespace colligo::rendezvous
+namespace colligo::control {
 
-namespace colligo::net {
+struct HandshakeConfig;
+template <class Socket>
+class AuthAcceptor;
 
 /// Where a rank may be reached. Which of the addresses works is found by trying them.
-struct Contact {
+struct PeerAddress {
   int host = 0;
   int port = 0;
   std::vector<std::string> addresses;
@@ -32,7 +30,7 @@ struct Contact {
 ///
 /// Each opens with the handshake, in which the listener names its job and rank. So an address that leads somewhere else
 /// learns nothing, and is passed over.
-class Switchboard {
+class ConnectionManager {
  public:
   struct Setup {
     int rank = 0;
@@ -50,23 +48,23 @@ class Switchboard {
   };
 
   /// Where the connections for one key go.
-  class Desk {
+  class AcceptQueue {
    public:
-    int descriptor() const { return chime_.get(); }  ///< Readable when there are arrivals.
+    int descriptor() const { return event_fd_.get(); }  ///< Readable when there are arrivals.
     std::vector<Arrival> take();
 
    private:
-    friend Switchboard;
+    friend ConnectionManager;
     void put(Arrival arrival);
 
-    Chime chime_;
+    EventFd event_fd_;
     std::mutex mutex_;
     std::vector<Arrival> arrivals_;
   };
 
   /// Listens on a free port.
-  explicit Switchboard(Setup setup);
-  ~Switchboard();
+  explicit ConnectionManager(Setup setup);
+  ~ConnectionManager();
 
   int port() const { return port_; }
   Duration host_timeout() const { return setup_.host_timeout; }
@@ -75,14 +73,14 @@ class Switchboard {
   std::string reached_at();
 
   /// Called once, before the first dial. By rank.
-  void set_contacts(std::vector<Contact> contacts);
+  void set_peer_addresses(std::vector<PeerAddress> peer_addresses);
 
-  /// Connections that came for `key` before it was opened are on the desk.
-  std::shared_ptr<Desk> open(std::uint64_t key);
+  /// Connections that came for `key` before it was opened are on the accept queue.
+  std::shared_ptr<AcceptQueue> open(std::uint64_t key);
 
-  /// Calls the desk that `rank` has for `key`. The outcome goes to `desk`, and the dial is dropped if that goes
-  /// first. A `persistent` dial waits for a free descriptor instead of failing.
-  void dial(int rank, std::uint64_t key, const std::shared_ptr<Desk>& desk, bool persistent);
+  /// Calls the accept queue that `rank` has for `key`. The outcome goes to `accept_queue`, and the dial is dropped if
+  /// that goes first. A `persistent` dial waits for a free descriptor instead of failing.
+  void dial(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue, bool persistent);
 
  private:
   struct Attempt;
@@ -90,27 +88,27 @@ class Switchboard {
 
   void serve();
   void admit_callers();
-  bool pursue(Dial& dial);
+  bool poll_once(Dial& dial);
   bool start_attempts(Dial& dial);
-  rendezvous::Terms terms_of(int rank) const;
+  HandshakeConfig handshake_config_of(int rank) const;
   void deliver(std::uint64_t key, Arrival arrival);
-  void deliver(const std::weak_ptr<Desk>& desk, Arrival arrival);
+  void deliver(const std::weak_ptr<AcceptQueue>& accept_queue, Arrival arrival);
 
   Setup setup_;
   Socket listener_;
   int port_ = 0;
-  Chime chime_;
+  EventFd event_fd_;
   std::mutex mutex_;  // Guards all below.
-  std::vector<Contact> contacts_;
+  std::vector<PeerAddress> peer_addresses_;
   std::string reached_at_;
   std::map<int, std::string> routes_;  // The address that has worked for each host.
-  std::map<std::uint64_t, std::weak_ptr<Desk>> desks_;
+  std::map<std::uint64_t, std::weak_ptr<AcceptQueue>> accept_queues_;
   std::list<std::pair<std::uint64_t, Arrival>> early_;
-  std::deque<std::uint64_t> closed_;  // The latest keys whose desks have gone.
+  std::deque<std::uint64_t> closed_;  // The latest keys whose accept queues have gone.
   std::list<Dial> dials_;
-  std::unique_ptr<rendezvous::Porch<Socket>> porch_;
+  std::unique_ptr<AuthAcceptor<Socket>> auth_acceptor_;
   bool stopping_ = false;
   std::thread thread_;
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::control

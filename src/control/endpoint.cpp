@@ -13,7 +13,7 @@
 #include <cstring>
 #include <memory>
 
-namespace colligo::rendezvous {
+namespace colligo::control {
 namespace {
 
 int socket_option(const Descriptor& socket, int name) {
@@ -171,4 +171,4 @@ Descriptor accept_caller(int listener) {
   return socket && peer_is_other_user(socket) ? failure(socket, ECONNABORTED) : std::move(socket);
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::control

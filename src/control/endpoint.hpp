@@ -12,7 +12,7 @@
 #include "util/deadline.hpp"
 #include "util/descriptor.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::control {
 
 inline constexpr const char* loopback = "127.0.0.1";
 
@@ -61,4 +61,4 @@ bool peer_is_other_user(const Descriptor& socket);
 /// The next connection, unless it is another user's. Returns no descriptor, and sets errno, if there is none.
 Descriptor accept_caller(int listener);
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::control

@@ -1,9 +1,9 @@
 // How each of Colligo's connections opens: both ends prove that they know a secret, and neither sends it.
 //
-//   caller     knock      "colligo" and the protocol's version
-//   listener   challenge  the same, a digest of its place, and a nonce     (sent without waiting for the knock)
+//   caller     hello      "colligo" and the protocol's version
+//   listener   challenge  the same, a digest of its place, and a nonce     (sent without waiting for the hello)
 //   caller     answer     a nonce, a note that says who calls, and a proof
-//   listener   verdict    one byte, and a proof
+//   listener   decision   one byte, and a proof
 //
 // A proof is the HMAC, under the secret, of all that came before it. The caller goes first, so a stranger who calls
 // gets nothing against which to test guesses. Each part has a fixed length, and nothing beyond it is read.
@@ -13,10 +13,10 @@
 #include <string>
 #include <string_view>
 
-namespace colligo::rendezvous {
+namespace colligo::control {
 
 /// What both ends must agree on.
-struct Terms {
+struct HandshakeConfig {
   /// What the proofs say of where the call went, so that someone who listens elsewhere cannot pass it on. That rules
   /// out address translation too, so it suits only what the listener has announced itself.
   enum class Binding : std::uint8_t { none, port, address_and_port };
@@ -29,7 +29,7 @@ struct Terms {
 inline constexpr std::size_t max_note_bytes = 255;
 
 /// The caller's side, on a connected socket that does not block.
-class Call {
+class ClientHandshake {
  public:
   enum class Outcome : std::uint8_t {
     pending,  ///< Until the socket is readable again.
@@ -44,8 +44,8 @@ class Call {
     closed,     ///< Perhaps to make room. `error` is the errno, if there was one.
   };
 
-  /// Knocks. `terms` must outlive this.
-  Call(int socket, const Terms& terms, std::string_view note);
+  /// Hellos. `handshake_config` must outlive this.
+  ClientHandshake(int socket, const HandshakeConfig& handshake_config, std::string_view note);
 
   Outcome advance();
   /// Whether the listener has shown itself to be the place that is wanted.
@@ -56,7 +56,7 @@ class Call {
   Outcome answer();
 
   int socket_;
-  const Terms* terms_;
+  const HandshakeConfig* handshake_config_;
   std::string note_;
   std::string heard_;
   std::string transcript_;
@@ -64,34 +64,34 @@ class Call {
 };
 
 /// Why a call has failed, as the caller would say it.
-const char* describe(Call::Outcome outcome);
+const char* describe(ClientHandshake::Outcome outcome);
 
 /// The listener's side.
-class Reception {
+class ServerHandshake {
  public:
   enum class Outcome : std::uint8_t { pending, proved, failed };
 
-  /// Sends the challenge. `terms` must outlive this.
-  Reception(int socket, const Terms& terms);
+  /// Sends the challenge. `handshake_config` must outlive this.
+  ServerHandshake(int socket, const HandshakeConfig& handshake_config);
   /// Tells a caller instead that this process has run out of descriptors.
-  static void plead_exhaustion(int socket);
+  static void report_exhaustion(int socket);
 
   Outcome advance();
   /// Whether the caller speaks this protocol at all.
-  bool knocked() const;
+  bool sent_hello() const;
 
-  // Once it has proved the secret, it awaits one of the verdicts.
+  // Once it has proved the secret, it awaits one of the decisions.
   std::string note() const;
   bool admit() const;  ///< Returns false if the connection has failed.
   void put_off() const;
 
  private:
-  bool conclude(char verdict) const;
+  bool conclude(char decision) const;
 
   int socket_;
-  const Terms* terms_;
+  const HandshakeConfig* handshake_config_;
   std::string transcript_;
   std::string heard_;
 };
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::control

@@ -10,7 +10,7 @@
 
 #include "util/descriptor.hpp"
 
-namespace colligo::net {
+namespace colligo::control {
 namespace {
 
 /// Calls `bind` or `connect`.
@@ -39,12 +39,12 @@ Socket connect_locally(const std::string& name) {
   return socket;
 }
 
-void Errand::say(std::string_view message) {
+void RpcConnection::say(std::string_view message) {
   const auto length = static_cast<std::uint32_t>(message.size());
   saying_.append(reinterpret_cast<const char*>(&length), sizeof length).append(message);
 }
 
-bool Errand::flush() {
+bool RpcConnection::flush() {
   while (said_ < saying_.size()) {
     const ssize_t count = send(socket_.get(), saying_.data() + said_, saying_.size() - said_, MSG_NOSIGNAL);
     if (count < 0) {
@@ -56,7 +56,7 @@ bool Errand::flush() {
   return true;
 }
 
-std::optional<std::string_view> Errand::listen() {
+std::optional<std::string_view> RpcConnection::listen() {
   for (std::array<char, 16 << 10> more; !broken_;) {
     std::uint32_t length = 0;
     if (heard_.size() >= sizeof length) std::memcpy(&length, heard_.data(), sizeof length);
@@ -69,4 +69,4 @@ std::optional<std::string_view> Errand::listen() {
   return std::nullopt;
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::control

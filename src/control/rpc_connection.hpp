@@ -10,10 +10,10 @@
 
 #include "control/socket.hpp"
 
-namespace colligo::net {
+namespace colligo::control {
 
-/// The switchboard's key for errands.
-inline constexpr std::uint64_t errand_key = 1;
+/// The connection manager's key for RPC connections.
+inline constexpr std::uint64_t rpc_key = 1;
 
 /// Listens on an abstract Unix socket.
 Socket listen_locally(const std::string& name);
@@ -22,9 +22,9 @@ Socket listen_locally(const std::string& name);
 Socket connect_locally(const std::string& name);
 
 /// One end of such a connection. It never waits.
-class Errand {
+class RpcConnection {
  public:
-  Errand(Socket socket, std::size_t max_heard) : socket_(std::move(socket)), max_heard_(max_heard) {}
+  RpcConnection(Socket socket, std::size_t max_heard) : socket_(std::move(socket)), max_heard_(max_heard) {}
 
   void say(std::string_view message);
   /// Writes what is left to say, and returns whether that is all out.
@@ -46,4 +46,4 @@ class Errand {
   bool broken_ = false;
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::control

@@ -6,7 +6,7 @@
 
 #include "util/wait.hpp"
 
-namespace colligo::net {
+namespace colligo::control {
 namespace {
 
 using namespace std::chrono_literals;
@@ -20,60 +20,60 @@ constexpr Duration turn = 250ms;
 
 }  // namespace
 
-void Canvass::ask(int rank) {
+void RpcFanout::ask(int rank) {
   if (debts_.try_emplace(rank).second) queue_.push_back(rank);
 }
 
-void Canvass::forget(int rank) {
+void RpcFanout::forget(int rank) {
   debts_.erase(rank);
   attempts_.remove_if([rank](const Attempt& attempt) { return attempt.rank == rank; });
 }
 
-std::map<int, Duration> Canvass::silences() const {
+std::map<int, Duration> RpcFanout::silences() const {
   std::map<int, Duration> all;
   for (const auto& [rank, debt] : debts_) all.emplace_hint(all.end(), rank, debt.silence(now_));
   return all;
 }
 
-void Canvass::open(Attempt& attempt, Socket socket) const {
-  attempt.desk.reset();
-  if (socket) attempt.errand.emplace(std::move(socket), max_answer).say(question_);
+void RpcFanout::open(Attempt& attempt, Socket socket) const {
+  attempt.accept_queue.reset();
+  if (socket) attempt.rpc.emplace(std::move(socket), max_answer).say(question_);
 }
 
-void Canvass::begin(int rank, bool spare) {
+void RpcFanout::begin(int rank, bool spare) {
   Debt& debt = debts_[rank];
   if (!debt.since) debt.since = now_;
   Attempt& attempt = attempts_.emplace_back(Attempt{.rank = rank, .begun = now_, .spare = spare});
   // This process's own lack of descriptors says nothing about the other.
   try {
-    if (const std::string clerk = directory_.clerk(rank); !clerk.empty()) {
-      Socket socket = connect_locally(clerk);
+    if (const std::string rpc_server = directory_.rpc_server(rank); !rpc_server.empty()) {
+      Socket socket = connect_locally(rpc_server);
       if (!socket && (errno == EMFILE || errno == ENFILE)) debt.since.reset();
       open(attempt, std::move(socket));
     } else {
-      attempt.desk = std::make_shared<Switchboard::Desk>();
-      directory_.switchboard->dial(rank, errand_key, attempt.desk, false);
+      attempt.accept_queue = std::make_shared<ConnectionManager::AcceptQueue>();
+      directory_.connections->dial(rank, rpc_key, attempt.accept_queue, false);
     }
   } catch (const Error&) {
     debt.since.reset();
   }
 }
 
-void Canvass::requeue(int rank, bool behind_many) {
+void RpcFanout::requeue(int rank, bool behind_many) {
   queue_.push_back(rank);
   if (!behind_many) return;
   Debt& debt = debts_[rank];
   debt = {debt.silence(std::max(now_, debt.retry)), std::nullopt, debt.retry};
 }
 
-void Canvass::launch() {
+void RpcFanout::launch() {
   std::vector<int> slow;
-  const bool crowded = attempts_.size() >= max_attempts && !queue_.empty();
+  const bool oversubscribed = attempts_.size() >= max_attempts && !queue_.empty();
   attempts_.remove_if([&](const Attempt& attempt) {
     if (now_ - attempt.begun < turn) return false;
-    if (!attempt.spare && crowded) requeue(attempt.rank, true);
-    if (!attempt.spare && !crowded && directory_.clerk(attempt.rank).empty()) slow.push_back(attempt.rank);
-    return attempt.spare || crowded;
+    if (!attempt.spare && oversubscribed) requeue(attempt.rank, true);
+    if (!attempt.spare && !oversubscribed && directory_.rpc_server(attempt.rank).empty()) slow.push_back(attempt.rank);
+    return attempt.spare || oversubscribed;
   });
 
   for (std::size_t left = queue_.size(); left > 0 && attempts_.size() < max_attempts; --left, queue_.pop_front()) {
@@ -87,45 +87,46 @@ void Canvass::launch() {
 }
 
 /// Returns whether the attempt is over.
-bool Canvass::pursue(Attempt& attempt, std::vector<Answer>& answers) {
+bool RpcFanout::poll_once(Attempt& attempt, std::vector<Answer>& answers) {
   const auto debt = debts_.find(attempt.rank);
   if (debt == debts_.end()) return true;
-  if (attempt.desk) {
-    std::vector<Switchboard::Arrival> arrivals = attempt.desk->take();
+  if (attempt.accept_queue) {
+    std::vector<ConnectionManager::Arrival> arrivals = attempt.accept_queue->take();
     if (arrivals.empty()) return false;
     if (arrivals.front().own_fault) debt->second.since.reset();
     open(attempt, std::move(arrivals.front().socket));
   }
-  if (attempt.errand && attempt.errand->flush()) {
-    if (const auto answer = attempt.errand->listen()) {
+  if (attempt.rpc && attempt.rpc->flush()) {
+    if (const auto answer = attempt.rpc->listen()) {
       answers.push_back({attempt.rank, std::string(*answer)});
       debts_.erase(debt);
       return true;
     }
   }
-  if (attempt.errand && !attempt.errand->broken()) return false;
+  if (attempt.rpc && !attempt.rpc->broken()) return false;
   debt->second.retry = now_ + pause_after_failure;
   if (!attempt.spare) requeue(attempt.rank, queue_.size() >= max_attempts);
   return true;
 }
 
-std::vector<Canvass::Answer> Canvass::advance(Duration limit) {
+std::vector<RpcFanout::Answer> RpcFanout::advance(Duration limit) {
   std::vector<Answer> answers;
   for (const Deadline end(limit > Duration::zero() ? limit + 2us * std::ssize(debts_) : limit);;) {
     const std::size_t before = answers.size();
     now_ = stopwatch_.read();
     launch();
-    attempts_.remove_if([&](Attempt& attempt) { return pursue(attempt, answers); });
+    attempts_.remove_if([&](Attempt& attempt) { return poll_once(attempt, answers); });
     for (std::size_t i = before; i < answers.size(); ++i) forget(answers[i].rank);
     if (debts_.empty() || end.passed()) return answers;
     if (answers.size() > before) continue;
 
     std::vector<pollfd> watched;
     for (const Attempt& attempt : attempts_) {
-      watched.push_back(attempt.desk ? pollfd{attempt.desk->descriptor(), POLLIN, 0} : attempt.errand->interest());
+      watched.push_back(attempt.accept_queue ? pollfd{attempt.accept_queue->descriptor(), POLLIN, 0}
+                                             : attempt.rpc->interest());
     }
     sleep_on(watched, std::min(end.left(), tick));
   }
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::control

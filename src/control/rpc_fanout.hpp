@@ -9,15 +9,15 @@
 #include "control/rpc_connection.hpp"
 #include "util/stopwatch.hpp"
 
-namespace colligo::net {
+namespace colligo::control {
 
-/// Puts a question to the clerks of many ranks, a few at a time, and keeps trying until each has answered.
+/// Puts a question to the RPC servers of many ranks, a few at a time, and keeps trying until each has answered.
 /// Each is called directly, so a silent rank hides no other. One thread at a time.
-class Canvass {
+class RpcFanout {
  public:
   struct Directory {
-    std::function<std::string(int rank)> clerk;  ///< Its socket's name; empty for a rank on another host.
-    std::shared_ptr<Switchboard> switchboard{};
+    std::function<std::string(int rank)> rpc_server;  ///< Its socket's name; empty for a rank on another host.
+    std::shared_ptr<ConnectionManager> connections{};
   };
 
   struct Answer {
@@ -25,7 +25,7 @@ class Canvass {
     std::string bytes;
   };
 
-  Canvass(Directory directory, std::string question)
+  RpcFanout(Directory directory, std::string question)
       : directory_(std::move(directory)), question_(std::move(question)) {}
 
   /// Does nothing if `rank` still owes an answer.
@@ -43,8 +43,8 @@ class Canvass {
   struct Attempt {
     int rank;
     Duration begun;
-    std::shared_ptr<Switchboard::Desk> desk{};  // While it is being dialled.
-    std::optional<Errand> errand{};
+    std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue{};  // While it is being dialled.
+    std::optional<RpcConnection> rpc{};
     bool spare = false;
   };
 
@@ -60,7 +60,7 @@ class Canvass {
   void requeue(int rank, bool behind_many);
   void launch();
   void open(Attempt& attempt, Socket socket) const;
-  bool pursue(Attempt& attempt, std::vector<Answer>& answers);
+  bool poll_once(Attempt& attempt, std::vector<Answer>& answers);
 
   Directory directory_;
   std::string question_;
@@ -71,4 +71,4 @@ class Canvass {
   std::list<Attempt> attempts_;
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::control

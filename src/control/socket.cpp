@@ -10,7 +10,7 @@
 #include <mutex>
 #include <vector>
 
-namespace colligo::net {
+namespace colligo::control {
 namespace {
 
 using namespace std::chrono_literals;
@@ -83,4 +83,4 @@ void Socket::be_patient() const {
   set(SOL_SOCKET, SO_KEEPALIVE, 0);
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::control

@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-namespace colligo::net {
+namespace colligo::control {
 
 /// Owns a socket that a forked child does not keep, so that it closes when this process ends.
 class Socket {
@@ -41,4 +41,4 @@ class Socket {
   int fd_ = -1;
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::control

@@ -12,7 +12,7 @@ namespace colligo::device {
 namespace {
 
 struct Actions {
-  Origin origin;
+  ForkGuard fork_guard;
   std::mutex mutex;  // Held while they run, so that one which is cancelled has either ended or not begun.
   std::list<std::function<void()>> list;
   std::set<const Vendor*> vendors;
@@ -26,7 +26,7 @@ Actions& actions() {
 std::atomic<bool> exited = false;  // Guards no data.
 
 void run_actions() {
-  if (actions().origin.forked() || exited) return;
+  if (actions().fork_guard.forked() || exited) return;
   const std::lock_guard lock(actions().mutex);
   for (const auto& action : actions().list) {
     try {

@@ -10,15 +10,15 @@ namespace colligo::device {
 
 /// The group, as the device routes see it. Any route for host memory can stand behind the two functions.
 struct HostGroup {
-  host::Link& link;
-  std::function<void(const Call&)> run;                                   ///< As `host::Collectives::run`.
-  std::function<host::Agreement(const Call&, std::uint8_t flags)> agree;  ///< As `host::Collectives::agree`.
-  int local_rank = 0;                                                     ///< Among the job's ranks on this host.
+  fault::CommState& comm_state;
+  std::function<void(const Call&)> run;                                     ///< As `coll::Collectives::run`.
+  std::function<coll::CallSummary(const Call&, std::uint8_t flags)> agree;  ///< As `coll::Collectives::agree`.
+  int local_rank = 0;                                                       ///< Among the job's ranks on this host.
   int local_size = 1;
   int job_size = 1;
 
-  int rank() const { return link.rank(); }
-  int size() const { return link.size(); }
+  int rank() const { return comm_state.rank(); }
+  int size() const { return comm_state.size(); }
 };
 
 }  // namespace colligo::device

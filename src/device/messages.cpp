@@ -24,7 +24,7 @@ struct DeviceInfo {
 
   static DeviceInfo from(std::string_view text) {
     DeviceInfo info{};
-    require_sound(text.size() >= sizeof info);
+    check_wire(text.size() >= sizeof info);
     std::memcpy(&info, text.data(), sizeof info);
     return info;
   }
@@ -35,7 +35,7 @@ Duration time_to_stage(std::size_t bytes) { return 5ms + std::chrono::nanosecond
 
 }  // namespace
 
-/// What the messages to and from one of this rank's devices share. Used under the mailbox's lock.
+/// What the messages to and from one of this rank's devices share. Used under the message engine's lock.
 struct Messages::Endpoint {
   /// A communicator between this device and one of a peer's.
   struct Pair {
@@ -58,11 +58,11 @@ struct Messages::Endpoint {
   std::optional<DetachableWorker> worker;               // Runs the vendor's transfers, of which there is one at a time.
 };
 
-class Messages::Message final : public host::DeviceBuffer {
+class Messages::Message final : public p2p::DeviceBuffer {
  public:
-  Message(std::shared_ptr<host::Link> link, std::shared_ptr<Endpoint> endpoint, const Buffer& buffer, Backend backend,
-          Watchdog watchdog)
-      : link_(std::move(link)),
+  Message(std::shared_ptr<fault::CommState> comm_state, std::shared_ptr<Endpoint> endpoint, const Buffer& buffer,
+          Backend backend, Watchdog watchdog)
+      : comm_state_(std::move(comm_state)),
         endpoint_(std::move(endpoint)),
         buffer_(buffer),
         backend_(backend),
@@ -92,7 +92,8 @@ class Messages::Message final : public host::DeviceBuffer {
     const DeviceInfo theirs = DeviceInfo::from(invitation);
     // NCCL refuses two ranks on one device, unless the user has arranged for it.
     const bool suits = own.identity != theirs.identity || (own.names_vendor != 0 && theirs.names_vendor != 0);
-    if (destination == link_->rank() || own.type != theirs.type || !suits || !may_use_vendor(buffer_.size_bytes())) {
+    if (destination == comm_state_->rank() || own.type != theirs.type || !suits ||
+        !may_use_vendor(buffer_.size_bytes())) {
       return std::nullopt;
     }
     peer_ = destination;
@@ -123,7 +124,7 @@ class Messages::Message final : public host::DeviceBuffer {
     hold_ = nullptr;
     declined_ = true;
     // Two ranks that propose to each other at once both decline. The higher one then lets the lower one go first.
-    if (link_->rank() > peer_) next_try_ = Deadline(back_off_ *= 2);
+    if (comm_state_->rank() > peer_) next_try_ = Deadline(back_off_ *= 2);
   }
 
  private:
@@ -143,20 +144,20 @@ class Messages::Message final : public host::DeviceBuffer {
   }
 
   VendorRank place_in_pair() const {
-    return {.rank = link_->rank() < peer_ ? 0 : 1, .size = 2, .device = buffer_.device.index};
+    return {.rank = comm_state_->rank() < peer_ ? 0 : 1, .size = 2, .device = buffer_.device.index};
   }
 
   void start_transfer(bool sending, std::size_t bytes) {
     if (!pair_->comm)
-      pair_->comm = std::make_shared<VendorComm>(*link_, library(), &endpoint_->driver, place_in_pair());
+      pair_->comm = std::make_shared<VendorComm>(*comm_state_, library(), &endpoint_->driver, place_in_pair());
     if (!endpoint_->worker) endpoint_->worker.emplace();
     const auto launch = [sending, data = buffer_.data, bytes](Adapter& adapter, const Device& stream) {
       adapter.launch_message(sending, data, bytes, 1 - adapter.rank, stream);
     };
     StreamDependency dependency;  // With no event to follow: the buffer is `ready`.
     dependency.stream = buffer_.device;
-    transfer_ = endpoint_->worker->start([link = link_, comm = pair_->comm, id = pair_->id, launch, dependency,
-                                          hold = std::move(hold_),
+    transfer_ = endpoint_->worker->start([comm_state = comm_state_, comm = pair_->comm, id = pair_->id, launch,
+                                          dependency, hold = std::move(hold_),
                                           watchdog = staged_.watchdog().for_message_with(peer_)]() mutable {
       try {
         if (!comm->connected()) comm->connect(id, watchdog);
@@ -167,7 +168,7 @@ class Messages::Message final : public host::DeviceBuffer {
     });
   }
 
-  std::shared_ptr<host::Link> link_;
+  std::shared_ptr<fault::CommState> comm_state_;
   std::shared_ptr<Endpoint> endpoint_;
   Buffer buffer_;
   Backend backend_;
@@ -183,13 +184,13 @@ class Messages::Message final : public host::DeviceBuffer {
   std::future<void> transfer_;
 };
 
-Messages::Messages(std::shared_ptr<host::Link> link, Backend backend, bool always_stage)
-    : link_(std::move(link)), backend_(backend), always_stage_(always_stage) {}
+Messages::Messages(std::shared_ptr<fault::CommState> comm_state, Backend backend, bool always_stage)
+    : comm_state_(std::move(comm_state)), backend_(backend), always_stage_(always_stage) {}
 
 Messages::~Messages() = default;
 
-std::unique_ptr<host::DeviceBuffer> Messages::open(const Buffer& buffer, std::optional<Backend> backend,
-                                                   const char* subject, Duration timeout, std::string& refusal) {
+std::unique_ptr<p2p::DeviceBuffer> Messages::open(const Buffer& buffer, std::optional<Backend> backend,
+                                                  const char* subject, Duration timeout, std::string& refusal) {
   if (buffer.device.type == DeviceType::cpu) {
     check_host_memory(buffer, refusal);
     return nullptr;
@@ -203,8 +204,9 @@ std::unique_ptr<host::DeviceBuffer> Messages::open(const Buffer& buffer, std::op
     const std::lock_guard lock(mutex_);
     auto& endpoint = endpoints_[{buffer.device.type, buffer.device.index}];
     if (!endpoint) endpoint = std::make_shared<Endpoint>(driver, buffer.device);
-    return std::make_unique<Message>(link_, endpoint, buffer, always_stage_ ? Backend::shm : backend.value_or(backend_),
-                                     Watchdog(*link_, subject, timeout));
+    return std::make_unique<Message>(comm_state_, endpoint, buffer,
+                                     always_stage_ ? Backend::shm : backend.value_or(backend_),
+                                     Watchdog(*comm_state_, subject, timeout));
   } catch (const Error& error) {
     refusal = error.what();
     return nullptr;

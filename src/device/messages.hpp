@@ -21,13 +21,13 @@ class Messages {
   static constexpr std::size_t least_for_vendor = 1 << 20;
 
   /// `backend` is for messages that name none. With `always_stage` none counts.
-  Messages(std::shared_ptr<host::Link> link, Backend backend, bool always_stage);
+  Messages(std::shared_ptr<fault::CommState> comm_state, Backend backend, bool always_stage);
   ~Messages();
 
-  /// What moves a message to or from `buffer`, after the work that its stream has now. Null if the mailbox can do
-  /// without, and if it sets `refusal`.
-  std::unique_ptr<host::DeviceBuffer> open(const Buffer& buffer, std::optional<Backend> backend, const char* subject,
-                                           Duration timeout, std::string& refusal);
+  /// What moves a message to or from `buffer`, after the work that its stream has now. Null if the message engine can
+  /// do without, and if it sets `refusal`.
+  std::unique_ptr<p2p::DeviceBuffer> open(const Buffer& buffer, std::optional<Backend> backend, const char* subject,
+                                          Duration timeout, std::string& refusal);
 
   /// After the last message has ended: frees the vendor's communicators.
   void close();
@@ -36,7 +36,7 @@ class Messages {
   struct Endpoint;
   class Message;
 
-  std::shared_ptr<host::Link> link_;
+  std::shared_ptr<fault::CommState> comm_state_;
   Backend backend_;
   bool always_stage_;
   std::mutex mutex_;

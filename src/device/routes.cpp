@@ -82,7 +82,7 @@ StreamDependency Routes::admit(Call& call) const {
 
 std::string Routes::run(const Call& call, StreamDependency& dependency, const std::string& subject, Duration timeout) {
   if (dependency.driver == nullptr && always_stages(call.backend)) return group_.run(call), "";
-  Watchdog watchdog(group_.link, fmt::format("{} ({})", subject, name(call.kind)), timeout);
+  Watchdog watchdog(group_.comm_state, fmt::format("{} ({})", subject, name(call.kind)), timeout);
   try {
     return route(call, dependency, watchdog);
   } catch (const Aborted&) {
@@ -140,9 +140,9 @@ void Routes::run_on_vendor(const Call& call, bool irregular, StreamDependency& d
                           .local_rank = group_.local_rank,
                           .local_size = group_.local_size,
                           .job_on_one_host = group_.local_size == group_.job_size,
-                          .under_mpiexec = rendezvous::find_launch().serves_mpi,
+                          .under_mpiexec = bootstrap::find_launch().serves_mpi,
                           .device = dependency.driver != nullptr ? dependency.stream.index : -1};
-    comm = std::make_shared<VendorComm>(group_.link, library, dependency.driver, self);
+    comm = std::make_shared<VendorComm>(group_.comm_state, library, dependency.driver, self);
     // The id travels through the group, which unlike the store notices a lost rank, and outlives its host.
     std::string id = self.rank == 0 ? comm->make_id(watchdog) : std::string(library.id_bytes, '\0');
     group_.run({.kind = Kind::broadcast, .output = id});
@@ -181,13 +181,13 @@ void Routes::fail_for_partial_capture(bool captured) {
   std::vector<std::uint8_t> all(group_.size());
   const std::uint8_t own = captured ? 1 : 0;
   group_.run({.kind = Kind::all_gather, .output = all, .input = std::span(&own, 1)});
-  std::vector<Camp> camps;
+  std::vector<RanksByValue> buckets;
   for (int rank = 0; rank < group_.size(); ++rank) {
-    enlist(camps, all[rank] != 0 ? "captures the call in a graph" : "runs the call now", rank);
+    add_rank(buckets, all[rank] != 0 ? "captures the call in a graph" : "runs the call now", rank);
   }
-  const std::string subject = fmt::format("call {}", group_.link.call());
-  group_.link.fail(
-      {host::Fault::mismatch, minority(camps), group_.link.headline(subject, "ranks disagree" + list_views(camps))});
+  const std::string subject = fmt::format("call {}", group_.comm_state.call());
+  group_.comm_state.fail({Fault::mismatch, minority(buckets),
+                          group_.comm_state.headline(subject, "ranks disagree" + list_views(buckets))});
 }
 
 std::int64_t Routes::finished_calls(std::int64_t returned) {

@@ -19,7 +19,7 @@ struct CopyStreams {
 };
 
 /// Moves one message between a device and the host through two pinned pieces: the device copies one while the host
-/// empties or fills the other. The methods are those of `host::DeviceBuffer`.
+/// empties or fills the other. The methods are those of `p2p::DeviceBuffer`.
 class StagedMessage {
  public:
   static constexpr std::size_t piece_bytes = 256 << 10;

@@ -14,7 +14,7 @@ constexpr std::size_t least_step = 256 << 10;
 // Steps that a call is cut into, if they fit. Only the first copy down and the last copy up are not hidden.
 constexpr std::size_t wanted_steps = 8;
 
-static_assert(Staging::slot_bytes / 2 / host::max_ranks >= kernels::max_element_size);
+static_assert(Staging::slot_bytes / 2 / shm::max_ranks >= kernels::max_element_size);
 
 int lanes_for(Kind kind, int ranks) {
   if (kind == Kind::broadcast || kind == Kind::reduce || kind == Kind::all_reduce) return 1;

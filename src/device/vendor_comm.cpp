@@ -31,8 +31,8 @@ void keep_for_ever(std::shared_ptr<const void> owner) {
 
 }  // namespace
 
-VendorComm::VendorComm(host::Link& link, Vendor& vendor, Driver* driver, const VendorRank& self)
-    : link_(link),
+VendorComm::VendorComm(fault::CommState& comm_state, Vendor& vendor, Driver* driver, const VendorRank& self)
+    : comm_state_(comm_state),
       self_(self),
       adapter_{.vendor = &vendor, .driver = driver, .rank = self.rank, .size = self.size},
       stream_(driver != nullptr ? driver->open_stream(self.device) : nullptr) {}
@@ -76,7 +76,7 @@ void VendorComm::enqueue(const Launch& launch, const Device& stream, const Strea
 /// group that has failed, so either it sees `launching_` or this throws.
 void VendorComm::begin_launch(const std::shared_ptr<InFlight>& call) {
   const std::lock_guard lock(mutex_);
-  if (!group_is_sound()) std::rethrow_exception(link_.error());
+  if (!group_is_sound()) std::rethrow_exception(comm_state_.error());
   in_flight_.push_back(call);
   launching_ = true;
   if (watcher_sleeps_) changed_.notify_one();
@@ -85,7 +85,7 @@ void VendorComm::begin_launch(const std::shared_ptr<InFlight>& call) {
 /// Needs the mutex. Also notes until when no peer can have aborted.
 bool VendorComm::group_is_sound() {
   const Deadline earliest_abort(abort_delay);
-  if (link_.failed()) return false;
+  if (comm_state_.failed()) return false;
   no_abort_before_ = earliest_abort;
   return true;
 }
@@ -112,7 +112,7 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
                                                         std::move(hold), adapter_.earlier_error, !to_the_end});
   begin_launch(call);
   Event done;
-  const std::exception_ptr error = outcome_of([&] {
+  const std::exception_ptr error = capture_exception([&] {
     enqueue(launch, stream, dependency, watchdog);
     done = driver->record(stream);
   });
@@ -123,7 +123,7 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
     launching_ = false;
   }
   dependency.place.reset();
-  raise_if(aborted_ ? link_.error() : error);
+  raise_if(aborted_ ? comm_state_.error() : error);
   last_done_ = done;
   last_stream_ = stream.stream;
   if (to_the_end) return await_calls();
@@ -133,8 +133,8 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
 // This needs no limit of its own, because the watcher aborts a call that does not finish in time.
 void VendorComm::await_calls() {
   if (!last_done_) return;
-  poll_until([&] { return aborted_ || adapter_.driver->reached(last_done_); }, [&] { link_.check_interrupt(); });
-  raise_if(link_.error());  // An abort, here or on a peer, ends a kernel just as success does.
+  poll_until([&] { return aborted_ || adapter_.driver->reached(last_done_); }, [&] { comm_state_.check_interrupt(); });
+  raise_if(comm_state_.error());  // An abort, here or on a peer, ends a kernel just as success does.
 }
 
 /// Puts the call into the graph that the caller's stream is capturing. Nothing runs, so no event is recorded.
@@ -146,16 +146,17 @@ void VendorComm::capture(const Launch& launch, const StreamDependency& dependenc
   // The watcher takes a call without a `done` for one that is stuck in its launch, and so applies the timeout.
   const auto call = std::make_shared<InFlight>(InFlight{watchdog, nullptr, nullptr, nullptr, {}, false});
   begin_launch(call);
-  const std::exception_ptr error = outcome_of([&] { enqueue(launch, dependency.stream, dependency, watchdog); });
+  const std::exception_ptr error = capture_exception([&] { enqueue(launch, dependency.stream, dependency, watchdog); });
   {
     const std::lock_guard lock(mutex_);
     std::erase(in_flight_, call);
     launching_ = false;
     if (!replays_ && !error) {
-      replays_ = std::make_shared<Replays>(Replays{{link_, "a captured graph", Duration::max()}, std::move(hold)});
+      replays_ =
+          std::make_shared<Replays>(Replays{{comm_state_, "a captured graph", Duration::max()}, std::move(hold)});
     }
   }
-  raise_if(aborted_ ? link_.error() : error);
+  raise_if(aborted_ ? comm_state_.error() : error);
 }
 
 void VendorComm::watch() {
@@ -191,7 +192,7 @@ bool VendorComm::retire_finished_calls() {
       if (!call) return any;
       if (!has_finished(*call)) return true;
     } catch (const std::exception& error) {
-      link_.abort(error.what());
+      comm_state_.abort(error.what());
       abort();
       return false;
     }
@@ -229,9 +230,10 @@ void VendorComm::mark_invalid(const InFlight& call) {
   if (!call.returns_early || call.watchdog.call() >= first_invalid_) return;
   first_invalid_ = call.watchdog.call();
   lock.unlock();
-  host::warn(link_.headline({}, fmt::format("the group failed while call {} was still on the device of rank {}, so its "
-                                            "outputs and those of later calls may be invalid",
-                                            call.watchdog.call(), link_.rank())));
+  fault::warn(
+      comm_state_.headline({}, fmt::format("the group failed while call {} was still on the device of rank {}, so its "
+                                           "outputs and those of later calls may be invalid",
+                                           call.watchdog.call(), comm_state_.rank())));
 }
 
 std::int64_t VendorComm::first_invalid_call() {
@@ -252,8 +254,10 @@ void VendorComm::abort() {
   const auto replays = std::exchange(replays_, nullptr);
   lock.unlock();
   for (const auto& call : calls) mark_invalid(*call);
-  if (replays) host::warn(link_.headline({}, "the group has failed, so replays of its captured calls are invalid"));
-  std::this_thread::sleep_for(abort_delay + (link_.party().spans_hosts() ? host::Link::news_delay : 0ms));
+  if (replays)
+    fault::warn(comm_state_.headline({}, "the group has failed, so replays of its captured calls are invalid"));
+  std::this_thread::sleep_for(abort_delay +
+                              (comm_state_.rank_map().spans_hosts() ? fault::CommState::news_delay : 0ms));
   aborted_ = true;
   release(false);
 
@@ -281,7 +285,7 @@ void VendorComm::release(bool orderly) {
     });
     self->adapter_.keys.reset();  // Only now, because freeing device memory waits for all kernels.
   });
-  const Watchdog peers(link_, {}, Duration::max());
+  const Watchdog peers(comm_state_, {}, Duration::max());
   poll_briefly([&] { return is_ready(outcome) || (orderly && peers.troubled()); });
 }
 
@@ -306,7 +310,7 @@ void VendorComm::close() {
   at_exit_.reset();
   if (aborted_) return;
 
-  const bool orderly = !Watchdog(link_, {}, Duration::max()).troubled();
+  const bool orderly = !Watchdog(comm_state_, {}, Duration::max()).troubled();
   if (!replays_) return release(orderly);
   // NCCL's destroy waits until every graph that holds a call is destroyed, which the program may do at its very end.
   orderly ? keep_for_ever(shared_from_this()) : abort();

@@ -25,7 +25,7 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   using Launch = std::function<void(Adapter& adapter, const Device& stream)>;
 
   /// `driver` is null for host memory.
-  VendorComm(host::Link& link, Vendor& vendor, Driver* driver, const VendorRank& self);
+  VendorComm(fault::CommState& comm_state, Vendor& vendor, Driver* driver, const VendorRank& self);
 
   /// One rank makes the id, and then all connect with it, once and before all else.
   std::string make_id(Watchdog& watchdog);
@@ -80,7 +80,7 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   void release(bool orderly);
   void finish_before_exit();
 
-  host::Link& link_;
+  fault::CommState& comm_state_;
   VendorRank self_;
   Adapter adapter_;
   Vendor::Comm parent_ = nullptr;  // See `Vendor::Comms`.

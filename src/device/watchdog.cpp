@@ -12,10 +12,10 @@ namespace colligo::device {
 using namespace std::chrono_literals;
 
 struct InquiryState {
-  std::shared_ptr<const host::Job> job;  // Whose board the inquest is on. The group may close first.
+  std::shared_ptr<const fault::PeerTable> job;  // Whose registry the hang detector is on. The group may close first.
   Stopwatch stopwatch{};
   std::vector<int> others{};
-  std::unique_ptr<host::Inquest> inquest{};
+  std::unique_ptr<fault::HangDetector> hang_detector{};
 };
 
 bool poll_briefly(const std::function<bool()>& ready) noexcept {
@@ -31,7 +31,7 @@ bool poll_briefly(const std::function<bool()>& ready) noexcept {
 
 Watchdog Watchdog::for_message_with(int peer) const {
   Watchdog copy = *this;
-  copy.call_ = health::Wait::message;
+  copy.call_ = fault::Wait::message;
   copy.peer_ = peer;
   return copy;
 }
@@ -39,70 +39,74 @@ Watchdog Watchdog::for_message_with(int peer) const {
 // A rank that has left is not among them: it finished its device work first.
 std::vector<int> Watchdog::dead() const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < link_->size(); ++rank) {
-    if (needs(rank) && link_->died(rank)) ranks.push_back(rank);
+  for (int rank = 0; rank < comm_state_->size(); ++rank) {
+    if (needs(rank) && comm_state_->died(rank)) ranks.push_back(rank);
   }
   return ranks;
 }
 
 void Watchdog::check_own_device() {
-  if (deadline_.passed()) link_->fail(link_->party().late(subject_ + ", on its device", {link_->rank()}, timeout_));
-  if (link_->failed()) check_peers();  // This wait needs no other rank. One that does will notice a death.
+  if (deadline_.passed())
+    comm_state_->fail(comm_state_->rank_map().late(subject_ + ", on its device", {comm_state_->rank()}, timeout_));
+  if (comm_state_->failed()) check_peers();  // This wait needs no other rank. One that does will notice a death.
 }
 
 void Watchdog::check_launch_order() {
-  link_->check_interrupt();
-  if (link_->failed()) std::rethrow_exception(link_->error());
+  comm_state_->check_interrupt();
+  if (comm_state_->failed()) std::rethrow_exception(comm_state_->error());
   if (!deadline_.passed()) return;
   const std::string text = fmt::format(
       "timed out after {:g} s: {} has not launched a call that it made earlier on the same device in another group; "
       "ranks must make their calls on a device in the same order across groups",
-      seconds(timeout_), link_->introduce(link_->rank()));
-  link_->fail({host::Fault::timeout, {link_->rank()}, link_->headline(subject_, text)});
+      seconds(timeout_), comm_state_->introduce(comm_state_->rank()));
+  comm_state_->fail({Fault::timeout, {comm_state_->rank()}, comm_state_->headline(subject_, text)});
 }
 
 void Watchdog::check_vendor(Inquiry& inquiry) {
-  link_->check_interrupt();
-  if (link_->size() > 1 && !link_->failed()) look_for_frozen_ranks(inquiry);
+  comm_state_->check_interrupt();
+  if (comm_state_->size() > 1 && !comm_state_->failed()) look_for_frozen_ranks(inquiry);
   check_peers();
 }
 
 // A vendor does not say whom it waits for, so only a rank that is frozen can be named.
 void Watchdog::look_for_frozen_ranks(Inquiry& inquiry) {
-  if (!inquiry) inquiry = std::make_shared<InquiryState>(InquiryState{link_->party().job});
+  if (!inquiry) inquiry = std::make_shared<InquiryState>(InquiryState{comm_state_->rank_map().job});
   const Duration lasted = inquiry->stopwatch.read();
-  if (lasted < host::Inquest::threshold) return;
-  if (!inquiry->inquest) {
-    inquiry->inquest = std::make_unique<host::Inquest>(host::Inquest::Case{link_->party(), call_, subject_, timeout_});
-    for (int rank = 0; rank < link_->size(); ++rank) {
+  if (lasted < fault::HangDetector::threshold) return;
+  if (!inquiry->hang_detector) {
+    inquiry->hang_detector = std::make_unique<fault::HangDetector>(
+        fault::HangDetector::Config{comm_state_->rank_map(), call_, subject_, timeout_});
+    for (int rank = 0; rank < comm_state_->size(); ++rank) {
       if (needs(rank)) inquiry->others.push_back(rank);
     }
   }
-  const auto failure = inquiry->inquest->pursue({.lasted = lasted, .missing = inquiry->others, .attended = false});
-  if (failure && failure->fault == host::Fault::unresponsive) link_->fail(*failure);
+  const auto failure =
+      inquiry->hang_detector->poll_once({.lasted = lasted, .missing = inquiry->others, .attended = false});
+  if (failure && failure->fault == Fault::unresponsive) comm_state_->fail(*failure);
 }
 
 void Watchdog::check_peers() {
   // The grace also lets a rank whose own device is late say so first.
   if (!end_of_grace_ && troubled()) end_of_grace_.emplace(grace);
   if (!end_of_grace_ || !end_of_grace_->passed()) return;
-  if (const std::vector<int> lost = dead(); !lost.empty()) link_->fail(link_->lost(subject_, lost));
+  if (const std::vector<int> lost = dead(); !lost.empty()) comm_state_->fail(comm_state_->lost(subject_, lost));
   const std::string text = fmt::format("timed out after {:g} s inside the vendor's library", seconds(timeout_));
-  link_->fail({host::Fault::timeout, {}, link_->headline(subject_, text)});
+  comm_state_->fail({Fault::timeout, {}, comm_state_->headline(subject_, text)});
 }
 
 void Watchdog::await(Driver& driver, const Event& event) {
   if (!event) return;
-  poll_until([&] { return driver.reached(event); }, [&] { link_->check_interrupt(), check_own_device(); });
+  poll_until([&] { return driver.reached(event); }, [&] { comm_state_->check_interrupt(), check_own_device(); });
 }
 
 void Watchdog::fail(const std::string& why) {
   // A dying process's sockets may close a moment before its death shows.
   const Deadline settled(100ms);
-  poll_briefly([&] { return link_->size() == 1 || link_->failed() || !dead().empty() || settled.passed(); });
-  if (const std::vector<int> lost = dead(); !lost.empty()) link_->fail(link_->lost(subject_, lost));
-  const std::string text = fmt::format("{} failed: {}", link_->introduce(link_->rank()), why);
-  link_->fail({host::Fault::aborted, {link_->rank()}, link_->headline(subject_, text)});
+  poll_briefly(
+      [&] { return comm_state_->size() == 1 || comm_state_->failed() || !dead().empty() || settled.passed(); });
+  if (const std::vector<int> lost = dead(); !lost.empty()) comm_state_->fail(comm_state_->lost(subject_, lost));
+  const std::string text = fmt::format("{} failed: {}", comm_state_->introduce(comm_state_->rank()), why);
+  comm_state_->fail({Fault::aborted, {comm_state_->rank()}, comm_state_->headline(subject_, text)});
 }
 
 }  // namespace colligo::device

@@ -16,7 +16,7 @@ namespace colligo::device {
 template <class Ready, class Check>
 void poll_until(Ready&& ready, Check&& check) {
   using namespace std::chrono_literals;
-  Bell silent;
+  EventCount silent;
   Duration nap = 20us;
   wait_until(silent, {.yield = 300us}, ready, [&] {
     check();
@@ -37,8 +37,12 @@ class Watchdog {
   static constexpr Duration grace = std::chrono::seconds(1);
 
   /// For the collective that the rank is in. `subject` is what errors call it.
-  Watchdog(host::Link& link, std::string subject, Duration timeout)
-      : link_(&link), call_(link.call()), subject_(std::move(subject)), timeout_(timeout), deadline_(timeout) {}
+  Watchdog(fault::CommState& comm_state, std::string subject, Duration timeout)
+      : comm_state_(&comm_state),
+        call_(comm_state.call()),
+        subject_(std::move(subject)),
+        timeout_(timeout),
+        deadline_(timeout) {}
 
   /// A copy for a message, whose work needs `peer` and no other rank.
   Watchdog for_message_with(int peer) const;
@@ -53,7 +57,7 @@ class Watchdog {
   void check_peers();
 
   /// Whether a check would at least begin the grace. Any thread may ask.
-  bool troubled() const { return deadline_.passed() || link_->failed() || !dead().empty(); }
+  bool troubled() const { return deadline_.passed() || comm_state_->failed() || !dead().empty(); }
 
   /// Waits for this rank's own device. A null event has been reached.
   void await(Driver& driver, const Event& event);
@@ -63,11 +67,11 @@ class Watchdog {
   [[noreturn]] void fail(const std::string& why);
 
  private:
-  bool needs(int rank) const { return rank != link_->rank() && peer_.value_or(rank) == rank; }
+  bool needs(int rank) const { return rank != comm_state_->rank() && peer_.value_or(rank) == rank; }
   std::vector<int> dead() const;
   void look_for_frozen_ranks(Inquiry& inquiry);
 
-  host::Link* link_;
+  fault::CommState* comm_state_;
   std::int64_t call_;
   std::optional<int> peer_;
   std::string subject_;

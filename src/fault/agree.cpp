@@ -1,5 +1,5 @@
-// Runs the state machines of health/agreement.hpp over the ranks' clerks. They alone keep the verdict safe; all that
-// is decided here is who proposes, and for how long it waits for whom.
+// Runs the state machines of health/agreement.hpp over the ranks' RPC servers. They alone keep the decision safe; all
+// that is decided here is who proposes, and for how long it waits for whom.
 #include "fault/agree.hpp"
 
 #include <fmt/core.h>
@@ -11,180 +11,180 @@
 #include "util/digest.hpp"
 #include "util/serialize.hpp"
 
-namespace colligo::group {
+namespace colligo::fault {
 namespace {
 
 using namespace std::chrono_literals;
-using health::Fate;
-using health::Motion;
-using health::Proposer;
-using health::Verdict;
-using health::Voter;
+using transport::PeerState;
 
 /// For a rank that the group's failure has named already.
 constexpr Duration last_chance = 100ms;
 constexpr Duration time_per_ping = 1ms;
 
-class Council {
+class AgreementRound {
  public:
-  Council(context::Office& office, host::Link& link, std::int64_t number, Duration timeout)
-      : office_(office),
-        link_(link),
-        party_(link.party()),
-        job_(*party_.job),
+  AgreementRound(ControlService& control_service, CommState& comm_state, std::int64_t number, Duration timeout)
+      : control_service_(control_service),
+        comm_state_(comm_state),
+        rank_map_(comm_state.rank_map()),
+        job_(*rank_map_.job),
         number_(number),
         timeout_(timeout),
-        pin_(*job_.board, {{party_.key, party_.name, health::Wait::shrink, "shrink", {}}}) {
-    for (int rank = 0; rank < party_.size(); ++rank) ranks_[party_.members[rank]] = rank;
+        registration_(*job_.registry, {{rank_map_.context_id, rank_map_.name, Wait::shrink, "shrink", {}}}) {
+    for (int rank = 0; rank < rank_map_.size(); ++rank) ranks_[rank_map_.members[rank]] = rank;
   }
 
-  Verdict run(std::int64_t note) {
-    own_voter([&](Voter& voter) {
-      voter.note = note;
-      voter.unheard.clear();
+  Decision run(std::int64_t note) {
+    own_acceptor([&](Acceptor& acceptor) {
+      acceptor.note = note;
+      acceptor.unheard.clear();
     });
-    if (const auto failure = link_.failure();
-        failure && failure->fault != host::Fault::mismatch && failure->fault != host::Fault::aborted) {
+    if (const auto failure = comm_state_.failure();
+        failure && failure->fault != Fault::mismatch && failure->fault != Fault::aborted) {
       suspects_.insert(failure->culprits.begin(), failure->culprits.end());
     }
     try {
       // The lowest rank that takes part proposes, until another outbids it.
-      for (int leader = 0; !verdict(); leader = std::min(leader + 1, link_.rank())) {
-        if (leader != link_.rank()) {
+      for (int leader = 0; !decision(); leader = std::min(leader + 1, comm_state_.rank())) {
+        if (leader != comm_state_.rank()) {
           if (!suspects_.contains(leader)) follow(leader, false);
-        } else if (const health::Ballot rival = propose(); rival != health::no_ballot) {
-          follow(static_cast<int>(rival % party_.size()), true);
+        } else if (const Ballot rival = propose(); rival != no_ballot) {
+          follow(static_cast<int>(rival % rank_map_.size()), true);
         }
       }
     } catch (...) {
-      own_voter([](Voter& voter) { voter.note.reset(); });
+      own_acceptor([](Acceptor& acceptor) { acceptor.note.reset(); });
       throw;
     }
-    return *verdict();
+    return *decision();
   }
 
  private:
   template <class Action>
-  std::invoke_result_t<Action, Voter&> own_voter(Action action) {
-    return office_.with_voter(party_.key, number_, action);
+  std::invoke_result_t<Action, Acceptor&> own_acceptor(Action action) {
+    return control_service_.with_acceptor(rank_map_.context_id, number_, action);
   }
 
-  std::uint64_t news_key() const { return Digest().add(party_.key).add(number_).add("verdict").value(); }
+  std::uint64_t news_key() const { return Digest().add(rank_map_.context_id).add(number_).add("verdict").value(); }
 
-  /// Across hosts a verdict also travels with the heartbeat's news. There it waits for a frozen rank, ahead of the
+  /// Across hosts a decision also travels with the heartbeat's news. There it waits for a frozen rank, ahead of the
   /// news that the others have exited, which that rank would otherwise take for leave to go on alone.
-  void adopt(const Verdict& verdict) {
-    if (party_.spans_hosts() && !std::exchange(announced_, true)) {
-      job_.heartbeat->with([&](health::Monitor& monitor) { monitor.announce(news_key(), pack(verdict)); });
+  void adopt(const Decision& decision) {
+    if (rank_map_.spans_hosts() && !std::exchange(announced_, true)) {
+      job_.heartbeat->with([&](FailureDetector& detector) { detector.announce(news_key(), pack(decision)); });
     }
-    own_voter([&](Voter& voter) { voter.hear({Motion::Type::decide, 0, verdict}); });
+    own_acceptor([&](Acceptor& acceptor) { acceptor.hear({PaxosMessage::Type::decide, 0, decision}); });
   }
 
-  std::optional<Verdict> verdict() {
-    auto known =
-        own_voter([](const Voter& voter) { return voter.decided ? std::optional(voter.verdict) : std::nullopt; });
+  std::optional<Decision> decision() {
+    auto known = own_acceptor(
+        [](const Acceptor& acceptor) { return acceptor.decided ? std::optional(acceptor.decision) : std::nullopt; });
     if (!known && job_.heartbeat) {
-      known = unpack<Verdict>(job_.heartbeat->with([&](const auto& monitor) { return monitor.bulletin(news_key()); }));
+      known =
+          unpack<Decision>(job_.heartbeat->with([&](const auto& detector) { return detector.bulletin(news_key()); }));
     }
     if (known) adopt(*known);
     return known;
   }
 
-  net::Canvass canvass(const Motion& motion) const {
-    return job_.canvass(pack(health::Question{health::Question::Topic::motion, party_.key, number_, 0, motion}));
+  control::RpcFanout fanout(const PaxosMessage& paxos_message) const {
+    return job_.fanout(
+        pack(RpcRequest{RpcRequest::Topic::paxos_message, rank_map_.context_id, number_, 0, paxos_message}));
   }
 
-  Fate fate(int rank) const { return job_.loss(party_.members[rank]).fate; }
+  PeerState peer_state(int rank) const { return job_.loss(rank_map_.members[rank]).peer_state; }
 
   /// Called before each sleep. Returns for how long this rank has been here.
   Duration note_wait(const std::vector<int>& missing) {
-    link_.check_interrupt();
+    comm_state_.check_interrupt();
     const Duration lasted = stopwatch_.read();
-    pin_.with(
-        [&](auto& entry) { std::tie(entry.wait.missing, entry.wait.lasted) = std::pair(party_.ids(missing), lasted); });
+    registration_.with([&](auto& entry) {
+      std::tie(entry.wait.missing, entry.wait.lasted) = std::pair(rank_map_.ids(missing), lasted);
+    });
     return lasted;
   }
 
-  /// Whether to go on waiting for the program of a rank whose clerk answers.
+  /// Whether to go on waiting for the program of a rank whose RPC server answers.
   bool is_expected(int rank) {
     const Duration limit = suspects_.contains(rank) ? std::min(timeout_, job_.longest_silence()) : timeout_;
-    return stopwatch_.read() < limit && !link_.gone(rank);
+    return stopwatch_.read() < limit && !comm_state_.gone(rank);
   }
 
-  /// Returns with the verdict, or once `leader` is of no more use. A `rival`'s ballot may be from an earlier attempt,
+  /// Returns with the decision, or once `leader` is of no more use. A `rival`'s ballot may be from an earlier attempt,
   /// so it gets only a short while.
   void follow(int leader, bool rival) {
-    net::Canvass pings = canvass({});
+    control::RpcFanout pings = fanout({});
     const Duration began = stopwatch_.read();
     // The first pings are soon, for a leader that does not know yet that the group has failed, but not all at once.
-    for (Duration next_ping = began + tick + time_per_ping * link_.rank(); !link_.gone(leader);) {
-      const std::uint32_t ticket = office_.bell().arm();
-      if (verdict()) return;
+    for (Duration next_ping = began + tick + time_per_ping * comm_state_.rank(); !comm_state_.gone(leader);) {
+      const std::uint32_t ticket = control_service_.wakeup().arm();
+      if (decision()) return;
       const Duration now = note_wait({leader});
       if (rival ? now - began > job_.longest_silence() / 4 : now - 3 * job_.longest_silence() > timeout_) return;
       if (now >= next_ping) {
-        pings.ask(party_.members[leader]);
-        next_ping = now + std::max<Duration>(std::min(now, job_.host_timeout / 10), time_per_ping * party_.size());
+        pings.ask(rank_map_.members[leader]);
+        next_ping = now + std::max<Duration>(std::min(now, job_.host_timeout / 10), time_per_ping * rank_map_.size());
       }
       for (const auto& answer : pings.advance({})) {
-        const Voter theirs = unpack<Voter>(answer.bytes).value_or(Voter());
-        if (theirs.decided) return adopt(theirs.verdict);
+        const Acceptor theirs = unpack<Acceptor>(answer.bytes).value_or(Acceptor());
+        if (theirs.decided) return adopt(theirs.decision);
         if (!theirs.unheard.empty() && !rival) give_up(theirs.unheard);
         if (!theirs.note && !is_expected(leader)) return;
       }
       for (const auto& [rank, silence] : pings.silences()) {
         if (silence >= job_.longest_silence()) return static_cast<void>(suspects_.insert(leader));
       }
-      office_.bell().sleep(ticket, now < 1s ? 2ms : tick);
+      control_service_.wakeup().sleep(ticket, now < 1s ? 2ms : tick);
     }
   }
 
   /// Returns the ballot that outbid this rank's, if one did.
-  health::Ballot propose() {
-    Proposer proposer(link_.rank(), party_.size(), own_voter([](const Voter& voter) { return voter.promised; }));
-    while (proposer.motion().type != Motion::Type::decide) {
+  Ballot propose() {
+    Proposer proposer(comm_state_.rank(), rank_map_.size(),
+                      own_acceptor([](const Acceptor& acceptor) { return acceptor.promised; }));
+    while (proposer.paxos_message().type != PaxosMessage::Type::decide) {
       const std::set<int> dead = poll(proposer);
-      if (verdict()) return health::no_ballot;
+      if (decision()) return no_ballot;
       const Proposer::Outcome outcome = proposer.close(dead);
       if (outcome == Proposer::Outcome::outbid) return proposer.rival();
       if (outcome == Proposer::Outcome::no_majority) strand(proposer.supporters(), dead);
     }
-    adopt(proposer.motion().verdict);
-    proclaim(proposer.motion());
-    return health::no_ballot;
+    adopt(proposer.paxos_message().decision);
+    proclaim(proposer.paxos_message());
+    return no_ballot;
   }
 
   /// Puts the motion to all that may hear it. Returns those whose death is confirmed.
   std::set<int> poll(Proposer& proposer) {
-    net::Canvass votes = canvass(proposer.motion());
-    std::set<int> absent;  // Their clerks have answered, but their programs have yet to come.
+    control::RpcFanout votes = fanout(proposer.paxos_message());
+    std::set<int> absent;  // Their RPC servers have answered, but their programs have yet to come.
     std::set<int> dead;
-    for (int rank = 0; rank < party_.size(); ++rank) {
-      if (fate(rank) == Fate::present) votes.ask(party_.members[rank]);
+    for (int rank = 0; rank < rank_map_.size(); ++rank) {
+      if (peer_state(rank) == PeerState::present) votes.ask(rank_map_.members[rank]);
     }
 
-    for (Duration next_call{}; !proposer.settled() && !verdict();) {
+    for (Duration next_call{}; !proposer.settled() && !decision();) {
       for (const auto& answer : votes.advance(stopwatch_.read() < 1s ? 1ms : tick)) {
         const int rank = ranks_.at(answer.rank);
-        const auto voter = unpack<Voter>(answer.bytes);
-        require_sound(voter.has_value());
-        proposer.hear(rank, *voter);
-        if (proposer.motion().type == Motion::Type::prepare && !voter->note && is_expected(rank)) {
+        const auto acceptor = unpack<Acceptor>(answer.bytes);
+        check_wire(acceptor.has_value());
+        proposer.hear(rank, *acceptor);
+        if (proposer.paxos_message().type == PaxosMessage::Type::prepare && !acceptor->note && is_expected(rank)) {
           absent.insert(rank);
         } else {
           absent.erase(rank);
         }
       }
 
-      // A suspect is waited for in full only if the quorum needs the dead left out, as it may know of a verdict.
-      const bool sure = health::is_quorum(party_.size(), proposer.supporters(), {});
+      // A suspect is waited for in full only if the quorum needs the dead left out, as it may know of a decision.
+      const bool sure = is_quorum(rank_map_.size(), proposer.supporters(), {});
       std::vector<int> missing;
       for (const auto& [member, silence] : votes.silences()) {
         const int rank = ranks_.at(member);
         if (silence >= job_.longest_silence()) given_up_.insert(rank);
         const bool hopeless = given_up_.contains(rank) || (sure && suspects_.contains(rank));
-        if (fate(rank) != Fate::present) votes.forget(member);
-        if (fate(rank) != Fate::present || (hopeless && silence >= last_chance)) {
+        if (peer_state(rank) != PeerState::present) votes.forget(member);
+        if (peer_state(rank) != PeerState::present || (hopeless && silence >= last_chance)) {
           absent.erase(rank);
         } else if (!absent.contains(rank)) {
           missing.push_back(rank);
@@ -194,59 +194,60 @@ class Council {
       if (missing.empty()) break;
 
       const Duration now = note_wait(missing);
-      if (now >= host::time_to_warn(timeout_) && !absent.empty() && !std::exchange(warned_, true)) {
-        const std::string who = party_.introduce(std::vector(absent.begin(), absent.end()));
-        host::warn(
-            party_.headline("shrink", fmt::format("warning: still waiting after {:.1f} s for {}", seconds(now), who)));
+      if (now >= time_to_warn(timeout_) && !absent.empty() && !std::exchange(warned_, true)) {
+        const std::string who = rank_map_.introduce(std::vector(absent.begin(), absent.end()));
+        warn(rank_map_.headline("shrink",
+                                fmt::format("warning: still waiting after {:.1f} s for {}", seconds(now), who)));
       }
       if (now < next_call) continue;
-      for (const int rank : absent) votes.ask(party_.members[rank]);
+      for (const int rank : absent) votes.ask(rank_map_.members[rank]);
       next_call = now + std::clamp<Duration>(now / 8, 1ms, 250ms);
     }
 
-    for (int rank = 0; rank < party_.size(); ++rank) {
-      if (const Fate its = fate(rank); its == Fate::died || its == Fate::left) dead.insert(rank);
+    for (int rank = 0; rank < rank_map_.size(); ++rank) {
+      if (const PeerState its = peer_state(rank); its == PeerState::died || its == PeerState::left) dead.insert(rank);
     }
     return dead;
   }
 
-  /// Tells the ranks on this host. A frozen one finds the verdict waiting at its clerk's.
-  void proclaim(const Motion& decision) {
-    net::Canvass news = canvass(decision);
-    for (const int rank : link_.locals()) news.ask(party_.members[rank]);
+  /// Tells the ranks on this host. A frozen one finds the decision waiting at its RPC server's.
+  void proclaim(const PaxosMessage& decide) {
+    control::RpcFanout news = fanout(decide);
+    for (const int rank : comm_state_.locals()) news.ask(rank_map_.members[rank]);
     while (!news.silences().empty()) {
       news.advance(1ms);
       for (const auto& [member, silence] : news.silences()) {
         const int rank = ranks_.at(member);
-        const bool goes_on = std::ranges::binary_search(decision.verdict.ranks, rank);
-        if (fate(rank) != Fate::present || silence > (goes_on ? last_chance : 0ms)) news.forget(member);
+        const bool goes_on = std::ranges::binary_search(decide.decision.ranks, rank);
+        if (peer_state(rank) != PeerState::present || silence > (goes_on ? last_chance : 0ms)) news.forget(member);
       }
     }
   }
 
   [[noreturn]] void strand(const std::set<int>& supporters, const std::set<int>& dead) {
     std::vector<int> silent;
-    for (int rank = 0; rank < party_.size(); ++rank) {
+    for (int rank = 0; rank < rank_map_.size(); ++rank) {
       if (!supporters.contains(rank) && !dead.contains(rank)) silent.push_back(rank);
     }
     give_up(silent);
   }
 
   [[noreturn]] void give_up(const std::vector<int>& unheard) {
-    require_sound(std::ranges::all_of(unheard, [this](int rank) { return rank >= 0 && rank < party_.size(); }));
-    own_voter([&](Voter& voter) { voter.unheard = unheard; });
-    const std::string text = fmt::format(
-        "no majority without an answer from {}; that side may go on, so this one must not", party_.introduce(unheard));
-    throw Unresponsive(party_.headline("shrink", text), unheard);
+    check_wire(std::ranges::all_of(unheard, [this](int rank) { return rank >= 0 && rank < rank_map_.size(); }));
+    own_acceptor([&](Acceptor& acceptor) { acceptor.unheard = unheard; });
+    const std::string text =
+        fmt::format("no majority without an answer from {}; that side may go on, so this one must not",
+                    rank_map_.introduce(unheard));
+    throw Unresponsive(rank_map_.headline("shrink", text), unheard);
   }
 
-  context::Office& office_;
-  host::Link& link_;
-  const host::Party& party_;
-  const host::Job& job_;
+  ControlService& control_service_;
+  CommState& comm_state_;
+  const RankMap& rank_map_;
+  const PeerTable& job_;
   std::int64_t number_;
   Duration timeout_;
-  host::Board::Pin<host::Board::WaitEntry> pin_;
+  StatusRegistry::Registration<StatusRegistry::WaitEntry> registration_;
   Stopwatch stopwatch_;
   std::map<int, int> ranks_;  // By rank in the job.
   std::set<int> suspects_;
@@ -257,12 +258,12 @@ class Council {
 
 }  // namespace
 
-Verdict reach_verdict(context::Office& office, host::Link& link, std::int64_t number, std::int64_t note,
-                      Duration timeout) {
-  Verdict verdict = Council(office, link, number, timeout).run(note);
-  const auto is_member = [&](int rank) { return rank >= 0 && rank < link.size(); };
-  require_sound(verdict.ranks.size() == verdict.notes.size() && std::ranges::all_of(verdict.ranks, is_member));
-  return verdict;
+Decision agree(ControlService& control_service, CommState& comm_state, std::int64_t number, std::int64_t note,
+               Duration timeout) {
+  Decision decision = AgreementRound(control_service, comm_state, number, timeout).run(note);
+  const auto is_member = [&](int rank) { return rank >= 0 && rank < comm_state.size(); };
+  check_wire(decision.ranks.size() == decision.notes.size() && std::ranges::all_of(decision.ranks, is_member));
+  return decision;
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::fault

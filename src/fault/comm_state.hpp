@@ -14,7 +14,7 @@
 #include "transport/shm/segment.hpp"
 #include "util/process.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 
 /// One rank's attachment to a group: who the members are, whether they are still there, and whether the group has
 /// failed. Thread-safe.
@@ -22,32 +22,32 @@ namespace colligo::host {
 /// The first failure that any member reports is the group's, and all raise that one: on a host through shared
 /// memory, and between hosts through the heartbeat. So a rank that gives up and exits is never blamed in place of
 /// the rank that it was waiting for.
-class Link {
+class CommState {
  public:
   struct Setup {
-    Party party;
-    Segment segment;  ///< Shared by the members on this host.
+    RankMap rank_map;
+    shm::Segment segment;  ///< Shared by the members on this host.
     std::function<bool()> interrupted;
   };
 
   /// How much later than news of a rank's end its last message may come from another host, or the other way round.
   static constexpr Duration news_delay = std::chrono::milliseconds(400);
 
-  explicit Link(Setup setup);
-  ~Link();
-  Link(const Link&) = delete;
+  explicit CommState(Setup setup);
+  ~CommState();
+  CommState(const CommState&) = delete;
 
-  const Party& party() const { return setup_.party; }
-  const std::string& name() const { return party().name; }
-  const std::vector<int>& members() const { return party().members; }
+  const RankMap& rank_map() const { return setup_.rank_map; }
+  const std::string& name() const { return rank_map().name; }
+  const std::vector<int>& members() const { return rank_map().members; }
   int rank() const { return rank_; }
-  int size() const { return party().size(); }
+  int size() const { return rank_map().size(); }
 
-  /// The members on this host, ascending. Their places in this list are their seats in the layout.
+  /// The members on this host, ascending. Their places in this list are their local ranks in the layout.
   const std::vector<int>& locals() const { return locals_; }
   /// Negative for a member on another host.
-  int seat(int rank) const { return seats_[rank]; }
-  const Layout& layout() const { return layout_; }
+  int local_rank(int rank) const { return local_ranks_[rank]; }
+  const shm::Layout& layout() const { return layout_; }
 
   /// The number of the last collective that this rank began.
   std::int64_t call() const { return call_.load(std::memory_order_relaxed); }
@@ -56,14 +56,14 @@ class Link {
   std::int64_t completed() const { return completed_.load(std::memory_order_relaxed); }
   void complete_call() { completed_.store(call(), std::memory_order_relaxed); }
 
-  journal::Journal& journal() { return journal_; }
+  trace::FlightRecorder& recorder() { return recorder_; }
 
-  std::string introduce(int rank) const { return party().introduce(rank); }
+  std::string introduce(int rank) const { return rank_map().introduce(rank); }
   std::string headline(const std::string& subject, const std::string& text) const {
-    return party().headline(subject, text);
+    return rank_map().headline(subject, text);
   }
 
-  bool failed() const { return layout_.commons().reporter.load(std::memory_order_acquire) != 0; }
+  bool failed() const { return layout_.header().reporter.load(std::memory_order_acquire) != 0; }
   std::optional<Failure> failure() const;
   /// The group's failure, or null.
   std::exception_ptr error() const;
@@ -75,13 +75,13 @@ class Link {
   void abort(const std::string& why);
 
   /// The program is about to get the group's failure, and may then miss its calls in other groups.
-  void excuse() const;
+  void publish_root_cause() const;
 
   /// Whether `rank` has ended, or its shutdown has reached `stage`.
-  bool gone(int rank, Stage stage = Stage::closing) const;
+  bool gone(int rank, shm::Stage stage = shm::Stage::closing) const;
   /// Whether `rank` has ended without shutting the group down.
   bool died(int rank) const;
-  bool cut_off(int rank) const { return standing(rank).loss.fate == health::Fate::cut_off; }
+  bool cut_off(int rank) const { return standing(rank).loss.peer_state == transport::PeerState::cut_off; }
 
   struct Casualties {
     std::vector<int> ended;
@@ -94,20 +94,20 @@ class Link {
   Failure lost(const std::string& subject, std::vector<int> ranks) const;
   /// The failure of `subject` because the way to `rank` has broken, though it is not known to be gone.
   Failure severed(const std::string& subject, int rank, const std::string& reason) const;
-  void advance(Stage stage);
+  void advance(shm::Stage stage);
 
   /// Throws Aborted if this is one of the caller's threads and the caller wants it back.
   void check_interrupt() const;
 
   /// How this thread should wait.
-  Pace pace() const;
+  SpinPolicy spin_policy() const;
   /// Until this is called, waiters assume that cores are short.
-  void set_crowded(bool crowded) { crowded_.store(crowded, std::memory_order_relaxed); }
+  void set_oversubscribed(bool oversubscribed) { oversubscribed_.store(oversubscribed, std::memory_order_relaxed); }
 
  private:
   struct Standing {
-    Stage stage;
-    health::Loss loss;
+    shm::Stage stage;
+    Loss loss;
   };
 
   Standing standing(int rank) const;
@@ -117,17 +117,17 @@ class Link {
 
   Setup setup_;
   int rank_;
-  net::Heartbeat* heartbeat_;  // Null if all members are on this host.
-  std::vector<int> seats_;
+  Heartbeat* heartbeat_;  // Null if all members are on this host.
+  std::vector<int> local_ranks_;
   std::vector<int> locals_;
-  Layout layout_;
+  shm::Layout layout_;
   std::atomic<std::int64_t> call_ = -1;  // Relaxed, as are the next two: none guards other data.
   std::atomic<std::int64_t> completed_ = 0;
-  std::atomic<bool> crowded_ = true;
+  std::atomic<bool> oversubscribed_ = true;
   std::mutex reporting_;
-  journal::Journal journal_;
+  trace::FlightRecorder recorder_;
   mutable std::once_flag spread_;
-  std::optional<Board::Pin<Board::GroupEntry>> pin_;
+  std::optional<StatusRegistry::Registration<StatusRegistry::GroupEntry>> registration_;
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

@@ -4,77 +4,81 @@
 
 #include "util/serialize.hpp"
 
-namespace colligo::context {
+namespace colligo::fault {
 
-Office::Office(const std::string& door, int rank, int size)
-    : unmet_{.name = door, .size = size, .met = false, .locals = {{rank, getpid(), host::clerk_name(door)}}},
-      clerk_(host::clerk_name(door), {std::bind_front(&Office::answer, this), [this] { return tidy(); }}) {}
+ControlService::ControlService(const std::string& fd_exchange, int rank, int size)
+    : unmet_{.name = fd_exchange,
+             .size = size,
+             .met = false,
+             .locals = {{rank, getpid(), rpc_server_name(fd_exchange)}}},
+      rpc_server_(rpc_server_name(fd_exchange),
+                  {std::bind_front(&ControlService::answer, this), [this] { return tidy(); }}) {}
 
-void Office::serve(const std::shared_ptr<const host::Job>& job) {
+void ControlService::serve(const std::shared_ptr<const PeerTable>& job) {
   {
     const std::lock_guard lock(mutex_);
     job_ = job;
   }
-  pin_.emplace(*job->board, host::Board::JobEntry{job, [this] { clerk_.rouse(); }});
-  if (job->switchboard) clerk_.attend(job->switchboard->open(net::errand_key));
+  registration_.emplace(*job->registry, StatusRegistry::JobEntry{job, [this] { rpc_server_.wake_up(); }});
+  if (job->connections) rpc_server_.attend(job->connections->open(control::rpc_key));
 }
 
-std::shared_ptr<const host::Job> Office::job() {
+std::shared_ptr<const PeerTable> ControlService::job() {
   const std::lock_guard lock(mutex_);
   return job_;
 }
 
-Duration Office::disputed_for(std::uint64_t group) {
+Duration ControlService::disputed_for(std::uint64_t group) {
   const std::lock_guard lock(mutex_);
   const auto first = agreements_.find({group, 0});
   return first == agreements_.end() ? Duration::zero() : Clock::now() - first->second.since;
 }
 
-std::optional<std::string> Office::vote(const health::Question& question, int job_size) {
+std::optional<std::string> ControlService::vote(const RpcRequest& question, int job_size) {
   constexpr std::ptrdiff_t max_unjoined = 1024;
-  const health::Verdict& verdict = question.motion.verdict;
-  if (std::ssize(verdict.ranks) > job_size || verdict.notes.size() != verdict.ranks.size()) return std::nullopt;
+  const Decision& decision = question.paxos_message.decision;
+  if (std::ssize(decision.ranks) > job_size || decision.notes.size() != decision.ranks.size()) return std::nullopt;
 
   const std::lock_guard lock(mutex_);
   const std::pair key(question.group, question.number);
-  const auto unjoined = [](const auto& entry) { return !entry.second.voter.note; };
+  const auto unjoined = [](const auto& entry) { return !entry.second.acceptor.note; };
   if (!agreements_.contains(key) && std::ranges::count_if(agreements_, unjoined) >= max_unjoined) return std::nullopt;
-  health::Voter& voter = agreements_[key].voter;
-  voter.hear(question.motion);
-  if (voter.decided) bell_.ring();
-  return pack(voter.answer_to(question.motion));
+  Acceptor& acceptor = agreements_[key].acceptor;
+  acceptor.hear(question.paxos_message);
+  if (acceptor.decided) wakeup_.notify();
+  return pack(acceptor.answer_to(question.paxos_message));
 }
 
-std::optional<std::string> Office::answer(std::string_view bytes) {
-  using Topic = health::Question::Topic;
-  const auto question = unpack<health::Question>(bytes);
+std::optional<std::string> ControlService::answer(std::string_view bytes) {
+  using Topic = RpcRequest::Topic;
+  const auto question = unpack<RpcRequest>(bytes);
   const auto own = job();
   if (!question) return std::nullopt;
-  if (!own && question->topic == Topic::sighting) return pack(health::Sighting());
+  if (!own && question->topic == Topic::snapshot) return pack(RankSnapshot());
   if (!own) return question->topic == Topic::job ? std::optional(pack(unmet_)) : std::nullopt;
 
   switch (question->topic) {
     case Topic::job: {
-      const bool widest = own->board->widest(own) == own;
+      const bool widest = own->registry->widest(own) == own;
       return pack(JobSummary{own->name(), own->size(), true, widest ? unmet_.locals : std::vector<LocalRank>()});
     }
     case Topic::status: {
-      if (!census_) census_.emplace(own);
-      const std::optional<JobStatus> result = census_->advance();
-      if (result) census_.reset();
+      if (!collector_) collector_.emplace(own);
+      const std::optional<JobStatus> result = collector_->advance();
+      if (result) collector_.reset();
       return pack(result);
     }
-    case Topic::sighting: return pack(own->board->show(question->group, question->number, question->asker));
-    case Topic::motion: return vote(*question, own->size());
+    case Topic::snapshot: return pack(own->registry->show(question->group, question->number, question->asker));
+    case Topic::paxos_message: return vote(*question, own->size());
   }
   return std::nullopt;
 }
 
-Duration Office::tidy() {
-  if (census_ && census_->abandoned()) census_.reset();
+Duration ControlService::tidy() {
+  if (collector_ && collector_->abandoned()) collector_.reset();
   const auto own = job();
-  return std::min<Duration>(own ? own->board->tidy() : std::chrono::hours(24),
-                            census_ ? std::chrono::seconds(1) : Duration::max());
+  return std::min<Duration>(own ? own->registry->tidy() : std::chrono::hours(24),
+                            collector_ ? std::chrono::seconds(1) : Duration::max());
 }
 
-}  // namespace colligo::context
+}  // namespace colligo::fault

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <deque>
 
-namespace colligo::health {
+namespace colligo::fault {
 namespace {
 
 using namespace std::chrono_literals;
@@ -15,8 +15,8 @@ class Search {
   Search(Id self, const Wait& own, const std::vector<Id>& members, const Survey& survey)
       : survey_(survey), shortest_(std::min<Duration>(own.lasted / 4, 1s)) {
     stall_of(self, own).add(self, own);
-    for (const auto& [who, sighting] : survey.seen) {
-      for (const Wait& wait : sighting.waits) {
+    for (const auto& [who, snapshot] : survey.seen) {
+      for (const Wait& wait : snapshot.waits) {
         if (who != self || (wait.call != Wait::message && !wait.is_same_call(own))) stall_of(who, wait).add(who, wait);
       }
     }
@@ -107,9 +107,9 @@ class Search {
     const auto seen = survey_.seen.find(who);
     const bool known = seen != survey_.seen.end();
     if (!known && !survey_.silent.contains(who) && !survey_.gone.contains(who)) result_.unasked.insert(who);
-    if (known && seen->second.excuse && !seen->second.excuse->culprits.empty()) {
-      result_.causes.insert(seen->second.excuse->culprits.begin(), seen->second.excuse->culprits.end());
-      result_.excuse = seen->second.excuse->text;
+    if (known && seen->second.root_cause && !seen->second.root_cause->culprits.empty()) {
+      result_.causes.insert(seen->second.root_cause->culprits.begin(), seen->second.root_cause->culprits.end());
+      result_.root_cause = seen->second.root_cause->text;
     } else {
       result_.causes.insert(who);
     }
@@ -144,4 +144,4 @@ Diagnosis diagnose(Id self, const Wait& own, const std::vector<Id>& members, con
   return Search(self, own, members, survey).run();
 }
 
-}  // namespace colligo::health
+}  // namespace colligo::fault

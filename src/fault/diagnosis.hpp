@@ -6,11 +6,11 @@
 
 #include "fault/rank_snapshot.hpp"
 
-namespace colligo::health {
+namespace colligo::fault {
 
 /// What asking around has shown.
 struct Survey {
-  std::map<Id, Sighting> seen{};
+  std::map<Id, RankSnapshot> seen{};
   std::set<Id> silent{};
   std::set<Id> gone{};
 };
@@ -27,11 +27,11 @@ struct Diagnosis {
   std::set<Id> causes{};      ///< Where following their own waits ends; or else, those in `cycle`.
   std::vector<Step> chain{};  ///< The way to one of the causes, if it leads through other waits.
   std::vector<Step> cycle{};
-  std::string excuse{};    ///< The error that has kept one of them away.
-  std::set<Id> unasked{};  ///< Those that the survey must take in before any of this is final.
+  std::string root_cause{};  ///< The error that has kept one of them away.
+  std::set<Id> unasked{};    ///< Those that the survey must take in before any of this is final.
 };
 
 /// Why `self` waits in `own`. `members` are those of a collective that may be late without being in `own.missing`.
 Diagnosis diagnose(Id self, const Wait& own, const std::vector<Id>& members, const Survey& survey);
 
-}  // namespace colligo::health
+}  // namespace colligo::fault

@@ -2,7 +2,7 @@
 
 #include "trace/flight_recorder.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 
 Failure Failure::of(const Error& error) {
   const Fault type = dynamic_cast<const Mismatch*>(&error) != nullptr       ? Fault::mismatch
@@ -10,7 +10,7 @@ Failure Failure::of(const Error& error) {
                      : dynamic_cast<const PeerLost*>(&error) != nullptr     ? Fault::peer_lost
                      : dynamic_cast<const Timeout*>(&error) != nullptr      ? Fault::timeout
                                                                             : Fault::aborted;
-  return {type, error.culprits(), journal::Journal::unquoted(error.what())};
+  return {type, error.culprits(), trace::FlightRecorder::unquoted(error.what())};
 }
 
 std::exception_ptr Failure::error() const {
@@ -24,4 +24,4 @@ std::exception_ptr Failure::error() const {
   return std::make_exception_ptr(Aborted(text, culprits));
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

@@ -9,7 +9,7 @@
 
 #include "util/fault_code.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 
 /// Why a group failed.
 struct Failure {
@@ -24,4 +24,4 @@ struct Failure {
   static auto fields(auto& self) { return std::tie(self.fault, self.culprits, self.text); }
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

@@ -5,25 +5,26 @@
 #include <numeric>
 #include <utility>
 
-namespace colligo::health {
+namespace colligo::fault {
 namespace {
 
-using enum Notice::Type;
+using enum GossipMessage::Type;
 
-Notice loss_notice(int rank, const Loss& what) {
-  return {.type = loss, .rank = rank, .number = static_cast<int>(what.fate), .text = what.reason};
+GossipMessage loss_gossip(int rank, const Loss& what) {
+  return {.type = loss, .rank = rank, .number = static_cast<int>(what.peer_state), .text = what.reason};
 }
 
 }  // namespace
 
-Monitor::Monitor(int rank, std::vector<int> hosts) : rank_(rank), hosts_(std::move(hosts)), ring_(hosts_.size()) {
+FailureDetector::FailureDetector(int rank, std::vector<int> hosts)
+    : rank_(rank), hosts_(std::move(hosts)), ring_(hosts_.size()) {
   std::iota(ring_.begin(), ring_.end(), 0);
   std::ranges::stable_sort(ring_, {}, [&](int member) { return hosts_[member]; });
   std::rotate(ring_.begin(), std::ranges::find(ring_, rank_), ring_.end());
   mend_links();
 }
 
-void Monitor::mend_links() {
+void FailureDetector::mend_links() {
   const auto far = static_cast<std::size_t>(std::ceil(std::sqrt(ring_.size())));
   for (std::size_t place : {std::size_t{1}, far}) {
     while (place < ring_.size() && (losses_.contains(ring_[place]) || bypassed_.contains(ring_[place]))) ++place;
@@ -32,99 +33,105 @@ void Monitor::mend_links() {
 }
 
 /// A new neighbour may have been out of touch, so it hears all that still matters: bulletins first, as they came.
-void Monitor::befriend(int rank) {
+void FailureDetector::befriend(int rank) {
   if (losses_.contains(rank) || !neighbours_.insert(rank).second) return;
-  letters_.push_back({rank, {}});
+  outgoing_.push_back({rank, {}});
   for (const auto& [key, text] : bulletins_)
-    letters_.push_back({rank, {.type = Notice::Type::bulletin, .key = key, .text = text}});
-  for (const auto& [lost, what] : losses_) letters_.push_back({rank, loss_notice(lost, what)});
+    outgoing_.push_back({rank, {.type = GossipMessage::Type::bulletin, .key = key, .text = text}});
+  for (const auto& [lost, what] : losses_) outgoing_.push_back({rank, loss_gossip(lost, what)});
 }
 
-void Monitor::flood(const Notice& notice, int except) {
+void FailureDetector::flood(const GossipMessage& gossip, int except) {
   for (const int neighbour : neighbours_) {
-    if (neighbour != except) letters_.push_back({neighbour, notice});
+    if (neighbour != except) outgoing_.push_back({neighbour, gossip});
   }
 }
 
-bool Monitor::note_loss(int rank, const Loss& what) {
-  if (rank == rank_ || (what.fate == Fate::cut_off && hosts_[rank] == hosts_[rank_])) return false;
+bool FailureDetector::note_loss(int rank, const Loss& what) {
+  if (rank == rank_ || (what.peer_state == transport::PeerState::cut_off && hosts_[rank] == hosts_[rank_]))
+    return false;
   if (const auto [known, fresh] = losses_.emplace(rank, what); !fresh) {
     // A dial that failed is a weaker witness than a link that closed. But a host that was cut off stays so: its
     // ranks may have gone on without this one before they ended.
-    if (known->second.fate != Fate::unreachable || what.fate == Fate::unreachable) return false;
+    if (known->second.peer_state != transport::PeerState::unreachable ||
+        what.peer_state == transport::PeerState::unreachable)
+      return false;
     known->second = what;
   }
   for (int other = 0; other < std::ssize(hosts_); ++other) {
-    const bool along = what.fate == Fate::cut_off && hosts_[other] == hosts_[rank];
+    const bool along = what.peer_state == transport::PeerState::cut_off && hosts_[other] == hosts_[rank];
     if (along) losses_.emplace(other, what);
     if ((along || other == rank) && neighbours_.erase(other) > 0 && along) {
-      letters_.push_back({other, loss_notice(other, what)});  // In case the way opens again.
+      outgoing_.push_back({other, loss_gossip(other, what)});  // In case the way opens again.
     }
   }
   return true;
 }
 
-bool Monitor::note_bulletin(std::uint64_t key, const std::string& text) {
+bool FailureDetector::note_bulletin(std::uint64_t key, const std::string& text) {
   if (!bulletins_.emplace(key, text).second) return false;
   if (const auto group = groups_.find(key); group != groups_.end()) group->second.on_failure(text);
   return true;
 }
 
-void Monitor::hear(int neighbour, const Notice& notice) {
-  if (notice.rank < 0 || notice.rank >= std::ssize(hosts_)) return;
-  const auto group = groups_.find(notice.key);
+void FailureDetector::hear(int neighbour, const GossipMessage& gossip) {
+  if (gossip.rank < 0 || gossip.rank >= std::ssize(hosts_)) return;
+  const auto group = groups_.find(gossip.key);
   Membership* const mine = group == groups_.end() ? nullptr : &group->second;
-  switch (notice.type) {
+  switch (gossip.type) {
     case hello: return befriend(neighbour);
     case loss:
-      if (notice.number <= static_cast<int>(Fate::present) || notice.number > static_cast<int>(Fate::cut_off)) return;
+      if (gossip.number <= static_cast<int>(transport::PeerState::present) ||
+          gossip.number > static_cast<int>(transport::PeerState::cut_off))
+        return;
       // A neighbour that has given this host up tells it nothing more, so its own end would be misread.
-      if (notice.rank == rank_ && neighbour != rank_ && notice.number == static_cast<int>(Fate::cut_off)) {
-        return lose(neighbour, {Fate::cut_off, "is cut off: it has lost touch with this host"});
+      if (gossip.rank == rank_ && neighbour != rank_ &&
+          gossip.number == static_cast<int>(transport::PeerState::cut_off)) {
+        return lose(neighbour, {transport::PeerState::cut_off, "is cut off: it has lost touch with this host"});
       }
-      if (!note_loss(notice.rank, {static_cast<Fate>(notice.number), notice.text})) return;
-      flood(notice, neighbour);
+      if (!note_loss(gossip.rank, {static_cast<transport::PeerState>(gossip.number), gossip.text})) return;
+      flood(gossip, neighbour);
       return mend_links();
-    case Notice::Type::bulletin:
-      if (note_bulletin(notice.key, notice.text)) flood(notice, neighbour);
+    case GossipMessage::Type::bulletin:
+      if (note_bulletin(gossip.key, gossip.text)) flood(gossip, neighbour);
       return;
     case stage:
     case words: break;
     default: return;
   }
 
-  if (notice.serial <= serials_[notice.rank]) return;
-  serials_[notice.rank] = notice.serial;
-  flood(notice, neighbour);
-  if (notice.type == words) words_[notice.rank] = notice.text;
-  if (notice.type == stage && mine != nullptr) mine->stages[notice.rank] = notice.number;
+  if (gossip.serial <= serials_[gossip.rank]) return;
+  serials_[gossip.rank] = gossip.serial;
+  flood(gossip, neighbour);
+  if (gossip.type == words) words_[gossip.rank] = gossip.text;
+  if (gossip.type == stage && mine != nullptr) mine->stages[gossip.rank] = gossip.number;
 }
 
-void Monitor::lose(int neighbour, const Loss& what) { hear(neighbour, loss_notice(neighbour, what)); }
+void FailureDetector::lose(int neighbour, const Loss& what) { hear(neighbour, loss_gossip(neighbour, what)); }
 
-void Monitor::join(std::uint64_t key, Membership membership) {
+void FailureDetector::join(std::uint64_t key, Membership membership) {
   const Membership& mine = groups_.insert_or_assign(key, std::move(membership)).first->second;
   if (const auto known = bulletins_.find(key); known != bulletins_.end()) mine.on_failure(known->second);
 }
 
-void Monitor::announce(std::uint64_t key, const std::string& text) {
-  hear(rank_, {.type = Notice::Type::bulletin, .key = key, .text = text});
+void FailureDetector::announce(std::uint64_t key, const std::string& text) {
+  hear(rank_, {.type = GossipMessage::Type::bulletin, .key = key, .text = text});
 }
 
-void Monitor::advance(std::uint64_t key, std::int64_t reached) {
+void FailureDetector::advance(std::uint64_t key, std::int64_t reached) {
   flood({.type = stage, .rank = rank_, .serial = ++serials_[rank_], .key = key, .number = reached}, rank_);
 }
 
-void Monitor::leave_words(const std::string& text) {
+void FailureDetector::set_last_error(const std::string& text) {
   if (std::exchange(words_[rank_], text) == text) return;
   flood({.type = words, .rank = rank_, .serial = ++serials_[rank_], .text = text}, rank_);
 }
 
-void Monitor::bypass(const std::set<int>& ranks) {
+void FailureDetector::bypass(const std::set<int>& ranks) {
   bypassed_.insert(ranks.begin(), ranks.end());
   mend_links();
 }
 
-std::vector<Monitor::Letter> Monitor::take_letters() { return std::exchange(letters_, {}); }
+std::vector<FailureDetector::Outgoing> FailureDetector::take_outgoing() { return std::exchange(outgoing_, {}); }
 
-}  // namespace colligo::health
+}  // namespace colligo::fault

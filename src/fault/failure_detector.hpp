@@ -11,18 +11,18 @@
 
 #include "transport/peer_state.hpp"
 
-namespace colligo::health {
+namespace colligo::fault {
 
 struct Loss {
-  Fate fate = Fate::present;
+  transport::PeerState peer_state = transport::PeerState::present;
   std::string reason;
 };
 
-struct Notice {
+struct GossipMessage {
   enum class Type : std::uint8_t {
     hello,     ///< Makes the sender a neighbour.
     loss,      ///< Rank `rank` has met the fate `number`.
-    bulletin,  ///< What holds for `key`, once and for all: a group's failure, or a verdict.
+    bulletin,  ///< What holds for `key`, once and for all: a group's failure, or a decision.
     stage,     ///< Rank `rank` has reached stage `number` of its shutdown of group `key`.
     words,     ///< What to say of rank `rank` if it should be missed.
   };
@@ -44,11 +44,11 @@ struct Notice {
 ///
 /// Links keep their order and every rank passes news on in the order heard. So nobody hears that a rank has exited
 /// before hearing of the failure that made it exit.
-class Monitor {
+class FailureDetector {
  public:
-  struct Letter {
+  struct Outgoing {
     int to;
-    Notice notice;
+    GossipMessage gossip;
   };
 
   /// This rank's part in a group.
@@ -58,9 +58,9 @@ class Monitor {
   };
 
   /// `hosts` numbers each rank's host.
-  Monitor(int rank, std::vector<int> hosts);
+  FailureDetector(int rank, std::vector<int> hosts);
 
-  void hear(int neighbour, const Notice& notice);
+  void hear(int neighbour, const GossipMessage& gossip);
   /// The link to a neighbour has ended. A host that is cut off takes all of its ranks along.
   void lose(int neighbour, const Loss& loss);
 
@@ -68,23 +68,26 @@ class Monitor {
   void quit(std::uint64_t key) { groups_.erase(key); }
   void announce(std::uint64_t key, const std::string& text);
   void advance(std::uint64_t key, std::int64_t stage);
-  void leave_words(const std::string& text);
+  void set_last_error(const std::string& text);
   /// Links up around `ranks`, which may be frozen.
   void bypass(const std::set<int>& ranks);
-  void leave() { flood({.type = Notice::Type::loss, .rank = rank_, .number = static_cast<int>(Fate::left)}, rank_); }
+  void leave() {
+    flood({.type = GossipMessage::Type::loss, .rank = rank_, .number = static_cast<int>(transport::PeerState::left)},
+          rank_);
+  }
 
   const std::set<int>& neighbours() const { return neighbours_; }
   const std::map<int, Loss>& losses() const { return losses_; }
   /// Both are empty if there has been none.
   std::string bulletin(std::uint64_t key) const { return bulletins_.contains(key) ? bulletins_.at(key) : ""; }
-  std::string last_words(int rank) const { return words_.contains(rank) ? words_.at(rank) : ""; }
+  std::string last_error(int rank) const { return words_.contains(rank) ? words_.at(rank) : ""; }
   const Membership& group(std::uint64_t key) const { return groups_.at(key); }
 
   /// What is to be sent, in order.
-  std::vector<Letter> take_letters();
+  std::vector<Outgoing> take_outgoing();
 
  private:
-  void flood(const Notice& notice, int except);
+  void flood(const GossipMessage& gossip, int except);
   bool note_loss(int rank, const Loss& loss);
   bool note_bulletin(std::uint64_t key, const std::string& text);
   void befriend(int rank);
@@ -100,7 +103,7 @@ class Monitor {
   std::map<int, std::uint64_t> serials_;
   std::map<int, std::string> words_;
   std::set<int> bypassed_;
-  std::vector<Letter> letters_;
+  std::vector<Outgoing> outgoing_;
 };
 
-}  // namespace colligo::health
+}  // namespace colligo::fault

@@ -6,51 +6,53 @@
 
 #include "bootstrap/mpi.hpp"
 
-namespace colligo::context {
+namespace colligo::fault {
 namespace {
 
-struct Departures {
+struct FinalizeGuards {
   std::mutex mutex;
-  std::set<const Departure*> all;
+  std::set<const FinalizeGuard*> all;
 };
 
-Departures& departures() {
-  static auto* const instance = new Departures;  // Groups may outlive any static object.
+FinalizeGuards& finalize_guards() {
+  static auto* const instance = new FinalizeGuards;  // Groups may outlive any static object.
   return *instance;
 }
 
 }  // namespace
 
-Departure::Departure(const host::Roster& roster, net::Heartbeat* heartbeat) : roster_(roster), heartbeat_(heartbeat) {
-  rendezvous::before_mpi_holds_exit(announce_all);
-  const std::lock_guard lock(departures().mutex);
-  departures().all.insert(this);
+FinalizeGuard::FinalizeGuard(const LocalLiveness& liveness, Heartbeat* heartbeat)
+    : liveness_(liveness), heartbeat_(heartbeat) {
+  bootstrap::before_mpi_holds_exit(announce_all);
+  const std::lock_guard lock(finalize_guards().mutex);
+  finalize_guards().all.insert(this);
 }
 
-Departure::~Departure() {
+FinalizeGuard::~FinalizeGuard() {
   report_deaths();
-  const std::lock_guard lock(departures().mutex);
-  departures().all.erase(this);
+  const std::lock_guard lock(finalize_guards().mutex);
+  finalize_guards().all.erase(this);
 }
 
-void Departure::announce_all() {
-  const std::lock_guard lock(departures().mutex);
-  for (const Departure* one : departures().all) {
+void FinalizeGuard::announce_all() {
+  const std::lock_guard lock(finalize_guards().mutex);
+  for (const FinalizeGuard* one : finalize_guards().all) {
     one->report_deaths();
-    one->roster_.leave();
-    if (one->heartbeat_ != nullptr) one->heartbeat_->with([](health::Monitor& monitor) { monitor.leave(); });
+    one->liveness_.leave();
+    if (one->heartbeat_ != nullptr) one->heartbeat_->with([](FailureDetector& detector) { detector.leave(); });
   }
 }
 
-void Departure::report_deaths() const {
-  const auto knows_of_one = [](const health::Monitor& monitor) {
-    return std::ranges::any_of(monitor.losses(), [](const auto& loss) {
-      return loss.second.fate == health::Fate::died || loss.second.fate == health::Fate::cut_off;
+void FinalizeGuard::report_deaths() const {
+  const auto knows_of_one = [](const FailureDetector& detector) {
+    return std::ranges::any_of(detector.losses(), [](const auto& loss) {
+      return loss.second.peer_state == transport::PeerState::died ||
+             loss.second.peer_state == transport::PeerState::cut_off;
     });
   };
-  if (roster_.some_ended() || (heartbeat_ != nullptr && heartbeat_->with(knows_of_one))) {
-    rendezvous::mpi_lost_a_process();
+  if (liveness_.some_ended() || (heartbeat_ != nullptr && heartbeat_->with(knows_of_one))) {
+    bootstrap::mpi_lost_a_process();
   }
 }
 
-}  // namespace colligo::context
+}  // namespace colligo::fault

@@ -8,12 +8,10 @@
 #include "util/serialize.hpp"
 #include "util/wait.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 namespace {
 
 using namespace std::chrono_literals;
-using health::Diagnosis;
-using health::Id;
 
 /// A round of questions does without a rank that has been silent for this long.
 constexpr Duration time_to_answer = 500ms;
@@ -31,67 +29,69 @@ Duration time_to_warn(Duration timeout) { return std::min<Duration>(timeout / 2,
 
 void warn(const std::string& text) { std::fputs((text + '\n').c_str(), stderr); }
 
-Inquest::Inquest(Case matter)
-    : case_(std::move(matter)),
-      rank_(case_.party.rank_of(case_.party.job->rank)),
-      period_(std::max({std::min(case_.party.job->host_timeout / 5, case_.timeout / 4), 5 * tick,
-                        2 * time_per_rank * case_.party.size()})),
+HangDetector::HangDetector(Config config)
+    : config_(std::move(config)),
+      rank_(config_.rank_map.rank_of(config_.rank_map.job->rank)),
+      period_(std::max({std::min(config_.rank_map.job->host_timeout / 5, config_.timeout / 4), 5 * tick,
+                        2 * time_per_rank * config_.rank_map.size()})),
       // Members that began to wait together do not begin to ask together.
-      next_round_(period_ + period_ / 4 / case_.party.size() * rank_),
-      pin_(*case_.party.job->board, {{case_.party.key, case_.party.name, case_.call, case_.subject, {}}}) {}
+      next_round_(period_ + period_ / 4 / config_.rank_map.size() * rank_),
+      registration_(*config_.rank_map.job->registry,
+                    {{config_.rank_map.context_id, config_.rank_map.name, config_.call, config_.subject, {}}}) {}
 
 /// Whether to begin a round. `rival` is another member that has been asking.
-bool Inquest::is_due(const Moment& moment, std::optional<int> rival) {
+bool HangDetector::is_due(const Moment& moment, std::optional<int> rival) {
   const Duration lasted = moment.lasted;
   // A recv from any of many fails early only if all are frozen, which is not worth asking them all again and again.
-  const bool warning_due = moment.attended && !warned_ && lasted >= time_to_warn(case_.timeout);
-  const bool many_senders = case_.call == health::Wait::message && moment.missing.size() > max_senders;
-  if (many_senders && !warning_due && lasted < case_.timeout) return false;
+  const bool warning_due = moment.attended && !warned_ && lasted >= time_to_warn(config_.timeout);
+  const bool many_senders = config_.call == Wait::message && moment.missing.size() > max_senders;
+  if (many_senders && !warning_due && lasted < config_.timeout) return false;
 
-  if (case_.shared && rival && *rival != rank_ && (!canvass_ || *rival < rank_) && lasted < case_.timeout) {
+  if (config_.shared && rival && *rival != rank_ && (!fanout_ || *rival < rank_) && lasted < config_.timeout) {
     rival_heard_until_ = lasted + 2 * period_ + time_to_answer;
     round_began_.reset();
-    canvass_.reset();
+    fanout_.reset();
   }
   if (round_began_) return false;
-  if (lasted >= rival_heard_until_) return lasted >= std::min(next_round_, case_.timeout);
-  return lasted - case_.timeout >= time_per_rank * case_.party.size();  // The rival's own time should be up by now.
+  if (lasted >= rival_heard_until_) return lasted >= std::min(next_round_, config_.timeout);
+  return lasted - config_.timeout >=
+         time_per_rank * config_.rank_map.size();  // The rival's own time should be up by now.
 }
 
-void Inquest::begin_round(const health::Wait& own) {
-  const Party& party = case_.party;
-  if (!canvass_) {
-    scope_ = party.job->board->widest(party.job);
-    canvass_.emplace(
-        scope_->canvass(pack(health::Question{health::Question::Topic::sighting, party.key, case_.call, rank_})));
+void HangDetector::begin_round(const Wait& own) {
+  const RankMap& rank_map = config_.rank_map;
+  if (!fanout_) {
+    scope_ = rank_map.job->registry->widest(rank_map.job);
+    fanout_.emplace(
+        scope_->fanout(pack(RpcRequest{RpcRequest::Topic::snapshot, rank_map.context_id, config_.call, rank_})));
   }
   survey_ = {};
   members_.clear();
   for (const Id who : own.missing) ask(who);
-  const bool everyone = case_.call != health::Wait::message && (case_.shared || own.lasted >= case_.timeout);
-  for (int rank = 0; everyone && rank < party.size(); ++rank) {
+  const bool everyone = config_.call != Wait::message && (config_.shared || own.lasted >= config_.timeout);
+  for (int rank = 0; everyone && rank < rank_map.size(); ++rank) {
     if (rank == rank_) continue;
-    ask(party.id(rank));
-    if (case_.may_be_late && case_.may_be_late(rank)) members_.push_back(party.id(rank));
+    ask(rank_map.id(rank));
+    if (config_.may_be_late && config_.may_be_late(rank)) members_.push_back(rank_map.id(rank));
   }
   round_began_ = own.lasted;
 }
 
-void Inquest::ask(Id who) {
-  if (const auto rank = scope_->ranks.find(who); rank != scope_->ranks.end()) return canvass_->ask(rank->second);
+void HangDetector::ask(Id who) {
+  if (const auto rank = scope_->ranks.find(who); rank != scope_->ranks.end()) return fanout_->ask(rank->second);
   survey_.seen.try_emplace(who);  // Of another job, so the trail ends here.
 }
 
-void Inquest::listen(Duration spare) {
-  for (const auto& [rank, bytes] : canvass_->advance(spare)) {
-    survey_.seen[scope_->ids[rank]] = unpack<health::Sighting>(bytes).value_or(health::Sighting());
+void HangDetector::listen(Duration spare) {
+  for (const auto& [rank, bytes] : fanout_->advance(spare)) {
+    survey_.seen[scope_->ids[rank]] = unpack<RankSnapshot>(bytes).value_or(RankSnapshot());
     survey_.silent.erase(scope_->ids[rank]);
   }
   busy_ = false;
-  for (const auto& [rank, silence] : canvass_->silences()) {
-    if (silence > Duration::zero() && scope_->loss(rank).fate != health::Fate::present) {
+  for (const auto& [rank, silence] : fanout_->silences()) {
+    if (silence > Duration::zero() && scope_->loss(rank).peer_state != transport::PeerState::present) {
       survey_.gone.insert(scope_->ids[rank]);
-      canvass_->forget(rank);
+      fanout_->forget(rank);
     } else if (silence >= time_to_answer) {
       survey_.silent.insert(scope_->ids[rank]);
     } else {
@@ -100,11 +100,11 @@ void Inquest::listen(Duration spare) {
   }
 }
 
-std::optional<Failure> Inquest::pursue(const Moment& moment) {
-  const Party& party = case_.party;
-  health::Wait own;
-  const std::optional<int> rival = pin_.with([&](Board::WaitEntry& entry) {
-    entry.wait.missing = party.ids(moment.missing);
+std::optional<Failure> HangDetector::poll_once(const Moment& moment) {
+  const RankMap& rank_map = config_.rank_map;
+  Wait own;
+  const std::optional<int> rival = registration_.with([&](StatusRegistry::WaitEntry& entry) {
+    entry.wait.missing = rank_map.ids(moment.missing);
     entry.wait.missing.resize(std::min(entry.wait.missing.size(), max_missing));
     entry.wait.lasted = moment.lasted;
     entry.shown = moment.attended;
@@ -113,17 +113,17 @@ std::optional<Failure> Inquest::pursue(const Moment& moment) {
   });
   if (is_due(moment, rival)) begin_round(own);
   busy_ = false;
-  if (!canvass_) return std::nullopt;
+  if (!fanout_) return std::nullopt;
 
   // Between rounds too, so that silence is measured in full.
   listen(round_began_ ? moment.spare : Duration::zero());
-  const bool overdue = moment.lasted - case_.timeout >= last_round + time_per_rank * party.size();
+  const bool overdue = moment.lasted - config_.timeout >= last_round + time_per_rank * rank_map.size();
   if (busy_ && !overdue) return std::nullopt;
   const bool frozen = std::ranges::any_of(
-      canvass_->silences(), [&](const auto& entry) { return entry.second >= party.job->longest_silence(); });
+      fanout_->silences(), [&](const auto& entry) { return entry.second >= rank_map.job->longest_silence(); });
   if (!round_began_ && !frozen) return std::nullopt;
 
-  const Diagnosis diagnosis = diagnose(party.id(rank_), own, members_, survey_);
+  const Diagnosis diagnosis = diagnose(rank_map.id(rank_), own, members_, survey_);
   if (round_began_ && !diagnosis.unasked.empty() && !overdue) {
     for (const Id who : diagnosis.unasked) ask(who);
     busy_ = true;
@@ -133,48 +133,48 @@ std::optional<Failure> Inquest::pursue(const Moment& moment) {
   if (!round_began_) return std::nullopt;
 
   next_round_ = *std::exchange(round_began_, std::nullopt) + period_;
-  if (moment.attended && moment.lasted >= time_to_warn(case_.timeout) && !std::exchange(warned_, true)) {
-    warn(party.headline(case_.subject,
-                        fmt::format("warning: still waiting after {:.1f} s of {:g} for {}{}", seconds(moment.lasted),
-                                    seconds(case_.timeout), party.introduce(culprits(diagnosis)), explain(diagnosis))));
+  if (moment.attended && moment.lasted >= time_to_warn(config_.timeout) && !std::exchange(warned_, true)) {
+    warn(rank_map.headline(config_.subject, fmt::format("warning: still waiting after {:.1f} s of {:g} for {}{}",
+                                                        seconds(moment.lasted), seconds(config_.timeout),
+                                                        rank_map.introduce(culprits(diagnosis)), explain(diagnosis))));
   }
   return std::nullopt;
 }
 
-std::optional<Failure> Inquest::conclude(const Diagnosis& diagnosis, const Moment& moment) const {
-  const Party& party = case_.party;
+std::optional<Failure> HangDetector::conclude(const Diagnosis& diagnosis, const Moment& moment) const {
+  const RankMap& rank_map = config_.rank_map;
   // Only a round that began after the timeout may end it: earlier answers are out of date.
-  const bool expired = round_began_ && *round_began_ >= case_.timeout;
-  const Duration limit = party.job->longest_silence();
+  const bool expired = round_began_ && *round_began_ >= config_.timeout;
+  const Duration limit = rank_map.job->longest_silence();
   std::set<Id> silent;
   Duration longest{};
-  for (const auto& [rank, silence] : canvass_->silences()) {
+  for (const auto& [rank, silence] : fanout_->silences()) {
     const Id who = scope_->ids[rank];
     if (!diagnosis.holders.contains(who) || silence < (expired ? time_to_answer : limit / 2)) continue;
     silent.insert(who);
     longest = std::max(longest, silence);
   }
   // A recv from any source needs only one of them.
-  const bool needed = case_.call != health::Wait::message || silent.size() == moment.missing.size();
+  const bool needed = config_.call != Wait::message || silent.size() == moment.missing.size();
   if (!silent.empty() && (expired || (needed && longest >= limit))) {
-    const std::vector<int> ranks = party.ranks_among(silent);
-    const std::string text = fmt::format("{} {} frozen or cut off: no answer for {:.1f} s", party.introduce(ranks),
+    const std::vector<int> ranks = rank_map.ranks_among(silent);
+    const std::string text = fmt::format("{} {} frozen or cut off: no answer for {:.1f} s", rank_map.introduce(ranks),
                                          ranks.size() == 1 ? "is" : "are", seconds(longest));
-    return Failure{Fault::unresponsive, ranks, party.headline(case_.subject, text)};
+    return Failure{Fault::unresponsive, ranks, rank_map.headline(config_.subject, text)};
   }
   if (!expired) return std::nullopt;
-  Failure failure = party.late(case_.subject, culprits(diagnosis), case_.timeout);
+  Failure failure = rank_map.late(config_.subject, culprits(diagnosis), config_.timeout);
   failure.text += explain(diagnosis);
   return failure;
 }
 
 /// The first causes, or if none of them is a member, the members that lead to them.
-std::vector<int> Inquest::culprits(const Diagnosis& diagnosis) const {
-  const std::vector<int> ranks = case_.party.ranks_among(diagnosis.causes);
-  return ranks.empty() ? case_.party.ranks_among(diagnosis.holders) : ranks;
+std::vector<int> HangDetector::culprits(const Diagnosis& diagnosis) const {
+  const std::vector<int> ranks = config_.rank_map.ranks_among(diagnosis.causes);
+  return ranks.empty() ? config_.rank_map.ranks_among(diagnosis.holders) : ranks;
 }
 
-std::string Inquest::explain(const Diagnosis& diagnosis) const {
+std::string HangDetector::explain(const Diagnosis& diagnosis) const {
   std::string text = diagnosis.cycle.empty() ? "" : "\n  ranks wait for each other in a cycle:";
   const auto& steps = diagnosis.cycle.empty() ? diagnosis.chain : diagnosis.cycle;
   for (std::size_t i = 0; i < std::min(steps.size(), max_steps); ++i) {
@@ -182,8 +182,8 @@ std::string Inquest::explain(const Diagnosis& diagnosis) const {
                         steps[i].where.subject, name(steps[i].next));
   }
   if (steps.size() > max_steps) text += "\n  ...";
-  if (!diagnosis.excuse.empty()) text += "\n  after " + diagnosis.excuse;
-  if (!diagnosis.cycle.empty() || !diagnosis.excuse.empty()) return text;
+  if (!diagnosis.root_cause.empty()) text += "\n  after " + diagnosis.root_cause;
+  if (!diagnosis.cycle.empty() || !diagnosis.root_cause.empty()) return text;
 
   const auto count_in = [&](const std::set<Id>& set) {
     return std::ranges::count_if(diagnosis.causes, [&](Id who) { return set.contains(who); });
@@ -196,13 +196,13 @@ std::string Inquest::explain(const Diagnosis& diagnosis) const {
 }
 
 /// By its rank in this group, as the rest of the error does, if it has one.
-std::string Inquest::name(Id who) const {
-  if (const std::vector<int> ranks = case_.party.ranks_among({who}); !ranks.empty()) {
+std::string HangDetector::name(Id who) const {
+  if (const std::vector<int> ranks = config_.rank_map.ranks_among({who}); !ranks.empty()) {
     return fmt::format("rank {}", ranks.front());
   }
   const auto rank = scope_->ranks.find(who);
   if (rank == scope_->ranks.end()) return "a process of another job";
-  return fmt::format("the job's rank {} {}", rank->second, scope_->identities[rank->second].whereabouts(0, 0));
+  return fmt::format("the job's rank {} {}", rank->second, scope_->peer_infos[rank->second].whereabouts(0, 0));
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

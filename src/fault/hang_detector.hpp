@@ -6,17 +6,17 @@
 #include "fault/rank_map.hpp"
 #include "fault/status_registry.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 
 /// Finds out, on the waiter's own thread, why a wait lasts. From time to time it asks the ranks involved where they
 /// are, and then those that they wait for. Of all who wait in one collective, only one does that.
-class Inquest {
+class HangDetector {
  public:
   /// Shorter waits need none.
   static constexpr Duration threshold = std::chrono::milliseconds(10);
 
-  struct Case {
-    const Party& party;
+  struct Config {
+    const RankMap& rank_map;
     std::int64_t call;    ///< Its number, or `Wait::message`.
     std::string subject;  ///< "call 12 (all_reduce)".
     Duration timeout;
@@ -26,7 +26,7 @@ class Inquest {
     bool shared = true;
   };
 
-  explicit Inquest(Case matter);
+  explicit HangDetector(Config config);
 
   struct Moment {
     Duration lasted;
@@ -37,35 +37,35 @@ class Inquest {
 
   /// Before each sleep. Returns the failure once a rank that is needed is frozen, or the timeout has passed.
   /// Before that it prints one warning.
-  std::optional<Failure> pursue(const Moment& moment);
+  std::optional<Failure> poll_once(const Moment& moment);
 
   /// Whether answers are coming in, so that the waiter should not sleep for long.
   bool busy() const { return busy_; }
 
  private:
   bool is_due(const Moment& moment, std::optional<int> rival);
-  void begin_round(const health::Wait& own);
-  void ask(health::Id who);
+  void begin_round(const Wait& own);
+  void ask(Id who);
   void listen(Duration spare);
-  std::optional<Failure> conclude(const health::Diagnosis& diagnosis, const Moment& moment) const;
-  std::string explain(const health::Diagnosis& diagnosis) const;
-  std::vector<int> culprits(const health::Diagnosis& diagnosis) const;
-  std::string name(health::Id who) const;
+  std::optional<Failure> conclude(const Diagnosis& diagnosis, const Moment& moment) const;
+  std::string explain(const Diagnosis& diagnosis) const;
+  std::vector<int> culprits(const Diagnosis& diagnosis) const;
+  std::string name(Id who) const;
 
-  Case case_;
+  Config config_;
   int rank_;
   Duration period_;
   Duration next_round_;
   Duration rival_heard_until_{};
-  Board::Pin<Board::WaitEntry> pin_;
+  StatusRegistry::Registration<StatusRegistry::WaitEntry> registration_;
   bool warned_ = false;
 
-  std::shared_ptr<const Job> scope_;  // Whose ranks can be asked. Set along with `canvass_`.
-  std::optional<net::Canvass> canvass_;
+  std::shared_ptr<const PeerTable> scope_;  // Whose ranks can be asked. Set along with `fanout_`.
+  std::optional<control::RpcFanout> fanout_;
   std::optional<Duration> round_began_;
   bool busy_ = false;
-  std::vector<health::Id> members_;
-  health::Survey survey_;
+  std::vector<Id> members_;
+  Survey survey_;
 };
 
 /// When a wait with that timeout is worth a warning.
@@ -74,4 +74,4 @@ Duration time_to_warn(Duration timeout);
 /// Prints to the standard error.
 void warn(const std::string& text);
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

@@ -15,7 +15,7 @@
 #include "transport/shm/numa.hpp"
 #include "util/process.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 namespace {
 
 /// Of the core that this thread is on. `sysconf` knows none on Arm, and on AMD adds up the whole socket's.
@@ -40,11 +40,11 @@ bool owner_died(pthread_mutex_t& mutex) {
 
 }  // namespace
 
-std::string Identity::whereabouts(int rank, int in_job) const {
+std::string PeerInfo::whereabouts(int rank, int in_job) const {
   return fmt::format("({}host {}, pid {})", in_job == rank ? "" : fmt::format("{} in the job, ", in_job), host, pid);
 }
 
-struct alignas(128) Roster::Seat {
+struct alignas(128) LocalLiveness::Entry {
   pthread_mutex_t life;
   std::atomic<Presence> presence;  // Stored with release, after all else that the rank did; loaded with acquire.
   cpu_set_t cores;
@@ -54,109 +54,112 @@ struct alignas(128) Roster::Seat {
   // A sequence lock, odd while the words change. All of its accesses are sequentially consistent.
   std::atomic<std::uint32_t> edition;
   std::atomic<std::uint32_t> length;
-  std::array<std::atomic<char>, max_words> words;
+  std::array<std::atomic<char>, max_error_bytes> words;
 };
 
-Roster::Seat* Roster::seats_in(const Segment& segment) { return reinterpret_cast<Seat*>(segment.get()); }
+LocalLiveness::Entry* LocalLiveness::entries_in(const shm::Segment& segment) {
+  return reinterpret_cast<Entry*>(segment.get());
+}
 
-std::size_t Roster::bytes_for(int size) { return sizeof(Seat) * size; }
+std::size_t LocalLiveness::bytes_for(int size) { return sizeof(Entry) * size; }
 
-void Roster::format(const Segment& segment, int size) {
+void LocalLiveness::format(const shm::Segment& segment, int size) {
   pthread_mutexattr_t robust;
   pthread_mutexattr_init(&robust);
   pthread_mutexattr_setpshared(&robust, PTHREAD_PROCESS_SHARED);
   pthread_mutexattr_setrobust(&robust, PTHREAD_MUTEX_ROBUST);
   for (int rank = 0; rank < size; ++rank) {
-    errno = pthread_mutex_init(&seats_in(segment)[rank].life, &robust);
+    errno = pthread_mutex_init(&entries_in(segment)[rank].life, &robust);
     if (errno != 0) throw_errno("create a robust mutex");
   }
 }
 
-Roster::Roster(Segment segment, std::vector<Identity> identities, int rank)
-    : segment_(std::move(segment)), identities_(std::move(identities)), rank_(rank) {
-  for (const Identity& other : identities_) {
-    places_.push_back(other.host_number == identities_[rank].host_number ? count_++ : -1);
+LocalLiveness::LocalLiveness(shm::Segment segment, std::vector<PeerInfo> peer_infos, int rank)
+    : segment_(std::move(segment)), peer_infos_(std::move(peer_infos)), rank_(rank) {
+  for (const PeerInfo& other : peer_infos_) {
+    places_.push_back(other.host_number == peer_infos_[rank].host_number ? count_++ : -1);
   }
-  Seat& seat = seats_in(segment_)[places_[rank]];
+  Entry& entry = entries_in(segment_)[places_[rank]];
   // This fails only on a machine with more cores than the set can hold.
-  if (sched_getaffinity(0, sizeof seat.cores, &seat.cores) != 0) {
-    for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &seat.cores);
+  if (sched_getaffinity(0, sizeof entry.cores, &entry.cores) != 0) {
+    for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &entry.cores);
   }
-  seat.node = node_of(seat.cores);
-  seat.core_cache = cache_size(2, Hardware().core_cache);
-  seat.last_cache = cache_size(3, Hardware().last_cache);
-  const auto seated = std::make_shared<std::promise<void>>();
-  const auto ready = seated->get_future();
-  keeper_ = start_thread("colligo-alive", [&seat, seated, leave = leave_.get_future().share()] {
-    pthread_mutex_lock(&seat.life);
-    seat.presence.store(Presence::present, std::memory_order_release);
-    seated->set_value();
+  entry.node = shm::node_of(entry.cores);
+  entry.core_cache = cache_size(2, shm::Hardware().core_cache);
+  entry.last_cache = cache_size(3, shm::Hardware().last_cache);
+  const auto registered = std::make_shared<std::promise<void>>();
+  const auto ready = registered->get_future();
+  keeper_ = start_thread("colligo-alive", [&entry, registered, leave = leave_.get_future().share()] {
+    pthread_mutex_lock(&entry.life);
+    entry.presence.store(Presence::present, std::memory_order_release);
+    registered->set_value();
     leave.wait();
-    seat.presence.store(Presence::left, std::memory_order_release);
-    pthread_mutex_unlock(&seat.life);
+    entry.presence.store(Presence::left, std::memory_order_release);
+    pthread_mutex_unlock(&entry.life);
   });
   ready.wait();
 }
 
-Roster::~Roster() {
+LocalLiveness::~LocalLiveness() {
   leave_.set_value();
   keeper_.join();
 }
 
-Presence Roster::presence(int rank) const {
-  Seat& seat = seats_in(segment_)[places_[rank]];
-  const bool died = owner_died(seat.life);  // First: a rank that left before it ended then shows that.
-  const Presence seen = seat.presence.load(std::memory_order_acquire);
-  if (seen == Presence::expected) return Door::answers(identities_[rank].door) ? seen : Presence::ended;
+Presence LocalLiveness::presence(int rank) const {
+  Entry& entry = entries_in(segment_)[places_[rank]];
+  const bool died = owner_died(entry.life);  // First: a rank that left before it ended then shows that.
+  const Presence seen = entry.presence.load(std::memory_order_acquire);
+  if (seen == Presence::expected)
+    return shm::FdExchange::answers(peer_infos_[rank].fd_exchange) ? seen : Presence::ended;
   return died && seen == Presence::present ? Presence::ended : seen;
 }
 
-bool Roster::some_ended() const {
+bool LocalLiveness::some_ended() const {
   for (int rank = 0; rank < std::ssize(places_); ++rank) {
     if (places_[rank] >= 0 && presence(rank) == Presence::ended) return true;
   }
   return false;
 }
 
-void Roster::leave() const {
-  seats_in(segment_)[places_[rank_]].presence.store(Presence::left, std::memory_order_release);
+void LocalLiveness::leave() const {
+  entries_in(segment_)[places_[rank_]].presence.store(Presence::left, std::memory_order_release);
 }
 
-void Roster::leave_words(const std::string& words) const {
-  Seat& seat = seats_in(segment_)[places_[rank_]];
-  ++seat.edition;
-  seat.length = std::min(words.size(), max_words);
-  std::copy_n(words.begin(), seat.length.load(), seat.words.begin());
-  ++seat.edition;
+void LocalLiveness::set_last_error(const std::string& words) const {
+  Entry& entry = entries_in(segment_)[places_[rank_]];
+  ++entry.edition;
+  entry.length = std::min(words.size(), max_error_bytes);
+  std::copy_n(words.begin(), entry.length.load(), entry.words.begin());
+  ++entry.edition;
 }
 
-std::string Roster::last_words(int rank) const {
-  const Seat& seat = seats_in(segment_)[places_[rank]];
-  const std::uint32_t edition = seat.edition;
-  std::string words(seat.words.begin(), seat.words.begin() + seat.length);
-  return edition % 2 == 0 && edition == seat.edition ? words : "";
+std::string LocalLiveness::last_error(int rank) const {
+  const Entry& entry = entries_in(segment_)[places_[rank]];
+  const std::uint32_t edition = entry.edition;
+  std::string words(entry.words.begin(), entry.words.begin() + entry.length);
+  return edition % 2 == 0 && edition == entry.edition ? words : "";
 }
 
-Hardware Roster::hardware() const {
-  const std::span seats(seats_in(segment_), count_);
+shm::Hardware LocalLiveness::hardware() const {
+  const std::span entries(entries_in(segment_), count_);
   cpu_set_t used{};
   cpu_set_t contested{};
   cpu_set_t both{};
-  for (const Seat& seat : seats) {
-    CPU_AND(&both, &used, &seat.cores);
+  for (const Entry& entry : entries) {
+    CPU_AND(&both, &used, &entry.cores);
     CPU_OR(&contested, &contested, &both);
-    CPU_OR(&used, &used, &seat.cores);
+    CPU_OR(&used, &used, &entry.cores);
   }
-  Hardware least{CPU_COUNT(&used) < count_, CPU_SETSIZE, SIZE_MAX, SIZE_MAX, has_slow_rewrites()};
-  for (const Seat& seat : seats) {
-    CPU_AND(&both, &contested, &seat.cores);
-    least.own_cores = std::min(least.own_cores, CPU_COUNT(&seat.cores) - CPU_COUNT(&both));
-    least.core_cache = std::min(least.core_cache, seat.core_cache);
-    least.last_cache = std::min(least.last_cache, seat.last_cache);
+  shm::Hardware least{CPU_COUNT(&used) < count_, CPU_SETSIZE, SIZE_MAX, SIZE_MAX, has_slow_rewrites()};
+  for (const Entry& entry : entries) {
+    CPU_AND(&both, &contested, &entry.cores);
+    least.own_cores = std::min(least.own_cores, CPU_COUNT(&entry.cores) - CPU_COUNT(&both));
+    least.core_cache = std::min(least.core_cache, entry.core_cache);
+    least.last_cache = std::min(least.last_cache, entry.last_cache);
   }
   return least;
 }
 
-int Roster::node(int rank) const { return seats_in(segment_)[places_[rank]].node; }
+int LocalLiveness::node(int rank) const { return entries_in(segment_)[places_[rank]].node; }
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

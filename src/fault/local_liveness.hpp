@@ -9,13 +9,13 @@
 #include "transport/shm/segment.hpp"
 #include "transport/shm/tuning.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 
 /// A process of the job, as it introduced itself.
-struct Identity {
+struct PeerInfo {
   std::string host;
   int pid = 0;
-  std::string door;
+  std::string fd_exchange;
   int host_number = 0;  ///< Equal for the ranks that can share memory.
 
   /// "(host node7, pid 31877)", with its rank in the job if that is not its `rank` in the group at hand.
@@ -28,17 +28,17 @@ enum class Presence : std::uint32_t { expected, present, left, ended };
 ///
 /// Each keeps a robust mutex locked in shared memory, and the kernel marks that mutex when the process ends, however
 /// it ends. Unlike a socket, the lock is not inherited by a forked child; unlike a pidfd, it costs no descriptor.
-class Roster {
+class LocalLiveness {
  public:
   static std::size_t bytes_for(int size);
 
   /// Prepares new memory, before anyone else sees it.
-  static void format(const Segment& segment, int size);
+  static void format(const shm::Segment& segment, int size);
 
-  /// Takes this rank's seat, until destroyed. `identities` are those of the whole job.
-  Roster(Segment segment, std::vector<Identity> identities, int rank);
-  ~Roster();
-  Roster(const Roster&) = delete;
+  /// Takes this rank's entry, until destroyed. `peer_infos` are those of the whole job.
+  LocalLiveness(shm::Segment segment, std::vector<PeerInfo> peer_infos, int rank);
+  ~LocalLiveness();
+  LocalLiveness(const LocalLiveness&) = delete;
 
   /// Of a rank on this host.
   Presence presence(int rank) const;
@@ -47,22 +47,22 @@ class Roster {
   /// Shows this rank as having left, ahead of its destruction.
   void leave() const;
 
-  /// What the others are to say of this rank if they miss it. At most `max_words` bytes; one thread at a time.
-  void leave_words(const std::string& words) const;
-  std::string last_words(int rank) const;
-  static constexpr std::size_t max_words = 1800;
+  /// What the others are to say of this rank if they miss it. At most `max_error_bytes` bytes; one thread at a time.
+  void set_last_error(const std::string& words) const;
+  std::string last_error(int rank) const;
+  static constexpr std::size_t max_error_bytes = 1800;
 
-  /// Once all have taken their seats, all give the same answers to these.
-  Hardware hardware() const;
+  /// Once all have taken their entries, all give the same answers to these.
+  shm::Hardware hardware() const;
   /// The NUMA node that holds all the cores of a rank on this host, or -1.
   int node(int rank) const;
 
  private:
-  struct Seat;
-  static Seat* seats_in(const Segment& segment);
+  struct Entry;
+  static Entry* entries_in(const shm::Segment& segment);
 
-  Segment segment_;
-  std::vector<Identity> identities_;
+  shm::Segment segment_;
+  std::vector<PeerInfo> peer_infos_;
   std::vector<int> places_;  // Of each rank among those on this host, or -1.
   int count_ = 0;
   int rank_;
@@ -70,4 +70,4 @@ class Roster {
   std::thread keeper_;  // A mutex belongs to a thread, and the caller's threads may come and go.
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

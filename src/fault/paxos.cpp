@@ -2,29 +2,30 @@
 
 #include <algorithm>
 
-namespace colligo::health {
+namespace colligo::fault {
 
-using enum Motion::Type;
+using enum PaxosMessage::Type;
 
-void Voter::hear(const Motion& motion) {
-  if (decided || motion.type == ping || (motion.type != decide && motion.ballot < promised)) return;
-  promised = motion.ballot;
-  if (motion.type == prepare) return;
-  accepted = motion.ballot;
-  verdict = motion.verdict;
-  decided = motion.type == decide;
+void Acceptor::hear(const PaxosMessage& paxos_message) {
+  if (decided || paxos_message.type == ping || (paxos_message.type != decide && paxos_message.ballot < promised))
+    return;
+  promised = paxos_message.ballot;
+  if (paxos_message.type == prepare) return;
+  accepted = paxos_message.ballot;
+  decision = paxos_message.decision;
+  decided = paxos_message.type == decide;
 }
 
-Voter Voter::answer_to(const Motion& motion) const {
-  const bool wanted = motion.type == prepare || (decided && motion.type != decide);
-  return {note, unheard, promised, accepted, wanted ? verdict : Verdict(), decided};
+Acceptor Acceptor::answer_to(const PaxosMessage& paxos_message) const {
+  const bool wanted = paxos_message.type == prepare || (decided && paxos_message.type != decide);
+  return {note, unheard, promised, accepted, wanted ? decision : Decision(), decided};
 }
 
-bool is_quorum(int size, const std::set<int>& voters, const std::set<int>& dead) {
+bool is_quorum(int size, const std::set<int>& acceptors, const std::set<int>& dead) {
   int lead = 0;
   std::optional<bool> has_lowest;
   for (int rank = 0; rank < size; ++rank) {
-    const bool voted = voters.contains(rank);
+    const bool voted = acceptors.contains(rank);
     if (!voted && dead.contains(rank)) continue;
     lead += voted ? 1 : -1;
     if (!has_lowest) has_lowest = voted;
@@ -33,43 +34,43 @@ bool is_quorum(int size, const std::set<int>& voters, const std::set<int>& dead)
 }
 
 Proposer::Proposer(int rank, int size, Ballot rival)
-    : size_(size), motion_{prepare, (rival == no_ballot ? 0 : rival / size + 1) * size + rank} {}
+    : size_(size), paxos_message_{prepare, (rival == no_ballot ? 0 : rival / size + 1) * size + rank} {}
 
-void Proposer::hear(int rank, const Voter& answer) {
+void Proposer::hear(int rank, const Acceptor& answer) {
   if (answer.decided) {
-    decided_ = answer.verdict;
-  } else if (answer.promised > motion_.ballot) {
+    decided_ = answer.decision;
+  } else if (answer.promised > paxos_message_.ballot) {
     rival_ = std::max(rival_, answer.promised);
   } else {
     supporters_.insert(rank);
     if (answer.note) notes_[rank] = *answer.note;
-    if (motion_.type == prepare && answer.accepted > best_.accepted) best_ = answer;
+    if (paxos_message_.type == prepare && answer.accepted > best_.accepted) best_ = answer;
   }
 }
 
 Proposer::Outcome Proposer::close(const std::set<int>& dead) {
   if (decided_) {
-    motion_ = {decide, motion_.ballot, *decided_};
+    paxos_message_ = {decide, paxos_message_.ballot, *decided_};
     return Outcome::carried;
   }
   if (rival_ != no_ballot) return Outcome::outbid;
   if (!is_quorum(size_, supporters_, dead)) return Outcome::no_majority;
 
-  if (motion_.type == prepare) motion_.verdict = best_.verdict;
-  if (motion_.type == prepare && best_.accepted == no_ballot) {
+  if (paxos_message_.type == prepare) paxos_message_.decision = best_.decision;
+  if (paxos_message_.type == prepare && best_.accepted == no_ballot) {
     for (const auto& [rank, note] : notes_) {
       if (dead.contains(rank)) continue;
-      motion_.verdict.ranks.push_back(rank);
-      motion_.verdict.notes.push_back(note);
+      paxos_message_.decision.ranks.push_back(rank);
+      paxos_message_.decision.notes.push_back(note);
     }
   }
-  // Votes from before a rank fell silent may have come from its side of a partition, where the voter's death would
+  // Votes from before a rank fell silent may have come from its side of a partition, where the acceptor's death would
   // be confirmed and its vote forgotten. So they are taken again.
   std::set<int> silent;
   for (int rank = 0; rank < size_; ++rank) {
     if (!supporters_.contains(rank) && !dead.contains(rank)) silent.insert(rank);
   }
-  motion_.type = motion_.type == accept && std::ranges::includes(silent_, silent) ? decide : accept;
+  paxos_message_.type = paxos_message_.type == accept && std::ranges::includes(silent_, silent) ? decide : accept;
   silent_ = std::move(silent);
   supporters_.clear();
   notes_.clear();
@@ -77,4 +78,4 @@ Proposer::Outcome Proposer::close(const std::set<int>& dead) {
   return Outcome::carried;
 }
 
-}  // namespace colligo::health
+}  // namespace colligo::fault

@@ -5,32 +5,39 @@
 #include "fault/heartbeat.hpp"
 #include "util/serialize.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 
-using health::Fate;
-using health::Monitor;
+using transport::PeerState;
 
-std::string clerk_name(const std::string& door) { return fmt::format("colligo-clerk-{}-{}", geteuid(), door); }
+std::string rpc_server_name(const std::string& fd_exchange) {
+  return fmt::format("colligo-clerk-{}-{}", geteuid(), fd_exchange);
+}
 
-health::Loss Job::loss(int other) const {
+Loss PeerTable::loss(int other) const {
   if (is_local(other)) {
-    const Presence presence = roster->presence(other);
-    return {presence == Presence::ended ? Fate::died : presence == Presence::left ? Fate::left : Fate::present, {}};
+    const Presence presence = liveness->presence(other);
+    return {presence == Presence::ended  ? PeerState::died
+            : presence == Presence::left ? PeerState::left
+                                         : PeerState::present,
+            {}};
   }
-  return heartbeat->with([&](const Monitor& monitor) {
-    const auto found = monitor.losses().find(other);
-    return found == monitor.losses().end() ? health::Loss() : found->second;
+  return heartbeat->with([&](const FailureDetector& detector) {
+    const auto found = detector.losses().find(other);
+    return found == detector.losses().end() ? Loss() : found->second;
   });
 }
 
-std::optional<health::Excuse> Job::excuse(int other) const {
-  if (is_local(other)) return unpack<health::Excuse>(roster->last_words(other));
-  return unpack<health::Excuse>(heartbeat->with([&](const Monitor& monitor) { return monitor.last_words(other); }));
+std::optional<RootCause> PeerTable::root_cause(int other) const {
+  if (is_local(other)) return unpack<RootCause>(liveness->last_error(other));
+  return unpack<RootCause>(
+      heartbeat->with([&](const FailureDetector& detector) { return detector.last_error(other); }));
 }
 
-net::Canvass Job::canvass(std::string question) const {
-  const auto clerk = [this](int other) { return is_local(other) ? clerk_name(identities[other].door) : ""; };
-  return {{clerk, switchboard}, std::move(question)};
+control::RpcFanout PeerTable::fanout(std::string question) const {
+  const auto rpc_server = [this](int other) {
+    return is_local(other) ? rpc_server_name(peer_infos[other].fd_exchange) : "";
+  };
+  return {{rpc_server, connections}, std::move(question)};
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

@@ -8,46 +8,47 @@
 #include "fault/local_liveness.hpp"
 #include "fault/rank_snapshot.hpp"
 
-namespace colligo::net {
-class Heartbeat;
+namespace colligo::shm {
+class FdExchange;
 }
 
-namespace colligo::host {
+namespace colligo::fault {
 
-class Board;
-class Door;
+class Heartbeat;
+class StatusRegistry;
 
-/// The name of the socket of the clerk who sits behind `door`. It tells whose it is, so that none need be tried.
-std::string clerk_name(const std::string& door);
+/// The name of the socket of the RPC server who sits behind `fd_exchange`. It tells whose it is, so that none need be
+/// tried.
+std::string rpc_server_name(const std::string& fd_exchange);
 
 /// The processes that met in one `init`, and the ways to learn how they are. Never changes once it is shared.
-struct Job {
+struct PeerTable {
   int rank = 0;
-  std::vector<Identity> identities;
-  std::vector<health::Id> ids;
-  std::map<health::Id, int> ranks;  ///< By id.
+  std::vector<PeerInfo> peer_infos;
+  std::vector<Id> ids;
+  std::map<Id, int> ranks;  ///< By id.
   Duration host_timeout{};
   std::string secret;
-  std::shared_ptr<Door> door;
-  std::shared_ptr<Board> board;
-  std::shared_ptr<net::Switchboard> switchboard;  ///< Null for a job on one host, as is `heartbeat`.
-  std::shared_ptr<net::Heartbeat> heartbeat;
-  std::shared_ptr<const Roster> roster;
+  std::shared_ptr<shm::FdExchange> fd_exchange;
+  std::shared_ptr<StatusRegistry> registry;
+  std::shared_ptr<control::ConnectionManager> connections;  ///< Null for a job on one host, as is `heartbeat`.
+  std::shared_ptr<Heartbeat> heartbeat;
+  std::shared_ptr<const LocalLiveness> liveness;
 
-  int size() const { return static_cast<int>(identities.size()); }
+  int size() const { return static_cast<int>(peer_infos.size()); }
   /// Public, and different for every job.
-  const std::string& name() const { return identities.front().door; }
+  const std::string& name() const { return peer_infos.front().fd_exchange; }
 
-  bool is_local(int other) const { return identities[other].host_number == identities[rank].host_number; }
-  health::Loss loss(int other) const;
-  /// What `other` last gave as its excuse, if that still stands.
-  std::optional<health::Excuse> excuse(int other) const;
+  bool is_local(int other) const { return peer_infos[other].host_number == peer_infos[rank].host_number; }
+  Loss loss(int other) const;
+  /// What `other` last gave as its root cause, if that still stands.
+  std::optional<RootCause> root_cause(int other) const;
 
   /// For how long a rank may leave a question unanswered. With the wait before the first, that makes `host_timeout`.
   Duration longest_silence() const { return host_timeout * 7 / 10; }
 
   /// The result must not outlive this.
-  net::Canvass canvass(std::string question) const;
+  control::RpcFanout fanout(std::string question) const;
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

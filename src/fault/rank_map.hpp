@@ -3,24 +3,24 @@
 #include "fault/failure.hpp"
 #include "fault/peer_table.hpp"
 
-namespace colligo::host {
+namespace colligo::fault {
 
 /// Who is in a group, and what errors call them.
-struct Party {
-  std::shared_ptr<const Job> job;
+struct RankMap {
+  std::shared_ptr<const PeerTable> job;
   std::string name;
-  std::uint64_t key = 0;     ///< Equal on all members, and different for every group of every job.
-  std::vector<int> members;  ///< Their ranks in the job.
+  std::uint64_t context_id = 0;  ///< Equal on all members, and different for every group of every job.
+  std::vector<int> members;      ///< Their ranks in the job.
 
   int size() const { return static_cast<int>(members.size()); }
   /// The rank here of a rank of the job, or -1.
   int rank_of(int in_job) const;
   bool spans_hosts() const;
 
-  health::Id id(int rank) const { return job->ids[members[rank]]; }
-  std::vector<health::Id> ids(const std::vector<int>& ranks) const;
+  Id id(int rank) const { return job->ids[members[rank]]; }
+  std::vector<Id> ids(const std::vector<int>& ranks) const;
   /// The ranks of the members among those, ascending.
-  std::vector<int> ranks_among(const std::set<health::Id>& ids) const;
+  std::vector<int> ranks_among(const std::set<Id>& ids) const;
 
   /// "rank 2 (host node7, pid 31877)".
   std::string introduce(int rank) const;
@@ -35,4 +35,4 @@ struct Party {
   Failure late(const std::string& subject, std::vector<int> ranks, Duration timeout) const;
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::fault

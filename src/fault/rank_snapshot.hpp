@@ -8,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-namespace colligo::health {
+namespace colligo::fault {
 
 /// Names a process in all the jobs that it is part of.
 using Id = std::uint64_t;
@@ -48,19 +48,19 @@ struct Wait {
 };
 
 /// The error that a process has just had. If it now fails to come, or exits, that is the first cause.
-struct Excuse {
+struct RootCause {
   std::vector<Id> culprits;
   std::string text;
 
   static auto fields(auto& self) { return std::tie(self.culprits, self.text); }
 };
 
-struct Sighting {
+struct RankSnapshot {
   std::vector<Progress> groups{};
   std::vector<Wait> waits{};
-  std::optional<Excuse> excuse{};
+  std::optional<RootCause> root_cause{};
 
-  static auto fields(auto& self) { return std::tie(self.groups, self.waits, self.excuse); }
+  static auto fields(auto& self) { return std::tie(self.groups, self.waits, self.root_cause); }
 };
 
-}  // namespace colligo::health
+}  // namespace colligo::fault

@@ -10,31 +10,31 @@
 #include "fault/rpc_request.hpp"
 #include "util/serialize.hpp"
 
-namespace colligo::context {
+namespace colligo::fault {
 namespace {
 
 using namespace std::chrono_literals;
-using Topic = health::Question::Topic;
+using Topic = RpcRequest::Topic;
 
 constexpr Duration longest_silence = 1s;
 constexpr std::size_t max_diagnoses = 64;
 
 /// The answers of those `clerks` that give one in time.
 std::vector<std::string> ask(const std::vector<std::string>& clerks, Topic topic) {
-  net::Canvass canvass({[&](int index) { return clerks[index]; }}, pack(health::Question{topic}));
-  for (int index = 0; index < std::ssize(clerks); ++index) canvass.ask(index);
+  control::RpcFanout fanout({[&](int index) { return clerks[index]; }}, pack(RpcRequest{topic}));
+  for (int index = 0; index < std::ssize(clerks); ++index) fanout.ask(index);
   std::vector<std::string> answers;
-  while (!canvass.silences().empty()) {
-    for (net::Canvass::Answer& answer : canvass.advance(10ms)) answers.push_back(std::move(answer.bytes));
-    for (const auto& [index, silence] : canvass.silences()) {
-      if (silence >= longest_silence) canvass.forget(index);
+  while (!fanout.silences().empty()) {
+    for (control::RpcFanout::Answer& answer : fanout.advance(10ms)) answers.push_back(std::move(answer.bytes));
+    for (const auto& [index, silence] : fanout.silences()) {
+      if (silence >= longest_silence) fanout.forget(index);
     }
   }
   return answers;
 }
 
 std::vector<std::string> clerks_of_this_user() {
-  const std::string mark = " @" + host::clerk_name("");
+  const std::string mark = " @" + rpc_server_name("");
   std::set<std::string> names;
   std::ifstream table("/proc/net/unix");
   for (std::string line; std::getline(table, line);) {
@@ -44,21 +44,21 @@ std::vector<std::string> clerks_of_this_user() {
 }
 
 JobStatus mark_stragglers(JobStatus ranks) {
-  health::Survey survey;
+  Survey survey;
   for (const RankStatus& rank : ranks) {
-    if (rank.state == RankStatus::State::running) survey.seen.emplace(rank.id, rank.sighting);
+    if (rank.state == RankStatus::State::running) survey.seen.emplace(rank.id, rank.snapshot);
   }
-  std::vector<health::Wait> explained;
-  std::set<health::Id> causes;
+  std::vector<Wait> explained;
+  std::set<Id> causes;
   for (const RankStatus& rank : ranks) {
-    for (const health::Wait& wait : rank.sighting.waits) {
-      const auto is_same = [&](const health::Wait& other) { return other.is_same_call(wait); };
+    for (const Wait& wait : rank.snapshot.waits) {
+      const auto is_same = [&](const Wait& other) { return other.is_same_call(wait); };
       if (explained.size() == max_diagnoses || std::ranges::any_of(explained, is_same)) continue;
       explained.push_back(wait);
 
-      std::vector<health::Id> members;
-      for (const auto& [who, sighting] : survey.seen) {
-        const bool member = std::ranges::count(sighting.groups, wait.group, &health::Progress::group) > 0;
+      std::vector<Id> members;
+      for (const auto& [who, snapshot] : survey.seen) {
+        const bool member = std::ranges::count(snapshot.groups, wait.group, &Progress::group) > 0;
         if (member && wait.call >= 0) members.push_back(who);
       }
       causes.merge(diagnose(rank.id, wait, members, survey).causes);
@@ -85,9 +85,9 @@ std::vector<JobSummary> running_jobs() {
 
 std::optional<JobStatus> job_status(const JobSummary& job) {
   for (const LocalRank& local : job.locals) {
-    // A clerk never waits, so it takes its census a step further each time that it is asked.
+    // An RPC server never waits, so it takes its status collection a step further each time that it is asked.
     for (; job.met; std::this_thread::sleep_for(1ms)) {
-      const std::vector<std::string> answers = ask({local.clerk}, Topic::status);
+      const std::vector<std::string> answers = ask({local.rpc_server}, Topic::status);
       const auto answer = answers.empty() ? std::nullopt : unpack<std::optional<JobStatus>>(answers.front());
       if (!answer) break;
       if (*answer) return mark_stragglers(**answer);
@@ -96,4 +96,4 @@ std::optional<JobStatus> job_status(const JobSummary& job) {
   return std::nullopt;
 }
 
-}  // namespace colligo::context
+}  // namespace colligo::fault

@@ -7,14 +7,14 @@
 
 #include "fault/rank_snapshot.hpp"
 
-namespace colligo::context {
+namespace colligo::fault {
 
 struct LocalRank {
   int rank = 0;
   int pid = 0;
-  std::string clerk;
+  std::string rpc_server;
 
-  static auto fields(auto& self) { return std::tie(self.rank, self.pid, self.clerk); }
+  static auto fields(auto& self) { return std::tie(self.rank, self.pid, self.rpc_server); }
 };
 
 struct JobSummary {
@@ -31,13 +31,13 @@ struct RankStatus {
 
   std::string host;
   int pid = 0;
-  health::Id id = 0;  ///< What waits call it.
+  Id id = 0;  ///< What waits call it.
   State state = State::silent;
-  health::Sighting sighting{};  ///< If it is running. Holds the groups and waits of all of the process's jobs.
-  bool straggler = false;       ///< It is the first cause of another's wait, or on a cycle of waits.
+  RankSnapshot snapshot{};  ///< If it is running. Holds the groups and waits of all of the process's jobs.
+  bool straggler = false;   ///< It is the first cause of another's wait, or on a cycle of waits.
 
   static auto fields(auto& self) {
-    return std::tie(self.host, self.pid, self.id, self.state, self.sighting, self.straggler);
+    return std::tie(self.host, self.pid, self.id, self.state, self.snapshot, self.straggler);
   }
 };
 
@@ -51,4 +51,4 @@ std::vector<JobSummary> running_jobs();
 /// Asks every rank, through one on this host. Nothing, if none of those answers any more or the job has not met.
 std::optional<JobStatus> job_status(const JobSummary& job);
 
-}  // namespace colligo::context
+}  // namespace colligo::fault

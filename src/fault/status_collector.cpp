@@ -3,42 +3,42 @@
 #include "fault/rpc_request.hpp"
 #include "util/serialize.hpp"
 
-namespace colligo::context {
+namespace colligo::fault {
 namespace {
 
 using namespace std::chrono_literals;
-using health::Fate;
+using transport::PeerState;
 using State = RankStatus::State;
 
-constexpr Duration time_to_answer = 1s;
+constexpr Duration time_for_each_rank = 1s;
 
-State state_after(Fate fate) {
-  return fate == Fate::left ? State::left : fate == Fate::cut_off ? State::cut_off : State::died;
+State state_after(PeerState peer_state) {
+  return peer_state == PeerState::left ? State::left : peer_state == PeerState::cut_off ? State::cut_off : State::died;
 }
 
 }  // namespace
 
-Census::Census(std::shared_ptr<const host::Job> job)
-    : job_(std::move(job)), canvass_(job_->canvass(pack(health::Question{health::Question::Topic::sighting}))) {
+StatusCollector::StatusCollector(std::shared_ptr<const PeerTable> job)
+    : job_(std::move(job)), fanout_(job_->fanout(pack(RpcRequest{RpcRequest::Topic::snapshot}))) {
   for (int rank = 0; rank < job_->size(); ++rank) {
-    ranks_.push_back({job_->identities[rank].host, job_->identities[rank].pid, job_->ids[rank]});
-    canvass_.ask(rank);
+    ranks_.push_back({job_->peer_infos[rank].host, job_->peer_infos[rank].pid, job_->ids[rank]});
+    fanout_.ask(rank);
   }
 }
 
-std::optional<JobStatus> Census::advance() {
-  patience_ = Deadline(2 * time_to_answer);
-  for (const auto& [rank, bytes] : canvass_.advance({})) {
+std::optional<JobStatus> StatusCollector::advance() {
+  expiry_ = Deadline(2 * time_for_each_rank);
+  for (const auto& [rank, bytes] : fanout_.advance({})) {
     ranks_[rank].state = State::running;
-    ranks_[rank].sighting = unpack<health::Sighting>(bytes).value_or(health::Sighting());
+    ranks_[rank].snapshot = unpack<RankSnapshot>(bytes).value_or(RankSnapshot());
   }
-  for (const auto& [rank, silence] : canvass_.silences()) {
-    const Fate fate = silence > Duration::zero() ? job_->loss(rank).fate : Fate::present;
-    if (fate != Fate::present) ranks_[rank].state = state_after(fate);
-    if (fate != Fate::present || silence >= time_to_answer) canvass_.forget(rank);
+  for (const auto& [rank, silence] : fanout_.silences()) {
+    const PeerState peer_state = silence > Duration::zero() ? job_->loss(rank).peer_state : PeerState::present;
+    if (peer_state != PeerState::present) ranks_[rank].state = state_after(peer_state);
+    if (peer_state != PeerState::present || silence >= time_for_each_rank) fanout_.forget(rank);
   }
-  if (!canvass_.silences().empty()) return std::nullopt;
+  if (!fanout_.silences().empty()) return std::nullopt;
   return std::move(ranks_);
 }
 
-}  // namespace colligo::context
+}  // namespace colligo::fault

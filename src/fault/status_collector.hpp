@@ -3,24 +3,24 @@
 #include "fault/peer_table.hpp"
 #include "fault/status.hpp"
 
-namespace colligo::context {
+namespace colligo::fault {
 
 /// Asks all of a job's ranks where they are, in steps that never wait. One thread at a time.
-class Census {
+class StatusCollector {
  public:
-  explicit Census(std::shared_ptr<const host::Job> job);
+  explicit StatusCollector(std::shared_ptr<const PeerTable> job);
 
   /// The result, once there is one. It marks no stragglers.
   std::optional<JobStatus> advance();
 
   /// Whether whoever wanted it has stopped asking.
-  bool abandoned() const { return patience_.passed(); }
+  bool abandoned() const { return expiry_.passed(); }
 
  private:
-  std::shared_ptr<const host::Job> job_;
-  net::Canvass canvass_;
+  std::shared_ptr<const PeerTable> job_;
+  control::RpcFanout fanout_;
   JobStatus ranks_;
-  Deadline patience_{Duration::zero()};
+  Deadline expiry_{Duration::zero()};
 };
 
-}  // namespace colligo::context
+}  // namespace colligo::fault

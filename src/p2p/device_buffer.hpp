@@ -6,10 +6,10 @@
 
 #include "util/bytes.hpp"
 
-namespace colligo::host {
+namespace colligo::p2p {
 
-/// The buffer of a send or recv in memory that the host cannot touch. The mailbox calls it under its lock, on any
-/// thread, and polls it: no method waits for the caller's stream or for a peer. Throwing fails the group.
+/// The buffer of a send or recv in memory that the host cannot touch. The message engine calls it under its lock, on
+/// any thread, and polls it: no method waits for the caller's stream or for a peer. Throwing fails the group.
 class DeviceBuffer {
  public:
   /// Waits until the device has stopped using the buffer.
@@ -29,7 +29,7 @@ class DeviceBuffer {
   virtual void write_whole(ConstBytes message) = 0;
 
   // A long message between two devices may go through their vendor's library instead. Once both buffers are `ready`,
-  // the ranks settle that with the following, in this order. The texts mean nothing to the mailbox.
+  // the ranks settle that with the following, in this order. The texts mean nothing to the message engine.
 
   /// The receiver's text, which goes with its grant. Empty if the message must go through the host.
   virtual std::string invite(std::size_t bytes) = 0;
@@ -41,4 +41,4 @@ class DeviceBuffer {
   virtual void answered(bool accepted) = 0;
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::p2p

@@ -7,11 +7,11 @@
 #include <cstring>
 #include <set>
 
-namespace colligo::host {
+namespace colligo::p2p {
 namespace {
 
 constexpr std::size_t longest_letter = 128 << 10;
-constexpr std::size_t max_inquests = 16;
+constexpr std::size_t max_hang_detectors = 16;
 
 /// A receiver keeps whole messages, with some bookkeeping, until they are asked for. So a sender needs credit.
 std::size_t cost_of(std::size_t bytes) { return bytes + 128; }
@@ -27,7 +27,7 @@ std::string subject_of(const Transfer& transfer, int self) {
 }
 
 /// Why `buffer` cannot take the message, or nothing.
-std::string misfit(const Buffer& buffer, const Frame& frame, int source) {
+std::string misfit(const Buffer& buffer, const shm::Frame& frame, int source) {
   if (frame.dtype != buffer.dtype && frame.dtype != Dtype::bytes && buffer.dtype != Dtype::bytes) {
     return fmt::format("the message from rank {} is {}, but the buffer is {}", source, name(frame.dtype),
                        name(buffer.dtype));
@@ -41,42 +41,42 @@ std::string misfit(const Buffer& buffer, const Frame& frame, int source) {
 
 }  // namespace
 
-Mailbox::Mailbox(Link& link, const std::atomic<int>& waiters)
-    : link_(link), waiters_(waiters), credit_(std::min(512 << 10, (2 << 20) / link.size())) {
-  const int own = link.seat(link.rank());
-  for (const int rank : link.locals()) {
-    peer_of(rank).out.emplace(link.layout(), own, link.seat(rank));
-    peer_of(rank).in.emplace(link.layout(), link.seat(rank), own);
+MessageEngine::MessageEngine(fault::CommState& comm_state, const std::atomic<int>& waiters)
+    : comm_state_(comm_state), waiters_(waiters), credit_(std::min(512 << 10, (2 << 20) / comm_state.size())) {
+  const int own = comm_state.local_rank(comm_state.rank());
+  for (const int rank : comm_state.locals()) {
+    peer_of(rank).out.emplace(comm_state.layout(), own, comm_state.local_rank(rank));
+    peer_of(rank).in.emplace(comm_state.layout(), comm_state.local_rank(rank), own);
   }
 }
 
-Mailbox::Peer& Mailbox::peer_of(int rank) {
+MessageEngine::Peer& MessageEngine::peer_of(int rank) {
   const auto known = peers_.find(rank);
   return known != peers_.end() ? known->second : peers_.emplace(rank, Peer{rank}).first->second;
 }
 
-void Mailbox::tune(const Tuning& tuning) {
+void MessageEngine::tune(const shm::Tuning& tuning) {
   const std::lock_guard lock(mutex_);
   least_claimed_ = tuning.least_claimed;
 }
 
-void Mailbox::connect(std::unique_ptr<net::Channel> channel) {
+void MessageEngine::connect(std::unique_ptr<transport::Transport> transport) {
   const std::lock_guard lock(mutex_);
-  letters_.emplace(std::move(channel), longest_letter);
+  letters_.emplace(std::move(transport), longest_letter);
 }
 
-int Mailbox::arm() {
+int MessageEngine::arm() {
   const std::lock_guard lock(mutex_);
-  return letters_ ? letters_->channel().arm() : net::Channel::silent;
+  return letters_ ? letters_->transport().arm() : transport::Transport::silent;
 }
 
-void Mailbox::disconnect() {
+void MessageEngine::disconnect() {
   const std::lock_guard lock(mutex_);
   letters_.reset();
 }
 
 template <class Visit>
-void Mailbox::for_each_list(Visit visit) {
+void MessageEngine::for_each_list(Visit visit) {
   for (auto& entry : peers_) {
     Peer& peer = entry.second;
     for (List* list : {&peer.unsent, &peer.offered, &peer.granted, &peer.leaving, &peer.matched, &peer.filling}) {
@@ -88,20 +88,20 @@ void Mailbox::for_each_list(Visit visit) {
 
 /// Runs `action` under the lock, then tells the owners of the transfers that ended, outside it.
 template <class Action>
-void Mailbox::locked(Action action) {
+void MessageEngine::locked(Action action) {
   List ended;
   {
     const std::lock_guard lock(mutex_);
     // Asked before the action, so that what peers sent before the failure still arrives.
-    bool failed = link_.failed();
+    bool failed = comm_state_.failed();
     try {
       action();
     } catch (const std::exception& error) {
-      link_.abort(error.what());
+      comm_state_.abort(error.what());
       failed = true;
     }
     if (failed) {
-      closed_ = link_.error();
+      closed_ = comm_state_.error();
       const auto end_all = [&](List& list) {
         while (!list.empty()) end(list, list.begin(), closed_);
       };
@@ -120,17 +120,17 @@ void Mailbox::locked(Action action) {
     --(transfer.sending ? sends_ : receives_);
   }
   for (const Pending& transfer : ended) transfer.on_end({transfer.peer, transfer.bytes}, transfer.error);
-  bell().ring();
+  wakeup().notify();
 }
 
-void Mailbox::end(List& list, List::iterator transfer, std::exception_ptr error) {
-  if (error && link_.failed()) link_.excuse();
-  inquests_.erase(transfer->serial);
+void MessageEngine::end(List& list, List::iterator transfer, std::exception_ptr error) {
+  if (error && comm_state_.failed()) comm_state_.publish_root_cause();
+  hang_detectors_.erase(transfer->serial);
   transfer->error = std::move(error);
   ended_.splice(ended_.end(), list, transfer);
 }
 
-void Mailbox::submit(Transfer transfer) {
+void MessageEngine::submit(Transfer transfer) {
   List fresh;
   Pending& pending = fresh.emplace_back(std::move(transfer));
   ++(pending.sending ? sends_ : receives_);
@@ -138,10 +138,10 @@ void Mailbox::submit(Transfer transfer) {
     pending.begun = stopwatch_.read();
     pending.serial = submitted_++;
     // A short message would otherwise vanish into the ring of a rank that will never read it.
-    if (pending.sending && !closed_ && link_.gone(pending.peer)) {
-      link_.report(link_.lost(subject_of(pending, link_.rank()), {pending.peer}));
+    if (pending.sending && !closed_ && comm_state_.gone(pending.peer)) {
+      comm_state_.report(comm_state_.lost(subject_of(pending, comm_state_.rank()), {pending.peer}));
     }
-    if (closed_ || link_.failed()) return end(fresh, fresh.begin(), closed_ ? closed_ : link_.error());
+    if (closed_ || comm_state_.failed()) return end(fresh, fresh.begin(), closed_ ? closed_ : comm_state_.error());
     if (pending.sending) {
       List& unsent = peer_of(pending.peer).unsent;
       unsent.splice(unsent.end(), fresh);
@@ -152,7 +152,7 @@ void Mailbox::submit(Transfer transfer) {
   });
 }
 
-bool Mailbox::progress() {
+bool MessageEngine::progress() {
   bool moved = false;
   locked([&] {
     moved = exchange();
@@ -161,39 +161,39 @@ bool Mailbox::progress() {
   return moved;
 }
 
-bool Mailbox::exchange() {
+bool MessageEngine::exchange() {
   awaits_device_ = false;
   bool moved = letters_ && letters_->progress([this](int source, ConstBytes letter) {
-    Frame frame;
+    shm::Frame frame;
     if (letter.size() >= sizeof frame) std::memcpy(&frame, letter.data(), sizeof frame);
-    require_sound(letter.size() == sizeof frame + frame.length);
+    check_wire(letter.size() == sizeof frame + frame.length);
     if (!peers_.empty()) accept(source, frame, letter.data() + sizeof frame);  // Else the group has failed.
   });
   for (auto& entry : peers_) {
     Peer& peer = entry.second;
-    const bool drained = peer.in && peer.in->drain([&](const Frame& frame, const std::byte* payload) {
+    const bool drained = peer.in && peer.in->drain([&](const shm::Frame& frame, const std::byte* payload) {
       accept(peer.rank, frame, payload);
-      if (frame.length >= least_claimed_) claim({payload, frame.length});
+      if (frame.length >= least_claimed_) shm::take_line_ownership({payload, frame.length});
     });
     if (!push(peer) && !drained) continue;
-    if (peer.in) link_.layout().member(link_.seat(peer.rank)).mail.ring();
+    if (peer.in) comm_state_.layout().member(comm_state_.local_rank(peer.rank)).mail.notify();
     moved = true;
   }
   if (!on_device_.empty()) moved = end_device_transfers() || moved;
   if (awaits_device_ != polling_.load(std::memory_order_relaxed)) {
     polling_ = awaits_device_;
-    if (awaits_device_) bell().ring();  // Whoever sleeps must now sleep less.
+    if (awaits_device_) wakeup().notify();  // Whoever sleeps must now sleep less.
   }
   return moved;
 }
 
 /// Passes on the answer of a `DeviceBuffer`. If that is no, it is asked again soon.
-bool Mailbox::await_device(bool done) {
+bool MessageEngine::await_device(bool done) {
   awaits_device_ = awaits_device_ || !done;
   return done;
 }
 
-bool Mailbox::end_device_transfers() {
+bool MessageEngine::end_device_transfers() {
   const std::size_t before = on_device_.size();
   for (auto next = on_device_.begin(); next != on_device_.end();) {
     const auto transfer = next++;
@@ -203,12 +203,12 @@ bool Mailbox::end_device_transfers() {
 }
 
 /// For a recv that has got all of its message.
-void Mailbox::end_recv(List& list, List::iterator recv) {
+void MessageEngine::end_recv(List& list, List::iterator recv) {
   recv->device ? on_device_.splice(on_device_.end(), list, recv) : end(list, recv);
 }
 
 /// Sends `frame` with that payload, which is a part of `send` if there is one. Returns false if there is no room yet.
-bool Mailbox::write(Peer& peer, Frame frame, ConstBytes payload, Pending* send) {
+bool MessageEngine::write(Peer& peer, shm::Frame frame, ConstBytes payload, Pending* send) {
   frame.length = static_cast<std::uint32_t>(payload.size());
   if (peer.out) return peer.out->push(frame, [&](std::byte* to) { put(to, payload); });
   if (!letters_ || !letters_->has_room(peer.rank)) return false;
@@ -221,7 +221,7 @@ bool Mailbox::write(Peer& peer, Frame frame, ConstBytes payload, Pending* send) 
 }
 
 /// Up to `limit` of the bytes that have not been sent. There are none while a device is still copying them.
-ConstBytes Mailbox::next_bytes(Pending& send, std::size_t limit) {
+ConstBytes MessageEngine::next_bytes(Pending& send, std::size_t limit) {
   if (!send.device) return window(bytes_of(send.buffer), send.moved, limit);
   const ConstBytes copied = send.device->read(send.moved);
   await_device(!copied.empty());
@@ -229,23 +229,23 @@ ConstBytes Mailbox::next_bytes(Pending& send, std::size_t limit) {
 }
 
 /// Whether the payload of a granted send is to go in `data` frames. False while a vendor's library may still take it.
-bool Mailbox::goes_through_host(Peer& peer, Pending& send) {
+bool MessageEngine::goes_through_host(Peer& peer, Pending& send) {
   if (!send.device || send.invitation.empty()) return true;
   if (send.proposed || !await_device(send.device->ready())) return false;
   const std::optional<std::string> proposal = send.device->propose(peer.rank, send.invitation);
   if (!proposal) send.invitation.clear();
   send.proposed = proposal && await_device(!proposal->empty());
-  if (send.proposed) peer.control.emplace_back(Frame{.type = Frame::Type::propose}, *proposal);
+  if (send.proposed) peer.control.emplace_back(shm::Frame{.type = shm::Frame::Type::propose}, *proposal);
   return !proposal;
 }
 
 /// Writes frames for `peer` while there is room: credit and grants, then envelopes, then payloads.
 /// Returns whether anything happened.
-bool Mailbox::push(Peer& peer) {
+bool MessageEngine::push(Peer& peer) {
   bool wrote = false;
-  const std::size_t max_length = peer.out ? peer.out->max_length() : longest_letter - sizeof(Frame);
-  const auto advance = [&](Pending& transfer, Frame::Type type, ConstBytes payload) {
-    const Frame frame{type, transfer.buffer.dtype, 0, transfer.tag, transfer.bytes, transfer.id};
+  const std::size_t max_length = peer.out ? peer.out->max_length() : longest_letter - sizeof(shm::Frame);
+  const auto advance = [&](Pending& transfer, shm::Frame::Type type, ConstBytes payload) {
+    const shm::Frame frame{type, transfer.buffer.dtype, 0, transfer.tag, transfer.bytes, transfer.id};
     if (!write(peer, frame, payload, &transfer)) return false;
     if (transfer.sending) transfer.moved += payload.size();
     return wrote = true;
@@ -257,7 +257,7 @@ bool Mailbox::push(Peer& peer) {
     }
   };
 
-  if (peer.owed > credit_ / 4 && write(peer, {.type = Frame::Type::credit, .bytes = peer.owed}, {})) {
+  if (peer.owed > credit_ / 4 && write(peer, {.type = shm::Frame::Type::credit, .bytes = peer.owed}, {})) {
     peer.owed = 0;
     wrote = true;
   }
@@ -266,29 +266,29 @@ bool Mailbox::push(Peer& peer) {
     Pending& recv = peer.matched.front();
     if (recv.device && !await_device(recv.device->ready())) break;
     const std::string invitation = recv.device ? recv.device->invite(recv.bytes) : "";
-    if (!advance(recv, Frame::Type::grant, bytes_in(invitation))) break;
+    if (!advance(recv, shm::Frame::Type::grant, bytes_in(invitation))) break;
     peer.filling.splice(peer.filling.end(), peer.matched, peer.matched.begin());
   }
   while (!peer.unsent.empty()) {
     const auto send = peer.unsent.begin();
     if (send->bytes <= max_length && peer.borrowed + cost_of(send->bytes) <= credit_) {
       const ConstBytes message = next_bytes(*send, max_length);
-      if (message.size() < send->bytes || !advance(*send, Frame::Type::message, message)) break;
+      if (message.size() < send->bytes || !advance(*send, shm::Frame::Type::message, message)) break;
       peer.borrowed += cost_of(send->bytes);
       peer.leaving.splice(peer.leaving.end(), peer.unsent, send);
     } else {
       send->id = next_id_++;
-      if (!advance(*send, Frame::Type::offer, {})) break;
+      if (!advance(*send, shm::Frame::Type::offer, {})) break;
       offers_.emplace(send->id, send);
       peer.offered.splice(peer.offered.end(), peer.unsent, send);
     }
   }
   // No more than one lap of the ring, so that one long message does not starve the other peers.
-  for (int frames = 0; frames < Ring::frames_per_lap && !peer.granted.empty(); ++frames) {
+  for (int frames = 0; frames < shm::Ring::frames_per_lap && !peer.granted.empty(); ++frames) {
     const auto send = peer.granted.begin();
     if (!goes_through_host(peer, *send)) break;
     const ConstBytes next = next_bytes(*send, max_length);
-    if ((next.empty() && send->bytes > 0) || !advance(*send, Frame::Type::data, next)) break;
+    if ((next.empty() && send->bytes > 0) || !advance(*send, shm::Frame::Type::data, next)) break;
     if (send->moved == send->bytes) peer.leaving.splice(peer.leaving.end(), peer.granted, send);
   }
   write_control();
@@ -300,22 +300,22 @@ bool Mailbox::push(Peer& peer) {
   return wrote;
 }
 
-void Mailbox::accept(int source, const Frame& frame, const std::byte* payload) {
+void MessageEngine::accept(int source, const shm::Frame& frame, const std::byte* payload) {
   Peer& peer = peer_of(source);
   const std::string_view text(reinterpret_cast<const char*>(payload), frame.length);
-  if (frame.type == Frame::Type::credit) {
+  if (frame.type == shm::Frame::Type::credit) {
     peer.borrowed -= frame.bytes;
     return;
   }
-  if (frame.type == Frame::Type::grant) {
+  if (frame.type == shm::Frame::Type::grant) {
     const auto offer = offers_.extract(frame.id);
-    require_sound(!offer.empty() && offer.mapped()->peer == source);
+    check_wire(!offer.empty() && offer.mapped()->peer == source);
     offer.mapped()->invitation = text;
     peer.granted.splice(peer.granted.end(), peer.offered, offer.mapped());
     return;
   }
-  if (frame.type == Frame::Type::data) {
-    require_sound(!peer.filling.empty() && frame.length <= peer.filling.front().bytes - peer.filling.front().moved);
+  if (frame.type == shm::Frame::Type::data) {
+    check_wire(!peer.filling.empty() && frame.length <= peer.filling.front().bytes - peer.filling.front().moved);
     Pending& recv = peer.filling.front();
     const ConstBytes next(payload, frame.length);
     recv.device ? recv.device->write(next) : put(bytes_of(recv.buffer).data() + recv.moved, next);
@@ -323,21 +323,21 @@ void Mailbox::accept(int source, const Frame& frame, const std::byte* payload) {
     if (recv.moved == recv.bytes) end_recv(peer.filling, peer.filling.begin());
     return;
   }
-  if (frame.type == Frame::Type::propose) {
-    require_sound(!peer.filling.empty() && peer.filling.front().device && peer.filling.front().moved == 0);
+  if (frame.type == shm::Frame::Type::propose) {
+    check_wire(!peer.filling.empty() && peer.filling.front().device && peer.filling.front().moved == 0);
     const bool accepted = peer.filling.front().device->accept(source, peer.filling.front().bytes, text);
-    peer.control.emplace_back(Frame{.type = Frame::Type::answer, .bytes = accepted ? 1U : 0U}, "");
+    peer.control.emplace_back(shm::Frame{.type = shm::Frame::Type::answer, .bytes = accepted ? 1U : 0U}, "");
     if (accepted) on_device_.splice(on_device_.end(), peer.filling, peer.filling.begin());
     return;
   }
-  if (frame.type == Frame::Type::answer) {
-    require_sound(!peer.granted.empty() && std::exchange(peer.granted.front().proposed, false));
+  if (frame.type == shm::Frame::Type::answer) {
+    check_wire(!peer.granted.empty() && std::exchange(peer.granted.front().proposed, false));
     peer.granted.front().device->answered(frame.bytes != 0);
     if (frame.bytes != 0) on_device_.splice(on_device_.end(), peer.granted, peer.granted.begin());
     return;
   }
 
-  require_sound(frame.length <= frame.bytes);
+  check_wire(frame.length <= frame.bytes);
   bool delivered = false;
   if (const auto posted = posted_.find(frame.tag); posted != posted_.end()) {
     List& list = posted->second;
@@ -351,16 +351,18 @@ void Mailbox::accept(int source, const Frame& frame, const std::byte* payload) {
 }
 
 /// Takes `recv` off its list. Returns false, and leaves the message for the next recv, if it does not fit.
-bool Mailbox::deliver(List& list, List::iterator recv, int source, const Frame& frame, const std::byte* payload) {
+bool MessageEngine::deliver(List& list, List::iterator recv, int source, const shm::Frame& frame,
+                            const std::byte* payload) {
   if (const std::string why = misfit(recv->buffer, frame, source); !why.empty()) {
-    end(list, recv, std::make_exception_ptr(InvalidArgument(link_.headline(subject_of(*recv, link_.rank()), why))));
+    end(list, recv,
+        std::make_exception_ptr(InvalidArgument(comm_state_.headline(subject_of(*recv, comm_state_.rank()), why))));
     return false;
   }
   Peer& peer = peer_of(source);
   recv->peer = source;
   recv->bytes = frame.bytes;
   recv->id = frame.id;
-  if (frame.type == Frame::Type::offer) {
+  if (frame.type == shm::Frame::Type::offer) {
     peer.matched.splice(peer.matched.end(), list, recv);
   } else {
     const ConstBytes message(payload, frame.length);
@@ -371,8 +373,8 @@ bool Mailbox::deliver(List& list, List::iterator recv, int source, const Frame& 
   return true;
 }
 
-void Mailbox::post_recv(List& fresh) {
-  // On a list of the mailbox's from here on, so that it is ended even if its device throws.
+void MessageEngine::post_recv(List& fresh) {
+  // On a list of the message engine's from here on, so that it is ended even if its device throws.
   const auto recv = fresh.begin();
   const std::int64_t tag = recv->tag;
   List& posted = posted_[tag];
@@ -389,20 +391,20 @@ void Mailbox::post_recv(List& fresh) {
 }
 
 /// Whether there is no point in waiting for `rank` to receive, or to send.
-bool Mailbox::is_lost(int rank, bool as_receiver) {
-  const bool afar = link_.seat(rank) < 0;
+bool MessageEngine::is_lost(int rank, bool as_receiver) {
+  const bool afar = comm_state_.local_rank(rank) < 0;
   const bool severed = afar && letters_ && !letters_->send_trouble(rank).empty();
-  const bool gone = link_.gone(rank, as_receiver ? Stage::closing : Stage::left);
+  const bool gone = comm_state_.gone(rank, as_receiver ? shm::Stage::closing : shm::Stage::left);
   if (!severed && !gone) return false;
-  if (!afar || !letters_ || link_.cut_off(rank)) return true;
+  if (!afar || !letters_ || comm_state_.cut_off(rank)) return true;
   std::optional<Deadline>& last_word = peer_of(rank).last_word;
-  if (!last_word) last_word.emplace(Link::news_delay);
+  if (!last_word) last_word.emplace(fault::CommState::news_delay);
   // A dial gives up on a silent host a little before the heartbeat does, which alone can say that it is cut off.
-  if (!gone && Clock::now() < last_word->at() + 9 * Link::news_delay) return false;
-  return last_word->passed() && (as_receiver || !letters_->channel().hears(rank));
+  if (!gone && Clock::now() < last_word->at() + 9 * fault::CommState::news_delay) return false;
+  return last_word->passed() && (as_receiver || !letters_->transport().hears(rank));
 }
 
-void Mailbox::inspect() {
+void MessageEngine::inspect() {
   next_inspection_ = Deadline(tick);
   // Look for the departed first and for messages second: what a rank sent before it went still counts.
   std::set<std::pair<int, bool>> awaited;
@@ -410,8 +412,8 @@ void Mailbox::inspect() {
     for (const Pending& transfer : list) awaited.emplace(transfer.peer, transfer.sending);
   });
   std::vector<int> others;
-  for (int rank = 0; awaited.contains({any_source, false}) && rank < link_.size(); ++rank) {
-    if (rank != link_.rank()) others.push_back(rank);
+  for (int rank = 0; awaited.contains({any_source, false}) && rank < comm_state_.size(); ++rank) {
+    if (rank != comm_state_.rank()) others.push_back(rank);
   }
   std::erase_if(awaited, [&](const std::pair<int, bool>& need) {
     if (need.first != any_source) return !is_lost(need.first, need.second);
@@ -422,26 +424,26 @@ void Mailbox::inspect() {
 
   for_each_list([&](const List& list) {
     for (const Pending& transfer : list) {
-      if (!link_.failed() && awaited.contains({transfer.peer, transfer.sending}))
-        link_.report(loss_of(transfer, others));
+      if (!comm_state_.failed() && awaited.contains({transfer.peer, transfer.sending}))
+        comm_state_.report(loss_of(transfer, others));
     }
   });
-  if (!link_.failed()) inquire(others);
+  if (!comm_state_.failed()) inquire(others);
 }
 
 /// The peer of `transfer` is lost; for a recv from any source, that is all the `others`.
-Failure Mailbox::loss_of(const Pending& transfer, const std::vector<int>& others) {
-  const std::string subject = subject_of(transfer, link_.rank());
+fault::Failure MessageEngine::loss_of(const Pending& transfer, const std::vector<int>& others) {
+  const std::string subject = subject_of(transfer, comm_state_.rank());
   if (transfer.peer != any_source) {
-    if (link_.gone(transfer.peer)) return link_.lost(subject, {transfer.peer});
-    return link_.severed(subject, transfer.peer, letters_->send_trouble(transfer.peer));
+    if (comm_state_.gone(transfer.peer)) return comm_state_.lost(subject, {transfer.peer});
+    return comm_state_.severed(subject, transfer.peer, letters_->send_trouble(transfer.peer));
   }
   std::vector<int> dead = others;
-  std::erase_if(dead, [&](int rank) { return !link_.died(rank); });
-  return link_.lost(subject, dead.empty() ? others : dead);
+  std::erase_if(dead, [&](int rank) { return !comm_state_.died(rank); });
+  return comm_state_.lost(subject, dead.empty() ? others : dead);
 }
 
-void Mailbox::inquire(const std::vector<int>& others) {
+void MessageEngine::inquire(const std::vector<int>& others) {
   const Duration now = stopwatch_.read();
   std::map<int, const Pending*> urgent;
   for_each_list([&](const List& list) {
@@ -451,31 +453,32 @@ void Mailbox::inquire(const std::vector<int>& others) {
     }
   });
 
-  std::map<std::uint64_t, Inquest> earlier = std::exchange(inquests_, {});
+  std::map<std::uint64_t, fault::HangDetector> earlier = std::exchange(hang_detectors_, {});
   std::multimap<Duration, const Pending*> by_urgency;
   for (const auto& entry : urgent) by_urgency.emplace(entry.second->left(now), entry.second);
   for (const auto& entry : by_urgency) {
     const Pending& transfer = *entry.second;
-    if (inquests_.size() == max_inquests) break;
-    if (now - transfer.begun < std::min(transfer.timeout, Inquest::threshold)) continue;
-    inquests_.insert(earlier.extract(transfer.serial));
-    const Inquest::Case matter{link_.party(), health::Wait::message, subject_of(transfer, link_.rank()),
-                               transfer.timeout};
-    Inquest& inquest = inquests_.try_emplace(transfer.serial, matter).first->second;
+    if (hang_detectors_.size() == max_hang_detectors) break;
+    if (now - transfer.begun < std::min(transfer.timeout, fault::HangDetector::threshold)) continue;
+    hang_detectors_.insert(earlier.extract(transfer.serial));
+    const fault::HangDetector::Config config{comm_state_.rank_map(), fault::Wait::message,
+                                             subject_of(transfer, comm_state_.rank()), transfer.timeout};
+    fault::HangDetector& hang_detector = hang_detectors_.try_emplace(transfer.serial, config).first->second;
 
     const bool any = transfer.peer == any_source;
     const std::vector<int> missing = !any             ? std::vector{transfer.peer}
-                                     : others.empty() ? std::vector{link_.rank()}
+                                     : others.empty() ? std::vector{comm_state_.rank()}
                                                       : others;
-    const auto failure = inquest.pursue({now - transfer.begun, missing, waiters_ > 0, std::chrono::microseconds(200)});
+    const auto failure =
+        hang_detector.poll_once({now - transfer.begun, missing, waiters_ > 0, std::chrono::microseconds(200)});
     if (!failure) continue;
     // A rank that ended without leaving may just have finished, so it is blamed only now that nothing has come.
-    const bool deaths = any && std::ranges::any_of(others, [this](int rank) { return link_.died(rank); });
-    return link_.report(deaths ? loss_of(transfer, others) : *failure);
+    const bool deaths = any && std::ranges::any_of(others, [this](int rank) { return comm_state_.died(rank); });
+    return comm_state_.report(deaths ? loss_of(transfer, others) : *failure);
   }
 }
 
-void Mailbox::close(const std::exception_ptr& error) {
+void MessageEngine::close(const std::exception_ptr& error) {
   locked([&] {
     exchange();
     if (!closed_) closed_ = error;
@@ -486,4 +489,4 @@ void Mailbox::close(const std::exception_ptr& error) {
   });
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::p2p

@@ -6,7 +6,7 @@
 
 #include "trace/entry.hpp"
 
-namespace colligo::journal {
+namespace colligo::trace {
 
 /// Equal calls in a row.
 struct Run {
@@ -16,7 +16,7 @@ struct Run {
 };
 
 /// The latest runs. One thread at a time writes, with plain stores; any may read, and neither waits for the other.
-class Ring {
+class CallHistory {
  public:
   static constexpr std::uint64_t capacity = 7;
 
@@ -65,4 +65,4 @@ class Ring {
   std::array<Slot, capacity + 1> slots_{};
 };
 
-}  // namespace colligo::journal
+}  // namespace colligo::trace

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-namespace colligo::journal {
+namespace colligo::trace {
 
 std::string Entry::text() const {
   const auto kind = static_cast<Kind>(what >> 8 & 0xff);
@@ -25,4 +25,4 @@ std::string Entry::text() const {
   return text;
 }
 
-}  // namespace colligo::journal
+}  // namespace colligo::trace

@@ -8,7 +8,7 @@
 
 #include "util/shape.hpp"
 
-namespace colligo::journal {
+namespace colligo::trace {
 
 enum class Verb : std::uint8_t { collective, refused, form, send, recv, coalesced };
 
@@ -57,4 +57,4 @@ struct Entry {
   bool operator==(const Entry&) const = default;
 };
 
-}  // namespace colligo::journal
+}  // namespace colligo::trace

@@ -7,7 +7,7 @@
 
 #include "trace/trace_writer.hpp"
 
-namespace colligo::journal {
+namespace colligo::trace {
 namespace {
 
 constexpr const char* opening = "\n  the last calls of this process in the group:";
@@ -23,35 +23,35 @@ std::string line_for(const Run& run) {
 
 }  // namespace
 
-void Journal::trace_to(std::shared_ptr<Timeline> timeline, std::uint64_t key, const std::string& name,
-                       const std::vector<int>& members) {
-  timeline_ = std::move(timeline);
+void FlightRecorder::trace_to(std::shared_ptr<TraceWriter> trace_writer, std::uint64_t key, const std::string& name,
+                              const std::vector<int>& members) {
+  trace_writer_ = std::move(trace_writer);
   key_ = key;
-  if (timeline_) timeline_->declare(key, name, members);
+  if (trace_writer_) trace_writer_->declare(key, name, members);
 }
 
-Journal::~Journal() {
-  if (timeline_) timeline_->forget(key_);
+FlightRecorder::~FlightRecorder() {
+  if (trace_writer_) trace_writer_->forget(key_);
 }
 
-std::uint64_t Journal::trace(std::int64_t number, const Entry& entry) const {
-  return timeline_->begin_collective(key_, number, entry);
+std::uint64_t FlightRecorder::trace(std::int64_t number, const Entry& entry) const {
+  return trace_writer_->begin_collective(key_, number, entry);
 }
 
-std::uint64_t Journal::post(std::int64_t after, const Entry& entry, bool blocking) {
+std::uint64_t FlightRecorder::post(std::int64_t after, const Entry& entry, bool blocking) {
   {
     const std::lock_guard lock(posting_);
     messages_.add(entry, after, std::exchange(last_posted_after_, after) == after);
   }
   message_since_.store(true, std::memory_order_relaxed);
-  return timeline_ ? timeline_->begin_message(key_, entry, blocking) : 0;
+  return trace_writer_ ? trace_writer_->begin_message(key_, entry, blocking) : 0;
 }
 
-void Journal::end(std::uint64_t id, bool succeeded, int source) const {
-  if (timeline_) timeline_->end(id, succeeded, source);
+void FlightRecorder::end(std::uint64_t id, bool succeeded, int source) const {
+  if (trace_writer_) trace_writer_->end(id, succeeded, source);
 }
 
-std::vector<Run> Journal::runs() const {
+std::vector<Run> FlightRecorder::runs() const {
   std::vector<Run> runs = collectives_.read();
   std::ranges::copy(messages_.read(), std::back_inserter(runs));
   // Of those after the same collective, the messages came before the next one.
@@ -59,27 +59,27 @@ std::vector<Run> Journal::runs() const {
   return runs;
 }
 
-std::string Journal::latest() const {
+std::string FlightRecorder::latest() const {
   const std::vector<Run> recent = in_call() ? collectives_.read() : runs();
   return (recent.empty() ? Entry::forming() : recent.front().entry).text();
 }
 
-std::vector<std::string> Journal::last_calls(std::size_t count) const {
+std::vector<std::string> FlightRecorder::last_calls(std::size_t count) const {
   std::vector<Run> recent = runs();
   std::erase_if(recent, [](const Run& run) { return run.entry.verb() == Verb::form; });
-  recent.resize(std::min({recent.size(), count, std::size_t{Ring::capacity}}));
+  recent.resize(std::min({recent.size(), count, std::size_t{CallHistory::capacity}}));
   std::vector<std::string> lines(recent.size());
   std::ranges::transform(recent, lines.rbegin(), line_for);
   return lines;
 }
 
-std::string Journal::quote() const {
+std::string FlightRecorder::quote() const {
   constexpr std::size_t quoted = 4;
   std::string text;
   for (const std::string& line : last_calls(quoted)) text += fmt::format("\n    {}", line);
   return text.empty() ? text : opening + text;
 }
 
-std::string Journal::unquoted(std::string_view text) { return std::string(text.substr(0, text.rfind(opening))); }
+std::string FlightRecorder::unquoted(std::string_view text) { return std::string(text.substr(0, text.rfind(opening))); }
 
-}  // namespace colligo::journal
+}  // namespace colligo::trace

@@ -7,41 +7,41 @@
 
 #include "trace/call_history.hpp"
 
-namespace colligo::journal {
+namespace colligo::trace {
 
-class Timeline;
+class TraceWriter;
 
 /// What one rank has lately done in one group. Thread-safe, but collectives are entered one at a time.
-class Journal {
+class FlightRecorder {
  public:
   /// A collective in progress. It counts as failed unless told otherwise.
   class Span {
    public:
-    Span(Journal& journal, std::uint64_t id) : journal_(journal), id_(id) {}
+    Span(FlightRecorder& recorder, std::uint64_t id) : recorder_(recorder), id_(id) {}
     Span(const Span&) = delete;
     ~Span() {
-      journal_.in_call_.store(false, std::memory_order_relaxed);
-      if (id_ != 0) journal_.end(id_, succeeded_);
+      recorder_.in_call_.store(false, std::memory_order_relaxed);
+      if (id_ != 0) recorder_.end(id_, succeeded_);
     }
 
     void succeed() { succeeded_ = true; }
 
    private:
-    Journal& journal_;
+    FlightRecorder& recorder_;
     std::uint64_t id_;
     bool succeeded_ = false;
   };
 
-  /// Before the first call: copies every call to `timeline` too, unless that is null.
-  void trace_to(std::shared_ptr<Timeline> timeline, std::uint64_t key, const std::string& name,
+  /// Before the first call: copies every call to `trace_writer` too, unless that is null.
+  void trace_to(std::shared_ptr<TraceWriter> trace_writer, std::uint64_t key, const std::string& name,
                 const std::vector<int>& members);
-  ~Journal();
+  ~FlightRecorder();
 
   Span begin(std::int64_t number, const Entry& entry) {
     collectives_.add(entry, number - 1, !message_since_.load(std::memory_order_relaxed));
     message_since_.store(false, std::memory_order_relaxed);
     in_call_.store(true, std::memory_order_relaxed);
-    return {*this, timeline_ ? trace(number, entry) : 0};
+    return {*this, trace_writer_ ? trace(number, entry) : 0};
   }
 
   /// A send or recv that is made after collective `after` began. Returns what to tell `end`.
@@ -64,14 +64,14 @@ class Journal {
   std::vector<Run> runs() const;
   std::uint64_t trace(std::int64_t number, const Entry& entry) const;
 
-  Ring collectives_;
-  std::shared_ptr<Timeline> timeline_;
+  CallHistory collectives_;
+  std::shared_ptr<TraceWriter> trace_writer_;
   std::uint64_t key_ = 0;
   std::atomic<bool> message_since_ = false;  // Relaxed: it only keeps a run of collectives from hiding a message.
   std::atomic<bool> in_call_ = false;        // Relaxed: it is only shown.
   std::mutex posting_;
   std::int64_t last_posted_after_ = 0;
-  Ring messages_;  // Apart, so that collectives need no lock.
+  CallHistory messages_;  // Apart, so that collectives need no lock.
 };
 
-}  // namespace colligo::journal
+}  // namespace colligo::trace

@@ -11,7 +11,7 @@
 #include "util/rank_format.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::journal {
+namespace colligo::trace {
 namespace {
 
 namespace fs = std::filesystem;
@@ -35,12 +35,12 @@ std::string last_error() { return std::generic_category().message(errno); }
 
 }  // namespace
 
-std::shared_ptr<Timeline> Timeline::open(const Author& author) {
+std::shared_ptr<TraceWriter> TraceWriter::open(const Author& author) {
   const auto folder = settings::read(settings::trace);
-  return folder ? std::make_shared<Timeline>(*folder, author) : nullptr;
+  return folder ? std::make_shared<TraceWriter>(*folder, author) : nullptr;
 }
 
-Timeline::Timeline(const std::string& folder, const Author& author)
+TraceWriter::TraceWriter(const std::string& folder, const Author& author)
     : folder_(folder),
       stem_(fmt::format("{}-{}-{}", author.job, author.rank, getpid())),
       author_(fmt::format("{} {} {} {} {} {} {}", author.job, author.rank, author.size, getpid(), author.clock,
@@ -58,27 +58,27 @@ Timeline::Timeline(const std::string& folder, const Author& author)
   }
 }
 
-std::string Timeline::path(std::int64_t part) const {
-  return fmt::format("{}/{}.{}{}", folder_, stem_, part, timeline_extension);
+std::string TraceWriter::path(std::int64_t part) const {
+  return fmt::format("{}/{}.{}{}", folder_, stem_, part, trace_extension);
 }
 
-void Timeline::start_part() {
+void TraceWriter::start_part() {
   if (++part_ >= 2) unlink(path(part_ - 2).c_str());
   Descriptor file(::open(path(part_).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) return give_up(last_error());
   file_ = std::move(file);
   bytes_ = 0;
-  std::string head = fmt::format("{} {}\nprocess {} {}\n", timeline_magic, timeline_version, part_, author_);
+  std::string head = fmt::format("{} {}\nprocess {} {}\n", trace_magic, trace_version, part_, author_);
   for (const auto& [key, line] : groups_) head += line;
   write(head);
 }
 
-void Timeline::append(std::string_view line) {
+void TraceWriter::append(std::string_view line) {
   if (file_ && bytes_ + line.size() > limit_) start_part();
   write(line);
 }
 
-void Timeline::write(std::string_view text) {
+void TraceWriter::write(std::string_view text) {
   if (file_ && (bytes_ += text.size()) > limit_) give_up("the limit on the size of files is too low");
   while (file_ && !text.empty()) {
     const ssize_t written = ::write(file_.get(), text.data(), text.size());
@@ -90,41 +90,41 @@ void Timeline::write(std::string_view text) {
   }
 }
 
-void Timeline::give_up(const std::string& reason) {
+void TraceWriter::give_up(const std::string& reason) {
   file_ = Descriptor();
   const std::string warning = fmt::format("colligo: cannot write to {}={:?}: {}; going on without a timeline\n",
                                           settings::trace, folder_, reason);
   std::fputs(warning.c_str(), stderr);
 }
 
-void Timeline::declare(std::uint64_t key, const std::string& name, const std::vector<int>& members) {
+void TraceWriter::declare(std::uint64_t key, const std::string& name, const std::vector<int>& members) {
   std::string line = fmt::format("group {} {} {}\n", key, rank_ranges(members), on_one_line(name));
   const std::lock_guard lock(mutex_);
   append(line);
   groups_[key] = std::move(line);
 }
 
-void Timeline::forget(std::uint64_t key) {
+void TraceWriter::forget(std::uint64_t key) {
   const std::lock_guard lock(mutex_);
   groups_.erase(key);
 }
 
-std::uint64_t Timeline::begin_collective(std::uint64_t key, std::int64_t number, const Entry& entry) {
+std::uint64_t TraceWriter::begin_collective(std::uint64_t key, std::int64_t number, const Entry& entry) {
   const std::lock_guard lock(mutex_);
   append(fmt::format("call {} {} {} {} {}\n", now(), ++last_id_, key, number, entry.text()));
   return last_id_;
 }
 
-std::uint64_t Timeline::begin_message(std::uint64_t key, const Entry& entry, bool blocking) {
+std::uint64_t TraceWriter::begin_message(std::uint64_t key, const Entry& entry, bool blocking) {
   const std::lock_guard lock(mutex_);
   append(fmt::format("{} {} {} {} {} {} {:d} {}\n", entry.verb() == Verb::send ? "send" : "recv", now(), ++last_id_,
                      key, entry.rank(), entry.tag, blocking, entry.text()));
   return last_id_;
 }
 
-void Timeline::end(std::uint64_t id, bool succeeded, int source) {
+void TraceWriter::end(std::uint64_t id, bool succeeded, int source) {
   const std::lock_guard lock(mutex_);
   append(fmt::format("{} {} {} {}\n", succeeded ? "done" : "failed", now(), id, source));
 }
 
-}  // namespace colligo::journal
+}  // namespace colligo::trace

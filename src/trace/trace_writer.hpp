@@ -11,18 +11,18 @@
 #include "trace/entry.hpp"
 #include "util/descriptor.hpp"
 
-namespace colligo::journal {
+namespace colligo::trace {
 
-inline constexpr std::string_view timeline_magic = "colligo-trace";
-inline constexpr int timeline_version = 1;
-inline constexpr std::string_view timeline_extension = ".trace";
+inline constexpr std::string_view trace_magic = "colligo-trace";
+inline constexpr int trace_version = 1;
+inline constexpr std::string_view trace_extension = ".trace";
 
 /// One rank's calls since one `init`. Thread-safe. It never throws: a job matters more than its trace, so trouble
-/// gives a warning and ends the timeline.
+/// gives a warning and ends the trace.
 ///
 /// Each line goes to the kernel at once, where it outlives a kill and shows during a hang. A mapped file would be
 /// quicker, but turns a full disk or a folder removed over NFS into SIGBUS.
-class Timeline {
+class TraceWriter {
  public:
   struct Author {
     std::string job;
@@ -31,12 +31,12 @@ class Timeline {
     int clock = 0;  ///< Equal for the job's ranks that read the same clock.
   };
 
-  /// A timeline goes on in a new file at this size, and only the last two are kept.
+  /// A trace goes on in a new file at this size, and only the last two are kept.
   static constexpr std::size_t max_file_bytes = std::size_t{64} << 20;
 
   /// Null unless the user wants one.
-  static std::shared_ptr<Timeline> open(const Author& author);
-  Timeline(const std::string& folder, const Author& author);
+  static std::shared_ptr<TraceWriter> open(const Author& author);
+  TraceWriter(const std::string& folder, const Author& author);
 
   void declare(std::uint64_t key, const std::string& name, const std::vector<int>& members);
   void forget(std::uint64_t key);
@@ -66,4 +66,4 @@ class Timeline {
   std::uint64_t last_id_ = 0;
 };
 
-}  // namespace colligo::journal
+}  // namespace colligo::trace

@@ -1,19 +1,19 @@
 #include "transport/eager_buffers.hpp"
 
-namespace colligo::net {
+namespace colligo::transport {
 
-std::uint64_t Letters::post(int peer, std::size_t length, const std::function<void(std::byte*)>& fill) {
+std::uint64_t EagerBuffers::post(int peer, std::size_t length, const std::function<void(std::byte*)>& fill) {
   Letter fresh(length);
   fill(fresh.data.get());
   Peer& state = peers_[peer];
   Letter& letter = state.outgoing.emplace_back(std::move(fresh));
   outgoing_bytes_ += length + sizeof letter;
-  channel_->send(peer, {letter.data.get(), length}, letter.request);
+  transport_->send(peer, {letter.data.get(), length}, letter.request);
   reap(state);
   return ++state.posted;
 }
 
-bool Letters::reap(Peer& peer) {
+bool EagerBuffers::reap(Peer& peer) {
   bool any = false;
   for (; !peer.outgoing.empty() && peer.outgoing.front().request.state != Request::State::pending; any = true) {
     const Letter& letter = peer.outgoing.front();
@@ -25,14 +25,14 @@ bool Letters::reap(Peer& peer) {
   return any;
 }
 
-void Letters::expect(int index, Peer& peer) {
+void EagerBuffers::expect(int index, Peer& peer) {
   peer.incoming = std::make_unique<Letter>(max_length_);
-  channel_->recv(index, {peer.incoming->data.get(), max_length_}, peer.incoming->request);
+  transport_->recv(index, {peer.incoming->data.get(), max_length_}, peer.incoming->request);
 }
 
-bool Letters::progress(const Reader& read) {
-  bool moved = channel_->progress();
-  for (int index = channel_->probe(); index >= 0 && !peers_[index].incoming; index = channel_->probe()) {
+bool EagerBuffers::progress(const Reader& read) {
+  bool moved = transport_->progress();
+  for (int index = transport_->probe(); index >= 0 && !peers_[index].incoming; index = transport_->probe()) {
     expect(index, peers_[index]);
     moved = true;
   }
@@ -52,4 +52,4 @@ bool Letters::progress(const Reader& read) {
   return moved;
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::transport

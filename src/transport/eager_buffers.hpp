@@ -7,17 +7,17 @@
 
 #include "transport/transport.hpp"
 
-namespace colligo::net {
+namespace colligo::transport {
 
 /// Messages that their receiver does not know to expect, in buffers of the library's own. One thread at a time.
-class Letters {
+class EagerBuffers {
  public:
   using Reader = std::function<void(int peer, std::span<const std::byte> letter)>;
 
-  Letters(std::unique_ptr<Channel> channel, std::size_t max_length)
-      : max_length_(max_length), channel_(std::move(channel)) {}
+  EagerBuffers(std::unique_ptr<Transport> transport, std::size_t max_length)
+      : max_length_(max_length), transport_(std::move(transport)) {}
 
-  Channel& channel() const { return *channel_; }
+  Transport& transport() const { return *transport_; }
 
   /// Whether another letter for `peer` keeps memory bounded. One always does, so no peer can hold up the others.
   bool has_room(int peer) { return peers_[peer].outgoing.empty() || outgoing_bytes_ < max_outgoing_bytes; }
@@ -64,7 +64,7 @@ class Letters {
   std::size_t max_length_;
   std::size_t outgoing_bytes_ = 0;
   std::map<int, Peer> peers_;
-  std::unique_ptr<Channel> channel_;  // Last, so that it goes before the buffers.
+  std::unique_ptr<Transport> transport_;  // Last, so that it goes before the buffers.
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::transport

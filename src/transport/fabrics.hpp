@@ -9,7 +9,7 @@
 #include "bootstrap/mpi.hpp"
 #include "transport/transport.hpp"
 
-namespace colligo::net {
+namespace colligo::transport {
 
 class UcxFabric {
  public:
@@ -17,18 +17,18 @@ class UcxFabric {
   virtual void load() = 0;
 
   /// `devices` are IP interfaces and RDMA ports, such as "eth0" and "mlx5_0:1".
-  virtual std::unique_ptr<Channel> open(const std::vector<std::string>& devices) = 0;
+  virtual std::unique_ptr<Transport> open(const std::vector<std::string>& devices) = 0;
 
  protected:
   ~UcxFabric() = default;
 };
 
-class MpiFabric : public rendezvous::MpiMeeting {
+class MpiFabric : public bootstrap::MpiRendezvous {
  public:
-  virtual std::unique_ptr<Channel> open(Duration timeout) = 0;
+  virtual std::unique_ptr<Transport> open(Duration timeout) = 0;
 
  protected:
   ~MpiFabric() = default;
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::transport

@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-namespace colligo::health {
+namespace colligo::transport {
 
 /// What is known of a rank on another host.
-enum class Fate : std::uint8_t { present, left, died, unreachable, cut_off };
+enum class PeerState : std::uint8_t { present, left, died, unreachable, cut_off };
 
-}  // namespace colligo::health
+}  // namespace colligo::transport

@@ -15,7 +15,7 @@
 #include "util/descriptor.hpp"
 #include "util/plugins.hpp"
 
-namespace colligo::net {
+namespace colligo::transport {
 namespace {
 
 namespace fs = std::filesystem;
@@ -39,7 +39,7 @@ UcxFabric& ucx() {
 
 MpiFabric& mpi() {
   return static_cast<MpiFabric&>(with_advice(
-      "install Open MPI or MPICH, or put the folder of your site's libmpi on LD_LIBRARY_PATH", rendezvous::mpi_plugin));
+      "install Open MPI or MPICH, or put the folder of your site's libmpi on LD_LIBRARY_PATH", bootstrap::mpi_plugin));
 }
 
 std::vector<std::string> rdma_ports() {
@@ -60,7 +60,7 @@ std::vector<std::string> rdma_ports() {
 
 /// UCX cannot try addresses, and takes any interface for a route, so it gets just one.
 std::string ip_interface(std::string address) {
-  const std::vector<std::string> allowed = rendezvous::local_addresses();
+  const std::vector<std::string> allowed = bootstrap::local_addresses();
   if (address.empty() || (settings::read(settings::interface) && std::ranges::count(allowed, address) == 0)) {
     address = allowed.empty() ? "127.0.0.1" : allowed.front();
   }
@@ -86,7 +86,7 @@ void require(Backend transport) {
   }
 }
 
-std::unique_ptr<Channel> open_channel(Backend transport, const ChannelOptions& options) {
+std::unique_ptr<Transport> open_transport(Backend transport, const TransportOptions& options) {
   if (transport == Backend::mpi) return mpi().open(options.timeout);
   std::vector<std::string> devices = rdma_ports();
   devices.push_back(ip_interface(options.reachable_at));
@@ -103,4 +103,4 @@ bool has_rdma() {
   }
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::transport

@@ -8,9 +8,9 @@
 #include "transport/transport.hpp"
 #include "util/settings.hpp"
 
-namespace colligo::net {
+namespace colligo::transport {
 
-struct ChannelOptions {
+struct TransportOptions {
   /// For MPI, whose start waits for all of the launcher's processes.
   Duration timeout = settings::default_timeout();
 
@@ -22,10 +22,10 @@ struct ChannelOptions {
 void require(Backend transport);
 
 /// Throws as `require`, and InvalidArgument if MPI cannot serve: no MPI launcher, or too low a thread level. The
-/// channel's `connect` throws InvalidArgument if its peers are not distinct processes of one MPI job.
-std::unique_ptr<Channel> open_channel(Backend transport, const ChannelOptions& options = {});
+/// transport's `connect` throws InvalidArgument if its peers are not distinct processes of one MPI job.
+std::unique_ptr<Transport> open_transport(Backend transport, const TransportOptions& options = {});
 
 /// Whether this process may use an active RDMA port, and UCX loads. Without such a port UCX is left alone.
 bool has_rdma();
 
-}  // namespace colligo::net
+}  // namespace colligo::transport

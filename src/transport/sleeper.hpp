@@ -6,20 +6,20 @@
 #include "transport/transport.hpp"
 #include "util/event_fd.hpp"
 
-namespace colligo::net {
+namespace colligo::transport {
 
-/// Sleeps on what `Channel::arm` returned. Where a transport cannot signal, naps grow while nothing happens.
+/// Sleeps on what `Transport::arm` returned. Where a transport cannot signal, naps grow while nothing happens.
 class Sleeper {
  public:
   /// Also wakes when the descriptor `other` is readable.
   void sleep(int armed, Duration limit, int other = -1) {
-    if (armed == Channel::unsettled) return;
-    if (armed == Channel::silent) limit = std::min(limit, nap_ = std::min(nap_ + nap_ / 4, longest_nap));
+    if (armed == Transport::unsettled) return;
+    if (armed == Transport::silent) limit = std::min(limit, nap_ = std::min(nap_ + nap_ / 4, longest_nap));
     std::array<pollfd, 2> watched{{{armed, POLLIN, 0}, {other, POLLIN, 0}}};
     sleep_on(watched, limit);
   }
 
-  void rouse() { nap_ = shortest_nap; }
+  void wake_up() { nap_ = shortest_nap; }
 
  private:
   static constexpr Duration shortest_nap = std::chrono::microseconds(20);
@@ -27,4 +27,4 @@ class Sleeper {
   Duration nap_ = shortest_nap;
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::transport

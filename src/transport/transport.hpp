@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-namespace colligo::net {
+namespace colligo::transport {
 
-/// The progress of one send or recv. It stays in place until it is no longer pending, or its channel is destroyed.
+/// The progress of one send or recv. It stays in place until it is no longer pending, or its transport is destroyed.
 struct Request {
   enum class State : std::uint8_t { pending, done, broken };
 
@@ -20,16 +20,16 @@ struct Request {
 
 /// Reliable messages among a fixed set of peers, in order between each two. Nothing is sent to oneself.
 ///
-/// Used by one thread at a time, though not always the same; different channels are used at once. No method waits
+/// Used by one thread at a time, though not always the same; different transports are used at once. No method waits
 /// for a peer. Links open on first use. Requests change state only inside these methods. A transport need not notice
 /// that a peer has died, and never ends the process.
-class Channel {
+class Transport {
  public:
   /// Longer buffers are cut into messages by the algorithms, so no transport meets a count beyond 31 bits.
   static constexpr std::size_t max_message = 16 << 20;
 
   /// Returns promptly, and no buffer or request is touched afterwards. Sends that are done still arrive.
-  virtual ~Channel() = default;
+  virtual ~Transport() = default;
 
   /// What peers need to reach this end: any bytes.
   virtual std::string address() = 0;
@@ -53,11 +53,11 @@ class Channel {
   static constexpr int silent = -2;     ///< From `arm`: this transport cannot signal, so nap and then poll it.
 
   /// Before a sleep: a descriptor that becomes readable when `progress` or `probe` may have news. It may be polled
-  /// while another thread uses the channel.
+  /// while another thread uses the transport.
   virtual int arm() = 0;
 
   /// Whether this end knows that more may yet come from `peer`, even if its process has ended.
   virtual bool hears(int /*peer*/) { return false; }
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::transport

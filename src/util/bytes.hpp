@@ -35,7 +35,7 @@ inline void put(std::byte* to, ConstBytes from) {
 inline void get(Bytes to, const std::byte* from) { put(to.data(), {from, to.size()}); }
 
 /// For lengths and numbers that came from a peer.
-inline void require_sound(bool condition) {
+inline void check_wire(bool condition) {
   if (!condition) throw Error("a malformed message came from another rank");
 }
 

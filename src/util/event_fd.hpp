@@ -10,12 +10,12 @@
 
 namespace colligo {
 
-/// Wakes a thread that sleeps on descriptors: it is readable from `ring` until `hush`.
-class Chime {
+/// Wakes a thread that sleeps on descriptors: it is readable from `notify` until `clear`.
+class EventFd {
  public:
   int get() const { return event_.get(); }
-  void ring() const { eventfd_write(get(), 1); }
-  void hush() const {
+  void notify() const { eventfd_write(get(), 1); }
+  void clear() const {
     eventfd_t rings = 0;
     eventfd_read(get(), &rings);
   }

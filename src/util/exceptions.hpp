@@ -9,7 +9,7 @@ namespace colligo {
 
 /// What `body` throws, or null.
 template <class Body>
-std::exception_ptr outcome_of(Body&& body) {
+std::exception_ptr capture_exception(Body&& body) {
   try {
     body();
     return nullptr;

@@ -20,7 +20,7 @@ thread_local bool library_thread = false;
 
 }  // namespace
 
-Origin::Origin() : generation_(forks) {
+ForkGuard::ForkGuard() : generation_(forks) {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
 }
 

@@ -9,9 +9,9 @@ namespace colligo {
 
 /// Remembers the process that made it. A forked child inherits objects but not their threads or mappings, so it
 /// must neither use nor destroy them.
-class Origin {
+class ForkGuard {
  public:
-  Origin();
+  ForkGuard();
   bool forked() const { return generation_ != forks; }
 
  private:

@@ -25,25 +25,25 @@ std::string_view clip(std::string_view text, std::size_t limit) {
   return text.substr(0, limit);
 }
 
-void enlist(std::vector<Camp>& camps, const std::string& view, int rank) {
-  auto camp = std::ranges::find(camps, view, &Camp::view);
-  if (camp == camps.end()) camp = camps.insert(camp, {view, {}});
-  camp->ranks.push_back(rank);
+void add_rank(std::vector<RanksByValue>& buckets, const std::string& view, int rank) {
+  auto bucket = std::ranges::find(buckets, view, &RanksByValue::view);
+  if (bucket == buckets.end()) bucket = buckets.insert(bucket, {view, {}});
+  bucket->ranks.push_back(rank);
 }
 
-std::string list_views(const std::vector<Camp>& camps) {
+std::string list_views(const std::vector<RanksByValue>& buckets) {
   std::string text;
-  for (const Camp& camp : camps) text += fmt::format("\n  {}: {}", name_ranks(camp.ranks), camp.view);
+  for (const RanksByValue& bucket : buckets) text += fmt::format("\n  {}: {}", name_ranks(bucket.ranks), bucket.view);
   return text;
 }
 
-std::vector<int> minority(const std::vector<Camp>& camps) {
-  const auto size = [](const Camp& camp) { return camp.ranks.size(); };
-  const std::size_t largest = size(*std::ranges::max_element(camps, {}, size));
-  const bool tie = std::ranges::count(camps, largest, size) > 1;
+std::vector<int> minority(const std::vector<RanksByValue>& buckets) {
+  const auto size = [](const RanksByValue& bucket) { return bucket.ranks.size(); };
+  const std::size_t largest = size(*std::ranges::max_element(buckets, {}, size));
+  const bool tie = std::ranges::count(buckets, largest, size) > 1;
   std::vector<int> ranks;
-  for (const Camp& camp : camps) {
-    if (tie || size(camp) < largest) ranks.insert(ranks.end(), camp.ranks.begin(), camp.ranks.end());
+  for (const RanksByValue& bucket : buckets) {
+    if (tie || size(bucket) < largest) ranks.insert(ranks.end(), bucket.ranks.begin(), bucket.ranks.end());
   }
   std::ranges::sort(ranks);
   return ranks;

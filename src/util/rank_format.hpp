@@ -17,18 +17,18 @@ std::string rank_ranges(const std::vector<int>& ranks, std::string_view separato
 std::string_view clip(std::string_view text, std::size_t limit);
 
 /// Ranks that say the same thing.
-struct Camp {
+struct RanksByValue {
   std::string view;
   std::vector<int> ranks;
 };
 
-/// Adds `rank` to the camp that holds `view`, founding it if need be.
-void enlist(std::vector<Camp>& camps, const std::string& view, int rank);
+/// Adds `rank` to the bucket that holds `view`, founding it if need be.
+void add_rank(std::vector<RanksByValue>& buckets, const std::string& view, int rank);
 
-/// A line for each camp, each after a line break.
-std::string list_views(const std::vector<Camp>& camps);
+/// A line for each bucket, each after a line break.
+std::string list_views(const std::vector<RanksByValue>& buckets);
 
-/// The ranks outside the largest camp, ascending. If no camp is the largest, nobody is right: all ranks.
-std::vector<int> minority(const std::vector<Camp>& camps);
+/// The ranks outside the largest bucket, ascending. If no bucket is the largest, nobody is right: all ranks.
+std::vector<int> minority(const std::vector<RanksByValue>& buckets);
 
 }  // namespace colligo

@@ -13,7 +13,7 @@
 #include "util/bytes.hpp"
 
 namespace colligo {
-namespace record {
+namespace serialize {
 
 /// A struct takes part by listing its members: `static auto fields(auto& self) { return std::tie(self.a, self.b); }`.
 template <class T>
@@ -62,7 +62,7 @@ struct Reader {
   void operator()(T& value) {
     std::uint64_t bits = 0;
     for (int shift = 0, byte = 0x80; byte >= 0x80; shift += 7) {
-      require_sound(!rest.empty() && shift < 64);
+      check_wire(!rest.empty() && shift < 64);
       byte = static_cast<unsigned char>(rest.front());
       rest.remove_prefix(1);
       bits |= static_cast<std::uint64_t>(byte & 0x7f) << shift;
@@ -72,7 +72,7 @@ struct Reader {
   void operator()(Duration& value) { value = Duration(next<Duration::rep>()); }
   void operator()(std::string& text) {
     const auto length = next<std::size_t>();
-    require_sound(length <= rest.size());
+    check_wire(length <= rest.size());
     text = rest.substr(0, length);
     rest.remove_prefix(length);
   }
@@ -99,11 +99,11 @@ struct Reader {
   std::string_view rest;
 };
 
-}  // namespace record
+}  // namespace serialize
 
 template <class T>
 std::string pack(const T& value) {
-  record::Writer writer;
+  serialize::Writer writer;
   writer(value);
   return std::move(writer.bytes);
 }
@@ -112,7 +112,7 @@ std::string pack(const T& value) {
 template <class T>
 std::optional<T> unpack(std::string_view bytes) {
   try {
-    record::Reader reader{bytes};
+    serialize::Reader reader{bytes};
     T value = reader.next<T>();
     if (reader.rest.empty()) return value;
   } catch (const Error&) {

@@ -15,7 +15,7 @@ inline constexpr const char* store = "COLLIGO_STORE";                // Where `c
 inline constexpr const char* transport = "COLLIGO_TRANSPORT";        // Between hosts: auto, tcp, ucx or mpi.
 inline constexpr const char* interface = "COLLIGO_INTERFACE";        // The network interfaces to use, with commas.
 inline constexpr const char* host_timeout = "COLLIGO_HOST_TIMEOUT";  // Seconds until a silent host or rank is named.
-inline constexpr const char* trace = "COLLIGO_TRACE";                // The folder that gets each rank's timeline.
+inline constexpr const char* trace = "COLLIGO_TRACE";                // The folder that gets each rank's trace.
 inline constexpr const char* on_failure = "COLLIGO_ON_FAILURE";      // What `colligo run` does when a rank fails.
 inline constexpr const char* replace = "COLLIGO_REPLACE";  // Torch backends to stand in for; read by the package.
 

@@ -9,18 +9,18 @@
 
 namespace colligo {
 
-std::uint32_t Bell::arm() {
+std::uint32_t EventCount::arm() {
   const std::uint32_t ticket = word_.fetch_or(armed, std::memory_order_relaxed) | armed;
-  std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the fence in `ring`.
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the fence in `notify`.
   return ticket;
 }
 
-void Bell::sleep(std::uint32_t ticket, Duration limit) {
+void EventCount::sleep(std::uint32_t ticket, Duration limit) {
   const timespec timeout{.tv_sec = limit.count() / std::nano::den, .tv_nsec = limit.count() % std::nano::den};
   syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, &timeout);
 }
 
-void Bell::wake() {
+void EventCount::wake() {
   // Adding one clears the flag and spoils every ticket. Of several ringers only one pays for the system call.
   std::uint32_t seen = word_.load(std::memory_order_relaxed);
   if ((seen & armed) != 0 && word_.compare_exchange_strong(seen, seen + 1, std::memory_order_relaxed)) {

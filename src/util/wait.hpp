@@ -10,15 +10,15 @@
 
 namespace colligo {
 
-/// The longest that a waiter sleeps before it looks for what rings no bell: a death, a deadline, an interrupt.
+/// The longest that a waiter sleeps before it looks for what rings no event count: a death, a deadline, an interrupt.
 inline constexpr Duration tick = std::chrono::milliseconds(20);
 
-/// Wakes sleepers, in this process or, when it lies in shared memory, in any. Zeroed memory is a valid bell.
+/// Wakes sleepers, in this process or, when it lies in shared memory, in any. Zeroed memory is a valid event count.
 /// Ringing makes no system call unless someone sleeps.
-class Bell {
+class EventCount {
  public:
   /// Call after making true what a waiter may be waiting for.
-  void ring() {
+  void notify() {
     // Pairs with the fence in `arm`: either the waiter sees our change, or we see its flag.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if ((word_.load(std::memory_order_relaxed) & armed) != 0) wake();
@@ -27,7 +27,7 @@ class Bell {
   /// Announces a sleeper, who must look at its condition once more before it passes the result to `sleep`.
   std::uint32_t arm();
 
-  /// Returns after at most `limit`, and at once if the bell has rung since `arm`.
+  /// Returns after at most `limit`, and at once if the event count has rung since `arm`.
   void sleep(std::uint32_t ticket, Duration limit);
 
  private:
@@ -38,7 +38,7 @@ class Bell {
 };
 
 /// How long a waiter keeps its core before it sleeps.
-struct Pace {
+struct SpinPolicy {
   Duration spin{};
   Duration yield{};
 };
@@ -51,10 +51,10 @@ inline void relax() {
 #endif
 }
 
-/// Waits until `ready()`. Before each sleep it calls `patience()`, which may throw, and which returns how much
-/// longer to wait. Returns false if that is no longer. `bell` is a `Bell`, or has its `arm` and `sleep`.
-template <class AnyBell, class Ready, class Patience>
-bool wait_until(AnyBell& bell, Pace pace, Ready&& ready, Patience&& patience) {
+/// Waits until `ready()`. Before each sleep it calls `time_left()`, which may throw, and which returns how much
+/// longer to wait. Returns false if that is no longer. `wakeup` is a `EventCount`, or has its `arm` and `sleep`.
+template <class AnyEventCount, class Ready, class TimeLeft>
+bool wait_until(AnyEventCount& wakeup, SpinPolicy spin_policy, Ready&& ready, TimeLeft&& time_left) {
   const auto burst = [&] {
     constexpr int polls = 32;  // Long enough that a prompt peer costs no look at the clock.
     for (int i = 0; i < polls; ++i, relax()) {
@@ -62,23 +62,23 @@ bool wait_until(AnyBell& bell, Pace pace, Ready&& ready, Patience&& patience) {
     }
     return false;
   };
-  if (pace.spin > Duration::zero()) {
+  if (spin_policy.spin > Duration::zero()) {
     if (burst()) return true;
-    for (const Deadline end(pace.spin); !end.passed();) {
+    for (const Deadline end(spin_policy.spin); !end.passed();) {
       if (burst()) return true;
     }
   }
   if (ready()) return true;
-  for (const Deadline end(pace.yield); !end.passed();) {
+  for (const Deadline end(spin_policy.yield); !end.passed();) {
     sched_yield();
     if (ready()) return true;
   }
   do {
-    const auto ticket = bell.arm();
+    const auto ticket = wakeup.arm();
     if (ready()) break;
-    const Duration left = patience();
+    const Duration left = time_left();
     if (left <= Duration::zero()) return ready();
-    bell.sleep(ticket, std::min(left, tick));
+    wakeup.sleep(ticket, std::min(left, tick));
   } while (!ready());
   return true;
 }

@@ -7,10 +7,10 @@
 #include "bootstrap/support.hpp"
 #include "util/hmac.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
-using Outcome = Call::Outcome;
+using Outcome = control::ClientHandshake::Outcome;
 
 TEST(Hmac, GivesTheResultsOfRfc4231) {
   EXPECT_EQ(derive_token(std::string(20, '\x0b'), "Hi There"),
@@ -31,20 +31,20 @@ TEST(Hmac, AgreesWithPythonAtEveryLength) {
 }
 
 struct Wire {
-  Descriptor listener = Endpoint::resolve(loopback, 0).front().listen();
+  Descriptor listener = control::Endpoint::resolve(control::loopback, 0).front().listen();
   Descriptor near;
   Descriptor far;
 
   Wire() {
-    near = Endpoint::bound_to(listener).connect(Deadline(ample));
-    await(listener, POLLIN, Deadline(ample));
-    far = accept_caller(listener.get());
+    near = control::Endpoint::bound_to(listener).connect(Deadline(ample));
+    control::await(listener, POLLIN, Deadline(ample));
+    far = control::accept_caller(listener.get());
   }
 };
 
 std::string take(const Descriptor& socket) {
   std::string bytes(1000, '\0');
-  await(socket, POLLIN, Deadline(ample));
+  control::await(socket, POLLIN, Deadline(ample));
   bytes.resize(std::max<ssize_t>(recv(socket.get(), bytes.data(), bytes.size(), 0), 0));
   return bytes;
 }
@@ -54,23 +54,24 @@ struct Relayed {
   using Meddler = std::function<void(std::size_t part, std::string& bytes)>;
 
   Relayed(
-      const Terms& caller, const Terms& listener, const Meddler& meddle = [](auto, auto&) {}) {
+      const control::HandshakeConfig& caller, const control::HandshakeConfig& listener,
+      const Meddler& meddle = [](auto, auto&) {}) {
     const Wire left;
     const Wire right;
     const auto pass = [&](const Descriptor& from, const Descriptor& to, const Descriptor& end) {
       std::string bytes = parts.emplace_back(take(from));
       meddle(parts.size() - 1, bytes);
       send(to.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-      await(end, POLLIN, Deadline(ample));
+      control::await(end, POLLIN, Deadline(ample));
     };
-    Call call(left.near.get(), caller, "rank 3");
-    Reception reception(right.far.get(), listener);
+    control::ClientHandshake call(left.near.get(), caller, "rank 3");
+    control::ServerHandshake handshake(right.far.get(), listener);
     pass(left.far, right.near, right.far);
-    if (reception.advance() == Reception::Outcome::failed) return;
+    if (handshake.advance() == control::ServerHandshake::Outcome::failed) return;
     pass(right.near, left.far, left.near);
     if ((outcome = call.advance()) != Outcome::pending) return;
     pass(left.far, right.near, right.far);
-    if (reception.advance() == Reception::Outcome::proved && reception.admit()) note = reception.note();
+    if (handshake.advance() == control::ServerHandshake::Outcome::proved && handshake.admit()) note = handshake.note();
     pass(right.near, left.far, left.near);
     outcome = call.advance();
   }
@@ -80,32 +81,34 @@ struct Relayed {
   std::string note;  ///< Empty unless the listener has let the caller in.
 };
 
-const Terms terms{"place", "the job's secret"};
+const control::HandshakeConfig handshake_config{"place", "the job's secret"};
 
 TEST(Handshake, AdmitsWithoutSendingTheSecret) {
-  const Relayed relayed(terms, terms);
+  const Relayed relayed(handshake_config, handshake_config);
   EXPECT_EQ(relayed.outcome, Outcome::admitted);
   EXPECT_EQ(relayed.note, "rank 3");
   for (const std::string& part : relayed.parts) EXPECT_THAT(part, testing::Not(testing::HasSubstr("secret")));
 }
 
 TEST(Handshake, SaysWhatDiffers) {
-  EXPECT_EQ(Relayed({"place", "a guess"}, terms).outcome, Outcome::refused);
-  const Relayed astray({"another", terms.secret}, terms);
+  EXPECT_EQ(Relayed({"place", "a guess"}, handshake_config).outcome, Outcome::refused);
+  const Relayed astray({"another", handshake_config.secret}, handshake_config);
   EXPECT_EQ(astray.outcome, Outcome::elsewhere);
   EXPECT_EQ(astray.parts.size(), 2U);  // No proof was given.
   const auto challenged_with = [](const char* text) {
-    return Relayed(terms, terms, [&](auto part, auto& bytes) { bytes = part == 1 ? text : bytes; }).outcome;
+    return Relayed(handshake_config, handshake_config,
+                   [&](auto part, auto& bytes) { bytes = part == 1 ? text : bytes; })
+        .outcome;
   };
   EXPECT_EQ(challenged_with("SSH-2.0\r\n"), Outcome::foreign);
   EXPECT_EQ(challenged_with("colligo2"), Outcome::other_version);
 }
 
 TEST(Handshake, FailsIfAnyByteIsChanged) {
-  const Relayed honest(terms, terms);
+  const Relayed honest(handshake_config, handshake_config);
   for (std::size_t victim = 0; victim < honest.parts.size(); ++victim) {
     for (std::size_t at = 0; at < honest.parts[victim].size(); ++at) {
-      const Relayed relayed(terms, terms, [&](auto part, auto& bytes) {
+      const Relayed relayed(handshake_config, handshake_config, [&](auto part, auto& bytes) {
         if (part == victim) ++bytes[at];
       });
       EXPECT_NE(relayed.outcome, Outcome::admitted) << victim << ' ' << at;
@@ -115,22 +118,25 @@ TEST(Handshake, FailsIfAnyByteIsChanged) {
 }
 
 TEST(Handshake, TakesNothingThatWasRecordedOrReflected) {
-  const Relayed earlier(terms, terms);
-  EXPECT_EQ(Relayed(terms, terms, [&](auto part, auto& bytes) { bytes = part == 2 ? earlier.parts[2] : bytes; }).note,
+  const Relayed earlier(handshake_config, handshake_config);
+  EXPECT_EQ(Relayed(handshake_config, handshake_config,
+                    [&](auto part, auto& bytes) { bytes = part == 2 ? earlier.parts[2] : bytes; })
+                .note,
             "");
   const auto replay = [&](auto part, auto& bytes) { bytes = part % 2 == 1 ? earlier.parts[part] : bytes; };
-  EXPECT_EQ(Relayed(terms, terms, replay).outcome, Outcome::impostor);
+  EXPECT_EQ(Relayed(handshake_config, handshake_config, replay).outcome, Outcome::impostor);
   std::string own_proof;
   const auto reflect = [&](auto part, auto& bytes) {
     if (part == 2) own_proof = bytes.substr(bytes.size() - hmac_bytes);
     if (part == 3) bytes.replace(1, hmac_bytes, own_proof);
   };
-  EXPECT_EQ(Relayed(terms, terms, reflect).outcome, Outcome::impostor);
+  EXPECT_EQ(Relayed(handshake_config, handshake_config, reflect).outcome, Outcome::impostor);
 }
 
 TEST(Handshake, CannotBePassedOnFromAnotherPortIfItIsBound) {
-  for (const auto binding : {Terms::Binding::port, Terms::Binding::address_and_port}) {
-    const Terms bound{terms.place, terms.secret, binding};
+  for (const auto binding :
+       {control::HandshakeConfig::Binding::port, control::HandshakeConfig::Binding::address_and_port}) {
+    const control::HandshakeConfig bound{handshake_config.place, handshake_config.secret, binding};
     EXPECT_EQ(Relayed(bound, bound).outcome, Outcome::refused);
   }
 }
@@ -158,4 +164,4 @@ TEST(TcpStore, SaysWhenItsServerHasNoDescriptors) {
 #endif
 
 }  // namespace
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

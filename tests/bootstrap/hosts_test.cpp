@@ -4,7 +4,7 @@
 
 #include "bootstrap/support.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 std::string read_back(std::string_view text) {
@@ -58,4 +58,4 @@ TEST(Hosts, NameWhatIsWrong) {
 }
 
 }  // namespace
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -10,7 +10,7 @@
 #include "bootstrap/support.hpp"
 #include "util/process.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 /// Replaces the environment with "NAME=value NAME=value".
@@ -208,17 +208,17 @@ TEST(Locate, SaysWhenAnotherProgramHoldsThePort) {
 
 TEST(Locate, KeepsUsersApart) {
   if (geteuid() != 0) GTEST_SKIP() << "acting as two users needs root";
-  const Endpoint place = Endpoint::abstract("colligo-test-" + random_token());
-  const Venue venue{{place}, "the store", ""};
-  const Process owner([&] { meet(venue, 0, 2, ample, {})->get("over", ample); });
+  const control::Endpoint place = control::Endpoint::abstract("colligo-test-" + random_token());
+  const StoreAddress store_address{{place}, "the store", ""};
+  const Process owner([&] { meet(store_address, 0, 2, ample, {})->get("over", ample); });
   Process stranger([&] {
     ASSERT_EQ(seteuid(65534), 0);
-    expect_error<Error>("another user", [&] { meet(venue, 1, 2, ample, {}); });
-    EXPECT_TRUE(await(place.connect(Deadline(ample)), POLLRDHUP, Deadline(ample)));
+    expect_error<Error>("another user", [&] { meet(store_address, 1, 2, ample, {}); });
+    EXPECT_TRUE(control::await(place.connect(Deadline(ample)), POLLRDHUP, Deadline(ample)));
   });
   stranger.join();
-  meet(venue, 1, 2, ample, {})->set("over", "", ample);
+  meet(store_address, 1, 2, ample, {})->set("over", "", ample);
 }
 
 }  // namespace
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

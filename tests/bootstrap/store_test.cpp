@@ -13,7 +13,7 @@
 #include "bootstrap/support.hpp"
 #include "bootstrap/wire.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 namespace {
 
 namespace fs = std::filesystem;
@@ -192,7 +192,7 @@ TEST(TcpStore, RefusesBadOptions) {
 }
 
 Descriptor dial(const Store& server, std::string_view bytes) {
-  Descriptor socket = Endpoint::resolve("127.0.0.1", port_of(server)).front().connect(Deadline(ample));
+  Descriptor socket = control::Endpoint::resolve("127.0.0.1", port_of(server)).front().connect(Deadline(ample));
   EXPECT_EQ(send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
   return socket;
 }
@@ -210,21 +210,22 @@ TEST(TcpStore, DropsBadConnectionsAndCarriesOn) {
   const wire::Header oversized{.value_bytes = max_value_bytes + 1};
   const std::string too_long(reinterpret_cast<const char*>(&oversized), sizeof oversized);
   for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), encode({set})}) {
-    EXPECT_TRUE(await(dial(*server, bytes), POLLRDHUP, Deadline(ample)));
+    EXPECT_TRUE(control::await(dial(*server, bytes), POLLRDHUP, Deadline(ample)));
   }
-  const Terms known = Venue{{}, "", "secret"}.terms();
+  const control::HandshakeConfig known = StoreAddress{{}, "", "secret"}.handshake_config();
   for (const std::string& bytes : {too_long, encode({{.verb = wire::Verb::refused}, set})}) {
     const Descriptor socket = dial(*server, "");
-    Call call(socket.get(), known, "-1");
-    auto outcome = Call::Outcome::pending;
-    while (outcome == Call::Outcome::pending && await(socket, POLLIN, Deadline(ample))) outcome = call.advance();
-    ASSERT_EQ(outcome, Call::Outcome::admitted);
+    control::ClientHandshake call(socket.get(), known, "-1");
+    auto outcome = control::ClientHandshake::Outcome::pending;
+    while (outcome == control::ClientHandshake::Outcome::pending && control::await(socket, POLLIN, Deadline(ample)))
+      outcome = call.advance();
+    ASSERT_EQ(outcome, control::ClientHandshake::Outcome::admitted);
     send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    EXPECT_TRUE(await(socket, POLLRDHUP, Deadline(ample)));
+    EXPECT_TRUE(control::await(socket, POLLRDHUP, Deadline(ample)));
   }
   std::vector<Descriptor> idle(300);
   for (auto& socket : idle) socket = dial(*server, "c");
-  EXPECT_TRUE(await(idle.front(), POLLRDHUP, Deadline(ample)));
+  EXPECT_TRUE(control::await(idle.front(), POLLRDHUP, Deadline(ample)));
   EXPECT_FALSE(client->wait("intruder", 0s));
   EXPECT_EQ(tcp_store({.port = port_of(*server), .token = "secret"})->add("n", 1, ample), 1);
 }
@@ -309,4 +310,4 @@ TEST(FileStore, RefusesOtherFilesAndLeavesThemAlone) {
 }
 
 }  // namespace
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -12,7 +12,7 @@
 
 #include "control/endpoint.hpp"
 
-namespace colligo::rendezvous {
+namespace colligo::bootstrap {
 
 using namespace std::chrono_literals;
 
@@ -57,8 +57,8 @@ class Process {
 
 /// A loopback port that the test's servers may bind, and that the kernel gives to nobody else.
 struct ReservedPort {
-  Descriptor socket = Endpoint::resolve("127.0.0.1", 0).front().bind();
-  int number = Endpoint::bound_to(socket).port();
+  Descriptor socket = control::Endpoint::resolve("127.0.0.1", 0).front().bind();
+  int number = control::Endpoint::bound_to(socket).port();
 };
 
 /// Expects `action` to throw a `Kind` whose message has `text`, and returns its culprits.
@@ -74,4 +74,4 @@ std::vector<int> expect_error(const std::string& text, const std::function<void(
   return {};
 }
 
-}  // namespace colligo::rendezvous
+}  // namespace colligo::bootstrap

@@ -118,7 +118,7 @@ class Rank {
     reach("call");
     turn % 5 == 2 ? static_cast<void>(group.start(scenario.call()).wait()) : group.run(scenario.call());
     ++completed_;
-    if (const auto verdict = scenario.verify(); !verdict) log("wrong", {}, {}, verdict.message());
+    if (const auto decision = scenario.verify(); !decision) log("wrong", {}, {}, decision.message());
   }
 
   /// Long enough to pass through the network in several chunks.

@@ -42,7 +42,7 @@ TEST(BenchMemory, IsSharedOnlyWhenAskedFor) {
     for (const bool shared : {false, true}) {
       const BenchMemory memory({Dtype::float32, {}, 400, shared}, world);
       for (const void* data : {memory.input.get(), memory.output.get()}) {
-        EXPECT_EQ(host::heap::find({static_cast<const std::byte*>(data), 400}).has_value(), shared);
+        EXPECT_EQ(shm::heap::find({static_cast<const std::byte*>(data), 400}).has_value(), shared);
       }
     }
   });

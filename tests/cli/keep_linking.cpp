@@ -8,7 +8,7 @@
 #include "comm/communicator.hpp"
 
 int main() try {
-  const colligo::Group world = colligo::group::init({}, {.machine = std::getenv("RANK")});
+  const colligo::Group world = colligo::comm::init({}, {.machine = std::getenv("RANK")});
   for (std::vector<std::int64_t> number{0};;) {
     if (world.rank() == 0 && !(std::cin >> number[0])) number[0] = -1;
     world.broadcast(number, 0);

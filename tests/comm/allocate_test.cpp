@@ -26,7 +26,7 @@ int shared_mappings() {
 
 std::size_t bytes_in_heap() {
   struct stat status {};
-  fstat(host::heap::file().get(), &status);
+  fstat(shm::heap::file().get(), &status);
   return status.st_blocks * 512;
 }
 
@@ -60,7 +60,7 @@ void expect_child_to_inherit(Array<std::int32_t>& array, int value) {
     const bool inherited = std::ranges::count(array, value) == std::ssize(array);
     std::ranges::fill(array, value + 1);
     array = {};
-    const auto own = host::heap::allocate(20'000);
+    const auto own = shm::heap::allocate(20'000);
     std::memset(own.get(), 1, 20'000);
     _exit(inherited ? 0 : 1);
   }
@@ -80,9 +80,9 @@ TEST(Allocate, GivesZeroedPagesAndTakesThemBack) {
     EXPECT_TRUE(throws([&] { world.allocate<char>(files.rlim_cur + 1); }, "Error", {}, "ulimit -f"));
 
     std::vector<Array<std::int32_t>> live(5);
-    for (std::size_t turn = 1; turn < 60; ++turn) {
-      Array<std::int32_t>& array = live[turn * 7 % live.size()] = {};
-      array = world.allocate<std::int32_t>(turn * 7919 % 20'000);
+    for (std::size_t op_monitor = 1; op_monitor < 60; ++op_monitor) {
+      Array<std::int32_t>& array = live[op_monitor * 7 % live.size()] = {};
+      array = world.allocate<std::int32_t>(op_monitor * 7919 % 20'000);
       ASSERT_EQ(reinterpret_cast<std::uintptr_t>(array.data()) % 4096, 0);
       ASSERT_EQ(std::ranges::count(array, 0), array.size());
       std::ranges::fill(array, array.size());
@@ -119,7 +119,7 @@ TEST(Allocate, AForkedChildLeavesItsParentsMemoryAlone) {
 }
 
 #ifndef __SANITIZE_ADDRESS__  // The sanitizers need descriptors of their own.
-TEST(Loans, AreDoneWithoutIfARankCannotMapItsPeers) {
+TEST(RegisteredBuffers, AreDoneWithoutIfARankCannotMapItsPeers) {
   on_ranks({.size = 3}, [](const Group& world) {
     const auto data = world.allocate<std::int32_t>(long_count);
     const int before = shared_mappings();
@@ -136,7 +136,7 @@ TEST(Loans, AreDoneWithoutIfARankCannotMapItsPeers) {
 }
 #endif
 
-TEST(Loans, AMismatchLeavesTheBuffersAsTheyWere) {
+TEST(RegisteredBuffers, AMismatchLeavesTheBuffersAsTheyWere) {
   on_ranks({.size = 3}, [](const Group& world) {
     const auto data = world.allocate<std::int32_t>(long_count + (world.rank() == 2 ? 1 : 0));
     std::ranges::fill(data, 5);
@@ -145,7 +145,7 @@ TEST(Loans, AMismatchLeavesTheBuffersAsTheyWere) {
   });
 }
 
-TEST(Loans, ARankKilledWhileItUsesThemIsNamed) {
+TEST(RegisteredBuffers, ARankKilledWhileItUsesThemIsNamed) {
   on_ranks({.size = 3, .victims = {1}}, [](const Group& world) {
     const auto data = world.allocate<std::int32_t>(long_count);
     line_up();
@@ -157,7 +157,7 @@ TEST(Loans, ARankKilledWhileItUsesThemIsNamed) {
   });
 }
 
-TEST(Loans, APeerThatWakesAfterTheFailureWritesNothingThatIsSeen) {
+TEST(RegisteredBuffers, APeerThatWakesAfterTheFailureWritesNothingThatIsSeen) {
   for (const bool freed : {false, true}) {
     on_ranks({.size = 3}, [=](const Group& world) {
       // The output starts and ends within pages, beside other data.
@@ -190,7 +190,7 @@ TEST(Loans, APeerThatWakesAfterTheFailureWritesNothingThatIsSeen) {
   }
 }
 
-TEST(Loans, APeerThatWakesAfterTheFailureDoesNotTrustWhatItRead) {
+TEST(RegisteredBuffers, APeerThatWakesAfterTheFailureDoesNotTrustWhatItRead) {
   on_ranks({.size = 2}, [](const Group& world) {
     const auto input = world.allocate<std::int32_t>(2 * long_count);
     std::vector<std::int32_t> output(long_count);

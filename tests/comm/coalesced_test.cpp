@@ -90,7 +90,7 @@ TEST(Coalesced, ShortCallsTravelTogetherAndLongOnesFromWhereTheyLie) {
   for (std::size_t at = 0; at < 1600; at += 16) calls.push_back(summing(std::span(data).subspan(at, 16)));
   calls.push_back(summing(std::span(data).subspan(1600)));
   Calls made;
-  group::Coalescer([&](const Call& call) { made.push_back(call); }, 0, 2, 4096).run(calls);
+  comm::Coalescer([&](const Call& call) { made.push_back(call); }, 0, 2, 4096).run(calls);
   ASSERT_EQ(made.size(), 2);
   EXPECT_EQ(made[0].input.flat.count, 1600);
   EXPECT_EQ(made[1].input.flat.data, &data[1600]);

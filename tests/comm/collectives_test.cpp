@@ -22,7 +22,7 @@ INSTANTIATE_TEST_SUITE_P(, Ranks, testing::Range(1, 10), testing::PrintToStringP
 const std::vector<std::size_t> short_sizes{0, 0, 4, 8, 16, 32, 64, 128, 192, 256, 512, 1000, 3000};
 
 /// Tiny pieces, all claimed, and the given lengths for the opening exchange between hosts.
-host::Tuning tiny(std::size_t whole, std::size_t carried, std::size_t joined, std::size_t hopping) {
+shm::Tuning tiny(std::size_t whole, std::size_t carried, std::size_t joined, std::size_t hopping) {
   return {.chunk = 256,
           .least_piece = 64,
           .longest_whole = whole,
@@ -33,10 +33,10 @@ host::Tuning tiny(std::size_t whole, std::size_t carried, std::size_t joined, st
           .rail_chunk = 300};
 }
 
-const host::Tuning in_pieces = tiny(0, 0, 0, 0);
+const shm::Tuning in_pieces = tiny(0, 0, 0, 0);
 
 TEST_P(Ranks, MatchTheReferenceWhenEveryVectorIsReducedWhole) {
-  const host::Tuning tuning{
+  const shm::Tuning tuning{
       .chunk = 256, .least_piece = 64, .longest_whole = SIZE_MAX, .least_claimed = 1, .longest_carried = 200'000};
   on_ranks({.size = GetParam(), .tuning = tuning},
            [](const Group& world) { run_scenarios(world, 10'000ULL * world.size(), 300, short_sizes); });
@@ -48,33 +48,33 @@ TEST_P(Ranks, MatchTheReferenceWhenEveryVectorIsReducedInSlices) {
 }
 
 TEST_P(Ranks, MatchTheReferenceWithTheTuningOfALargeHost) {
-  host::Tuning tuning = tiny(100, 200, 1500, 100);
+  shm::Tuning tuning = tiny(100, 200, 1500, 100);
   tuning.chunk = 1024;
   tuning.least_streamed = 200;
-  tuning.hands = 3;
-  tuning.least_for_hands = 500;
-  tuning.least_handful = 40;
+  tuning.copy_threads = 3;
+  tuning.least_for_threads = 500;
+  tuning.least_share = 40;
   tuning.fan_in = 2 + GetParam() / 8;
   on_ranks({.size = GetParam(), .tuning = tuning},
            [](const Group& world) { run_scenarios(world, 10'000ULL * world.size() + 3000, 100, short_sizes); });
 }
 
 TEST_P(Ranks, MatchTheReferenceOnAllocatedBuffers) {
-  host::Tuning tuning = host::Tuning::choose(GetParam(), {.own_cores = 2 + GetParam() % 3 * 2, .core_cache = 0});
+  shm::Tuning tuning = shm::Tuning::choose(GetParam(), {.own_cores = 2 + GetParam() % 3 * 2, .core_cache = 0});
   tuning.chunk = tuning.least_piece = 5000;
-  tuning.least_lent = 16;
+  tuning.least_zero_copy = 16;
   tuning.least_claimed = 1;
-  tuning.least_for_hands = tuning.least_streamed = 20'000;
-  tuning.least_handful = 1000;
+  tuning.least_for_threads = tuning.least_streamed = 20'000;
+  tuning.least_share = 1000;
   on_ranks({.size = GetParam(), .tuning = tuning}, [](const Group& world) {
-    for (std::uint64_t turn = 0; turn < 80; ++turn) {
-      const std::uint64_t seed = 10'000ULL * world.size() + 4000 + turn;
+    for (std::uint64_t op_monitor = 0; op_monitor < 80; ++op_monitor) {
+      const std::uint64_t seed = 10'000ULL * world.size() + 4000 + op_monitor;
       Scenario scenario(seed, world.rank(), world.size(), {0, 8, 64, 3000, 13'000, 13'000}, Values::any,
                         hosts_of(world));
       // At a different place in its page on each rank; and at times, one rank's buffers stay ordinary.
-      const std::size_t offset = (turn * (world.rank() + 1) * 208) % 4096;
+      const std::size_t offset = (op_monitor * (world.rank() + 1) * 208) % 4096;
       const Array<std::byte> memory = world.allocate<std::byte>(offset + scenario.memory().size());
-      const bool ordinary = turn % 4 == 3 && static_cast<int>(turn / 4) % world.size() == world.rank();
+      const bool ordinary = op_monitor % 4 == 3 && static_cast<int>(op_monitor / 4) % world.size() == world.rank();
       if (!ordinary) scenario.move_to(std::span(memory).subspan(offset));
       world.run(scenario.call());
       ASSERT_TRUE(scenario.verify());
@@ -83,14 +83,14 @@ TEST_P(Ranks, MatchTheReferenceOnAllocatedBuffers) {
 }
 
 TEST_P(Ranks, MatchTheReferenceOnBothSidesOfEachRealThreshold) {
-  for (const bool crowded : {false, true}) {
-    const host::Tuning tuning = host::Tuning::choose(GetParam(), {.crowded = crowded});
+  for (const bool oversubscribed : {false, true}) {
+    const shm::Tuning tuning = shm::Tuning::choose(GetParam(), {.oversubscribed = oversubscribed});
     const std::size_t piece = std::max(tuning.chunk / GetParam(), tuning.least_piece);
     const std::vector here{tuning.longest_whole, tuning.longest_whole, piece, tuning.chunk};
     const std::vector afar{tuning.longest_carried, tuning.longest_joined / GetParam(), tuning.longest_hopping,
-                           tuning.rail_chunk / (crowded ? GetParam() : 1)};
+                           tuning.rail_chunk / (oversubscribed ? GetParam() : 1)};
     on_ranks({.size = GetParam(), .tuning = tuning}, [&](const Group& world) {
-      run_scenarios(world, 10'000ULL * world.size() + 2000 + (crowded ? 100 : 0), 48 / world.size(),
+      run_scenarios(world, 10'000ULL * world.size() + 2000 + (oversubscribed ? 100 : 0), 48 / world.size(),
                     world.on_one_host() ? here : afar);
     });
   }
@@ -107,7 +107,7 @@ TEST(Collectives, MatchTheReferenceOnHostsOfAnyShape) {
   for (const std::vector<int>& hosts : layouts) {
     for (const bool invariant : {false, true}) {
       const auto adjust = [=](Options& options) { options.placement_invariant = invariant; };
-      const host::Tuning mixed = tiny(100, 200, 1500, 100);
+      const shm::Tuning mixed = tiny(100, 200, 1500, 100);
       on_ranks({.size = static_cast<int>(hosts.size()), .tuning = mixed, .adjust = adjust, .hosts = hosts},
                [&](const Group& world) {
                  EXPECT_FALSE(world.on_one_host());

@@ -75,27 +75,27 @@ TEST(Faults, AllKilledRanksAreNamedAndAGroupWithoutThemLivesOn) {
   });
 }
 
-TEST(Roster, AllWhoLookAtOnceSeeADeath) {
+TEST(LocalLiveness, AllWhoLookAtOnceSeeADeath) {
   for (int round = 0; round < 50; ++round) {
-    const Descriptor memory = host::create_memory(host::Roster::bytes_for(2));
-    const host::Segment seats = host::map_memory(memory);
-    host::Roster::format(seats, 2);
+    const Descriptor memory = shm::create_memory(fault::LocalLiveness::bytes_for(2));
+    const shm::Segment local_ranks = shm::map_memory(memory);
+    fault::LocalLiveness::format(local_ranks, 2);
     const pid_t victim = fork();
     if (victim == 0) {
-      const host::Roster seated(host::map_memory(memory), {{}, {}}, 1);
+      const fault::LocalLiveness seated(shm::map_memory(memory), {{}, {}}, 1);
       raise(SIGKILL);
     }
     ASSERT_EQ(waitpid(victim, nullptr, 0), victim);
 
-    const host::Roster roster(seats, {{}, {}}, 0);
+    const fault::LocalLiveness liveness(local_ranks, {{}, {}}, 0);
     std::atomic<int> ready = 0;
     const auto look = [&] {
       for (++ready; ready < 2;) continue;
-      return roster.presence(1);
+      return liveness.presence(1);
     };
     auto other = std::async(std::launch::async, look);
-    ASSERT_EQ(look(), host::Presence::ended);
-    ASSERT_EQ(other.get(), host::Presence::ended);
+    ASSERT_EQ(look(), fault::Presence::ended);
+    ASSERT_EQ(other.get(), fault::Presence::ended);
   }
 }
 

@@ -67,29 +67,29 @@ TEST(Init, NamesRanksThatDisagreeOnTheSize) {
   });
 }
 
-/// Rank 2 meets the others with a card that `forge` has changed, and goes no further.
-void meet_with_stranger(const std::function<void(context::Card&)>& forge, const std::string& type,
+/// Rank 2 meets the others with a peer record that `forge` has changed, and goes no further.
+void meet_with_stranger(const std::function<void(comm::PeerRecord&)>& forge, const std::string& type,
                         const std::string& part) {
   before_init({.size = 3}, [&](const Options& options) {
     if (options.rank != 2) {
       EXPECT_TRUE(throws([&] { init(options); }, type, {2}, part));
       return;
     }
-    context::Card card = context::Card::draw(2, 3, "closed");
-    forge(card);
-    caught([&] { context::meet(*options.store, card, 60s, {}); });
+    comm::PeerRecord record = comm::PeerRecord::draw(2, 3, "closed");
+    forge(record);
+    caught([&] { comm::meet(*options.store, record, 60s, {}); });
   });
 }
 
 TEST(Init, NamesAnotherVersion) {
-  meet_with_stranger([](auto& card) { card.version = "99.1.0"; }, "Mismatch", "rank 2: 99.1.0");
+  meet_with_stranger([](auto& record) { record.version = "99.1.0"; }, "Mismatch", "rank 2: 99.1.0");
 }
 
 TEST(Init, NamesARankThatDiesBeforeItHasJoined) {
   meet_with_stranger([](auto&) {}, "PeerLost", "rank 2 (host ");
 }
 
-/// Comes last to the first meeting, and so must close it. Then it stops short of publishing the cards.
+/// Comes last to the first rendezvous, and so must close it. Then it stops short of publishing the peer records.
 class LostCloser final : public Store {
  public:
   LostCloser(std::shared_ptr<Store> inner, int size) : inner_(std::move(inner)) {
@@ -223,24 +223,25 @@ TEST(Init, LeavesSignalsAffinityAndRoundingAlone) {
   });
 }
 
-TEST(Door, TakesParcelsOnlyWithTheSecret) {
-  host::Door door;
-  const host::Parcel parcel{7, host::create_memory(1)};
+TEST(FdExchange, TakesParcelsOnlyWithTheSecret) {
+  shm::FdExchange fd_exchange;
+  const shm::FdMessage fd_message{7, shm::create_memory(1)};
   for (const char* wrong : {"", "secre", "secrex", "secrets"}) {
-    EXPECT_EQ(host::Door::deliver(door.name(), wrong, parcel), host::Door::Answer::delivered);
-    EXPECT_FALSE(door.collect("secret", 7, 0s));
+    EXPECT_EQ(shm::FdExchange::deliver(fd_exchange.name(), wrong, fd_message), shm::FdExchange::Answer::delivered);
+    EXPECT_FALSE(fd_exchange.collect("secret", 7, 0s));
   }
-  host::Door::deliver(door.name(), "secret", parcel);
-  EXPECT_FALSE(door.collect("secret", 8, 0s));
-  EXPECT_TRUE(door.collect("secret", 7, 0s));
+  shm::FdExchange::deliver(fd_exchange.name(), "secret", fd_message);
+  EXPECT_FALSE(fd_exchange.collect("secret", 8, 0s));
+  EXPECT_TRUE(fd_exchange.collect("secret", 7, 0s));
 }
 
-TEST(Door, HandsNothingToAnotherUser) {
+TEST(FdExchange, HandsNothingToAnotherUser) {
   if (geteuid() != 0) GTEST_SKIP() << "changing user needs root";
-  const host::Door roots;
+  const shm::FdExchange roots;
   before_init({.size = 1}, [&](const Options&) {
     ASSERT_EQ(seteuid(65534), 0);
-    EXPECT_EQ(host::Door::deliver(roots.name(), "secret", {7, host::create_memory(1)}), host::Door::Answer::nobody);
+    EXPECT_EQ(shm::FdExchange::deliver(roots.name(), "secret", {7, shm::create_memory(1)}),
+              shm::FdExchange::Answer::nobody);
     ASSERT_EQ(seteuid(0), 0);
   });
 }

@@ -13,7 +13,7 @@
 namespace colligo::test {
 namespace {
 
-using host::Tuning;
+using shm::Tuning;
 
 int threads_named(const std::string& wanted) {
   int count = 0;
@@ -28,15 +28,15 @@ int threads_named(const std::string& wanted) {
 TEST(LargeHost, OnlyALongCallStartsHelpers) {
   const Tuning tuning = Tuning::choose(2, {.own_cores = 16});
   on_ranks({.size = 2, .tuning = tuning}, [&](const Group& world) {
-    for (const std::size_t bytes : {tuning.least_for_hands - 4, tuning.least_for_hands + 4}) {
+    for (const std::size_t bytes : {tuning.least_for_threads - 4, tuning.least_for_threads + 4}) {
       std::vector<std::int32_t> data = pattern(bytes / 4, world.rank());
       std::vector<std::int32_t> expected = pattern(data.size(), 0);
       std::ranges::transform(expected, pattern(data.size(), 1), expected.begin(), std::plus());
       world.all_reduce(data);
       EXPECT_TRUE(data == expected);
-      const int helpers = bytes < tuning.least_for_hands ? 0 : tuning.hands - 1;
-      for (const Deadline named(10s); threads_named("colligo-hand") < helpers && !named.passed();) sched_yield();
-      EXPECT_EQ(threads_named("colligo-hand"), helpers);
+      const int helpers = bytes < tuning.least_for_threads ? 0 : tuning.copy_threads - 1;
+      for (const Deadline named(10s); threads_named("colligo-copy") < helpers && !named.passed();) sched_yield();
+      EXPECT_EQ(threads_named("colligo-copy"), helpers);
     }
   });
 }
@@ -44,25 +44,25 @@ TEST(LargeHost, OnlyALongCallStartsHelpers) {
 TEST(LargeHost, RanksOwnOnlyTheCoresThatNoOtherMayUse) {
   cpu_set_t all;
   sched_getaffinity(0, sizeof all, &all);
-  const host::Segment seats = host::map_memory(host::create_memory(host::Roster::bytes_for(2)));
-  host::Roster::format(seats, 2);
-  const host::Roster first(seats, {{}, {}}, 0);
-  const host::Roster second(seats, {{}, {}}, 1);
+  const shm::Segment local_ranks = shm::map_memory(shm::create_memory(fault::LocalLiveness::bytes_for(2)));
+  fault::LocalLiveness::format(local_ranks, 2);
+  const fault::LocalLiveness first(local_ranks, {{}, {}}, 0);
+  const fault::LocalLiveness second(local_ranks, {{}, {}}, 1);
   EXPECT_EQ(first.hardware().own_cores, 0);
-  EXPECT_EQ(first.hardware().crowded, CPU_COUNT(&all) < 2);
+  EXPECT_EQ(first.hardware().oversubscribed, CPU_COUNT(&all) < 2);
 
-  const host::Segment seat = host::map_memory(host::create_memory(host::Roster::bytes_for(1)));
-  host::Roster::format(seat, 1);
-  EXPECT_EQ(host::Roster(seat, {{}}, 0).hardware().own_cores, CPU_COUNT(&all));
+  const shm::Segment local_rank = shm::map_memory(shm::create_memory(fault::LocalLiveness::bytes_for(1)));
+  fault::LocalLiveness::format(local_rank, 1);
+  EXPECT_EQ(fault::LocalLiveness(local_rank, {{}}, 0).hardware().own_cores, CPU_COUNT(&all));
 }
 
 TEST(LargeHost, TheTreeCarriesSumsAndMismatchesFromEveryLeaf) {
   constexpr int ranks = 33;
   on_ranks({.size = ranks, .tuning = Tuning::choose(ranks, {})}, [](const Group& world) {
-    for (int turn = 0; turn < 20; ++turn) {
-      std::array value{world.rank() * turn};
+    for (int op_monitor = 0; op_monitor < 20; ++op_monitor) {
+      std::array value{world.rank() * op_monitor};
       world.all_reduce(value);
-      ASSERT_EQ(value[0], ranks * (ranks - 1) / 2 * turn);
+      ASSERT_EQ(value[0], ranks * (ranks - 1) / 2 * op_monitor);
     }
     for (const int odd : {0, 13, ranks - 1}) {
       const Group group = world.split(0).value();
@@ -83,15 +83,15 @@ TEST(LargeHost, TheTreeBlamesNobodyWhoOnlyWaits) {
 }
 
 TEST(LargeHost, MemorySitsWithItsReaders) {
-  const host::Segment memory = host::map_memory(host::create_memory(host::Layout(nullptr, 3).bytes()));
-  const host::Layout layout(memory.get(), 3);
-  const auto node_at = [&](const std::vector<int>& nodes, int seat, const void* address) {
-    for (const auto& [bytes, node] : host::sitings(layout, nodes, seat)) {
+  const shm::Segment memory = shm::map_memory(shm::create_memory(shm::Layout(nullptr, 3).bytes()));
+  const shm::Layout layout(memory.get(), 3);
+  const auto node_at = [&](const std::vector<int>& nodes, int local_rank, const void* address) {
+    for (const auto& [bytes, node] : shm::placements(layout, nodes, local_rank)) {
       if (address >= bytes.data() && address < bytes.data() + bytes.size()) return node;
     }
     return -1;
   };
-  EXPECT_TRUE(host::sitings(layout, {4, 4, 4}, 1).empty());
+  EXPECT_TRUE(shm::placements(layout, {4, 4, 4}, 1).empty());
   EXPECT_EQ(node_at({4, 7, 4}, 1, layout.ring(2, 1)), 7);
   EXPECT_EQ(node_at({4, 7, 4}, 1, layout.ring(1, 2)), -1);
   EXPECT_EQ(node_at({4, 7, 4}, 1, &layout.slot(1, 1).post), 4);
@@ -101,8 +101,8 @@ TEST(LargeHost, MemorySitsWithItsReaders) {
   // The kernel takes the wish, where it knows of nodes at all.
   cpu_set_t core{};
   CPU_SET(sched_getcpu(), &core);
-  const int node = host::node_of(core);
-  if (node >= 0) host::prefer({{layout.ring(0, 1), layout.ring_capacity()}, node});
+  const int node = shm::node_of(core);
+  if (node >= 0) shm::prefer({{layout.ring(0, 1), layout.ring_capacity()}, node});
   int policy = MPOL_DEFAULT;
   const bool known = syscall(SYS_get_mempolicy, &policy, nullptr, 0, layout.ring(0, 1), MPOL_F_ADDR) == 0;
   EXPECT_EQ(policy, known && node >= 0 ? MPOL_PREFERRED : MPOL_DEFAULT);

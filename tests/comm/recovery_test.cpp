@@ -254,7 +254,7 @@ TEST(Recovery, AReplacementMakesTheJobWhole) {
     options.size = 3;
     options.rank = process % 3 == 0 || process == 4 ? 0 : process;
     const auto await_waiting = [&](std::size_t count) {
-      while (context::waiting(*store).size() != count) std::this_thread::sleep_for(1ms);
+      while (comm::waiting(*store).size() != count) std::this_thread::sleep_for(1ms);
     };
 
     if (process >= 3) store->get("shrunk", 60s);

@@ -163,15 +163,15 @@ TEST(Resources, AThousandGroupsLeakNothing) {
       group.barrier_async().then([&] { group.send(std::span(&value[0], 0), group.rank()); }).wait();
       recv.wait();
     };
-    const auto census = [] { return std::tuple(entries("/proc/self/fd"), segments().size()); };
+    const auto collector = [] { return std::tuple(entries("/proc/self/fd"), segments().size()); };
     for (int i = 0; i < 20; ++i) use_one();
-    const auto before = census();
+    const auto before = collector();
     const std::size_t heap = heap_bytes();
     for (int i = 0; i < 1000; ++i) use_one();
-    EXPECT_EQ(census(), before);
+    EXPECT_EQ(collector(), before);
     EXPECT_LT(heap_bytes(), heap + 16'000) << "16 bytes for each group";
     // A joined thread takes a moment to leave the list. What stays is this one, the one that shows it is alive, and the
-    // clerk.
+    // RPC server.
     for (int i = 0; i < 1000 && entries("/proc/self/task") > 3; ++i) std::this_thread::sleep_for(1ms);
     EXPECT_EQ(entries("/proc/self/task"), 3);
   });

@@ -23,7 +23,7 @@ struct Fiber {
 
 struct Posted {
   Bytes buffer;
-  net::Request* request;
+  transport::Request* request;
   int round;
 };
 
@@ -60,7 +60,7 @@ class World {
     return most;
   }
 
-  void post(int from, int to, bool sending, Bytes buffer, net::Request& request) {
+  void post(int from, int to, bool sending, Bytes buffer, transport::Request& request) {
     Wire& wire = wires_[key(from, to)];
     auto& own = sending ? wire.sends : wire.recvs;
     own.push_back({buffer, &request, fibers_[from].cost.rounds + 1});
@@ -98,7 +98,7 @@ class World {
     if (send.buffer.size() > recv.buffer.size()) throw std::runtime_error("a message is longer than its buffer");
 
     put(recv.buffer.data(), send.buffer);
-    *send.request = *recv.request = {net::Request::State::done, send.buffer.size(), {}};
+    *send.request = *recv.request = {transport::Request::State::done, send.buffer.size(), {}};
     fibers_[from].cost.bytes_sent += send.buffer.size();
     fibers_[to].cost.rounds = std::max(fibers_[to].cost.rounds, send.round);
     fibers_[from].linked[to] = fibers_[to].linked[from] = true;
@@ -115,16 +115,16 @@ class World {
   std::vector<std::pair<int, int>> events_;  // A message that can move, or with -1, a fiber that can run.
 };
 
-class SimulatedChannel final : public net::Channel {
+class SimulatedTransport final : public transport::Transport {
  public:
-  SimulatedChannel(World& world, int rank) : world_(world), rank_(rank) {}
+  SimulatedTransport(World& world, int rank) : world_(world), rank_(rank) {}
 
   std::string address() override { return {}; }
   void connect(const std::vector<std::string>&, int) override {}
-  void send(int peer, ConstBytes message, net::Request& request) override {
+  void send(int peer, ConstBytes message, transport::Request& request) override {
     world_.post(rank_, peer, true, {const_cast<std::byte*>(message.data()), message.size()}, request);
   }
-  void recv(int peer, Bytes buffer, net::Request& request) override {
+  void recv(int peer, Bytes buffer, transport::Request& request) override {
     world_.post(peer, rank_, false, buffer, request);
   }
   int probe() override { return -1; }
@@ -141,14 +141,14 @@ class SimulatedChannel final : public net::Channel {
 
 }  // namespace
 
-Cost simulate(int ranks, std::uint64_t seed, const std::function<void(group::Hierarchy&, int rank)>& body) {
+Cost simulate(int ranks, std::uint64_t seed, const std::function<void(coll::Hierarchy&, int rank)>& body) {
   World world(ranks, seed);
   std::vector<std::vector<int>> hosts(ranks);
   for (int rank = 0; rank < ranks; ++rank) hosts[rank] = {rank};
   return world.run([&](int rank) {
-    net::Port port(std::make_unique<SimulatedChannel>(world, rank),
-                   {[] { return Pace(); }, [](auto&&...) { return Duration::max(); }});
-    group::Hierarchy hierarchy({hosts, rank}, port, nullptr, host::Tuning::choose(1, {}));
+    coll::NetPrimitives net(std::make_unique<SimulatedTransport>(world, rank),
+                            {[] { return SpinPolicy(); }, [](auto&&...) { return Duration::max(); }});
+    coll::Hierarchy hierarchy({hosts, rank}, net, nullptr, shm::Tuning::choose(1, {}));
     body(hierarchy, rank);
   });
 }

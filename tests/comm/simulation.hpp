@@ -18,6 +18,6 @@ struct Cost {
 
 /// Nothing is buffered: a message moves only when both ends have posted it, at a moment that `seed` picks.
 /// Throws if the ranks deadlock.
-Cost simulate(int ranks, std::uint64_t seed, const std::function<void(group::Hierarchy&, int rank)>& body);
+Cost simulate(int ranks, std::uint64_t seed, const std::function<void(coll::Hierarchy&, int rank)>& body);
 
 }  // namespace colligo::test

@@ -10,7 +10,7 @@
 namespace colligo::test {
 namespace {
 
-using group::Hierarchy;
+using coll::Hierarchy;
 
 const int many = std::stoi(settings::read("SIMULATED_RANKS").value_or("1024"));
 constexpr std::size_t head_bytes = 32;  // Of each message that opens a call.
@@ -66,15 +66,15 @@ Cost broadcast(int ranks, std::uint64_t seed, std::size_t count) {
 /// gather, all_gather, scatter or all_to_all, with `each` elements in a block.
 Cost move_blocks(Kind kind, int ranks, std::uint64_t seed, std::size_t each) {
   const int root = ranks - 1;
-  const bool personal = kind == Kind::scatter || kind == Kind::all_to_all;
+  const bool per_peer = kind == Kind::scatter || kind == Kind::all_to_all;
   return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
-    const std::vector<float> input = values(rank, personal ? each * ranks : each);
+    const std::vector<float> input = values(rank, per_peer ? each * ranks : each);
     std::vector<float> output(kind == Kind::scatter ? each : each * ranks);
     group.run({kind, output, input, {}, root});
     bool right = true;
     for (std::size_t i = 0; i < output.size() && (kind != Kind::gather || rank == root); ++i) {
       const int from = kind == Kind::scatter ? root : static_cast<int>(i / each);
-      right = right && output[i] == value(from, (personal ? each * rank : 0) + i % each);
+      right = right && output[i] == value(from, (per_peer ? each * rank : 0) + i % each);
     }
     EXPECT_TRUE(right) << name(kind) << " on rank " << rank;
   });
@@ -141,7 +141,7 @@ TEST(Simulation, OneOddRankAmongManyIsSeenByAll) {
     std::vector<float> data(rank == many / 2 ? 100'000 : 8);
     try {
       group.run({Kind::all_reduce, data, data});
-    } catch (const host::Disagreement&) {
+    } catch (const coll::Disagreement&) {
       ++told;
     }
   });

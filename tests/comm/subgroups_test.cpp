@@ -13,7 +13,7 @@ std::vector<int> roll_call(const Group& group, const Group& world) {
   return all;
 }
 
-// With ranks as threads, this is how the thread sanitizer sees the clerks at work.
+// With ranks as threads, this is how the thread sanitizer sees the RPC servers at work.
 TEST(Subgroups, ShrinkLeavesOutARankThatHasLeftAndKeepsOneThatWasLate) {
   on_ranks({.size = 4}, [](const Group& world) {
     const Group group = world.subgroup({0, 1, 2, 3});

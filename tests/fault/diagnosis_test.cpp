@@ -6,7 +6,7 @@
 
 #include "util/serialize.hpp"
 
-namespace colligo::health {
+namespace colligo::fault {
 namespace {
 
 using namespace std::chrono_literals;
@@ -16,10 +16,10 @@ Wait wait_in(std::uint64_t group, std::vector<Id> missing, Duration lasted = 9s)
   return {group, "g", 5, "call 5", std::move(missing), lasted};
 }
 
-Sighting waiting(const Wait& wait) { return {{{wait.group, "g", wait.call}}, {wait}}; }
+RankSnapshot waiting(const Wait& wait) { return {{{wait.group, "g", wait.call}}, {wait}}; }
 
 TEST(Diagnosis, NeighboursInTheSameCallAreNotBlamedAndAllLateMembersAre) {
-  const Sighting late{{{1, "g", 4}}};
+  const RankSnapshot late{{{1, "g", 4}}};
   const Survey survey{{{1, waiting(wait_in(1, {2}))}, {2, late}, {3, {{{1, "g", 5}}}}, {4, late}}, {5}};
   const Diagnosis found = diagnose(0, wait_in(1, {1}), {1, 2, 3, 4, 5}, survey);
   EXPECT_EQ(found.causes, (Ids{2, 4, 5}));
@@ -37,9 +37,9 @@ TEST(Diagnosis, ABriefWaitElsewhereIsNoExcuse) {
 }
 
 TEST(Diagnosis, AnErrorElsewherePassesTheBlameOn) {
-  const Diagnosis found = diagnose(0, wait_in(1, {1}), {}, {{{1, {.excuse = Excuse{{7}, "why"}}}}});
+  const Diagnosis found = diagnose(0, wait_in(1, {1}), {}, {{{1, {.root_cause = RootCause{{7}, "why"}}}}});
   EXPECT_EQ(found.causes, Ids{7});
-  EXPECT_EQ(found.excuse, "why");
+  EXPECT_EQ(found.root_cause, "why");
 }
 
 // Each process waits, in a group of its own, for one other or for nobody. The reference just follows the arrows.
@@ -62,7 +62,7 @@ TEST(Diagnosis, ChainsEndAtTheirFirstCauseOrInTheirCycle) {
     Diagnosis found;
     do {
       for (const Id who : found.unasked) {
-        survey.seen[who] = arrows.contains(who) ? waiting(wait_in(who, {arrows[who]})) : Sighting();
+        survey.seen[who] = arrows.contains(who) ? waiting(wait_in(who, {arrows[who]})) : RankSnapshot();
       }
       found = diagnose(0, wait_in(0, {arrows[0]}), {}, survey);
     } while (!found.unasked.empty());
@@ -74,15 +74,16 @@ TEST(Diagnosis, ChainsEndAtTheirFirstCauseOrInTheirCycle) {
 }
 
 TEST(Record, KeepsEveryValueAndRefusesEveryTruncation) {
-  const Sighting sent{{{~0ULL, std::string("a\0b", 3), INT64_MIN, INT64_MAX, true}}, {wait_in(1, {0, 1ULL << 63})}};
+  const RankSnapshot sent{{{~0ULL, std::string("a\0b", 3), INT64_MIN, INT64_MAX, true}}, {wait_in(1, {0, 1ULL << 63})}};
   const std::string bytes = pack(sent);
-  const Sighting got = unpack<Sighting>(bytes).value();
+  const RankSnapshot got = unpack<RankSnapshot>(bytes).value();
   EXPECT_EQ(Progress::fields(got.groups.at(0)), Progress::fields(sent.groups[0]));
   EXPECT_EQ(Wait::fields(got.waits.at(0)), Wait::fields(sent.waits[0]));
-  for (std::size_t length = 0; length < bytes.size(); ++length) EXPECT_FALSE(unpack<Sighting>(bytes.substr(0, length)));
-  EXPECT_FALSE(unpack<Sighting>(bytes + '\0'));
-  EXPECT_FALSE(unpack<Sighting>(pack(INT64_MAX)));
+  for (std::size_t length = 0; length < bytes.size(); ++length)
+    EXPECT_FALSE(unpack<RankSnapshot>(bytes.substr(0, length)));
+  EXPECT_FALSE(unpack<RankSnapshot>(bytes + '\0'));
+  EXPECT_FALSE(unpack<RankSnapshot>(pack(INT64_MAX)));
 }
 
 }  // namespace
-}  // namespace colligo::health
+}  // namespace colligo::fault

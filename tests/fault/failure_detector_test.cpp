@@ -6,7 +6,7 @@
 #include <deque>
 #include <random>
 
-namespace colligo::health {
+namespace colligo::fault {
 namespace {
 
 /// Monitors whose letters arrive in a seeded order, though in order on each link.
@@ -20,7 +20,7 @@ class Job {
     settle();
   }
 
-  void end(int rank, Fate fate) { ended_[rank] = fate; }
+  void end(int rank, transport::PeerState peer_state) { ended_[rank] = peer_state; }
 
   void settle() {
     for (bool any = true; any;) {
@@ -40,16 +40,16 @@ class Job {
     }
   }
 
-  bool alive(int rank) const { return ended_[rank] == Fate::present; }
+  bool alive(int rank) const { return ended_[rank] == transport::PeerState::present; }
 
   static constexpr std::uint64_t key = 9;
-  std::deque<Monitor> monitors;
+  std::deque<FailureDetector> monitors;
   std::vector<std::string> told;
   std::vector<bool> frozen;
 
  private:
   void collect(int rank) {
-    for (const auto& [to, notice] : monitors[rank].take_letters()) links_[{rank, to}].push_back(notice);
+    for (const auto& [to, gossip] : monitors[rank].take_outgoing()) links_[{rank, to}].push_back(gossip);
   }
 
   bool notice_ends(int rank) {
@@ -61,9 +61,9 @@ class Job {
     return false;
   }
 
-  std::vector<Fate> ended_;
+  std::vector<transport::PeerState> ended_;
   std::mt19937 random_;
-  std::map<std::pair<int, int>, std::deque<Notice>> links_;
+  std::map<std::pair<int, int>, std::deque<GossipMessage>> links_;
 };
 
 std::vector<int> interleaved(int ranks, int hosts) {
@@ -72,24 +72,24 @@ std::vector<int> interleaved(int ranks, int hosts) {
   return all;
 }
 
-TEST(Monitor, EachRankKeepsAtMostFourLinksInAJobOfAnySize) {
+TEST(FailureDetector, EachRankKeepsAtMostFourLinksInAJobOfAnySize) {
   for (const int ranks : {2, 3, 5, 17, 100, 1500}) {
     Job job(interleaved(ranks, 2), ranks);
     job.monitors[1].announce(Job::key, "x");
     job.settle();
-    for (const Monitor& monitor : job.monitors) EXPECT_LE(monitor.neighbours().size(), 4);
+    for (const FailureDetector& detector : job.monitors) EXPECT_LE(detector.neighbours().size(), 4);
     EXPECT_EQ(job.told, std::vector<std::string>(ranks, "x"));
   }
 }
 
-TEST(Monitor, SurvivorsLearnOfExactlyTheDeadAndStayInTouch) {
+TEST(FailureDetector, SurvivorsLearnOfExactlyTheDeadAndStayInTouch) {
   for (unsigned seed = 0; seed < 40; ++seed) {
     const int ranks = 2 + static_cast<int>(seed);
     Job job(interleaved(ranks, 3), seed);
     std::mt19937 random(seed);
     const int speaker = static_cast<int>(random() % ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      if (rank != speaker && random() % 4 != 0) job.end(rank, Fate::died);
+      if (rank != speaker && random() % 4 != 0) job.end(rank, transport::PeerState::died);
     }
     job.settle();
     job.monitors[speaker].announce(Job::key, "x");
@@ -103,7 +103,7 @@ TEST(Monitor, SurvivorsLearnOfExactlyTheDeadAndStayInTouch) {
   }
 }
 
-TEST(Monitor, AFailureIsHeardBeforeItsReportersExit) {
+TEST(FailureDetector, AFailureIsHeardBeforeItsReportersExit) {
   for (unsigned seed = 0; seed < 20; ++seed) {
     Job job(interleaved(30, 4), seed);
     for (int rank = 0; rank < 30; ++rank) {
@@ -112,13 +112,13 @@ TEST(Monitor, AFailureIsHeardBeforeItsReportersExit) {
                               }});
     }
     job.monitors[seed].announce(Job::key, "x");
-    job.end(static_cast<int>(seed), Fate::died);
+    job.end(static_cast<int>(seed), transport::PeerState::died);
     job.settle();
     EXPECT_EQ(job.told, std::vector<std::string>(30, "0"));
   }
 }
 
-TEST(Monitor, NewsGetsPastFrozenRanksThatAreBypassed) {
+TEST(FailureDetector, NewsGetsPastFrozenRanksThatAreBypassed) {
   Job job(interleaved(50, 5), 1);
   std::set<int> frozen;
   for (int rank = 0; rank < 50; ++rank) {
@@ -126,27 +126,27 @@ TEST(Monitor, NewsGetsPastFrozenRanksThatAreBypassed) {
   }
   for (const int rank : {0, 25}) job.monitors[rank].bypass(frozen);
   job.monitors[0].announce(Job::key, "x");
-  job.monitors[25].leave_words("y");
+  job.monitors[25].set_last_error("y");
   job.settle();
   EXPECT_EQ(job.told[25], "x");
-  EXPECT_EQ(job.monitors[0].last_words(25), "y");
+  EXPECT_EQ(job.monitors[0].last_error(25), "y");
 }
 
-TEST(Monitor, AHostThatIsGivenUpLearnsOfItIfTheWayOpensAgain) {
+TEST(FailureDetector, AHostThatIsGivenUpLearnsOfItIfTheWayOpensAgain) {
   Job job({0, 0, 1, 1}, 1);
-  job.monitors[0].lose(2, {Fate::cut_off, "silent"});
+  job.monitors[0].lose(2, {transport::PeerState::cut_off, "silent"});
   job.settle();
-  for (const int rank : {0, 1}) job.end(rank, Fate::died);
+  for (const int rank : {0, 1}) job.end(rank, transport::PeerState::died);
   job.settle();
-  for (const int rank : {0, 1}) EXPECT_EQ(job.monitors[3].losses().at(rank).fate, Fate::cut_off);
+  for (const int rank : {0, 1}) EXPECT_EQ(job.monitors[3].losses().at(rank).peer_state, transport::PeerState::cut_off);
 }
 
-TEST(Monitor, ACutOffHostTakesAllOfItsRanksAlong) {
-  Monitor monitor(0, {0, 1, 1, 2, 1});
-  monitor.lose(1, {Fate::cut_off, "silent"});
-  EXPECT_EQ(monitor.losses().size(), 3);
-  EXPECT_EQ(monitor.neighbours(), std::set{3});
+TEST(FailureDetector, ACutOffHostTakesAllOfItsRanksAlong) {
+  FailureDetector detector(0, {0, 1, 1, 2, 1});
+  detector.lose(1, {transport::PeerState::cut_off, "silent"});
+  EXPECT_EQ(detector.losses().size(), 3);
+  EXPECT_EQ(detector.neighbours(), std::set{3});
 }
 
 }  // namespace
-}  // namespace colligo::health
+}  // namespace colligo::fault

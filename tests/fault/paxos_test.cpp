@@ -13,7 +13,7 @@
 
 #include "util/digest.hpp"
 
-namespace colligo::health {
+namespace colligo::fault {
 namespace {
 
 struct Limits {
@@ -24,7 +24,7 @@ struct Limits {
 };
 
 struct Member {
-  Voter voter{};
+  Acceptor acceptor{};
   std::optional<Proposer> proposer{};
   unsigned answered = 0;
   bool alive = true;
@@ -33,7 +33,7 @@ struct Member {
 
 struct World {
   std::vector<Member> members;
-  std::set<std::pair<int, Motion>> strays{};
+  std::set<std::pair<int, PaxosMessage>> strays{};
   int proposals = 0;
   int deaths = 0;
   unsigned side = 0;  // The ranks on one side of the split, once there has been one.
@@ -52,25 +52,26 @@ struct World {
   }
 
   void propose(int rank) {
-    members[rank].proposer.emplace(rank, size(), members[rank].voter.promised);
+    members[rank].proposer.emplace(rank, size(), members[rank].acceptor.promised);
     members[rank].answered = 0;
   }
 
   void deliver(int from, int to) {
     Proposer& proposer = *members[from].proposer;
-    members[to].voter.hear(proposer.motion());
-    proposer.hear(to, members[to].voter.answer_to(proposer.motion()));
+    members[to].acceptor.hear(proposer.paxos_message());
+    proposer.hear(to, members[to].acceptor.answer_to(proposer.paxos_message()));
     members[from].answered |= 1U << to;
   }
 
   Proposer::Outcome close(int rank, const std::set<int>& dead) {
     Member& member = members[rank];
     for (int other = 0; other < size(); ++other) {
-      if (members[other].alive && (member.answered >> other & 1) == 0) strays.emplace(other, member.proposer->motion());
+      if (members[other].alive && (member.answered >> other & 1) == 0)
+        strays.emplace(other, member.proposer->paxos_message());
     }
     const Proposer::Outcome outcome = member.proposer->close(dead);
-    const bool decided = member.proposer->motion().type == Motion::Type::decide;
-    if (decided) member.voter.hear(member.proposer->motion());
+    const bool decided = member.proposer->paxos_message().type == PaxosMessage::Type::decide;
+    if (decided) member.acceptor.hear(member.proposer->paxos_message());
     if (decided || outcome != Proposer::Outcome::carried) member.proposer.reset();
     member.answered = 0;
     return outcome;
@@ -83,7 +84,7 @@ class Explorer {
 
   std::size_t run() {
     World start{std::vector<Member>(limits_.size)};
-    for (int rank = 0; rank + 1 < limits_.size; ++rank) start.members[rank].voter.note = 10 + rank;
+    for (int rank = 0; rank + 1 < limits_.size; ++rank) start.members[rank].acceptor.note = 10 + rank;
     add(start);
     while (!open_.empty() && !testing::Test::HasFailure()) {
       const World world = std::move(open_.back());
@@ -98,14 +99,14 @@ class Explorer {
  private:
   void add(World world) {
     std::erase_if(world.strays, [&](const auto& stray) {
-      Voter voter = world.members[stray.first].voter;
-      voter.hear(stray.second);
-      return !world.members[stray.first].alive || voter == world.members[stray.first].voter;
+      Acceptor acceptor = world.members[stray.first].acceptor;
+      acceptor.hear(stray.second);
+      return !world.members[stray.first].alive || acceptor == world.members[stray.first].acceptor;
     });
     if (seen_.insert(fingerprint(world, true)).second) open_.push_back(std::move(world));
   }
 
-  /// Of the voters and the network, and if `whole` also of what is under way.
+  /// Of the acceptors and the network, and if `whole` also of what is under way.
   std::uint64_t fingerprint(const World& world, bool whole) {
     const auto number = [](auto& known, const auto& value) {
       return known.try_emplace(value, known.size()).first->second;
@@ -113,7 +114,7 @@ class Explorer {
     Digest digest;
     digest.add(world.side).add(world.healed).add(whole ? world.proposals : 0);
     for (const Member& member : world.members) {
-      digest.add(number(voters_, member.voter)).add(member.alive).add(member.died_before_split);
+      digest.add(number(acceptors_, member.acceptor)).add(member.alive).add(member.died_before_split);
       digest.add(member.proposer.has_value());
       if (whole && member.proposer) digest.add(number(proposers_, *member.proposer)).add(member.answered);
     }
@@ -131,7 +132,7 @@ class Explorer {
       if (now.members[rank].alive) expand_rank(now, rank);
     }
     for (const auto& stray : now.strays)
-      step(now, [&](World& next) { next.members[stray.first].voter.hear(stray.second); });
+      step(now, [&](World& next) { next.members[stray.first].acceptor.hear(stray.second); });
     for (unsigned side = 1; limits_.split && now.side == 0 && side < 1U << (now.size() - 1); ++side) {
       step(now, [&](World& next) { next.side = side; });
     }
@@ -140,15 +141,15 @@ class Explorer {
 
   void expand_rank(const World& now, int rank) {
     const Member& member = now.members[rank];
-    if (!member.voter.note) step(now, [&](World& next) { next.members[rank].voter.note = 10 + rank; });
+    if (!member.acceptor.note) step(now, [&](World& next) { next.members[rank].acceptor.note = 10 + rank; });
     if (now.deaths < limits_.deaths) {
       step(now, [&](World& next) {
-        // Its verdict stays on record: the program may have acted on it.
-        next.members[rank] = {member.voter.decided ? member.voter : Voter(), {}, 0, false, now.side == 0};
+        // Its decision stays on record: the program may have acted on it.
+        next.members[rank] = {member.acceptor.decided ? member.acceptor : Acceptor(), {}, 0, false, now.side == 0};
         ++next.deaths;
       });
     }
-    if (member.voter.note && !member.voter.decided && !member.proposer && now.proposals < limits_.proposals) {
+    if (member.acceptor.note && !member.acceptor.decided && !member.proposer && now.proposals < limits_.proposals) {
       step(now, [&](World& next) {
         next.propose(rank);
         ++next.proposals;
@@ -167,52 +168,52 @@ class Explorer {
     step(now, [&](World& next) { next.close(rank, {}); });
   }
 
-  /// There is one verdict, and it says of each rank what that rank said.
+  /// There is one decision, and it says of each rank what that rank said.
   static void check_safety(const World& world) {
-    std::set<Verdict> verdicts;
+    std::set<Decision> decisions;
     for (const Member& member : world.members) {
-      if (member.voter.decided) verdicts.insert(member.voter.verdict);
+      if (member.acceptor.decided) decisions.insert(member.acceptor.decision);
     }
-    ASSERT_LE(verdicts.size(), 1) << "split " << world.side << ", healed " << world.healed;
-    for (const Verdict& verdict : verdicts) {
-      ASSERT_FALSE(verdict.ranks.empty());
-      for (std::size_t i = 0; i < verdict.ranks.size(); ++i) ASSERT_EQ(verdict.notes[i], 10 + verdict.ranks[i]);
+    ASSERT_LE(decisions.size(), 1) << "split " << world.side << ", healed " << world.healed;
+    for (const Decision& decision : decisions) {
+      ASSERT_FALSE(decision.ranks.empty());
+      for (std::size_t i = 0; i < decision.ranks.size(); ++i) ASSERT_EQ(decision.notes[i], 10 + decision.ranks[i]);
     }
   }
 
-  /// Left in peace, a rank gets the verdict if its side has the majority. If not, it makes none.
+  /// Left in peace, a rank gets the decision if its side has the majority. If not, it makes none.
   static void check_progress(const World& world) {
     for (int rank = 0; rank < world.size(); ++rank) {
       const Member& member = world.members[rank];
-      if (!member.alive || !member.voter.note || member.voter.decided || member.proposer) continue;
+      if (!member.alive || !member.acceptor.note || member.acceptor.decided || member.proposer) continue;
       const std::set<int> dead = world.deaths_known_to(rank);
       std::vector<int> ours;
       std::vector<int> theirs;
       bool rumour = false;
       for (int other = 0; other < world.size(); ++other) {
         if (!dead.contains(other)) (world.reaches(rank, other) ? ours : theirs).push_back(other);
-        rumour = rumour || (world.reaches(rank, other) && world.members[other].voter.decided);
+        rumour = rumour || (world.reaches(rank, other) && world.members[other].acceptor.decided);
       }
       const bool majority = ours.size() > theirs.size() || (ours.size() == theirs.size() && ours[0] < theirs[0]);
 
       World calm = world;
-      for (Ballot rival = member.voter.promised; rival != no_ballot || !calm.members[rank].proposer;) {
+      for (Ballot rival = member.acceptor.promised; rival != no_ballot || !calm.members[rank].proposer;) {
         std::optional<Proposer>& proposer = calm.members[rank].proposer;
         if (!proposer) proposer.emplace(rank, world.size(), rival);
         for (const int other : ours) calm.deliver(rank, other);
         rival = proposer->rival();
-        if (calm.close(rank, dead) == Proposer::Outcome::no_majority || calm.members[rank].voter.decided) break;
+        if (calm.close(rank, dead) == Proposer::Outcome::no_majority || calm.members[rank].acceptor.decided) break;
         if (rival == no_ballot) rival = 0;
       }
-      ASSERT_EQ(calm.members[rank].voter.decided, majority || rumour);
+      ASSERT_EQ(calm.members[rank].acceptor.decided, majority || rumour);
       check_safety(calm);
     }
   }
 
   Limits limits_;
-  std::map<Voter, std::size_t> voters_;
+  std::map<Acceptor, std::size_t> acceptors_;
   std::map<Proposer, std::size_t> proposers_;
-  std::map<std::set<std::pair<int, Motion>>, std::size_t> strays_;
+  std::map<std::set<std::pair<int, PaxosMessage>>, std::size_t> strays_;
   std::unordered_set<std::uint64_t> seen_;
   std::unordered_set<std::uint64_t> calmed_;
   std::vector<World> open_;
@@ -231,4 +232,4 @@ TEST(Agreement, ThreeRanksWithADeathAndASplit) { explore({.size = 3, .proposals 
 TEST(Agreement, FourRanksWithADeathAndASplit) { explore({.size = 4, .proposals = 1, .deaths = 1, .split = true}); }
 
 }  // namespace
-}  // namespace colligo::health
+}  // namespace colligo::fault

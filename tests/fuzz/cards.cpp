@@ -1,4 +1,4 @@
-// A meeting in a store that holds anything at all in place of the other ranks' cards.
+// A rendezvous in a store that holds anything at all in place of the other ranks' peer records.
 #include "comm/rendezvous.hpp"
 #include "fuzz.hpp"
 
@@ -31,11 +31,12 @@ class RiggedStore final : public Store {
 void check(std::string_view input) {
   const unsigned choice = take_byte(input);
   const int size = static_cast<int>(1 + choice % 3);
-  const context::Card mine{.version = "1", .size = size, .machine = "m", .nonce = "n", .identity = {"host", 1, "door"}};
+  const comm::PeerRecord mine{
+      .version = "1", .size = size, .machine = "m", .nonce = "n", .peer_info = {"host", 1, "door"}};
   RiggedStore store((choice / 3 % 2 == 0 ? "1 " : "") + std::string(input));
-  const std::vector<context::Card> cards = context::meet(store, mine, std::chrono::hours(1), {});
-  require(std::ssize(cards) == size, "a meeting gives one card for each rank");
-  for (int rank = 0; rank < size; ++rank) require(cards[rank].rank == rank, "cards are in the order of their ranks");
+  const std::vector<comm::PeerRecord> records = comm::meet(store, mine, std::chrono::hours(1), {});
+  require(std::ssize(records) == size, "a meeting gives one card for each rank");
+  for (int rank = 0; rank < size; ++rank) require(records[rank].rank == rank, "cards are in the order of their ranks");
 }
 
 }  // namespace colligo::fuzz

@@ -13,7 +13,7 @@ constexpr int size = 5;
 /// Calls `take` with one value after another, until the input makes none.
 template <class Value, class Take>
 void for_each(std::string_view input, Take take) {
-  for (record::Reader reader{input}; !reader.rest.empty();) {
+  for (serialize::Reader reader{input}; !reader.rest.empty();) {
     const auto value = reader.next<Value>();
     const std::string packed = pack(value);
     const auto again = unpack<Value>(packed);
@@ -23,30 +23,30 @@ void for_each(std::string_view input, Take take) {
 }
 
 void hear_notices(std::string_view input) {
-  health::Monitor monitor(1, {0, 0, 2, 2, 4});
-  monitor.join(0, {[](const std::string&) {}});
-  for_each<health::Notice>(input, [&](const health::Notice& notice) {
-    monitor.hear(2 + static_cast<int>(notice.serial % 3), notice);
-    for (const auto& letter : monitor.take_letters()) {
+  fault::FailureDetector detector(1, {0, 0, 2, 2, 4});
+  detector.join(0, {[](const std::string&) {}});
+  for_each<fault::GossipMessage>(input, [&](const fault::GossipMessage& gossip) {
+    detector.hear(2 + static_cast<int>(gossip.serial % 3), gossip);
+    for (const auto& letter : detector.take_outgoing()) {
       require(letter.to >= 0 && letter.to < size && letter.to != 1, "letters go to other ranks of the job");
     }
-    require(!monitor.losses().contains(1), "a rank never takes itself for lost");
+    require(!detector.losses().contains(1), "a rank never takes itself for lost");
   });
 }
 
 void answer_questions(std::string_view input) {
-  health::Voter voter;
-  for_each<health::Question>(input, [&](const health::Question& question) {
-    const health::Voter before = voter;
-    voter.hear(question.motion);
-    require(!before.decided || voter.answer_to({}).verdict == before.verdict, "a verdict that is decided stays");
+  fault::Acceptor acceptor;
+  for_each<fault::RpcRequest>(input, [&](const fault::RpcRequest& question) {
+    const fault::Acceptor before = acceptor;
+    acceptor.hear(question.paxos_message);
+    require(!before.decided || acceptor.answer_to({}).decision == before.decision, "a verdict that is decided stays");
   });
 }
 
 void count_votes(std::string_view input) {
-  health::Proposer proposer(1, size, health::no_ballot);
+  fault::Proposer proposer(1, size, fault::no_ballot);
   int rank = 0;
-  for_each<health::Voter>(input, [&](const health::Voter& answer) {
+  for_each<fault::Acceptor>(input, [&](const fault::Acceptor& answer) {
     proposer.hear(rank, answer);
     if (++rank < 3) return;
     rank = 0;
@@ -55,9 +55,9 @@ void count_votes(std::string_view input) {
 }
 
 void weigh_sightings(std::string_view input) {
-  health::Survey survey;
-  for_each<health::Sighting>(input, [&](const health::Sighting& sighting) {
-    survey.seen.emplace(survey.seen.size(), sighting);
+  fault::Survey survey;
+  for_each<fault::RankSnapshot>(input, [&](const fault::RankSnapshot& snapshot) {
+    survey.seen.emplace(survey.seen.size(), snapshot);
     require(!diagnose(0, {.missing = {1}}, {0, 1, 2}, survey).causes.empty(), "a wait has a cause");
   });
 }

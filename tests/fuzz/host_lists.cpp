@@ -8,7 +8,7 @@
 namespace colligo::fuzz {
 
 void check(std::string_view input) {
-  rendezvous::split_port(std::string(input));
+  bootstrap::split_port(std::string(input));
   // Ranges of many digits are sound, and only slow.
   const std::string_view ranges = input.substr(std::min(input.find('['), input.size()));
   if (std::ranges::count_if(ranges, [](unsigned char letter) { return letter > '0' && letter <= '9'; }) > 6 ||
@@ -16,9 +16,9 @@ void check(std::string_view input) {
     return;
   }
 
-  std::vector<rendezvous::ListedHost> hosts = rendezvous::parse_hosts(input, "list");
+  std::vector<bootstrap::ListedHost> hosts = bootstrap::parse_hosts(input, "list");
   std::string clean;
-  for (int entry = 0; rendezvous::ListedHost & host : hosts) {
+  for (int entry = 0; bootstrap::ListedHost & host : hosts) {
     require(!host.name.empty() && host.name.front() != '-', "a name cannot be taken for an option");
     require(host.name.find_first_of(" \t\r\n'\"`$\\;&|<>(){}[]*?!#~,=") == std::string::npos, "a name is one word");
     require(host.slots > 0, "each host has a slot");
@@ -27,7 +27,7 @@ void check(std::string_view input) {
   }
   // A lone colon, which only brackets can have let in, would now be taken for the start of a count.
   if (clean.find(':') == std::string::npos)
-    require(rendezvous::parse_hosts(clean, "list") == hosts, "a list reads back");
+    require(bootstrap::parse_hosts(clean, "list") == hosts, "a list reads back");
 }
 
 }  // namespace colligo::fuzz

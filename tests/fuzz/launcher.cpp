@@ -18,13 +18,13 @@ void check(std::string_view input) {
   const unsigned choice = take_byte(input);
   if (choice % 3 == 0) {
     // In place of the end of sound orders, so that their late fields are reached too.
-    const std::string sound = cli::Orders().write();
-    return read_twice<cli::Orders>(sound.substr(0, choice / 3).append(input));
+    const std::string sound = cli::LaunchSpec().write();
+    return read_twice<cli::LaunchSpec>(sound.substr(0, choice / 3).append(input));
   }
-  if (choice % 3 == 1) return read_twice<cli::Greeting>(std::string(input));
+  if (choice % 3 == 1) return read_twice<cli::AgentHello>(std::string(input));
   Pair pair;
   pair.say_last(input);
-  cli::Line line(std::move(pair.near));
+  cli::ControlConnection line(std::move(pair.near));
   std::string heard;
   while (const auto words = line.receive()) heard += words->str() + '\n';
   require(line.loss() && input.starts_with(heard), "lines arrive whole, and then their end");

@@ -8,7 +8,7 @@
 namespace colligo::fuzz {
 namespace {
 
-namespace wire = rendezvous::wire;
+namespace wire = bootstrap::wire;
 
 /// Random bytes seldom make several requests in a row, so these are built from a byte for each field.
 std::string requests_from(std::string_view input) {
@@ -28,7 +28,7 @@ std::string requests_from(std::string_view input) {
 void serve(std::string_view bytes) {
   Pair pair;
   pair.say_last(bytes);
-  const rendezvous::Server server({{}, std::move(pair.near), {}});
+  const bootstrap::Server server({{}, std::move(pair.near), {}});
   wire::Parser parser;
   std::array<char, 4096> buffer;
   for (pollfd ready{pair.far.get(), POLLIN, 0}; poll(&ready, 1, -1) != 0;) {
@@ -45,12 +45,12 @@ void serve(std::string_view bytes) {
 void ask(std::string_view bytes) try {
   Pair pair;
   pair.say_last(bytes);
-  rendezvous::Client client(std::move(pair.near));
+  bootstrap::Client client(std::move(pair.near));
   for (std::uint32_t id = 0; id < 8; ++id) {
     const auto reply = client.ask({}, Deadline(Duration::max()));
     require(reply && reply->id == id, "a request gets its own reply");
   }
-} catch (const rendezvous::Client::Closed&) {
+} catch (const bootstrap::Client::Closed&) {
   // Refused.
 } catch (const wire::Garbage&) {
   // Likewise.

@@ -22,15 +22,15 @@ std::vector<std::string> messages_in(std::string_view bytes) {
   return messages;
 }
 
-std::vector<std::shared_ptr<net::Switchboard>> two_ranks() {
-  std::vector<std::shared_ptr<net::Switchboard>> boards;
-  std::vector<net::Contact> contacts;
+std::vector<std::shared_ptr<control::ConnectionManager>> two_ranks() {
+  std::vector<std::shared_ptr<control::ConnectionManager>> boards;
+  std::vector<control::PeerAddress> peer_addresses;
   for (int rank = 0; rank < 2; ++rank) {
-    boards.push_back(
-        std::make_shared<net::Switchboard>(net::Switchboard::Setup{rank, "job", "s", std::chrono::hours(1)}));
-    contacts.push_back({rank, boards.back()->port(), {"127.0.0.1"}});
+    boards.push_back(std::make_shared<control::ConnectionManager>(
+        control::ConnectionManager::Setup{rank, "job", "s", std::chrono::hours(1)}));
+    peer_addresses.push_back({rank, boards.back()->port(), {"127.0.0.1"}});
   }
-  for (const auto& board : boards) board->set_contacts(contacts);
+  for (const auto& registry : boards) registry->set_peer_addresses(peer_addresses);
   return boards;
 }
 
@@ -39,16 +39,17 @@ std::vector<std::shared_ptr<net::Switchboard>> two_ranks() {
 void check(std::string_view input) {
   static const auto boards = two_ranks();
   static std::uint64_t key = 0;
-  auto channel = std::make_unique<net::TcpChannel>(boards[0], ++key, 0, net::TcpChannel::Mode::mail);
-  channel->connect(std::vector{0, 1});
-  net::Letters letters(std::move(channel), longest);
+  auto transport = std::make_unique<transport::TcpTransport>(boards[0], ++key, 0, transport::TcpTransport::Mode::mail);
+  transport->connect(std::vector{0, 1});
+  transport::EagerBuffers letters(std::move(transport), longest);
   letters.watch(1);
 
-  const auto desk = boards[1]->open(key);
-  boards[1]->dial(0, key, desk, false);
-  std::vector<net::Switchboard::Arrival> arrivals;
-  for (pollfd ready{desk->descriptor(), POLLIN, 0}; arrivals.empty(); arrivals = desk->take()) poll(&ready, 1, -1);
-  const net::Socket& socket = arrivals.front().socket;
+  const auto accept_queue = boards[1]->open(key);
+  boards[1]->dial(0, key, accept_queue, false);
+  std::vector<control::ConnectionManager::Arrival> arrivals;
+  for (pollfd ready{accept_queue->descriptor(), POLLIN, 0}; arrivals.empty(); arrivals = accept_queue->take())
+    poll(&ready, 1, -1);
+  const control::Socket& socket = arrivals.front().socket;
   require(static_cast<bool>(socket), "a rank can be reached");
 
   const std::size_t piece = 1 + take_byte(input);

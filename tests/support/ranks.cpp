@@ -59,14 +59,14 @@ int host_of(int rank) {
   return hosts.empty() ? 0 : std::stoi(hosts[rank % hosts.size()]);
 }
 
-host::Segment map_once(const Descriptor& memory) {
+shm::Segment map_once(const Descriptor& memory) {
   static std::mutex mutex;
   static std::map<ino_t, std::weak_ptr<std::byte>> mapped;
   struct stat status {};
   fstat(memory.get(), &status);
   const std::lock_guard lock(mutex);
-  host::Segment segment = mapped[status.st_ino].lock();
-  if (!segment) mapped[status.st_ino] = segment = host::map_memory(memory);
+  shm::Segment segment = mapped[status.st_ino].lock();
+  if (!segment) mapped[status.st_ino] = segment = shm::map_memory(memory);
   return segment;
 }
 
@@ -128,7 +128,7 @@ void await_state(int rank, char wanted) {
 }  // namespace
 
 void before_init(const Job& job, const std::function<void(const Options&)>& body) {
-  const Descriptor file = host::create_memory(0);
+  const Descriptor file = shm::create_memory(0);
   const std::string path = "/proc/self/fd/" + std::to_string(file.get());
   line = static_cast<Line*>(mmap(nullptr, sizeof(Line), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   line->size = job.size;
@@ -146,9 +146,9 @@ void before_init(const Job& job, const std::function<void(const Options&)>& body
 }
 
 Group join(const Options& options) {
-  return group::init(options, {.map = ranks_are_threads ? map_once : host::map_memory,
-                               .tuning = running->tuning,
-                               .machine = std::to_string(host_of(options.rank.value_or(0)))});
+  return comm::init(options, {.map = ranks_are_threads ? map_once : shm::map_memory,
+                              .tuning = running->tuning,
+                              .machine = std::to_string(host_of(options.rank.value_or(0)))});
 }
 
 std::vector<int> hosts_of(const Group& group) {

@@ -20,7 +20,7 @@ using namespace std::chrono_literals;
 struct Job {
   int size = 2;
   Duration timeout = 60s;  ///< Of init and of each call.
-  std::optional<host::Tuning> tuning{};
+  std::optional<shm::Tuning> tuning{};
   std::vector<int> victims{};  ///< Ranks that must not end by themselves; they are killed once the others have.
   std::function<void(Options&)> adjust{};
   std::vector<int> hosts{};  ///< Instead of TEST_HOSTS.

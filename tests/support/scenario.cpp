@@ -128,10 +128,10 @@ struct Plan {
 
   /// What rank `from` contributes for rank `to`.
   Bytes sent(int from, int to) const {
-    const bool personal = kind >= Kind::scatter;
-    const int cell = (kind == Kind::reduce_scatter ? 0 : from) * ranks + (personal ? to : 0);
+    const bool per_peer = kind >= Kind::scatter;
+    const int cell = (kind == Kind::reduce_scatter ? 0 : from) * ranks + (per_peer ? to : 0);
     return random_values(dtype, counts[cell], values,
-                         Random(Random(seed + 1)() + 4096ULL * from + (personal ? to : 0)));
+                         Random(Random(seed + 1)() + 4096ULL * from + (per_peer ? to : 0)));
   }
 
   double factor(int rank) const { return rank + (values == Values::any ? 0.3 : 0.5); }

@@ -9,10 +9,10 @@
 namespace colligo::test {
 namespace {
 
-using journal::Entry;
-using journal::Verb;
 using testing::ElementsAre;
 using testing::EndsWith;
+using trace::Entry;
+using trace::Verb;
 
 constexpr const char* opening = "\n  the last calls of this process in the group:\n    ";
 
@@ -35,26 +35,26 @@ TEST(Entry, DescribesThisRanksPartOfEachKind) {
   EXPECT_EQ(Entry::of_message(false, all, any_source, 0).text(), "recv float32[6] from any");
 }
 
-TEST(Journal, FoldsRepeatsAndKeepsMessagesInTheirPlaces) {
-  journal::Journal journal;
+TEST(FlightRecorder, FoldsRepeatsAndKeepsMessagesInTheirPlaces) {
+  trace::FlightRecorder recorder;
   std::vector<std::int8_t> data(2);
   const Entry barrier = Entry::of(Call{}, false);
   const Entry send = Entry::of_message(true, data, 1, 0);
-  journal.begin(0, Entry::forming());
-  EXPECT_EQ(journal.quote(), "");
-  for (int number = 1; number <= 1000; ++number) journal.begin(number, barrier);
-  journal.post(1000, send, true);
-  journal.post(1000, send, true);
-  journal.begin(1001, barrier);
-  journal.post(1001, send, true);
-  EXPECT_THAT(journal.last_calls(9), ElementsAre("calls 1-1000: barrier", "2 times: send int8[2] to 1",
-                                                 "call 1001: barrier", "send int8[2] to 1"));
-  EXPECT_THAT(journal.last_calls(2), ElementsAre("call 1001: barrier", "send int8[2] to 1"));
+  recorder.begin(0, Entry::forming());
+  EXPECT_EQ(recorder.quote(), "");
+  for (int number = 1; number <= 1000; ++number) recorder.begin(number, barrier);
+  recorder.post(1000, send, true);
+  recorder.post(1000, send, true);
+  recorder.begin(1001, barrier);
+  recorder.post(1001, send, true);
+  EXPECT_THAT(recorder.last_calls(9), ElementsAre("calls 1-1000: barrier", "2 times: send int8[2] to 1",
+                                                  "call 1001: barrier", "send int8[2] to 1"));
+  EXPECT_THAT(recorder.last_calls(2), ElementsAre("call 1001: barrier", "send int8[2] to 1"));
 }
 
 TEST(Ring, NeverShowsAReaderAMixOfTwoRuns) {
   constexpr std::int64_t total = 200'000;
-  journal::Ring ring;
+  trace::CallHistory ring;
   std::atomic<bool> written = false;
   std::thread writer([&] {
     for (std::int64_t n = 1; n <= total; ++n) {
@@ -64,7 +64,7 @@ TEST(Ring, NeverShowsAReaderAMixOfTwoRuns) {
   });
   std::int64_t torn = 0;
   while (!written) {
-    const std::vector<journal::Run> runs = ring.read();
+    const std::vector<trace::Run> runs = ring.read();
     for (std::int64_t age = 0; age < std::ssize(runs); ++age) {
       const std::int64_t n = runs.front().after - age;
       torn += runs[age].after != n ||
@@ -73,7 +73,7 @@ TEST(Ring, NeverShowsAReaderAMixOfTwoRuns) {
   }
   writer.join();
   EXPECT_EQ(torn, 0);
-  ASSERT_EQ(ring.read().size(), journal::Ring::capacity);
+  ASSERT_EQ(ring.read().size(), trace::CallHistory::capacity);
   EXPECT_EQ(ring.read().front().after, total);
 }
 

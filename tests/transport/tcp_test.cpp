@@ -1,4 +1,4 @@
-// The TCP channel and the switchboard under it, on loopback.
+// The TCP transport and the connection manager under it, on loopback.
 #include "transport/tcp/tcp.hpp"
 
 #include <gmock/gmock.h>
@@ -14,11 +14,11 @@
 #include "transport/eager_buffers.hpp"
 #include "util/deadline.hpp"
 
-namespace colligo::net {
+namespace colligo::transport {
 namespace {
 
 using namespace std::chrono_literals;
-using Mode = TcpChannel::Mode;
+using Mode = TcpTransport::Mode;
 using testing::HasSubstr;
 
 constexpr std::uint64_t key = 5;
@@ -35,53 +35,53 @@ bool eventually(Condition condition) {
 class Tcp : public testing::Test {
  protected:
   void start(const std::vector<std::string>& secrets = {"s", "s", "s"}, const std::string& last_job = "job") {
-    std::vector<Contact> contacts;
+    std::vector<control::PeerAddress> peer_addresses;
     for (int rank = 0; rank < 3; ++rank) {
-      boards.push_back(
-          std::make_shared<Switchboard>(Switchboard::Setup{rank, rank == 2 ? last_job : "job", secrets[rank], 2s}));
-      contacts.push_back({rank, boards.back()->port(), {"127.0.0.1"}});
+      boards.push_back(std::make_shared<control::ConnectionManager>(
+          control::ConnectionManager::Setup{rank, rank == 2 ? last_job : "job", secrets[rank], 2s}));
+      peer_addresses.push_back({rank, boards.back()->port(), {"127.0.0.1"}});
     }
-    for (const auto& board : boards) board->set_contacts(contacts);
+    for (const auto& registry : boards) registry->set_peer_addresses(peer_addresses);
   }
 
-  std::unique_ptr<TcpChannel> open(int rank, Mode mode = Mode::mail) {
-    auto channel = std::make_unique<TcpChannel>(boards[rank], key, rank, mode);
-    channel->connect({0, 1, 2});
-    return channel;
+  std::unique_ptr<TcpTransport> open(int rank, Mode mode = Mode::mail) {
+    auto transport = std::make_unique<TcpTransport>(boards[rank], key, rank, mode);
+    transport->connect({0, 1, 2});
+    return transport;
   }
 
   /// A connection from `rank` to rank 0, past its handshake.
-  Socket dial_by_hand(int rank) {
-    const auto desk = boards[rank]->open(key);
-    boards[rank]->dial(0, key, desk, false);
-    std::vector<Switchboard::Arrival> arrivals;
-    EXPECT_TRUE(eventually([&] { return !(arrivals = desk->take()).empty(); }));
+  control::Socket dial_by_hand(int rank) {
+    const auto accept_queue = boards[rank]->open(key);
+    boards[rank]->dial(0, key, accept_queue, false);
+    std::vector<control::ConnectionManager::Arrival> arrivals;
+    EXPECT_TRUE(eventually([&] { return !(arrivals = accept_queue->take()).empty(); }));
     return std::move(arrivals.at(0).socket);
   }
 
-  static Request outcome_of_send(Channel& channel, int peer) {
+  static Request outcome_of_send(Transport& transport, int peer) {
     Request request;
-    channel.send(peer, {}, request);
-    EXPECT_TRUE(eventually([&] { return channel.progress(), request.state != Request::State::pending; }));
+    transport.send(peer, {}, request);
+    EXPECT_TRUE(eventually([&] { return transport.progress(), request.state != Request::State::pending; }));
     return request;
   }
 
-  std::vector<std::shared_ptr<Switchboard>> boards;
+  std::vector<std::shared_ptr<control::ConnectionManager>> boards;
 };
 
 TEST_F(Tcp, AnotherJobOrTokenIsRefusedByName) {
   start({"s", "t", "s"}, "bob");
-  const auto channel = open(0);
-  EXPECT_THAT(outcome_of_send(*channel, 1).reason, HasSubstr("token is different"));
-  EXPECT_THAT(outcome_of_send(*channel, 2).reason, HasSubstr("another job is there"));
+  const auto transport = open(0);
+  EXPECT_THAT(outcome_of_send(*transport, 1).reason, HasSubstr("token is different"));
+  EXPECT_THAT(outcome_of_send(*transport, 2).reason, HasSubstr("another job is there"));
 }
 
 TEST_F(Tcp, IdleAndGarbledCallersKeepNobodyOut) {
   start();
-  std::vector<Socket> strangers;
+  std::vector<control::Socket> strangers;
   for (int i = 0; i < 300; ++i) {
     const sockaddr_in address{AF_INET, htons(boards[0]->port()), {htonl(INADDR_LOOPBACK)}, {}};
-    const Socket& stranger = strangers.emplace_back([] { return socket(AF_INET, SOCK_STREAM, 0); });
+    const control::Socket& stranger = strangers.emplace_back([] { return socket(AF_INET, SOCK_STREAM, 0); });
     ASSERT_EQ(connect(stranger.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
     if (i % 10 == 0) send(stranger.get(), "GET / HTTP/1.1\r\n\r\n", 18, MSG_NOSIGNAL);
   }
@@ -91,22 +91,23 @@ TEST_F(Tcp, IdleAndGarbledCallersKeepNobodyOut) {
 
 TEST_F(Tcp, ACallerThatHadToMakeRoomCallsAgain) {
   start();
-  const Descriptor listener = rendezvous::Endpoint::resolve("127.0.0.1", 0).front().listen();
-  boards[1] = std::make_shared<Switchboard>(Switchboard::Setup{1, "job", "s", 600s});
-  boards[1]->set_contacts({{0, rendezvous::Endpoint::bound_to(listener).port(), {"127.0.0.1"}}, {1, 0, {}}});
-  const auto desk = boards[1]->open(key);
-  boards[1]->dial(0, key, desk, false);
-  const rendezvous::Terms terms{"rank 0 of job", "s", rendezvous::Terms::Binding::address_and_port};
+  const Descriptor listener = control::Endpoint::resolve("127.0.0.1", 0).front().listen();
+  boards[1] = std::make_shared<control::ConnectionManager>(control::ConnectionManager::Setup{1, "job", "s", 600s});
+  boards[1]->set_peer_addresses({{0, control::Endpoint::bound_to(listener).port(), {"127.0.0.1"}}, {1, 0, {}}});
+  const auto accept_queue = boards[1]->open(key);
+  boards[1]->dial(0, key, accept_queue, false);
+  const control::HandshakeConfig handshake_config{"rank 0 of job", "s",
+                                                  control::HandshakeConfig::Binding::address_and_port};
   for (int round = 0; round < 5; ++round) {
     Descriptor caller;
-    ASSERT_TRUE(eventually([&] { return static_cast<bool>(caller = rendezvous::accept_caller(listener.get())); }));
-    rendezvous::Reception reception(caller.get(), terms);
+    ASSERT_TRUE(eventually([&] { return static_cast<bool>(caller = control::accept_caller(listener.get())); }));
+    control::ServerHandshake handshake(caller.get(), handshake_config);
     if (round < 2) continue;
-    ASSERT_TRUE(eventually([&] { return reception.advance() == rendezvous::Reception::Outcome::proved; }));
-    if (round == 4) reception.admit();
+    ASSERT_TRUE(eventually([&] { return handshake.advance() == control::ServerHandshake::Outcome::proved; }));
+    if (round == 4) handshake.admit();
   }
-  std::vector<Switchboard::Arrival> arrivals;
-  ASSERT_TRUE(eventually([&] { return !(arrivals = desk->take()).empty(); }));
+  std::vector<control::ConnectionManager::Arrival> arrivals;
+  ASSERT_TRUE(eventually([&] { return !(arrivals = accept_queue->take()).empty(); }));
   EXPECT_TRUE(arrivals.front().socket) << arrivals.front().failure;
 }
 
@@ -115,29 +116,29 @@ TEST_F(Tcp, AStreamThatEndsAnywhereInAMessageGoesQuiet) {
   for (std::size_t length = 0; length < message.size(); ++length) {
     boards.clear();
     start();
-    Letters letters(open(0), 100);
+    EagerBuffers letters(open(0), 100);
     letters.watch(1);
     send(dial_by_hand(1).get(), message.data(), length, 0);
     const auto nothing = [](int, auto) { ADD_FAILURE() << "a torn message was delivered"; };
     EXPECT_TRUE(eventually([&] { return !letters.progress(nothing) && !letters.recv_trouble(1).empty(); })) << length;
-    EXPECT_FALSE(letters.channel().hears(1));
+    EXPECT_FALSE(letters.transport().hears(1));
   }
 }
 
 TEST_F(Tcp, ABusyPeerHidesNoOther) {
   start();
-  const auto channel = open(0);
+  const auto transport = open(0);
   const std::array sockets{dial_by_hand(1), dial_by_hand(2)};
-  for (const Socket& socket : sockets) send(socket.get(), "\0\0\0\0", 4, 0);
-  EXPECT_TRUE(eventually([&] { return channel->progress(), channel->probe() == 1; }));
-  EXPECT_TRUE(eventually([&] { return channel->progress(), channel->probe() == 2; }));
+  for (const control::Socket& socket : sockets) send(socket.get(), "\0\0\0\0", 4, 0);
+  EXPECT_TRUE(eventually([&] { return transport->progress(), transport->probe() == 1; }));
+  EXPECT_TRUE(eventually([&] { return transport->progress(), transport->probe() == 2; }));
 }
 
 TEST_F(Tcp, AReaderThatIsStoppedForLongIsNotCutOff) {
   start();
   const auto reader = open(0, Mode::watchful);
   const auto writer = open(1, Mode::watchful);
-  const std::vector<std::byte> message(Channel::max_message);
+  const std::vector<std::byte> message(Transport::max_message);
   Request request;
   writer->send(0, message, request);
   for (const Deadline twice_the_limit(4s); !twice_the_limit.passed(); std::this_thread::sleep_for(10ms))
@@ -148,22 +149,22 @@ TEST_F(Tcp, AReaderThatIsStoppedForLongIsNotCutOff) {
 #ifndef __SANITIZE_ADDRESS__  // The checks of types in that build need descriptors of their own.
 TEST_F(Tcp, ALackOfDescriptorsIsNotBlamedOnThePeer) {
   start();
-  const auto channel = open(0);
+  const auto transport = open(0);
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
-  const int first_free = Socket::stream(AF_INET).get();
+  const int first_free = control::Socket::stream(AF_INET).get();
   const rlimit full{static_cast<rlim_t>(first_free), limit.rlim_max};
   setrlimit(RLIMIT_NOFILE, &full);
   Request request;
-  channel->send(1, {}, request);
-  EXPECT_THAT([&] { eventually([&] { return channel->progress(), false; }); },
+  transport->send(1, {}, request);
+  EXPECT_THAT([&] { eventually([&] { return transport->progress(), false; }); },
               testing::ThrowsMessage<Error>(HasSubstr("ulimit -n")));
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 TEST_F(Tcp, ACallerLearnsThatThePeerLacksDescriptors) {
   start();
-  const auto channel = open(0);
+  const auto transport = open(0);
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   const Descriptor caller(socket(AF_INET, SOCK_STREAM, 0));
@@ -171,10 +172,10 @@ TEST_F(Tcp, ACallerLearnsThatThePeerLacksDescriptors) {
   setrlimit(RLIMIT_NOFILE, &full);
   const sockaddr_in address{AF_INET, htons(boards[0]->port()), {htonl(INADDR_LOOPBACK)}, {}};
   EXPECT_EQ(connect(caller.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
-  const rendezvous::Terms terms;
-  rendezvous::Call call(caller.get(), terms, "");
-  auto outcome = rendezvous::Call::Outcome::pending;
-  eventually([&] { return (outcome = call.advance()) != rendezvous::Call::Outcome::pending; });
+  const control::HandshakeConfig handshake_config;
+  control::ClientHandshake call(caller.get(), handshake_config, "");
+  auto outcome = control::ClientHandshake::Outcome::pending;
+  eventually([&] { return (outcome = call.advance()) != control::ClientHandshake::Outcome::pending; });
   setrlimit(RLIMIT_NOFILE, &limit);
   EXPECT_THAT(describe(outcome), HasSubstr("ulimit -n"));
   EXPECT_EQ(outcome_of_send(*open(1), 0).state, Request::State::done);
@@ -182,4 +183,4 @@ TEST_F(Tcp, ACallerLearnsThatThePeerLacksDescriptors) {
 #endif
 
 }  // namespace
-}  // namespace colligo::net
+}  // namespace colligo::transport

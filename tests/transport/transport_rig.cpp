@@ -28,7 +28,7 @@ void be_end(int rank, int size, const std::string& path, const std::function<voi
   SCOPED_TRACE(fmt::format("end {}", rank));
   try {
     End end(rank, size, file_store(path));
-    if (tested_transport() == Backend::tcp) end.start_switchboard();
+    if (tested_transport() == Backend::tcp) end.start_connections();
     body(end);
   } catch (const std::exception& error) {
     ADD_FAILURE() << "uncaught: " << error.what();
@@ -39,21 +39,23 @@ void be_end(int rank, int size, const std::string& path, const std::function<voi
 
 Backend tested_transport() { return backend_named(settings::read("TEST_TRANSPORT").value_or("tcp")); }
 
-std::unique_ptr<net::Channel> End::open_tcp(const std::string& key) {
-  return std::make_unique<net::TcpChannel>(switchboard_, Digest().add(key).value(), rank, net::TcpChannel::Mode::mail);
+std::unique_ptr<transport::Transport> End::open_tcp(const std::string& key) {
+  return std::make_unique<transport::TcpTransport>(connections_, Digest().add(key).value(), rank,
+                                                   transport::TcpTransport::Mode::mail);
 }
 
-void End::start_switchboard() {
-  switchboard_ = std::make_shared<net::Switchboard>(net::Switchboard::Setup{rank, "job", "secret", patience});
-  tell(fmt::format("port/{}", rank), std::to_string(switchboard_->port()));
-  std::vector<net::Contact> contacts(size);
+void End::start_connections() {
+  connections_ =
+      std::make_shared<control::ConnectionManager>(control::ConnectionManager::Setup{rank, "job", "secret", patience});
+  tell(fmt::format("port/{}", rank), std::to_string(connections_->port()));
+  std::vector<control::PeerAddress> peer_addresses(size);
   for (int other = 0; other < size; ++other) {
-    contacts[other] = {other, std::stoi(hear(fmt::format("port/{}", other))), {"127.0.0.1"}};
+    peer_addresses[other] = {other, std::stoi(hear(fmt::format("port/{}", other))), {"127.0.0.1"}};
   }
-  switchboard_->set_contacts(std::move(contacts));
+  connections_->set_peer_addresses(std::move(peer_addresses));
 }
 
-std::unique_ptr<net::Channel> End::open(std::vector<int> members) {
+std::unique_ptr<transport::Transport> End::open(std::vector<int> members) {
   if (members.empty()) {
     members.resize(size);
     std::iota(members.begin(), members.end(), 0);
@@ -61,14 +63,14 @@ std::unique_ptr<net::Channel> End::open(std::vector<int> members) {
   std::string key = fmt::to_string(fmt::join(members, ","));
   key += fmt::format("/{}", turns_[key]++);
   const Backend transport = tested_transport();
-  auto channel =
-      transport == Backend::tcp ? open_tcp(key) : net::open_channel(transport, {.reachable_at = "127.0.0.1"});
-  tell(fmt::format("{}/{}", key, rank), channel->address());
+  auto instance =
+      transport == Backend::tcp ? open_tcp(key) : transport::open_transport(transport, {.reachable_at = "127.0.0.1"});
+  tell(fmt::format("{}/{}", key, rank), instance->address());
   std::vector<std::string> addresses(members.size());
   std::ranges::transform(members, addresses.begin(),
                          [&](int member) { return hear(fmt::format("{}/{}", key, member)); });
-  channel->connect(addresses, static_cast<int>(std::ranges::find(members, rank) - members.begin()));
-  return channel;
+  instance->connect(addresses, static_cast<int>(std::ranges::find(members, rank) - members.begin()));
+  return instance;
 }
 
 void End::tell(const std::string& key, const std::string& value) { store_->set(key, value, patience); }
@@ -85,9 +87,9 @@ void on_ends(int size, const std::function<void(End&)>& body, int victim) {
   const Descriptor file(memfd_create("store", 0));
   const std::string path = fmt::format("/proc/{}/fd/{}", getpid(), file.get());
   if (tested_transport() == Backend::mpi) {
-    const auto world = rendezvous::mpi_world(patience).value_or(rendezvous::MpiWorld());
+    const auto world = bootstrap::mpi_world(patience).value_or(bootstrap::MpiWorld());
     ASSERT_GE(world.size, size) << "start this program with mpirun";
-    const std::string shared = rendezvous::mpi_broadcast(path, patience);
+    const std::string shared = bootstrap::mpi_broadcast(path, patience);
     End everyone(world.rank, world.size, file_store(shared));
     if (world.rank < size) be_end(world.rank, size, shared, body);
     for (int rank = 0; rank < world.size; ++rank) {
@@ -118,21 +120,21 @@ void on_ends(int size, const std::function<void(End&)>& body, int victim) {
   }
 }
 
-void drive(net::Channel& channel, const std::function<bool()>& goal) {
+void drive(transport::Transport& instance, const std::function<bool()>& goal) {
   for (const Deadline deadline(patience); !goal();) {
     if (deadline.passed()) throw std::runtime_error("the channel is stuck");
-    if (channel.progress() || goal()) continue;
-    pollfd armed{channel.arm(), POLLIN, 0};
-    if (armed.fd == net::Channel::silent) std::this_thread::sleep_for(50us);
+    if (instance.progress() || goal()) continue;
+    pollfd armed{instance.arm(), POLLIN, 0};
+    if (armed.fd == transport::Transport::silent) std::this_thread::sleep_for(50us);
     if (armed.fd >= 0 && poll(&armed, 1, static_cast<int>(patience / 1ms)) == 0) {
       throw std::runtime_error("the channel's descriptor never became readable");
     }
   }
 }
 
-testing::AssertionResult completes(net::Channel& channel, const net::Request& request) {
-  drive(channel, [&] { return request.state != net::Request::State::pending; });
-  return testing::AssertionResult(request.state == net::Request::State::done) << request.reason;
+testing::AssertionResult completes(transport::Transport& instance, const transport::Request& request) {
+  drive(instance, [&] { return request.state != transport::Request::State::pending; });
+  return testing::AssertionResult(request.state == transport::Request::State::done) << request.reason;
 }
 
 }  // namespace colligo::test

@@ -1,4 +1,4 @@
-// Runs a test's body on the ends of a channel of the transport that TEST_TRANSPORT names. The ends are forked
+// Runs a test's body on the ends of a transport of the transport that TEST_TRANSPORT names. The ends are forked
 // processes, except for "mpi": then mpirun starts three copies of the whole program.
 #pragma once
 
@@ -23,32 +23,32 @@ class End {
   const int size;
 
   /// For TCP, by all ends.
-  void start_switchboard();
+  void start_connections();
 
-  /// A new channel among all ends, or among `members`, who alone call this.
-  std::unique_ptr<net::Channel> open(std::vector<int> members = {});
+  /// A new transport among all ends, or among `members`, who alone call this.
+  std::unique_ptr<transport::Transport> open(std::vector<int> members = {});
 
-  /// Without any channel.
+  /// Without any transport.
   void tell(const std::string& key, const std::string& value = "yes");
   std::string hear(const std::string& key);
   bool has_heard(const std::string& key) { return store_->wait(key, Duration::zero()); }
   void line_up();
 
  private:
-  std::unique_ptr<net::Channel> open_tcp(const std::string& key);
+  std::unique_ptr<transport::Transport> open_tcp(const std::string& key);
 
   std::shared_ptr<Store> store_;
   std::map<std::string, int> turns_;
-  std::shared_ptr<net::Switchboard> switchboard_;
+  std::shared_ptr<control::ConnectionManager> connections_;
 };
 
 /// `victim`, if any, is expected to be killed.
 void on_ends(int size, const std::function<void(End&)>& body, int victim = -1);
 
 /// Calls `progress`, and sleeps on `arm`, until `goal` holds. A lost wake-up fails the test.
-void drive(net::Channel& channel, const std::function<bool()>& goal);
+void drive(transport::Transport& transport, const std::function<bool()>& goal);
 
 /// Drives until the request is no longer pending, and says whether it is done.
-testing::AssertionResult completes(net::Channel& channel, const net::Request& request);
+testing::AssertionResult completes(transport::Transport& transport, const transport::Request& request);
 
 }  // namespace colligo::test

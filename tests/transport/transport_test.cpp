@@ -1,4 +1,4 @@
-// The contract of `net::Channel`, for each transport.
+// The contract of `transport::Transport`, for each transport.
 #include <gmock/gmock.h>
 #include <poll.h>
 #include <sys/mman.h>
@@ -20,8 +20,8 @@ namespace colligo::test {
 namespace {
 
 using namespace std::chrono_literals;
-using net::Channel;
-using net::Request;
+using transport::Request;
+using transport::Transport;
 using Message = std::vector<std::byte>;
 
 Message message(std::size_t length, int seed) {
@@ -30,29 +30,29 @@ Message message(std::size_t length, int seed) {
   return bytes;
 }
 
-void send(Channel& channel, int peer, const Message& bytes) {
+void send(Transport& transport, int peer, const Message& bytes) {
   Request request;
-  channel.send(peer, bytes, request);
-  if (const auto result = completes(channel, request); !result) throw std::runtime_error(result.message());
+  transport.send(peer, bytes, request);
+  if (const auto result = completes(transport, request); !result) throw std::runtime_error(result.message());
 }
 
-Message receive(Channel& channel, int peer, std::size_t room) {
+Message receive(Transport& transport, int peer, std::size_t room) {
   Message bytes(room);
   Request request;
-  channel.recv(peer, bytes, request);
-  if (const auto result = completes(channel, request); !result) throw std::runtime_error(result.message());
+  transport.recv(peer, bytes, request);
+  if (const auto result = completes(transport, request); !result) throw std::runtime_error(result.message());
   bytes.resize(request.bytes);
   return bytes;
 }
 
 /// Each end sends to the next, which also opens their links.
-void pass_around(Channel& channel, int rank, int size, int seed) {
+void pass_around(Transport& transport, int rank, int size, int seed) {
   const Message own = message(100, seed + rank);
   Request request;
-  channel.send((rank + 1) % size, own, request);
+  transport.send((rank + 1) % size, own, request);
   const int previous = (rank + size - 1) % size;
-  EXPECT_TRUE(receive(channel, previous, 100) == message(100, seed + previous));
-  EXPECT_TRUE(completes(channel, request));
+  EXPECT_TRUE(receive(transport, previous, 100) == message(100, seed + previous));
+  EXPECT_TRUE(completes(transport, request));
 }
 
 struct Posted {
@@ -71,19 +71,21 @@ class Guarded {
   const std::span<std::byte> bytes;
 };
 
-/// Leaves transfers of each size and direction pending with `peer`, calls `meanwhile`, and destroys the channel.
-void abandon_transfers(std::unique_ptr<Channel> channel, int peer, const std::function<void(Channel&)>& meanwhile) {
-  const Guarded source(Channel::max_message), target(3 * Channel::max_message), page(4096);
+/// Leaves transfers of each size and direction pending with `peer`, calls `meanwhile`, and destroys the transport.
+void abandon_transfers(std::unique_ptr<Transport> transport, int peer,
+                       const std::function<void(Transport&)>& meanwhile) {
+  const Guarded source(Transport::max_message), target(3 * Transport::max_message), page(4096);
   auto* requests = new (page.bytes.data()) std::array<Request, 6>;
   int turn = 0;
-  for (const std::size_t length : {Channel::max_message, std::size_t{100'000}, std::size_t{8}}) {
-    channel->send(peer, source.bytes.first(length), (*requests)[turn]);
-    channel->recv(peer, target.bytes.subspan(turn * Channel::max_message, Channel::max_message), (*requests)[3 + turn]);
+  for (const std::size_t length : {Transport::max_message, std::size_t{100'000}, std::size_t{8}}) {
+    transport->send(peer, source.bytes.first(length), (*requests)[turn]);
+    transport->recv(peer, target.bytes.subspan(turn * Transport::max_message, Transport::max_message),
+                    (*requests)[3 + turn]);
     ++turn;
   }
-  meanwhile(*channel);
+  meanwhile(*transport);
   const Deadline prompt(5s);
-  channel.reset();
+  transport.reset();
   EXPECT_FALSE(prompt.passed());
   std::destroy_at(requests);
   for (const Guarded* memory : {&source, &target, &page}) memory->forbid();
@@ -115,7 +117,7 @@ std::vector<void*> handlers() {
 }
 
 // First, so that under mpirun it sees MPI start.
-TEST(Channel, LeavesTheProcessAsItWas) {
+TEST(Transport, LeavesTheProcessAsItWas) {
   const auto previous = std::signal(SIGUSR1, [](int) {});
   const auto code_of_mmap = [] { return std::string(reinterpret_cast<const char*>(&mmap), 16); };
   const auto before = std::tuple(handlers(), environment(), code_of_mmap());
@@ -129,7 +131,7 @@ TEST(Channel, LeavesTheProcessAsItWas) {
   std::signal(SIGUSR1, previous);
 }
 
-TEST(Channel, OnlyMembersTakePart) {
+TEST(Transport, OnlyMembersTakePart) {
   on_ends(3, [](End& end) {
     for (const std::vector<int>& members : {std::vector{2, 0}, {1, 2}, {2, 1, 0}, {0, 1}}) {
       const auto place = std::ranges::find(members, end.rank);
@@ -139,14 +141,14 @@ TEST(Channel, OnlyMembersTakePart) {
   });
 }
 
-TEST(Channel, SeededTrafficArrivesInOrder) {
+TEST(Transport, SeededTrafficArrivesInOrder) {
   on_ends(3, [](End& end) {
     constexpr int count = 150;
     const auto length = [](int from, int to, int turn) {
       std::mt19937 random(from * 1'000'000 + to * 1000 + turn);
       return random() % (std::size_t{1} << random() % 21);
     };
-    const auto channel = end.open();
+    const auto transport = end.open();
     std::mt19937 random(end.rank);
     std::map<int, std::deque<Posted>> sends, recvs;
     for (int left = 2 * count * (end.size - 1); left > 0;) {
@@ -158,52 +160,52 @@ TEST(Channel, SeededTrafficArrivesInOrder) {
       --left;
       if (sending) {
         Posted& next = posted.emplace_back(Posted{message(length(end.rank, peer, turn), end.rank + turn)});
-        channel->send(peer, next.bytes, next.request);
+        transport->send(peer, next.bytes, next.request);
       } else {
         Posted& next = posted.emplace_back(Posted{Message(length(peer, end.rank, turn) + random() % 3)});
-        channel->recv(peer, next.bytes, next.request);
+        transport->recv(peer, next.bytes, next.request);
       }
-      if (random() % 3 == 0) channel->progress();
+      if (random() % 3 == 0) transport->progress();
     }
     for (auto& [peer, posted] : recvs) {
       for (int turn = 0; turn < std::ssize(posted); ++turn) {
-        EXPECT_TRUE(completes(*channel, posted[turn].request));
+        EXPECT_TRUE(completes(*transport, posted[turn].request));
         posted[turn].bytes.resize(posted[turn].request.bytes);
         EXPECT_TRUE(posted[turn].bytes == message(length(peer, end.rank, turn), peer + turn)) << "message " << turn;
       }
     }
     for (const auto& [peer, posted] : sends) {
-      for (const Posted& one : posted) EXPECT_TRUE(completes(*channel, one.request));
+      for (const Posted& one : posted) EXPECT_TRUE(completes(*transport, one.request));
     }
   });
 }
 
-TEST(Channel, CarriesTheShortestAndTheLongest) {
+TEST(Transport, CarriesTheShortestAndTheLongest) {
   on_ends(2, [](End& end) {
-    const auto channel = end.open();
-    for (const std::size_t length : {std::size_t{0}, Channel::max_message, std::size_t{0}, std::size_t{1}}) {
+    const auto transport = end.open();
+    for (const std::size_t length : {std::size_t{0}, Transport::max_message, std::size_t{0}, std::size_t{1}}) {
       if (end.rank == 0) {
-        send(*channel, 1, message(length, 5));
+        send(*transport, 1, message(length, 5));
       } else {
-        EXPECT_TRUE(receive(*channel, 0, length) == message(length, 5)) << length;
+        EXPECT_TRUE(receive(*transport, 0, length) == message(length, 5)) << length;
       }
     }
   });
 }
 
-TEST(Channel, ATooLongMessageBreaksItsRecvAndOverrunsNothing) {
+TEST(Transport, ATooLongMessageBreaksItsRecvAndOverrunsNothing) {
   on_ends(2, [](End& end) {
     for (const std::size_t length : {10, 20'000, 3'000'000}) {
       const Message sent = message(length, 1);
       Message room(length, std::byte{0xaa});
       Request request;
-      const auto channel = end.open();
+      const auto transport = end.open();
       if (end.rank == 0) {
-        channel->send(1, sent, request);
-        completes(*channel, request);
+        transport->send(1, sent, request);
+        completes(*transport, request);
       } else {
-        channel->recv(0, std::span(room).first(length - 1), request);
-        EXPECT_FALSE(completes(*channel, request));
+        transport->recv(0, std::span(room).first(length - 1), request);
+        EXPECT_FALSE(completes(*transport, request));
         EXPECT_THAT(request.reason, testing::HasSubstr("too long"));
         EXPECT_EQ(room.back(), std::byte{0xaa});
       }
@@ -211,52 +213,52 @@ TEST(Channel, ATooLongMessageBreaksItsRecvAndOverrunsNothing) {
   });
 }
 
-TEST(Channel, ProbeNamesEachSenderUntilItHasARecv) {
+TEST(Transport, ProbeNamesEachSenderUntilItHasARecv) {
   on_ends(3, [](End& end) {
     const auto length = [](int rank) { return rank == 1 ? 3 : 2'000'000; };
-    const auto channel = end.open();
-    EXPECT_EQ(channel->probe(), -1);
+    const auto transport = end.open();
+    EXPECT_EQ(transport->probe(), -1);
     end.line_up();
-    if (end.rank != 0) return send(*channel, 0, message(length(end.rank), end.rank));
+    if (end.rank != 0) return send(*transport, 0, message(length(end.rank), end.rank));
     std::set<int> heard;
     while (heard.size() < 2) {
-      drive(*channel, [&] { return channel->probe() >= 0; });
-      const int peer = channel->probe();
+      drive(*transport, [&] { return transport->probe() >= 0; });
+      const int peer = transport->probe();
       ASSERT_TRUE(heard.insert(peer).second);
-      EXPECT_TRUE(receive(*channel, peer, 2'000'000) == message(length(peer), peer));
+      EXPECT_TRUE(receive(*transport, peer, 2'000'000) == message(length(peer), peer));
     }
-    channel->progress();
-    EXPECT_EQ(channel->probe(), -1);
+    transport->progress();
+    EXPECT_EQ(transport->probe(), -1);
   });
 }
 
-TEST(Channel, AnIdleOneLetsItsOwnerSleepAndALateMessageWakesIt) {
+TEST(Transport, AnIdleOneLetsItsOwnerSleepAndALateMessageWakesIt) {
   on_ends(2, [](End& end) {
-    const auto channel = end.open();
-    pass_around(*channel, end.rank, end.size, 0);
+    const auto transport = end.open();
+    pass_around(*transport, end.rank, end.size, 0);
     if (end.rank == 1) {
       end.hear("asleep");
-      return send(*channel, 0, message(9, 2));
+      return send(*transport, 0, message(9, 2));
     }
     pollfd armed{};
     for (const Deadline deadline(30s);;) {
       ASSERT_FALSE(deadline.passed());
-      channel->progress();
-      armed = {channel->arm(), POLLIN, 0};
-      if (armed.fd != Channel::unsettled && poll(&armed, 1, 50) == 0) break;
+      transport->progress();
+      armed = {transport->arm(), POLLIN, 0};
+      if (armed.fd != Transport::unsettled && poll(&armed, 1, 50) == 0) break;
     }
     end.tell("asleep");
     std::this_thread::sleep_for(250ms);  // Long enough for a transport's own thread to take the message in.
-    EXPECT_TRUE(armed.fd == Channel::silent || poll(&armed, 1, 60'000) == 1);
-    EXPECT_TRUE(receive(*channel, 1, 9) == message(9, 2));
+    EXPECT_TRUE(armed.fd == Transport::silent || poll(&armed, 1, 60'000) == 1);
+    EXPECT_TRUE(receive(*transport, 1, 9) == message(9, 2));
   });
 }
 
-TEST(Channel, WhatIsDoneArrivesWithoutFurtherCalls) {
+TEST(Transport, WhatIsDoneArrivesWithoutFurtherCalls) {
   on_ends(2, [](End& end) {
     for (const bool destroyed : {false, true}) {
-      auto channel = end.open();
-      pass_around(*channel, end.rank, end.size, 0);
+      auto transport = end.open();
+      pass_around(*transport, end.rank, end.size, 0);
       end.line_up();
       const std::string key = destroyed ? "count, destroyed" : "count";
       std::deque<Posted> posted;
@@ -264,52 +266,52 @@ TEST(Channel, WhatIsDoneArrivesWithoutFurtherCalls) {
         // Enough to fill the buffers between the two, so that the last that are done may not have left.
         for (int turn = 0; turn < 4000; ++turn) {
           Posted& next = posted.emplace_back(Posted{message(3000, turn)});
-          channel->send(1, next.bytes, next.request);
+          transport->send(1, next.bytes, next.request);
           if (next.request.state != Request::State::done) break;
         }
-        if (destroyed) completes(*channel, posted.back().request);
+        if (destroyed) completes(*transport, posted.back().request);
         const auto is_done = [](const Posted& one) { return one.request.state == Request::State::done; };
         end.tell(key, std::to_string(std::ranges::count_if(posted, is_done)));
-        if (destroyed) channel.reset();
+        if (destroyed) transport.reset();
       } else {
         int turn = 0;
         for (; destroyed && !end.has_heard(key); std::this_thread::sleep_for(1ms)) {
-          if (channel->progress(); channel->probe() < 0) continue;
-          ASSERT_TRUE(receive(*channel, 0, 3000) == message(3000, turn++));
+          if (transport->progress(); transport->probe() < 0) continue;
+          ASSERT_TRUE(receive(*transport, 0, 3000) == message(3000, turn++));
         }
         for (const int count = std::stoi(end.hear(key)); turn < count; ++turn) {
-          ASSERT_TRUE(receive(*channel, 0, 3000) == message(3000, turn));
+          ASSERT_TRUE(receive(*transport, 0, 3000) == message(3000, turn));
         }
       }
       end.line_up();
-      channel.reset();
+      transport.reset();
     }
   });
 }
 
-TEST(Channel, SeveralAreUsedAtOnceAndKeptApart) {
+TEST(Transport, SeveralAreUsedAtOnceAndKeptApart) {
   on_ends(2, [](End& end) {
-    const std::array channels{end.open(), end.open(), end.open()};
+    const std::array transports{end.open(), end.open(), end.open()};
     std::array<std::jthread, 3> threads;
     for (int index = 0; index < 3; ++index) {
       threads[index] = std::jthread([&, index] {
-        for (int turn = 0; turn < 100; ++turn) pass_around(*channels[index], end.rank, end.size, 50 * index + turn);
+        for (int turn = 0; turn < 100; ++turn) pass_around(*transports[index], end.rank, end.size, 50 * index + turn);
       });
     }
   });
 }
 
-TEST(Channel, ManyComeAndGoLeavingNeitherMessagesNorDescriptors) {
+TEST(Transport, ManyComeAndGoLeavingNeitherMessagesNorDescriptors) {
   on_ends(2, [](End& end) {
     const auto descriptors = [] { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); };
     std::ptrdiff_t early = 0;
     for (int turn = 0; turn < 24; ++turn) {
       const Message unread = message(turn % 2 == 0 ? 100 : 1'000'000, -1);
       Request request;
-      const auto channel = end.open();
-      pass_around(*channel, end.rank, end.size, turn);
+      const auto transport = end.open();
+      pass_around(*transport, end.rank, end.size, turn);
       end.line_up();
-      channel->send(1 - end.rank, unread, request);
+      transport->send(1 - end.rank, unread, request);
       if (turn == 5) early = descriptors();
     }
     for (const Deadline deadline(40s); descriptors() > early; std::this_thread::sleep_for(10ms)) {
@@ -318,13 +320,13 @@ TEST(Channel, ManyComeAndGoLeavingNeitherMessagesNorDescriptors) {
   });
 }
 
-TEST(Channel, DestroyedAmidTransfersItTouchesNothing) {
+TEST(Transport, DestroyedAmidTransfersItTouchesNothing) {
   on_ends(2, [](End& end) {
     for (const int steps : {0, 1, 3, 10, 30}) {
-      auto channel = end.open();
-      if (steps > 0) pass_around(*channel, end.rank, end.size, 0);
+      auto transport = end.open();
+      if (steps > 0) pass_around(*transport, end.rank, end.size, 0);
       end.line_up();
-      abandon_transfers(std::move(channel), 1 - end.rank, [&](Channel& same) {
+      abandon_transfers(std::move(transport), 1 - end.rank, [&](Transport& same) {
         for (int step = 0; step < steps * (1 + end.rank); ++step, std::this_thread::sleep_for(100us)) same.progress();
       });
     }
@@ -337,23 +339,23 @@ class Fault : public testing::TestWithParam<int> {};
 TEST_P(Fault, HarmsNeitherDestructionNorOtherPeers) {
   const int signal = GetParam();
   const auto body = [&](End& end) {
-    auto channel = end.open();
-    pass_around(*channel, end.rank, end.size, 0);
+    auto transport = end.open();
+    pass_around(*transport, end.rank, end.size, 0);
     end.line_up();
     if (end.rank == 2) {
-      const Message large = message(Channel::max_message, 0);
+      const Message large = message(Transport::max_message, 0);
       std::array<Request, 2> requests;
-      for (Request& request : requests) channel->send(0, large, request);
+      for (Request& request : requests) transport->send(0, large, request);
       end.tell("pid", std::to_string(getpid()));
       raise(signal);
-      return channel.reset();
+      return transport.reset();
     }
     if (end.rank == 1) {
-      EXPECT_TRUE(receive(*channel, 0, 8) == message(8, 1));
-      return send(*channel, 0, message(8, 2));
+      EXPECT_TRUE(receive(*transport, 0, 8) == message(8, 1));
+      return send(*transport, 0, message(8, 2));
     }
     const pid_t pid = std::stoi(end.hear("pid"));
-    abandon_transfers(std::move(channel), 2, [&](Channel& same) {
+    abandon_transfers(std::move(transport), 2, [&](Transport& same) {
       for (int step = 0; step < 100; ++step, std::this_thread::sleep_for(1ms)) same.progress();
       send(same, 1, message(8, 1));
       drive(same, [&] { return same.probe() == 1; });
@@ -370,19 +372,19 @@ std::vector<int> fault_signals() {
   return {SIGKILL, SIGSTOP};
 }
 
-INSTANTIATE_TEST_SUITE_P(Channel, Fault, testing::ValuesIn(fault_signals()));
+INSTANTIATE_TEST_SUITE_P(Transport, Fault, testing::ValuesIn(fault_signals()));
 
-TEST(Channel, SurvivesAForkedChildsExit) {
+TEST(Transport, SurvivesAForkedChildsExit) {
   on_ends(2, [](End& end) {
-    const auto channel = end.open();
-    pass_around(*channel, end.rank, end.size, 0);
+    const auto transport = end.open();
+    pass_around(*transport, end.rank, end.size, 0);
     std::fflush(nullptr);
     const pid_t child = fork();
     if (child == 0) std::exit(0);
     int status = -1;
     waitpid(child, &status, 0);
     EXPECT_EQ(status, 0);
-    pass_around(*channel, end.rank, end.size, 1);
+    pass_around(*transport, end.rank, end.size, 1);
     pass_around(*end.open(), end.rank, end.size, 2);
   });
 }

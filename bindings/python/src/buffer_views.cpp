@@ -11,7 +11,7 @@
 namespace colligo::python {
 namespace {
 
-struct Exports : Kept {
+struct Exports : GilOwned {
   explicit Exports(std::forward_list<Export> exports) : list(std::move(exports)) {}
   std::forward_list<Export> list;
 };
@@ -190,12 +190,12 @@ std::vector<std::size_t> to_counts(nb::handle counts, std::size_t elements, cons
 
 }  // namespace
 
-Loan::~Loan() {
+BufferViews::~BufferViews() {
   // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): without the GIL there is no other way to release them
   if (!exports_.empty()) DeleteLater{}(new Exports(std::move(exports_)));
 }
 
-Buffer Loan::borrow(nb::handle array, Access access, const char* argument) {
+Buffer BufferViews::borrow(nb::handle array, Access access, const char* argument) {
   const Description found = export_array(array, exports_.emplace_front(), argument);
   if (found.device.type != DeviceType::cpu) {
     const nb::handle stream = exports_.front().stream;
@@ -209,7 +209,7 @@ Buffer Loan::borrow(nb::handle array, Access access, const char* argument) {
 }
 
 template <class Void>
-BasicBlocks<Void> Loan::borrow_blocks(nb::handle arrays, nb::handle counts, const char* argument) {
+BasicBlocks<Void> BufferViews::borrow_blocks(nb::handle arrays, nb::handle counts, const char* argument) {
   constexpr Access access = std::is_const_v<Void> ? Access::read : Access::write;
   if (!is_list(arrays)) {
     const BasicBuffer<Void> flat = borrow(arrays, access, argument);
@@ -226,7 +226,7 @@ BasicBlocks<Void> Loan::borrow_blocks(nb::handle arrays, nb::handle counts, cons
   return blocks;
 }
 
-template Blocks Loan::borrow_blocks<void>(nb::handle, nb::handle, const char*);
-template ConstBlocks Loan::borrow_blocks<const void>(nb::handle, nb::handle, const char*);
+template Blocks BufferViews::borrow_blocks<void>(nb::handle, nb::handle, const char*);
+template ConstBlocks BufferViews::borrow_blocks<const void>(nb::handle, nb::handle, const char*);
 
 }  // namespace colligo::python

@@ -22,11 +22,11 @@ struct Export {
 };
 
 /// The memory that one call has borrowed, which stays where it is until the loan ends or is dropped on any thread.
-class Loan {
+class BufferViews {
  public:
-  Loan() = default;
-  Loan(const Loan&) = delete;
-  ~Loan();
+  BufferViews() = default;
+  BufferViews(const BufferViews&) = delete;
+  ~BufferViews();
 
   /// Throws InvalidArgument, naming `argument`, for whatever the library would misread or must not write.
   Buffer borrow(nb::handle array, Access access, const char* argument);

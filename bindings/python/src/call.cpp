@@ -48,47 +48,47 @@ PreparedReduction PreparedReduction::custom(nb::handle combine, std::size_t elem
   return {Reduction::custom({std::move(each), element_size, std::move(name)}), std::move(dtype)};
 }
 
-Call make_call(const Arguments& arguments, const Group& group, Loan& loan) {
+Call make_call(const Arguments& arguments, const Group& group, BufferViews& views) {
   const auto& [kind, output, input, op, root, timeout, output_counts, input_counts] = arguments;
   Call call{.kind = kind, .root = to_int(root, "root"), .timeout = to_timeout(timeout)};
   const bool is_root = group.rank() == call.root;
   switch (kind) {
     case Kind::barrier: break;
-    case Kind::broadcast: call.output = loan.borrow(output, is_root ? Access::read : Access::write, "data"); break;
+    case Kind::broadcast: call.output = views.borrow(output, is_root ? Access::read : Access::write, "data"); break;
     case Kind::reduce:
     case Kind::all_reduce: {
       const bool writes = is_root || kind == Kind::all_reduce;
-      const Buffer data = loan.borrow(input, writes && output.is_none() ? Access::write : Access::read, "data");
+      const Buffer data = views.borrow(input, writes && output.is_none() ? Access::write : Access::read, "data");
       call.input = data;
-      if (writes) call.output = output.is_none() ? data : loan.borrow(output, Access::write, "out");
+      if (writes) call.output = output.is_none() ? data : views.borrow(output, Access::write, "out");
       call.reduction = to_reduction(op, call.input);
       break;
     }
     case Kind::gather:
     case Kind::all_gather:
-      if (is_root || kind == Kind::all_gather) call.output = loan.borrow_blocks<void>(output, output_counts, "output");
-      call.input = loan.borrow(input, Access::read, "input");
+      if (is_root || kind == Kind::all_gather) call.output = views.borrow_blocks<void>(output, output_counts, "output");
+      call.input = views.borrow(input, Access::read, "input");
       break;
     case Kind::scatter:
     case Kind::reduce_scatter:
-      call.output = loan.borrow(output, Access::write, "output");
-      if (is_root || kind != Kind::scatter) call.input = loan.borrow_blocks<const void>(input, input_counts, "input");
+      call.output = views.borrow(output, Access::write, "output");
+      if (is_root || kind != Kind::scatter) call.input = views.borrow_blocks<const void>(input, input_counts, "input");
       if (kind != Kind::scatter) call.reduction = to_reduction(op, call.input);
       break;
     case Kind::all_to_all:
-      call.output = loan.borrow_blocks<void>(output, output_counts, "output");
-      call.input = loan.borrow_blocks<const void>(input, input_counts, "input");
+      call.output = views.borrow_blocks<void>(output, output_counts, "output");
+      call.input = views.borrow_blocks<const void>(input, input_counts, "input");
       break;
   }
   return call;
 }
 
-std::vector<Call> make_all_reduces(nb::handle arrays, nb::handle op, nb::handle timeout, Loan& loan) {
+std::vector<Call> make_all_reduces(nb::handle arrays, nb::handle op, nb::handle timeout, BufferViews& views) {
   if (!is_list(arrays)) throw WrongType("arrays", "a list or a tuple", arrays);
   const std::optional<Duration> limit = to_timeout(timeout);
   std::vector<Call> calls;
   if (nb::len(arrays) == 0) return calls;
-  const Blocks blocks = loan.borrow_blocks<void>(arrays, nb::none(), "arrays");
+  const Blocks blocks = views.borrow_blocks<void>(arrays, nb::none(), "arrays");
   for (const Buffer& data : blocks.list) {
     calls.push_back({Kind::all_reduce, data, data, to_reduction(op, data), 0, limit});
   }

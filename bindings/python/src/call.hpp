@@ -26,9 +26,9 @@ struct Arguments {
 };
 
 /// Throws InvalidArgument if an argument cannot be used. What this rank has no use for is not looked at.
-Call make_call(const Arguments& arguments, const Group& group, Loan& loan);
+Call make_call(const Arguments& arguments, const Group& group, BufferViews& views);
 
 /// An all_reduce in place for each of a list of arrays.
-std::vector<Call> make_all_reduces(nb::handle arrays, nb::handle op, nb::handle timeout, Loan& loan);
+std::vector<Call> make_all_reduces(nb::handle arrays, nb::handle op, nb::handle timeout, BufferViews& views);
 
 }  // namespace colligo::python

@@ -20,14 +20,14 @@ std::optional<Backend> backend_override;  // Guarded by the GIL.
 
 struct PyWork {
   Handle<Work> work;
-  std::optional<SharedObject> stream{};  // The library uses it whenever the result is asked for.
-  mutable std::shared_ptr<Loan> loan{};  // Null where only the library knows when it may end.
-  bool may_be_abandoned = false;         // After a failure oneCCL may still use the arrays, and the library holds them.
+  std::optional<SharedObject> stream{};          // The library uses it whenever the result is asked for.
+  mutable std::shared_ptr<BufferViews> views{};  // Null where only the library knows when it may end.
+  bool may_be_abandoned = false;  // After a failure oneCCL may still use the arrays, and the library holds them.
 
   /// Whether the call is complete. If so, its arrays are the caller's again.
   bool test() const {
     if (!work->test()) return false;
-    if (const auto over = std::exchange(loan, {}); over && !(may_be_abandoned && work->error())) over->end();
+    if (const auto over = std::exchange(views, {}); over && !(may_be_abandoned && work->error())) over->end();
     return true;
   }
 
@@ -47,7 +47,7 @@ struct PyWork {
   }
 
   PyWork then(nb::handle callback, bool even_after_failure) const {
-    const auto run = [function = SharedObject(callback), kept = stream] { with_gil([&] { (*function)(); }); };
+    const auto run = [function = SharedObject(callback), owned = stream] { with_gil([&] { (*function)(); }); };
     return without_gil([&] {
       return PyWork{Handle(even_after_failure ? work->then([run](const Work&) { run(); }) : work->then(run)), stream};
     });
@@ -76,8 +76,8 @@ auto or_refuse(const Group& group, Kind kind, Mode mode, Convert convert) {
 }
 
 /// A vendor's library only enqueues its work, which a producer with streams of its own would not wait for.
-std::optional<Backend> backend_for(const Loan& loan) {
-  if (!loan.unordered()) return backend_override;
+std::optional<Backend> backend_for(const BufferViews& views) {
+  if (!views.unordered()) return backend_override;
   const Backend asked = backend_override.value_or(Backend::automatic);
   if (asked == Backend::nccl || asked == Backend::rccl || asked == Backend::ccl) {
     throw InvalidArgument("the backend \"" + std::string(name(asked)) +
@@ -90,36 +90,36 @@ template <Mode mode>
 auto collective(const PyGroup& group, int kind, nb::handle output, nb::handle input, nb::handle op, nb::handle root,
                 nb::handle timeout, nb::handle output_counts, nb::handle input_counts) {
   const Arguments arguments{static_cast<Kind>(kind), output, input, op, root, timeout, output_counts, input_counts};
-  auto loan = std::make_shared<Loan>();
+  auto views = std::make_shared<BufferViews>();
   Call call = or_refuse(*group, arguments.kind, mode, [&] {
-    Call made = make_call(arguments, *group, *loan);
-    made.backend = backend_for(*loan);
+    Call made = make_call(arguments, *group, *views);
+    made.backend = backend_for(*views);
     return made;
   });
-  const auto stream = loan->stream();
-  call.owner = loan;
-  if (loan->on_device()) loan.reset();  // A vendor's library moves the data after the call is complete.
+  const auto stream = views->stream();
+  call.owner = views;
+  if (views->on_device()) views.reset();  // A vendor's library moves the data after the call is complete.
   if constexpr (mode == Mode::blocking) {
     without_gil([&] { group->run(call); });
-    if (loan) loan->end();
+    if (views) views->end();
   } else {
-    return without_gil([&] { return PyWork{Handle(group->start(std::move(call))), stream, std::move(loan), true}; });
+    return without_gil([&] { return PyWork{Handle(group->start(std::move(call))), stream, std::move(views), true}; });
   }
 }
 
 template <Mode mode>
 auto all_reduce_coalesced(const PyGroup& group, nb::handle arrays, nb::handle op, nb::handle timeout) {
-  auto loan = std::make_shared<Loan>();
-  auto calls = or_refuse(*group, Kind::all_reduce, mode, [&] { return make_all_reduces(arrays, op, timeout, *loan); });
+  auto views = std::make_shared<BufferViews>();
+  auto calls = or_refuse(*group, Kind::all_reduce, mode, [&] { return make_all_reduces(arrays, op, timeout, *views); });
   for (Call& call : calls) {
     call.backend = backend_override;
-    call.owner = loan;
+    call.owner = views;
   }
   if constexpr (mode == Mode::blocking) {
     without_gil([&] { group->run_coalesced(calls); });
-    loan->end();
+    views->end();
   } else {
-    return without_gil([&] { return PyWork{Handle(group->start_coalesced(std::move(calls))), {}, std::move(loan)}; });
+    return without_gil([&] { return PyWork{Handle(group->start_coalesced(std::move(calls))), {}, std::move(views)}; });
   }
 }
 
@@ -128,24 +128,24 @@ template <auto method, Access access>
 auto message(const PyGroup& group, nb::handle data, nb::handle peer, nb::handle tag, nb::handle timeout) {
   using Limits = std::numeric_limits<std::int64_t>;
   constexpr bool receives = access == Access::write;
-  auto loan = std::make_shared<Loan>();
-  const Buffer buffer = loan->borrow(data, access, "data");
+  auto views = std::make_shared<BufferViews>();
+  const Buffer buffer = views->borrow(data, access, "data");
   const int rank = receives && peer.is_none() ? any_source : to_int(peer, receives ? "source" : "destination", 0);
   // The two ends of a message need not agree on its route, so an array whose stream is unknown can always be staged.
   const MessageOptions options{.tag = to_integer(tag, "tag", Limits::min(), Limits::max()),
                                .timeout = to_timeout(timeout),
-                               .owner = loan,
-                               .backend = loan->unordered() ? Backend::shm : backend_override};
+                               .owner = views,
+                               .backend = views->unordered() ? Backend::shm : backend_override};
   const auto call = [&] { return std::invoke(method, *group, buffer, rank, options); };
   if constexpr (std::is_same_v<decltype(call()), Work>) {
-    return without_gil([&] { return PyWork{Handle(call()), loan->stream(), loan}; });
+    return without_gil([&] { return PyWork{Handle(call()), views->stream(), views}; });
   } else if constexpr (receives) {
     const Received received = without_gil(call);
-    loan->end();
+    views->end();
     return std::pair(received.source, received.bytes);
   } else {
     without_gil(call);
-    loan->end();
+    views->end();
   }
 }
 
@@ -166,8 +166,8 @@ nb::ndarray<nb::numpy, std::uint8_t> allocate(const PyGroup& group, std::size_t 
   using Bytes = Array<std::uint8_t>;
   auto bytes = std::make_unique<Bytes>(group->allocate<std::uint8_t>(size));
   const nb::capsule owner(bytes.get(), [](void* held) noexcept { delete static_cast<Bytes*>(held); });
-  const Bytes& kept = *bytes.release();
-  return {kept.data(), {kept.size()}, owner};
+  const Bytes& owned = *bytes.release();
+  return {owned.data(), {owned.size()}, owner};
 }
 
 PyGroup init_group(std::optional<int> rank, std::optional<int> size, std::string address, std::optional<int> port,

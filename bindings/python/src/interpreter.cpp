@@ -17,14 +17,14 @@ std::atomic<int> visitors;
 thread_local int visits_of_this_thread = 0;
 
 /// While one is admitted, the interpreter does not begin to finalise.
-class Visit {
+class FinalizationGuard {
  public:
-  Visit() {
+  FinalizationGuard() {
     ++visitors;
     ++visits_of_this_thread;
   }
-  Visit(const Visit&) = delete;
-  ~Visit() {
+  FinalizationGuard(const FinalizationGuard&) = delete;
+  ~FinalizationGuard() {
     --visits_of_this_thread;
     --visitors;
   }
@@ -35,7 +35,7 @@ class Visit {
 // The other visitors are threads that a forked child does not have.
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { visitors = visits_of_this_thread; });
 
-std::atomic<Kept*> garbage;        // DeleteLater's push pairs with collect's exchange.
+std::atomic<GilOwned*> garbage;    // DeleteLater's push pairs with collect's exchange.
 std::atomic<bool> collect_is_due;  // Set by whoever asks the interpreter to collect; cleared before it does.
 
 // Where this thread's innermost `without_gil` keeps a signal handler's exception.
@@ -43,7 +43,7 @@ thread_local std::exception_ptr* pending_signal = nullptr;
 
 void collect() {
   if (garbage.load() == nullptr) return;
-  for (Kept* kept = garbage.exchange(nullptr); kept != nullptr;) delete std::exchange(kept, kept->next);
+  for (GilOwned* owned = garbage.exchange(nullptr); owned != nullptr;) delete std::exchange(owned, owned->next);
 }
 
 // Before 3.14, Python ends a daemon thread that wants the GIL during finalisation with pthread_exit, whose unwinding
@@ -59,19 +59,19 @@ void collect() {
   trap.armed = false;
 }
 
-struct KeptObject : Kept {
-  explicit KeptObject(nb::handle borrowed) : object(nb::borrow(borrowed)) {}
+struct GilOwnedObject : GilOwned {
+  explicit GilOwnedObject(nb::handle borrowed) : object(nb::borrow(borrowed)) {}
   nb::object object;
 };
 
 }  // namespace
 
-void DeleteLater::operator()(Kept* kept) const noexcept {
-  kept->next = garbage.load();
-  while (!garbage.compare_exchange_weak(kept->next, kept)) {
+void DeleteLater::operator()(GilOwned* owned) const noexcept {
+  owned->next = garbage.load();
+  while (!garbage.compare_exchange_weak(owned->next, owned)) {
   }
   // Every call into the library collects as it returns. This covers a program that makes no more of them.
-  const Visit visit;
+  const FinalizationGuard guard;
   if (detail::exiting() || collect_is_due.exchange(true)) return;
   const auto run = [](void*) {
     collect_is_due = false;
@@ -81,11 +81,12 @@ void DeleteLater::operator()(Kept* kept) const noexcept {
   if (Py_AddPendingCall(run, nullptr) != 0) collect_is_due = false;
 }
 
-SharedObject::SharedObject(nb::handle object) : object_(object), reference_(new KeptObject(object), DeleteLater{}) {}
+SharedObject::SharedObject(nb::handle object)
+    : object_(object), reference_(new GilOwnedObject(object), DeleteLater{}) {}
 
 void with_gil(const std::function<void()>& body) {
-  const Visit visit;
-  if (!visit.admitted()) throw Aborted("the Python interpreter is exiting");
+  const FinalizationGuard guard;
+  if (!guard.admitted()) throw Aborted("the Python interpreter is exiting");
   const nb::gil_scoped_acquire gil;
   try {
     body();

@@ -19,14 +19,14 @@ namespace colligo::python {
 namespace nb = nanobind;
 
 /// State whose destructor needs the GIL, but whose last owner may be any thread.
-struct Kept {
-  virtual ~Kept() = default;
-  Kept* next = nullptr;
+struct GilOwned {
+  virtual ~GilOwned() = default;
+  GilOwned* next = nullptr;
 };
 
 /// Leaves the deletion to a Python thread. Taking the GIL instead would stall a group's queue while Python computes.
 struct DeleteLater {
-  void operator()(Kept* kept) const noexcept;
+  void operator()(GilOwned* owned) const noexcept;
 };
 
 /// A reference that any thread may copy and drop. Using the object needs the GIL.
@@ -37,7 +37,7 @@ class SharedObject {
 
  private:
   nb::handle object_;
-  std::shared_ptr<Kept> reference_;
+  std::shared_ptr<GilOwned> reference_;
 };
 
 /// A Python exception on its way through the library, to be raised again as itself.

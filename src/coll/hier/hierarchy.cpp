@@ -4,29 +4,29 @@
 #include "coll/net/alltoall.hpp"
 #include "util/shape.hpp"
 
-namespace colligo::group {
+namespace colligo::coll {
 
-Hierarchy::Hierarchy(Topology topology, net::Port& port, host::Collectives* local, const host::Tuning& tuning)
+Hierarchy::Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, const shm::Tuning& tuning)
     : topology_(std::move(topology)),
-      port_(port),
+      net_(net),
       local_(local),
       tuning_(tuning),
-      opening_(topology_, port, local != nullptr ? &local->steps() : nullptr) {}
+      signature_exchange_(topology_, net, local != nullptr ? &local->primitives() : nullptr) {}
 
 /// The bytes that one rail takes at a time. It grows with the hosts, so that each still gets a message worth sending.
 std::size_t Hierarchy::rail_chunk() const { return tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8); }
 
-Opening::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::uint8_t flags) {
-  put(opening_.payload(payload.size()), payload);
-  return opening_.exchange(host::sign(call, topology_.rank, topology_.size),
-                           {longest_block(call, topology_.rank, topology_.size), flags}, nullptr);
+SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::uint8_t flags) {
+  put(signature_exchange_.payload(payload.size()), payload);
+  return signature_exchange_.exchange(sign(call, topology_.rank, topology_.size),
+                                      {longest_block(call, topology_.rank, topology_.size), flags}, nullptr);
 }
 
-host::Agreement Hierarchy::agree(const Call& call, std::uint8_t flags) { return open(call, {}, flags).agreement; }
+CallSummary Hierarchy::agree(const Call& call, std::uint8_t flags) { return open(call, {}, flags).summary; }
 
 void Hierarchy::refuse() {
-  opening_.payload(0);
-  opening_.exchange(host::refused, {}, nullptr);
+  signature_exchange_.payload(0);
+  signature_exchange_.exchange(refused, {}, nullptr);
 }
 
 void Hierarchy::run(const Call& call) {
@@ -36,10 +36,10 @@ void Hierarchy::run(const Call& call) {
     if (call.kind == Kind::all_gather) return all_gather(call);
     if (call.kind != Kind::barrier) return exchange(call);
     open(call);
-  } catch (const host::Disagreement&) {
+  } catch (const Disagreement&) {
     throw;  // Which leaves nothing in flight.
   } catch (...) {
-    port_.close();  // Before unwinding frees a buffer that is.
+    net_.close();  // Before unwinding frees a buffer that is.
     throw;
   }
 }
@@ -60,23 +60,23 @@ void Hierarchy::broadcast(const Call& call) {
   const auto chunk = [&](std::size_t index) { return window(data, index * step, step); };
   const auto edge = [&](int rail) { return rail * others * share; };
   const auto part = [&](std::size_t index, int host) {
-    return window(chunk(index), edge(at.seat) + (host < source ? host : host - 1) * share, share);
+    return window(chunk(index), edge(at.local_rank) + (host < source ? host : host - 1) * share, share);
   };
 
   const auto scatter = [&](std::size_t index, Batch& batch) {
     if (at.host == source && local_ != nullptr) {
-      local_->run({.kind = Kind::broadcast, .output = chunk(index), .root = at.seat_of[call.root]});
+      local_->run({.kind = Kind::broadcast, .output = chunk(index), .root = at.local_rank_of[call.root]});
     }
     if (!at.on_rail()) return;
-    if (at.host != source) return port_.recv(batch, at.partner(source), part(index, at.host));
-    for_other_hosts([&](int host) { port_.send(batch, at.partner(host), part(index, host)); });
+    if (at.host != source) return net_.recv(batch, at.partner(source), part(index, at.host));
+    for_other_hosts([&](int host) { net_.send(batch, at.partner(host), part(index, host)); });
   };
   const auto relay = [&](std::size_t index, Batch& batch) {
     if (!at.on_rail() || at.host == source) return;
     for_other_hosts([&](int host) {
       if (host == source) return;
-      port_.recv(batch, at.partner(host), part(index, host));
-      port_.send(batch, at.partner(host), part(index, at.host));
+      net_.recv(batch, at.partner(host), part(index, host));
+      net_.send(batch, at.partner(host), part(index, at.host));
     });
   };
   pipeline((data.size() + step - 1) / step, scatter, relay, [&](std::size_t index) {
@@ -98,15 +98,16 @@ void Hierarchy::all_gather(const Call& call) {
     }
     return;
   }
-  const std::size_t longest = open(call).agreement.longest;
+  const std::size_t longest = open(call).summary.longest;
 
   const std::size_t step = rail_chunk();
   const auto piece = [&](std::size_t index, int rank) { return window(block(rank), index * step, step); };
-  // Shares the pieces of `ranks`, of which the one in each seat holds the piece in that place.
+  // Shares the pieces of `ranks`, of which the one in each local rank holds the piece in that place.
   const auto share = [&](std::size_t index, std::span<const int> ranks) {
     std::vector<Buffer> pieces(at.locals().size());
-    for (std::size_t seat = 0; seat < ranks.size(); ++seat) pieces[seat] = piece(index, ranks[seat]);
-    if (local_ != nullptr) local_->run({.kind = Kind::all_gather, .output = pieces, .input = pieces[at.seat]});
+    for (std::size_t local_rank = 0; local_rank < ranks.size(); ++local_rank)
+      pieces[local_rank] = piece(index, ranks[local_rank]);
+    if (local_ != nullptr) local_->run({.kind = Kind::all_gather, .output = pieces, .input = pieces[at.local_rank]});
   };
 
   const auto spread = [&](std::size_t index, Batch& batch) {
@@ -114,18 +115,19 @@ void Hierarchy::all_gather(const Call& call) {
     share(index, at.locals());
     if (!at.on_rail()) return;
     for_other_hosts([&](int host) {
-      for (std::size_t seat = at.seat; seat < at.ranks_on[host].size(); seat += at.rails) {
-        port_.recv(batch, at.partner(host), piece(index, at.ranks_on[host][seat]));
+      for (std::size_t local_rank = at.local_rank; local_rank < at.ranks_on[host].size(); local_rank += at.rails) {
+        net_.recv(batch, at.partner(host), piece(index, at.ranks_on[host][local_rank]));
       }
-      for (std::size_t seat = at.seat; seat < at.locals().size(); seat += at.rails) {
-        port_.send(batch, at.partner(host), piece(index, at.locals()[seat]));
+      for (std::size_t local_rank = at.local_rank; local_rank < at.locals().size(); local_rank += at.rails) {
+        net_.send(batch, at.partner(host), piece(index, at.locals()[local_rank]));
       }
     });
   };
   const auto distribute = [&](std::size_t index, Batch&) {
     for_other_hosts([&](int host) {
       const std::span<const int> ranks = at.ranks_on[host];
-      for (std::size_t seat = 0; seat < ranks.size(); seat += at.rails) share(index, window(ranks, seat, at.rails));
+      for (std::size_t local_rank = 0; local_rank < ranks.size(); local_rank += at.rails)
+        share(index, window(ranks, local_rank, at.rails));
     });
   };
   pipeline((longest + step - 1) / step, spread, distribute, [](std::size_t) {});
@@ -134,7 +136,7 @@ void Hierarchy::all_gather(const Call& call) {
 /// gather, scatter and all_to_all. No two blocks have anything in common, so there is nothing for a host to merge.
 void Hierarchy::exchange(const Call& call) {
   const Topology& at = topology_;
-  const std::size_t longest = open(call).agreement.longest;
+  const std::size_t longest = open(call).summary.longest;
   if (longest == 0) return;
   const Shape shape = shape_of(call, at.rank);
   const auto sent = [&](int peer) { return bytes_of(block_for(call.input, shape.input, call.root, peer, at.size)); };
@@ -144,12 +146,12 @@ void Hierarchy::exchange(const Call& call) {
 
   const bool hops = at.size > 4 && longest <= tuning_.longest_hopping && longest * at.size <= tuning_.longest_joined;
   if (hops) {
-    net::exchange_in_hops(port_, {at.rank, at.size, sent, received}, longest, packed_);
+    exchange_in_hops(net_, {at.rank, at.size, sent, received}, longest, packed_);
   } else {
     const auto afar = [&](auto blocks) {
       return [&, blocks](int peer) { return at.host_of[peer] == at.host ? decltype(blocks(peer))() : blocks(peer); };
     };
-    net::exchange_directly(port_, {at.rank, at.size, afar(sent), afar(received)}, packed_);
+    exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, packed_);
   }
 
   if (hops || local_ == nullptr) return get(received(at.rank), sent(at.rank).data());
@@ -162,4 +164,4 @@ void Hierarchy::exchange(const Call& call) {
   local_->run(nearby);
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::coll

@@ -4,22 +4,22 @@
 
 #include "coll/hier/signature_exchange.hpp"
 
-namespace colligo::group {
+namespace colligo::coll {
 
 /// The collectives of a group that spans hosts, composed of stages on each host and stages between hosts. It has
-/// the interface of `host::Collectives`, and the same promises.
+/// the interface of `Collectives`, and the same promises.
 class Hierarchy {
  public:
   /// `local` serves the ranks on this host, and is null if there is only this one.
-  Hierarchy(Topology topology, net::Port& port, host::Collectives* local, const host::Tuning& tuning);
+  Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, const shm::Tuning& tuning);
 
   void run(const Call& call);
-  host::Agreement agree(const Call& call, std::uint8_t flags);
+  CallSummary agree(const Call& call, std::uint8_t flags);
   void refuse();
-  host::StandIn& stand_in() { return opening_.stand_in; }
+  SignatureOverride& signature_override() { return signature_exchange_.signature_override; }
 
  private:
-  using Batch = net::Port::Batch;
+  using Batch = NetPrimitives::Batch;
 
   template <class First, class Second, class Third>
   void pipeline(std::size_t chunks, First first, Second second, Third third);
@@ -29,7 +29,7 @@ class Hierarchy {
   void share_among_locals(Bytes chunk, Edge edge);
   std::size_t rail_chunk() const;
 
-  Opening::Outcome open(const Call& call, ConstBytes payload = {}, std::uint8_t flags = 0);
+  SignatureExchange::Outcome open(const Call& call, ConstBytes payload = {}, std::uint8_t flags = 0);
   void broadcast(const Call& call);
   void all_gather(const Call& call);
   void exchange(const Call& call);
@@ -38,10 +38,10 @@ class Hierarchy {
   void fold_hosts(const kernels::Accumulation& accumulation, const std::byte* own, Bytes inbox, Bytes result);
 
   Topology topology_;
-  net::Port& port_;
-  host::Collectives* local_;
-  host::Tuning tuning_;
-  Opening opening_;
+  NetPrimitives& net_;
+  Collectives* local_;
+  shm::Tuning tuning_;
+  SignatureExchange signature_exchange_;
   Scratch packed_;
   std::array<Scratch, 2> partials_, inboxes_, results_;  // One of each for each of two chunks in flight.
   std::vector<const std::byte*> sources_;
@@ -55,13 +55,13 @@ class Hierarchy {
 template <class First, class Second, class Third>
 void Hierarchy::pipeline(std::size_t chunks, First first, Second second, Third third) {
   for (std::size_t beat = 0; beat < chunks + 2; ++beat) {
-    if (beat < chunks) first(beat, port_.batch(beat % 2));
+    if (beat < chunks) first(beat, net_.batch(beat % 2));
     if (beat >= 1 && beat <= chunks) {
-      port_.wait(port_.batch((beat - 1) % 2));
-      second(beat - 1, port_.batch(2 + (beat - 1) % 2));
+      net_.wait(net_.batch((beat - 1) % 2));
+      second(beat - 1, net_.batch(2 + (beat - 1) % 2));
     }
     if (beat >= 2) {
-      port_.wait(port_.batch(2 + beat % 2));
+      net_.wait(net_.batch(2 + beat % 2));
       third(beat - 2);
     }
   }
@@ -81,7 +81,7 @@ void Hierarchy::share_among_locals(Bytes chunk, Edge edge) {
   std::vector<Buffer> parts(topology_.locals().size());
   for (int rail = 0; rail < topology_.rails; ++rail)
     parts[rail] = window(chunk, edge(rail), edge(rail + 1) - edge(rail));
-  local_->run({.kind = Kind::all_gather, .output = parts, .input = parts[topology_.seat]});
+  local_->run({.kind = Kind::all_gather, .output = parts, .input = parts[topology_.local_rank]});
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::coll

@@ -2,14 +2,14 @@
 #include "coll/hier/hierarchy.hpp"
 #include "util/shape.hpp"
 
-namespace colligo::group {
+namespace colligo::coll {
 namespace {
 
 Buffer as(Dtype dtype, Bytes bytes) { return {bytes.data(), bytes.size() / size_of(dtype), dtype}; }
 
 /// One chunk of a reduction, as parts that lie end to end: rail by rail, and within a rail host by host.
 /// The rail's rank on each host finishes that host's part.
-class Cut {
+class Partition {
  public:
   /// A run of a vector, in equal parts.
   void divide(const Topology& at, std::size_t length, std::size_t element) {
@@ -28,14 +28,15 @@ class Cut {
     for (int rail = 0; rail < at.rails; ++rail) {
       for (const auto& ranks : at.ranks_on) {
         std::size_t end = edges_.back();
-        for (std::size_t seat = rail; seat < ranks.size(); seat += at.rails) end += place(ranks[seat], end);
+        for (std::size_t local_rank = rail; local_rank < ranks.size(); local_rank += at.rails)
+          end += place(ranks[local_rank], end);
         edges_.push_back(end);
       }
     }
   }
 
   std::size_t length() const { return edges_.back(); }
-  /// Seats beyond the last rail have nothing.
+  /// Local ranks beyond the last rail have nothing.
   std::size_t rail_start(int rail) const { return edges_[std::min(rail * hosts_, edges_.size() - 1)]; }
   std::size_t rail_length(int rail) const { return rail_start(rail + 1) - rail_start(rail); }
   /// Within its rail.
@@ -62,7 +63,7 @@ void Hierarchy::reduce(const Call& call) {
     return reduce_in_chunks(call, accumulation);
   }
 
-  std::byte* const payload = opening_.payload(total);
+  std::byte* const payload = signature_exchange_.payload(total);
   std::size_t own = 0;
   std::size_t offset = 0;
   for (int rank = 0; rank < blocks; ++rank) {
@@ -70,7 +71,7 @@ void Hierarchy::reduce(const Call& call) {
     accumulation.lift(block(rank), payload + offset);
     offset += accumulation.wide(block(rank).size());
   }
-  const Bytes root = opening_.exchange(host::sign(call, at.rank, at.size), {}, &accumulation).payload;
+  const Bytes root = signature_exchange_.exchange(sign(call, at.rank, at.size), {}, &accumulation).payload;
   if (shape_of(call, at.rank).output != Side::unused)
     accumulation.finish(root.data() + own, bytes_of(call.output.flat));
 }
@@ -118,7 +119,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   };
 
   struct InFlight {
-    Cut cut;
+    Partition partition;
     ConstBytes partial;  // This rail's share of this host's sum.
     Bytes inbox;
     Bytes result;  // This rail's share of the chunk's result; or, in a reduce_scatter, only this host's part of it.
@@ -127,40 +128,41 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
 
   const auto reduce_on_host = [&](std::size_t index, Batch& batch) {
     InFlight& flight = flights.at(index % 3);
-    Cut& cut = flight.cut;
+    Partition& partition = flight.partition;
     ConstBytes& partial = flight.partial;
     if (scatters) {
-      cut.deal(at, [&](int rank, std::size_t) { return piece(index, rank).size(); });
+      partition.deal(at, [&](int rank, std::size_t) { return piece(index, rank).size(); });
     } else {
-      cut.divide(at, piece(index, 0).size(), element);
+      partition.divide(at, piece(index, 0).size(), element);
     }
     partial = piece(index, 0);
     if (packs) {
-      const Bytes packed = (local_ != nullptr ? packed_ : partials_.at(index % 2)).take(wide(cut.length()));
+      const Bytes packed = (local_ != nullptr ? packed_ : partials_.at(index % 2)).take(wide(partition.length()));
       const auto pack = [&](int rank, std::size_t offset) {
         accumulation.lift(piece(index, rank), packed.data() + wide(offset));
         return piece(index, rank).size();
       };
-      scatters ? cut.deal(at, pack) : static_cast<void>(pack(0, 0));
+      scatters ? partition.deal(at, pack) : static_cast<void>(pack(0, 0));
       partial = packed;
     }
     if (local_ != nullptr) {
       const Dtype dtype = accumulation.dtype();
       std::vector<std::size_t> counts(at.locals().size());
-      for (int rail = 0; rail < at.rails; ++rail) counts[rail] = wide(cut.rail_length(rail)) / size_of(dtype);
-      const Bytes sum = partials_.at(index % 2).take(wide(cut.rail_length(at.seat)));
+      for (int rail = 0; rail < at.rails; ++rail) counts[rail] = wide(partition.rail_length(rail)) / size_of(dtype);
+      const Bytes sum = partials_.at(index % 2).take(wide(partition.rail_length(at.local_rank)));
       const ConstBuffer all(partial.data(), partial.size() / size_of(dtype), dtype);
       local_->run({Kind::reduce_scatter, as(dtype, sum), {all, counts}, accumulation.operation()});
       partial = sum;
     }
     if (!at.on_rail()) return;
 
-    const std::size_t own = wide(cut.part_length(at.seat, at.host));
+    const std::size_t own = wide(partition.part_length(at.local_rank, at.host));
     flight.inbox = inboxes_.at(index % 2).take(own * at.count());
     for_other_hosts([&](int host) {
-      port_.recv(batch, at.partner(host), flight.inbox.subspan(host * own, own));
-      port_.send(batch, at.partner(host),
-                 partial.subspan(wide(cut.part_start(at.seat, host)), wide(cut.part_length(at.seat, host))));
+      net_.recv(batch, at.partner(host), flight.inbox.subspan(host * own, own));
+      net_.send(batch, at.partner(host),
+                partial.subspan(wide(partition.part_start(at.local_rank, host)),
+                                wide(partition.part_length(at.local_rank, host))));
     });
   };
 
@@ -168,39 +170,43 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
     InFlight& flight = flights.at(index % 3);
     flight.result = {};
     if (!at.on_rail()) return;
-    const Cut& cut = flight.cut;
-    const std::size_t length = scatters ? cut.part_length(at.seat, at.host) : cut.rail_length(at.seat);
+    const Partition& partition = flight.partition;
+    const std::size_t length =
+        scatters ? partition.part_length(at.local_rank, at.host) : partition.rail_length(at.local_rank);
     const bool in_output = scatters ? local_ == nullptr : !output.empty();
-    flight.result = in_output ? window(output, index * step + (scatters ? 0 : cut.rail_start(at.seat)), length)
-                              : results_.at(index % 2).take(length);
+    flight.result = in_output
+                        ? window(output, index * step + (scatters ? 0 : partition.rail_start(at.local_rank)), length)
+                        : results_.at(index % 2).take(length);
     const auto part = [&](int host) {
-      return window(flight.result, scatters ? 0 : cut.part_start(at.seat, host), cut.part_length(at.seat, host));
+      return window(flight.result, scatters ? 0 : partition.part_start(at.local_rank, host),
+                    partition.part_length(at.local_rank, host));
     };
-    fold_hosts(accumulation, flight.partial.data() + wide(cut.part_start(at.seat, at.host)), flight.inbox,
+    fold_hosts(accumulation, flight.partial.data() + wide(partition.part_start(at.local_rank, at.host)), flight.inbox,
                part(at.host));
     for_other_hosts([&](int host) {
-      if (wants(at.host)) port_.recv(batch, at.partner(host), part(host));
-      if (wants(host)) port_.send(batch, at.partner(host), part(at.host));
+      if (wants(at.host)) net_.recv(batch, at.partner(host), part(host));
+      if (wants(host)) net_.send(batch, at.partner(host), part(at.host));
     });
   };
 
   const auto distribute = [&](std::size_t index) {
     const InFlight& flight = flights.at(index % 3);
     const Bytes home = window(output, index * step, step);
-    const auto edge = [&](int rail) { return flight.cut.rail_start(rail); };
+    const auto edge = [&](int rail) { return flight.partition.rail_start(rail); };
     if (call.kind == Kind::all_reduce) return share_among_locals(home, edge);
     if (local_ == nullptr || (!scatters && !wants(at.host))) return;
 
     std::vector<ConstBuffer> sent(at.locals().size());
     std::vector<Buffer> received(at.locals().size());
     if (scatters) {
-      received[at.seat % at.rails] = home;
-      for (std::size_t seat = at.seat, offset = 0; at.on_rail() && seat < sent.size(); seat += at.rails) {
-        sent[seat] = window(flight.result, offset, piece(index, at.locals()[seat]).size());
-        offset += sent[seat].count;
+      received[at.local_rank % at.rails] = home;
+      for (std::size_t local_rank = at.local_rank, offset = 0; at.on_rail() && local_rank < sent.size();
+           local_rank += at.rails) {
+        sent[local_rank] = window(flight.result, offset, piece(index, at.locals()[local_rank]).size());
+        offset += sent[local_rank].count;
       }
     } else {
-      sent[at.seat_of[call.root]] = flight.result;
+      sent[at.local_rank_of[call.root]] = flight.result;
       for (int rail = 0; rail < at.rails; ++rail)
         received[rail] = window(home, edge(rail), edge(rail + 1) - edge(rail));
     }
@@ -211,4 +217,4 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   pipeline((longest + step - 1) / step, reduce_on_host, reduce_over_hosts, distribute);
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::coll

@@ -1,21 +1,21 @@
 #include "coll/hier/signature_exchange.hpp"
 
-namespace colligo::group {
+namespace colligo::coll {
 
-Opening::Opening(const Topology& topology, net::Port& port, host::Steps* local)
-    : topology_(topology), port_(port), local_(local), moves_(net::butterfly(topology.host, topology.count())) {}
+SignatureExchange::SignatureExchange(const Topology& topology, NetPrimitives& net, ShmPrimitives* local)
+    : topology_(topology), net_(net), local_(local), moves_(recursive_doubling(topology.host, topology.count())) {}
 
-Bytes Opening::merge(std::span<const ConstBytes> messages, const kernels::Accumulation* accumulation) {
+Bytes SignatureExchange::merge(std::span<const ConstBytes> messages, const kernels::Accumulation* accumulation) {
   Head all{};
   std::size_t total = 0;
   sources_.clear();
   for (const ConstBytes message : messages) {
     Head head{};
-    require_sound(message.size() >= sizeof head);
+    check_wire(message.size() >= sizeof head);
     std::memcpy(&head, message.data(), sizeof head);
     if (sources_.empty()) all.signature.digest = head.signature.digest;
     all.discord |= head.discord | (head.signature.digest != all.signature.digest ? 1 : 0);
-    all.signature.balance += head.signature.balance;
+    all.signature.count_checksum += head.signature.count_checksum;
     all.longest = std::max(all.longest, head.longest);
     all.flags |= head.flags;
     sources_.push_back(message.data() + sizeof head);
@@ -24,7 +24,7 @@ Bytes Opening::merge(std::span<const ConstBytes> messages, const kernels::Accumu
 
   // Payloads mean something only among ranks that made the same call.
   const std::size_t length = all.discord != 0 ? 0 : accumulation != nullptr ? total / messages.size() : total;
-  require_sound(length <= capacity);
+  check_wire(length <= capacity);
   const Bytes result = room(1).first(sizeof all + length);
   std::memcpy(result.data(), &all, sizeof all);
   if (length > 0 && accumulation != nullptr) {
@@ -37,13 +37,13 @@ Bytes Opening::merge(std::span<const ConstBytes> messages, const kernels::Accumu
   return result;
 }
 
-Bytes Opening::cross(Bytes own, const kernels::Accumulation* accumulation) {
-  using enum net::Move::Type;
-  net::Port::Batch& batch = port_.batch();
+Bytes SignatureExchange::cross(Bytes own, const kernels::Accumulation* accumulation) {
+  using enum Move::Type;
+  NetPrimitives::Batch& batch = net_.batch();
   for (const auto [type, host] : moves_) {
-    if (type != take) port_.send_any(batch, topology_.partner(host), own);
-    if (type != give) port_.recv_any(batch, topology_.partner(host), room(type == take ? 0 : 2));
-    const std::size_t length = port_.wait(batch);
+    if (type != take) net_.send_any(batch, topology_.partner(host), own);
+    if (type != give) net_.recv_any(batch, topology_.partner(host), room(type == take ? 0 : 2));
+    const std::size_t length = net_.wait(batch);
     const ConstBytes theirs = room(2).first(length);
     if (type == take) own = room(0).first(length);
     if (type == merge_left) own = merge(std::array<ConstBytes, 2>{theirs, own}, accumulation);
@@ -52,9 +52,9 @@ Bytes Opening::cross(Bytes own, const kernels::Accumulation* accumulation) {
   return own;
 }
 
-Opening::Outcome Opening::exchange(host::Signature signature, host::Agreement agreement,
-                                   const kernels::Accumulation* accumulation) {
-  Head head{stand_in.take_or(signature), agreement.longest, agreement.flags, 0};
+SignatureExchange::Outcome SignatureExchange::exchange(Signature signature, CallSummary summary,
+                                                       const kernels::Accumulation* accumulation) {
+  Head head{signature_override.take_or(signature), summary.longest, summary.flags, 0};
   std::memcpy(own_.data(), &head, sizeof head);
 
   // One step on this host, in which this rank shows `message`.
@@ -64,15 +64,17 @@ Opening::Outcome Opening::exchange(host::Signature signature, host::Agreement ag
     local_->post();
     local_->await();
   };
-  const auto shown = [this](int seat) { return ConstBytes(local_->incoming(seat, 0), local_->note(seat)); };
+  const auto shown = [this](int local_rank) {
+    return ConstBytes(local_->incoming(local_rank, 0), local_->aux(local_rank));
+  };
 
   Bytes result = own_;
   if (local_ == nullptr) {
     result = cross(result, accumulation);
-  } else if (topology_.seat == 0) {
+  } else if (topology_.local_rank == 0) {
     show({});
     messages_.assign(1, own_);
-    for (int seat = 1; seat < local_->size(); ++seat) messages_.push_back(shown(seat));
+    for (int local_rank = 1; local_rank < local_->size(); ++local_rank) messages_.push_back(shown(local_rank));
     result = cross(merge(messages_, accumulation), accumulation);
     show(result);
   } else {
@@ -83,8 +85,8 @@ Opening::Outcome Opening::exchange(host::Signature signature, host::Agreement ag
   }
 
   std::memcpy(&head, result.data(), sizeof head);
-  if (head.discord != 0 || head.signature.balance != 0) throw host::Disagreement{};
+  if (head.discord != 0 || head.signature.count_checksum != 0) throw Disagreement{};
   return {{head.longest, static_cast<std::uint8_t>(head.flags)}, result.subspan(sizeof head)};
 }
 
-}  // namespace colligo::group
+}  // namespace colligo::coll

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-namespace colligo::group {
+namespace colligo::coll {
 
 /// Which of a group's ranks share a host, as one of them sees it.
 struct Topology {
@@ -12,17 +12,17 @@ struct Topology {
   Topology(std::vector<std::vector<int>> hosts, int self) : ranks_on(std::move(hosts)), rank(self) {
     for (const auto& ranks : ranks_on) size += static_cast<int>(ranks.size());
     host_of.resize(size);
-    seat_of.resize(size);
+    local_rank_of.resize(size);
     rails = size;
     for (int each = 0; each < count(); ++each) {
       rails = std::min(rails, static_cast<int>(ranks_on[each].size()));
       for (int place = 0; place < std::ssize(ranks_on[each]); ++place) {
         host_of[ranks_on[each][place]] = each;
-        seat_of[ranks_on[each][place]] = place;
+        local_rank_of[ranks_on[each][place]] = place;
       }
     }
     host = host_of[rank];
-    seat = seat_of[rank];
+    local_rank = local_rank_of[rank];
   }
 
   /// From any numbering of each rank's host. Hosts come in the order of their lowest ranks.
@@ -41,19 +41,19 @@ struct Topology {
   const std::vector<int>& locals() const { return ranks_on[host]; }
   bool alone() const { return locals().size() == 1; }
 
-  /// The ranks in the same seat on every host form a rail, and each rail carries its share of a large call.
-  bool on_rail() const { return seat < rails; }
+  /// The ranks in the same local rank on every host form a rail, and each rail carries its share of a large call.
+  bool on_rail() const { return local_rank < rails; }
   /// This rank's counterpart on a host.
-  int partner(int other) const { return ranks_on[other][seat]; }
+  int partner(int other) const { return ranks_on[other][local_rank]; }
 
   std::vector<std::vector<int>> ranks_on;
   std::vector<int> host_of;
-  std::vector<int> seat_of;
+  std::vector<int> local_rank_of;
   int rank;
   int size = 0;
   int host = 0;
-  int seat = 0;
+  int local_rank = 0;
   int rails = 0;
 };
 
-}  // namespace colligo::group
+}  // namespace colligo::coll

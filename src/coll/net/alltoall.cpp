@@ -1,6 +1,6 @@
 #include "coll/net/alltoall.hpp"
 
-namespace colligo::net {
+namespace colligo::coll {
 namespace {
 
 constexpr std::size_t piece = 512 << 10;
@@ -18,8 +18,8 @@ struct Label {
 
 // In round d, the ranks that add up to d are partners. All go through the rounds in one order, so the earliest piece
 // that is unfinished anywhere has been posted at both its ends, wherever each rank ends its batches.
-void exchange_directly(Port& port, const Exchange& exchange, Scratch& scratch) {
-  Port::Batch& batch = port.batch();
+void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, Scratch& scratch) {
+  NetPrimitives::Batch& batch = net.batch();
   std::size_t batched = 0;
   for (int round = 0; round < exchange.ranks; ++round) {
     const int peer = (round - exchange.rank + exchange.ranks) % exchange.ranks;
@@ -34,18 +34,18 @@ void exchange_directly(Port& port, const Exchange& exchange, Scratch& scratch) {
         put(copy.data(), out);
         out = copy;
       }
-      port.recv(batch, peer, in);
-      port.send(batch, peer, out);
+      net.recv(batch, peer, in);
+      net.send(batch, peer, out);
       batched += out.size();
       if (batched < batch_bytes && batch.size() < batch_requests) continue;
-      port.wait(batch);
+      net.wait(batch);
       batched = 0;
     }
   }
-  port.wait(batch);
+  net.wait(batch);
 }
 
-void exchange_in_hops(Port& port, const Exchange& exchange, std::size_t longest, Scratch& scratch) {
+void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t longest, Scratch& scratch) {
   const auto rank = static_cast<std::uint32_t>(exchange.rank);
   const auto ranks = static_cast<std::uint32_t>(exchange.ranks);
   // A rank never holds more than one block for each distance, or, in a gather or scatter, for each rank.
@@ -68,7 +68,7 @@ void exchange_in_hops(Port& port, const Exchange& exchange, std::size_t longest,
       Label label{};
       get(std::as_writable_bytes(std::span(&label, 1)).first(std::min(sizeof label, holding - at)), &held[at]);
       const std::size_t length = sizeof label + label.length;
-      require_sound(length <= holding - at && label.from < ranks);
+      check_wire(length <= holding - at && label.from < ranks);
       visit(label, held.subspan(at, length));
       at += length;
     }
@@ -82,13 +82,13 @@ void exchange_in_hops(Port& port, const Exchange& exchange, std::size_t longest,
       std::memmove(hops ? &leaving[gone] : &held[kept], record.data(), record.size());
       (hops ? gone : kept) += record.size();
     });
-    port.recv_any(port.batch(), static_cast<int>((rank + ranks - hop) % ranks), held.subspan(kept));
-    port.send_any(port.batch(), static_cast<int>((rank + hop) % ranks), leaving.first(gone));
-    holding = kept + port.wait(port.batch());
+    net.recv_any(net.batch(), static_cast<int>((rank + ranks - hop) % ranks), held.subspan(kept));
+    net.send_any(net.batch(), static_cast<int>((rank + hop) % ranks), leaving.first(gone));
+    holding = kept + net.wait(net.batch());
   }
   for_each_held([&](const Label& label, ConstBytes record) {
     get(window(exchange.received(static_cast<int>(label.from)), 0, label.length), record.data() + sizeof label);
   });
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::coll

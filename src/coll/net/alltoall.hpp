@@ -5,9 +5,9 @@
 
 #include "coll/net/primitives.hpp"
 
-namespace colligo::net {
+namespace colligo::coll {
 
-struct Exchange {
+struct AlltoallBlocks {
   int rank;
   int ranks;
   std::function<ConstBytes(int peer)> sent;
@@ -15,10 +15,10 @@ struct Exchange {
 };
 
 /// Each block goes straight to its rank, so it crosses the network once. This rank's own is left alone.
-void exchange_directly(Port& port, const Exchange& exchange, Scratch& scratch);
+void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, Scratch& scratch);
 
 /// Blocks of at most `longest` bytes hop by the binary digits of their distance (Bruck's method): ceil(log2(ranks))
 /// rounds, with two links each. This rank's own is left alone.
-void exchange_in_hops(Port& port, const Exchange& exchange, std::size_t longest, Scratch& scratch);
+void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t longest, Scratch& scratch);
 
-}  // namespace colligo::net
+}  // namespace colligo::coll

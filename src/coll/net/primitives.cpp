@@ -4,31 +4,31 @@
 
 #include "transport/sleeper.hpp"
 
-namespace colligo::net {
+namespace colligo::coll {
 
-std::size_t Port::wait(Batch& batch) {
-  struct ChannelBell : Sleeper {
-    explicit ChannelBell(Channel& source) : channel(source) {}
-    int arm() const { return channel.arm(); }
-    Channel& channel;
-  } bell(*channel_);
+std::size_t NetPrimitives::wait(Batch& batch) {
+  struct TransportEventCount : transport::Sleeper {
+    explicit TransportEventCount(transport::Transport& source) : transport(source) {}
+    int arm() const { return transport.arm(); }
+    transport::Transport& transport;
+  } wakeup(*transport_);
 
   auto next = batch.begin();
   const auto all_done = [&] {
-    while (next != batch.end() && next->request.state == Request::State::done) ++next;
+    while (next != batch.end() && next->request.state == transport::Request::State::done) ++next;
     return next == batch.end();
   };
   bool moved = true;
   const auto ready = [&] {
-    if (channel_->progress()) {
+    if (transport_->progress()) {
       moved = true;
-      bell.rouse();
+      wakeup.wake_up();
     }
     return all_done();
   };
   if (!all_done()) {
-    wait_until(bell, manners_.pace(), ready,
-               [&] { return manners_.patience(*channel_, batch, std::exchange(moved, false)); });
+    wait_until(wakeup, wait_policy_.spin_policy(), ready,
+               [&] { return wait_policy_.time_left(*transport_, batch, std::exchange(moved, false)); });
   }
 
   std::size_t length = 0;
@@ -37,4 +37,4 @@ std::size_t Port::wait(Batch& batch) {
   return length;
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::coll

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace colligo::net {
+namespace colligo::coll {
 
 struct Move {
   enum class Type : std::uint8_t {
@@ -26,7 +26,7 @@ struct Move {
 /// parties in first, would change the tree; instead those on the left who had a partner pass the result on to those
 /// who had none. All peers differ from `self` in one bit, and the rounds number log2(count) for a power of two and
 /// under twice that otherwise.
-inline std::vector<Move> butterfly(int self, int count) {
+inline std::vector<Move> recursive_doubling(int self, int count) {
   std::vector<Move> moves;
   for (int half = 1; half < count; half *= 2) {
     const int first = self / (2 * half) * (2 * half);
@@ -47,4 +47,4 @@ inline std::vector<Move> butterfly(int self, int count) {
   return moves;
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::coll

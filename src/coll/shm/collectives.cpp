@@ -7,67 +7,70 @@
 
 #include "util/shape.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 
-static_assert(max_ranks <= kernels::max_sources && kernels::max_element_size <= Slot::capacity / max_ranks);
+static_assert(shm::max_ranks <= kernels::max_sources &&
+              kernels::max_element_size <= shm::Slot::capacity / shm::max_ranks);
 
-Collectives::Collectives(Turn& turn)
-    : steps_(turn),
-      tuning_(Tuning::choose(steps_.size(), {.crowded = true})),  // Until `tune`.
-      hands_(tuning_),
-      loans_(steps_),
-      rank_(steps_.rank()),
-      size_(steps_.size()),
+Collectives::Collectives(OpMonitor& op_monitor)
+    : primitives_(op_monitor),
+      tuning_(shm::Tuning::choose(primitives_.size(), {.oversubscribed = true})),  // Until `tune`.
+      copy_engine_(tuning_),
+      registered_(primitives_),
+      rank_(primitives_.rank()),
+      size_(primitives_.size()),
       sources_(size_),
       factors_(size_),
       outputs_(size_) {}
 
-void Collectives::tune(const Tuning& tuning) {
+void Collectives::tune(const shm::Tuning& tuning) {
   tuning_ = tuning;
-  if (tuning.fan_in > 1) steps_.use_tree(tuning.fan_in);
+  if (tuning.fan_in > 1) primitives_.use_tree(tuning.fan_in);
 }
 
 std::size_t Collectives::slice_of(const Call& call, std::size_t length) const {
-  return round_up(round_up((length + size_ - 1) / size_, line), element_size(call));
+  return round_up(round_up((length + size_ - 1) / size_, shm::line), element_size(call));
 }
 
 /// Never for the caller's own function: on a rank that wakes after a failure, it could be given anything.
-inline bool Collectives::lends(const Call& call) const {
+inline bool Collectives::wants_zero_copy(const Call& call) const {
   const ConstBytes sample = bytes_of(sample_of(call));
-  return sample.size() >= tuning_.least_lent && size_ > 1 && call.reduction.op != Op::custom && heap::find(sample);
+  return sample.size() >= tuning_.least_zero_copy && size_ > 1 && call.reduction.op != Op::custom &&
+         shm::heap::find(sample);
 }
 
-/// Every rank r ends up with each rank s's `sent(r)` in its `received(s)`. Unless the blocks are `personal`, a rank
+/// Every rank r ends up with each rank s's `sent(r)` in its `received(s)`. Unless the blocks are `per_peer`, a rank
 /// sends the same to all who want it, and posts it only once.
 template <class Sent, class Received>
-void Collectives::move(const Call& call, bool personal, Sent sent, Received received) {
-  if (lends(call) && move_lent(call, std::cref(sent), std::cref(received))) return;
+void Collectives::move(const Call& call, bool per_peer, Sent sent, Received received) {
+  if (wants_zero_copy(call) && move_zero_copy(call, std::cref(sent), std::cref(received))) return;
 
-  const int lanes = personal ? size_ - 1 : 1;
-  const auto block = [&](int lane) -> ConstBytes { return sent(steps_.after(lane + 1)); };
+  const int lanes = per_peer ? size_ - 1 : 1;
+  const auto block = [&](int lane) -> ConstBytes { return sent(primitives_.after(lane + 1)); };
   const ConstBytes kept = sent(rank_);
   const Bytes home = received(rank_);
   const std::size_t chunk =
       call.kind == Kind::broadcast ? tuning_.broadcast_chunk(call.output.flat.size_bytes()) : tuning_.chunk;
   const std::size_t piece = piece_for(lanes, 1, chunk);
   // Two ranks that both send write next where they have read, as they trade slots.
-  const bool claims = size_ == 2 ? block(0).empty() : personal || call.kind == Kind::gather;
+  const bool claims = size_ == 2 ? block(0).empty() : per_peer || call.kind == Kind::gather;
   std::size_t longest = home.size();
   for (int lane = 0; lane < lanes; ++lane) longest = std::max(longest, block(lane).size());
 
-  steps_.begin(sign(call, rank_, size_), {lanes, std::min(piece, longest)}, longest);
-  for (std::size_t at = 0; at == 0 || at < steps_.largest_note(); at += piece) {
-    for (int lane = 0; lane < lanes; ++lane) hands_.copy(steps_.outgoing(lane), window(block(lane), at, piece));
-    steps_.post();
-    hands_.deliver(window(home, at, piece), window(kept, at, piece).data());
-    steps_.await();
+  primitives_.begin(sign(call, rank_, size_), {lanes, std::min(piece, longest)}, longest);
+  for (std::size_t at = 0; at == 0 || at < primitives_.largest_aux(); at += piece) {
+    for (int lane = 0; lane < lanes; ++lane)
+      copy_engine_.copy(primitives_.outgoing(lane), window(block(lane), at, piece));
+    primitives_.post();
+    copy_engine_.deliver(window(home, at, piece), window(kept, at, piece).data());
+    primitives_.await();
     for (int distance = 1; distance < size_; ++distance) {
-      const int peer = steps_.after(distance);
+      const int peer = primitives_.after(distance);
       const Bytes to = window(received(peer), at, piece);
       if (to.empty()) continue;
-      const std::byte* const lane = steps_.incoming(peer, personal ? steps_.lane_from(peer) : 0);
-      hands_.deliver(to, lane);
-      if (claims) hands_.finish({lane, to.size()});
+      const std::byte* const lane = primitives_.incoming(peer, per_peer ? primitives_.lane_from(peer) : 0);
+      copy_engine_.deliver(to, lane);
+      if (claims) copy_engine_.finish({lane, to.size()});
     }
   }
 }
@@ -77,15 +80,16 @@ template <class Lane>
 void Collectives::combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy) {
   if (own.empty()) return;
   for (int rank = 0; rank < size_; ++rank) {
-    sources_[rank] = rank == rank_ ? own.data() : steps_.incoming(rank, lane(rank));
-    factors_[rank] = std::bit_cast<double>(steps_.note(rank));
+    sources_[rank] = rank == rank_ ? own.data() : primitives_.incoming(rank, lane(rank));
+    factors_[rank] = std::bit_cast<double>(primitives_.aux(rank));
   }
-  hands_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), out, copy, own.size()});
+  copy_engine_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), out, copy, own.size()});
 }
 
 /// After `combine`, if no other rank reads those lanes.
 void Collectives::finish_sources(std::size_t length) const {
-  for (int distance = 1; distance < size_; ++distance) hands_.finish({sources_[steps_.after(distance)], length});
+  for (int distance = 1; distance < size_; ++distance)
+    copy_engine_.finish({sources_[primitives_.after(distance)], length});
 }
 
 /// Everyone posts the whole vector, and whoever has an output reduces it all: one step for a short vector.
@@ -94,13 +98,13 @@ void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output)
   const std::size_t piece = piece_for(1, element_size(call), tuning_.chunk);
   const auto first_lane = [](int) { return 0; };
 
-  steps_.begin(sign(call, rank_, size_), {1, std::min(piece, input.size())},
-               std::bit_cast<std::uint64_t>(call.reduction.factor));
+  primitives_.begin(sign(call, rank_, size_), {1, std::min(piece, input.size())},
+                    std::bit_cast<std::uint64_t>(call.reduction.factor));
   for (std::size_t at = 0; at == 0 || at < input.size(); at += piece) {
     const ConstBytes own = window(input, at, piece);
-    if (needed) hands_.copy(steps_.outgoing(0), own);
-    steps_.post();
-    steps_.await();
+    if (needed) copy_engine_.copy(primitives_.outgoing(0), own);
+    primitives_.post();
+    primitives_.await();
     if (output.empty()) continue;
     combine(call, first_lane, own, output.data() + at, nullptr);
     if (call.kind == Kind::reduce) finish_sources(own.size());
@@ -119,33 +123,34 @@ template <class Input, class Output>
   for (int rank = 0; rank < size_; ++rank) longest = std::max(longest, input(rank).size());
   const std::size_t end = distribute ? longest + piece : longest;
 
-  steps_.begin(sign(call, rank_, size_), {lanes, std::min(piece, longest)},
-               std::bit_cast<std::uint64_t>(call.reduction.factor));
+  primitives_.begin(sign(call, rank_, size_), {lanes, std::min(piece, longest)},
+                    std::bit_cast<std::uint64_t>(call.reduction.factor));
   // Two ranks swap their two lanes at every step. As they also trade slots, a result then overwrites the very piece
   // that it was made from, and goes back in lines that have crossed between the cores already.
   const bool swaps = distribute && size_ == 2;
   const auto lane_at = [&](int lane, std::size_t step) { return swaps && step % 2 == 1 ? 1 - lane : lane; };
   for (std::size_t step = 0, at = 0; at == 0 || at < end; ++step, at += piece) {
     for (int lane = 0; lane < size_ - 1; ++lane) {
-      hands_.copy(steps_.outgoing(lane_at(lane, step)), window(input(steps_.after(lane + 1)), at, piece));
+      copy_engine_.copy(primitives_.outgoing(lane_at(lane, step)),
+                        window(input(primitives_.after(lane + 1)), at, piece));
     }
-    steps_.post();
-    steps_.await();
+    primitives_.post();
+    primitives_.await();
 
     std::byte* kept = window(output(rank_), at, piece).data();
-    std::byte* posted = distribute ? steps_.outgoing(lane_at(result_lane, step + 1)) : nullptr;
+    std::byte* posted = distribute ? primitives_.outgoing(lane_at(result_lane, step + 1)) : nullptr;
     if (kept == nullptr) std::swap(kept, posted);
-    const auto lane = [&](int peer) { return lane_at(steps_.lane_from(peer), step); };
+    const auto lane = [&](int peer) { return lane_at(primitives_.lane_from(peer), step); };
     const ConstBytes own = window(input(rank_), at, piece);
     combine(call, lane, own, kept, posted);
     if (size_ > 2) finish_sources(own.size());
 
     for (int distance = 1; distribute && at > 0 && distance < size_; ++distance) {
-      const int peer = steps_.after(distance);
+      const int peer = primitives_.after(distance);
       const Bytes to = window(output(peer), at - piece, piece);
-      const ConstBytes result{steps_.incoming(peer, lane_at(result_lane, step)), to.size()};
-      hands_.copy(to.data(), result);
-      if (call.kind == Kind::reduce && size_ > 2) hands_.finish(result);
+      const ConstBytes result{primitives_.incoming(peer, lane_at(result_lane, step)), to.size()};
+      copy_engine_.copy(to.data(), result);
+      if (call.kind == Kind::reduce && size_ > 2) copy_engine_.finish(result);
     }
   }
 }
@@ -162,12 +167,12 @@ void Collectives::reduce_staged(const Call& call, ConstBytes input, Bytes output
 void Collectives::reduce(const Call& call) {
   const ConstBytes input = bytes_of(call.input.flat);
   const Bytes output = call.kind == Kind::all_reduce || rank_ == call.root ? bytes_of(call.output.flat) : Bytes();
-  if (lends(call) && reduce_lent(call, input, output)) return;
+  if (wants_zero_copy(call) && reduce_zero_copy(call, input, output)) return;
   reduce_staged(call, input, output);
 }
 
 [[gnu::flatten]] void Collectives::run(const Call& call) {
-  steps_.expect_post();
+  primitives_.expect_post();
   const bool root = rank_ == call.root;
   const auto input = [&](int) { return bytes_of(call.input.flat); };
   const auto output = [&](int) { return bytes_of(call.output.flat); };
@@ -179,9 +184,9 @@ void Collectives::reduce(const Call& call) {
   };
 
   const std::size_t written = total_bytes(call.output);
-  hands_.expect(std::max(total_bytes(call.input), written), written);
+  copy_engine_.expect(std::max(total_bytes(call.input), written), written);
   switch (call.kind) {
-    case Kind::barrier: return steps_.meet(sign(call, rank_, size_));
+    case Kind::barrier: return primitives_.meet(sign(call, rank_, size_));
     case Kind::broadcast: return move(call, false, only_if(root, output), output_from_root);
     case Kind::gather: return move(call, false, input, only_if(root, output_block));
     case Kind::all_gather: return move(call, false, input, output_block);
@@ -190,17 +195,17 @@ void Collectives::reduce(const Call& call) {
     case Kind::reduce:
     case Kind::all_reduce: return reduce(call);
     case Kind::reduce_scatter:
-      if (lends(call) && reduce_scatter_lent(call, std::cref(input_block), output(rank_))) return;
+      if (wants_zero_copy(call) && reduce_scatter_zero_copy(call, std::cref(input_block), output(rank_))) return;
       return reduce_slices(call, input_block, output);
   }
 }
 
-Agreement Collectives::agree(const Call& call, std::uint8_t flags) {
-  steps_.meet(sign(call, rank_, size_), longest_block(call, rank_, size_) << 8 | flags);
-  for (int rank = 0; rank < size_; ++rank) flags |= static_cast<std::uint8_t>(steps_.note(rank));
-  return {steps_.largest_note() >> 8, flags};
+CallSummary Collectives::agree(const Call& call, std::uint8_t flags) {
+  primitives_.meet(sign(call, rank_, size_), longest_block(call, rank_, size_) << 8 | flags);
+  for (int rank = 0; rank < size_; ++rank) flags |= static_cast<std::uint8_t>(primitives_.aux(rank));
+  return {primitives_.largest_aux() >> 8, flags};
 }
 
-void Collectives::refuse() { steps_.meet(refused); }
+void Collectives::refuse() { primitives_.meet(refused); }
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

@@ -6,10 +6,10 @@
 #include "coll/shm/copy_engine.hpp"
 #include "coll/shm/registered_buffers.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 
 /// What ranks learn by comparing a call.
-struct Agreement {
+struct CallSummary {
   std::size_t longest = 0;  ///< Bytes of the longest block on any rank.
   std::uint8_t flags = 0;   ///< Those that any rank raised.
 };
@@ -20,23 +20,23 @@ struct Agreement {
 /// `Disagreement`, or the group's failure.
 class Collectives {
  public:
-  explicit Collectives(Turn& turn);
+  explicit Collectives(OpMonitor& op_monitor);
 
-  Steps& steps() { return steps_; }
+  ShmPrimitives& primitives() { return primitives_; }
   /// All ranks call this between the same two calls.
-  void tune(const Tuning& tuning);
+  void tune(const shm::Tuning& tuning);
 
   /// Carries out a call on host buffers.
   void run(const Call& call);
 
   /// Only compares the call, and touches no buffer. The caller gives `flags` their meaning.
-  Agreement agree(const Call& call, std::uint8_t flags = 0);
+  CallSummary agree(const Call& call, std::uint8_t flags = 0);
 
   /// Takes the turn of a call that cannot be made. Returns if all ranks refused theirs.
   void refuse();
 
   /// After the last call, whether that failed or not. A failure must have been reported.
-  void close() { loans_.close(); }
+  void close() { registered_.close(); }
 
  private:
   using Inputs = std::function<ConstBytes(int rank)>;
@@ -45,18 +45,18 @@ class Collectives {
   /// The bytes of one lane in one step.
   std::size_t piece_for(int lanes, std::size_t element, std::size_t chunk) const {
     const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
-    const std::size_t wanted = std::min(std::max(chunk / count, tuning_.least_piece), Slot::capacity / count);
+    const std::size_t wanted = std::min(std::max(chunk / count, tuning_.least_piece), shm::Slot::capacity / count);
     // Only a custom reduction has elements that do not divide a line, and a division would show in a short call.
     // So would `std::has_single_bit`, which is a library call on plain x86-64.
-    if ((element & (element - 1)) == 0 && element <= line) return wanted / line * line;
-    return std::max(wanted / line * line / element * element, element);
+    if ((element & (element - 1)) == 0 && element <= shm::line) return wanted / shm::line * shm::line;
+    return std::max(wanted / shm::line * shm::line / element * element, element);
   }
 
   std::size_t slice_of(const Call& call, std::size_t length) const;
-  bool lends(const Call& call) const;
+  bool wants_zero_copy(const Call& call) const;
 
   template <class Sent, class Received>
-  void move(const Call& call, bool personal, Sent sent, Received received);
+  void move(const Call& call, bool per_peer, Sent sent, Received received);
   void reduce_whole(const Call& call, ConstBytes input, Bytes output);
   template <class Input, class Output>
   void reduce_slices(const Call& call, Input input, Output output);
@@ -66,15 +66,15 @@ class Collectives {
   void combine(const Call& call, Lane lane, ConstBytes own, std::byte* out, std::byte* copy);
   void finish_sources(std::size_t length) const;
 
-  bool move_lent(const Call& call, const Inputs& sent, const Outputs& received);
-  bool reduce_lent(const Call& call, ConstBytes input, Bytes output);
-  bool reduce_scatter_lent(const Call& call, const Inputs& input, Bytes output);
-  void combine_lent(const Call& call, ConstBytes input, std::size_t at, std::span<std::byte* const> outputs);
+  bool move_zero_copy(const Call& call, const Inputs& sent, const Outputs& received);
+  bool reduce_zero_copy(const Call& call, ConstBytes input, Bytes output);
+  bool reduce_scatter_zero_copy(const Call& call, const Inputs& input, Bytes output);
+  void combine_zero_copy(const Call& call, ConstBytes input, std::size_t at, std::span<std::byte* const> outputs);
 
-  Steps steps_;
-  Tuning tuning_;
-  Hands hands_;
-  Loans loans_;
+  ShmPrimitives primitives_;
+  shm::Tuning tuning_;
+  CopyEngine copy_engine_;
+  RegisteredBuffers registered_;
   int rank_;
   int size_;
   std::vector<const std::byte*> sources_;  // Scratch, as are the next two.
@@ -82,4 +82,4 @@ class Collectives {
   std::vector<std::byte*> outputs_;
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

@@ -7,22 +7,22 @@
 #include "util/exceptions.hpp"
 #include "util/process.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Pace pace{.spin = 30us};
+constexpr SpinPolicy spin_policy{.spin = 30us};
 
 }  // namespace
 
-Hands::~Hands() {
+CopyEngine::~CopyEngine() {
   ending_ = true;
-  work_.ring();
+  work_.notify();
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void Hands::copy_long(std::byte* to, ConstBytes from, bool streamed) {
+void CopyEngine::copy_long(std::byte* to, ConstBytes from, bool streamed) {
   if (from.empty() || to == from.data()) return;
   const auto copy = [&](std::size_t at, std::size_t length) {
     if (streamed) return kernels::stream(to + at, from.subspan(at, length));
@@ -31,7 +31,7 @@ void Hands::copy_long(std::byte* to, ConstBytes from, bool streamed) {
   share(from.size(), std::cref(copy));
 }
 
-void Hands::reduce_long(Dtype dtype, const Reduction& reduction, const kernels::Operands& operands) {
+void CopyEngine::reduce_long(Dtype dtype, const Reduction& reduction, const kernels::Operands& operands) {
   const auto reduce = [&](std::size_t at, std::size_t length) {
     std::array<const std::byte*, kernels::max_sources> sources;
     std::ranges::transform(operands.sources, sources.begin(), [&](const std::byte* source) { return source + at; });
@@ -45,49 +45,51 @@ void Hands::reduce_long(Dtype dtype, const Reduction& reduction, const kernels::
   share(operands.bytes, std::cref(reduce));
 }
 
-void Hands::hire() {
-  helpers_.reserve(tuning_.hands - 1);
-  while (std::ssize(helpers_) < tuning_.hands - 1) helpers_.push_back(start_thread("colligo-hand", [this] { help(); }));
+void CopyEngine::start_helpers() {
+  helpers_.reserve(tuning_.copy_threads - 1);
+  while (std::ssize(helpers_) < tuning_.copy_threads - 1)
+    helpers_.push_back(start_thread("colligo-copy", [this] { help(); }));
 }
 
 /// This thread takes whatever no helper has, so a helper that is asleep or finds no free core delays nothing.
-void Hands::share(std::size_t bytes, const Task& task) {
-  const auto count = static_cast<int>(std::min<std::size_t>(bytes / tuning_.least_handful, tuning_.hands));
+void CopyEngine::share(std::size_t bytes, const Task& task) {
+  const auto count = static_cast<int>(std::min<std::size_t>(bytes / tuning_.least_share, tuning_.copy_threads));
   if (!sharing_ || count < 2) return task(0, bytes);
-  if (!std::exchange(hired_, true)) outcome_of([this] { hire(); });  // The work gets done with however many came.
+  if (!std::exchange(helpers_started_, true))
+    capture_exception([this] { start_helpers(); });  // The work gets done with however many came.
 
   task_ = &task;
   bytes_ = bytes;
-  handful_ = round_up((bytes + count - 1) / count, line);
+  share_bytes_ = round_up((bytes + count - 1) / count, shm::line);
   unfinished_.store(count, std::memory_order_relaxed);
   untaken_.store(count, std::memory_order_release);
-  work_.ring();
-  take_handfuls();
+  work_.notify();
+  copy_shares();
   wait_until(
-      done_, pace, [this] { return unfinished_.load(std::memory_order_acquire) == 0; }, [] { return tick; });
+      done_, spin_policy, [this] { return unfinished_.load(std::memory_order_acquire) == 0; }, [] { return tick; });
 }
 
-void Hands::take_handfuls() {
+void CopyEngine::copy_shares() {
   for (int left = untaken_.load(std::memory_order_relaxed); left > 0;) {
     if (!untaken_.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
-    const std::size_t at = --left * handful_;
-    if (at < bytes_) (*task_)(at, std::min(handful_, bytes_ - at));
-    if (unfinished_.fetch_sub(1, std::memory_order_release) == 1) done_.ring();
+    const std::size_t at = --left * share_bytes_;
+    if (at < bytes_) (*task_)(at, std::min(share_bytes_, bytes_ - at));
+    if (unfinished_.fetch_sub(1, std::memory_order_release) == 1) done_.notify();
   }
 }
 
-void Hands::help() {
+void CopyEngine::help() {
   // A batch thread does not take a core from a running one when it wakes.
   const sched_param unused{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &unused);
 
   const auto called = [this] { return untaken_.load(std::memory_order_relaxed) > 0 || ending_; };
   while (!ending_) {
-    take_handfuls();
-    if (wait_until(work_, pace, called, [] { return Duration::zero(); })) continue;
+    copy_shares();
+    if (wait_until(work_, spin_policy, called, [] { return Duration::zero(); })) continue;
     // No death or deadline concerns a helper, so it need not wake at every tick.
     if (const auto ticket = work_.arm(); !called()) work_.sleep(ticket, 24h);
   }
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

@@ -11,19 +11,19 @@
 #include "util/bytes.hpp"
 #include "util/wait.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 
 /// Does a rank's copying and reducing. In a long call it writes past the caches, and shares the work with helper
 /// threads if the rank has cores for them. Used by one thread at a time.
-class Hands {
+class CopyEngine {
  public:
-  explicit Hands(const Tuning& tuning) : tuning_(tuning) {}
-  ~Hands();
-  Hands(const Hands&) = delete;
+  explicit CopyEngine(const shm::Tuning& tuning) : tuning_(tuning) {}
+  ~CopyEngine();
+  CopyEngine(const CopyEngine&) = delete;
 
   /// Before each call: the bytes of this rank's input or of its output, whichever is longer, and of the output.
   void expect(std::size_t longest, std::size_t output) {
-    sharing_ = tuning_.hands > 1 && longest >= tuning_.least_for_hands;
+    sharing_ = tuning_.copy_threads > 1 && longest >= tuning_.least_for_threads;
     streaming_ = output >= tuning_.least_streamed;
   }
 
@@ -41,7 +41,7 @@ class Hands {
 
   /// After reading a lane that no other rank reads.
   void finish(ConstBytes lane) const {
-    if (lane.size() >= tuning_.least_claimed && !sharing_) claim(lane);
+    if (lane.size() >= tuning_.least_claimed && !sharing_) shm::take_line_ownership(lane);
   }
 
   void reduce(Dtype dtype, const Reduction& reduction, const kernels::Operands& operands) {
@@ -55,27 +55,27 @@ class Hands {
 
   void copy_long(std::byte* to, ConstBytes from, bool streamed);
   void reduce_long(Dtype dtype, const Reduction& reduction, const kernels::Operands& operands);
-  void hire();
+  void start_helpers();
   void share(std::size_t bytes, const Task& task);
-  void take_handfuls();
+  void copy_shares();
   void help();
 
-  const Tuning& tuning_;
+  const shm::Tuning& tuning_;
   bool sharing_ = false;
   bool streaming_ = false;
 
-  // Written only while no handful is untaken or unfinished.
+  // Written only while no share is untaken or unfinished.
   const Task* task_ = nullptr;
   std::size_t bytes_ = 0;
-  std::size_t handful_ = 0;
+  std::size_t share_bytes_ = 0;
 
   std::atomic<int> untaken_ = 0;     // Stored with release, after the task; whoever takes one acquires.
   std::atomic<int> unfinished_ = 0;  // Lowered with release, after the work; the sharer acquires.
   std::atomic<bool> ending_ = false;
-  Bell work_;
-  Bell done_;
-  bool hired_ = false;
+  EventCount work_;
+  EventCount done_;
+  bool helpers_started_ = false;
   std::vector<std::thread> helpers_;
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

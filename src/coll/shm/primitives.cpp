@@ -1,86 +1,87 @@
 #include "coll/shm/primitives.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 
-void Steps::await() {
-  const Summary* total = await_posts();
-  if (held_ != nullptr) trade();
-  reclaim();
+void ShmPrimitives::await() {
+  const shm::Summary* total = await_posts();
+  if (held_ != nullptr) swap_slots();
+  prefetch_next_slot();
   if (std::exchange(compared_, true)) return;
 
-  const Summary sum = total != nullptr ? *total : survey();
-  if (sum.differ || sum.balance != 0) throw Disagreement{};
-  largest_note_ = sum.largest_note;
+  const shm::Summary sum = total != nullptr ? *total : reduce_headers();
+  if (sum.differ || sum.count_checksum != 0) throw Disagreement{};
+  largest_aux_ = sum.largest_aux;
   proposals_ = sum.proposals;
-  if (proposals_ > 0 && !form_.proposal()) repeat();
+  if (proposals_ > 0 && !payload_layout_.proposal()) repeat();
 }
 
-bool Steps::propose() {
-  form_.propose();
+bool ShmPrimitives::propose() {
+  payload_layout_.propose();
   post();
   await();
   return proposals_ == size_;
 }
 
 /// Returns their sum, if the tree gave it.
-inline const Summary* Steps::await_posts() {
-  const Summary* total = nullptr;
+inline const shm::Summary* ShmPrimitives::await_posts() {
+  const shm::Summary* total = nullptr;
   int next = 0;
   const auto all_posted = [&] {
-    if (tally_) return (total = tally_->total(step_)) != nullptr;
+    if (tree_) return (total = tree_->total(step_)) != nullptr;
     while (next < size_ && has_posted(next)) ++next;
     return next == size_;
   };
-  Bell& bell = layout_.commons().steps;
-  if (!all_posted()) wait_until(bell, link_.pace(), all_posted, [this] { return patience(); });
+  EventCount& wakeup = layout_.header().step_done;
+  if (!all_posted()) wait_until(wakeup, comm_state_.spin_policy(), all_posted, [this] { return time_left(); });
   // Ringing only now wakes nobody who could not proceed. The last rank to post gets here without sleeping.
-  bell.ring();
+  wakeup.notify();
   return total;
 }
 
 /// Zero once all have posted.
-Duration Steps::patience() {
+Duration ShmPrimitives::time_left() {
   // Look for trouble first and at the posts second: what a rank posted before it went must not be held against it.
-  const Turn::Outlook outlook = turn_.outlook();
+  const OpMonitor::Outlook outlook = op_monitor_.outlook();
   std::vector<int> gone;
   std::vector<int> missing;
-  for (const int rank : link_.locals()) {
-    if (rank != link_.rank() && turn_.gone(rank)) gone.push_back(rank);
+  for (const int rank : comm_state_.locals()) {
+    if (rank != comm_state_.rank() && op_monitor_.gone(rank)) gone.push_back(rank);
   }
-  for (const int rank : link_.locals()) {
-    if (!has_posted(link_.seat(rank))) missing.push_back(rank);
+  for (const int rank : comm_state_.locals()) {
+    if (!has_posted(comm_state_.local_rank(rank))) missing.push_back(rank);
   }
-  return missing.empty() ? Duration::zero() : turn_.judge(outlook, std::move(gone), missing);
+  return missing.empty() ? Duration::zero() : op_monitor_.judge(outlook, std::move(gone), missing);
 }
 
-inline void Steps::trade() {
-  const Form mine = form_;
-  const Form theirs = post_of(1 - rank_).form;
+inline void ShmPrimitives::swap_slots() {
+  const shm::PayloadLayout mine = payload_layout_;
+  const shm::PayloadLayout theirs = header_of(1 - rank_).payload_layout;
   if ((mine.large() || theirs.large()) && !mine.proposal() && !theirs.proposal()) {
     held_ = &layout_.slot(held_ == &layout_.slot(0, 0) ? 1 : 0, 0);
   }
 }
 
 /// Everyone has finished with the next post's lines, so the first few can be taken back from their caches meanwhile.
-inline void Steps::reclaim() const {
+inline void ShmPrimitives::prefetch_next_slot() const {
   constexpr std::size_t most = 2048;
-  if (!form_.large()) return;
+  if (!payload_layout_.large()) return;
   const std::byte* const first = outgoing(0);
-  for (std::size_t at = 0; at < std::min(most, lanes_ * form_.stride()); at += line) prefetch_for_writing(first + at);
+  for (std::size_t at = 0; at < std::min(most, lanes_ * payload_layout_.stride()); at += shm::line)
+    prefetch_for_writing(first + at);
 }
 
-inline Summary Steps::survey() const {
-  Summary sum = {signature_.digest, signature_.balance, note_, form_.proposal() ? 1 : 0, false};
-  for (int distance = 1; distance < size_; ++distance) sum.add(post_of(after(distance)).summary());
+inline shm::Summary ShmPrimitives::reduce_headers() const {
+  shm::Summary sum = {signature_.digest, signature_.count_checksum, aux_, payload_layout_.proposal() ? 1 : 0, false};
+  for (int distance = 1; distance < size_; ++distance) sum.add(header_of(after(distance)).summary());
   return sum;
 }
 
 /// Some ranks posted a proposal in place of their payload. Everyone starts over.
-void Steps::repeat() {
-  put(outgoing(0), {lane_in(layout_.slot(rank_, step_), form_, 0), lanes_ * form_.stride()});
+void ShmPrimitives::repeat() {
+  put(outgoing(0), {lane_in(layout_.slot(rank_, step_), payload_layout_, 0), lanes_ * payload_layout_.stride()});
   compared_ = false;
   post();
   await();
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

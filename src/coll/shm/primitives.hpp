@@ -6,7 +6,7 @@
 #include "coll/shm/tree_barrier.hpp"
 #include "coll/signature.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 
 /// Thrown, on every rank alike, by the first step of a call whose signatures do not agree.
 struct Disagreement {};
@@ -19,7 +19,7 @@ struct Disagreement {};
 ///
 /// Two ranks trade their slots instead: each writes next where it has just read, in lines that its own cache holds.
 /// So an outgoing lane may be the incoming lane of the same number, and must be written only after that is read.
-class Steps {
+class ShmPrimitives {
  public:
   /// How a rank divides its slot during one call. `count` is the same on all ranks; `width` need not be.
   struct Lanes {
@@ -27,18 +27,18 @@ class Steps {
     std::size_t width = 0;
   };
 
-  /// Ranks here are seats: places among the group's members on this host.
-  explicit Steps(Turn& turn)
-      : turn_(turn),
-        link_(turn.link()),
-        layout_(link_.layout()),
-        rank_(link_.seat(link_.rank())),
-        size_(static_cast<int>(link_.locals().size())),
+  /// Ranks here are local ranks: places among the group's members on this host.
+  explicit ShmPrimitives(OpMonitor& op_monitor)
+      : op_monitor_(op_monitor),
+        comm_state_(op_monitor.comm_state()),
+        layout_(comm_state_.layout()),
+        rank_(comm_state_.local_rank(comm_state_.rank())),
+        size_(static_cast<int>(comm_state_.locals().size())),
         held_(size_ == 2 ? &layout_.slot(rank_, 0) : nullptr) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  const Link& link() const { return link_; }
+  const fault::CommState& comm_state() const { return comm_state_; }
 
   /// The rank `distance` places on. Visiting peers in this order spreads the readers over the slots.
   int after(int distance) const { return rank_ + distance - (rank_ + distance < size_ ? 0 : size_); }
@@ -46,46 +46,47 @@ class Steps {
   int lane_from(int peer) const { return rank_ - peer - 1 + (rank_ > peer ? 0 : size_); }
 
   /// From now on. All ranks call this between the same two steps.
-  void use_tree(int fan_in) { tally_.emplace(layout_, size_, fan_in); }
+  void use_tree(int fan_in) { tree_.emplace(layout_, size_, fan_in); }
 
   /// Starts to take the next post's line back from the peers' caches, while the call is still being planned.
   void expect_post() const { prefetch_for_writing(&layout_.slot(rank_, step_ + 1).post); }
 
-  /// Starts a series of steps, the first of which compares `signature`. Peers can read `note` in each.
-  void begin(Signature signature, Lanes lanes, std::uint64_t note = 0) {
+  /// Starts a series of steps, the first of which compares `signature`. Peers can read `aux` in each.
+  void begin(Signature signature, Lanes lanes, std::uint64_t aux = 0) {
     // After a step that failed, a slow peer may still be reading the slot that would be written next. And what this
     // rank has read from a loan counts only if the lender had not given up by then: the fence pairs with the one with
-    // which `Link::report` rings the bells.
+    // which `CommState::report` notifies the waiters.
     std::atomic_thread_fence(std::memory_order_acquire);
-    if (link_.failed()) std::rethrow_exception(link_.error());
-    signature_ = turn_.stand_in.take_or(signature);
-    const std::size_t stride = lanes.width <= sizeof(Post::small) ? lanes.width : round_up(lanes.width, line);
+    if (comm_state_.failed()) std::rethrow_exception(comm_state_.error());
+    signature_ = op_monitor_.signature_override.take_or(signature);
+    const std::size_t stride =
+        lanes.width <= sizeof(shm::SlotHeader::small) ? lanes.width : round_up(lanes.width, shm::line);
     lanes_ = lanes.count;
-    form_ = {stride, lanes_ * stride > sizeof(Post::small)};
-    note_ = note;
+    payload_layout_ = {stride, lanes_ * stride > sizeof(shm::SlotHeader::small)};
+    aux_ = aux;
     compared_ = false;
   }
 
   /// Where to write a lane of the next post.
-  std::byte* outgoing(int lane) const { return lane_in(layout_.slot(rank_, step_ + 1), form_, lane); }
+  std::byte* outgoing(int lane) const { return lane_in(layout_.slot(rank_, step_ + 1), payload_layout_, lane); }
 
   void post() {
-    if (link_.failed()) std::rethrow_exception(link_.error());
-    Post& mine = layout_.slot(rank_, ++step_).post;
-    mine.form = form_;
+    if (comm_state_.failed()) std::rethrow_exception(comm_state_.error());
+    shm::SlotHeader& mine = layout_.slot(rank_, ++step_).post;
+    mine.payload_layout = payload_layout_;
     mine.digest = signature_.digest;
-    mine.balance = signature_.balance;
-    mine.note = note_;
+    mine.count_checksum = signature_.count_checksum;
+    mine.aux = aux_;
     mine.step.store(step_, std::memory_order_release);  // Pairs with the load in `has_posted`.
-    if (tally_) tally_->climb(rank_, step_);
+    if (tree_) tree_->climb(rank_, step_);
   }
 
   /// Waits until all ranks have posted this step.
   void await();
 
   /// A series of one step with no payload.
-  void meet(Signature signature, std::uint64_t note = 0) {
-    begin(signature, {}, note);
+  void meet(Signature signature, std::uint64_t aux = 0) {
+    begin(signature, {}, aux);
     post();
     await();
   }
@@ -97,12 +98,12 @@ class Steps {
 
   /// A lane of a peer's, in the step last awaited.
   const std::byte* incoming(int peer, int lane) const {
-    Slot& theirs = layout_.slot(peer, step_);
-    return lane_in(theirs, theirs.post.form, lane);
+    shm::Slot& theirs = layout_.slot(peer, step_);
+    return lane_in(theirs, theirs.post.payload_layout, lane);
   }
 
-  std::uint64_t note(int rank) const { return rank == rank_ ? note_ : post_of(rank).note; }
-  std::uint64_t largest_note() const { return largest_note_; }
+  std::uint64_t aux(int rank) const { return rank == rank_ ? aux_ : header_of(rank).aux; }
+  std::uint64_t largest_aux() const { return largest_aux_; }
 
  private:
   static void prefetch_for_writing(const void* address) {
@@ -114,40 +115,41 @@ class Steps {
 #endif
   }
 
-  const Post& post_of(int peer) const { return layout_.slot(peer, step_).post; }
+  const shm::SlotHeader& header_of(int peer) const { return layout_.slot(peer, step_).post; }
 
-  std::byte* lane_in(Slot& slot, Form form, int lane) const {
-    std::byte* first = form.large() ? (held_ != nullptr ? *held_ : slot).large.data() : slot.post.small.data();
-    return first + form.stride() * lane;
+  std::byte* lane_in(shm::Slot& slot, shm::PayloadLayout payload_layout, int lane) const {
+    std::byte* first =
+        payload_layout.large() ? (held_ != nullptr ? *held_ : slot).large.data() : slot.post.small.data();
+    return first + payload_layout.stride() * lane;
   }
 
   bool has_posted(int rank) const {
-    return rank == rank_ || post_of(rank).step.load(std::memory_order_acquire) == step_;
+    return rank == rank_ || header_of(rank).step.load(std::memory_order_acquire) == step_;
   }
 
-  const Summary* await_posts();
-  Duration patience();
-  void trade();
-  void reclaim() const;
-  Summary survey() const;
+  const shm::Summary* await_posts();
+  Duration time_left();
+  void swap_slots();
+  void prefetch_next_slot() const;
+  shm::Summary reduce_headers() const;
   void repeat();
 
-  Turn& turn_;
-  Link& link_;
-  Layout layout_;
+  OpMonitor& op_monitor_;
+  fault::CommState& comm_state_;
+  shm::Layout layout_;
   int rank_;
   int size_;
-  Slot* held_;  // Of two ranks' traded slots, the one that is this rank's now. Null if there are not two.
-  std::optional<Tally> tally_;
+  shm::Slot* held_;  // Of two ranks' traded slots, the one that is this rank's now. Null if there are not two.
+  std::optional<TreeBarrier> tree_;
   std::uint32_t step_ = 0;  // Wraps, which is harmless: ranks are never more than a step apart.
 
   Signature signature_;
-  Form form_;
-  std::uint64_t note_ = 0;
+  shm::PayloadLayout payload_layout_;
+  std::uint64_t aux_ = 0;
   std::size_t lanes_ = 0;
   bool compared_ = false;
-  std::uint64_t largest_note_ = 0;  // Of the series' first step, as is the next.
+  std::uint64_t largest_aux_ = 0;  // Of the series' first step, as is the next.
   int proposals_ = 0;
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

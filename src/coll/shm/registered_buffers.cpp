@@ -3,122 +3,125 @@
 #include "util/digest.hpp"
 #include "util/exceptions.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 
-bool Loans::lend(const Terms& terms, const std::function<void()>& use) {
-  bool lent = possible_ && write_offers(terms);
+bool RegisteredBuffers::try_zero_copy(const Buffers& buffers, const std::function<void()>& use) {
+  bool zero_copy = possible_ && write_offers(buffers);
   offered_ = true;
-  exposed_ = terms.output;
+  exposed_ = buffers.output;
   try {
-    lent = lent && exchange_offers() && map_heaps(terms.signature);
+    zero_copy = zero_copy && exchange_offers() && map_heaps(buffers.signature);
   } catch (const Disagreement&) {
     exposed_ = {};  // Every rank finds that, before any has written.
     throw;
   }
-  if (lent) use();
+  if (zero_copy) use();
   offered_ = false;
   exposed_ = {};
-  lent_.clear();
-  return lent;
+  held_.clear();
+  return zero_copy;
 }
 
-void Loans::close() {
-  heap::withdraw(std::exchange(exposed_, {}));
-  for (int peer = 0; peer < steps_.size(); ++peer) {
+void RegisteredBuffers::close() {
+  shm::heap::withdraw(std::exchange(exposed_, {}));
+  for (int peer = 0; peer < primitives_.size(); ++peer) {
     heaps_[peer].memory = nullptr;
-    if (offered_) outcome_of([&] { collect(peer); });  // A heap that was on its way.
+    if (offered_) capture_exception([&] { collect(peer); });  // A heap that was on its way.
   }
   offered_ = false;
-  lent_.clear();
+  held_.clear();
 }
 
 /// False if a buffer is not allocated.
-bool Loans::write_offers(const Terms& terms) {
-  Offer& own = offers_[steps_.rank()] = {.factor = terms.factor};
+bool RegisteredBuffers::write_offers(const Buffers& buffers) {
+  BufferOffsets& own = peer_offsets_[primitives_.rank()] = {.factor = buffers.factor};
   const auto locate = [&](ConstBytes bytes, std::uint64_t& offset) {
     if (bytes.empty()) return true;
-    auto place = heap::find(bytes);
+    auto place = shm::heap::find(bytes);
     if (!place) return false;
     offset = place->offset;
     own.heap_size = place->file_size;
-    if (lent_.empty() || lent_.back() != place->allocation) lent_.push_back(std::move(place->allocation));
+    if (held_.empty() || held_.back() != place->allocation) held_.push_back(std::move(place->allocation));
     return true;
   };
-  if (!locate(terms.output, own.output)) return false;
-  for (int peer = 0; peer < steps_.size(); ++peer) {
-    if (peer != steps_.rank() && !locate(terms.input(peer), offers_[peer].input)) return false;
+  if (!locate(buffers.output, own.output)) return false;
+  for (int peer = 0; peer < primitives_.size(); ++peer) {
+    if (peer != primitives_.rank() && !locate(buffers.input(peer), peer_offsets_[peer].input)) return false;
   }
 
-  steps_.begin(terms.signature, {steps_.size() - 1, sizeof(Offer)});
-  for (int lane = 0; lane < steps_.size() - 1; ++lane) {
-    own.input = offers_[steps_.after(lane + 1)].input;
-    std::memcpy(steps_.outgoing(lane), &own, sizeof own);
-  }
-  return true;
-}
-
-bool Loans::exchange_offers() {
-  if (!steps_.propose()) return false;
-  for (int distance = 1; distance < steps_.size(); ++distance) {
-    const int peer = steps_.after(distance);
-    std::memcpy(&offers_[peer], steps_.incoming(peer, steps_.lane_from(peer)), sizeof(Offer));
+  primitives_.begin(buffers.signature, {primitives_.size() - 1, sizeof(BufferOffsets)});
+  for (int lane = 0; lane < primitives_.size() - 1; ++lane) {
+    own.input = peer_offsets_[primitives_.after(lane + 1)].input;
+    std::memcpy(primitives_.outgoing(lane), &own, sizeof own);
   }
   return true;
 }
 
-std::uint64_t Loans::key_of(int lender) const { return Digest().add(steps_.link().party().key).add(lender).value(); }
+bool RegisteredBuffers::exchange_offers() {
+  if (!primitives_.propose()) return false;
+  for (int distance = 1; distance < primitives_.size(); ++distance) {
+    const int peer = primitives_.after(distance);
+    std::memcpy(&peer_offsets_[peer], primitives_.incoming(peer, primitives_.lane_from(peer)), sizeof(BufferOffsets));
+  }
+  return true;
+}
 
-std::optional<Parcel> Loans::collect(int lender) const {
-  const Job& job = *steps_.link().party().job;
-  return job.door->collect(job.secret, key_of(lender), {});
+std::uint64_t RegisteredBuffers::key_of(int lender) const {
+  return Digest().add(primitives_.comm_state().rank_map().context_id).add(lender).value();
+}
+
+std::optional<shm::FdMessage> RegisteredBuffers::collect(int lender) const {
+  const fault::PeerTable& job = *primitives_.comm_state().rank_map().job;
+  return job.fd_exchange->collect(job.secret, key_of(lender), {});
 }
 
 /// Passes round the heaps that are new or have grown, to one peer in each step, because the kernel limits the
 /// descriptors in flight. If any rank lacks a descriptor or the address space, the group does without loans.
-bool Loans::map_heaps(Signature signature) {
-  const auto grown = [&](int rank) { return offers_[rank].heap_size > heaps_[rank].size; };
+bool RegisteredBuffers::map_heaps(Signature signature) {
+  const auto grown = [&](int rank) { return peer_offsets_[rank].heap_size > heaps_[rank].size; };
   bool any = false;
-  for (int rank = 0; rank < steps_.size(); ++rank) any = any || grown(rank);
+  for (int rank = 0; rank < primitives_.size(); ++rank) any = any || grown(rank);
   if (!any) return true;
 
-  const Link& link = steps_.link();
-  const Job& job = *link.party().job;
+  const fault::CommState& comm_state = primitives_.comm_state();
+  const fault::PeerTable& job = *comm_state.rank_map().job;
   const auto give = [&](int peer) {
-    const std::string& door = job.identities[link.members()[link.locals()[peer]]].door;
-    Door::deliver(door, job.secret, {key_of(steps_.rank()), heap::file()});
+    const std::string& fd_exchange = job.peer_infos[comm_state.members()[comm_state.locals()[peer]]].fd_exchange;
+    shm::FdExchange::deliver(fd_exchange, job.secret, {key_of(primitives_.rank()), shm::heap::file()});
   };
   const auto take = [&](int peer) {
     heaps_[peer].memory = nullptr;
-    if (const auto parcel = collect(peer)) heaps_[peer].memory = map_memory(parcel->memory);
+    if (const auto fd_message = collect(peer)) heaps_[peer].memory = shm::map_memory(fd_message->memory);
   };
   bool lacking = false;
-  for (int distance = 1; distance < steps_.size(); ++distance) {
-    const int lender = steps_.after(steps_.size() - distance);
-    if (grown(steps_.rank())) outcome_of([&] { give(steps_.after(distance)); });  // The taker will notice.
-    steps_.meet(signature);
+  for (int distance = 1; distance < primitives_.size(); ++distance) {
+    const int lender = primitives_.after(primitives_.size() - distance);
+    if (grown(primitives_.rank()))
+      capture_exception([&] { give(primitives_.after(distance)); });  // The taker will notice.
+    primitives_.meet(signature);
     if (!grown(lender)) continue;
-    outcome_of([&] { take(lender); });
+    capture_exception([&] { take(lender); });
     lacking = lacking || !heaps_[lender].memory;
   }
-  steps_.meet(signature, lacking ? 1 : 0);
-  possible_ = steps_.largest_note() == 0;
-  for (int rank = 0; rank < steps_.size(); ++rank) {
-    heaps_[rank].size = std::max<std::size_t>(heaps_[rank].size, offers_[rank].heap_size);
+  primitives_.meet(signature, lacking ? 1 : 0);
+  possible_ = primitives_.largest_aux() == 0;
+  for (int rank = 0; rank < primitives_.size(); ++rank) {
+    heaps_[rank].size = std::max<std::size_t>(heaps_[rank].size, peer_offsets_[rank].heap_size);
     if (!possible_) heaps_[rank].memory = nullptr;
   }
   return possible_;
 }
 
-std::pair<std::size_t, std::size_t> Loans::writable(std::size_t length) const {
+std::pair<std::size_t, std::size_t> RegisteredBuffers::writable(std::size_t length) const {
   std::size_t start = 0;
   std::size_t end = length;
-  for (const Offer& offer : offers_) {
-    if (offer.output == none) continue;
-    const auto pages = heap::whole_pages(offer.output, length);
+  for (const BufferOffsets& offsets : peer_offsets_) {
+    if (offsets.output == none) continue;
+    const auto pages = shm::heap::whole_pages(offsets.output, length);
     start = std::max(start, pages.first);
     end = std::min(end, pages.second);
   }
   return {start, end};
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

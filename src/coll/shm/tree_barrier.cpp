@@ -1,17 +1,17 @@
 #include "coll/shm/tree_barrier.hpp"
 
-namespace colligo::host {
+namespace colligo::coll {
 
 // Node 0 shows the total, and counts steps. The levels follow it, from the lowest, whose children are the posts.
 // Even and odd steps have a tree each: nobody climbs for step t + 2 before all have finished with step t.
-void Tally::climb(int rank, std::uint32_t step) const {
-  TallyNode* const top = layout_.tally(step);
-  TallyNode* below = nullptr;
-  TallyNode* level = top + 1;
+void TreeBarrier::climb(int rank, std::uint32_t step) const {
+  shm::TreeNode* const top = layout_.tree(step);
+  shm::TreeNode* below = nullptr;
+  shm::TreeNode* level = top + 1;
   for (int child = rank, children = ranks_;; child /= fan_in_) {
     const int first = child - child % fan_in_;
     const int end = std::min(first + fan_in_, children);
-    TallyNode& node = level[child / fan_in_];
+    shm::TreeNode& node = level[child / fan_in_];
     // Each child releases what it wrote, and the last acquires it all.
     if (static_cast<int>(node.count.fetch_add(1, std::memory_order_acq_rel)) + 1 < end - first) return;
     node.count.store(0, std::memory_order_relaxed);
@@ -19,7 +19,7 @@ void Tally::climb(int rank, std::uint32_t step) const {
     const auto sum_of = [&](int at) {
       return below != nullptr ? below[at].sum : layout_.slot(at, step).post.summary();
     };
-    Summary sum = sum_of(first);
+    shm::Summary sum = sum_of(first);
     for (int at = first + 1; at < end; ++at) sum.add(sum_of(at));
     if (children <= fan_in_) {
       top->sum = sum;
@@ -31,4 +31,4 @@ void Tally::climb(int rank, std::uint32_t step) const {
   }
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::coll

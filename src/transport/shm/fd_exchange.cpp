@@ -10,7 +10,7 @@
 
 #include "util/process.hpp"
 
-namespace colligo::host {
+namespace colligo::shm {
 namespace {
 
 constexpr std::size_t max_silent_callers = 64;
@@ -25,17 +25,17 @@ Descriptor open_socket() {
   return Descriptor(checked(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a Unix socket"));
 }
 
-Door::Answer knock(const Descriptor& socket, const std::string& name) {
+FdExchange::Answer hello(const Descriptor& socket, const std::string& name) {
   const sockaddr_un address = address_of(name);
   if (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
-    return is_same_user(socket.get()) ? Door::Answer::delivered : Door::Answer::nobody;
+    return is_same_user(socket.get()) ? FdExchange::Answer::delivered : FdExchange::Answer::nobody;
   }
-  if (errno == EAGAIN) return Door::Answer::busy;
-  if (errno == ECONNREFUSED) return Door::Answer::nobody;
+  if (errno == EAGAIN) return FdExchange::Answer::busy;
+  if (errno == ECONNREFUSED) return FdExchange::Answer::nobody;
   throw_errno("connect to another rank");
 }
 
-/// A parcel on the wire: key and secret, with room for one descriptor.
+/// A descriptor message on the wire: key and secret, with room for one descriptor.
 struct Packet {
   Packet(std::uint64_t label, std::string proof) : key(label), secret(std::move(proof)) {}
   Packet(const Packet&) = delete;
@@ -49,24 +49,25 @@ struct Packet {
 
 }  // namespace
 
-Door::Door() : name_(random_token()), listener_(open_socket()) {
+FdExchange::FdExchange() : name_(random_token()), listener_(open_socket()) {
   const sockaddr_un address = address_of(name_);
   checked(bind(listener_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "bind a Unix socket");
   checked(listen(listener_.get(), SOMAXCONN), "listen on a Unix socket");
 }
 
-bool Door::answers(const std::string& name) { return knock(open_socket(), name) != Answer::nobody; }
+bool FdExchange::answers(const std::string& name) { return hello(open_socket(), name) != Answer::nobody; }
 
-Door::Answer Door::deliver(const std::string& name, const std::string& secret, const Parcel& parcel) {
+FdExchange::Answer FdExchange::deliver(const std::string& name, const std::string& secret,
+                                       const FdMessage& fd_message) {
   const Descriptor socket = open_socket();
-  if (const Answer answer = knock(socket, name); answer != Answer::delivered) return answer;
+  if (const Answer answer = hello(socket, name); answer != Answer::delivered) return answer;
 
-  Packet packet(parcel.key, secret);
+  Packet packet(fd_message.key, secret);
   cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
   rights->cmsg_len = CMSG_LEN(sizeof(int));
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
-  const int memory = parcel.memory.get();
+  const int memory = fd_message.memory.get();
   std::memcpy(CMSG_DATA(rights), &memory, sizeof memory);
   if (sendmsg(socket.get(), &packet.header, MSG_NOSIGNAL) >= 0) return Answer::delivered;
   // Hung up on, or this user has too many descriptors in flight: the next knock tells more.
@@ -74,9 +75,9 @@ Door::Answer Door::deliver(const std::string& name, const std::string& secret, c
   throw_errno("hand shared memory to another rank");
 }
 
-std::optional<Parcel> Door::collect(const std::string& secret, std::uint64_t key, Duration limit) {
+std::optional<FdMessage> FdExchange::collect(const std::string& secret, std::uint64_t key, Duration limit) {
   std::unique_lock lock(mutex_);
-  if (auto parcel = take(secret, key)) return parcel;
+  if (auto fd_message = take(secret, key)) return fd_message;
   std::vector<pollfd> watched{{listener_.get(), POLLIN, 0}};
   for (const Descriptor& caller : callers_) watched.push_back({caller.get(), POLLIN, 0});
   lock.unlock();
@@ -85,7 +86,7 @@ std::optional<Parcel> Door::collect(const std::string& secret, std::uint64_t key
   return take(secret, key);
 }
 
-std::optional<Parcel> Door::take(const std::string& secret, std::uint64_t key) {
+std::optional<FdMessage> FdExchange::take(const std::string& secret, std::uint64_t key) {
   // True once the caller has had its say, whatever that was.
   const auto hear = [&](const Descriptor& caller) {
     Packet packet(0, std::string(secret.size(), '\0'));
@@ -93,13 +94,13 @@ std::optional<Parcel> Door::take(const std::string& secret, std::uint64_t key) {
     if (length < 0) return errno != EAGAIN;
     int memory = -1;
     if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) std::memcpy(&memory, CMSG_DATA(rights), sizeof memory);
-    Parcel parcel{packet.key, Descriptor(memory)};
+    FdMessage fd_message{packet.key, Descriptor(memory)};
     if ((packet.header.msg_flags & MSG_TRUNC) != 0 || packet.secret != secret) return true;
-    if (!parcel.memory) {
+    if (!fd_message.memory) {
       errno = EMFILE;  // The only reason for which the kernel drops it.
       throw_errno("receive shared memory");
     }
-    parcels_.emplace(parcel.key, std::move(parcel));
+    fd_messages_.emplace(fd_message.key, std::move(fd_message));
     return true;
   };
 
@@ -112,9 +113,9 @@ std::optional<Parcel> Door::take(const std::string& secret, std::uint64_t key) {
     if (callers_.size() == max_silent_callers) callers_.erase(callers_.begin());
     callers_.push_back(std::move(caller));
   }
-  auto found = parcels_.extract(key);
+  auto found = fd_messages_.extract(key);
   if (found.empty()) return std::nullopt;
   return std::move(found.mapped());
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::shm

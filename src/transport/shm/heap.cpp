@@ -10,7 +10,7 @@
 
 #include "transport/shm/segment.hpp"
 
-namespace colligo::host::heap {
+namespace colligo::shm::heap {
 namespace {
 
 constexpr int usable = PROT_READ | PROT_WRITE;
@@ -160,4 +160,4 @@ void withdraw(Bytes bytes) {
 
 Descriptor file() { return Heap::of_this_process().file(); }
 
-}  // namespace colligo::host::heap
+}  // namespace colligo::shm::heap

@@ -9,7 +9,7 @@
 #include "util/bytes.hpp"
 #include "util/descriptor.hpp"
 
-namespace colligo::host::heap {
+namespace colligo::shm::heap {
 
 /// Zeroed pages, which take up room only once they are touched. Null for no bytes.
 std::shared_ptr<void> allocate(std::size_t bytes);
@@ -33,4 +33,4 @@ void withdraw(Bytes bytes);
 /// The file. It never shrinks, so an offset that a peer has been given stays valid.
 Descriptor file();
 
-}  // namespace colligo::host::heap
+}  // namespace colligo::shm::heap

@@ -13,7 +13,7 @@
 #include "util/fault_code.hpp"
 #include "util/wait.hpp"
 
-namespace colligo::host {
+namespace colligo::shm {
 
 inline constexpr int max_ranks = 1024;  // On one host.
 inline constexpr int max_job_ranks = 32'768;
@@ -23,17 +23,17 @@ inline constexpr std::size_t page = 4096;
 
 /// Spoils bytes that this rank has read and nobody else will, with a write to each line. That leaves no copy in the
 /// writer's cache, so that it takes the lines back in a stream, and not one by one.
-inline void claim(ConstBytes read) {
+inline void take_line_ownership(ConstBytes read) {
   for (std::size_t at = 0; at < read.size(); at += line) const_cast<std::byte&>(read[at]) = {};
 }
 
 /// How far a member is with its shutdown. A closing one makes no more collectives and takes no more messages.
 enum class Stage : std::uint32_t { open, closing, left };
 
-struct Commons {
-  /// One more than the seat whose `Report` failed the group. Set once, with release; loaded with acquire.
+struct SegmentHeader {
+  /// One more than the local rank whose `Report` failed the group. Set once, with release; loaded with acquire.
   alignas(apart) std::atomic<int> reporter;
-  alignas(apart) Bell steps;
+  alignas(apart) EventCount step_done;
   /// The job's ranks of the members on this host, in the order of the one who made the memory. Never changes.
   alignas(apart) std::array<std::uint16_t, max_ranks> members;
 };
@@ -44,8 +44,8 @@ struct Report {
   std::array<char, 3500> text{};
 };
 
-struct alignas(page) Member {
-  alignas(apart) Bell mail;
+struct alignas(page) RankControl {
+  alignas(apart) EventCount mail;
   alignas(apart) std::atomic<Stage> stage;  ///< Stored with release, after the member's last post; loaded with acquire.
   Report report;
 };
@@ -53,24 +53,24 @@ struct alignas(page) Member {
 /// What some ranks' posts of one step come to.
 struct Summary {
   std::uint64_t digest;
-  std::uint64_t balance;
-  std::uint64_t largest_note;
+  std::uint64_t count_checksum;
+  std::uint64_t largest_aux;
   int proposals;
   bool differ;  ///< In their digests.
 
   void add(const Summary& other) {
-    balance += other.balance;
-    largest_note = std::max(largest_note, other.largest_note);
+    count_checksum += other.count_checksum;
+    largest_aux = std::max(largest_aux, other.largest_aux);
     proposals += other.proposals;
     differ = differ || other.differ || digest != other.digest;
   }
 };
 
 /// How a post's payload is laid out.
-class Form {
+class PayloadLayout {
  public:
-  Form() = default;
-  Form(std::size_t stride, bool large) : bits_(static_cast<std::uint32_t>(stride << 2 | (large ? 2 : 0))) {}
+  PayloadLayout() = default;
+  PayloadLayout(std::size_t stride, bool large) : bits_(static_cast<std::uint32_t>(stride << 2 | (large ? 2 : 0))) {}
 
   std::size_t stride() const { return bits_ >> 2; }
   /// Whether the lanes lie in the slot, and not in the post.
@@ -83,26 +83,26 @@ class Form {
 };
 
 /// What a rank shows the others in one step. A small payload arrives in the same cache line as the news of it.
-struct alignas(line) Post {
+struct alignas(line) SlotHeader {
   std::atomic<std::uint32_t> step;  ///< Stored with release, after the rest and the payload; loaded with acquire.
-  Form form;
+  PayloadLayout payload_layout;
   std::uint64_t digest;
-  std::uint64_t balance;
-  std::uint64_t note;
+  std::uint64_t count_checksum;
+  std::uint64_t aux;
   std::array<std::byte, 32> small;
 
-  Summary summary() const { return {digest, balance, note, form.proposal() ? 1 : 0, false}; }
+  Summary summary() const { return {digest, count_checksum, aux, payload_layout.proposal() ? 1 : 0, false}; }
 };
 
-struct alignas(apart) TallyNode {
+struct alignas(apart) TreeNode {
   std::atomic<std::uint32_t> count;
   Summary sum;
 };
 
 struct alignas(page) Slot {
   static constexpr std::size_t capacity = 1 << 20;
-  std::array<std::byte, page - sizeof(Post)> padding;  // Copies run best between equal offsets in their pages.
-  Post post;
+  std::array<std::byte, page - sizeof(SlotHeader)> padding;  // Copies run best between equal offsets in their pages.
+  SlotHeader post;
   std::array<std::byte, capacity> large;
 };
 
@@ -119,12 +119,12 @@ class Layout {
   std::size_t ring_capacity() const { return std::bit_floor(std::min<std::size_t>(512 << 10, (2 << 20) / ranks_)); }
   std::size_t bytes() const { return rings_at() + ranks_ * ranks_ * ring_capacity(); }
 
-  Commons& commons() const { return *at<Commons>(0); }
-  Member& member(int rank) const { return at<Member>(page)[rank]; }
+  SegmentHeader& header() const { return *at<SegmentHeader>(0); }
+  RankControl& member(int rank) const { return at<RankControl>(page)[rank]; }
   /// Two for each rank, used in turn.
   Slot& slot(int rank, std::uint32_t step) const { return at<Slot>(slots_at())[2 * rank + static_cast<int>(step % 2)]; }
   /// Two trees, used in turn.
-  TallyNode* tally(std::uint32_t step) const { return at<TallyNode>(tally_at()) + step % 2 * tally_nodes(); }
+  TreeNode* tree(std::uint32_t step) const { return at<TreeNode>(tree_at()) + step % 2 * tree_nodes(); }
   RingCounters& counters(int from, int to) const { return at<RingCounters>(counters_at())[to * ranks_ + from]; }
   std::byte* ring(int from, int to) const { return start_ + rings_at() + (to * ranks_ + from) * ring_capacity(); }
 
@@ -133,16 +133,16 @@ class Layout {
   T* at(std::size_t offset) const {
     return reinterpret_cast<T*>(start_ + offset);
   }
-  std::size_t slots_at() const { return page + ranks_ * sizeof(Member); }
-  std::size_t tally_at() const { return slots_at() + 2 * ranks_ * sizeof(Slot); }
-  std::size_t tally_nodes() const { return 2 * ranks_; }
-  std::size_t counters_at() const { return tally_at() + round_up(2 * tally_nodes() * sizeof(TallyNode), page); }
+  std::size_t slots_at() const { return page + ranks_ * sizeof(RankControl); }
+  std::size_t tree_at() const { return slots_at() + 2 * ranks_ * sizeof(Slot); }
+  std::size_t tree_nodes() const { return 2 * ranks_; }
+  std::size_t counters_at() const { return tree_at() + round_up(2 * tree_nodes() * sizeof(TreeNode), page); }
   std::size_t rings_at() const { return counters_at() + round_up(ranks_ * ranks_ * sizeof(RingCounters), page); }
 
   std::byte* start_;
   std::size_t ranks_;
 };
 
-static_assert(sizeof(Post) == line && sizeof(Commons) <= page);
+static_assert(sizeof(SlotHeader) == line && sizeof(SegmentHeader) <= page);
 
-}  // namespace colligo::host
+}  // namespace colligo::shm

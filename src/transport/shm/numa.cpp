@@ -10,7 +10,7 @@
 
 #include "transport/shm/heap.hpp"
 
-namespace colligo::host {
+namespace colligo::shm {
 namespace {
 
 constexpr unsigned max_nodes = 1024;
@@ -27,28 +27,28 @@ int node_of(const cpu_set_t& cores) {
   return static_cast<int>(node);
 }
 
-std::vector<Siting> sitings(const Layout& layout, const std::vector<int>& nodes, int seat) {
+std::vector<NumaPlacement> placements(const Layout& layout, const std::vector<int>& nodes, int local_rank) {
   std::set<int> others;
   for (int other = 0; other < std::ssize(nodes); ++other) {
-    if (other != seat) others.insert(nodes[other]);
+    if (other != local_rank) others.insert(nodes[other]);
   }
-  const int own = nodes[seat];
+  const int own = nodes[local_rank];
   if (others.empty() || others == std::set{own}) return {};
 
-  std::vector<Siting> wanted;
-  if (own >= 0) wanted.push_back({{layout.ring(0, seat), nodes.size() * layout.ring_capacity()}, own});
+  std::vector<NumaPlacement> wanted;
+  if (own >= 0) wanted.push_back({{layout.ring(0, local_rank), nodes.size() * layout.ring_capacity()}, own});
   // Slots with readers on several nodes stay with their writer, and so do the traded slots of two ranks.
   if (others.size() == 1 && *others.begin() >= 0 && nodes.size() > 2) {
-    wanted.push_back({std::as_writable_bytes(std::span(&layout.slot(seat, 0), 2)), *others.begin()});
+    wanted.push_back({std::as_writable_bytes(std::span(&layout.slot(local_rank, 0), 2)), *others.begin()});
   }
   return wanted;
 }
 
-void prefer(const Siting& siting) {
-  const auto address = reinterpret_cast<std::uintptr_t>(siting.memory.data());
-  const auto [start, end] = heap::whole_pages(address, siting.memory.size());
-  const auto nodes = std::bitset<max_nodes>().set(siting.node);
+void prefer(const NumaPlacement& placement) {
+  const auto address = reinterpret_cast<std::uintptr_t>(placement.memory.data());
+  const auto [start, end] = heap::whole_pages(address, placement.memory.size());
+  const auto nodes = std::bitset<max_nodes>().set(placement.node);
   syscall(SYS_mbind, address + start, end - start, MPOL_PREFERRED, &nodes, max_nodes + 1, 0);
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::shm

@@ -7,20 +7,21 @@
 
 #include "transport/shm/layout.hpp"
 
-namespace colligo::host {
+namespace colligo::shm {
 
 /// The node that this thread runs on, if it holds all of `cores`; otherwise -1.
 int node_of(const cpu_set_t& cores);
 
-struct Siting {
+struct NumaPlacement {
   Bytes memory;
   int node;
 };
 
-/// Where the rank at `seat` wants its rings and slots, given each seat's node. Nothing if there is no choice.
-std::vector<Siting> sitings(const Layout& layout, const std::vector<int>& nodes, int seat);
+/// Where the rank at `local_rank` wants its rings and slots, given each local rank's node. Nothing if there is no
+/// choice.
+std::vector<NumaPlacement> placements(const Layout& layout, const std::vector<int>& nodes, int local_rank);
 
 /// A wish, which the kernel may refuse. It holds for the pages that are first touched later.
-void prefer(const Siting& siting);
+void prefer(const NumaPlacement& placement);
 
-}  // namespace colligo::host
+}  // namespace colligo::shm

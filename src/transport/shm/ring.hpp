@@ -4,9 +4,9 @@
 
 #include "transport/shm/layout.hpp"
 
-namespace colligo::host {
+namespace colligo::shm {
 
-/// The head of each item that passes between two mailboxes; `length` bytes of payload follow it.
+/// The head of each item that passes between two message engines; `length` bytes of payload follow it.
 struct Frame {
   enum class Type : std::uint8_t {
     padding,  ///< Fills the end of the ring where the next frame would not fit.
@@ -79,4 +79,4 @@ class Ring {
   std::uint64_t read_ = 0;      // The receiver's, as the sender last saw it.
 };
 
-}  // namespace colligo::host
+}  // namespace colligo::shm

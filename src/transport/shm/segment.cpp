@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <colligo/error.hpp>
 
-namespace colligo::host {
+namespace colligo::shm {
 
 Descriptor create_memory(std::size_t bytes) {
   Descriptor memory(checked(memfd_create("colligo", MFD_CLOEXEC), "create shared memory"));
@@ -36,4 +36,4 @@ Segment map_memory(const Descriptor& memory) {
   return segment;
 }
 
-}  // namespace colligo::host
+}  // namespace colligo::shm

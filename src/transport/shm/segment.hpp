@@ -5,7 +5,7 @@
 
 #include "util/descriptor.hpp"
 
-namespace colligo::host {
+namespace colligo::shm {
 
 /// Shared memory. It has no name, so it goes with its last mapping, and a forked child does not inherit it.
 using Segment = std::shared_ptr<std::byte>;
@@ -19,4 +19,4 @@ std::size_t grow_memory(const Descriptor& memory, std::size_t needed, std::size_
 /// Maps all of `memory`. The descriptor can be closed afterwards.
 Segment map_memory(const Descriptor& memory);
 
-}  // namespace colligo::host
+}  // namespace colligo::shm

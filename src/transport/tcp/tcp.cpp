@@ -10,7 +10,7 @@
 #include <cstring>
 #include <system_error>
 
-namespace colligo::net {
+namespace colligo::transport {
 namespace {
 
 constexpr std::size_t ahead_bytes = 4096;
@@ -24,10 +24,10 @@ constexpr std::size_t head_bytes(std::uint32_t length) {
   return length < (32 << 10) ? length_bytes : padded_head_bytes;
 }
 
-// What an event is about: the desk, or a peer and which of its directions.
+// What an event is about: the accept queue, or a peer and which of its directions.
 constexpr std::uint64_t outbound = 1;
 constexpr std::uint64_t inbound = 2;
-constexpr std::uint64_t desk_event = 0;
+constexpr std::uint64_t accept_queue_event = 0;
 
 template <class Queue>
 bool break_all(Queue& queue, const std::string& reason) {
@@ -39,30 +39,31 @@ bool break_all(Queue& queue, const std::string& reason) {
 
 }  // namespace
 
-TcpChannel::TcpChannel(std::shared_ptr<Switchboard> switchboard, std::uint64_t key, int rank, Mode mode)
-    : switchboard_(std::move(switchboard)),
+TcpTransport::TcpTransport(std::shared_ptr<control::ConnectionManager> connections, std::uint64_t key, int rank,
+                           Mode mode)
+    : connections_(std::move(connections)),
       key_(key),
       rank_(rank),
       mode_(mode),
-      desk_(switchboard_->open(key)),
+      accept_queue_(connections_->open(key)),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "create a poller")) {
-  epoll_event event{EPOLLIN, {.u64 = desk_event}};
-  checked(epoll_ctl(poller_.get(), EPOLL_CTL_ADD, desk_->descriptor(), &event), "watch for connections");
+  epoll_event event{EPOLLIN, {.u64 = accept_queue_event}};
+  checked(epoll_ctl(poller_.get(), EPOLL_CTL_ADD, accept_queue_->descriptor(), &event), "watch for connections");
 }
 
-void TcpChannel::connect(std::vector<int> ranks) { ranks_ = std::move(ranks); }
+void TcpTransport::connect(std::vector<int> ranks) { ranks_ = std::move(ranks); }
 
-void TcpChannel::connect(const std::vector<std::string>& addresses, int /*self*/) {
+void TcpTransport::connect(const std::vector<std::string>& addresses, int /*self*/) {
   for (const std::string& address : addresses) ranks_.push_back(std::stoi(address));
 }
 
-void TcpChannel::need_link(int peer, Peer& state, bool sending) {
+void TcpTransport::need_link(int peer, Peer& state, bool sending) {
   const bool dials = mode_ == Mode::paired ? rank_ < ranks_[peer] : sending;
   if (dials && !std::exchange(state.dialled, true))
-    switchboard_->dial(ranks_[peer], key_, desk_, mode_ == Mode::watchful);
+    connections_->dial(ranks_[peer], key_, accept_queue_, mode_ == Mode::watchful);
 }
 
-void TcpChannel::admit(Switchboard::Arrival arrival) {
+void TcpTransport::admit(control::ConnectionManager::Arrival arrival) {
   const auto known = std::ranges::find(ranks_, arrival.rank);
   if (known == ranks_.end()) return;
   const auto index = static_cast<std::uint64_t>(known - ranks_.begin());
@@ -70,15 +71,15 @@ void TcpChannel::admit(Switchboard::Arrival arrival) {
   if (arrival.own_fault) throw Error("cannot open a socket:" + arrival.failure);
   if (!arrival.socket) {
     peer.out_ended = "cannot be reached:" + arrival.failure;
-    if (!peer.linked) peer.fate = health::Fate::unreachable;
+    if (!peer.linked) peer.peer_state = PeerState::unreachable;
     return;
   }
   // Only a socket that is never written can be impatient: the limit would also end one whose reader is stopped.
-  mode_ == Mode::watchful && !arrival.dialled ? arrival.socket.expect_answers(switchboard_->host_timeout())
+  mode_ == Mode::watchful && !arrival.dialled ? arrival.socket.expect_answers(connections_->host_timeout())
                                               : arrival.socket.be_patient();
 
   const std::uint64_t directions = mode_ == Mode::paired ? outbound | inbound : arrival.dialled ? outbound : inbound;
-  const auto socket = std::make_shared<Socket>(std::move(arrival.socket));
+  const auto socket = std::make_shared<control::Socket>(std::move(arrival.socket));
   if ((directions & outbound) != 0) peer.out = socket;
   if ((directions & inbound) != 0) peer.in = socket;
   peer.linked = peer.linked || peer.in;
@@ -86,21 +87,21 @@ void TcpChannel::admit(Switchboard::Arrival arrival) {
   checked(epoll_ctl(poller_.get(), EPOLL_CTL_ADD, socket->get(), &event), "watch a connection");
 }
 
-void TcpChannel::send(int peer, std::span<const std::byte> message, Request& request) {
+void TcpTransport::send(int peer, std::span<const std::byte> message, Request& request) {
   Peer& state = peers_[peer];
   need_link(peer, state, true);
   state.sends.push_back({static_cast<std::uint32_t>(message.size()), message.data(), &request});
   write(state);
 }
 
-void TcpChannel::recv(int peer, std::span<std::byte> buffer, Request& request) {
+void TcpTransport::recv(int peer, std::span<std::byte> buffer, Request& request) {
   Peer& state = peers_[peer];
   need_link(peer, state, false);
   state.recvs.push_back({buffer, &request});
   read(state);
 }
 
-int TcpChannel::probe() {
+int TcpTransport::probe() {
   // In turn, so that a busy peer does not hide the others.
   auto next = peers_.upper_bound(probed_);
   for (std::size_t looked = 0; looked < peers_.size(); ++looked, ++next) {
@@ -111,7 +112,7 @@ int TcpChannel::probe() {
   return -1;
 }
 
-bool TcpChannel::hears(int peer) {
+bool TcpTransport::hears(int peer) {
   Peer& state = peers_[peer];
   if (state.recvs.empty() && state.unread.empty()) read_ahead(state);
   if (mode_ == Mode::paired && state.dialled && !state.linked) return state.out_ended.empty();
@@ -119,20 +120,20 @@ bool TcpChannel::hears(int peer) {
   return (state.has_spoken && state.in_ended.empty()) || !state.unread.empty();
 }
 
-bool TcpChannel::is_fading(int peer) {
+bool TcpTransport::is_fading(int peer) {
   using namespace std::chrono_literals;
   const auto& socket = peers_[peer].in;
-  return socket && socket->has_missed_probes() && socket->silence() > switchboard_->host_timeout() - 2500ms;
+  return socket && socket->has_missed_probes() && socket->silence() > connections_->host_timeout() - 2500ms;
 }
 
-bool TcpChannel::progress() {
+bool TcpTransport::progress() {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(poller_.get(), events.data(), events.size(), 0);
   bool moved = false;
   for (int i = 0; i < count; ++i) {
     const std::uint64_t about = events[i].data.u64;
-    if (about == desk_event) {
-      for (Switchboard::Arrival& arrival : desk_->take()) admit(std::move(arrival));
+    if (about == accept_queue_event) {
+      for (control::ConnectionManager::Arrival& arrival : accept_queue_->take()) admit(std::move(arrival));
       moved = true;
       continue;
     }
@@ -156,16 +157,16 @@ bool TcpChannel::progress() {
   return moved;
 }
 
-std::string TcpChannel::note_end(Peer& peer, int error) const {
+std::string TcpTransport::note_end(Peer& peer, int error) const {
   // Only a living kernel closes or resets a connection. But it also resets one that it gave up on in a partition.
   const bool reset = error == ECONNRESET || error == EPIPE;
   const bool was_silent = reset && mode_ == Mode::watchful && peer.in && peer.in->has_missed_probes();
   const bool answered = error == 0 || (reset && !was_silent);
-  peer.fate = answered ? health::Fate::died : health::Fate::cut_off;
+  peer.peer_state = answered ? PeerState::died : PeerState::cut_off;
   return answered ? "has closed its connection" : "is cut off: " + std::generic_category().message(error);
 }
 
-bool TcpChannel::write(Peer& peer) {
+bool TcpTransport::write(Peer& peer) {
   bool moved = false;
   while (!peer.sends.empty() && peer.writable && peer.out_ended.empty()) {
     Send& send = peer.sends.front();
@@ -193,7 +194,7 @@ bool TcpChannel::write(Peer& peer) {
   return (!peer.out_ended.empty() && break_all(peer.sends, peer.out_ended)) || moved;
 }
 
-std::size_t TcpChannel::read_some(Peer& peer, std::span<std::byte> into) {
+std::size_t TcpTransport::read_some(Peer& peer, std::span<std::byte> into) {
   if (!peer.readable || !peer.in_ended.empty()) return 0;
   const ssize_t count = ::recv(peer.in->get(), into.data(), into.size(), 0);
   if (count == 0 || (count < 0 && errno != EAGAIN)) peer.in_ended = note_end(peer, count == 0 ? 0 : errno);
@@ -203,7 +204,7 @@ std::size_t TcpChannel::read_some(Peer& peer, std::span<std::byte> into) {
   return std::max<ssize_t>(count, 0);
 }
 
-bool TcpChannel::read_ahead(Peer& peer) {
+bool TcpTransport::read_ahead(Peer& peer) {
   if (!peer.readable) return false;
   peer.ahead.resize(ahead_bytes);
   const std::size_t kept = peer.unread.size();
@@ -213,7 +214,7 @@ bool TcpChannel::read_ahead(Peer& peer) {
 }
 
 /// Takes what there is of the first recv's message. Returns whether there was anything.
-bool TcpChannel::take_message(Peer& peer) {
+bool TcpTransport::take_message(Peer& peer) {
   const Recv& recv = peer.recvs.front();
   if (!peer.length) {
     if (peer.unread.size() < length_bytes) return read_ahead(peer);
@@ -243,7 +244,7 @@ bool TcpChannel::take_message(Peer& peer) {
   return true;
 }
 
-bool TcpChannel::read(Peer& peer) {
+bool TcpTransport::read(Peer& peer) {
   bool moved = false;
   while (!peer.recvs.empty() && take_message(peer)) moved = true;
   // While there is a connection from the peer, that alone tells when the last of its messages has come.
@@ -254,4 +255,4 @@ bool TcpChannel::read(Peer& peer) {
   return true;
 }
 
-}  // namespace colligo::net
+}  // namespace colligo::transport

@@ -9,11 +9,11 @@
 #include "transport/peer_state.hpp"
 #include "transport/transport.hpp"
 
-namespace colligo::net {
+namespace colligo::transport {
 
-/// A channel on sockets of its own, so that payloads go straight between the kernel and their buffers.
+/// A transport on sockets of its own, so that payloads go straight between the kernel and their buffers.
 /// On the wire a message is its 32-bit length, padding if it is long, and then its bytes.
-class TcpChannel final : public Channel {
+class TcpTransport final : public Transport {
  public:
   enum class Mode : std::uint8_t {
     paired,   ///< Both ends always post, so one socket serves both directions, and the lower rank dials.
@@ -21,8 +21,8 @@ class TcpChannel final : public Channel {
     watchful  ///< As `mail`, and the connections end if the other host falls silent.
   };
 
-  /// `key` is the same on all peers, and names no other channel of the job. `rank` is this one's in the job.
-  TcpChannel(std::shared_ptr<Switchboard> switchboard, std::uint64_t key, int rank, Mode mode);
+  /// `key` is the same on all peers, and names no other transport of the job. `rank` is this one's in the job.
+  TcpTransport(std::shared_ptr<control::ConnectionManager> connections, std::uint64_t key, int rank, Mode mode);
 
   /// Addresses are ranks in the job, so they need no exchange.
   void connect(std::vector<int> ranks);
@@ -37,7 +37,7 @@ class TcpChannel final : public Channel {
   bool hears(int peer) override;
 
   /// What the end of a broken recv's connection says about the peer.
-  health::Fate fate(int peer) { return peers_[peer].fate; }
+  PeerState peer_state(int peer) { return peers_[peer].peer_state; }
   /// Whether a watchful connection from the peer has been silent for nearly as long as it may be.
   bool is_fading(int peer);
 
@@ -54,7 +54,7 @@ class TcpChannel final : public Channel {
   };
 
   struct Peer {
-    std::shared_ptr<Socket> out, in;
+    std::shared_ptr<control::Socket> out, in;
     bool dialled = false;
     bool linked = false;  // Whether `in` has ever been open.
     bool writable = false;
@@ -62,7 +62,7 @@ class TcpChannel final : public Channel {
     bool hung_up = false;
     bool has_spoken = false;
     std::string out_ended, in_ended;  // Why.
-    health::Fate fate = health::Fate::present;
+    PeerState peer_state = PeerState::present;
 
     std::deque<Send> sends;
     std::size_t sent = 0;  // Of the first send, with its length.
@@ -75,7 +75,7 @@ class TcpChannel final : public Channel {
   };
 
   void need_link(int peer, Peer& state, bool sending);
-  void admit(Switchboard::Arrival arrival);
+  void admit(control::ConnectionManager::Arrival arrival);
   bool write(Peer& peer);
   bool read(Peer& peer);
   bool take_message(Peer& peer);
@@ -83,15 +83,15 @@ class TcpChannel final : public Channel {
   bool read_ahead(Peer& peer);
   std::string note_end(Peer& peer, int error) const;
 
-  std::shared_ptr<Switchboard> switchboard_;
+  std::shared_ptr<control::ConnectionManager> connections_;
   std::uint64_t key_;
   int rank_;
   Mode mode_;
-  std::shared_ptr<Switchboard::Desk> desk_;
+  std::shared_ptr<control::ConnectionManager::AcceptQueue> accept_queue_;
   Descriptor poller_;
   std::vector<int> ranks_;
   std::map<int, Peer> peers_;
   int probed_ = -1;
 };
 
-}  // namespace colligo::net
+}  // namespace colligo::transport
