@@ -169,7 +169,7 @@ class TensorOps {
 
   void make(Call&& call) const { parts_ ? parts_->calls.push_back(std::move(call)) : group_.run(call); }
 
-  /// Whatever `describe` throws, from a bad argument to a lack of memory, the call still takes its turn.
+  /// Whatever `describe` throws, from a bad argument to a lack of memory, the call still uses up a sequence number.
   template <class Describe>
   void run(Kind kind, Describe describe) const {
     TensorStaging staging(device_, kind == Kind::all_reduce || kind == Kind::reduce || kind == Kind::reduce_scatter);

@@ -39,14 +39,14 @@ class PendingAgents {
     result_.store = bootstrap::serve({{}, "the job's store", token}, std::move(store_listener), 0);
     AuthAcceptor auth_acceptor(listener_.get(), control_handshake(token),
                                [this] { return control::accept_caller(listener_.get()); });
-    const auto bootstrap_store = bootstrap::serve(bootstrap::invited_store_address(invitation, "the lobby", pass),
-                                                  std::move(bootstrap_listener), 0);
+    const auto bootstrap_store = bootstrap::serve(
+        bootstrap::invited_store_address(invitation, "the bootstrap store", pass), std::move(bootstrap_listener), 0);
     bootstrap_store->set(launch_spec_key, spec.write(), timeout);
     start_agents(invitation, pass);
     try {
       for (const Deadline deadline(timeout); !absent().empty(); attend(auth_acceptor)) {
         if (deadline.passed())
-          throw Timeout(fmt::format("{} did not come within {:g} s", list(absent()), seconds(timeout)));
+          throw Timeout(fmt::format("{} did not connect within {:g} s", list(absent()), seconds(timeout)));
       }
     } catch (const std::exception& error) {
       for (AgentConnection& agent : result_.agents) turn_away(agent.line, error);

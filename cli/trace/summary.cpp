@@ -81,7 +81,7 @@ std::vector<std::string> broken_collectives(const Job& job) {
                span->process->rank);
     }
     if (collective.size() < group.members.size() && !collective.front()->awaited.empty()) {
-      buckets.push_back({"had not come", collective.front()->awaited});
+      buckets.push_back({"had not entered the call", collective.front()->awaited});
     }
     std::string& row = rows.emplace_back(fmt::format("group {:?}, call {}", group.name, number));
     for (const RanksByValue& bucket : buckets)

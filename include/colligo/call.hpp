@@ -36,7 +36,7 @@ struct Call {
   std::optional<Backend> backend{};   ///< Instead of the group's.
   /// Held until the call is complete and then released, on any thread: keeps the buffers alive.
   std::shared_ptr<const void> owner{};
-  /// For bindings: why the arguments cannot be used. The call takes its turn and fails with this reason.
+  /// For bindings: why the arguments cannot be used. The call uses up a sequence number and fails with this reason.
   std::string refusal{};
 };
 

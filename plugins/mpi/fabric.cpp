@@ -161,7 +161,7 @@ class Mpi final : public transport::MpiFabric {
       if (bounce && context.mpi.is_complete(bounce->request)) break;
       if (deadline.passed()) {
         if (bounce) context.abandon(std::move(*bounce));
-        throw Timeout("not every process of MPI_COMM_WORLD came to meet in time");
+        throw Timeout("not every process of MPI_COMM_WORLD called init before the timeout");
       }
       lock.unlock();
       std::this_thread::sleep_for(std::chrono::microseconds(100));

@@ -14,7 +14,7 @@ namespace colligo::comm {
 std::string check_coalesced(std::span<const Call> calls, int rank, int ranks);
 
 /// Carries out lists of valid calls. Short neighbours that are alike are packed end to end and travel as one call,
-/// which changes no bit: a result does not depend on its offset. Used in the group's turns.
+/// which changes no bit: a result does not depend on its offset. Used only by the running collective.
 class Coalescer {
  public:
   using Run = std::function<void(const Call&)>;

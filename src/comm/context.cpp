@@ -124,7 +124,7 @@ void Context::join_hosts(fault::PeerTable& job, PeerRecord record) {
   std::vector<int> hosts;
   for (const PeerRecord& other : meet(*options_.store, record, meeting_timeout_, options_.interrupted)) {
     if (other.peer_info.fd_exchange != job.peer_infos[other.rank].fd_exchange) {
-      throw PeerLost(fmt::format("colligo: init: rank {} was replaced while the job met", other.rank), {other.rank});
+      throw PeerLost(fmt::format("colligo: init: rank {} was restarted during init", other.rank), {other.rank});
     }
     hosts.push_back(job.peer_infos[other.rank].host_number);
     peer_addresses.push_back({hosts.back(), other.port, other.addresses});

@@ -81,7 +81,7 @@ void Communicator::CommConfig::watch() const {
   // Members that could not form the group have gone on to shrink it, and may share no memory with this one. Their
   // reason gets a moment to show here too.
   if (context->control_service().disputed_for(context_id) > fault::CommState::news_delay)
-    throw Aborted(rank_map().headline("while forming", "other members have given it up"));
+    throw Aborted(rank_map().headline("while forming", "other ranks abandoned creating the group"));
 }
 
 bool Communicator::CommConfig::deserted(int in_job) const {

@@ -74,7 +74,7 @@ void Queue::serve() {
 
 bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
   if (inside_collective())
-    throw InvalidArgument(comm_state().headline({}, "a call cannot wait for another in the middle of its turn"));
+    throw InvalidArgument(comm_state().headline({}, "a call cannot wait for another from inside a running collective"));
   // A turn cannot be left halfway, so only a waiter without a deadline takes one.
   while (!deadline && !completion.done() && run_next(&completion)) continue;
   return watch(completion, deadline);

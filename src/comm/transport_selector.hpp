@@ -10,7 +10,7 @@
 namespace colligo::comm {
 
 /// A group's ways between hosts: a `Hierarchy` over each transport that has been asked for.
-/// Used in the group's turns.
+/// Used only by the running collective.
 class TransportSelector {
  public:
   /// `key` is the group's.

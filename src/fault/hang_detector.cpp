@@ -192,7 +192,7 @@ std::string HangDetector::explain(const Diagnosis& diagnosis) const {
   const std::string who = one ? name(*diagnosis.causes.begin()) : "some of them";
   if (count_in(survey_.gone) > 0) return text + fmt::format("\n  {} {} gone", who, one ? "has" : "have");
   if (count_in(survey_.silent) > 0) return text + fmt::format("\n  {} {} not answer", who, one ? "does" : "do");
-  return text + fmt::format("\n  {} alive, but elsewhere", one ? who + " is" : "they are");
+  return text + fmt::format("\n  {} alive, but not in a Colligo call", one ? who + " is" : "they are");
 }
 
 /// By its rank in this group, as the rest of the error does, if it has one.

@@ -10,7 +10,7 @@ namespace colligo::fault {
 using transport::PeerState;
 
 std::string rpc_server_name(const std::string& fd_exchange) {
-  return fmt::format("colligo-clerk-{}-{}", geteuid(), fd_exchange);
+  return fmt::format("colligo-control-{}-{}", geteuid(), fd_exchange);
 }
 
 Loss PeerTable::loss(int other) const {

@@ -148,14 +148,14 @@ def test_a_card_that_fits_no_job_is_refused(start, init_again, tmp_path, place):
 
 @pytest.fixture
 def gathering(colligo_command, init_again):
-    """The first of two copies, its lobby's port, the orders there, and a way to start the second."""
+    """The first of two copies, its bootstrap port, the orders there, and a way to start the second."""
     with socket.socket() as reserved, contextlib.ExitStack() as stack:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
-        lobby = reserved.getsockname()[1]
+        bootstrap = reserved.getsockname()[1]
 
         def copy(node):
-            options = ["--nnodes=2", f"--node-rank={node}", "--nproc-per-node=1", f"--master=127.0.0.1:{lobby}"]
+            options = ["--nnodes=2", f"--node-rank={node}", "--nproc-per-node=1", f"--master=127.0.0.1:{bootstrap}"]
             program = [*sh('echo "$COLLIGO_TOKEN"; exec "$@"'), "sh", init_again]
             command = [*FEW_DESCRIPTORS, colligo_command, "run", *options, *program]
             job = subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env={**os.environ, "COLLIGO_TOKEN": "a pass"})
@@ -164,14 +164,14 @@ def gathering(colligo_command, init_again):
             return job
 
         first = copy(0)
-        eventually(lambda: len(ports(first)) == 3)  # The lobby, the store, and where the agents' lines come.
-        with call(lobby) as connection:
+        eventually(lambda: len(ports(first)) == 3)  # Two stores, and the agents' control port.
+        with call(bootstrap) as connection:
             verdict, welcome = shake_hands(connection, b"a pass")
             assert verdict == welcome
             connection.sendall(struct.pack("<IIIIq", 0, 2, 14, 0, 10**11) + b"colligo/orders")
             orders = receive(connection, struct.unpack("<IIIIq", receive(connection, 24))[3])
         eventually(lambda: len(family(first.pid)) >= 4)  # Its agent starts a guard once it has read the orders.
-        yield first, lobby, orders, lambda: copy(1)
+        yield first, bootstrap, orders, lambda: copy(1)
 
 
 def test_hosts_gather_at_a_launcher_that_is_besieged(gathering, pester):
@@ -185,8 +185,8 @@ def test_hosts_gather_at_a_launcher_that_is_besieged(gathering, pester):
 
 
 def test_orders_that_are_cut_short_are_refused(gathering):
-    _, lobby, orders, second = gathering
+    _, bootstrap, orders, second = gathering
     for length in range(20, len(orders) - 2, 23):
-        plant(lobby, b"a pass", b"colligo/orders", orders[:length])
+        plant(bootstrap, b"a pass", b"colligo/orders", orders[:length])
         status, _, errors = finish(second())
         assert (status, "malformed" in errors) == (1, True), errors

@@ -54,7 +54,8 @@ TEST(Blame, ARankThatIsElsewhereIsNamedInAWarningAndThenAtTheTimeout) {
     testing::internal::CaptureStderr();
     line_up();
     if (world.rank() != 2) {
-      EXPECT_TRUE(throws([&] { barrier_within(world, 4s); }, "Timeout", {2}, "rank 2 is alive, but elsewhere"));
+      EXPECT_TRUE(
+          throws([&] { barrier_within(world, 4s); }, "Timeout", {2}, "rank 2 is alive, but not in a Colligo call"));
     }
     const std::string printed = testing::internal::GetCapturedStderr();
     if (world.rank() != 2) {

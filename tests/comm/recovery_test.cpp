@@ -205,7 +205,7 @@ TEST(Recovery, ASideWithoutAMajorityMayTryAgainWhenTheOthersAreBack) {
 TEST(Recovery, ARankThatIsElsewhereIsLeftOutThoughItIsHalfOfTheGroup) {
   on_ranks({.size = 2, .adjust = hurry}, [](const Group& world) {
     if (world.rank() == 1) {
-      EXPECT_TRUE(throws([&] { world.run({.timeout = 200ms}); }, "Timeout", {0}, "elsewhere"));
+      EXPECT_TRUE(throws([&] { world.run({.timeout = 200ms}); }, "Timeout", {0}, "not in a Colligo call"));
       expect_working(world.shrink(), {1});
     }
     line_up();

@@ -71,7 +71,7 @@ def test_no_secret_is_on_a_command_line(start, ssh_hosts):
     job = start(*sh("printenv COLLIGO_TOKEN; exec sleep 1000"), hosts="node0,node1")
     secrets = set(await_lines(job, 2))
     pids = [pid for host in ssh_hosts for pid in host.processes()]
-    for pid in pids:  # The local agent has the token of the lobby.
+    for pid in pids:  # The local agent has the token of the bootstrap store.
         secrets.update(re.findall("COLLIGO_TOKEN=(\\w+)", Path(f"/proc/{pid}/environ").read_text(errors="replace")))
     commands = "".join(Path(f"/proc/{pid}/cmdline").read_text() for pid in pids)
     assert len(secrets) == 2 and "agent ssh" in commands

@@ -165,7 +165,7 @@ def status_socket(pid):
         with suppress(FileNotFoundError):
             inodes.add(os.readlink(descriptor))
     table = [line.split() for line in Path("/proc/net/unix").read_text(errors="replace").splitlines()]
-    [name] = {row[7] for row in table if f"socket:[{row[6]}]" in inodes and row[-1].startswith("@colligo-clerk-")}
+    [name] = {row[7] for row in table if f"socket:[{row[6]}]" in inodes and row[-1].startswith("@colligo-control-")}
     return "\0" + name[1:]
 
 

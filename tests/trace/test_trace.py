@@ -91,7 +91,8 @@ def test_inits_and_jobs_share_a_folder(tmp_path):
 def test_a_hang_shows_while_it_lasts_and_is_charged_afterwards(tmp_path):
     waiter = "barrier post:1:4 post:1:5 sum:8"
     with held(tmp_path, waiter, "barrier gate sum:8", waiter, COLLIGO_TRACE=tmp_path):
-        hang = 'group "world", call 2\n      ranks 0, 2: still in all_reduce int32[8] sum\n      rank 1: had not come\n'
+        hang = 'group "world", call 2\n      ranks 0, 2: still in all_reduce int32[8] sum\n'
+        hang += "      rank 1: had not entered the call\n"
         summary = eventually(lambda: colligo("trace", tmp_path).stdout, lambda text: hang in text)
         assert 'group "world", rank 2: recv int32[3] from 1, tag 5\n' in summary
         assert calls(slices(tmp_path)["rank 0"])[-1] == ("world", "all_reduce int32[8] sum (unfinished)")
@@ -104,7 +105,7 @@ def test_a_killed_rank_leaves_all_its_calls(tmp_path):
     assert act("sum:1:3 barrier", "sum:1:3 kill", COLLIGO_TRACE=tmp_path).returncode != 0
     summary, ranks = merge(tmp_path)
     assert calls(ranks["rank 1"])[1:] == [("world", "all_reduce int32[1] sum")] * 3
-    assert "call 4\n      rank 0: failed in barrier\n      rank 1: had not come\n" in summary
+    assert "call 4\n      rank 0: failed in barrier\n      rank 1: had not entered the call\n" in summary
 
 
 def test_a_long_timeline_keeps_its_end_in_two_files(tmp_path):

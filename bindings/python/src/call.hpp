@@ -19,7 +19,7 @@ struct PreparedReduction {
   static PreparedReduction custom(nb::handle combine, std::size_t element_size, std::string dtype, std::string name);
 };
 
-/// Untyped, so that a wrong one reaches `make_call` and its call still takes its turn.
+/// Untyped, so that a wrong one reaches `make_call` and its call still uses up a sequence number.
 struct Arguments {
   Kind kind;
   nb::handle output, input, op, root, timeout, output_counts, input_counts;

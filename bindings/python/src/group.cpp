@@ -56,7 +56,7 @@ struct PyWork {
 
 enum class Mode : std::uint8_t { blocking, asynchronous };
 
-/// Returns `convert()`. If that fails, the collective takes its turn all the same, so that the next one cannot pair
+/// Returns `convert()`. If that fails, the collective still uses up a sequence number, so that the next one cannot pair
 /// with what the other ranks made in its place.
 template <class Convert>
 auto or_refuse(const Group& group, Kind kind, Mode mode, Convert convert) {
