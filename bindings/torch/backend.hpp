@@ -23,6 +23,9 @@ namespace colligo::adapter {
 /// The route that `override_backend` has in force in this process.
 inline std::atomic<std::optional<Backend>> overriding_route;
 
+/// Whether this process has captured a call in a graph. Guards no data.
+inline std::atomic<bool> has_graphs = false;
+
 class Adapter final : public Membership {
  public:
   using Handle = c10::intrusive_ptr<c10d::Work>;
@@ -280,18 +283,21 @@ class Adapter final : public Membership {
     const GilRelease blocking;
     const auto line = queue();
     request.title = titles.at(static_cast<std::size_t>(kind));
-    const Collective::Terms terms{timeout_for(timeout), route_in_force(), next_sequence_number()};
+    const colligo::Backend route =
+        kind == Kind::barrier ? colligo::Backend::shm : route_in_force();  // It launches nothing.
+    const Collective::Terms terms{timeout_for(timeout), route, next_sequence_number()};
     std::optional<CallStream> stream;
     if (has_streams(device)) {
       const c10::Stream callers = current_stream(*device);
       const bool captured = is_capturing(callers);
       // The call must be in the graph, or the caller must hear why not, before the capture ends.
       if (captured) asynchronous = false;
+      if (captured) has_graphs = true;
       if (captured && kind == Kind::barrier) body = refusal(kind, "graph capture cannot take a barrier");
       stream.emplace(streams_, callers, asynchronous, captured);
     }
-    // Where `synchronize` cannot be extended, it covers only calls that have been launched.
-    const bool launch_now = stream && !interpreter.extends_synchronize && may_go_to_vendor(terms.route);
+    // The replay of a graph would overtake a call that has not been launched, and so would C++'s `synchronize`.
+    const bool launch_now = stream && may_go_to_vendor(route) && (has_graphs || !interpreter.extends_synchronize);
     auto job =
         c10::make_intrusive<Collective>(line, rank_, std::move(request), std::move(stream), terms, std::move(body));
     job->submit(*line, !asynchronous || launch_now);

@@ -201,7 +201,10 @@ Work Communicator::start(Call call) {
     completion->finish(capture_exception([&] { run(call, dependency.get()); }));
     return Work(completion);
   }
+  // The replay of a graph has no place in the launch order, and must not overtake this call.
+  const bool launch_now = dependency && dependency->place && device::LaunchOrder::of(dependency->stream).has_graphs();
   queue_->push([this, call = std::move(call), dependency] { perform(call, dependency.get()); }, completion);
+  if (launch_now && !queue_->inside_collective()) completion->wait(std::nullopt);
   return Work(completion);
 }
 

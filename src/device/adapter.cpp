@@ -176,10 +176,14 @@ class Launch {
     using Limits = std::numeric_limits<std::int64_t>;
     constexpr std::size_t chunk_bytes = 8 << 20;
     Driver& driver = *adapter_.driver;
-    if (!adapter_.keys) adapter_.keys = driver.allocate(stream_.index, chunk_bytes);
-    void* const keys = adapter_.keys.get();
+    if (in.count == 0) return;
     const auto size = static_cast<std::uint32_t>(size_of(in.dtype));
     const std::uint32_t key_size = std::max(size, 4U);  // The vendors have no 16-bit integers.
+    const bool captured = driver.capturing(stream_);
+    std::shared_ptr<void>& memory = captured ? adapter_.captured_keys.emplace_back() : adapter_.keys;
+    if (!memory)
+      memory = driver.allocate(stream_.index, captured ? std::min(chunk_bytes, in.count * key_size) : chunk_bytes);
+    void* const keys = memory.get();
     const VendorType key_type = key_size == 8 ? VendorType::int64 : VendorType::int32;
     const std::int64_t nan_key = op == VendorOp::max ? Limits::max() : Limits::min();
 

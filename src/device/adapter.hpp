@@ -2,6 +2,7 @@
 #pragma once
 
 #include <colligo/call.hpp>
+#include <vector>
 
 #include "device/driver.hpp"
 #include "device/vendor.hpp"
@@ -24,6 +25,7 @@ struct Adapter {
   int size = 1;
   std::string earlier_error{};   ///< `Vendor::last_error` from before the launch.
   std::shared_ptr<void> keys{};  ///< Device memory for min and max of floats, allocated on first use.
+  std::vector<std::shared_ptr<void>> captured_keys{};  ///< The same for each captured call, as graphs may run at once.
 
   /// Enqueues a call that the vendor serves, with the device current. On host memory it returns when the data has
   /// moved.

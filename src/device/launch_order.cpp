@@ -40,7 +40,7 @@ LaunchOrder::Hold LaunchOrder::try_launch(const void* group) {
 
 LaunchOrder::Hold LaunchOrder::try_launch_alone() {
   std::unique_lock lock(mutex_);
-  if (exclusive_ || running_ > 0) return nullptr;
+  if (exclusive_ || running_ > 0 || has_graphs_) return nullptr;
   exclusive_ = true;
   lock.unlock();
   return hold(this, [this] { exclusive_ = false; });

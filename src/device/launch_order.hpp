@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <colligo/device.hpp>
 #include <list>
 #include <memory>
@@ -31,6 +32,10 @@ class LaunchOrder {
   /// finished. Otherwise nothing else is launched during the hold, so this kernel is neither behind nor before another.
   Hold try_launch_alone();
 
+  /// Once a kernel has been captured in a graph, the program may launch it at any time, without telling us.
+  void note_capture() { has_graphs_ = true; }
+  bool has_graphs() const { return has_graphs_; }
+
  private:
   template <class Undo>
   Hold hold(const void* address, Undo undo);
@@ -39,6 +44,7 @@ class LaunchOrder {
   std::list<const void*> places_;
   int running_ = 0;
   bool exclusive_ = false;
+  std::atomic<bool> has_graphs_ = false;  // Guards no data.
 };
 
 }  // namespace colligo::device

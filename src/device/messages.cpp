@@ -133,7 +133,7 @@ class Messages::Message final : public p2p::DeviceBuffer {
   /// oneCCL is left out, because it could not abort a transfer whose peer is lost.
   bool may_use_vendor(std::size_t bytes) {
     const DeviceType type = buffer_.device.type;
-    if (bytes < least_for_vendor || type == DeviceType::xpu) return false;
+    if (bytes < least_for_vendor || type == DeviceType::xpu || endpoint_->order.has_graphs()) return false;
     if (backend_ != Backend::automatic && backend_ != vendor_backend(type)) return false;
     if (!endpoint_->has_library) endpoint_->has_library = has_vendor(type);
     return endpoint_->has_library == true;

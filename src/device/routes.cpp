@@ -134,13 +134,14 @@ void Routes::run_on_vendor(const Call& call, bool irregular, StreamDependency& d
   }
   auto& comm = assignment_->comm;
   if (!comm) {
-    Vendor& library = vendor(vendor_backend(dependency.stream.type));
+    const Backend backend = vendor_backend(dependency.stream.type);
+    Vendor& library = vendor(backend);
     const VendorRank self{.rank = group_.rank(),
                           .size = group_.size(),
                           .local_rank = group_.local_rank,
                           .local_size = group_.local_size,
                           .job_on_one_host = group_.local_size == group_.job_size,
-                          .under_mpiexec = bootstrap::find_launch().serves_mpi,
+                          .under_mpiexec = backend == Backend::ccl && bootstrap::find_launch().serves_mpi,
                           .device = dependency.driver != nullptr ? dependency.stream.index : -1};
     comm = std::make_shared<VendorComm>(group_.comm_state, library, dependency.driver, self);
     // The id travels through the group, which unlike the store notices a lost rank, and outlives its host.

@@ -100,7 +100,7 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
   adapter_.earlier_error = adapter_.vendor->last_error();
   Driver* driver = adapter_.driver;
   if (driver == nullptr) return enqueue(launch, {}, dependency, watchdog);
-  if (dependency.captured) return capture(launch, dependency, std::move(hold), watchdog);
+  if (dependency.captured) return capture(launch, dependency, watchdog);
 
   // Going from the caller's stream to ours and straight back would only add two gaps. A SYCL queue may be unordered.
   const bool direct = dependency.blocking && dependency.stream.type != DeviceType::xpu;
@@ -123,7 +123,8 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
     launching_ = false;
   }
   dependency.place.reset();
-  raise_if(aborted_ ? comm_state_.error() : error);
+  if (aborted_) await_abort();
+  raise_if(error);
   last_done_ = done;
   last_stream_ = stream.stream;
   if (to_the_end) return await_calls();
@@ -134,26 +135,33 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
 void VendorComm::await_calls() {
   if (!last_done_) return;
   poll_until([&] { return aborted_ || adapter_.driver->reached(last_done_); }, [&] { comm_state_.check_interrupt(); });
-  raise_if(comm_state_.error());  // An abort, here or on a peer, ends a kernel just as success does.
+  if (aborted_) await_abort();
+  raise_if(comm_state_.error());  // An abort on a peer ends a kernel just as success does.
+}
+
+/// Throws the group's failure once the kernels have stopped, so that none writes to a buffer after its call has failed.
+void VendorComm::await_abort() {
+  poll_until([this] { return stopped_.load(); }, [] {});
+  std::rethrow_exception(comm_state_.error());
 }
 
 /// Puts the call into the graph that the caller's stream is capturing. Nothing runs, so no event is recorded.
-void VendorComm::capture(const Launch& launch, const StreamDependency& dependency, LaunchOrder::Hold hold,
-                         Watchdog& watchdog) {
+void VendorComm::capture(const Launch& launch, const StreamDependency& dependency, Watchdog& watchdog) {
   if (!adapter_.driver->capturing(dependency.stream)) {
     throw Error("a call that is captured on the per-thread default stream cannot queue behind another call");
   }
   // The watcher takes a call without a `done` for one that is stuck in its launch, and so applies the timeout.
   const auto call = std::make_shared<InFlight>(InFlight{watchdog, nullptr, nullptr, nullptr, {}, false});
   begin_launch(call);
+  LaunchOrder::of(dependency.stream).note_capture();
   const std::exception_ptr error = capture_exception([&] { enqueue(launch, dependency.stream, dependency, watchdog); });
   {
     const std::lock_guard lock(mutex_);
     std::erase(in_flight_, call);
     launching_ = false;
     if (!replays_ && !error) {
-      replays_ =
-          std::make_shared<Replays>(Replays{{comm_state_, "a captured graph", Duration::max()}, std::move(hold)});
+      replays_ = std::make_shared<Watchdog>(comm_state_, "a captured graph", Duration::max());
+      keep_for_ever(shared_from_this());  // Nothing tells us when the graph is destroyed.
     }
   }
   raise_if(aborted_ ? comm_state_.error() : error);
@@ -183,12 +191,13 @@ bool VendorComm::retire_finished_calls() {
     std::shared_ptr<InFlight> call;  // Outlives the lock: releasing an owner may do anything, even close the group.
     std::unique_lock lock(mutex_);
     if (aborted_ || vendors_have_exited()) return false;
+    if (closed_ && in_flight_.empty()) return any;  // The link may be gone.
     if (!in_flight_.empty()) call = in_flight_.front();
     group_is_sound();
-    const std::shared_ptr<Replays> replays = closed_ ? nullptr : replays_;
+    const std::shared_ptr<Watchdog> replays = closed_ ? nullptr : replays_;
     lock.unlock();
     try {
-      if (replays) replays->watchdog.check_peers();
+      if (replays) replays->check_peers();
       if (!call) return any;
       if (!has_finished(*call)) return true;
     } catch (const std::exception& error) {
@@ -250,10 +259,13 @@ std::int64_t VendorComm::first_invalid_call() {
 // The group has failed first, so whoever finds a stream freed by the abort also finds the error.
 void VendorComm::abort() {
   std::unique_lock lock(mutex_);
-  const auto calls = std::exchange(in_flight_, {});
+  const auto calls = in_flight_;
   const auto replays = std::exchange(replays_, nullptr);
   lock.unlock();
   for (const auto& call : calls) mark_invalid(*call);
+  lock.lock();
+  in_flight_.clear();  // Only now, because `first_invalid_call` waits for this.
+  lock.unlock();
   if (replays)
     fault::warn(comm_state_.headline({}, "the group has failed, so replays of its captured calls are invalid"));
   std::this_thread::sleep_for(abort_delay +
@@ -265,9 +277,10 @@ void VendorComm::abort() {
     const std::lock_guard guard(mutex_);
     return !launching_ && (!call->done || adapter_.driver->reached(call->done));
   };
-  if (adapter_.vendor->abort != nullptr && poll_briefly([&] { return std::ranges::all_of(calls, has_stopped); }))
-    return;
-  for (const auto& call : calls) keep_for_ever(call->owner);
+  if (adapter_.vendor->abort == nullptr || !poll_briefly([&] { return std::ranges::all_of(calls, has_stopped); })) {
+    for (const auto& call : calls) keep_for_ever(call->owner);
+  }
+  stopped_ = true;
 }
 
 /// Destroys or aborts the vendor's communicators. Either may block on a peer, so it is done on the worker, and the wait
@@ -313,7 +326,7 @@ void VendorComm::close() {
   const bool orderly = !Watchdog(comm_state_, {}, Duration::max()).troubled();
   if (!replays_) return release(orderly);
   // NCCL's destroy waits until every graph that holds a call is destroyed, which the program may do at its very end.
-  orderly ? keep_for_ever(shared_from_this()) : abort();
+  if (!orderly) abort();
 }
 
 }  // namespace colligo::device

@@ -59,18 +59,13 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
     Watchdog::Inquiry inquiry{};
   };
 
-  /// Stands for all replays of the graphs that hold calls on this communicator. Nothing tells us when those run.
-  struct Replays {
-    Watchdog watchdog;
-    LaunchOrder::Hold hold;
-  };
-
   void run_on_worker(Watchdog& watchdog, const std::function<void()>& body);
   void enqueue(const Launch& launch, const Device& stream, const StreamDependency& dependency, Watchdog& watchdog);
-  void capture(const Launch& launch, const StreamDependency& dependency, LaunchOrder::Hold hold, Watchdog& watchdog);
+  void capture(const Launch& launch, const StreamDependency& dependency, Watchdog& watchdog);
   void begin_launch(const std::shared_ptr<InFlight>& call);
   bool group_is_sound();
   bool is_launching();
+  [[noreturn]] void await_abort();
 
   void watch();
   bool retire_finished_calls();
@@ -90,11 +85,12 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only in a call.
   Event last_done_;
   std::atomic<bool> aborted_ = false;  // Set after the group has failed, and before the abort frees any stream.
+  std::atomic<bool> stopped_ = false;  // Set when the abort has ended the kernels, or has given up on them.
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<InFlight>> in_flight_;
-  std::shared_ptr<Replays> replays_;
+  std::shared_ptr<Watchdog> replays_;  // For all replays of captured calls. Nothing tells us when those run.
   std::int64_t first_invalid_ = std::numeric_limits<std::int64_t>::max();
   Deadline no_abort_before_{Duration::zero()};
   bool launching_ = false;

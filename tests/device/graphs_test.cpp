@@ -1,5 +1,7 @@
 // Calls that are captured in a CUDA or HIP graph.
 #include <csignal>
+#include <set>
+#include <thread>
 
 #include "device/rig.hpp"
 
@@ -35,6 +37,44 @@ TEST_F(Capture, EachReplayWorksOnTheDataOfItsTime) {
       world.all_reduce(input);
       EXPECT_EQ(gpu.download(input), expected);
     }
+  });
+}
+
+TEST_F(Capture, AReplayDoesNotOvertakeAnEarlierAsynchronousCall) {
+  on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
+    const Buffer replayed = warm_up(world, gpu);
+    const Buffer earlier = gpu.upload(pattern(few / 2, world.rank()));
+    const Graph graph(gpu, [&] { world.all_reduce(replayed); });
+    const int before = vendor_calls(platform().vendor);
+    if (world.rank() == 1) std::this_thread::sleep_for(100ms);
+    const Work work = world.all_reduce_async(earlier);
+    ASSERT_GT(vendor_calls(platform().vendor), before);
+    work.wait();
+    graph.replay();
+    EXPECT_EQ(gpu.download(replayed), sum_of_patterns(few, 2));
+    EXPECT_EQ(gpu.download(earlier), sum_of_patterns(few / 2, 2));
+  });
+}
+
+TEST_F(Capture, CapturedCallsShareNoScratchMemory) {
+  if (platform().type != DeviceType::cuda) GTEST_SKIP() << "only CUDA's GPUs reduce floats as keys";
+  on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
+    static thread_local std::set<const void*> scratch;
+    static const auto original = device::vendor(platform().vendor).all_reduce;
+    line_up();
+    if (world.rank() == 0) {
+      device::vendor(platform().vendor).all_reduce = [](const void* in, auto... rest) {
+        return scratch.insert(in), original(in, rest...);
+      };
+    }
+    line_up();
+    const Buffer data = gpu.upload(std::vector{1.F + static_cast<float>(world.rank()), -1.F});
+    const auto reduce = [&] { world.all_reduce(data, Op::max); };
+    reduce();
+    const Graph graph(gpu, [&] { reduce(), reduce(); });
+    graph.replay();
+    EXPECT_EQ(gpu.download<float>(data), (std::vector{2.F, -1.F}));
+    EXPECT_TRUE(world.rank() != 0 || scratch.size() == 3);
   });
 }
 
