@@ -104,7 +104,7 @@ class RunCommand {
 };
 
 void add_bench_command(CLI::App& app, BenchOptions& options) {
-  CLI::App* command = app.add_subcommand("bench", "Check and time collectives");
+  CLI::App* command = app.add_subcommand("bench", "Check and time collectives and messages");
   command->add_option("-n,--ranks", options.ranks, "How many ranks to start; without it, joins the launcher's job")
       ->check(CLI::Range(1, max_host_ranks));
   const auto add_list = [&](const char* flag, std::vector<std::string>& words, const char* help) {
@@ -113,8 +113,9 @@ void add_bench_command(CLI::App& app, BenchOptions& options) {
         ->capture_default_str()
         ->transform([](const std::string& word) { return CLI::detail::trim_copy(word); });
   };
-  add_list("--op", options.ops, "Collectives, with commas, or all");
-  add_list("--sizes", options.sizes, "Bytes of the whole vector, with commas");
+  add_list("--op", options.ops,
+           "With commas: collectives, all (of those), ping_pong, exchange, stream, halo, all_reduce_async");
+  add_list("--sizes", options.sizes, "Bytes of the whole vector or of a message, with commas");
   command->add_option("--dtype", options.dtype, "The elements' type")->capture_default_str();
   command->add_flag("--json", options.json, "Print JSON instead of a table");
   command->add_flag("--shared", options.shared, "Take the buffers from Group::allocate");

@@ -2,10 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <colligo/error.hpp>
 #include <colligo/group.hpp>
 #include <cstdio>
 #include <filesystem>
+#include <variant>
 
+#include "bench/loop.hpp"
+#include "bench/loop_library.hpp"
 #include "bench/method.hpp"
 #include "bench/plan.hpp"
 #include "bench/workload.hpp"
@@ -33,14 +37,46 @@ std::string size_text(std::size_t bytes) {
 }
 
 void print_row(std::string_view op, std::string_view size, std::string_view time, std::string_view bandwidth) {
-  fmt::print("{:<14} {:>10} {:>14} {:>18}\n", op, size, time, bandwidth);
+  constexpr std::size_t op_and_size_width = 24;  // They share it, so a long name does not move the other columns.
+  fmt::print("{} {:>{}} {:>14} {:>18}\n", op, size, op_and_size_width - op.size(), time, bandwidth);
   std::fflush(stdout);
 }
+
+struct BenchRow {
+  std::string_view op;
+  std::size_t bytes;
+  double microseconds;
+};
+
+/// Checks and times cells. Each call returns only once every rank has found its result right.
+struct CellRunner {
+  BenchRow operator()(const Cell& cell) {
+    const Workload workload(world, cell, dtype, memory);
+    workload.verify(++seed);
+    const double microseconds = measure_microseconds(workload);
+    workload.verify(++seed);
+    world.barrier();
+    return {name(cell.kind), cell.bytes, microseconds};
+  }
+
+  BenchRow operator()(const LoopCell& cell) const {
+    const LoopLibrary library{world};
+    const std::optional<double> microseconds = Loop(library, cell, memory.pool.get()).measure_microseconds();
+    if (!microseconds) throw Error(fmt::format("{} of {} bytes gave a wrong result", name(cell.op), cell.bytes));
+    return {name(cell.op), cell.bytes, *microseconds};
+  }
+
+  Group world;
+  Dtype dtype;
+  BenchMemory memory;
+  unsigned seed = 0;
+};
 
 void run_rank(const BenchPlan& plan, const BenchOptions& options) {
   const Group world = init({.placement_invariant = options.placement_invariant});
   const bool json = options.json;
-  const BenchMemory memory(plan, world);
+  check_ranks(plan, world.size());
+  CellRunner runner{world, plan.dtype, BenchMemory(plan, world)};
   const bool table = world.rank() == 0 && !json;
   if (table) {
     fmt::print("{}{}, {}, results verified\n", name(plan.dtype), plan.shared ? " in shared buffers" : "",
@@ -49,18 +85,12 @@ void run_rank(const BenchPlan& plan, const BenchOptions& options) {
   }
 
   std::vector<std::string> results;
-  unsigned seed = 0;
-  for (const Cell& cell : plan.cells) {
-    const Workload workload(world, cell, plan.dtype, memory);
-    workload.verify(++seed);
-    const double us = measure_microseconds(workload);
-    workload.verify(++seed);
-    world.barrier();  // A row appears only once every rank has found its result right.
-
-    results.push_back(fmt::format(R"({{"op": "{}", "bytes": {}, "us": {:.4f}}})", name(cell.kind), cell.bytes, us));
+  for (const auto& cell : plan.cells) {
+    const auto [op, bytes, us] = std::visit(runner, cell);
+    results.push_back(fmt::format(R"({{"op": "{}", "bytes": {}, "us": {:.4f}}})", op, bytes, us));
     if (table) {
-      print_row(name(cell.kind), size_text(cell.bytes), fmt::format("{:.2f}", us),
-                cell.bytes == 0 ? "-" : fmt::format("{:.2f}", static_cast<double>(cell.bytes) / us / 1e3));
+      print_row(op, size_text(bytes), fmt::format("{:.2f}", us),
+                bytes == 0 ? "-" : fmt::format("{:.2f}", static_cast<double>(bytes) / us / 1e3));
     }
   }
   if (world.rank() == 0 && json) fmt::print("{{\"version\": 1, \"results\": [{}]}}\n", fmt::join(results, ", "));

@@ -1,4 +1,4 @@
-// `colligo bench`: checks and times collectives through the public API.
+// `colligo bench`: checks and times collectives and messages through the public API.
 #pragma once
 
 #include <optional>

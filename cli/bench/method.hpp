@@ -14,6 +14,22 @@ inline void fill_words(void* data, std::size_t bytes, std::uint64_t word) {
   std::fill_n(static_cast<std::uint64_t*>(data), (bytes + sizeof word - 1) / sizeof word, word);
 }
 
+/// Warms up, then returns the median of `batches` batches of about 3 ms each.
+///
+/// `batch(n)` makes `n` calls and returns their mean microseconds, which must be the same on every rank.
+/// `extra_microseconds` is added to a call's time in choosing `n`, and so bounds `n` for the shortest calls.
+template <std::size_t batches, class Batch>
+double median_of_batches(const Batch& batch, double extra_microseconds) {
+  constexpr double batch_microseconds = 3000;
+  batch(2);  // Takes the page faults.
+  const int calls = 1 + static_cast<int>(batch_microseconds / (batch(2) + extra_microseconds));
+
+  std::array<double, batches> means{};
+  for (double& mean : means) mean = batch(calls);
+  std::ranges::sort(means);
+  return means[batches / 2];
+}
+
 /// The microseconds of one `subject.call()`: the median over batches of the slowest rank's mean.
 ///
 /// Before each call, outside the clock, `subject.rewrite(index)` gives the input new values and `subject.barrier()`
@@ -33,16 +49,8 @@ double measure_microseconds(Subject& subject) {
     }
     return subject.slowest(std::chrono::duration<double, std::micro>(spent).count() / calls);
   };
-
-  constexpr double batch_microseconds = 3000;
   constexpr double microseconds_between_calls = 2;
-  batch(2);  // Takes the page faults.
-  const int calls = 1 + static_cast<int>(batch_microseconds / (batch(2) + microseconds_between_calls));
-
-  std::array<double, 15> means{};
-  for (double& mean : means) mean = batch(calls);
-  std::ranges::sort(means);
-  return means[means.size() / 2];
+  return median_of_batches<15>(batch, microseconds_between_calls);
 }
 
 }  // namespace colligo::cli

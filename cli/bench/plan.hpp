@@ -2,13 +2,16 @@
 
 #include <colligo/call.hpp>
 #include <cstddef>
+#include <variant>
 #include <vector>
 
 #include "bench/bench.hpp"
+#include "bench/loop.hpp"
 
 namespace colligo::cli {
 
-/// One row of the results. `bytes` is the whole vector, such as all_gather's output or reduce_scatter's input.
+/// A collective's row of the results. `bytes` is the whole vector, such as all_gather's output or reduce_scatter's
+/// input.
 struct Cell {
   Kind kind;
   std::size_t bytes;
@@ -16,9 +19,10 @@ struct Cell {
 
 struct BenchPlan {
   Dtype dtype;
-  std::vector<Cell> cells;
-  std::size_t largest = 0;  ///< Of the cells' sizes.
-  bool shared = false;      ///< The buffers come from `Group::allocate`.
+  std::vector<std::variant<Cell, LoopCell>> cells;
+  std::size_t largest = 0;     ///< Of the collectives' sizes.
+  bool shared = false;         ///< The buffers come from `Group::allocate`.
+  std::size_t pool_bytes = 0;  ///< The most that any `LoopCell` needs.
 };
 
 constexpr bool reduces(Kind kind) {
@@ -27,5 +31,8 @@ constexpr bool reduces(Kind kind) {
 
 /// Throws InvalidArgument, naming the flag, for whatever could not run.
 BenchPlan plan_bench(const BenchOptions& options);
+
+/// Throws InvalidArgument if a cell cannot run on this many ranks. Under a launcher, only `init` tells their number.
+void check_ranks(const BenchPlan& plan, int ranks);
 
 }  // namespace colligo::cli

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "bench/loop_library.hpp"
 #include "bench/method.hpp"
 
 namespace colligo::cli {
@@ -30,8 +31,8 @@ BenchMemory::Block allocate(const Group& group, bool shared, std::size_t bytes) 
 
 BenchMemory::BenchMemory(const BenchPlan& plan, const Group& group)
     : input(allocate(group, plan.shared, plan.largest)),
-      output(
-          allocate(group, plan.shared, plan.largest + static_cast<std::size_t>(group.size()) * size_of(plan.dtype))) {}
+      output(allocate(group, plan.shared, plan.largest + static_cast<std::size_t>(group.size()) * size_of(plan.dtype))),
+      pool(plan.pool_bytes == 0 ? nullptr : allocate(group, plan.shared, plan.pool_bytes)) {}
 
 Workload::Workload(Group group, Cell cell, Dtype dtype, const BenchMemory& memory)
     : group_(std::move(group)),
@@ -76,10 +77,7 @@ void Workload::call() const {
   }
 }
 
-double Workload::slowest(double value) const {
-  group_.all_reduce(std::span(&value, 1), Op::max);
-  return value;
-}
+double Workload::slowest(double value) const { return LoopLibrary{group_}.slowest(value); }
 
 void Workload::verify(unsigned seed) const {
   const int rank = group_.rank();

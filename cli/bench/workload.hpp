@@ -10,7 +10,7 @@
 
 namespace colligo::cli {
 
-/// Two page-aligned buffers that serve every cell of a plan.
+/// The page-aligned buffers that serve every cell of a plan.
 struct BenchMemory {
   using Block = std::shared_ptr<void>;
 
@@ -18,6 +18,7 @@ struct BenchMemory {
 
   Block input;
   Block output;
+  Block pool;  ///< For a `Loop`. Null if the plan has none.
 };
 
 /// One cell's collective on this rank; a subject for `measure_microseconds`.

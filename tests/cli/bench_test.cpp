@@ -1,6 +1,12 @@
 // The benchmark's check must itself be able to fail.
 #include <gtest/gtest.h>
 
+#include <functional>
+#include <map>
+#include <utility>
+
+#include "bench/loop.hpp"
+#include "bench/loop_library.hpp"
 #include "bench/pattern.hpp"
 #include "bench/workload.hpp"
 #include "kernels/reference.hpp"
@@ -40,8 +46,8 @@ TEST(BenchPattern, RoundsSixteenBitSumsAsTheContractDoes) {
 TEST(BenchMemory, IsSharedOnlyWhenAskedFor) {
   test::on_ranks({.size = 1}, [](const Group& world) {
     for (const bool shared : {false, true}) {
-      const BenchMemory memory({Dtype::float32, {}, 400, shared}, world);
-      for (const void* data : {memory.input.get(), memory.output.get()}) {
+      const BenchMemory memory({Dtype::float32, {}, 400, shared, 400}, world);
+      for (const void* data : {memory.input.get(), memory.output.get(), memory.pool.get()}) {
         EXPECT_EQ(shm::heap::find({static_cast<const std::byte*>(data), 400}).has_value(), shared);
       }
     }
@@ -64,6 +70,76 @@ TEST(BenchWorkload, NoticesWrongDataOnEveryRankThatReceives) {
       EXPECT_EQ(caught.text.find("wrong result on rank") != std::string::npos, receives) << name(kind);
     }
   });
+}
+
+constexpr std::array all_loop_ops{LoopOp::ping_pong, LoopOp::exchange, LoopOp::stream, LoopOp::halo,
+                                  LoopOp::all_reduce_async};
+constexpr std::size_t loop_floats = 8;
+
+/// Colligo, but it shows `before_send` each message or input, other than a stream's acknowledgement, and lets it
+/// change the data.
+struct TamperingLibrary : LoopLibrary {
+  void send(std::span<float> data, int peer) const { LoopLibrary::send(tampered(data), peer); }
+  Work send_async(std::span<float> data, int peer) const { return LoopLibrary::send_async(tampered(data), peer); }
+  Work max_async(std::span<float> data) const { return LoopLibrary::max_async(tampered(data)); }
+
+  std::span<float> tampered(std::span<float> data) const {
+    if (data.size() == loop_floats) before_send(data);
+    return data;
+  }
+
+  std::function<void(std::span<float>)> before_send;
+};
+
+/// Whether the loop found its results right. The pool has exactly the size that the cell asks for.
+bool loop_passes(const Group& world, LoopOp op, const std::function<void(std::span<float>)>& before_send) {
+  const LoopCell cell{op, loop_floats * sizeof(float)};
+  std::vector<float> pool(cell.pool_bytes() / sizeof(float));
+  const TamperingLibrary library{{world}, before_send};
+  return Loop(library, cell, pool.data()).measure_microseconds().has_value();
+}
+
+TEST(BenchLoop, NeverSendsTheSameMessageTwiceInARow) {
+  test::on_ranks({.size = 2}, [](const Group& world) {
+    for (const LoopOp op : all_loop_ops) {
+      std::map<const float*, float> last_sent;
+      int repeats = 0;
+      EXPECT_TRUE(loop_passes(world, op, [&](std::span<float> data) {
+        if (std::exchange(last_sent[data.data()], data.back()) == data.back()) ++repeats;
+      })) << name(op);
+      EXPECT_EQ(repeats, 0) << name(op);
+    }
+  });
+}
+
+TEST(BenchLoop, EveryRankLearnsOfOneWrongElement) {
+  test::on_ranks({.size = 4}, [](const Group& world) {
+    for (const LoopOp op : all_loop_ops) {
+      int sent = 0;
+      EXPECT_FALSE(loop_passes(world, op, [&](std::span<float> data) {
+        if (world.rank() == 2 && sent++ == 0) data[3] = 1e9F;
+      })) << name(op);
+    }
+  });
+}
+
+TEST(BenchLoop, ChecksTheTimedStepsToo) {
+  test::on_ranks({.size = 2}, [](const Group& world) {
+    for (const LoopOp op : all_loop_ops) {
+      const int messages_per_step = op == LoopOp::stream ? 64 : op == LoopOp::halo ? 2 : 1;
+      int sent = 0;
+      EXPECT_FALSE(loop_passes(world, op, [&](std::span<float> data) {
+        if (world.rank() == 0 && ++sent == 7 * messages_per_step) data.back() = 1e9F;
+      })) << name(op);
+    }
+  });
+}
+
+TEST(BenchLoop, StreamsFewerMessagesAtOnceAboveFourMiB) {
+  EXPECT_EQ((LoopCell{LoopOp::stream, 4}.window()), 64);
+  EXPECT_EQ((LoopCell{LoopOp::stream, 4 << 20}.window()), 64);
+  EXPECT_EQ((LoopCell{LoopOp::stream, 64 << 20}.window()), 4);
+  EXPECT_EQ((LoopCell{LoopOp::stream, 1 << 30}.window()), 1);
 }
 
 }  // namespace
