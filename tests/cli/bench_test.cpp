@@ -78,16 +78,25 @@ constexpr std::size_t loop_floats = 8;
 
 /// Colligo, but it shows `before_send` each message or input, other than a stream's acknowledgement, and lets it
 /// change the data.
-struct TamperingLibrary : LoopLibrary {
-  void send(std::span<float> data, int peer) const { LoopLibrary::send(tampered(data), peer); }
-  Work send_async(std::span<float> data, int peer) const { return LoopLibrary::send_async(tampered(data), peer); }
-  Work max_async(std::span<float> data) const { return LoopLibrary::max_async(tampered(data)); }
+struct TamperingLibrary {
+  using Request = Work;
+
+  int rank() const { return library.rank(); }
+  int size() const { return library.size(); }
+  void send(std::span<float> data, int peer) const { library.send(tampered(data), peer); }
+  void recv(std::span<float> data, int peer) const { library.recv(data, peer); }
+  Work send_async(std::span<float> data, int peer) const { return library.send_async(tampered(data), peer); }
+  Work recv_async(std::span<float> data, int peer) const { return library.recv_async(data, peer); }
+  Work max_async(std::span<float> data) const { return library.max_async(tampered(data)); }
+  static void wait(const Work& work) { work.wait(); }
+  double slowest(double value) const { return library.slowest(value); }
 
   std::span<float> tampered(std::span<float> data) const {
     if (data.size() == loop_floats) before_send(data);
     return data;
   }
 
+  LoopLibrary library;
   std::function<void(std::span<float>)> before_send;
 };
 
