@@ -41,7 +41,9 @@ class Ucc {
     check(ucc_context_create(library_, &context, context_config, &context_));
     ucc_context_config_release(context_config);
 
-    const ucc_team_params_t team{.mask = UCC_TEAM_PARAM_FIELD_OOB, .oob = context.oob};
+    // The mask leaves `ep_map` unused. It is set only because zero is not a value of its enum.
+    const ucc_team_params_t team{
+        .mask = UCC_TEAM_PARAM_FIELD_OOB, .oob = context.oob, .ep_map = {.type = UCC_EP_MAP_FULL}};
     check(ucc_team_create_post(&context_, 1, &team, &team_));
     while (check(ucc_team_create_test(team_))) ucc_context_progress(context_);
   }
