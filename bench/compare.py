@@ -92,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, choices in (("--parts", [*PARTS, "none"]), ("--ops", OPS), ("--peers", PEERS)):
         parser.add_argument(flag, type=some_of(choices), default=tuple(choices), help=f"some of {', '.join(choices)}")
-    parser.add_argument("--sizes", type=sizes, default=Setup.sizes, help="with commas (32,1K,16K,256K,4M,64M)")
+    parser.add_argument("--sizes", type=sizes, default=Setup.sizes, help="such as 32,4M (each part has its own)")
     parser.add_argument("--ranks", type=positive, default=Setup.ranks, help="for the speed part (%(default)s)")
     parser.add_argument("--rounds", type=positive, default=Setup.rounds, help="of turns (%(default)s)")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="the build tree")

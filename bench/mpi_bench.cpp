@@ -1,10 +1,19 @@
-// An MPI's collectives for peer_bench.hpp. With no arguments it only starts, passes a barrier and ends.
+// An MPI's collectives and messages for peer_bench.hpp. With no arguments it only starts, passes a barrier and ends.
+#include <span>
+
 #include "peer_bench.hpp"
 
 namespace {
 
-struct Mpi {
-  Mpi(int /*rank*/, int /*ranks*/) {}
+class Mpi {
+ public:
+  using Request = MPI_Request;
+
+  Mpi(int rank, int ranks) : rank_(rank), ranks_(ranks) {}
+
+  int rank() const { return rank_; }
+  int size() const { return ranks_; }
+  static double slowest(double value) { return peer::slowest(value); }
 
   static void barrier() { MPI_Barrier(MPI_COMM_WORLD); }
 
@@ -22,6 +31,39 @@ struct Mpi {
       default: return MPI_Bcast(input, count, MPI_FLOAT, 0, MPI_COMM_WORLD);
     }
   }
+
+  static void send(std::span<const float> data, int peer) {
+    MPI_Send(data.data(), static_cast<int>(data.size()), MPI_FLOAT, peer, 0, MPI_COMM_WORLD);
+  }
+
+  static void recv(std::span<float> data, int peer) {
+    MPI_Recv(data.data(), static_cast<int>(data.size()), MPI_FLOAT, peer, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  }
+
+  static Request send_async(std::span<const float> data, int peer) {
+    Request request{};
+    MPI_Isend(data.data(), static_cast<int>(data.size()), MPI_FLOAT, peer, 0, MPI_COMM_WORLD, &request);
+    return request;
+  }
+
+  static Request recv_async(std::span<float> data, int peer) {
+    Request request{};
+    MPI_Irecv(data.data(), static_cast<int>(data.size()), MPI_FLOAT, peer, 0, MPI_COMM_WORLD, &request);
+    return request;
+  }
+
+  static Request max_async(std::span<float> data) {
+    Request request{};
+    MPI_Iallreduce(MPI_IN_PLACE, data.data(), static_cast<int>(data.size()), MPI_FLOAT, MPI_MAX, MPI_COMM_WORLD,
+                   &request);
+    return request;
+  }
+
+  static void wait(Request& request) { MPI_Wait(&request, MPI_STATUS_IGNORE); }
+
+ private:
+  int rank_;
+  int ranks_;
 };
 
 }  // namespace

@@ -16,6 +16,9 @@ COLLIGO = "Colligo"
 FAMILIES = (("all_reduce", "reduce_scatter"), ("all_gather", "all_to_all", "broadcast"))
 OPS = tuple(op for family in FAMILIES for op in family)
 SIZES = (32, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
+MESSAGE_OPS = ("ping_pong", "exchange", "stream")
+MESSAGE_SIZES = (32, 1 << 10, 16 << 10, 256 << 10, 4 << 20)
+ASYNC_SIZES = (32, 1 << 10)
 LARGE_SIZES = (64 << 20, 256 << 20, 640 << 20)
 WAIT_SECONDS = 5
 
@@ -26,7 +29,7 @@ class Setup:
 
     build: Path
     ops: Sequence[str] = OPS
-    sizes: Sequence[int] = SIZES
+    sizes: Sequence[int] = ()  # If empty, each part uses its own.
     peers: Sequence[str] = tuple(PEERS)
     ranks: int = 2
     rounds: int = 3
@@ -70,8 +73,9 @@ class Setup:
         program = compiled("floor.cpp", self.build / "bench" / "floor", "-march=native")
         return lambda sizes: run_for_json([program, buffers, *sizes], self.cores[:2])["results"]
 
-    def race(self, contenders: dict[str, Contender], smallest: int = 0) -> Record:
-        return {"cells": race(contenders, [size for size in self.sizes if size >= smallest], self.rounds)}
+    def race(self, contenders: dict[str, Contender], smallest: int = 0, default_sizes: Sequence[int] = SIZES) -> Record:
+        sizes = [size for size in self.sizes or default_sizes if size >= smallest]
+        return {"cells": race(contenders, sizes, self.rounds)}
 
     def python(self, script: str, *arguments: object, launcher: Sequence[object] = ()) -> Record:
         self.versions["torch"] = metadata.version("torch")
@@ -99,6 +103,21 @@ def bfloat16(setup: Setup) -> Record:
 
 def crowded(setup: Setup) -> Record:
     return setup.race({COLLIGO: setup.colligo(ranks=8)} | setup.rivals(["openmpi"], ranks=8))
+
+
+def messages(setup: Setup) -> Record:
+    contenders = {COLLIGO: setup.colligo(ops=MESSAGE_OPS)} | setup.rivals(list(MPIS), MESSAGE_OPS)
+    return setup.race(contenders, default_sizes=MESSAGE_SIZES)
+
+
+def asynchronous(setup: Setup) -> Record:
+    ops = ["all_reduce_async"]
+    return setup.race({COLLIGO: setup.colligo(ops=ops)} | setup.rivals(list(MPIS), ops), default_sizes=ASYNC_SIZES)
+
+
+def halo(setup: Setup) -> Record:
+    contenders = {COLLIGO: setup.colligo(ops=["halo"], ranks=8)} | setup.rivals(["openmpi"], ["halo"], ranks=8)
+    return setup.race(contenders, default_sizes=MESSAGE_SIZES)
 
 
 def launch(setup: Setup) -> Record:
@@ -143,7 +162,7 @@ def wait(setup: Setup) -> Record:
 
 def torch(setup: Setup) -> Record:
     flags = ["--json", "--backends", "colligo", "gloo", "nothing", "--batches", 3 * setup.rounds]
-    rows = setup.python("torch_bench.py", *flags, "--ops", *setup.ops, "--sizes", *setup.sizes)["results"]
+    rows = setup.python("torch_bench.py", *flags, "--ops", *setup.ops, "--sizes", *(setup.sizes or SIZES))["results"]
     titles = {"colligo": COLLIGO, "gloo": "Gloo", "nothing": "torch alone"}
     return {"cells": [row | {"us": {titles[name]: us for name, us in row["us"].items()}} for row in rows]}
 
@@ -158,6 +177,10 @@ def model(workload: str) -> Callable[[Setup], Record]:
 
 
 PARTS: dict[str, Callable[[Setup], Record]] = {
-    **{part.__name__: part for part in (speed, shared, floor, bfloat16, crowded, launch, scaling, memory, wait, torch)},
+    **{part.__name__: part for part in (speed, shared, floor, bfloat16, crowded)},
+    "messages": messages,
+    "async": asynchronous,
+    "halo": halo,
+    **{part.__name__: part for part in (launch, scaling, memory, wait, torch)},
     **{workload: model(workload) for workload in ("ddp", "fsdp2", "decode")},
 }

@@ -1,4 +1,4 @@
-// Checks and times another library's collectives as `colligo bench` does Colligo's, and prints the same JSON.
+// Checks and times another library's calls as `colligo bench` does Colligo's, and prints the same JSON.
 // An MPI starts the ranks. A cell that the library refuses or gets wrong has the time null.
 //
 // usage: PROGRAM [OP BYTES]...
@@ -13,6 +13,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "bench/loop.hpp"
 #include "bench/method.hpp"
 
 namespace peer {
@@ -27,6 +28,12 @@ struct Cell {
   int count;  ///< Of the whole vector.
   int block;
 };
+
+/// The maximum of `value` over the ranks.
+inline double slowest(double value) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return value;
+}
 
 /// `Library` has `barrier()`, and `call(cell)`, which throws if it refuses the cell.
 template <class Library>
@@ -46,8 +53,7 @@ struct Subject {
 
   double slowest(double value) const {
     barrier();  // A peer may need this rank to stay in the library until its own call is over.
-    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    return value;
+    return peer::slowest(value);
   }
 
   static float value(int source, int at) { return static_cast<float>((source + 1) * (at % 4099 + 1)); }
@@ -75,6 +81,18 @@ struct Subject {
   }
 };
 
+/// The microseconds of a cell of bench/loop.hpp. Throws if `Library` lacks its calls or gets it wrong.
+template <class Library>
+double measure_loop(Library& library, colligo::cli::LoopCell cell, void* pool) {
+  if constexpr (requires { typename Library::Request; }) {
+    if (cell.needs_pairs() && library.size() % 2 != 0) throw std::runtime_error("it needs an even number of ranks");
+    if (const auto microseconds = colligo::cli::Loop(library, cell, pool).measure_microseconds()) return *microseconds;
+    throw std::runtime_error("the result is wrong");
+  } else {
+    throw std::runtime_error("this program times only blocking collectives");
+  }
+}
+
 /// The whole program, between MPI's start and its end. `Library` is made from the rank and the number of ranks.
 template <class Library>
 void run(int argc, char** argv) {
@@ -92,19 +110,29 @@ void run(int argc, char** argv) {
                                                       {"broadcast", Collective::broadcast}};
   constexpr std::size_t page = 4096;
   std::size_t capacity = 0;
-  for (int i = 2; i < argc; i += 2) capacity = std::max(capacity, (std::stoul(argv[i]) / page + 1) * page);
+  for (int i = 2; i < argc; i += 2) {
+    std::size_t bytes = std::stoul(argv[i]);
+    if (const auto op = colligo::cli::find_loop_op(argv[i - 1]))
+      bytes = colligo::cli::LoopCell{*op, bytes}.pool_bytes();
+    capacity = std::max(capacity, (bytes / page + 1) * page);
+  }
   auto* const input = static_cast<float*>(std::aligned_alloc(page, capacity));
   auto* const output = static_cast<float*>(std::aligned_alloc(page, capacity));
 
   std::string results;
   for (int i = 2; i < argc; i += 2) {
     const std::string op = argv[i - 1];
-    const auto count = static_cast<int>(std::stoul(argv[i]) / sizeof(float));
-    const Subject<Library> subject{library, {collectives.at(op), input, output, count, count / ranks}, rank, ranks};
+    const std::size_t bytes = std::stoul(argv[i]);
     std::string time = "null";
     try {
-      subject.verify();
-      time = std::to_string(colligo::cli::measure_microseconds(subject));
+      if (const auto loop_op = colligo::cli::find_loop_op(op)) {
+        time = std::to_string(measure_loop(library, {*loop_op, bytes}, input));
+      } else {
+        const auto count = static_cast<int>(bytes / sizeof(float));
+        const Subject<Library> subject{library, {collectives.at(op), input, output, count, count / ranks}, rank, ranks};
+        subject.verify();
+        time = std::to_string(colligo::cli::measure_microseconds(subject));
+      }
     } catch (const std::exception& error) {
       std::fprintf(stderr, "%s of %s bytes: %s\n", op.c_str(), argv[i], error.what());
     }

@@ -18,7 +18,8 @@ COMPILER = os.environ.get("CXX", "c++")
 
 def compiled(source: str, program: Path, *flags: object, compiler: object = COMPILER) -> Path:
     """Builds `program` from a file of this folder, unless it is up to date."""
-    sources = [ROOT / "bench" / source, ROOT / "bench" / "peer_bench.hpp", ROOT / "cli" / "bench" / "method.hpp"]
+    methods = [ROOT / "cli" / "bench" / name for name in ("method.hpp", "loop.hpp")]
+    sources = [ROOT / "bench" / source, ROOT / "bench" / "peer_bench.hpp", *methods]
     if not program.exists() or any(each.stat().st_mtime > program.stat().st_mtime for each in sources):
         command = [compiler, "-std=c++20", "-O3", "-I", ROOT / "cli", sources[0], *flags, "-o", program]
         wrapped = {"OMPI_CXX": COMPILER, "MPICH_CXX": COMPILER}

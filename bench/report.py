@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from parts import COLLIGO, FAMILIES
+from parts import COLLIGO, FAMILIES, MESSAGE_OPS
 from race import Record
 from targets import MPI_TITLES, NO_EXCHANGE, mean_speedup, outcomes, speedup
 from text import size_text, table, time_text
@@ -39,15 +39,24 @@ def best_turns(cell: Record) -> float | None:
     return speedup({"us": {name: min(samples, default=None) for name, samples in cell["samples_us"].items()}})
 
 
-def speed(part: Record) -> str:
+def with_means(part: Record, families: Sequence[Sequence[str]]) -> str:
+    """The cells, and then the mean speedup of each family of ops over each peer."""
     cells = part["cells"]
     rivals = {"the best MPI": MPI_TITLES} | {name: [name] for name in cells[0]["us"] if name != COLLIGO}
     means = [
         [", ".join(family), *(ratio_text(mean_speedup(members, over)) for over in rivals.values())]
-        for family in FAMILIES
+        for family in families
         if (members := [cell for cell in cells if cell["op"] in family])
     ]
     return "\n\n".join([against_mpi(part), table(["mean speedup over", *rivals], means)])
+
+
+def speed(part: Record) -> str:
+    return with_means(part, FAMILIES)
+
+
+def messages(part: Record) -> str:
+    return with_means(part, [*([op] for op in MESSAGE_OPS), MESSAGE_OPS])
 
 
 def against_mpi(part: Record) -> str:
@@ -120,6 +129,9 @@ TABLES: dict[str, Callable[[Record], str]] = {
     "floor": relative(COLLIGO, "floor"),
     "bfloat16": relative("bfloat16", "float32"),
     "crowded": against_mpi,
+    "messages": messages,
+    "async": against_mpi,
+    "halo": against_mpi,
     "launch": launch,
     "scaling": scaling,
     "memory": memory,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from parts import COLLIGO, FAMILIES
+from parts import COLLIGO, FAMILIES, MESSAGE_OPS
 from peers import MPIS
 from race import Record
 from text import size_text
@@ -45,6 +45,13 @@ class Outcome:
         return self.measured >= self.target if self.is_speedup else self.measured <= self.target
 
 
+def worst_cell(cells: Iterable[Record], target: float) -> Iterator[Outcome]:
+    """The lowest speedup over the best MPI, if any MPI ran."""
+    if ratios := [(ratio, cell["op"], cell["bytes"]) for cell in cells if (ratio := speedup(cell))]:
+        worst, op, size = min(ratios)
+        yield Outcome(f"the worst of those {len(ratios)} cells ({op}, {size_text(size)})", target, worst)
+
+
 def outcomes(parts: Record) -> Iterator[Outcome]:
     def cells(part: str) -> list[Record]:
         return list(parts.get(part, {}).get("cells", []))
@@ -52,9 +59,11 @@ def outcomes(parts: Record) -> Iterator[Outcome]:
     for family, target in zip(FAMILIES, (1.7, 1.25), strict=True):
         members = [cell for cell in cells("speed") if cell["op"] in family]
         yield Outcome(f"{', '.join(family)}: speedup over the best MPI", target, mean_speedup(members))
-    if ratios := [(ratio, cell["op"], cell["bytes"]) for cell in cells("speed") if (ratio := speedup(cell))]:
-        worst, op, size = min(ratios)
-        yield Outcome(f"the worst of those {len(ratios)} cells ({op}, {size_text(size)})", 0.95, worst)
+    yield from worst_cell(cells("speed"), 0.95)
+    yield Outcome(f"{', '.join(MESSAGE_OPS)}: speedup over the best MPI", 1.2, mean_speedup(cells("messages")))
+    yield from worst_cell(cells("messages"), 0.85)
+    yield Outcome("asynchronous all_reduce, awaited at once: over the best MPI", 1, mean_speedup(cells("async")))
+    yield Outcome("halo exchange with 8 ranks on 2 cores: over Open MPI", 2, mean_speedup(cells("halo")))
     yield Outcome("all_reduce on allocated buffers, from 16 KiB: over the best MPI", 3, mean_speedup(cells("shared")))
     yield Outcome("all_reduce with 8 ranks on 2 cores: over Open MPI", 1.5, mean_speedup(cells("crowded")))
     for cell, target in zip(cells("launch"), (10, 5), strict=False):

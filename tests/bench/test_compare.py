@@ -2,10 +2,17 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
 
 import pytest
+
+Importer = Callable[[str], ModuleType]
+Compare = Callable[..., subprocess.CompletedProcess[str]]
 
 
 @pytest.fixture
@@ -42,6 +49,70 @@ def test_each_cell_is_held_against_its_own_fastest_mpi(module):
     assert "| reduce_scatter | 4 MiB | 4,000 | 9,000 | 2,000 | failed | 0.50x |" in module("report").speed(
         parts["speed"]
     )
+
+
+def test_messages_are_summed_up_by_their_mean_and_their_worst_cell(module: Importer) -> None:
+    messages = [
+        cell("ping_pong", 32, {"Colligo": 1.0, "Open MPI": 4.0, "MPICH": 9.0}),
+        cell("exchange", 1024, {"Colligo": 4.0, "Open MPI": 3.0, "MPICH": 2.0}),
+        cell("stream", 32, {"Colligo": 1.0, "Open MPI": None, "MPICH": 4.0}),
+    ]
+    parts = {
+        "messages": {"cells": messages},
+        "async": {"cells": [cell("all_reduce_async", 32, {"Colligo": 2.0, "Intel MPI": 1.0})]},
+        "halo": {"cells": [cell("halo", 32, {"Colligo": 1.0, "Open MPI": 3.0})]},
+    }
+    assert module("report").summary(parts).splitlines()[2:] == [
+        "| ping_pong, exchange, stream: speedup over the best MPI | at least 1.2x | 2.00x | met |",
+        "| the worst of those 3 cells (exchange, 1 KiB) | at least 0.85x | 0.50x | **missed** |",
+        "| asynchronous all_reduce, awaited at once: over the best MPI | at least 1x | 0.50x | **missed** |",
+        "| halo exchange with 8 ranks on 2 cores: over Open MPI | at least 2x | 3.00x | met |",
+    ]
+    table = module("report").messages(parts["messages"])
+    assert "| exchange | 0.50x | 0.75x | 0.50x |" in table
+    assert "| ping_pong, exchange, stream | 2.00x |" in table
+
+
+def test_each_part_has_its_own_sizes_unless_some_are_chosen(
+    module: Importer, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
+) -> None:
+    parts = module("parts")
+    monkeypatch.setattr(parts, "race", lambda contenders, sizes, rounds: sizes)
+
+    def sizes(part: str, chosen: Sequence[int] = ()) -> list[int]:
+        return parts.PARTS[part](parts.Setup(tmp_path, sizes=chosen, peers=()))["cells"]
+
+    assert sizes("messages") == sizes("halo") == [32, 1 << 10, 16 << 10, 256 << 10, 4 << 20]
+    assert sizes("speed") == [*sizes("messages"), 64 << 20]
+    assert sizes("async") == [32, 1 << 10]
+    assert sizes("messages", [64 << 20]) == [64 << 20]
+
+
+def test_the_message_parts_run(compare: Compare, tmp_path: Path) -> None:
+    # UCC takes no part in them, so choosing it leaves Colligo alone and installs nothing.
+    done = compare("--parts", "messages,async,halo", "--peers", "ucc", "--sizes", "32", "--rounds", "1", "--no-plots")
+    assert done.returncode == 0, done.stderr
+    parts = json.loads((tmp_path / "results.json").read_text())["parts"]
+    assert {name: [row["op"] for row in part["cells"]] for name, part in parts.items()} == {
+        "messages": ["ping_pong", "exchange", "stream"],
+        "async": ["all_reduce_async"],
+        "halo": ["halo"],
+    }
+    assert "| ping_pong | 32 B |" in done.stdout
+
+
+def test_a_stored_report_of_version_1_is_read(module: Importer, root: Path) -> None:
+    race = module("race")
+    stored = race.run_for_json(["cat", root / "tests" / "bench" / "colligo_bench_v1.json"], os.sched_getaffinity(0))
+    assert stored["version"] == 1
+    sized = [row for row in stored["results"] if row["op"] != "barrier"]
+    cells = race.race({"Colligo": lambda sizes: sized}, [32, 1024], rounds=1)
+    assert [(each["op"], each["bytes"], each["us"]["Colligo"]) for each in cells] == [
+        ("all_reduce", 32, 0.2614),
+        ("all_reduce", 1024, 0.3809),
+        ("broadcast", 32, 0.2453),
+        ("broadcast", 1024, 0.3877),
+    ]
 
 
 def test_a_cost_meets_its_target_from_below(module):
