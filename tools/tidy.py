@@ -70,7 +70,9 @@ def check(source: Path, flags: list[str], checker: str) -> bool:
         print(f"skipped: {name}: {rule.stderr.partition('error: ')[2].splitlines()[0]}", flush=True)
         return True
     files = shlex.split(rule.stdout.replace("\\\n", ""))[1:] or [str(source)]
-    inputs = "\0".join([checker, *flags, *map(digest, files)]).replace(str(ROOT), "")  # For any checkout to reuse.
+    # The files say which headers were found, so a folder that a later suite installs does not undo the other results.
+    options = [flag for flag in flags if not flag.startswith("-isystem")]
+    inputs = "\0".join([checker, *options, *map(digest, files)]).replace(str(ROOT), "")  # For any checkout to reuse.
     stamp = PASSED / hashlib.sha256(inputs.encode()).hexdigest()
     if stamp.exists():
         return True
