@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <colligo/call.hpp>
 #include <colligo/error.hpp>
 #include <fstream>
 #include <tuple>
@@ -174,7 +175,10 @@ class Reader {
     const auto open = open_.extract(lines.number<std::uint64_t>());
     if (!open) return;  // It began in a file that is gone.
     Span& span = *open.mapped();
-    if (span.type == Span::Type::recv && outcome == Span::Outcome::done) span.peer = read_peer(lines, *span.group);
+    if (span.type == Span::Type::recv && outcome == Span::Outcome::done) {
+      span.peer = read_peer(lines, *span.group);
+      if (span.number == any_tag) span.number = lines.number<std::int64_t>();
+    }
     span.end = time;
     span.outcome = outcome;
   }

@@ -40,7 +40,9 @@ struct Call {
   std::string refusal{};
 };
 
+/// Wildcards for a recv or probe.
 inline constexpr int any_source = -1;
+inline constexpr std::int64_t any_tag = INT64_MIN;
 
 /// The options of one send or recv.
 struct MessageOptions {
@@ -50,10 +52,11 @@ struct MessageOptions {
   std::optional<Backend> backend{};     ///< Instead of the group's. It matters only for device memory.
 };
 
-/// What a recv got. The message may be shorter than the buffer.
+/// What a recv got, or a probe found. The message may be shorter than the buffer.
 struct Received {
   int source = any_source;
   std::size_t bytes = 0;
+  std::int64_t tag = 0;
 };
 
 }  // namespace colligo

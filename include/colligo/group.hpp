@@ -171,13 +171,22 @@ class COLLIGO_API Group {
   }
 
   /// Returns once `data` may be reused, which for a long message is after the receiver has asked for it.
-  /// Messages from one sender with one tag arrive in order.
-  void send(ConstBuffer data, int destination, MessageOptions options = {}) const;
+  /// Of one sender's messages, a recv gets the earliest that fits its tag.
+  void send(ConstBuffer data, int destination, const MessageOptions& options = {}) const;
   Work send_async(ConstBuffer data, int destination, MessageOptions options = {}) const;
 
   /// A message that is too long or has another dtype fails the recv with InvalidArgument, and stays for the next.
-  Received recv(Buffer data, int source = any_source, MessageOptions options = {}) const;
+  Received recv(Buffer data, int source = any_source, const MessageOptions& options = {}) const;
   Work recv_async(Buffer data, int source = any_source, MessageOptions options = {}) const;
+
+  /// A send and a recv at once, so that ranks can swap or shift data without deadlock. The buffers must not overlap.
+  Received sendrecv(ConstBuffer sent, int destination, Buffer received, int source,
+                    const MessageOptions& options = {}) const;
+
+  /// Waits for a message that a recv with this source and tag would get, and describes it without receiving it.
+  Received probe(int source = any_source, const MessageOptions& options = {}) const;
+  /// The same, but returns nothing if there is no such message yet.
+  std::optional<Received> try_probe(int source = any_source, const MessageOptions& options = {}) const;
 
  private:
   std::shared_ptr<void> allocate_elements(std::size_t count, std::size_t element_size) const;

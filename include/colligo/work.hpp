@@ -5,6 +5,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <span>
 #include <utility>
 
 namespace colligo {
@@ -46,7 +47,16 @@ class COLLIGO_API Work {
   Work then(std::function<void(const Work&)> callback) const;
 
  private:
+  friend COLLIGO_API std::size_t wait_any(std::span<const Work> works);
+
   std::shared_ptr<comm::Completion> completion_;
 };
+
+/// Waits until all are complete, even if some fail, and then throws the error of the first that has one.
+COLLIGO_API void wait_all(std::span<const Work> works);
+
+/// Waits until one is complete, and returns the index of the first that is. Its `wait()` then throws its error, if any.
+/// The calls may be of any kinds and groups. Throws InvalidArgument if there are none.
+COLLIGO_API std::size_t wait_any(std::span<const Work> works);
 
 }  // namespace colligo

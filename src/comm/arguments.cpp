@@ -184,13 +184,19 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
   return objection_to([&] { for_its_kind(call, checks); });
 }
 
-std::string check_message(const ConstBuffer& data, std::string_view role, int peer, int ranks,
-                          std::optional<Duration> timeout) {
+std::string check_message(const ConstBuffer& data, bool sending, int peer, int ranks, const MessageOptions& options) {
   return objection_to([&] {
-    check_timeout(timeout);
-    if (peer != any_source || role != "source") check_rank(role, peer, ranks);
+    check_timeout(options.timeout);
+    if (sending || peer != any_source) check_rank(sending ? "destination" : "source", peer, ranks);
+    if (sending && options.tag == any_tag) object("a send needs a tag of its own, and not any_tag");
     check_buffer(data, "buffer");
   });
+}
+
+bool overlap(const ConstBuffer& left, const ConstBuffer& right) {
+  const Extent one(left, false);
+  const Extent other(right, false);
+  return std::max(one.start, other.start) < std::min(one.end, other.end);
 }
 
 std::string check_members(const std::vector<int>& members, int rank, int ranks) {

@@ -9,9 +9,9 @@ namespace colligo::comm {
 
 std::string check_call(const Call& call, int rank, int ranks);
 
-/// `role` is "destination" or "source".
-std::string check_message(const ConstBuffer& data, std::string_view role, int peer, int ranks,
-                          std::optional<Duration> timeout);
+std::string check_message(const ConstBuffer& data, bool sending, int peer, int ranks, const MessageOptions& options);
+
+bool overlap(const ConstBuffer& left, const ConstBuffer& right);
 
 std::string check_members(const std::vector<int>& members, int rank, int ranks);
 

@@ -41,9 +41,9 @@ Communicator::Communicator(const CommConfig& config, fault::CommState::Setup set
       coalescer_(
           std::bind_front(&Communicator::run_on_host_memory, this), comm_state_->rank(), comm_state_->size(),
           comm_state_->rank_map().spans_hosts() ? shm::Tuning{}.longest_packed_afar : shm::Tuning{}.longest_packed),
-      queue_(std::make_shared<Queue>(comm_state_)),
-      progress_engine_(std::make_shared<ProgressEngine>(comm_state_)),
       callbacks_(std::make_shared<Callbacks>()),
+      queue_(std::make_shared<Queue>(comm_state_, callbacks_)),
+      progress_engine_(std::make_shared<ProgressEngine>(comm_state_, callbacks_)),
       completed_calls_(config.completed_calls),
       newcomers_(config.newcomers) {}
 
@@ -156,23 +156,19 @@ void Communicator::perform(std::span<const Call> calls) {
   });
 }
 
-/// Runs `wait` for a blocking call. Its buffers are only borrowed, so even an interrupt cannot leave it running.
-template <class Wait>
-void Communicator::see_through(Completion& completion, Wait wait) {
-  const std::exception_ptr interrupt = capture_exception(wait);
-  if (interrupt) comm_state_->abort("interrupted");
-  while (!completion.done()) capture_exception([&] { completion.wait(std::nullopt); });
-  raise_if(interrupt ? interrupt : completion.error());
-}
-
 /// For a blocking call that is not next.
 template <class Perform>
 [[gnu::noinline]] void Communicator::run_queued(Perform perform_it) {
   if (queue_->inside_collective())
     throw InvalidArgument(comm_state_->headline({}, "a collective cannot be made inside another"));
-  const auto completion = std::make_shared<Completion>(queue_, callbacks_);
+  const auto completion = std::make_shared<Completion>(queue_);
   queue_->push(perform_it, completion);
-  see_through(*completion, [&] { completion->wait(std::nullopt); });
+  // The buffers are only borrowed, so even an interrupt cannot leave the call running.
+  const auto wait = [&] { completion->wait(std::nullopt); };
+  const std::exception_ptr interrupt = capture_exception(wait);
+  if (interrupt) comm_state_->abort("interrupted");
+  while (!completion->done()) capture_exception(wait);
+  raise_if(interrupt ? interrupt : completion->error());
 }
 
 [[gnu::flatten]] void Communicator::run(const Call& call) {
@@ -195,7 +191,7 @@ void Communicator::run(const Call& call, device::StreamDependency* dependency) {
 Work Communicator::start(Call call) {
   check_not_forked();
   const auto dependency = admit(call);
-  const auto completion = std::make_shared<Completion>(queue_, callbacks_, std::move(call.owner));
+  const auto completion = std::make_shared<Completion>(queue_, std::move(call.owner));
   completion->set_dependency(dependency);
   if (dependency && dependency->captured) {  // It must be in the graph before the caller ends the capture.
     completion->finish(capture_exception([&] { run(call, dependency.get()); }));
@@ -219,32 +215,34 @@ Work Communicator::start_coalesced(std::vector<Call> calls) {
   // The list holds its calls' owners, and the completion holds the list.
   auto list = std::make_shared<const std::vector<Call>>(std::move(calls));
   const std::span<const Call> view = *list;
-  const auto completion = std::make_shared<Completion>(queue_, callbacks_, std::move(list));
+  const auto completion = std::make_shared<Completion>(queue_, std::move(list));
   queue_->push([this, view] { perform(view); }, completion);
   return Work(completion);
 }
 
-Work Communicator::transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking) {
+p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, int peer,
+                                  const MessageOptions& options) {
+  static constexpr std::array names{"send", "recv", "probe"};
+  const char* const subject = names[static_cast<std::size_t>(operation)];
   check_not_forked();
-  const auto completion = std::make_shared<Completion>(progress_engine_, callbacks_, std::move(options.owner));
-  std::string refusal =
-      check_message(data, sending ? "destination" : "source", peer, comm_state_->size(), options.timeout);
-  const Duration timeout = options.timeout.value_or(*context_->options().timeout);
-  std::unique_ptr<p2p::DeviceBuffer> on_device;
+  p2p::Transfer transfer{operation, peer, options.tag, data, options.timeout.value_or(*context_->options().timeout),
+                         {}};
+  std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
   if (refusal.empty())
-    on_device = device_messages_.open(data, options.backend, sending ? "send" : "recv", timeout, refusal);
+    transfer.device = device_messages_.open(data, options.backend, subject, transfer.timeout, refusal);
+  if (!refusal.empty()) throw InvalidArgument(comm_state_->headline(subject, refusal));
+  return transfer;
+}
 
-  if (!refusal.empty()) {
-    completion->finish(
-        std::make_exception_ptr(InvalidArgument(comm_state_->headline(sending ? "send" : "recv", refusal))));
-    return Work(completion);
+Work Communicator::start(p2p::Operation operation, const Buffer& data, int peer, MessageOptions& options) {
+  check_not_forked();
+  try {
+    return Work(progress_engine_->start(admit(operation, data, peer, options), std::move(options.owner)));
+  } catch (const InvalidArgument&) {
+    const auto refused = std::make_shared<Completion>(progress_engine_);
+    refused->finish(std::current_exception());
+    return Work(refused);
   }
-  const auto submit = [&] {
-    progress_engine_->submit({sending, peer, options.tag, data, timeout, std::move(on_device), {}}, completion,
-                             blocking);
-  };
-  blocking ? see_through(*completion, submit) : submit();
-  return Work(completion);
 }
 
 void Communicator::abort(const std::string& reason) {

@@ -57,7 +57,13 @@ class Communicator {
   }
   void run_coalesced(std::span<const Call> calls);
   Work start_coalesced(std::vector<Call> calls);
-  Work transfer(bool sending, Buffer data, int peer, MessageOptions options, bool blocking);
+
+  /// Checks the arguments of a message, and ties it to its stream if it has one. Throws InvalidArgument.
+  p2p::Transfer admit(p2p::Operation operation, const Buffer& data, int peer, const MessageOptions& options);
+  ProgressEngine& messages() const { return *progress_engine_; }
+  /// Takes the owner out of `options`.
+  Work start(p2p::Operation operation, const Buffer& data, int peer, MessageOptions& options);
+
   Group subgroup(const std::vector<int>& ranks);
   Group shrink();
   std::optional<Group> regrow(Duration patience);
@@ -92,8 +98,6 @@ class Communicator {
   void run(const Call& call, device::StreamDependency* dependency);
   template <class Perform>
   void run_queued(Perform perform_it);
-  template <class Wait>
-  void see_through(Completion& completion, Wait wait);
 
   ForkGuard fork_guard_;
   std::shared_ptr<Context> context_;
@@ -108,9 +112,9 @@ class Communicator {
   device::Messages device_messages_;
   Coalescer coalescer_;
   // Shared with their threads, because the last handle may be released on one of those.
+  std::shared_ptr<Callbacks> callbacks_;
   std::shared_ptr<Queue> queue_;
   std::shared_ptr<ProgressEngine> progress_engine_;
-  std::shared_ptr<Callbacks> callbacks_;
 
   std::mutex mutex_;
   std::map<std::uint64_t, std::uint64_t> subgroups_;  // How often each set of members has been asked for.

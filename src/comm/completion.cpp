@@ -1,6 +1,7 @@
 #include "comm/completion.hpp"
 
 #include <colligo/error.hpp>
+#include <mutex>
 
 namespace colligo::comm {
 namespace {
@@ -31,51 +32,61 @@ Duration Executor::time_left_to_close() const {
 }
 
 std::shared_ptr<Completion> Completion::successor() const {
-  auto next = std::make_shared<Completion>(executor_, callbacks_);
+  auto next = std::make_shared<Completion>(executor_);
   next->helpable_ = false;
   return next;
 }
 
-std::shared_ptr<const void> Completion::finish(std::exception_ptr error, Received received) {
+void Completion::publish(std::exception_ptr error, Received received) {
   error_ = std::move(error);
   received_ = received;
   if (dependency_) dependency_->place.reset();
-  std::vector<Callbacks::Task> subscribers;
-  {
-    const std::lock_guard lock(mutex_);
-    done_.store(true, std::memory_order_release);
-    subscribers.swap(subscribers_);
+  state_ += is_done;
+  wakeup_.notify_after_exchange();
+  any_done.notify_after_exchange();
+}
+
+std::shared_ptr<const void> Completion::start_callbacks() {
+  if ((state_ & has_subscribers) != 0) {
+    std::unique_lock lock(lock_);
+    std::vector<Callbacks::Task> subscribers = std::exchange(subscribers_, {});
+    const std::shared_ptr<Callbacks> callbacks = std::move(callbacks_);
+    lock.unlock();
+    for (Callbacks::Task& task : subscribers) callbacks ? callbacks->post(std::move(task)) : task.body();
   }
-  wakeup_.notify();
-  for (Callbacks::Task& task : subscribers) callbacks_->post(std::move(task));
   return std::move(owner_);
+}
+
+std::shared_ptr<Executor> Completion::executor() const {
+  if (fork_guard_.forked()) throw InvalidArgument("colligo: a forked child cannot wait for its parent's call");
+  return executor_.lock();
+}
+
+bool Completion::test() const {
+  if (done()) return true;
+  if (const auto its = fork_guard_.forked() ? nullptr : executor_.lock()) its->poll();
+  return done();
 }
 
 bool Completion::wait(std::optional<Deadline> deadline) {
   if (done()) return true;
-  check_not_forked();
-  if (const auto executor = executor_.lock()) {
-    return helpable_ ? executor->drive(*this, deadline) : executor->watch(*this, deadline);
-  }
+  if (const auto its = executor()) return helpable_ ? its->drive(*this, deadline) : its->watch(*this, deadline);
   // The group is gone, and its last callbacks are still running.
   return wait_until(
       wakeup_, {}, [&] { return done(); }, [&] { return left_of(deadline); });
 }
 
 void Completion::subscribe(std::function<void()> callback) {
-  if (!done()) {
-    check_not_forked();
-    const std::lock_guard lock(mutex_);
-    if (!done()) {
-      subscribers_.emplace_back(std::move(callback));
-      return;
-    }
-  }
-  callback();
-}
-
-void Completion::check_not_forked() const {
-  if (fork_guard_.forked()) throw InvalidArgument("colligo: a forked child cannot wait for its parent's call");
+  if (done()) return callback();
+  const std::shared_ptr<Executor> its = executor();
+  std::unique_lock lock(lock_);
+  // Either `start_callbacks` sees this flag and then takes the lock, or this sees that it is too late.
+  const bool too_late = (state_.fetch_or(has_subscribers) & is_done) != 0;
+  if (!too_late) subscribers_.emplace_back(std::exchange(callback, nullptr));
+  if (!too_late && its) callbacks_ = its->callbacks();
+  lock.unlock();
+  if (too_late) return callback();
+  if (its && helpable_) its->run_in_background();
 }
 
 }  // namespace colligo::comm

@@ -4,7 +4,6 @@
 #include <colligo/call.hpp>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -13,51 +12,66 @@
 #include "fault/comm_state.hpp"
 #include "util/exceptions.hpp"
 #include "util/process.hpp"
+#include "util/spin_lock.hpp"
 #include "util/wait.hpp"
 
 namespace colligo::comm {
 
 class Completion;
 
-/// Whatever carries a call out. A thread that waits for the call lends it a hand, which saves a hand-off.
+/// Whatever carries calls out. A thread that waits for a call does the work itself, which saves two context switches.
 class Executor {
  public:
-  explicit Executor(std::shared_ptr<fault::CommState> comm_state) : comm_state_(std::move(comm_state)) {}
+  Executor(std::shared_ptr<fault::CommState> comm_state, std::shared_ptr<Callbacks> callbacks)
+      : comm_state_(std::move(comm_state)), callbacks_(std::move(callbacks)) {}
   virtual ~Executor() = default;
 
   /// Waits until `completion` is done, or returns false at the deadline. Throws Aborted if interrupted.
   virtual bool drive(Completion& completion, std::optional<Deadline> deadline) = 0;
-
   /// The same, without helping.
   bool watch(Completion& completion, std::optional<Deadline> deadline) const;
+  /// Does what can be done without waiting.
+  virtual void poll() {}
+  /// Says that a result is wanted soon, though no thread is going to `drive`.
+  virtual void run_in_background() = 0;
+
+  const std::shared_ptr<Callbacks>& callbacks() const { return callbacks_; }
+  /// The group's policy, unless the deadline is too near for it.
+  SpinPolicy spin_policy(std::optional<Deadline> deadline) const;
+  /// Until the deadline. Throws Aborted if interrupted.
+  Duration time_left(std::optional<Deadline> deadline) const;
 
  protected:
   fault::CommState& comm_state() const { return *comm_state_; }
-  /// The link's pace, unless the deadline is too near for it.
-  SpinPolicy spin_policy(std::optional<Deadline> deadline) const;
-  Duration time_left(std::optional<Deadline> deadline) const;
   /// A shutdown cannot be left halfway, so an interrupt aborts the calls that it is waiting for.
   Duration time_left_to_close() const;
 
  private:
   std::shared_ptr<fault::CommState> comm_state_;
+  std::shared_ptr<Callbacks> callbacks_;
 };
 
 /// The outcome of an asynchronous call or of a callback: what a `Work` refers to. Thread-safe.
 class Completion {
  public:
-  Completion(std::weak_ptr<Executor> executor, std::shared_ptr<Callbacks> callbacks,
-             std::shared_ptr<const void> owner = {})
-      : executor_(std::move(executor)), callbacks_(std::move(callbacks)), owner_(std::move(owner)) {}
+  explicit Completion(std::weak_ptr<Executor> executor, std::shared_ptr<const void> owner = {})
+      : executor_(std::move(executor)), owner_(std::move(owner)) {}
 
   /// A completion for a callback on this one.
   std::shared_ptr<Completion> successor() const;
 
-  /// Called once. Hands back the owner, whose release may block or make calls, to be dropped where that is safe.
-  std::shared_ptr<const void> finish(std::exception_ptr error, Received received = {});
+  /// Makes it `done`, and wakes its waiters. Called once; it never blocks.
+  void publish(std::exception_ptr error, Received received);
+  /// Follows `publish`. Hands back the owner, whose release may block or make calls, to be dropped where that is safe.
+  std::shared_ptr<const void> start_callbacks();
+  /// Both of the above.
+  std::shared_ptr<const void> finish(std::exception_ptr error, Received received = {}) {
+    publish(std::move(error), received);
+    return start_callbacks();
+  }
 
-  /// Pairs with the store in `finish`.
-  bool done() const { return done_.load(std::memory_order_acquire); }
+  /// Pairs with the exchange in `publish`.
+  bool done() const { return (state_.load(std::memory_order_acquire) & is_done) != 0; }
   const std::exception_ptr& error() const { return error_; }
   Received received() const { return received_; }
 
@@ -68,9 +82,14 @@ class Completion {
     if (dependency_ && !fork_guard_.forked()) dependency_->join();
   }
 
-  /// Notified when the completion is done.
+  /// Notified when this completion is done, and when any in the process is.
   EventCount& wakeup() { return wakeup_; }
+  static inline EventCount any_done;
 
+  /// Null once the group is gone. Throws in a forked child.
+  std::shared_ptr<Executor> executor() const;
+  /// Has the executor do what it can without waiting, and returns `done()`.
+  bool test() const;
   /// Returns `done()`.
   bool wait(std::optional<Deadline> deadline);
 
@@ -78,20 +97,22 @@ class Completion {
   void subscribe(std::function<void()> callback);
 
  private:
-  void check_not_forked() const;
+  static constexpr unsigned is_done = 1;
+  static constexpr unsigned has_subscribers = 2;
 
   ForkGuard fork_guard_;
+  bool helpable_ = true;  // A callback is not: its waiter only uses the executor to notice interrupts.
+  std::atomic<unsigned> state_ = 0;
+  EventCount wakeup_;
   std::weak_ptr<Executor> executor_;
-  bool helpable_ = true;  // A callback is not: its waiter only borrows the executor's patience.
-  std::shared_ptr<Callbacks> callbacks_;
   std::shared_ptr<const void> owner_;
   std::shared_ptr<device::StreamDependency> dependency_;
   std::exception_ptr error_;
   Received received_;
-  std::atomic<bool> done_ = false;
-  EventCount wakeup_;
-  std::mutex mutex_;
+
+  SpinLock lock_;  // Guards the rest.
   std::vector<Callbacks::Task> subscribers_;
+  std::shared_ptr<Callbacks> callbacks_;  // Where they run. Null if the group was gone when they subscribed.
 };
 
 }  // namespace colligo::comm

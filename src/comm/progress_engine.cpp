@@ -1,121 +1,251 @@
 #include "comm/progress_engine.hpp"
 
 #include "transport/sleeper.hpp"
+#include "util/block_cache.hpp"
 
 namespace colligo::comm {
+namespace {
 
-/// While one lives, its thread moves the mail. The last to end hands what is left to the progress engine's own thread.
-class ProgressEngine::Shift {
+constexpr Duration look_interval = std::chrono::milliseconds(1);
+
+/// The request of a blocking call, on its caller's stack.
+class BlockingRequest final : public p2p::Request {
  public:
-  explicit Shift(ProgressEngine& progress_engine) : progress_engine_(progress_engine) { ++progress_engine_.helpers_; }
-  Shift(const Shift&) = delete;
+  using Request::Request;
 
-  ~Shift() {
-    --progress_engine_.helpers_;
-    if (!progress_engine_.unattended()) return;
-    try {
-      const std::lock_guard lock(progress_engine_.mutex_);
-      if (!progress_engine_.thread_.joinable() && !progress_engine_.closed_) {
-        progress_engine_.thread_ =
-            start_thread("colligo-p2p", [self = progress_engine_.shared_from_this()] { self->serve(); });
-      }
-      progress_engine_.wanted_.notify_one();
-    } catch (const std::exception& error) {
-      progress_engine_.comm_state().abort(error.what());
-      progress_engine_.message_engine_.progress();
-    }
+  bool done() const { return done_.load(std::memory_order_acquire); }  // Pairs with the store in `complete`.
+
+  Received result() const {
+    raise_if(error);
+    return received();
   }
 
  private:
-  ProgressEngine& progress_engine_;
+  bool complete() override {
+    done_.store(true, std::memory_order_release);
+    return false;
+  }
+
+  std::atomic<bool> done_ = false;
 };
 
+/// The request of an asynchronous call, in one block with the completion that its `Work` refers to.
+class AsyncRequest final : public p2p::Request {
+ public:
+  AsyncRequest(p2p::Transfer transfer, std::weak_ptr<Executor> executor, std::shared_ptr<const void> owner)
+      : Request(std::move(transfer)), completion(std::move(executor), std::move(owner)) {}
+
+  Completion completion;
+  std::shared_ptr<AsyncRequest> self;  ///< Keeps it while the engine has it, since the `Work` may be dropped.
+
+ private:
+  bool complete() override {
+    completion.publish(std::move(error), received());
+    return true;
+  }
+
+  void release() override {
+    const auto last_use = std::move(self);
+    completion.start_callbacks();
+  }
+};
+
+}  // namespace
+
+/// Calls `progress` until `done()`. `time_left` is as for `wait_until`, and is also called once a tick while data
+/// moves.
 template <class Done, class TimeLeft>
-bool ProgressEngine::work_until(SpinPolicy spin_policy, Done done, TimeLeft time_left) {
-  // Progress starts the wait afresh, so that a long message does not put its own driver to sleep.
-  const auto news = [&] { return done() || message_engine_.progress() || done(); };
-  const auto longest_sleep = [&] { return std::min(time_left(), message_engine_.poll_interval()); };
-  for (Deadline pause(tick); !done();) {
-    if (!wait_until(message_engine_.wakeup(), spin_policy, news, longest_sleep)) return false;
-    if (!pause.passed() || done()) continue;
-    if (time_left() <= Duration::zero()) return false;
-    pause = Deadline(tick);
+bool ProgressEngine::progress_until(SpinPolicy spin_policy, bool for_program, Done done, TimeLeft time_left) {
+  constexpr int polls_before_asking = 1024;  // Some tens of microseconds.
+  constexpr int rounds_between_clock_reads = 16;
+  int vain_polls = 0;
+  // Any progress starts the wait afresh, so that a long message does not put its own mover to sleep.
+  const auto news = [&] {
+    if (for_program) polls_.store(polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    if (messages_.progress() || done()) return true;
+    if (++vain_polls == polls_before_asking) messages_.ask_peers_for_progress();
+    return false;
+  };
+  const auto check = [&](bool about_to_sleep) {
+    const Duration left = time_left(about_to_sleep);
+    if (about_to_sleep && std::exchange(vain_polls, polls_before_asking) < polls_before_asking) {
+      messages_.ask_peers_for_progress();
+    }
+    messages_.check_requests(for_program || sleepers_ > 0);
+    return std::min(left, messages_.poll_interval());
+  };
+
+  std::optional<Deadline> next_check;
+  for (unsigned round = 1; !done(); ++round, vain_polls = 0) {
+    if (!wait_until(messages_.wakeup(), spin_policy, news, [&] { return check(true); })) return false;
+    if (round % rounds_between_clock_reads != 0 || (next_check && !next_check->passed())) continue;
+    if (check(false) <= Duration::zero()) return done();
+    next_check.emplace(tick);
   }
   return true;
 }
 
-void ProgressEngine::submit(p2p::Transfer transfer, const std::shared_ptr<Completion>& completion, bool blocking) {
-  const auto entry = trace::Entry::of_message(transfer.sending, transfer.buffer, transfer.peer, transfer.tag);
-  const std::uint64_t id =
-      comm_state().failed() ? 0 : comm_state().recorder().post(comm_state().call(), entry, blocking);
-  transfer.on_end = [this, completion, id](Received received, std::exception_ptr error) {
-    if (id != 0) comm_state().recorder().end(id, !error, received.source);
-    completion->finish(std::move(error), received);
+/// For a thread of the program's. Once it sleeps it polls too seldom for the progress thread to see, so it says so.
+template <class Done, class TimeLeft>
+bool ProgressEngine::wait(SpinPolicy spin_policy, Done done, TimeLeft time_left) {
+  struct Sleeper {
+    ProgressEngine& engine;
+    bool counted = false;
+
+    ~Sleeper() {
+      if (!counted) return;
+      --engine.sleepers_;
+      if (engine.messages_.has_pending()) engine.keep_thread_looking();
+    }
+  } sleeper{*this};
+  return progress_until(spin_policy, true, done, [&](bool about_to_sleep) {
+    if (about_to_sleep && !std::exchange(sleeper.counted, true)) ++sleepers_;
+    return time_left();
+  });
+}
+
+template <class Post, class Done>
+void ProgressEngine::run_blocking(Post post, Done done) {
+  try {
+    post();
+    if (!done()) wait(comm_state().spin_policy(), done, [this] { return time_left(std::nullopt); });
+  } catch (...) {
+    comm_state().abort("interrupted");
+    messages_.progress();  // Which now ends every request, and so lets go of those on this stack.
+    throw;
+  }
+}
+
+Received ProgressEngine::run(p2p::Transfer transfer) {
+  if (transfer.sending() && messages_.try_send(transfer, true)) return {};
+  BlockingRequest request(std::move(transfer));
+  run_blocking([&] { messages_.post(request, true); }, [&] { return request.done(); });
+  return request.result();
+}
+
+Received ProgressEngine::run(p2p::Transfer send, p2p::Transfer recv) {
+  std::optional<BlockingRequest> sending;
+  BlockingRequest receiving(std::move(recv));
+  const auto post = [&] {
+    if (!messages_.try_send(send, true)) messages_.post(sending.emplace(std::move(send)), true);
+    messages_.post(receiving, true);
   };
-  const Shift shift(*this);
-  message_engine_.submit(std::move(transfer));
-  if (blocking && !completion->done()) drive(*completion, std::nullopt);
+  run_blocking(post, [&] { return receiving.done() && (!sending || sending->done()); });
+  if (sending) sending->result();
+  return receiving.result();
+}
+
+std::shared_ptr<Completion> ProgressEngine::start(p2p::Transfer transfer, std::shared_ptr<const void> owner) {
+  if (transfer.sending() && messages_.try_send(transfer, false)) return nullptr;
+  const bool on_device = transfer.device != nullptr;
+  auto request = std::allocate_shared<AsyncRequest>(BlockAllocator<AsyncRequest>(), std::move(transfer),
+                                                    weak_from_this(), std::move(owner));
+  request->self = request;
+  messages_.post(*request, false);
+  Completion* const completion = &request->completion;
+  if (!completion->done()) on_device ? run_in_background() : keep_thread_looking();
+  return {std::move(request), completion};
 }
 
 bool ProgressEngine::drive(Completion& completion, std::optional<Deadline> deadline) {
-  const Shift shift(*this);
-  return work_until(
+  return wait(
       spin_policy(deadline), [&] { return completion.done(); }, [&] { return time_left(deadline); });
 }
 
-void ProgressEngine::serve() {
-  for (;;) {
-    {
-      std::unique_lock lock(mutex_);
-      wanted_.wait(lock, [this] { return closed_ || unattended(); });
-      if (closed_) return;
+void ProgressEngine::run_in_background() {
+  wanted_ = true;
+  keep_thread_looking();
+  messages_.progress_wanted().notify();
+}
+
+/// Starts the progress thread or unparks it, unless it is looking already.
+void ProgressEngine::keep_thread_looking() {
+  if (looking_ || looking_.exchange(true)) return;
+  try {
+    const std::lock_guard lock(mutex_);
+    if (!thread_.joinable() && !closed_) {
+      thread_ = start_thread("colligo-p2p", [self = shared_from_this()] { self->serve(); });
     }
-    work_until(
-        comm_state().spin_policy(), [this] { return !unattended(); }, [] { return Duration::max(); });
+    unparked_.notify();
+  } catch (const std::exception& error) {
+    comm_state().abort(error.what());
+    messages_.progress();
+  }
+}
+
+/// Sleeps until a request needs the progress thread, which may be at once. Returns false if the group has closed.
+bool ProgressEngine::park() {
+  looking_ = false;
+  if (sleepers_ == 0 && messages_.has_pending()) looking_ = true;
+  for (;;) {
+    const std::uint32_t ticket = unparked_.arm();
+    if (looking_ || closed_) return !closed_;
+    unparked_.sleep(ticket, std::chrono::hours(1));
+  }
+}
+
+void ProgressEngine::serve() {
+  EventCount& progress_wanted = messages_.progress_wanted();
+  while (!closed_) {
+    const std::uint32_t polls = polls_.load(std::memory_order_relaxed);
+    const auto nobody_waited = [&](std::uint32_t since) { return polls_.load(std::memory_order_relaxed) == since; };
+    const std::uint32_t ticket = progress_wanted.arm();
+    if (!wanted_ && !closed_) progress_wanted.sleep(ticket, look_interval);
+    const bool asked = wanted_.exchange(false) || progress_wanted.arm() != ticket;
+
+    if (sleepers_ > 0 || (!messages_.busy() && nobody_waited(polls))) {
+      if (!park()) return;
+    } else if (asked || nobody_waited(polls)) {
+      const auto relieved = [&, since = polls_.load(std::memory_order_relaxed)] {
+        return !messages_.busy() || !nobody_waited(since) || sleepers_ > 0;
+      };
+      progress_until(comm_state().spin_policy(), false, relieved, [](bool) { return Duration::max(); });
+    } else if (messages_.busy()) {
+      messages_.check_requests(false);  // Waits that are all short never get to it.
+    }
   }
 }
 
 void ProgressEngine::connect(std::unique_ptr<transport::Transport> transport) {
-  message_engine_.connect(std::move(transport));
+  messages_.connect(std::move(transport));
   const EventFd& stop = stop_listening_.emplace();
   listener_ = start_thread("colligo-listen", [self = shared_from_this(), &stop] { self->listen(stop); });
 }
 
 void ProgressEngine::listen(const EventFd& stop) {
   for (transport::Sleeper sleeper; !closed_;) {
-    if (message_engine_.progress()) {
+    if (messages_.progress()) {
       sleeper.wake_up();
     } else {
-      sleeper.sleep(message_engine_.arm(), std::chrono::seconds(1), stop.get());
+      sleeper.sleep(messages_.arm(), std::chrono::seconds(1), stop.get());
     }
   }
 }
 
 void ProgressEngine::close(const std::exception_ptr& error) {
-  std::thread thread;
-  std::thread listener;
-  {
-    const Shift shift(*this);
-    const auto time_left = [this] { return time_left_to_close(); };
-    message_engine_.close(error);
-    work_until(
-        comm_state().spin_policy(), [this] { return !message_engine_.receiving(); }, time_left);
-    // From here peers stop waiting for this rank to receive, or two that shut down would wait for each other.
-    comm_state().advance(shm::Stage::closing);
-    work_until(
-        comm_state().spin_policy(), [this] { return !message_engine_.busy(); }, time_left);
-    comm_state().advance(shm::Stage::left);
+  const auto finish = [this](bool receives_only) {
+    wait(
+        comm_state().spin_policy(), [&] { return !messages_.has_pending(receives_only); },
+        [this] { return time_left_to_close(); });
+  };
+  messages_.close(error);
+  finish(true);
+  // From here peers stop waiting for this rank to receive, or two that shut down would wait for each other.
+  comm_state().advance(shm::Stage::closing);
+  finish(false);
+  comm_state().advance(shm::Stage::left);
 
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-    thread = std::move(thread_);
-    listener = std::move(listener_);
-  }
-  wanted_.notify_one();
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  std::thread thread = std::move(thread_);
+  std::thread listener = std::move(listener_);
+  lock.unlock();
+  unparked_.notify();
+  messages_.progress_wanted().notify();
   finish_thread(thread);
   if (stop_listening_) stop_listening_->notify();
   finish_thread(listener);
-  message_engine_.disconnect();
+  messages_.disconnect();
 }
 
 }  // namespace colligo::comm

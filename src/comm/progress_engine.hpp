@@ -1,7 +1,7 @@
 #pragma once
 
-#include <condition_variable>
 #include <mutex>
+#include <span>
 #include <thread>
 
 #include "comm/completion.hpp"
@@ -12,41 +12,63 @@ namespace colligo::comm {
 
 /// Keeps a group's sends and receives moving. Thread-safe.
 ///
-/// Threads that wait for a transfer move them all. While some are pending and nobody waits, a thread of the
-/// progress engine's own does; it starts when that first happens.
+/// A thread that waits for a request, or tests one, moves them all. Most programs do so soon after posting, and waking
+/// another thread would cost more than the message. So the progress thread only looks once a millisecond. It takes over
+/// when requests are pending and nobody has waited since its last look, or when a peer or a callback is held up.
 class ProgressEngine : public Executor, public std::enable_shared_from_this<ProgressEngine> {
  public:
-  explicit ProgressEngine(const std::shared_ptr<fault::CommState>& comm_state)
-      : Executor(comm_state), message_engine_(*comm_state, helpers_) {}
+  ProgressEngine(const std::shared_ptr<fault::CommState>& comm_state, std::shared_ptr<Callbacks> callbacks)
+      : Executor(comm_state, std::move(callbacks)), messages_(*comm_state) {}
 
-  /// For a group that spans hosts, before the first transfer. Another thread then listens to `transport` for as long
-  /// as the group lives, since what comes from the network notifies no event count.
+  /// For a group that spans hosts, before the first request. Another thread then listens to `transport` for as long
+  /// as the group lives, since packets from the network notify no event count.
   void connect(std::unique_ptr<transport::Transport> transport);
 
-  void tune(const shm::Tuning& tuning) { message_engine_.tune(tuning); }
+  void tune(const shm::Tuning& tuning) { messages_.tune(tuning); }
 
-  /// Starts a transfer. If `blocking`, also waits until `completion` is done.
-  void submit(p2p::Transfer transfer, const std::shared_ptr<Completion>& completion, bool blocking);
+  /// These two return when the transfers have ended, and throw the first error. Their buffers are only borrowed, so an
+  /// interrupt aborts the group.
+  Received run(p2p::Transfer transfer);
+  Received run(p2p::Transfer send, p2p::Transfer recv);
+
+  /// Returns null if the transfer has succeeded already.
+  std::shared_ptr<Completion> start(p2p::Transfer transfer, std::shared_ptr<const void> owner);
+
+  std::optional<Received> try_probe(int source, std::int64_t tag) { return messages_.try_probe(source, tag); }
 
   bool drive(Completion& completion, std::optional<Deadline> deadline) override;
+  void poll() override { messages_.try_progress(); }
+  void run_in_background() override;
 
-  /// Fails unmatched receives and later transfers with `error`, finishes the rest, and leaves the group.
+  /// Fails unmatched receives and later requests with `error`, finishes the rest, and leaves the group.
   void close(const std::exception_ptr& error);
 
  private:
-  class Shift;
-
   template <class Done, class TimeLeft>
-  bool work_until(SpinPolicy spin_policy, Done done, TimeLeft time_left);
-  bool unattended() const { return helpers_ == 0 && message_engine_.busy(); }
+  bool progress_until(SpinPolicy spin_policy, bool for_program, Done done, TimeLeft time_left);
+  template <class Done, class TimeLeft>
+  bool wait(SpinPolicy spin_policy, Done done, TimeLeft time_left);
+  template <class Post, class Done>
+  void run_blocking(Post post, Done done);
+
+  void keep_thread_looking();
+  bool park();
   void serve();
   void listen(const EventFd& stop);
 
-  std::mutex mutex_;
-  std::condition_variable wanted_;    // The thread waits here for `unattended`.
-  std::atomic<int> helpers_ = 0;      // Lowered before the mutex is taken to notify `wanted_`.
+  p2p::MessageEngine messages_;
+
+  /// Grows whenever a waiting thread polls. Relaxed, and an increment may be lost: the thread only asks if it changed.
+  std::atomic<std::uint32_t> polls_ = 0;
+  // The next three are sequentially consistent. The progress thread clears `looking_` and then reads `sleepers_` and
+  // the pending requests. Other threads change those and then read `looking_`. So one side always sees the other.
+  std::atomic<int> sleepers_ = 0;      // Waiting threads that have begun to sleep between their polls.
+  std::atomic<bool> looking_ = false;  // Whether the progress thread runs and is not parked.
+  std::atomic<bool> wanted_ = false;   // Whether it is to take over at once.
+  EventCount unparked_;
+
+  std::mutex mutex_;                  // Guards the threads' handles.
   std::atomic<bool> closed_ = false;  // Set under the mutex, before the threads are woken.
-  p2p::MessageEngine message_engine_;
   std::thread thread_;
   std::optional<EventFd> stop_listening_;
   std::thread listener_;

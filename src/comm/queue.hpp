@@ -32,6 +32,7 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   void push(std::function<void()> body, std::shared_ptr<Completion> completion);
 
   bool drive(Completion& completion, std::optional<Deadline> deadline) override;
+  void run_in_background() override {}
 
   /// Whether this thread is in the middle of a turn, where it would wait for itself.
   bool inside_collective() const { return runner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }

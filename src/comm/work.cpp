@@ -1,6 +1,8 @@
+#include <colligo/error.hpp>
 #include <colligo/work.hpp>
 
 #include "comm/completion.hpp"
+#include "util/block_cache.hpp"
 
 namespace colligo {
 
@@ -18,7 +20,7 @@ bool Work::wait(Duration timeout) const {
 
 bool Work::test() const {
   if (!completion_) return true;
-  if (!completion_->done()) return false;
+  if (!completion_->test()) return false;
   completion_->join();
   return true;
 }
@@ -38,8 +40,8 @@ Work Work::then(std::function<void()> callback) const {
 }
 
 Work Work::then(std::function<void(const Work&)> callback) const {
-  const auto next = completion_ ? completion_->successor()
-                                : std::make_shared<comm::Completion>(std::weak_ptr<comm::Executor>(), nullptr);
+  const auto next =
+      completion_ ? completion_->successor() : std::make_shared<comm::Completion>(std::weak_ptr<comm::Executor>());
   auto task = [work = *this, next, callback = std::move(callback)]() mutable {
     capture_exception([&] { work.test(); });  // Orders the stream. Should that fail, so does the callback's `wait`.
     const std::exception_ptr error = capture_exception([&] { callback(work); });
@@ -52,6 +54,41 @@ Work Work::then(std::function<void(const Work&)> callback) const {
     task();
   }
   return Work(next);
+}
+
+void wait_all(std::span<const Work> works) {
+  for (const Work& work : works) {
+    const std::exception_ptr error = capture_exception([&] { work.wait(); });
+    if (error != work.error()) raise_if(error);  // The wait was interrupted.
+  }
+  for (const Work& work : works) raise_if(work.error());
+}
+
+std::size_t wait_any(std::span<const Work> works) {
+  if (works.empty()) throw InvalidArgument("colligo: wait_any needs at least one call");
+  const auto is_done = [](const Work& work) { return !work.completion_ || work.completion_->done(); };
+  const auto any_is_done = [&] { return std::ranges::any_of(works, is_done); };
+  if (!any_is_done()) {
+    std::vector<std::shared_ptr<comm::Executor>, BlockAllocator<std::shared_ptr<comm::Executor>>> executors;
+    for (const Work& work : works) {
+      auto executor = work.completion_->executor();
+      if (executor && std::ranges::count(executors, executor) == 0) executors.push_back(std::move(executor));
+    }
+    const auto poll = [&] {
+      for (const auto& executor : executors) executor->poll();
+      return any_is_done();
+    };
+    // A thread can sleep on only one event count, so from then on the groups' own threads move the calls.
+    const auto before_sleep = [&] {
+      for (const auto& executor : executors) executor->run_in_background();
+      return executors.empty() ? Duration::max() : executors.front()->time_left(std::nullopt);
+    };
+    const SpinPolicy policy = executors.empty() ? SpinPolicy() : executors.front()->spin_policy(std::nullopt);
+    wait_until(comm::Completion::any_done, policy, poll, before_sleep);
+  }
+  const auto first = std::ranges::find_if(works, is_done);
+  first->test();  // Orders its stream after the result.
+  return static_cast<std::size_t>(first - works.begin());
 }
 
 }  // namespace colligo

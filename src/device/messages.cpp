@@ -76,7 +76,7 @@ class Messages::Message final : public p2p::DeviceBuffer {
   bool ready() override { return staged_.ready(); }
   ConstBytes read(std::size_t at) override { return staged_.read(at); }
   void write(ConstBytes next) override { staged_.write(next); }
-  void write_whole(ConstBytes message) override { staged_.write_whole(message); }
+  void write_when_ready(ConstBytes next) override { staged_.write_when_ready(next); }
 
   bool finished() override {
     if (!transfer_.valid()) return staged_.finished();

@@ -31,7 +31,7 @@ class StagedMessage {
   bool finished();
   ConstBytes read(std::size_t at);
   void write(ConstBytes next);
-  void write_whole(ConstBytes message) { whole_.assign(message.begin(), message.end()); }
+  void write_when_ready(ConstBytes next) { whole_.insert(whole_.end(), next.begin(), next.end()); }
 
   const Watchdog& watchdog() const { return watchdog_; }
 

@@ -222,7 +222,7 @@ SpinPolicy CommState::spin_policy() const {
 
 void CommState::wake_everyone() const {
   layout_.header().step_done.notify();
-  for (int local_rank = 0; local_rank < std::ssize(locals_); ++local_rank) layout_.member(local_rank).mail.notify();
+  for (int local_rank = 0; local_rank < std::ssize(locals_); ++local_rank) layout_.member(local_rank).packets.notify();
 }
 
 }  // namespace colligo::fault

@@ -1,1 +1,2 @@
-target_sources(colligo_core PRIVATE message_engine.cpp)
+target_sources(colligo_core PRIVATE matcher.cpp message_engine.cpp protocol.cpp receive.cpp request.cpp
+                                    request_monitor.cpp send.cpp)

@@ -25,8 +25,8 @@ class DeviceBuffer {
   virtual ConstBytes read(std::size_t at) = 0;
   /// Takes the next bytes of a long message. The buffer is `ready`.
   virtual void write(ConstBytes next) = 0;
-  /// Takes the whole of a short message, at any time.
-  virtual void write_whole(ConstBytes message) = 0;
+  /// Takes the next bytes of an eager message, at any time, and keeps them until the buffer is `ready`.
+  virtual void write_when_ready(ConstBytes next) = 0;
 
   // A long message between two devices may go through their vendor's library instead. Once both buffers are `ready`,
   // the ranks settle that with the following, in this order. The texts mean nothing to the message engine.

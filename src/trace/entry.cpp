@@ -7,7 +7,7 @@ namespace colligo::trace {
 std::string Entry::text() const {
   const auto kind = static_cast<Kind>(what >> 8 & 0xff);
   const std::string data = fmt::format("{}[{}]", name(static_cast<Dtype>(what >> 16 & 0xff)), count);
-  const std::string tagged = tag == 0 ? "" : fmt::format(", tag {}", tag);
+  const std::string tagged = tag == 0 ? "" : tag == any_tag ? ", any tag" : fmt::format(", tag {}", tag);
   switch (verb()) {
     case Verb::form: return "forming";
     case Verb::refused: return fmt::format("{} (refused)", name(kind));

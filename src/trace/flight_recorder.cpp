@@ -39,16 +39,13 @@ std::uint64_t FlightRecorder::trace(std::int64_t number, const Entry& entry) con
 }
 
 std::uint64_t FlightRecorder::post(std::int64_t after, const Entry& entry, bool blocking) {
-  {
-    const std::lock_guard lock(posting_);
-    messages_.add(entry, after, std::exchange(last_posted_after_, after) == after);
-  }
+  messages_.add(entry, after, std::exchange(last_posted_after_, after) == after);
   message_since_.store(true, std::memory_order_relaxed);
   return trace_writer_ ? trace_writer_->begin_message(key_, entry, blocking) : 0;
 }
 
-void FlightRecorder::end(std::uint64_t id, bool succeeded, int source) const {
-  if (trace_writer_) trace_writer_->end(id, succeeded, source);
+void FlightRecorder::end(std::uint64_t id, bool succeeded, const Received& received) const {
+  if (trace_writer_) trace_writer_->end(id, succeeded, received);
 }
 
 std::vector<Run> FlightRecorder::runs() const {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -11,7 +10,8 @@ namespace colligo::trace {
 
 class TraceWriter;
 
-/// What one rank has lately done in one group. Thread-safe, but collectives are entered one at a time.
+/// What one rank has lately done in one group. Thread-safe, but collectives are entered one at a time, and so are
+/// messages.
 class FlightRecorder {
  public:
   /// A collective in progress. It counts as failed unless told otherwise.
@@ -46,7 +46,7 @@ class FlightRecorder {
 
   /// A send or recv that is made after collective `after` began. Returns what to tell `end`.
   std::uint64_t post(std::int64_t after, const Entry& entry, bool blocking);
-  void end(std::uint64_t id, bool succeeded, int source = any_source) const;
+  void end(std::uint64_t id, bool succeeded, const Received& received = {}) const;
 
   bool in_call() const { return in_call_.load(std::memory_order_relaxed); }
   /// The collective in progress, or else the last call of any kind.
@@ -69,7 +69,6 @@ class FlightRecorder {
   std::uint64_t key_ = 0;
   std::atomic<bool> message_since_ = false;  // Relaxed: it only keeps a run of collectives from hiding a message.
   std::atomic<bool> in_call_ = false;        // Relaxed: it is only shown.
-  std::mutex posting_;
   std::int64_t last_posted_after_ = 0;
   CallHistory messages_;  // Apart, so that collectives need no lock.
 };

@@ -122,9 +122,9 @@ std::uint64_t TraceWriter::begin_message(std::uint64_t key, const Entry& entry, 
   return last_id_;
 }
 
-void TraceWriter::end(std::uint64_t id, bool succeeded, int source) {
+void TraceWriter::end(std::uint64_t id, bool succeeded, const Received& received) {
   const std::lock_guard lock(mutex_);
-  append(fmt::format("{} {} {} {}\n", succeeded ? "done" : "failed", now(), id, source));
+  append(fmt::format("{} {} {} {} {}\n", succeeded ? "done" : "failed", now(), id, received.source, received.tag));
 }
 
 }  // namespace colligo::trace

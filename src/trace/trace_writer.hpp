@@ -44,7 +44,7 @@ class TraceWriter {
   /// Both return a number, never 0, to pass to `end`.
   std::uint64_t begin_collective(std::uint64_t key, std::int64_t number, const Entry& entry);
   std::uint64_t begin_message(std::uint64_t key, const Entry& entry, bool blocking);
-  void end(std::uint64_t id, bool succeeded, int source);
+  void end(std::uint64_t id, bool succeeded, const Received& received);
 
  private:
   std::string path(std::int64_t part) const;

@@ -21,7 +21,12 @@ class EventCount {
   void notify() {
     // Pairs with the fence in `arm`: either the waiter sees our change, or we see its flag.
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if ((word_.load(std::memory_order_relaxed) & armed) != 0) wake();
+    notify_after_exchange();
+  }
+
+  /// The same without the fence, if the change was made by a sequentially consistent read-modify-write.
+  void notify_after_exchange() {
+    if ((word_.load(std::memory_order_seq_cst) & armed) != 0) wake();
   }
 
   /// Announces a sleeper, who must look at its condition once more before it passes the result to `sleep`.

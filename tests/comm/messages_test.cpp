@@ -31,7 +31,8 @@ TEST(Messages, OfAnySizeArriveInOrderPerSenderAndTag) {
         std::vector<int> next(world.size());
         for (int i = 0; i < each * world.size(); ++i) {
           const int wanted = tag == 1 ? any_source : i % world.size();
-          const auto [source, bytes] = world.recv(buffer, wanted, {.tag = tag - 1});
+          const auto [source, bytes, got_tag] = world.recv(buffer, wanted, {.tag = tag - 1});
+          ASSERT_EQ(got_tag, tag - 1);
           ASSERT_TRUE(wanted == any_source || source == wanted);
           ASSERT_TRUE(std::ranges::equal(std::span(buffer).first(bytes / sizeof(int)),
                                          message(source, world.rank(), tag, next.at(source)++)));

@@ -201,6 +201,54 @@ TEST(Resources, MemoryIsBoundedWhateverIsSentAndNotReceived) {
   }
 }
 
+TEST(Resources, MessagesInASteadyFlowAllocateNothing) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    const int peer = 1 - world.rank();
+    const std::vector<std::int32_t> sent = pattern(100'000, world.rank());
+    std::vector<std::int32_t> received(sent.size());
+    // A wait that is long enough to sleep may diagnose a hang, which allocates. So some rounds of each size may, but
+    // one that allocated for the message itself would do so in every round.
+    for (const std::size_t count : {8, 256, 4096, 100'000}) {
+      const auto out = std::span(sent).first(count);
+      const auto in = std::span(received).first(count);
+      std::size_t fewest = SIZE_MAX;
+      for (int round = 0; round < 200; ++round) {
+        const std::size_t before = allocations;
+        world.sendrecv(out, peer, in, peer);
+        const std::array expected{world.recv_async(in, peer), world.send_async(out, peer)};
+        wait_all(expected);
+        const Work send = world.send_async(out, peer, {.tag = 7});
+        world.probe(any_source, {.tag = 7});  // The message is now an unexpected one.
+        world.recv(in, any_source, {.tag = any_tag});
+        send.wait();
+        fewest = std::min(fewest, allocations - before);
+      }
+      EXPECT_EQ(fewest, 0) << "with " << count << " elements";
+      EXPECT_TRUE(std::ranges::equal(in, pattern(count, peer)));
+    }
+  });
+}
+
+TEST(Scale, AHundredThousandPendingMessagesMatchInReverse) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    constexpr int count = 100'000;
+    const std::vector<std::int32_t> sent = pattern(count, 0);
+    std::vector<std::int32_t> received(count);
+    std::vector<Work> works;
+    for (const int first : {0, 1}) {  // The rank that posts all of its calls before the other begins.
+      if (world.rank() != first) line_up();
+      for (int i = 0; i < count; ++i) {
+        const int last = count - 1 - i;
+        works.push_back(world.rank() == 0 ? world.send_async(std::span(&sent[i], 1), 1, {.tag = i})
+                                          : world.recv_async(std::span(&received[last], 1), i % 2 - 1, {.tag = last}));
+      }
+      if (world.rank() == first) line_up();
+      wait_all(std::exchange(works, {}));
+      EXPECT_TRUE(world.rank() == 0 || std::exchange(received, std::vector<std::int32_t>(count)) == sent);
+    }
+  });
+}
+
 TEST(Resources, ABlockingCollectiveOnFlatBuffersAllocatesNothing) {
   on_ranks({.size = 1}, [](const Group& world) {
     std::vector<float> a(100'000);

@@ -1,5 +1,6 @@
 # Only what the parsers need is compiled.
-set(sources util/descriptor util/hmac util/names util/process util/rank_format util/settings control/connection_manager
+set(sources p2p/matcher p2p/protocol p2p/receive p2p/send util/block_cache util/wait
+            util/descriptor util/hmac util/names util/process util/rank_format util/settings control/connection_manager
             control/endpoint control/handshake control/socket bootstrap/client bootstrap/entries bootstrap/file_store
             bootstrap/hosts bootstrap/server transport/eager_buffers transport/tcp/tcp fault/diagnosis
             fault/failure_detector fault/paxos comm/rendezvous ../cli/run/cores ../cli/run/protocol)
@@ -24,6 +25,7 @@ function(colligo_fuzzer name runs max_bytes)
 endfunction()
 
 colligo_fuzzer(handshake 10000 400)
+colligo_fuzzer(packets 3000 400)
 colligo_fuzzer(tcp_frames 2000 700)
 colligo_fuzzer(health 15000 120)
 colligo_fuzzer(launcher 30000 200)

@@ -1,6 +1,7 @@
 // Usage: actor SCRIPT... Rank r acts out the r-th script, or the last; with NAME set, the group has that name.
 // A script is steps with spaces between, and a step is a word with numbers after colons:
 //   sum:COUNT[:TIMES]  barrier  send:TO[:TAG]  recv:FROM[:TAG]  post:FROM[:TAG] (a recv that nobody waits for)
+//   any:FROM           (a recv with any tag)
 //   sub:RANK:RANK...   world    init           (each goes on in that group)    back (in the one before)    kill
 //   gate               prints "RANK PID", and waits until there is a file named "go"
 #include <unistd.h>
@@ -45,6 +46,7 @@ int main(int argc, char** argv) try {
     if (word == "barrier") group.barrier();
     if (word == "send") group.send(message, numbers.at(0), {.tag = second(0)});
     if (word == "recv") group.recv(message, numbers.at(0), {.tag = second(0)});
+    if (word == "any") group.recv(message, numbers.at(0), {.tag = colligo::any_tag});
     if (word == "post") group.recv_async(posted, numbers.at(0), {.tag = second(0)});
     if (word == "sub") groups.push_back(world.subgroup(numbers));
     if (word == "world") groups.push_back(world);

@@ -142,6 +142,12 @@ def test_the_rank_at_the_end_of_a_chain_of_waits_is_charged(tmp_path):
     assert list(blamed(merge(tmp_path)[0]).items()) == [("3", "70.0 ms"), ("1", "25.0 ms"), ("2", "5.0 ms")]
 
 
+def test_a_recv_with_any_tag_is_paired_by_the_tag_that_it_got(tmp_path):
+    assert act("send:1:5 send:1:-6", "any:0 any:0", COLLIGO_TRACE=tmp_path).returncode == 0
+    rows = [row for row in merge(tmp_path)[1]["rank 1"] if row["name"].startswith("recv")]
+    assert [(row["name"], row["args"]["tag"]) for row in rows] == [("recv int32[3] from 0, any tag", t) for t in (5, -6)]
+
+
 def test_only_a_call_that_blocks_counts_as_waiting(tmp_path):
     early_recv, short_send = ("recv", 0, 50 * MS, "1 1 0 0 recv"), ("send", 1 * MS, 2 * MS, "1 1 1 1 send")
     write(tmp_path, 0, 2, [early_recv, short_send, ("send", 60 * MS, 95 * MS, "1 1 2 1 long send")])

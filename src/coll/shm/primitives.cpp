@@ -67,7 +67,7 @@ inline void ShmPrimitives::prefetch_next_slot() const {
   if (!payload_layout_.large()) return;
   const std::byte* const first = outgoing(0);
   for (std::size_t at = 0; at < std::min(most, lanes_ * payload_layout_.stride()); at += shm::line)
-    prefetch_for_writing(first + at);
+    shm::prefetch_for_writing(first + at);
 }
 
 inline shm::Summary ShmPrimitives::reduce_headers() const {

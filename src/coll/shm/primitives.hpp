@@ -49,7 +49,7 @@ class ShmPrimitives {
   void use_tree(int fan_in) { tree_.emplace(layout_, size_, fan_in); }
 
   /// Starts to take the next post's line back from the peers' caches, while the call is still being planned.
-  void expect_post() const { prefetch_for_writing(&layout_.slot(rank_, step_ + 1).post); }
+  void expect_post() const { shm::prefetch_for_writing(&layout_.slot(rank_, step_ + 1).post); }
 
   /// Starts a series of steps, the first of which compares `signature`. Peers can read `aux` in each.
   void begin(Signature signature, Lanes lanes, std::uint64_t aux = 0) {
@@ -106,15 +106,6 @@ class ShmPrimitives {
   std::uint64_t largest_aux() const { return largest_aux_; }
 
  private:
-  static void prefetch_for_writing(const void* address) {
-#if defined(__x86_64__)
-    // The builtin needs a flag for this, though older processors just skip it.
-    asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
-#else
-    __builtin_prefetch(address, 1);
-#endif
-  }
-
   const shm::SlotHeader& header_of(int peer) const { return layout_.slot(peer, step_).post; }
 
   std::byte* lane_in(shm::Slot& slot, shm::PayloadLayout payload_layout, int lane) const {

@@ -27,6 +27,15 @@ inline void take_line_ownership(ConstBytes read) {
   for (std::size_t at = 0; at < read.size(); at += line) const_cast<std::byte&>(read[at]) = {};
 }
 
+inline void prefetch_for_writing(const void* address) {
+#if defined(__x86_64__)
+  // The builtin needs a flag for this, though older processors just skip it.
+  asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 /// How far a member is with its shutdown. A closing one makes no more collectives and takes no more messages.
 enum class Stage : std::uint32_t { open, closing, left };
 
@@ -45,7 +54,8 @@ struct Report {
 };
 
 struct alignas(page) RankControl {
-  alignas(apart) EventCount mail;
+  alignas(apart) EventCount packets;          ///< The member's threads sleep here while they wait for messages.
+  alignas(apart) EventCount progress_wanted;  ///< Its progress thread sleeps here between its looks.
   alignas(apart) std::atomic<Stage> stage;  ///< Stored with release, after the member's last post; loaded with acquire.
   Report report;
 };
@@ -106,10 +116,18 @@ struct alignas(page) Slot {
   std::array<std::byte, capacity> large;
 };
 
-/// The counters of the ring that carries one rank's messages to another. Both only grow.
-struct RingCounters {
-  alignas(line) std::atomic<std::uint64_t> written;  ///< By the sender, with release; the receiver acquires.
-  alignas(line) std::atomic<std::uint64_t> read;     ///< By the receiver, with release; the sender acquires.
+/// One packet in a ring; see ring.hpp.
+struct alignas(line) RingCell {
+  std::atomic<std::uint32_t> sequence;  ///< Stored with release, after the rest and the payload; loaded with acquire.
+  std::uint32_t length;                 ///< Of the payload.
+  std::array<std::byte, 24> header;
+  std::array<std::byte, 32> payload;
+};
+
+/// How much of a ring its reader has finished with. Both only grow. Stored with release; the writer acquires.
+struct alignas(apart) RingCounters {
+  std::atomic<std::uint64_t> cells_freed;
+  std::atomic<std::uint64_t> bytes_freed;
 };
 
 class Layout {
@@ -117,7 +135,10 @@ class Layout {
   Layout(std::byte* start, int ranks) : start_(start), ranks_(ranks) {}
 
   std::size_t ring_capacity() const { return std::bit_floor(std::min<std::size_t>(512 << 10, (2 << 20) / ranks_)); }
-  std::size_t bytes() const { return rings_at() + ranks_ * ranks_ * ring_capacity(); }
+  std::size_t ring_cells() const { return ring_capacity() / 128; }
+  /// A ring is `ring_capacity()` bytes for payloads, and then its cells.
+  std::size_t ring_bytes() const { return ring_capacity() + ring_cells() * sizeof(RingCell); }
+  std::size_t bytes() const { return rings_at() + ranks_ * ranks_ * ring_bytes(); }
 
   SegmentHeader& header() const { return *at<SegmentHeader>(0); }
   RankControl& member(int rank) const { return at<RankControl>(page)[rank]; }
@@ -126,7 +147,7 @@ class Layout {
   /// Two trees, used in turn.
   TreeNode* tree(std::uint32_t step) const { return at<TreeNode>(tree_at()) + step % 2 * tree_nodes(); }
   RingCounters& counters(int from, int to) const { return at<RingCounters>(counters_at())[to * ranks_ + from]; }
-  std::byte* ring(int from, int to) const { return start_ + rings_at() + (to * ranks_ + from) * ring_capacity(); }
+  std::byte* ring(int from, int to) const { return start_ + rings_at() + (to * ranks_ + from) * ring_bytes(); }
 
  private:
   template <class T>
@@ -143,6 +164,6 @@ class Layout {
   std::size_t ranks_;
 };
 
-static_assert(sizeof(SlotHeader) == line && sizeof(SegmentHeader) <= page);
+static_assert(sizeof(SlotHeader) == line && sizeof(RingCell) == line && sizeof(SegmentHeader) <= page);
 
 }  // namespace colligo::shm

@@ -1,82 +1,118 @@
+// A queue of packets from one rank to another on the same host.
+//
+// Each packet takes one `RingCell`, a cache line that holds its sequence number, its header and a payload of up to 32
+// bytes. So a short message costs its receiver one cache miss. A longer payload lies in a separate ring of bytes.
+// The cells hold nothing else, so old data is never mistaken for a sequence number.
 #pragma once
 
-#include <colligo/buffer.hpp>
+#include <cstring>
+#include <utility>
 
 #include "transport/shm/layout.hpp"
 
 namespace colligo::shm {
 
-/// The head of each item that passes between two message engines; `length` bytes of payload follow it.
-struct Frame {
-  enum class Type : std::uint8_t {
-    padding,  ///< Fills the end of the ring where the next frame would not fit.
-    message,  ///< A whole short message.
-    offer,    ///< The envelope of a message whose payload stays with the sender until it is granted.
-    grant,    ///< Asks for the payload of offer `id`. Its own payload is from `DeviceBuffer::invite`.
-    data,     ///< The next bytes of the oldest grant.
-    credit,   ///< Returns `bytes` of credit, for whole messages that have been received.
-    propose,  ///< In place of `data`, asks to move the oldest grant through a vendor's library.
-    answer,   ///< Accepts that if `bytes` is 1, and declines it if 0.
-  };
-
-  Type type = Type::padding;
-  Dtype dtype = Dtype::bytes;
-  std::uint32_t length = 0;
-  std::int64_t tag = 0;
-  std::uint64_t bytes = 0;  ///< Of the whole message.
-  std::uint64_t id = 0;
-
-  std::size_t footprint() const { return round_up(sizeof(Frame) + length, line); }
-};
-
-/// A queue of frames from one rank to another. The sender only pushes and the receiver only drains.
-class Ring {
+/// What the two ends have in common. Each keeps its own position, and they find a payload by the same rule.
+class RingEnd {
  public:
-  Ring(const Layout& layout, int from, int to)
-      : counters_(&layout.counters(from, to)), start_(layout.ring(from, to)), capacity_(layout.ring_capacity()) {}
+  RingEnd(const Layout& layout, int from, int to)
+      : counters_(&layout.counters(from, to)),
+        payloads_(layout.ring(from, to)),
+        cells_(reinterpret_cast<RingCell*>(payloads_ + layout.ring_capacity())),
+        capacity_(layout.ring_capacity()),
+        cell_count_(layout.ring_cells()) {}
 
-  /// Several frames fit at once, so that the two sides' copies overlap.
-  static constexpr int frames_per_lap = 4;
-  std::size_t max_length() const { return capacity_ / frames_per_lap - sizeof(Frame); }
+  /// Several payloads fit at once, so that the two sides' copies overlap.
+  std::size_t max_payload() const { return capacity_ / 4; }
 
-  /// Appends `frame`, with a payload that `fill(std::byte*)` writes. Returns false if there is no room yet.
-  template <class Fill>
-  bool push(const Frame& frame, Fill fill) {
-    const std::size_t to_end = capacity_ - position_ % capacity_;
-    const std::size_t padding = frame.footprint() > to_end ? to_end : 0;
-    const std::uint64_t end = position_ + padding + frame.footprint();
-    if (end - read_ > capacity_) read_ = counters_->read.load(std::memory_order_acquire);
-    if (end - read_ > capacity_) return false;
+ protected:
+  RingCell& cell(std::uint64_t index) const { return cells_[index & (cell_count_ - 1)]; }
+  std::uint32_t next_sequence() const { return static_cast<std::uint32_t>(cells_used_ + 1); }
 
-    if (padding > 0) *frame_at(position_) = {.length = static_cast<std::uint32_t>(padding - sizeof(Frame))};
-    Frame* place = frame_at(position_ + padding);
-    *place = frame;
-    fill(reinterpret_cast<std::byte*>(place + 1));
-    counters_->written.store(position_ = end, std::memory_order_release);
-    return true;
+  /// Where the payload of the next cell lies. One that would wrap around starts at the ring's beginning instead.
+  std::byte* take_payload(std::size_t length) {
+    if (length <= sizeof(RingCell::payload)) return cell(cells_used_).payload.data();
+    const std::size_t to_end = capacity_ - (bytes_used_ & (capacity_ - 1));
+    if (length > to_end) bytes_used_ += to_end;
+    return payloads_ + (std::exchange(bytes_used_, bytes_used_ + round_up(length, line)) & (capacity_ - 1));
   }
-
-  /// Calls `visit(frame, payload)` for each frame that has arrived. Returns whether there was one.
-  template <class Visit>
-  bool drain(Visit visit) {
-    const std::uint64_t written = counters_->written.load(std::memory_order_acquire);
-    if (position_ == written) return false;
-    while (position_ < written) {
-      const Frame* frame = frame_at(position_);
-      if (frame->type != Frame::Type::padding) visit(*frame, reinterpret_cast<const std::byte*>(frame + 1));
-      counters_->read.store(position_ += frame->footprint(), std::memory_order_release);
-    }
-    return true;
-  }
-
- private:
-  Frame* frame_at(std::uint64_t position) const { return reinterpret_cast<Frame*>(start_ + position % capacity_); }
 
   RingCounters* counters_;
-  std::byte* start_;
+  std::byte* payloads_;
+  RingCell* cells_;
   std::size_t capacity_;
-  std::uint64_t position_ = 0;  // This side's counter.
-  std::uint64_t read_ = 0;      // The receiver's, as the sender last saw it.
+  std::size_t cell_count_;
+  std::uint64_t cells_used_ = 0;  // By this end.
+  std::uint64_t bytes_used_ = 0;
+  std::uint64_t cells_freed_ = 0;  // As in `counters_`, when this end last read or wrote them.
+  std::uint64_t bytes_freed_ = 0;
+};
+
+class RingWriter : public RingEnd {
+ public:
+  using RingEnd::RingEnd;
+
+  /// Whether `packets` can be written that have `bytes` in all, at most `max_payload()`, and `longest` in one.
+  bool has_room(std::size_t packets, std::size_t bytes, std::size_t longest) {
+    const auto fits = [&] {
+      return cells_used_ + packets - cells_freed_ <= cell_count_ &&
+             bytes_used_ + bytes + longest + line - bytes_freed_ <= capacity_;
+    };
+    if (fits()) return true;
+    cells_freed_ = counters_->cells_freed.load(std::memory_order_acquire);
+    bytes_freed_ = counters_->bytes_freed.load(std::memory_order_acquire);
+    return fits();
+  }
+
+  /// Needs `has_room`.
+  template <class Header>
+  void write(const Header& header, ConstBytes payload) {
+    static_assert(sizeof header <= sizeof(RingCell::header));
+    RingCell& next = cell(cells_used_);
+    put(take_payload(payload.size()), payload);
+    std::memcpy(next.header.data(), &header, sizeof header);
+    next.length = static_cast<std::uint32_t>(payload.size());
+    next.sequence.store(next_sequence(), std::memory_order_release);
+    ++cells_used_;
+  }
+
+  /// Takes the lines that the next messages will probably use away from the reader's cache, off their critical path.
+  void prefetch(std::size_t length) const {
+    constexpr std::size_t most = 4 << 10;
+    prefetch_for_writing(&cell(cells_used_ + 4));  // The reader is about to poll the next one.
+    if (length <= sizeof(RingCell::payload)) return;
+    for (std::size_t at = 0; at < std::min(length, most); at += line) {
+      prefetch_for_writing(payloads_ + ((bytes_used_ + at) & (capacity_ - 1)));
+    }
+  }
+};
+
+class RingReader : public RingEnd {
+ public:
+  using RingEnd::RingEnd;
+
+  bool has_packet() const { return cell(cells_used_).sequence.load(std::memory_order_acquire) == next_sequence(); }
+
+  /// Needs `has_packet`. The payload stays valid until `free_read_packets`.
+  template <class Header>
+  ConstBytes read(Header& header) {
+    const RingCell& next = cell(cells_used_);
+    std::memcpy(&header, next.header.data(), sizeof header);
+    const std::size_t length = next.length;
+    check_wire(length <= max_payload());
+    const ConstBytes payload(take_payload(length), length);
+    ++cells_used_;
+    return payload;
+  }
+
+  /// Gives room back to the writer, an eighth of the ring at a time, and returns whether it did. A writer lacks room
+  /// only when more than that is in use, so it never waits for the rest.
+  bool free_read_packets() {
+    if (cells_used_ - cells_freed_ < cell_count_ / 8 && bytes_used_ - bytes_freed_ < capacity_ / 8) return false;
+    counters_->cells_freed.store(cells_freed_ = cells_used_, std::memory_order_release);
+    counters_->bytes_freed.store(bytes_freed_ = bytes_used_, std::memory_order_release);
+    return true;
+  }
 };
 
 }  // namespace colligo::shm

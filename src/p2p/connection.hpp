@@ -1,0 +1,82 @@
+#pragma once
+
+#include <optional>
+
+#include "p2p/packet.hpp"
+#include "transport/eager_buffers.hpp"
+#include "transport/shm/ring.hpp"
+
+namespace colligo::p2p {
+
+/// The ordered way for packets to and from one peer: two rings if it is on this host, and otherwise the network.
+class Connection {
+ public:
+  /// The longest packet on the network, header included.
+  static constexpr std::size_t max_network_packet = 128 << 10;
+
+  Connection(const shm::Layout& layout, int own_local_rank, int peers_local_rank)
+      : local_(Local{{layout, own_local_rank, peers_local_rank},
+                     {layout, peers_local_rank, own_local_rank},
+                     &layout.member(peers_local_rank)}) {}
+
+  /// `network` is empty before the group has connected, and after it has disconnected.
+  Connection(std::optional<transport::EagerBuffers>& network, int peer) : network_(&network), peer_(peer) {}
+
+  bool is_local() const { return local_.has_value(); }
+
+  std::size_t max_payload() const { return local_ ? local_->out.max_payload() : max_network_packet - sizeof(Packet); }
+
+  /// How much of a message of `bytes` goes in each packet. In shared memory the receiver copies one packet out while
+  /// the sender copies the next one in, so even a short message is cut into a few.
+  std::size_t fragment_size(std::size_t bytes) const {
+    if (!local_) return max_payload();
+    return std::min(std::clamp<std::size_t>(round_up(bytes / 4, shm::line), 4 << 10, 32 << 10), max_payload());
+  }
+
+  /// Whether `bytes`, at most `max_payload()`, can be sent now: in one packet, or in packets of `fragment` bytes.
+  bool has_room(std::size_t bytes, std::size_t fragment = SIZE_MAX) {
+    constexpr std::size_t most_fragments = 5;
+    if (local_) return local_->out.has_room(most_fragments, bytes, std::min(bytes, fragment));
+    return *network_ && (*network_)->has_room(peer_);
+  }
+
+  /// Needs `has_room`. Returns a number for `has_left`.
+  std::uint64_t send(const Packet& packet, ConstBytes payload) {
+    if (local_) return local_->out.write(packet, payload), 0;
+    const auto fill = [&](std::byte* to) {
+      std::memcpy(to, &packet, sizeof packet);
+      put(to + sizeof packet, payload);
+    };
+    return (*network_)->post(peer_, sizeof packet + payload.size(), std::ref(fill));
+  }
+
+  /// Whether that packet will arrive even if this process ends now.
+  bool has_left(std::uint64_t packet) const { return local_ || packet <= (*network_)->dispatched(peer_); }
+
+  /// Wakes the peer's threads that sleep in a wait. Call it after sending, and after making room.
+  void notify() const {
+    if (local_) local_->control->packets.notify();
+  }
+
+  /// Wakes the peer's progress thread, because this rank is waiting for packets that only the peer can send.
+  void ask_for_progress() const {
+    if (local_) local_->control->progress_wanted.notify();
+  }
+
+  // Only for a local peer. Packets from the network arrive through `EagerBuffers::progress`.
+  shm::RingReader& reader() { return local_->in; }
+  const shm::RingWriter& writer() const { return local_->out; }
+
+ private:
+  struct Local {
+    shm::RingWriter out;
+    shm::RingReader in;
+    shm::RankControl* control;
+  };
+
+  std::optional<Local> local_;
+  std::optional<transport::EagerBuffers>* network_ = nullptr;
+  int peer_ = 0;
+};
+
+}  // namespace colligo::p2p

@@ -1,0 +1,71 @@
+#include "p2p/matcher.hpp"
+
+namespace colligo::p2p {
+
+template <class Item>
+IntrusiveList<Item>& Matcher::Queues<Item>::open(const Pattern& pattern) {
+  if (by_pattern.size() >= next_sweep) {
+    std::erase_if(by_pattern, [](const auto& entry) { return entry.second.empty(); });
+    next_sweep = 2 * by_pattern.size() + 256;
+  }
+  return by_pattern[pattern];
+}
+
+template <class Item>
+Item* Matcher::Queues<Item>::front(const Pattern& pattern) const {
+  const auto found = by_pattern.find(pattern);
+  return found != by_pattern.end() ? found->second.front() : nullptr;
+}
+
+Matcher::~Matcher() {
+  while (Unexpected* message = find_unexpected(any_source, any_tag)) erase(*message);
+}
+
+void Matcher::post(Request& recv) {
+  const Pattern pattern{recv.peer, recv.tag};
+  posted_.open(pattern).push_back(recv.in_queue);
+  ++posted_count_[pattern.wildcards()];
+}
+
+Request* Matcher::take_posted(int source, std::int64_t tag) {
+  Request* earliest = nullptr;
+  for (int wildcards = 0; wildcards < 4; ++wildcards) {
+    if (posted_count_[wildcards] == 0) continue;
+    Request* const recv = posted_.front(Pattern{source, tag}.with(wildcards));
+    if (recv != nullptr && (earliest == nullptr || recv->serial < earliest->serial)) earliest = recv;
+  }
+  if (earliest == nullptr) return nullptr;
+  earliest->in_queue.unlink();
+  --posted_count_[Pattern{earliest->peer, earliest->tag}.wildcards()];
+  return earliest;
+}
+
+void Matcher::take_all_posted(IntrusiveList<Request>& out) {
+  for (auto& [pattern, queue] : posted_.by_pattern) {
+    while (Request* recv = queue.front()) out.push_back(recv->in_queue);
+  }
+  posted_count_ = {};
+}
+
+Unexpected& Matcher::add_unexpected(int source, const Packet& packet) {
+  auto* const message =
+      new (allocate_block(sizeof(Unexpected) + Unexpected::capacity(packet))) Unexpected(source, packet);
+  ++unexpected_count_;
+  // The queue of all messages comes first, so that the destructor finds this one even if a later step throws.
+  for (int wildcards = 3; wildcards >= 0; --wildcards) {
+    unexpected_.open(Pattern{source, packet.tag}.with(wildcards)).push_back(message->links[wildcards]);
+  }
+  return *message;
+}
+
+Unexpected* Matcher::find_unexpected(int source, std::int64_t tag) {
+  return unexpected_count_ > 0 ? unexpected_.front({source, tag}) : nullptr;
+}
+
+void Matcher::erase(Unexpected& message) {
+  for (ListLink<Unexpected>& link : message.links) link.unlink();
+  --unexpected_count_;
+  free_block(&message, sizeof(Unexpected) + Unexpected::capacity(message.packet));
+}
+
+}  // namespace colligo::p2p

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+
+#include "p2p/packet.hpp"
+#include "p2p/request.hpp"
+#include "util/block_cache.hpp"
+
+namespace colligo::p2p {
+
+/// A message that arrived before its recv was posted. An eager one's data follows it in memory.
+struct Unexpected {
+  Unexpected(int from, const Packet& first) : source(from), packet(first) {}
+
+  Bytes data() { return {reinterpret_cast<std::byte*>(this + 1), capacity(packet)}; }
+  static std::size_t capacity(const Packet& first) { return first.type == Packet::Type::eager ? first.bytes : 0; }
+
+  int source;
+  Packet packet;
+  std::size_t filled = 0;  ///< How much of the data has arrived.
+  std::array<ListLink<Unexpected>, 4> links{ListLink(this), ListLink(this), ListLink(this), ListLink(this)};
+};
+
+/// Matches receives with messages by source and tag, in MPI's order: a message takes the earliest posted recv that
+/// fits it, and a recv takes the earliest message. Each step takes constant time, however many are waiting.
+///
+/// A recv asks for one pattern, and a message fits four: its source or any, with its tag or any. There is a queue for
+/// each pattern. A posted recv is in one queue, and an unexpected message is in four.
+class Matcher {
+ public:
+  Matcher() = default;
+  Matcher(const Matcher&) = delete;
+  ~Matcher();
+
+  void post(Request& recv);
+  /// Removes and returns the recv for that message, or null.
+  Request* take_posted(int source, std::int64_t tag);
+  /// Removes and returns all posted receives, in `out`.
+  void take_all_posted(IntrusiveList<Request>& out);
+
+  Unexpected& add_unexpected(int source, const Packet& packet);
+  /// The message for that recv, or null.
+  Unexpected* find_unexpected(int source, std::int64_t tag);
+  void erase(Unexpected& message);
+
+ private:
+  struct Pattern {
+    int source;
+    std::int64_t tag;
+
+    bool operator==(const Pattern&) const = default;
+    /// Which wildcards it has, as a number from 0 to 3.
+    int wildcards() const { return (source == any_source ? 1 : 0) | (tag == any_tag ? 2 : 0); }
+    Pattern with(int mask) const { return {(mask & 1) != 0 ? any_source : source, (mask & 2) != 0 ? any_tag : tag}; }
+  };
+
+  struct PatternHash {
+    std::size_t operator()(const Pattern& pattern) const noexcept {
+      return static_cast<std::size_t>(pattern.tag) * 0x9e3779b97f4a7c15 + static_cast<std::size_t>(pattern.source);
+    }
+  };
+
+  /// Empty queues stay, since programs use the same few patterns again. They are swept when the table has doubled.
+  template <class Item>
+  struct Queues {
+    IntrusiveList<Item>& open(const Pattern& pattern);
+    Item* front(const Pattern& pattern) const;
+
+    BlockMap<Pattern, IntrusiveList<Item>, PatternHash> by_pattern;
+    std::size_t next_sweep = 0;
+  };
+
+  Queues<Request> posted_;
+  std::array<std::size_t, 4> posted_count_{};  // By wildcards, so that patterns which nobody uses cost no lookup.
+  Queues<Unexpected> unexpected_;
+  std::size_t unexpected_count_ = 0;
+};
+
+}  // namespace colligo::p2p

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <colligo/buffer.hpp>
+#include <cstdint>
+
+namespace colligo::p2p {
+
+/// The header of everything that one rank's `Protocol` sends to another's. A payload may follow it.
+struct Packet {
+  enum class Type : std::uint8_t {
+    eager,     ///< A short message, with all or the first part of its data.
+    fragment,  ///< The next part of the last eager message.
+    rts,       ///< Ready to send: announces a message whose data stays with the sender.
+    cts,       ///< Clear to send: asks for the data of the RTS `id`. Its payload is from `DeviceBuffer::invite`.
+    data,      ///< The next bytes for the oldest CTS that has not got all of its own.
+    credit,    ///< Returns `bytes` of credit, for eager messages that have been received.
+    propose,   ///< In place of `data`, asks to move that message through a vendor's library.
+    answer,    ///< Accepts the proposal if `bytes` is 1, and declines it if 0.
+  };
+
+  Type type = Type::eager;
+  Dtype dtype = Dtype::bytes;
+  std::uint16_t unused = 0;
+  std::uint32_t id = 0;
+  std::int64_t tag = 0;
+  std::uint64_t bytes = 0;  ///< Of the whole message.
+};
+
+static_assert(sizeof(Packet) == 24);
+
+}  // namespace colligo::p2p

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <colligo/call.hpp>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "p2p/device_buffer.hpp"
+#include "util/intrusive_list.hpp"
+
+namespace colligo::p2p {
+
+enum class Operation : std::uint8_t { send, recv, probe };
+
+/// The arguments of a send, recv or probe, once they have been checked.
+struct Transfer {
+  Operation operation;
+  int peer;          ///< Once a recv or probe has matched, no wildcard any more...
+  std::int64_t tag;  ///< ...and nor is this.
+  Buffer buffer;     ///< A send only reads it, and a probe has none.
+  Duration timeout;
+  std::unique_ptr<DeviceBuffer> device;  ///< Null for host memory.
+
+  bool sending() const { return operation == Operation::send; }
+
+  /// What errors call it on rank `self`, as in "recv on 0 from 1 with tag 7".
+  std::string subject(int self) const;
+};
+
+/// A transfer in progress. Its maker owns it, and keeps it until `complete` has been called.
+class Request : public Transfer {
+ public:
+  explicit Request(Transfer transfer) : Transfer(std::move(transfer)), bytes(buffer.size_bytes()) {}
+  virtual ~Request() = default;
+
+  /// Called once, under the engine's lock, when the engine has finished with the buffer. Returns whether `release` is
+  /// to follow. If not, the engine never touches the request again.
+  virtual bool complete() = 0;
+  /// Called with no lock held, so it may block or make calls.
+  virtual void release() {}
+
+  Received received() const { return {peer, bytes, tag}; }
+
+  std::exception_ptr error;
+
+  // The rest is the engine's.
+  ListLink<Request> in_queue{this};    ///< The queue for its present stage.
+  ListLink<Request> in_pending{this};  ///< All requests that have not ended.
+  std::uint64_t serial = 0;            ///< Counts the requests in the order of their posting.
+  std::size_t bytes;                   ///< Of the message, once known.
+  std::size_t moved = 0;
+  std::uint32_t id = 0;           ///< Of its RTS.
+  bool proposed = false;          ///< A send's proposal to use a vendor's library awaits its answer.
+  std::string invitation;         ///< The receiver's, while a send may still go through such a library.
+  std::uint64_t last_packet = 0;  ///< The number of a send's last packet to another host.
+  std::uint64_t trace_id = 0;     ///< For `FlightRecorder::end`.
+  std::optional<Duration> began;  ///< When the `RequestMonitor` first saw it. Posting reads no clock.
+};
+
+}  // namespace colligo::p2p

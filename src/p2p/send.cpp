@@ -1,0 +1,138 @@
+// The half of `Protocol` that writes packets.
+#include "p2p/protocol.hpp"
+
+namespace colligo::p2p {
+namespace {
+
+ConstBytes bytes_in(const std::string& text) { return std::as_bytes(std::span(text)); }
+
+}  // namespace
+
+bool Protocol::may_send_eagerly(Peer& peer, std::size_t bytes) const {
+  return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= credit_;
+}
+
+bool Protocol::can_send_now(const Transfer& send) {
+  Peer& peer = peer_of(send.peer);
+  const std::size_t bytes = send.buffer.size_bytes();
+  return !send.device && peer.connection.is_local() && peer.unsent.empty() && may_send_eagerly(peer, bytes) &&
+         peer.connection.has_room(bytes, peer.connection.fragment_size(bytes));
+}
+
+void Protocol::send_now(const Transfer& send) {
+  Peer& peer = *by_rank_[send.peer];
+  send_eagerly(peer, send, bytes_of(send.buffer));
+  peer.connection.notify();
+  peer.connection.writer().prefetch(send.buffer.size_bytes());
+}
+
+/// Needs credit and room for the whole message. Returns the number of its last packet.
+std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstBytes message) {
+  const std::size_t fragment = peer.connection.fragment_size(message.size());
+  Packet packet{.type = Packet::Type::eager, .dtype = send.buffer.dtype, .tag = send.tag, .bytes = message.size()};
+  std::uint64_t last = peer.connection.send(packet, window(message, 0, fragment));
+  packet.type = Packet::Type::fragment;
+  for (std::size_t at = fragment; at < message.size(); at += fragment) {
+    last = peer.connection.send(packet, window(message, at, fragment));
+  }
+  peer.credit_used += cost_of(message.size());
+  return last;
+}
+
+bool Protocol::has_output(const Peer& peer) const {
+  return !peer.unsent.empty() || !peer.cleared.empty() || !peer.matched.empty() || !peer.leaving.empty() ||
+         !peer.control.empty() || peer.credit_to_return > credit_ / 4;
+}
+
+/// Writes packets for `peer` while there is room, the short and urgent ones first. Returns whether anything happened.
+bool Protocol::flush(Peer& peer) {
+  // No more data than a ring holds, so that one long message does not starve the other peers.
+  constexpr int most_data_packets = 16;
+  bool moved = false;
+  while (send_control(peer) || send_cts(peer) || start_send(peer)) moved = true;
+  for (int packets = 0; packets < most_data_packets && send_data(peer); ++packets) {
+    if (packets == 0) peer.connection.notify();
+    moved = true;
+  }
+  while (send_control(peer)) moved = true;  // `send_data` may have made a proposal.
+  if (moved) peer.connection.notify();
+
+  // A send is over when its sender may exit.
+  for (; !peer.leaving.empty() && peer.connection.has_left(peer.leaving.front()->last_packet); moved = true) {
+    end(*peer.leaving.front());
+  }
+  return moved;
+}
+
+// Each of the next four takes one step, and returns false if it has nothing to do or cannot do it yet.
+
+bool Protocol::send_control(Peer& peer) {
+  if (peer.credit_to_return > credit_ / 4 && peer.connection.has_room(0)) {
+    peer.connection.send({.type = Packet::Type::credit, .bytes = std::exchange(peer.credit_to_return, 0)}, {});
+    return true;
+  }
+  if (peer.control.empty() || !peer.connection.has_room(peer.control.front().second.size())) return false;
+  peer.connection.send(peer.control.front().first, bytes_in(peer.control.front().second));
+  peer.control.pop_front();
+  return true;
+}
+
+bool Protocol::send_cts(Peer& peer) {
+  Request* const recv = peer.matched.front();
+  if (recv == nullptr || (recv->device && !await_device(recv->device->ready()))) return false;
+  const std::string invitation = recv->device ? recv->device->invite(recv->bytes) : "";
+  if (!peer.connection.has_room(invitation.size())) return false;
+  peer.connection.send({.type = Packet::Type::cts, .id = recv->id}, bytes_in(invitation));
+  peer.filling.push_back(recv->in_queue);
+  return true;
+}
+
+bool Protocol::start_send(Peer& peer) {
+  Request* const send = peer.unsent.front();
+  if (send == nullptr) return false;
+  if (may_send_eagerly(peer, send->bytes)) {
+    const ConstBytes message = next_bytes(*send, send->bytes);
+    if (message.size() < send->bytes) return false;
+    if (!peer.connection.has_room(send->bytes, peer.connection.fragment_size(send->bytes))) return false;
+    send->last_packet = send_eagerly(peer, *send, message);
+    peer.leaving.push_back(send->in_queue);
+    return true;
+  }
+  if (!peer.connection.has_room(0)) return false;
+  while (!announced_.try_emplace(send->id = next_id_++, send).second) continue;  // The ids wrap around.
+  peer.connection.send({Packet::Type::rts, send->buffer.dtype, 0, send->id, send->tag, send->bytes}, {});
+  peer.announced.push_back(send->in_queue);
+  return true;
+}
+
+bool Protocol::send_data(Peer& peer) {
+  Request* const send = peer.cleared.front();
+  if (send == nullptr || !goes_through_host(peer, *send)) return false;
+  const ConstBytes next = next_bytes(*send, peer.connection.fragment_size(send->bytes));
+  if ((next.empty() && send->bytes > 0) || !peer.connection.has_room(next.size())) return false;
+  send->last_packet = peer.connection.send({.type = Packet::Type::data}, next);
+  send->moved += next.size();
+  if (send->moved == send->bytes) peer.leaving.push_back(send->in_queue);
+  return true;
+}
+
+/// Up to `limit` of the bytes that have not been sent. There are none while a device is still copying them.
+ConstBytes Protocol::next_bytes(Request& send, std::size_t limit) {
+  if (!send.device) return window(bytes_of(send.buffer), send.moved, limit);
+  const ConstBytes copied = send.device->read(send.moved);
+  await_device(!copied.empty());
+  return window(copied, 0, limit);
+}
+
+/// Whether a send that has its CTS is to go in `data` packets. False while a vendor's library may still take it.
+bool Protocol::goes_through_host(Peer& peer, Request& send) {
+  if (!send.device || send.invitation.empty()) return true;
+  if (send.proposed || !await_device(send.device->ready())) return false;
+  const std::optional<std::string> proposal = send.device->propose(peer.rank, send.invitation);
+  if (!proposal) send.invitation.clear();
+  send.proposed = proposal && await_device(!proposal->empty());
+  if (send.proposed) peer.control.emplace_back(Packet{.type = Packet::Type::propose}, *proposal);
+  return !proposal;
+}
+
+}  // namespace colligo::p2p
