@@ -11,6 +11,7 @@
 #include "run/cores.hpp"
 #include "transport/plugins.hpp"
 #include "util/descriptor.hpp"
+#include "util/log.hpp"
 #include "util/process.hpp"
 #include "util/settings.hpp"
 #include "util/shape.hpp"
@@ -35,6 +36,7 @@ std::optional<std::string> trouble_with(Attempt attempt) {
 
 void try_setting(const std::string& name, const std::string& value) {
   if (name == settings::timeout || name == settings::host_timeout) settings::read_seconds(name.c_str(), {});
+  if (name == settings::log) read_log_level();
   if (name == settings::interface) bootstrap::local_addresses();
   if (name == settings::transport && value != "auto" && !is_transport(backend_named(value))) {
     throw InvalidArgument("it must be auto, tcp, ucx or mpi");

@@ -9,6 +9,7 @@
 #include "bootstrap/launchers.hpp"
 #include "bootstrap/mpi.hpp"
 #include "bootstrap/socket_store.hpp"
+#include "util/log.hpp"
 #include "util/process.hpp"
 #include "util/settings.hpp"
 
@@ -150,18 +151,26 @@ Placement locate(const Options& options, Duration timeout) {
   Launch launch = self_sufficient ? Launch() : find_launch();
   const MpiBootstrap mpi(options, launch, timeout);
   Placement placement = identify(options, launch);
-  if (placement.store) return placement;
+  const auto log_store = [&](std::string_view store) {
+    log_at(LogLevel::info, placement.rank, "job of {}, launcher {}, rendezvous through {}", placement.size,
+           launch.launcher.empty() ? "none" : launch.launcher, store);
+  };
+  if (placement.store) return log_store("the caller's store"), placement;
 
   if (placement.size == 1) {
     if (options.port)
       tcp_store_address(control::loopback, *options.port, placement.token, true);  // Refuses what a larger job would.
+    log_store("nothing");
     placement.store = private_store();
   } else if (!launch.store.empty() && !options.port) {
+    log_store("the launcher's store");
     placement.store = join(launchers_store_address(launch.store, placement.token), -1, timeout, options.interrupted);
   } else if (mpi.usable() && options.address.empty() && spans_hosts(launch) != false) {
+    log_store("rank 0's store, whose address MPI passes on");
     placement.store = mpi.meet(placement, options);
   } else {
     const StoreAddress store_address = find_store_address(options, launch, placement, mpi);
+    log_store(store_address.name);
     placement.store = meet(store_address, placement.rank, placement.size, timeout, options.interrupted);
   }
   return placement;

@@ -42,10 +42,10 @@ void Callbacks::post(Task task) {
 
 bool Callbacks::open(std::size_t index) {
   while (workers_.size() <= index) workers_.emplace_back();
-  std::thread& thread = workers_[index].thread;
+  OnDemandThread& thread = workers_[index].thread;
   try {
-    if (!thread.joinable()) {
-      thread = start_thread("colligo-notify", [self = shared_from_this(), index] { self->serve(index); });
+    if (!thread.running()) {
+      thread.start("colligo-notify", [self = shared_from_this(), index] { self->serve(index); });
     }
     return true;
   } catch (const Error&) {
@@ -57,8 +57,8 @@ void Callbacks::serve(std::size_t index) {
   std::unique_lock lock(mutex_);
   Worker& worker = workers_[index];
   for (;; lock.lock()) {
-    worker.posted.wait(lock, [&] { return closed_ || !worker.tasks.empty(); });
-    if (worker.tasks.empty()) return;
+    worker.posted.wait_for(lock, OnDemandThread::idle_limit, [&] { return closed_ || !worker.tasks.empty(); });
+    if (worker.tasks.empty()) return worker.thread.retire();
     const Task task = std::move(worker.tasks.front());
     worker.tasks.pop_front();
     lock.unlock();
@@ -76,7 +76,7 @@ void Callbacks::close() {
     closed_ = true;
     for (Worker& worker : workers_) {
       worker.posted.notify_one();
-      if (worker.thread.joinable()) threads.push_back(std::move(worker.thread));
+      if (std::thread thread = worker.thread.release(); thread.joinable()) threads.push_back(std::move(thread));
     }
   }
   // A callback may be waiting for the library thread that closes, so that one must not wait for callbacks.

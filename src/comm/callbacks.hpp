@@ -5,7 +5,8 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <thread>
+
+#include "util/on_demand_thread.hpp"
 
 namespace colligo::comm {
 
@@ -34,7 +35,7 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
   struct Worker {
     std::deque<Task> tasks;
     std::condition_variable posted;
-    std::thread thread;
+    OnDemandThread thread;
   };
 
   bool open(std::size_t index);

@@ -5,6 +5,8 @@
 #include "coll/mismatch.hpp"
 #include "comm/arguments.hpp"
 #include "device/memory.hpp"
+#include "util/block_cache.hpp"
+#include "util/log.hpp"
 
 namespace colligo::comm {
 namespace {
@@ -191,7 +193,7 @@ void Communicator::run(const Call& call, device::StreamDependency* dependency) {
 Work Communicator::start(Call call) {
   check_not_forked();
   const auto dependency = admit(call);
-  const auto completion = std::make_shared<Completion>(queue_, std::move(call.owner));
+  const auto completion = std::allocate_shared<Completion>(BlockAllocator<Completion>(), queue_, std::move(call.owner));
   completion->set_dependency(dependency);
   if (dependency && dependency->captured) {  // It must be in the graph before the caller ends the capture.
     completion->finish(capture_exception([&] { run(call, dependency.get()); }));
@@ -199,7 +201,10 @@ Work Communicator::start(Call call) {
   }
   // The replay of a graph has no place in the launch order, and must not overtake this call.
   const bool launch_now = dependency && dependency->place && device::LaunchOrder::of(dependency->stream).has_graphs();
-  queue_->push([this, call = std::move(call), dependency] { perform(call, dependency.get()); }, completion);
+  constexpr std::size_t most_for_brief_call = 16 << 10;
+  const bool brief =
+      !dependency && !selector_ && total_bytes(call.input) + total_bytes(call.output) <= most_for_brief_call;
+  queue_->push([this, call = std::move(call), dependency] { perform(call, dependency.get()); }, completion, brief);
   if (launch_now && !queue_->inside_collective()) completion->wait(std::nullopt);
   return Work(completion);
 }
@@ -260,7 +265,9 @@ void Communicator::shutdown() {
   if (queue_->inside_collective()) return comm_state_->abort("shut down in the middle of a call");
   {
     const std::lock_guard lock(mutex_);
-    shut_down_ = true;
+    if (!std::exchange(shut_down_, true)) {
+      log_at(LogLevel::debug, *context_->options().rank, "group {:?} shuts down", comm_state_->name());
+    }
   }
   const auto error = std::make_exception_ptr(Aborted(comm_state_->headline({}, "the group has been shut down")));
   queue_->close(error);

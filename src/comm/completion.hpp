@@ -42,6 +42,9 @@ class Executor {
   Duration time_left(std::optional<Deadline> deadline) const;
 
  protected:
+  /// How often an executor's own thread looks for calls that their makers were expected to wait for, and have not.
+  static constexpr Duration look_interval = std::chrono::milliseconds(1);
+
   fault::CommState& comm_state() const { return *comm_state_; }
   /// A shutdown cannot be left halfway, so an interrupt aborts the calls that it is waiting for.
   Duration time_left_to_close() const;

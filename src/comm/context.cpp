@@ -1,6 +1,6 @@
 #include "comm/context.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <colligo/error.hpp>
@@ -18,6 +18,7 @@
 #include "trace/trace_writer.hpp"
 #include "transport/shm/layout.hpp"
 #include "util/digest.hpp"
+#include "util/log.hpp"
 #include "util/process.hpp"
 #include "util/settings.hpp"
 #include "util/shape.hpp"
@@ -40,6 +41,7 @@ Backend wanted_transport(Backend option) {
 
 Context::Context(Options options, TestHooks test_hooks, const Context* before)
     : options_(std::move(options)), test_hooks_(std::move(test_hooks)), transport_(wanted_transport(options_.backend)) {
+  read_log_level();
   if (!options_.timeout) options_.timeout = settings::default_timeout();
   const Duration timeout = *options_.timeout;
   if (timeout <= Duration::zero()) {
@@ -72,6 +74,8 @@ Context::Context(Options options, TestHooks test_hooks, const Context* before)
   enrol(*job, records);
   trace_writer_ =
       trace::TraceWriter::open({job->name(), place.rank, place.size, job->peer_infos[place.rank].host_number});
+  log_at(LogLevel::info, place.rank, "version {}, host {:?}, pid {}, local rank {} of {}", own.version,
+         own.peer_info.host, own.peer_info.pid, local_rank_, local_size_);
   if (local_size_ < place.size) join_hosts(*job, own);
 
   fault::RankMap everyone{job, {}, 0, std::vector<int>(place.size)};
@@ -119,6 +123,8 @@ void Context::join_hosts(fault::PeerTable& job, PeerRecord record) {
   job.connections = std::make_shared<control::ConnectionManager>(
       control::ConnectionManager::Setup{record.rank, job.name(), job.secret, job.host_timeout});
   record.port = job.connections->port();
+  log_at(LogLevel::info, record.rank, "listens for other hosts on port {} at {}", record.port,
+         fmt::join(record.addresses, ", "));
 
   std::vector<control::PeerAddress> peer_addresses;
   std::vector<int> hosts;

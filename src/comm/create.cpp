@@ -10,6 +10,7 @@
 #include "transport/plugins.hpp"
 #include "transport/shm/numa.hpp"
 #include "util/digest.hpp"
+#include "util/log.hpp"
 #include "util/rank_format.hpp"
 
 namespace colligo::comm {
@@ -200,10 +201,17 @@ void Communicator::meet(const CommConfig& config) {
   place_near_readers(*comm_state_);
   collectives_.tune(tuning);
   progress_engine_->tune(tuning);
+  // A subgroup nearly always chooses as the whole job did.
+  const LogLevel level = config.parent != nullptr ? LogLevel::debug : LogLevel::info;
+  log_at(level, *context_->options().rank, "group {:?} has {} ranks, {} of them here in shared memory{}", config.name,
+         comm_state_->size(), comm_state_->locals().size(),
+         hardware.oversubscribed ? ", on fewer cores than ranks" : "");
   if (selector_) {
     const Backend best = std::ranges::all_of(all, &Introduction::rdma) ? Backend::ucx : Backend::tcp;
     const bool chosen = wanted != Backend::automatic;
     progress_engine_->connect(selector_->settle(chosen ? wanted : best, chosen, tuning));
+    log_at(level, *context_->options().rank, "group {:?} uses {} between hosts", config.name,
+           name(selector_->default_transport()));
   }
 }
 

@@ -6,8 +6,6 @@
 namespace colligo::comm {
 namespace {
 
-constexpr Duration look_interval = std::chrono::milliseconds(1);
-
 /// The request of a blocking call, on its caller's stack.
 class BlockingRequest final : public p2p::Request {
  public:
@@ -163,9 +161,7 @@ void ProgressEngine::keep_thread_looking() {
   if (looking_ || looking_.exchange(true)) return;
   try {
     const std::lock_guard lock(mutex_);
-    if (!thread_.joinable() && !closed_) {
-      thread_ = start_thread("colligo-p2p", [self = shared_from_this()] { self->serve(); });
-    }
+    if (!thread_.running() && !closed_) thread_.start("colligo-p2p", [self = shared_from_this()] { self->serve(); });
     unparked_.notify();
   } catch (const std::exception& error) {
     comm_state().abort(error.what());
@@ -173,14 +169,17 @@ void ProgressEngine::keep_thread_looking() {
   }
 }
 
-/// Sleeps until a request needs the progress thread, which may be at once. Returns false if the group has closed.
+/// Sleeps until a request needs the progress thread, which may be at once. Returns false if the thread is to end.
 bool ProgressEngine::park() {
   looking_ = false;
   if (sleepers_ == 0 && messages_.has_pending()) looking_ = true;
-  for (;;) {
+  for (const Deadline idle(OnDemandThread::idle_limit);;) {
     const std::uint32_t ticket = unparked_.arm();
+    std::unique_lock lock(mutex_);
     if (looking_ || closed_) return !closed_;
-    unparked_.sleep(ticket, std::chrono::hours(1));
+    if (idle.passed()) return thread_.retire(), false;
+    lock.unlock();
+    unparked_.sleep(ticket, idle.left());
   }
 }
 
@@ -237,7 +236,7 @@ void ProgressEngine::close(const std::exception_ptr& error) {
 
   std::unique_lock lock(mutex_);
   closed_ = true;
-  std::thread thread = std::move(thread_);
+  std::thread thread = thread_.release();
   std::thread listener = std::move(listener_);
   lock.unlock();
   unparked_.notify();

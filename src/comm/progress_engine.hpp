@@ -7,6 +7,7 @@
 #include "comm/completion.hpp"
 #include "p2p/message_engine.hpp"
 #include "util/event_fd.hpp"
+#include "util/on_demand_thread.hpp"
 
 namespace colligo::comm {
 
@@ -69,7 +70,7 @@ class ProgressEngine : public Executor, public std::enable_shared_from_this<Prog
 
   std::mutex mutex_;                  // Guards the threads' handles.
   std::atomic<bool> closed_ = false;  // Set under the mutex, before the threads are woken.
-  std::thread thread_;
+  OnDemandThread thread_;
   std::optional<EventFd> stop_listening_;
   std::thread listener_;
 };

@@ -4,20 +4,21 @@
 
 namespace colligo::comm {
 
-/// The turn then ends under the mutex, so that the closer cannot see its end while the runner still needs the queue.
+/// Makes the runner give up the queue under the mutex. Otherwise the closing thread could see that there is no runner,
+/// and destroy the queue while `release` still reads it.
 void Queue::expect_close() {
   const std::lock_guard lock(mutex_);
-  awaited_ = true;
+  contended_ = true;
 }
 
-void Queue::hand_on(bool still_held) {
+void Queue::wake_next(bool still_runner) {
   const std::lock_guard lock(mutex_);
-  if (still_held) runner_ = std::thread::id();
+  if (still_runner) runner_ = std::thread::id();
   if (!tasks_.empty()) wanted_.notify_one();
   if (closed_) idle_.notify();
 }
 
-void Queue::push(std::function<void()> body, std::shared_ptr<Completion> completion) {
+void Queue::push(std::function<void()> body, std::shared_ptr<Completion> completion, bool brief) {
   std::unique_lock lock(mutex_);
   if (closed_) {
     lock.unlock();
@@ -25,30 +26,36 @@ void Queue::push(std::function<void()> body, std::shared_ptr<Completion> complet
     return;
   }
   try {
-    if (!worker_.joinable()) worker_ = start_thread("colligo-work", [self = shared_from_this()] { self->serve(); });
+    if (!worker_.running()) worker_.start("colligo-work", [self = shared_from_this()] { self->serve(); });
   } catch (const Error& error) {
-    comm_state().abort(
-        error.what());  // The call loses its turn, so the next must not pair with the peers' current one.
+    comm_state().abort(error.what());  // Or this rank's next call would pair with the peers' present one.
     throw;
   }
   tasks_.push_back({std::move(body), std::move(completion)});
-  awaited_ = true;
-  const bool wanted = available();
+  contended_ = true;
+  brief_calls_ = brief_calls_ || brief;
+  const bool wanted = available() && !(brief && looking_);
   lock.unlock();
   if (wanted) wanted_.notify_one();
 }
 
-/// Does nothing once `awaited` is done: a later call may need a peer who waits for what this thread does next. With
-/// jobs queued a turn ends under the mutex, so `awaited` cannot finish and free the turn between the two looks.
+void Queue::run_in_background() {
+  const std::lock_guard lock(mutex_);
+  if (available()) wanted_.notify_one();
+}
+
+/// Runs the next queued collective, unless `awaited` has completed. Running a later one could deadlock, because a peer
+/// may be waiting for this thread's next call. The `done()` check and `claim()` cannot race with completion: while
+/// tasks are queued, the runner gives up the queue only under `mutex_`.
 bool Queue::run_next(const Completion* awaited) {
   std::unique_lock lock(mutex_);
   if (tasks_.empty() || (awaited != nullptr && awaited->done()) || !claim()) return false;
   const Task task = std::move(tasks_.front());
   tasks_.pop_front();
-  awaited_ = !tasks_.empty() || closed_;
+  contended_ = !tasks_.empty() || closed_;
   lock.unlock();
 
-  std::shared_ptr<const void> owner;  // Outlives the turn: releasing it may block, or even make a call.
+  std::shared_ptr<const void> owner;  // Outlives the guard: releasing it may block, or even make a call.
   const RunGuard guard{*this};
   std::exception_ptr error;
   try {
@@ -62,20 +69,27 @@ bool Queue::run_next(const Completion* awaited) {
 }
 
 void Queue::serve() {
+  std::unique_lock lock(mutex_);
   for (;;) {
-    {
-      std::unique_lock lock(mutex_);
-      wanted_.wait(lock, [this] { return available() || (closed_ && tasks_.empty()); });
-      if (tasks_.empty()) return;
+    if (available()) {
+      lock.unlock();
+      run_next();
+      lock.lock();
+      continue;
     }
-    run_next();
+    if (closed_ && tasks_.empty()) return;
+    looking_ = std::exchange(brief_calls_, false);
+    const Duration limit = looking_ ? look_interval : Duration(OnDemandThread::idle_limit);
+    const bool timed_out = wanted_.wait_for(lock, limit) == std::cv_status::timeout;
+    if (timed_out && !looking_ && tasks_.empty()) return worker_.retire();
   }
 }
 
 bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
   if (inside_collective())
     throw InvalidArgument(comm_state().headline({}, "a call cannot wait for another from inside a running collective"));
-  // A turn cannot be left halfway, so only a waiter without a deadline takes one.
+  // A collective cannot be left halfway, so only a waiter without a deadline runs one.
+  if (deadline) run_in_background();
   while (!deadline && !completion.done() && run_next(&completion)) continue;
   return watch(completion, deadline);
 }
@@ -83,8 +97,8 @@ bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
 void Queue::close(const std::exception_ptr& error) {
   std::unique_lock lock(mutex_);
   if (!closed_) closed_ = error;
-  awaited_ = true;
-  std::thread worker = std::move(worker_);
+  contended_ = true;
+  std::thread worker = worker_.release();
   lock.unlock();
 
   const auto drained = [this] {

@@ -7,37 +7,40 @@
 #include <thread>
 
 #include "comm/completion.hpp"
+#include "util/on_demand_thread.hpp"
 
 namespace colligo::comm {
 
-/// Gives a group's collectives their turns, one at a time and in order. Thread-safe.
+/// Runs a group's collectives one at a time, in the order in which they were made. Thread-safe.
 ///
-/// A turn is taken by whichever thread gets to it first: a blocking caller who finds the queue empty, a waiter, or
-/// the worker, which starts with the first asynchronous call.
+/// The thread that runs one is the runner. It is whichever gets there first: a blocking caller that finds the queue
+/// empty, a thread that waits for a queued call, or the queue's worker thread.
 class Queue : public Executor, public std::enable_shared_from_this<Queue> {
  public:
   using Executor::Executor;
 
-  /// Runs `body` on this thread and returns true, if it would be next. Allocates and locks nothing.
+  /// Runs `body` on this thread and returns true, if no other call is queued or running. Allocates and locks nothing.
   template <class Body>
   bool try_run(Body body) {
-    if (awaited_ || !claim()) return false;
+    if (contended_ || !claim()) return false;
     const RunGuard guard{*this};
-    if (awaited_) return false;
+    if (contended_) return false;
     body();
     return true;
   }
 
-  /// Queues `body`, whose outcome goes to `completion`.
-  void push(std::function<void()> body, std::shared_ptr<Completion> completion);
+  /// Queues `body`, whose outcome goes to `completion`. Waking the worker takes longer than a `brief` call does, so
+  /// such a call is left for its waiter to run, or for the worker's next look, at most a `look_interval` later.
+  void push(std::function<void()> body, std::shared_ptr<Completion> completion, bool brief = false);
 
   bool drive(Completion& completion, std::optional<Deadline> deadline) override;
-  void run_in_background() override {}
+  void poll() override { run_in_background(); }  // Running a collective may block.
+  void run_in_background() override;
 
-  /// Whether this thread is in the middle of a turn, where it would wait for itself.
+  /// Whether this thread is the runner, which would wait for itself if it waited for another call.
   bool inside_collective() const { return runner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
 
-  /// For a thread in its turn, before it has another close and destroy the queue.
+  /// For the runner, before it has another thread close and destroy the queue.
   void expect_close();
 
   /// Fails later calls with `error`, finishes the earlier ones, and ends the worker.
@@ -59,11 +62,11 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
     return runner_.compare_exchange_strong(nobody, std::this_thread::get_id());
   }
   void release() {
-    if (awaited_) return hand_on(true);
+    if (contended_) return wake_next(true);
     runner_.exchange({});
-    if (awaited_) hand_on(false);
+    if (contended_) wake_next(false);
   }
-  void hand_on(bool still_held);
+  void wake_next(bool still_runner);
   bool available() const { return !tasks_.empty() && runner_.load() == std::thread::id(); }
   bool run_next(const Completion* awaited = nullptr);
   void serve();
@@ -71,13 +74,15 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   std::mutex mutex_;
   std::condition_variable wanted_;  // The worker waits here for `available`.
   std::deque<Task> tasks_;
-  // These two are sequentially consistent, and whoever changes one then reads the other. So either a runner sees that
-  // it must hand its turn on, or whoever wants the turn sees that it is free.
+  // These two are sequentially consistent, and whoever changes one then reads the other. So either the runner sees that
+  // it must wake another thread, or that thread sees that there is no runner.
   std::atomic<std::thread::id> runner_{};
-  std::atomic<bool> awaited_ = false;  // Whether there are jobs, or the queue is closed. Written under the mutex.
+  std::atomic<bool> contended_ = false;  // Whether there are tasks, or the queue is closed. Written under the mutex.
   std::exception_ptr closed_;
-  EventCount idle_;  // Notified when a turn ends after `close`.
-  std::thread worker_;
+  EventCount idle_;  // Notified when a call ends after `close`.
+  OnDemandThread worker_;
+  bool looking_ = false;      // Whether the worker wakes by itself once a `look_interval`.
+  bool brief_calls_ = false;  // Whether any came since its last look.
 };
 
 }  // namespace colligo::comm

@@ -9,6 +9,7 @@
 #include "fault/agree.hpp"
 #include "fault/heartbeat.hpp"
 #include "util/digest.hpp"
+#include "util/log.hpp"
 #include "util/rank_format.hpp"
 
 namespace colligo::comm {
@@ -118,7 +119,7 @@ std::optional<Group> Communicator::regrow(Duration patience) {
         dynamic_cast<const Aborted*>(&error) != nullptr && error.culprits() == std::vector{rank_map.job->rank};
     if (interrupted) comm_state_->abort("interrupted");
     if (comm_state_->rank() == 0)
-      fault::warn(comm_state_->headline("regrow", fmt::format("warning: in vain: {}", error.what())));
+      log_warning(comm_state_->headline("regrow", fmt::format("warning: in vain: {}", error.what())));
   }
   const fault::Decision decision = agree_on_survivors(whole ? has_regrown : has_not_regrown);
   if (std::ranges::count(decision.notes, has_regrown) == std::ssize(decision.notes)) return whole;

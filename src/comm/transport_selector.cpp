@@ -7,6 +7,7 @@
 #include "transport/plugins.hpp"
 #include "transport/tcp/tcp.hpp"
 #include "util/digest.hpp"
+#include "util/log.hpp"
 #include "util/shape.hpp"
 
 namespace colligo::comm {
@@ -109,12 +110,14 @@ std::unique_ptr<transport::Transport> TransportSelector::settle(Backend transpor
     if (transport != Backend::tcp) {
       std::unique_ptr<transport::Transport> mail = open_fabric(transport);
       default_route_ = &add_route(transport, open_fabric(transport));
+      default_transport_ = transport;
       build_hierarchy(*default_route_);
       return mail;
     }
   } catch (const Lacking& lacking) {
     if (required)
       throw InvalidArgument(op_monitor_.comm_state().headline(op_monitor_.subject(), lacking.text), lacking.ranks);
+    log_at(LogLevel::info, *context_.options().rank, "falls back from {} to tcp: {}", name(transport), lacking.text);
   }
   return open_tcp(1, false);
 }

@@ -25,6 +25,7 @@ class TransportSelector {
 
   /// The group's own way, on which every call is first compared.
   coll::Hierarchy& default_route() { return *default_route_->hierarchy; }
+  Backend default_transport() const { return default_transport_; }
 
   /// The way for `call`, if it names another transport. A collective. If a rank lacks that transport, all get null
   /// and the same `refusal`.
@@ -58,6 +59,7 @@ class TransportSelector {
   shm::Tuning tuning_;
   std::map<Backend, Route> routes_;
   Route* default_route_;
+  Backend default_transport_ = Backend::tcp;
   std::optional<Clock::time_point> grace_;  // Since when a peer has looked lost.
 };
 

@@ -1,10 +1,9 @@
 #include "comm/warnings.hpp"
 
-#include <fmt/core.h>
-
 #include <atomic>
 #include <colligo/error.hpp>
 
+#include "util/log.hpp"
 #include "util/spelling.hpp"
 
 namespace colligo::comm {
@@ -16,7 +15,7 @@ void warn(Store* store, Duration timeout) {
   if (warned.test_and_set(std::memory_order_relaxed)) return;  // It guards no data.
   for (const settings::Misspelling& misspelling : settings::misspellings()) {
     if (store != nullptr && store->add("colligo/misspelt/" + misspelling.name, 1, timeout) > 1) continue;
-    std::fputs(fmt::format("colligo: {}\n", misspelling.complaint()).c_str(), stderr);
+    log_warning("colligo: " + misspelling.complaint());
   }
 }
 

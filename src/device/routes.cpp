@@ -11,6 +11,7 @@
 #include "device/staging.hpp"
 #include "device/vendor_comm.hpp"
 #include "util/digest.hpp"
+#include "util/log.hpp"
 #include "util/rank_format.hpp"
 #include "util/settings.hpp"
 
@@ -116,7 +117,13 @@ std::string Routes::route(const Call& call, StreamDependency& dependency, Watchd
 
   dependency.place.reset();
   auto& staging = stagings_[own];
-  if (!staging) staging = std::make_unique<Staging>(group_, *dependency.driver, own.second);
+  if (!staging) {
+    log_route(own, always_stages(call.backend) ? "staged, as asked"
+                   : !vendor_serves(call, irregular)
+                       ? "staged where the vendor's library lacks the operation"
+                       : "staged, because ranks share a device or lack the vendor's library");
+    staging = std::make_unique<Staging>(group_, *dependency.driver, own.second);
+  }
   // The host waits, rather than the copies, so that a call that fails leaves none behind a stuck stream.
   watchdog.await(*dependency.driver, dependency.ready);
   // An earlier call of the group's may still be using the same buffers.
@@ -143,6 +150,7 @@ void Routes::run_on_vendor(const Call& call, bool irregular, StreamDependency& d
                           .job_on_one_host = group_.local_size == group_.job_size,
                           .under_mpiexec = backend == Backend::ccl && bootstrap::find_launch().serves_mpi,
                           .device = dependency.driver != nullptr ? dependency.stream.index : -1};
+    log_route(assignment_->own, fmt::format("made by {}", name(backend)));
     comm = std::make_shared<VendorComm>(group_.comm_state, library, dependency.driver, self);
     // The id travels through the group, which unlike the store notices a lost rank, and outlives its host.
     std::string id = self.rank == 0 ? comm->make_id(watchdog) : std::string(library.id_bytes, '\0');
@@ -153,6 +161,11 @@ void Routes::run_on_vendor(const Call& call, bool irregular, StreamDependency& d
     adapter.launch(call, irregular, stream);
   };
   comm->run(launch, dependency, std::move(hold), watchdog, survives_failures_);
+}
+
+void Routes::log_route(DeviceId device, std::string_view route) const {
+  log_at(LogLevel::info, group_.comm_state.members()[group_.rank()], "group {:?}: calls on {}:{} are {}",
+         group_.comm_state.name(), name(device.first), device.second, route);
 }
 
 Routes::Assignment& Routes::compare_devices(DeviceId own, Driver* driver) {

@@ -61,6 +61,7 @@ class Routes {
 
   std::string route(const Call& call, StreamDependency& dependency, Watchdog& watchdog);
   void run_on_vendor(const Call& call, bool irregular, StreamDependency& dependency, Watchdog& watchdog);
+  void log_route(DeviceId device, std::string_view route) const;
   Assignment& compare_devices(DeviceId own, Driver* driver);
   [[noreturn]] void fail_for_partial_capture(bool captured);
 

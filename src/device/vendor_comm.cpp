@@ -7,6 +7,7 @@
 #include "device/exit.hpp"
 #include "fault/hang_detector.hpp"
 #include "util/exceptions.hpp"
+#include "util/log.hpp"
 
 namespace colligo::device {
 namespace {
@@ -239,7 +240,7 @@ void VendorComm::mark_invalid(const InFlight& call) {
   if (!call.returns_early || call.watchdog.call() >= first_invalid_) return;
   first_invalid_ = call.watchdog.call();
   lock.unlock();
-  fault::warn(
+  log_warning(
       comm_state_.headline({}, fmt::format("the group failed while call {} was still on the device of rank {}, so its "
                                            "outputs and those of later calls may be invalid",
                                            call.watchdog.call(), comm_state_.rank())));
@@ -267,7 +268,7 @@ void VendorComm::abort() {
   in_flight_.clear();  // Only now, because `first_invalid_call` waits for this.
   lock.unlock();
   if (replays)
-    fault::warn(comm_state_.headline({}, "the group has failed, so replays of its captured calls are invalid"));
+    log_warning(comm_state_.headline({}, "the group has failed, so replays of its captured calls are invalid"));
   std::this_thread::sleep_for(abort_delay +
                               (comm_state_.rank_map().spans_hosts() ? fault::CommState::news_delay : 0ms));
   aborted_ = true;

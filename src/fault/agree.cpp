@@ -9,6 +9,7 @@
 #include "fault/hang_detector.hpp"
 #include "fault/heartbeat.hpp"
 #include "util/digest.hpp"
+#include "util/log.hpp"
 #include "util/serialize.hpp"
 
 namespace colligo::fault {
@@ -196,8 +197,8 @@ class AgreementRound {
       const Duration now = note_wait(missing);
       if (now >= time_to_warn(timeout_) && !absent.empty() && !std::exchange(warned_, true)) {
         const std::string who = rank_map_.introduce(std::vector(absent.begin(), absent.end()));
-        warn(rank_map_.headline("shrink",
-                                fmt::format("warning: still waiting after {:.1f} s for {}", seconds(now), who)));
+        log_warning(rank_map_.headline("shrink",
+                                       fmt::format("warning: still waiting after {:.1f} s for {}", seconds(now), who)));
       }
       if (now < next_call) continue;
       for (const int rank : absent) votes.ask(rank_map_.members[rank]);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fault/rpc_request.hpp"
+#include "util/log.hpp"
 #include "util/serialize.hpp"
 #include "util/wait.hpp"
 
@@ -26,8 +27,6 @@ constexpr std::size_t max_steps = 8;
 }  // namespace
 
 Duration time_to_warn(Duration timeout) { return std::min<Duration>(timeout / 2, 60s); }
-
-void warn(const std::string& text) { std::fputs((text + '\n').c_str(), stderr); }
 
 HangDetector::HangDetector(Config config)
     : config_(std::move(config)),
@@ -134,9 +133,10 @@ std::optional<Failure> HangDetector::poll_once(const Moment& moment) {
 
   next_round_ = *std::exchange(round_began_, std::nullopt) + period_;
   if (moment.attended && moment.lasted >= time_to_warn(config_.timeout) && !std::exchange(warned_, true)) {
-    warn(rank_map.headline(config_.subject, fmt::format("warning: still waiting after {:.1f} s of {:g} for {}{}",
-                                                        seconds(moment.lasted), seconds(config_.timeout),
-                                                        rank_map.introduce(culprits(diagnosis)), explain(diagnosis))));
+    log_warning(rank_map.headline(
+        config_.subject,
+        fmt::format("warning: still waiting after {:.1f} s of {:g} for {}{}", seconds(moment.lasted),
+                    seconds(config_.timeout), rank_map.introduce(culprits(diagnosis)), explain(diagnosis))));
   }
   return std::nullopt;
 }

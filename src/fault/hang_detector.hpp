@@ -71,7 +71,4 @@ class HangDetector {
 /// When a wait with that timeout is worth a warning.
 Duration time_to_warn(Duration timeout);
 
-/// Prints to the standard error.
-void warn(const std::string& text);
-
 }  // namespace colligo::fault

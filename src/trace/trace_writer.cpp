@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "util/deadline.hpp"
+#include "util/log.hpp"
 #include "util/process.hpp"
 #include "util/rank_format.hpp"
 #include "util/settings.hpp"
@@ -92,9 +93,8 @@ void TraceWriter::write(std::string_view text) {
 
 void TraceWriter::give_up(const std::string& reason) {
   file_ = Descriptor();
-  const std::string warning = fmt::format("colligo: cannot write to {}={:?}: {}; going on without a timeline\n",
-                                          settings::trace, folder_, reason);
-  std::fputs(warning.c_str(), stderr);
+  log_warning(fmt::format("colligo: cannot write to {}={:?}: {}; going on without a timeline", settings::trace, folder_,
+                          reason));
 }
 
 void TraceWriter::declare(std::uint64_t key, const std::string& name, const std::vector<int>& members) {

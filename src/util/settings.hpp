@@ -16,11 +16,13 @@ inline constexpr const char* transport = "COLLIGO_TRANSPORT";        // Between 
 inline constexpr const char* interface = "COLLIGO_INTERFACE";        // The network interfaces to use, with commas.
 inline constexpr const char* host_timeout = "COLLIGO_HOST_TIMEOUT";  // Seconds until a silent host or rank is named.
 inline constexpr const char* trace = "COLLIGO_TRACE";                // The folder that gets each rank's trace.
-inline constexpr const char* on_failure = "COLLIGO_ON_FAILURE";      // What `colligo run` does when a rank fails.
-inline constexpr const char* replace = "COLLIGO_REPLACE";  // Torch backends to stand in for; read by the package.
+inline constexpr const char* log = "COLLIGO_LOG";  // What to tell on the standard error: warn, info or debug.
+inline constexpr const char* on_failure = "COLLIGO_ON_FAILURE";  // What `colligo run` does when a rank fails.
+inline constexpr const char* replace = "COLLIGO_REPLACE";        // Torch backends to stand in for; read by the package.
 
 /// Any other variable with their prefix is taken for a misspelling.
-inline constexpr std::array all{timeout, token, store, transport, interface, host_timeout, trace, on_failure, replace};
+inline constexpr std::array all{timeout,      token, store, transport,  interface,
+                                host_timeout, trace, log,   on_failure, replace};
 
 /// The value of any environment variable; an empty one counts as unset.
 inline std::optional<std::string> read(const char* name) {

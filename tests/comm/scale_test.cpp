@@ -177,6 +177,26 @@ TEST(Resources, AThousandGroupsLeakNothing) {
   });
 }
 
+TEST(Resources, AThousandIdleGroupsHaveNoMoreThreadsOrDescriptorsThanNone) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    const auto census = [] { return std::pair(entries("/proc/self/task"), entries("/proc/self/fd")); };
+    const auto use = [&](const Group& group, int seed) {
+      const std::vector<std::int32_t> sent = pattern(3, seed + group.rank());
+      std::vector<std::int32_t> received(3);
+      const Work recv = group.recv_async(received);
+      group.barrier_async().then([&] { group.send(sent, 1 - group.rank()); }).wait();
+      recv.wait();
+      ASSERT_EQ(received, pattern(3, seed + 1 - group.rank()));
+    };
+    const auto before = census();
+    std::vector<Group> groups;
+    for (int i = 0; i < 1000; ++i) use(groups.emplace_back(world.subgroup({0, 1})), i);
+    for (int i = 0; i < 6000 && census() != before; ++i) std::this_thread::sleep_for(10ms);
+    EXPECT_EQ(census(), before);
+    for (int i = 0; i < 1000; i += 50) use(groups[i], i);  // Their threads start again.
+  });
+}
+
 TEST(Resources, MemoryIsBoundedWhateverIsSentAndNotReceived) {
   for (const int size : {2, 5}) {
     on_ranks({.size = size}, [](const Group& world) {

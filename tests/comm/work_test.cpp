@@ -177,5 +177,27 @@ TEST(Work, ShutdownFinishesWhatIsQueued) {
   });
 }
 
+TEST(Works, AShortCallThatNobodyWaitsForIsMadeHoweverLongTheGroupHasBeenIdle) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    int round = 0;
+    for (const Duration pause : {0ms, 0ms, 1ms, 2ms, 5ms, 999ms, 1001ms, 0ms}) {
+      std::vector<std::int32_t> data = pattern(4, ++round + world.rank());
+      std::vector<std::int32_t> message = pattern(50'000, round + world.rank());  // Too long to go eagerly.
+      std::this_thread::sleep_for(pause);
+      if (world.rank() == 0) {
+        const std::array works{world.broadcast_async(data, 0), world.recv_async(message)};
+        line_up();  // Not in the library, so only its own threads can serve rank 1.
+        wait_all(works);
+      } else {
+        world.broadcast(data, 0);
+        world.send(message, 0);
+        line_up();
+      }
+      EXPECT_EQ(data, pattern(4, round));
+      EXPECT_EQ(message, pattern(50'000, round + 1));
+    }
+  });
+}
+
 }  // namespace
 }  // namespace colligo::test

@@ -1,0 +1,26 @@
+// Lines for the user on the standard error. COLLIGO_LOG chooses how many.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+
+namespace colligo {
+
+enum class LogLevel { warn, info, debug };
+
+/// Takes the level from the environment, as each init does. Throws InvalidArgument if that names none.
+void read_log_level();
+bool is_logged(LogLevel level);
+
+/// Writes `text`, which begins with "colligo: ", at every level.
+void log_warning(const std::string& text);
+
+/// Writes "colligo: rank RANK: " and the text, where `rank` counts within the job.
+template <class... Arguments>
+void log_at(LogLevel level, int rank, fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  if (!is_logged(level)) return;
+  log_warning(fmt::format("colligo: rank {}: {}", rank, fmt::format(format, std::forward<Arguments>(arguments)...)));
+}
+
+}  // namespace colligo
