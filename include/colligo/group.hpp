@@ -180,12 +180,13 @@ class COLLIGO_API Group {
   Work recv_async(Buffer data, int source = any_source, MessageOptions options = {}) const;
 
   /// A send and a recv at once, so that ranks can swap or shift data without deadlock. The buffers must not overlap.
+  /// A message that does not fit also aborts the group, since the peer may be waiting for the same reason.
   Received sendrecv(ConstBuffer sent, int destination, Buffer received, int source,
                     const MessageOptions& options = {}) const;
 
   /// Waits for a message that a recv with this source and tag would get, and describes it without receiving it.
   Received probe(int source = any_source, const MessageOptions& options = {}) const;
-  /// The same, but returns nothing if there is no such message yet.
+  /// The same, but returns nothing if there is no such message yet. Unlike `probe`, it does not notice a lost rank.
   std::optional<Received> try_probe(int source = any_source, const MessageOptions& options = {}) const;
 
  private:

@@ -9,19 +9,6 @@
 #include "util/log.hpp"
 
 namespace colligo::comm {
-namespace {
-
-std::string text_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& known) {
-    return trace::FlightRecorder::unquoted(known.what());
-  } catch (...) {
-    return "an unknown exception";
-  }
-}
-
-}  // namespace
 
 Communicator::Communicator(const CommConfig& config, fault::CommState::Setup setup)
     : context_(config.context),

@@ -10,7 +10,17 @@ Duration left_of(std::optional<Deadline> deadline) { return deadline ? deadline-
 
 }  // namespace
 
-bool Executor::watch(Completion& completion, std::optional<Deadline> deadline) const {
+std::string text_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& known) {
+    return trace::FlightRecorder::unquoted(known.what());
+  } catch (...) {
+    return "an unknown exception";
+  }
+}
+
+bool Executor::wait_passively(Completion& completion, std::optional<Deadline> deadline) const {
   // No spinning: the thread that does the work may need this core.
   return wait_until(
       completion.wakeup(), {}, [&] { return completion.done(); }, [&] { return time_left(deadline); });
@@ -33,7 +43,7 @@ Duration Executor::time_left_to_close() const {
 
 std::shared_ptr<Completion> Completion::successor() const {
   auto next = std::make_shared<Completion>(executor_);
-  next->helpable_ = false;
+  next->waiter_may_run_it_ = false;
   return next;
 }
 
@@ -42,8 +52,8 @@ void Completion::publish(std::exception_ptr error, Received received) {
   received_ = received;
   if (dependency_) dependency_->place.reset();
   state_ += is_done;
-  wakeup_.notify_after_exchange();
-  any_done.notify_after_exchange();
+  wakeup_.notify_without_fence();
+  any_done.notify_without_fence();
 }
 
 std::shared_ptr<const void> Completion::start_callbacks() {
@@ -64,13 +74,14 @@ std::shared_ptr<Executor> Completion::executor() const {
 
 bool Completion::test() const {
   if (done()) return true;
-  if (const auto its = fork_guard_.forked() ? nullptr : executor_.lock()) its->poll();
+  if (const auto runner = fork_guard_.forked() ? nullptr : executor_.lock()) runner->poll();
   return done();
 }
 
 bool Completion::wait(std::optional<Deadline> deadline) {
   if (done()) return true;
-  if (const auto its = executor()) return helpable_ ? its->drive(*this, deadline) : its->watch(*this, deadline);
+  if (const auto runner = executor())
+    return waiter_may_run_it_ ? runner->wait_and_run(*this, deadline) : runner->wait_passively(*this, deadline);
   // The group is gone, and its last callbacks are still running.
   return wait_until(
       wakeup_, {}, [&] { return done(); }, [&] { return left_of(deadline); });
@@ -78,15 +89,15 @@ bool Completion::wait(std::optional<Deadline> deadline) {
 
 void Completion::subscribe(std::function<void()> callback) {
   if (done()) return callback();
-  const std::shared_ptr<Executor> its = executor();
+  const std::shared_ptr<Executor> runner = executor();
   std::unique_lock lock(lock_);
   // Either `start_callbacks` sees this flag and then takes the lock, or this sees that it is too late.
   const bool too_late = (state_.fetch_or(has_subscribers) & is_done) != 0;
   if (!too_late) subscribers_.emplace_back(std::exchange(callback, nullptr));
-  if (!too_late && its) callbacks_ = its->callbacks();
+  if (!too_late && runner) callbacks_ = runner->callbacks();
   lock.unlock();
   if (too_late) return callback();
-  if (its && helpable_) its->run_in_background();
+  if (runner && waiter_may_run_it_) runner->run_in_background();
 }
 
 }  // namespace colligo::comm

@@ -19,6 +19,9 @@ namespace colligo::comm {
 
 class Completion;
 
+/// The text of `error` as it may be passed on to other ranks.
+std::string text_of(const std::exception_ptr& error);
+
 /// Whatever carries calls out. A thread that waits for a call does the work itself, which saves two context switches.
 class Executor {
  public:
@@ -27,13 +30,16 @@ class Executor {
   virtual ~Executor() = default;
 
   /// Waits until `completion` is done, or returns false at the deadline. Throws Aborted if interrupted.
-  virtual bool drive(Completion& completion, std::optional<Deadline> deadline) = 0;
+  virtual bool wait_and_run(Completion& completion, std::optional<Deadline> deadline) = 0;
   /// The same, without helping.
-  bool watch(Completion& completion, std::optional<Deadline> deadline) const;
+  bool wait_passively(Completion& completion, std::optional<Deadline> deadline) const;
   /// Does what can be done without waiting.
   virtual void poll() {}
-  /// Says that a result is wanted soon, though no thread is going to `drive`.
+  /// Says that a result is wanted soon, though no thread is going to `wait_and_run`.
   virtual void run_in_background() = 0;
+
+  /// The threads that are in `wait_any` for its calls. Only for the diagnosis of hangs.
+  std::atomic<int> passive_waiters = 0;
 
   const std::shared_ptr<Callbacks>& callbacks() const { return callbacks_; }
   /// The group's policy, unless the deadline is too near for it.
@@ -42,8 +48,8 @@ class Executor {
   Duration time_left(std::optional<Deadline> deadline) const;
 
  protected:
-  /// How often an executor's own thread looks for calls that their makers were expected to wait for, and have not.
-  static constexpr Duration look_interval = std::chrono::milliseconds(1);
+  /// How often an executor's own thread checks for calls that their makers were expected to wait for, and have not.
+  static constexpr Duration check_interval = std::chrono::milliseconds(1);
 
   fault::CommState& comm_state() const { return *comm_state_; }
   /// A shutdown cannot be left halfway, so an interrupt aborts the calls that it is waiting for.
@@ -67,7 +73,9 @@ class Completion {
   void publish(std::exception_ptr error, Received received);
   /// Follows `publish`. Hands back the owner, whose release may block or make calls, to be dropped where that is safe.
   std::shared_ptr<const void> start_callbacks();
-  /// Both of the above.
+  /// After `publish`: whether `start_callbacks` has anything to do.
+  bool has_callbacks_or_owner() const { return owner_.use_count() > 0 || (state_ & has_subscribers) != 0; }
+  /// `publish` and `start_callbacks`.
   std::shared_ptr<const void> finish(std::exception_ptr error, Received received = {}) {
     publish(std::move(error), received);
     return start_callbacks();
@@ -104,7 +112,7 @@ class Completion {
   static constexpr unsigned has_subscribers = 2;
 
   ForkGuard fork_guard_;
-  bool helpable_ = true;  // A callback is not: its waiter only uses the executor to notice interrupts.
+  bool waiter_may_run_it_ = true;  // A callback is not: its waiter only uses the executor to notice interrupts.
   std::atomic<unsigned> state_ = 0;
   EventCount wakeup_;
   std::weak_ptr<Executor> executor_;

@@ -19,9 +19,9 @@ class BlockingRequest final : public p2p::Request {
   }
 
  private:
-  bool complete() override {
+  Next complete() override {
     done_.store(true, std::memory_order_release);
-    return false;
+    return Next::nothing;
   }
 
   std::atomic<bool> done_ = false;
@@ -37,13 +37,15 @@ class AsyncRequest final : public p2p::Request {
   std::shared_ptr<AsyncRequest> self;  ///< Keeps it while the engine has it, since the `Work` may be dropped.
 
  private:
-  bool complete() override {
+  Next complete() override {
     completion.publish(std::move(error), received());
-    return true;
+    if (completion.has_callbacks_or_owner()) return Next::release;
+    const auto keep_alive = std::move(self);
+    return Next::nothing;
   }
 
   void release() override {
-    const auto last_use = std::move(self);
+    const auto keep_alive = std::move(self);
     completion.start_callbacks();
   }
 };
@@ -53,29 +55,30 @@ class AsyncRequest final : public p2p::Request {
 /// Calls `progress` until `done()`. `time_left` is as for `wait_until`, and is also called once a tick while data
 /// moves.
 template <class Done, class TimeLeft>
-bool ProgressEngine::progress_until(SpinPolicy spin_policy, bool for_program, Done done, TimeLeft time_left) {
+bool ProgressEngine::progress_until(SpinPolicy spin_policy, bool is_user_thread, Done done, TimeLeft time_left) {
   constexpr int polls_before_asking = 1024;  // Some tens of microseconds.
   constexpr int rounds_between_clock_reads = 16;
-  int vain_polls = 0;
-  // Any progress starts the wait afresh, so that a long message does not put its own mover to sleep.
-  const auto news = [&] {
-    if (for_program) polls_.store(polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  int idle_polls = 0;
+  // Progress restarts the spin phase, so a thread that is copying a long message stays awake.
+  const auto poll_once = [&] {
+    if (is_user_thread)
+      waiter_polls_.store(waiter_polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     if (messages_.progress() || done()) return true;
-    if (++vain_polls == polls_before_asking) messages_.ask_peers_for_progress();
+    if (++idle_polls == polls_before_asking) messages_.ask_peers_for_progress();
     return false;
   };
   const auto check = [&](bool about_to_sleep) {
     const Duration left = time_left(about_to_sleep);
-    if (about_to_sleep && std::exchange(vain_polls, polls_before_asking) < polls_before_asking) {
+    if (about_to_sleep && std::exchange(idle_polls, polls_before_asking) < polls_before_asking) {
       messages_.ask_peers_for_progress();
     }
-    messages_.check_requests(for_program || sleepers_ > 0);
+    messages_.check_requests(is_user_thread || sleeping_waiters_ > 0 || passive_waiters > 0);
     return std::min(left, messages_.poll_interval());
   };
 
   std::optional<Deadline> next_check;
-  for (unsigned round = 1; !done(); ++round, vain_polls = 0) {
-    if (!wait_until(messages_.wakeup(), spin_policy, news, [&] { return check(true); })) return false;
+  for (unsigned round = 1; !done(); ++round, idle_polls = 0) {
+    if (!wait_until(messages_.wakeup(), spin_policy, poll_once, [&] { return check(true); })) return false;
     if (round % rounds_between_clock_reads != 0 || (next_check && !next_check->passed())) continue;
     if (check(false) <= Duration::zero()) return done();
     next_check.emplace(tick);
@@ -83,23 +86,30 @@ bool ProgressEngine::progress_until(SpinPolicy spin_policy, bool for_program, Do
   return true;
 }
 
-/// For a thread of the program's. Once it sleeps it polls too seldom for the progress thread to see, so it says so.
+/// For an application thread. Once it sleeps it seldom raises `waiter_polls_`, so it counts itself in
+/// `sleeping_waiters_`.
 template <class Done, class TimeLeft>
 bool ProgressEngine::wait(SpinPolicy spin_policy, Done done, TimeLeft time_left) {
-  struct Sleeper {
+  struct SleepGuard {
     ProgressEngine& engine;
     bool counted = false;
 
-    ~Sleeper() {
+    ~SleepGuard() {
       if (!counted) return;
-      --engine.sleepers_;
-      if (engine.messages_.has_pending()) engine.keep_thread_looking();
+      --engine.sleeping_waiters_;
+      if (engine.messages_.has_pending()) engine.activate_thread();
     }
   } sleeper{*this};
   return progress_until(spin_policy, true, done, [&](bool about_to_sleep) {
-    if (about_to_sleep && !std::exchange(sleeper.counted, true)) ++sleepers_;
+    if (about_to_sleep && !std::exchange(sleeper.counted, true)) ++sleeping_waiters_;
     return time_left();
   });
+}
+
+/// Aborts the group. On return the engine has let go of every request, such as those on this thread's stack.
+void ProgressEngine::end_all_requests(const std::string& reason) {
+  comm_state().abort(reason);
+  messages_.progress();
 }
 
 template <class Post, class Done>
@@ -108,8 +118,7 @@ void ProgressEngine::run_blocking(Post post, Done done) {
     post();
     if (!done()) wait(comm_state().spin_policy(), done, [this] { return time_left(std::nullopt); });
   } catch (...) {
-    comm_state().abort("interrupted");
-    messages_.progress();  // Which now ends every request, and so lets go of those on this stack.
+    end_all_requests("interrupted");
     throw;
   }
 }
@@ -128,9 +137,12 @@ Received ProgressEngine::run(p2p::Transfer send, p2p::Transfer recv) {
     if (!messages_.try_send(send, true)) messages_.post(sending.emplace(std::move(send)), true);
     messages_.post(receiving, true);
   };
-  run_blocking(post, [&] { return receiving.done() && (!sending || sending->done()); });
+  run_blocking(post, [&] { return receiving.done() && (receiving.error || !sending || sending->done()); });
+  // If the peer's recv has been refused too, neither send would ever end.
+  if (receiving.error) end_all_requests(text_of(receiving.error));
+  const Received received = receiving.result();
   if (sending) sending->result();
-  return receiving.result();
+  return received;
 }
 
 std::shared_ptr<Completion> ProgressEngine::start(p2p::Transfer transfer, std::shared_ptr<const void> owner) {
@@ -141,42 +153,45 @@ std::shared_ptr<Completion> ProgressEngine::start(p2p::Transfer transfer, std::s
   request->self = request;
   messages_.post(*request, false);
   Completion* const completion = &request->completion;
-  if (!completion->done()) on_device ? run_in_background() : keep_thread_looking();
+  if (!completion->done()) on_device ? run_in_background() : activate_thread();
   return {std::move(request), completion};
 }
 
-bool ProgressEngine::drive(Completion& completion, std::optional<Deadline> deadline) {
+bool ProgressEngine::wait_and_run(Completion& completion, std::optional<Deadline> deadline) {
   return wait(
       spin_policy(deadline), [&] { return completion.done(); }, [&] { return time_left(deadline); });
 }
 
+void ProgressEngine::poll() {
+  if (messages_.try_progress()) run_in_background();
+}
+
 void ProgressEngine::run_in_background() {
-  wanted_ = true;
-  keep_thread_looking();
+  take_over_now_ = true;
+  activate_thread();
   messages_.progress_wanted().notify();
 }
 
-/// Starts the progress thread or unparks it, unless it is looking already.
-void ProgressEngine::keep_thread_looking() {
-  if (looking_ || looking_.exchange(true)) return;
+/// Starts the progress thread or unparks it, unless it is active already.
+void ProgressEngine::activate_thread() {
+  if (thread_active_ || thread_active_.exchange(true)) return;
   try {
     const std::lock_guard lock(mutex_);
     if (!thread_.running() && !closed_) thread_.start("colligo-p2p", [self = shared_from_this()] { self->serve(); });
     unparked_.notify();
   } catch (const std::exception& error) {
-    comm_state().abort(error.what());
-    messages_.progress();
+    end_all_requests(error.what());
   }
 }
 
 /// Sleeps until a request needs the progress thread, which may be at once. Returns false if the thread is to end.
 bool ProgressEngine::park() {
-  looking_ = false;
-  if (sleepers_ == 0 && messages_.has_pending()) looking_ = true;
+  thread_active_ = false;
+  if (sleeping_waiters_ == 0 && messages_.has_pending()) thread_active_ = true;
   for (const Deadline idle(OnDemandThread::idle_limit);;) {
     const std::uint32_t ticket = unparked_.arm();
     std::unique_lock lock(mutex_);
-    if (looking_ || closed_) return !closed_;
+    if (thread_active_ || closed_) return !closed_;
     if (idle.passed()) return thread_.retire(), false;
     lock.unlock();
     unparked_.sleep(ticket, idle.left());
@@ -186,21 +201,23 @@ bool ProgressEngine::park() {
 void ProgressEngine::serve() {
   EventCount& progress_wanted = messages_.progress_wanted();
   while (!closed_) {
-    const std::uint32_t polls = polls_.load(std::memory_order_relaxed);
-    const auto nobody_waited = [&](std::uint32_t since) { return polls_.load(std::memory_order_relaxed) == since; };
+    const std::uint32_t polls = waiter_polls_.load(std::memory_order_relaxed);
+    const auto nobody_waited = [&](std::uint32_t since) {
+      return waiter_polls_.load(std::memory_order_relaxed) == since;
+    };
     const std::uint32_t ticket = progress_wanted.arm();
-    if (!wanted_ && !closed_) progress_wanted.sleep(ticket, look_interval);
-    const bool asked = wanted_.exchange(false) || progress_wanted.arm() != ticket;
+    if (!take_over_now_ && !closed_) progress_wanted.sleep(ticket, check_interval);
+    const bool asked = take_over_now_.exchange(false) || progress_wanted.arm() != ticket;
 
-    if (sleepers_ > 0 || (!messages_.busy() && nobody_waited(polls))) {
+    if (sleeping_waiters_ > 0 || (!messages_.busy() && nobody_waited(polls))) {
       if (!park()) return;
     } else if (asked || nobody_waited(polls)) {
-      const auto relieved = [&, since = polls_.load(std::memory_order_relaxed)] {
-        return !messages_.busy() || !nobody_waited(since) || sleepers_ > 0;
+      const auto can_stop = [&, since = waiter_polls_.load(std::memory_order_relaxed)] {
+        return !messages_.busy() || !nobody_waited(since) || sleeping_waiters_ > 0;
       };
-      progress_until(comm_state().spin_policy(), false, relieved, [](bool) { return Duration::max(); });
+      progress_until(comm_state().spin_policy(), false, can_stop, [](bool) { return Duration::max(); });
     } else if (messages_.busy()) {
-      messages_.check_requests(false);  // Waits that are all short never get to it.
+      messages_.check_requests(false);  // Short waits never check for timeouts and lost ranks.
     }
   }
 }

@@ -14,8 +14,9 @@ namespace colligo::comm {
 /// Keeps a group's sends and receives moving. Thread-safe.
 ///
 /// A thread that waits for a request, or tests one, moves them all. Most programs do so soon after posting, and waking
-/// another thread would cost more than the message. So the progress thread only looks once a millisecond. It takes over
-/// when requests are pending and nobody has waited since its last look, or when a peer or a callback is held up.
+/// another thread would cost more than the message. So the progress thread only checks once a millisecond. It takes
+/// over when requests are pending and nobody has waited since its last check, when a peer asks for progress, and when a
+/// callback is registered.
 class ProgressEngine : public Executor, public std::enable_shared_from_this<ProgressEngine> {
  public:
   ProgressEngine(const std::shared_ptr<fault::CommState>& comm_state, std::shared_ptr<Callbacks> callbacks)
@@ -28,7 +29,7 @@ class ProgressEngine : public Executor, public std::enable_shared_from_this<Prog
   void tune(const shm::Tuning& tuning) { messages_.tune(tuning); }
 
   /// These two return when the transfers have ended, and throw the first error. Their buffers are only borrowed, so an
-  /// interrupt aborts the group.
+  /// interrupt aborts the group. So does a recv that is refused beside a send.
   Received run(p2p::Transfer transfer);
   Received run(p2p::Transfer send, p2p::Transfer recv);
 
@@ -37,8 +38,8 @@ class ProgressEngine : public Executor, public std::enable_shared_from_this<Prog
 
   std::optional<Received> try_probe(int source, std::int64_t tag) { return messages_.try_probe(source, tag); }
 
-  bool drive(Completion& completion, std::optional<Deadline> deadline) override;
-  void poll() override { messages_.try_progress(); }
+  bool wait_and_run(Completion& completion, std::optional<Deadline> deadline) override;
+  void poll() override;
   void run_in_background() override;
 
   /// Fails unmatched receives and later requests with `error`, finishes the rest, and leaves the group.
@@ -46,13 +47,15 @@ class ProgressEngine : public Executor, public std::enable_shared_from_this<Prog
 
  private:
   template <class Done, class TimeLeft>
-  bool progress_until(SpinPolicy spin_policy, bool for_program, Done done, TimeLeft time_left);
+  bool progress_until(SpinPolicy spin_policy, bool is_user_thread, Done done, TimeLeft time_left);
   template <class Done, class TimeLeft>
   bool wait(SpinPolicy spin_policy, Done done, TimeLeft time_left);
   template <class Post, class Done>
   void run_blocking(Post post, Done done);
 
-  void keep_thread_looking();
+  void end_all_requests(const std::string& reason);
+
+  void activate_thread();
   bool park();
   void serve();
   void listen(const EventFd& stop);
@@ -60,12 +63,13 @@ class ProgressEngine : public Executor, public std::enable_shared_from_this<Prog
   p2p::MessageEngine messages_;
 
   /// Grows whenever a waiting thread polls. Relaxed, and an increment may be lost: the thread only asks if it changed.
-  std::atomic<std::uint32_t> polls_ = 0;
-  // The next three are sequentially consistent. The progress thread clears `looking_` and then reads `sleepers_` and
-  // the pending requests. Other threads change those and then read `looking_`. So one side always sees the other.
-  std::atomic<int> sleepers_ = 0;      // Waiting threads that have begun to sleep between their polls.
-  std::atomic<bool> looking_ = false;  // Whether the progress thread runs and is not parked.
-  std::atomic<bool> wanted_ = false;   // Whether it is to take over at once.
+  std::atomic<std::uint32_t> waiter_polls_ = 0;
+  // The next three are sequentially consistent. The progress thread clears `thread_active_` and then reads
+  // `sleeping_waiters_` and the pending requests. Other threads change those and then read `thread_active_`. So one
+  // side always sees the other.
+  std::atomic<int> sleeping_waiters_ = 0;    // Waiting threads that have begun to sleep between their polls.
+  std::atomic<bool> thread_active_ = false;  // Whether the progress thread runs and is not parked.
+  std::atomic<bool> take_over_now_ = false;  // Whether it is to take over at once.
   EventCount unparked_;
 
   std::mutex mutex_;                  // Guards the threads' handles.

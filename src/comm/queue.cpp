@@ -34,7 +34,7 @@ void Queue::push(std::function<void()> body, std::shared_ptr<Completion> complet
   tasks_.push_back({std::move(body), std::move(completion)});
   contended_ = true;
   brief_calls_ = brief_calls_ || brief;
-  const bool wanted = available() && !(brief && looking_);
+  const bool wanted = available() && !(brief && checking_);
   lock.unlock();
   if (wanted) wanted_.notify_one();
 }
@@ -78,20 +78,20 @@ void Queue::serve() {
       continue;
     }
     if (closed_ && tasks_.empty()) return;
-    looking_ = std::exchange(brief_calls_, false);
-    const Duration limit = looking_ ? look_interval : Duration(OnDemandThread::idle_limit);
+    checking_ = std::exchange(brief_calls_, false);
+    const Duration limit = checking_ ? check_interval : Duration(OnDemandThread::idle_limit);
     const bool timed_out = wanted_.wait_for(lock, limit) == std::cv_status::timeout;
-    if (timed_out && !looking_ && tasks_.empty()) return worker_.retire();
+    if (timed_out && !checking_ && tasks_.empty()) return worker_.retire();
   }
 }
 
-bool Queue::drive(Completion& completion, std::optional<Deadline> deadline) {
+bool Queue::wait_and_run(Completion& completion, std::optional<Deadline> deadline) {
   if (inside_collective())
     throw InvalidArgument(comm_state().headline({}, "a call cannot wait for another from inside a running collective"));
   // A collective cannot be left halfway, so only a waiter without a deadline runs one.
   if (deadline) run_in_background();
   while (!deadline && !completion.done() && run_next(&completion)) continue;
-  return watch(completion, deadline);
+  return wait_passively(completion, deadline);
 }
 
 void Queue::close(const std::exception_ptr& error) {

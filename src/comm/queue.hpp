@@ -30,10 +30,10 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   }
 
   /// Queues `body`, whose outcome goes to `completion`. Waking the worker takes longer than a `brief` call does, so
-  /// such a call is left for its waiter to run, or for the worker's next look, at most a `look_interval` later.
+  /// such a call is left for its waiter to run, or for the worker's next check, at most a `check_interval` later.
   void push(std::function<void()> body, std::shared_ptr<Completion> completion, bool brief = false);
 
-  bool drive(Completion& completion, std::optional<Deadline> deadline) override;
+  bool wait_and_run(Completion& completion, std::optional<Deadline> deadline) override;
   void poll() override { run_in_background(); }  // Running a collective may block.
   void run_in_background() override;
 
@@ -81,8 +81,8 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   std::exception_ptr closed_;
   EventCount idle_;  // Notified when a call ends after `close`.
   OnDemandThread worker_;
-  bool looking_ = false;      // Whether the worker wakes by itself once a `look_interval`.
-  bool brief_calls_ = false;  // Whether any came since its last look.
+  bool checking_ = false;     // Whether the worker wakes by itself once a `check_interval`.
+  bool brief_calls_ = false;  // Whether any came since its last check.
 };
 
 }  // namespace colligo::comm

@@ -35,12 +35,11 @@ class Connection {
 
   /// Whether `bytes`, at most `max_payload()`, can be sent now: in one packet, or in packets of `fragment` bytes.
   bool has_room(std::size_t bytes, std::size_t fragment = SIZE_MAX) {
-    constexpr std::size_t most_fragments = 5;
-    if (local_) return local_->out.has_room(most_fragments, bytes, std::min(bytes, fragment));
+    if (local_) return local_->out.has_room(bytes, fragment);
     return *network_ && (*network_)->has_room(peer_);
   }
 
-  /// Needs `has_room`. Returns a number for `has_left`.
+  /// Needs `has_room`. Returns a number for `is_dispatched`.
   std::uint64_t send(const Packet& packet, ConstBytes payload) {
     if (local_) return local_->out.write(packet, payload), 0;
     const auto fill = [&](std::byte* to) {
@@ -51,7 +50,7 @@ class Connection {
   }
 
   /// Whether that packet will arrive even if this process ends now.
-  bool has_left(std::uint64_t packet) const { return local_ || packet <= (*network_)->dispatched(peer_); }
+  bool is_dispatched(std::uint64_t packet) const { return local_ || packet <= (*network_)->dispatched(peer_); }
 
   /// Wakes the peer's threads that sleep in a wait. Call it after sending, and after making room.
   void notify() const {

@@ -21,7 +21,7 @@ class DeviceBuffer {
   virtual bool finished() = 0;
 
   /// Some of the bytes from `at` on, in host memory; none while they are on their way. `at` never goes back. A message
-  /// that fits in one frame comes whole.
+  /// that can go eagerly comes whole.
   virtual ConstBytes read(std::size_t at) = 0;
   /// Takes the next bytes of a long message. The buffer is `ready`.
   virtual void write(ConstBytes next) = 0;
@@ -29,11 +29,12 @@ class DeviceBuffer {
   virtual void write_when_ready(ConstBytes next) = 0;
 
   // A long message between two devices may go through their vendor's library instead. Once both buffers are `ready`,
-  // the ranks settle that with the following, in this order. The texts mean nothing to the message engine.
+  // the ranks settle that with the following, in this order. They exchange payloads that are opaque to the engine.
 
-  /// The receiver's text, which goes with its grant. Empty if the message must go through the host.
+  /// The receiver's payload, which goes with its CTS. Empty if the message must go through the host.
   virtual std::string invite(std::size_t bytes) = 0;
-  /// The sender's text: empty if it cannot launch yet, and nothing if the message is to go through the host after all.
+  /// The sender's payload: empty if it cannot launch yet, and nothing if the message is to go through the host after
+  /// all.
   virtual std::optional<std::string> propose(int destination, std::string_view invitation) = 0;
   /// Whether the receiver has started the transfer. If it has not, the sender may propose again.
   virtual bool accept(int source, std::size_t bytes, std::string_view proposal) = 0;

@@ -3,7 +3,7 @@
 namespace colligo::p2p {
 
 template <class Item>
-IntrusiveList<Item>& Matcher::Queues<Item>::open(const Pattern& pattern) {
+IntrusiveList<Item>& Matcher::Queues<Item>::find_or_create(const Pattern& pattern) {
   if (by_pattern.size() >= next_sweep) {
     std::erase_if(by_pattern, [](const auto& entry) { return entry.second.empty(); });
     next_sweep = 2 * by_pattern.size() + 256;
@@ -23,7 +23,7 @@ Matcher::~Matcher() {
 
 void Matcher::post(Request& recv) {
   const Pattern pattern{recv.peer, recv.tag};
-  posted_.open(pattern).push_back(recv.in_queue);
+  posted_.find_or_create(pattern).push_back(recv.in_queue);
   ++posted_count_[pattern.wildcards()];
 }
 
@@ -53,7 +53,7 @@ Unexpected& Matcher::add_unexpected(int source, const Packet& packet) {
   ++unexpected_count_;
   // The queue of all messages comes first, so that the destructor finds this one even if a later step throws.
   for (int wildcards = 3; wildcards >= 0; --wildcards) {
-    unexpected_.open(Pattern{source, packet.tag}.with(wildcards)).push_back(message->links[wildcards]);
+    unexpected_.find_or_create(Pattern{source, packet.tag}.with(wildcards)).push_back(message->links[wildcards]);
   }
   return *message;
 }

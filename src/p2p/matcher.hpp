@@ -63,7 +63,7 @@ class Matcher {
   /// Empty queues stay, since programs use the same few patterns again. They are swept when the table has doubled.
   template <class Item>
   struct Queues {
-    IntrusiveList<Item>& open(const Pattern& pattern);
+    IntrusiveList<Item>& find_or_create(const Pattern& pattern);
     Item* front(const Pattern& pattern) const;
 
     BlockMap<Pattern, IntrusiveList<Item>, PatternHash> by_pattern;

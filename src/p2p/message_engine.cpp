@@ -16,7 +16,7 @@ MessageEngine::MessageEngine(fault::CommState& comm_state)
 
 void MessageEngine::tune(const shm::Tuning& tuning) {
   const Lock lock(lock_);
-  protocol_.set_least_claimed(tuning.least_claimed);
+  protocol_.set_least_owned(tuning.least_claimed);
 }
 
 void MessageEngine::connect(std::unique_ptr<transport::Transport> transport) {
@@ -34,39 +34,52 @@ void MessageEngine::disconnect() {
   protocol_.network().reset();
 }
 
-/// Runs `action` on the protocol, and then completes the requests that have ended.
+/// Runs `action` on the protocol, and then completes the requests that have ended. Needs the lock.
 template <class Action>
-void MessageEngine::run(Lock lock, Action action) {
+void MessageEngine::step(Action action) {
   // Asked before the action, so that what peers sent before the failure still arrives.
-  bool failed = comm_state_.failed();
+  const bool failed = comm_state_.failed();
   try {
     action();
+    if (failed && !protocol_.failed()) protocol_.progress();
   } catch (const std::exception& error) {
     comm_state_.abort(error.what());
-    failed = true;
+    protocol_.fail(closed_ = comm_state_.error());
   }
   if (failed) protocol_.fail(closed_ = comm_state_.error());
+  if (!protocol_.ended().empty()) complete_ended();
 
-  busy_.store(!protocol_.pending().empty(), std::memory_order_relaxed);
+  busy_.store(!protocol_.pending().empty() || !to_release_.empty(), std::memory_order_relaxed);
   if (protocol_.awaits_device() != awaits_device_.load(std::memory_order_relaxed)) {
     awaits_device_.store(protocol_.awaits_device(), std::memory_order_relaxed);
     if (protocol_.awaits_device()) wakeup().notify();  // Whoever sleeps must now sleep less.
   }
-  if (!protocol_.ended().empty()) complete_ended(lock);
 }
 
-void MessageEngine::complete_ended(Lock& lock) {
-  IntrusiveList<Request> to_release;
+/// Takes the lock for a `step`, and afterwards releases the requests that ask for it.
+template <class Action>
+void MessageEngine::run(Action action) {
+  Lock lock(lock_);
+  step(action);
+  if (to_release_.empty()) return;
+  IntrusiveList<Request> own;
+  while (Request* request = to_release_.front()) own.push_back(request->in_queue);
+  busy_.store(!protocol_.pending().empty(), std::memory_order_relaxed);
+  lock.unlock();
+  while (Request* request = own.pop_front()) request->release();
+}
+
+void MessageEngine::complete_ended() {
   while (Request* request = protocol_.ended().pop_front()) {
     request->device.reset();
     monitor_.forget(*request);
     if (request->error && comm_state_.failed()) comm_state_.publish_root_cause();
     if (request->trace_id != 0) comm_state_.recorder().end(request->trace_id, !request->error, request->received());
-    if (request->complete()) to_release.push_back(request->in_queue);
+    if (request->complete() == Request::Next::release) to_release_.push_back(request->in_queue);
   }
-  wakeup().notify();  // Another thread may be waiting for one of them.
-  lock.unlock();
-  while (Request* request = to_release.pop_front()) request->release();
+  // Another thread may be waiting for one of them. It takes the lock between `arm` and its sleep, so no fence is
+  // needed.
+  wakeup().notify_without_fence();
 }
 
 std::uint64_t MessageEngine::record(const Transfer& transfer, bool blocking) {
@@ -85,7 +98,7 @@ bool MessageEngine::try_send(const Transfer& send, bool blocking) {
 }
 
 void MessageEngine::post(Request& request, bool blocking) {
-  run(Lock(lock_), [&] {
+  run([&] {
     protocol_.add(request);  // First, so that it is ended whatever throws.
     if (!comm_state_.failed()) request.trace_id = record(request, blocking);
     // A short message would otherwise vanish into the ring of a rank that will never read it.
@@ -100,7 +113,7 @@ void MessageEngine::post(Request& request, bool blocking) {
 std::optional<Received> MessageEngine::try_probe(int source, std::int64_t tag) {
   std::optional<Received> found;
   std::exception_ptr error;
-  run(Lock(lock_), [&] {
+  run([&] {
     protocol_.progress();
     error = closed_ ? closed_ : comm_state_.error();
     found = protocol_.peek(source, tag);
@@ -111,16 +124,18 @@ std::optional<Received> MessageEngine::try_probe(int source, std::int64_t tag) {
 
 bool MessageEngine::progress() {
   bool moved = false;
-  run(Lock(lock_), [&] { moved = protocol_.progress(); });
+  run([&] { moved = protocol_.progress(); });
   return moved;
 }
 
-void MessageEngine::try_progress() {
-  if (Lock lock(lock_, std::try_to_lock); lock) run(std::move(lock), [&] { protocol_.progress(); });
+bool MessageEngine::try_progress() {
+  const Lock lock(lock_, std::try_to_lock);
+  if (lock) step([&] { protocol_.progress(); });
+  return lock && !to_release_.empty();
 }
 
 void MessageEngine::check_requests(bool blocked) {
-  run(Lock(lock_), [&] { monitor_.check(blocked); });
+  run([&] { monitor_.check(blocked); });
 }
 
 void MessageEngine::ask_peers_for_progress() {
@@ -130,6 +145,7 @@ void MessageEngine::ask_peers_for_progress() {
 
 bool MessageEngine::has_pending(bool receives_only) {
   const Lock lock(lock_);
+  if (!to_release_.empty()) return true;
   for (const Request& request : protocol_.pending()) {
     if (!receives_only || !request.sending()) return true;
   }
@@ -137,7 +153,7 @@ bool MessageEngine::has_pending(bool receives_only) {
 }
 
 void MessageEngine::close(const std::exception_ptr& error) {
-  run(Lock(lock_), [&] {
+  run([&] {
     protocol_.progress();
     if (!closed_) closed_ = error;
     protocol_.cancel_unmatched(error);

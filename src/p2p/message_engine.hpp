@@ -44,8 +44,9 @@ class MessageEngine {
 
   /// Moves what can be moved now, and returns whether anything did. Once the group has failed, it ends all requests.
   bool progress();
-  /// The same, but does nothing while another thread is in the engine.
-  void try_progress();
+  /// The same for a caller that must not block. It does nothing while another thread is in the engine, and releases no
+  /// request. Returns whether `progress` is due for that.
+  bool try_progress();
   /// See `RequestMonitor::check`.
   void check_requests(bool blocked);
   void ask_peers_for_progress();
@@ -59,8 +60,10 @@ class MessageEngine {
   using Lock = std::unique_lock<SpinLock>;
 
   template <class Action>
-  void run(Lock lock, Action action);
-  void complete_ended(Lock& lock);
+  void step(Action action);
+  template <class Action>
+  void run(Action action);
+  void complete_ended();
   std::uint64_t record(const Transfer& transfer, bool blocking);
 
   fault::CommState& comm_state_;
@@ -68,6 +71,7 @@ class MessageEngine {
   SpinLock lock_;
   Protocol protocol_;
   RequestMonitor monitor_;
+  IntrusiveList<Request> to_release_;
   std::exception_ptr closed_;
   // Written under the lock. Relaxed: they guard no data.
   std::atomic<bool> busy_ = false;

@@ -7,7 +7,7 @@
 namespace colligo::p2p {
 
 Protocol::Protocol(Setup setup)
-    : setup_(std::move(setup)), credit_(std::min(512 << 10, (2 << 20) / setup_.size)), by_rank_(setup_.size) {
+    : setup_(std::move(setup)), credit_limit_(std::min(512 << 10, (2 << 20) / setup_.size)), by_rank_(setup_.size) {
   const auto own = static_cast<int>(std::ranges::find(setup_.locals, setup_.rank) - setup_.locals.begin());
   for (int local_rank = 0; local_rank < std::ssize(setup_.locals); ++local_rank) {
     const int rank = setup_.locals[local_rank];
@@ -65,16 +65,23 @@ bool Protocol::progress() {
 
 void Protocol::ask_peers_for_progress() {
   for (const auto& peer : peers_) {
-    if (!peer->unsent.empty() || !peer->announced.empty() || !peer->cleared.empty() || !peer->filling.empty()) {
+    if (!peer->unsent.empty() || !peer->awaiting_cts.empty() || !peer->sending_data.empty() ||
+        !peer->receiving_data.empty()) {
       peer->connection.ask_for_progress();
     }
   }
 }
 
-/// Passes on the answer of a `DeviceBuffer`. If that is no, it must be asked again soon.
-bool Protocol::await_device(bool done) {
+/// Returns `done`, an answer of a `DeviceBuffer`. If that is no, notes that it must be asked again soon.
+bool Protocol::note_device_answer(bool done) {
   awaits_device_ = awaits_device_ || !done;
   return done;
+}
+
+void Protocol::leave_to_device(Request& request) {
+  request.on_device = true;
+  on_device_.push_back(request.in_queue);
+  awaits_device_ = true;
 }
 
 bool Protocol::end_device_transfers() {
@@ -82,7 +89,7 @@ bool Protocol::end_device_transfers() {
   for (auto next = on_device_.begin(); next != on_device_.end();) {
     Request& request = *next;
     ++next;
-    if (!await_device(request.device->finished())) continue;
+    if (!note_device_answer(request.device->finished())) continue;
     end(request);
     any = true;
   }

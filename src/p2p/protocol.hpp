@@ -32,7 +32,7 @@ class Protocol {
   /// The way to ranks on other hosts.
   std::optional<transport::EagerBuffers>& network() { return network_; }
   /// The shortest payload whose lines the receiver takes over; see `shm::take_line_ownership`.
-  void set_least_claimed(std::size_t bytes) { least_claimed_ = bytes; }
+  void set_least_owned(std::size_t bytes) { least_owned_ = bytes; }
 
   /// Whether `send_now` can send all of it, which then needs no request.
   bool can_send_now(const Transfer& send);
@@ -59,6 +59,7 @@ class Protocol {
   void cancel_unmatched(const std::exception_ptr& error);
   /// Ends all requests, and ignores all packets from now on.
   void fail(const std::exception_ptr& error);
+  bool failed() const { return failed_; }
   void end(Request& request, std::exception_ptr error = nullptr);
 
  private:
@@ -68,16 +69,16 @@ class Protocol {
     int rank;
     Connection connection;
 
-    // A send goes from `unsent` to `leaving`, by rendezvous through `announced` and `cleared`.
+    // The stages of a send, in order. An eager one skips the middle two.
     Queue unsent{};
-    Queue announced{};  // Waiting for the CTS.
-    Queue cleared{};    // Sending data.
-    Queue leaving{};    // Waiting for the network to take the last packet.
+    Queue awaiting_cts{};
+    Queue sending_data{};
+    Queue awaiting_dispatch{};  // Until the network has taken the last packet.
     std::size_t credit_used = 0;
 
-    // A recv by rendezvous goes through these two.
-    Queue matched{};  // Waiting to send the CTS.
-    Queue filling{};  // Receiving data.
+    // The stages of a recv that has matched an RTS.
+    Queue cts_to_send{};
+    Queue receiving_data{};
     std::size_t credit_to_return = 0;
 
     // While the fragments of an eager message arrive, one of these takes them.
@@ -88,7 +89,8 @@ class Protocol {
   };
 
   Peer& peer_of(int rank);
-  bool await_device(bool done);
+  bool note_device_answer(bool done);
+  void leave_to_device(Request& request);
   bool end_device_transfers();
 
   // send.cpp
@@ -101,7 +103,7 @@ class Protocol {
   bool start_send(Peer& peer);
   bool send_data(Peer& peer);
   ConstBytes next_bytes(Request& send, std::size_t limit);
-  bool goes_through_host(Peer& peer, Request& send);
+  bool negotiate_route(Peer& peer, Request& send);
 
   // receive.cpp
   void post_recv(Request& recv);
@@ -116,19 +118,19 @@ class Protocol {
   static std::size_t cost_of(std::size_t bytes) { return bytes + 128; }
 
   Setup setup_;
-  std::size_t credit_;  // That each peer has with this rank, and this rank with each peer.
-  std::size_t least_claimed_ = SIZE_MAX;
+  std::size_t credit_limit_;  // That each peer has with this rank, and this rank with each peer.
+  std::size_t least_owned_ = SIZE_MAX;
   std::optional<transport::EagerBuffers> network_;
   std::vector<std::unique_ptr<Peer>> peers_;  // Those on this host, and then the others as they are first met.
   std::vector<Peer*> by_rank_;
   std::size_t first_polled_ = 0;  // Takes turns, so that no local peer starves the others of receives from any source.
 
   Matcher matcher_;
-  BlockMap<std::uint32_t, Request*> announced_;  // By the id of the RTS.
+  BlockMap<std::uint32_t, Request*> sends_by_id_;  // By the id of the RTS.
   std::uint32_t next_id_ = 0;
   std::uint64_t next_serial_ = 0;
   Queue pending_;
-  Queue on_device_;  // Requests that need no more packets, and wait only for their `DeviceBuffer`.
+  Queue on_device_;
   Queue ended_;
   bool awaits_device_ = false;
   bool failed_ = false;

@@ -50,7 +50,7 @@ bool Protocol::drain(Peer& peer) {
     Packet packet;
     const ConstBytes payload = ring.read(packet);
     receive(peer, packet, payload);
-    if (payload.size() >= least_claimed_) shm::take_line_ownership(payload);
+    if (payload.size() >= least_owned_) shm::take_line_ownership(payload);
     if (ring.free_read_packets()) peer.connection.notify();
   }
   return packets > 0;
@@ -58,7 +58,7 @@ bool Protocol::drain(Peer& peer) {
 
 void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
   const std::string_view text(reinterpret_cast<const char*>(payload.data()), payload.size());
-  Request* const filling = peer.filling.front();
+  Request* const filling = peer.receiving_data.front();
   switch (packet.type) {
     case Packet::Type::eager:
     case Packet::Type::rts: return receive_message(peer, packet, payload);
@@ -68,10 +68,10 @@ void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
       peer.credit_used -= packet.bytes;
       return;
     case Packet::Type::cts: {
-      const auto rts = announced_.extract(packet.id);
+      const auto rts = sends_by_id_.extract(packet.id);
       check_wire(!rts.empty() && rts.mapped()->peer == peer.rank);
       rts.mapped()->invitation = text;
-      return peer.cleared.push_back(rts.mapped()->in_queue);
+      return peer.sending_data.push_back(rts.mapped()->in_queue);
     }
     case Packet::Type::data:
       check_wire(filling != nullptr);
@@ -81,14 +81,14 @@ void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
       check_wire(filling != nullptr && filling->device && filling->moved == 0);
       const bool accepted = filling->device->accept(peer.rank, filling->bytes, text);
       peer.control.emplace_back(Packet{.type = Packet::Type::answer, .bytes = accepted ? 1U : 0U}, "");
-      if (accepted) on_device_.push_back(filling->in_queue);
+      if (accepted) leave_to_device(*filling);
       return;
     }
     case Packet::Type::answer: {
-      Request* const send = peer.cleared.front();
+      Request* const send = peer.sending_data.front();
       check_wire(send != nullptr && std::exchange(send->proposed, false));
       send->device->answered(packet.bytes != 0);
-      if (packet.bytes != 0) on_device_.push_back(send->in_queue);
+      if (packet.bytes != 0) leave_to_device(*send);
       return;
     }
   }
@@ -141,7 +141,7 @@ bool Protocol::match(Request& recv, Peer& peer, const Packet& packet) {
   if (probe) {
     end(recv);
   } else if (packet.type == Packet::Type::rts) {
-    peer.matched.push_back(recv.in_queue);
+    peer.cts_to_send.push_back(recv.in_queue);
   } else {
     peer.credit_to_return += cost_of(packet.bytes);
   }
@@ -158,8 +158,7 @@ bool Protocol::fill(Request& recv, ConstBytes next, bool eager) {
   }
   recv.moved += next.size();
   if (recv.moved < recv.bytes) return false;
-  recv.device ? on_device_.push_back(recv.in_queue) : end(recv);
-  if (recv.device) awaits_device_ = true;
+  recv.device ? leave_to_device(recv) : end(recv);
   return true;
 }
 

@@ -16,8 +16,8 @@ enum class Operation : std::uint8_t { send, recv, probe };
 /// The arguments of a send, recv or probe, once they have been checked.
 struct Transfer {
   Operation operation;
-  int peer;          ///< Once a recv or probe has matched, no wildcard any more...
-  std::int64_t tag;  ///< ...and nor is this.
+  int peer;          ///< May be a wildcard, which a match replaces.
+  std::int64_t tag;  ///< Likewise.
   Buffer buffer;     ///< A send only reads it, and a probe has none.
   Duration timeout;
   std::unique_ptr<DeviceBuffer> device;  ///< Null for host memory.
@@ -34,13 +34,14 @@ class Request : public Transfer {
   explicit Request(Transfer transfer) : Transfer(std::move(transfer)), bytes(buffer.size_bytes()) {}
   virtual ~Request() = default;
 
-  /// Called once, under the engine's lock, when the engine has finished with the buffer. Returns whether `release` is
-  /// to follow. If not, the engine never touches the request again.
-  virtual bool complete() = 0;
+  enum class Next { nothing, release };  ///< After `nothing` the engine never touches the request again.
+
+  /// Called once, under the engine's lock, when the engine has finished with the buffer.
+  virtual Next complete() = 0;
   /// Called with no lock held, so it may block or make calls.
   virtual void release() {}
 
-  Received received() const { return {peer, bytes, tag}; }
+  Received received() const { return sending() ? Received() : Received{peer, bytes, tag}; }
 
   std::exception_ptr error;
 
@@ -51,6 +52,7 @@ class Request : public Transfer {
   std::size_t bytes;                   ///< Of the message, once known.
   std::size_t moved = 0;
   std::uint32_t id = 0;           ///< Of its RTS.
+  bool on_device = false;         ///< It needs no more packets, and waits only for its `DeviceBuffer`.
   bool proposed = false;          ///< A send's proposal to use a vendor's library awaits its answer.
   std::string invitation;         ///< The receiver's, while a send may still go through such a library.
   std::uint64_t last_packet = 0;  ///< The number of a send's last packet to another host.

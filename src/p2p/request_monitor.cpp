@@ -9,12 +9,16 @@ void RequestMonitor::check(bool blocked) {
   next_check_ = Deadline(tick);
 
   // Look for lost ranks first and for packets second, because what a rank sent before it went still counts.
-  std::set<std::pair<int, bool>> lost;  // The peer, and whether it is needed as a receiver.
-  for (const Request& request : protocol_.pending()) lost.emplace(request.peer, request.sending());
+  // A request that is on its device has a watchdog of its own, and its peer may rightly have left.
+  std::set<std::pair<int, bool>> needed;  // The peer, and whether it is needed as a receiver.
+  for (const Request& request : protocol_.pending()) {
+    if (!request.on_device) needed.emplace(request.peer, request.sending());
+  }
   std::vector<int> others;
-  for (int rank = 0; lost.contains({any_source, false}) && rank < comm_state_.size(); ++rank) {
+  for (int rank = 0; needed.contains({any_source, false}) && rank < comm_state_.size(); ++rank) {
     if (rank != comm_state_.rank()) others.push_back(rank);
   }
+  std::set<std::pair<int, bool>> lost = std::move(needed);
   std::erase_if(lost, [&](const std::pair<int, bool>& need) {
     if (need.first != any_source) return !is_lost(need.first, need.second);
     const auto gone = std::ranges::count_if(others, [&](int rank) { return is_lost(rank, false); });
@@ -23,7 +27,8 @@ void RequestMonitor::check(bool blocked) {
   protocol_.progress();
 
   for (const Request& request : protocol_.pending()) {
-    if (lost.contains({request.peer, request.sending()})) return comm_state_.report(loss_of(request, others));
+    if (!request.on_device && lost.contains({request.peer, request.sending()}))
+      return comm_state_.report(loss_of(request, others));
   }
   look_for_hangs(others, blocked);
 }
@@ -32,13 +37,14 @@ void RequestMonitor::check(bool blocked) {
 bool RequestMonitor::is_lost(int rank, bool as_receiver) {
   auto& network = protocol_.network();
   const bool remote = comm_state_.local_rank(rank) < 0 && network;
-  const bool severed = remote && !network->send_trouble(rank).empty();
+  const bool send_failed = remote && !network->send_trouble(rank).empty();
   const bool gone = comm_state_.gone(rank, as_receiver ? shm::Stage::closing : shm::Stage::left);
-  if (!severed && !gone) return false;
+  if (!send_failed && !gone) return false;
   if (!remote || comm_state_.cut_off(rank)) return true;
-  const Deadline& due = last_packet_due_.try_emplace(rank, fault::CommState::news_delay).first->second;
+  const Deadline& due = drain_deadlines_.try_emplace(rank, fault::CommState::news_delay).first->second;
   // Connecting to a silent host fails a little before the heartbeat does, which alone can say that it is cut off.
-  if (!gone && Clock::now() < due.at() + 9 * fault::CommState::news_delay) return false;
+  constexpr Duration time_for_heartbeat = 9 * fault::CommState::news_delay;
+  if (!gone && Clock::now() < due.at() + time_for_heartbeat) return false;
   return due.passed() && (as_receiver || !network->transport().hears(rank));
 }
 
@@ -63,6 +69,7 @@ void RequestMonitor::look_for_hangs(const std::vector<int>& others, bool blocked
 
   std::map<int, const Request*> most_urgent;
   for (Request& request : protocol_.pending()) {
+    if (request.on_device) continue;
     if (!request.began) request.began = now;
     const Request*& first = most_urgent[request.peer];
     if (first == nullptr || time_left(request) < time_left(*first)) first = &request;
@@ -86,7 +93,8 @@ void RequestMonitor::look_for_hangs(const std::vector<int>& others, bool blocked
                                                       : others;
     const auto failure = detector.poll_once({age(request), missing, blocked, std::chrono::microseconds(200)});
     if (!failure) continue;
-    // A rank that ended without leaving may just have finished, so it is blamed only now that nothing has come.
+    // A rank that ended without awaiting_dispatch may just have finished, so it is blamed only now that nothing has
+    // come.
     const bool deaths = any && std::ranges::any_of(others, [this](int rank) { return comm_state_.died(rank); });
     return comm_state_.report(deaths ? loss_of(request, others) : *failure);
   }

@@ -31,7 +31,7 @@ class RequestMonitor {
   Protocol& protocol_;
   Deadline next_check_{Duration::zero()};
   Stopwatch stopwatch_;
-  std::map<int, Deadline> last_packet_due_;                      // For what a rank on another host sent before it went.
+  std::map<int, Deadline> drain_deadlines_;                      // For what a rank on another host sent before it went.
   std::map<std::uint64_t, fault::HangDetector> hang_detectors_;  // For each peer's most urgent request, by serial.
 };
 

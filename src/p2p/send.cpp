@@ -9,7 +9,7 @@ ConstBytes bytes_in(const std::string& text) { return std::as_bytes(std::span(te
 }  // namespace
 
 bool Protocol::may_send_eagerly(Peer& peer, std::size_t bytes) const {
-  return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= credit_;
+  return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= credit_limit_;
 }
 
 bool Protocol::can_send_now(const Transfer& send) {
@@ -40,14 +40,13 @@ std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstByte
 }
 
 bool Protocol::has_output(const Peer& peer) const {
-  return !peer.unsent.empty() || !peer.cleared.empty() || !peer.matched.empty() || !peer.leaving.empty() ||
-         !peer.control.empty() || peer.credit_to_return > credit_ / 4;
+  return !peer.unsent.empty() || !peer.sending_data.empty() || !peer.cts_to_send.empty() ||
+         !peer.awaiting_dispatch.empty() || !peer.control.empty() || peer.credit_to_return > credit_limit_ / 4;
 }
 
 /// Writes packets for `peer` while there is room, the short and urgent ones first. Returns whether anything happened.
 bool Protocol::flush(Peer& peer) {
-  // No more data than a ring holds, so that one long message does not starve the other peers.
-  constexpr int most_data_packets = 16;
+  constexpr int most_data_packets = 16;  // So that one long message does not starve the other peers.
   bool moved = false;
   while (send_control(peer) || send_cts(peer) || start_send(peer)) moved = true;
   for (int packets = 0; packets < most_data_packets && send_data(peer); ++packets) {
@@ -57,9 +56,10 @@ bool Protocol::flush(Peer& peer) {
   while (send_control(peer)) moved = true;  // `send_data` may have made a proposal.
   if (moved) peer.connection.notify();
 
-  // A send is over when its sender may exit.
-  for (; !peer.leaving.empty() && peer.connection.has_left(peer.leaving.front()->last_packet); moved = true) {
-    end(*peer.leaving.front());
+  // A send is complete only once its data would survive this process's exit.
+  for (; !peer.awaiting_dispatch.empty() && peer.connection.is_dispatched(peer.awaiting_dispatch.front()->last_packet);
+       moved = true) {
+    end(*peer.awaiting_dispatch.front());
   }
   return moved;
 }
@@ -67,7 +67,7 @@ bool Protocol::flush(Peer& peer) {
 // Each of the next four takes one step, and returns false if it has nothing to do or cannot do it yet.
 
 bool Protocol::send_control(Peer& peer) {
-  if (peer.credit_to_return > credit_ / 4 && peer.connection.has_room(0)) {
+  if (peer.credit_to_return > credit_limit_ / 4 && peer.connection.has_room(0)) {
     peer.connection.send({.type = Packet::Type::credit, .bytes = std::exchange(peer.credit_to_return, 0)}, {});
     return true;
   }
@@ -78,12 +78,12 @@ bool Protocol::send_control(Peer& peer) {
 }
 
 bool Protocol::send_cts(Peer& peer) {
-  Request* const recv = peer.matched.front();
-  if (recv == nullptr || (recv->device && !await_device(recv->device->ready()))) return false;
+  Request* const recv = peer.cts_to_send.front();
+  if (recv == nullptr || (recv->device && !note_device_answer(recv->device->ready()))) return false;
   const std::string invitation = recv->device ? recv->device->invite(recv->bytes) : "";
   if (!peer.connection.has_room(invitation.size())) return false;
   peer.connection.send({.type = Packet::Type::cts, .id = recv->id}, bytes_in(invitation));
-  peer.filling.push_back(recv->in_queue);
+  peer.receiving_data.push_back(recv->in_queue);
   return true;
 }
 
@@ -95,24 +95,24 @@ bool Protocol::start_send(Peer& peer) {
     if (message.size() < send->bytes) return false;
     if (!peer.connection.has_room(send->bytes, peer.connection.fragment_size(send->bytes))) return false;
     send->last_packet = send_eagerly(peer, *send, message);
-    peer.leaving.push_back(send->in_queue);
+    peer.awaiting_dispatch.push_back(send->in_queue);
     return true;
   }
   if (!peer.connection.has_room(0)) return false;
-  while (!announced_.try_emplace(send->id = next_id_++, send).second) continue;  // The ids wrap around.
+  while (!sends_by_id_.try_emplace(send->id = next_id_++, send).second) continue;  // The ids wrap around.
   peer.connection.send({Packet::Type::rts, send->buffer.dtype, 0, send->id, send->tag, send->bytes}, {});
-  peer.announced.push_back(send->in_queue);
+  peer.awaiting_cts.push_back(send->in_queue);
   return true;
 }
 
 bool Protocol::send_data(Peer& peer) {
-  Request* const send = peer.cleared.front();
-  if (send == nullptr || !goes_through_host(peer, *send)) return false;
+  Request* const send = peer.sending_data.front();
+  if (send == nullptr || !negotiate_route(peer, *send)) return false;
   const ConstBytes next = next_bytes(*send, peer.connection.fragment_size(send->bytes));
   if ((next.empty() && send->bytes > 0) || !peer.connection.has_room(next.size())) return false;
   send->last_packet = peer.connection.send({.type = Packet::Type::data}, next);
   send->moved += next.size();
-  if (send->moved == send->bytes) peer.leaving.push_back(send->in_queue);
+  if (send->moved == send->bytes) peer.awaiting_dispatch.push_back(send->in_queue);
   return true;
 }
 
@@ -120,17 +120,18 @@ bool Protocol::send_data(Peer& peer) {
 ConstBytes Protocol::next_bytes(Request& send, std::size_t limit) {
   if (!send.device) return window(bytes_of(send.buffer), send.moved, limit);
   const ConstBytes copied = send.device->read(send.moved);
-  await_device(!copied.empty());
+  note_device_answer(!copied.empty());
   return window(copied, 0, limit);
 }
 
-/// Whether a send that has its CTS is to go in `data` packets. False while a vendor's library may still take it.
-bool Protocol::goes_through_host(Peer& peer, Request& send) {
+/// For a send that has its CTS: proposes a vendor's library if the receiver invited that. Returns true once the message
+/// is to go in `data` packets.
+bool Protocol::negotiate_route(Peer& peer, Request& send) {
   if (!send.device || send.invitation.empty()) return true;
-  if (send.proposed || !await_device(send.device->ready())) return false;
+  if (send.proposed || !note_device_answer(send.device->ready())) return false;
   const std::optional<std::string> proposal = send.device->propose(peer.rank, send.invitation);
   if (!proposal) send.invitation.clear();
-  send.proposed = proposal && await_device(!proposal->empty());
+  send.proposed = proposal && note_device_answer(!proposal->empty());
   if (send.proposed) peer.control.emplace_back(Packet{.type = Packet::Type::propose}, *proposal);
   return !proposal;
 }

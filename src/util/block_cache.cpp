@@ -18,7 +18,7 @@ struct BlockCache {
 
   std::array<Block*, 65> lists;
   std::size_t room;  // How many more bytes it may keep.
-  bool opened;
+  bool cleanup_registered;
 };
 
 constexpr std::size_t block_cache_capacity = 2 << 20;
@@ -28,17 +28,17 @@ constinit thread_local BlockCache block_cache{};
 int size_class(std::size_t bytes) { return static_cast<int>(std::bit_width(std::max<std::size_t>(bytes, 64) - 1)); }
 
 /// Lets this thread's cache keep blocks until the thread ends.
-[[gnu::noinline]] void open_block_cache() {
-  struct Closer {
-    ~Closer() {
+[[gnu::noinline]] void register_cache_cleanup() {
+  struct ThreadExitCleanup {
+    ~ThreadExitCleanup() {
       block_cache.room = 0;
       for (BlockCache::Block*& list : block_cache.lists) {
         while (list != nullptr) ::operator delete(std::exchange(list, list->next));
       }
     }
   };
-  static thread_local const Closer closer;
-  block_cache.opened = true;
+  static thread_local const ThreadExitCleanup cleanup;
+  block_cache.cleanup_registered = true;
   block_cache.room = block_cache_capacity;
 }
 
@@ -51,7 +51,7 @@ void* allocate_block(std::size_t bytes) {
     cache.room += std::size_t{1} << index;
     return std::exchange(list, list->next);
   }
-  if (!cache.opened) open_block_cache();
+  if (!cache.cleanup_registered) register_cache_cleanup();
   return ::operator new (std::size_t{1} << index);
 }
 

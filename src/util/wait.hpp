@@ -21,11 +21,11 @@ class EventCount {
   void notify() {
     // Pairs with the fence in `arm`: either the waiter sees our change, or we see its flag.
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    notify_after_exchange();
+    notify_without_fence();
   }
 
-  /// The same without the fence, if the change was made by a sequentially consistent read-modify-write.
-  void notify_after_exchange() {
+  /// The same without the fence, for a change that a sequentially consistent read-modify-write or a lock has ordered.
+  void notify_without_fence() {
     if ((word_.load(std::memory_order_seq_cst) & armed) != 0) wake();
   }
 

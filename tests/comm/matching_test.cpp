@@ -1,4 +1,5 @@
 // Wildcards, probes, sendrecv, and waiting for several calls.
+#include <future>
 #include <list>
 #include <random>
 #include <thread>
@@ -13,7 +14,7 @@ constexpr std::size_t rendezvous_count = 100'001;
 
 struct IdleRequest final : p2p::Request {
   using Request::Request;
-  bool complete() override { return false; }
+  Next complete() override { return Next::nothing; }
 };
 
 TEST(Matcher, AgreesWithASearchOfTwoListsInOrder) {
@@ -134,6 +135,49 @@ TEST(Messages, SendrecvShiftsDataAroundARing) {
       }
     });
   }
+}
+
+TEST(Messages, SendrecvThatBothRanksGetWrongIsAnErrorAndNoHang) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    const std::vector<std::int32_t> sent = pattern(rendezvous_count, world.rank());
+    std::vector<float> received(rendezvous_count);
+    const Caught error = caught([&] { world.sendrecv(sent, 1 - world.rank(), received, 1 - world.rank()); });
+    EXPECT_NE(error.text.find("is int32, but the buffer is float32"), std::string::npos) << error.text;
+    EXPECT_NE(world.error(), nullptr);
+  });
+}
+
+TEST(Messages, ShortOnesAreBufferedUpToTheSendersCreditWhileTheReceiverIsElsewhere) {
+  for (const auto& [size, count, messages] :
+       {std::tuple(2, 32'000, 4), std::tuple(6, 1, 2600), std::tuple(3, 250, 460)}) {
+    on_ranks({.size = size, .hosts = std::vector<int>(size)}, [count = count, messages = messages](const Group& world) {
+      for (int i = 0; world.rank() == 0 && i < messages; ++i) {
+        const std::vector<std::int32_t> sent = pattern(count, i);
+        world.send(sent, 1);
+      }
+      line_up();
+      std::vector<std::int32_t> received(count);
+      for (int i = 0; world.rank() == 1 && i < messages; ++i) {
+        world.recv(received, 0);
+        ASSERT_EQ(received, pattern(count, i));
+      }
+    });
+  }
+}
+
+TEST(Works, TestMovesMessagesButReleasesNoOwner) {
+  on_ranks({.size = 1}, [](const Group& world) {
+    const std::vector<std::int32_t> sent = pattern(3, 0);
+    std::vector<std::int32_t> received(3);
+    std::promise<std::thread::id> releaser;
+    const auto release = [&](const void*) { releaser.set_value(std::this_thread::get_id()); };
+    const Work recv = world.recv_async(received, 0, {.owner = std::shared_ptr<const void>(nullptr, release)});
+    world.send(sent, 0);
+    while (!recv.test()) continue;
+    EXPECT_EQ(received, sent);
+    EXPECT_NE(releaser.get_future().get(), std::this_thread::get_id());
+    world.shutdown();
+  });
 }
 
 TEST(Works, WaitAnyReturnsTheOneThatCanCompleteOfAnyKindAndGroup) {

@@ -69,6 +69,17 @@ TEST_P(Route, AMessageThatWaitsForItsStreamHoldsNeitherItsCallerNorOtherMessages
   });
 }
 
+TEST_P(Route, AMessageThatHasArrivedOutlivesItsSender) {
+  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
+    const Buffer data = gpu.upload(pattern(few, world.rank()));
+    line_up();
+    if (world.rank() == 0) return world.send(data, 1);
+    const std::future<void> late = delay(gpu, 700ms);
+    world.recv(data, 0);
+    EXPECT_EQ(gpu.download(data), pattern(few, 0));
+  });
+}
+
 TEST_P(Route, MessagesAroundARingMixWithCollectives) {
   on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {
     const int next = (world.rank() + 1) % 3;

@@ -14,7 +14,7 @@ struct OwningRequest final : p2p::Request {
   OwningRequest(p2p::Operation what, int with, std::int64_t its_tag, std::vector<std::int16_t> elements)
       : Request({what, with, its_tag, elements, {}, {}}), data(std::move(elements)) {}
 
-  bool complete() override { return false; }
+  Next complete() override { return Next::nothing; }
 
   std::vector<std::int16_t> data;
 };

@@ -132,7 +132,7 @@ auto message(const PyGroup& group, nb::handle data, nb::handle peer, nb::handle 
   const Buffer buffer = views->borrow(data, access, "data");
   const int rank = receives && peer.is_none() ? any_source : to_int(peer, receives ? "source" : "destination", 0);
   // The two ends of a message need not agree on its route, so an array whose stream is unknown can always be staged.
-  const MessageOptions options{.tag = to_integer(tag, "tag", Limits::min(), Limits::max()),
+  const MessageOptions options{.tag = to_integer(tag, "tag", any_tag + 1, Limits::max()),
                                .timeout = to_timeout(timeout),
                                .owner = views,
                                .backend = views->unordered() ? Backend::shm : backend_override};

@@ -128,6 +128,8 @@ struct alignas(line) RingCell {
 struct alignas(apart) RingCounters {
   std::atomic<std::uint64_t> cells_freed;
   std::atomic<std::uint64_t> bytes_freed;
+  /// Set by the writer before its first packet. Polling an unused ring would commit a page for each pair of ranks.
+  std::atomic<bool> used;  // Relaxed: the cell's sequence number publishes the packet.
 };
 
 class Layout {
@@ -135,7 +137,7 @@ class Layout {
   Layout(std::byte* start, int ranks) : start_(start), ranks_(ranks) {}
 
   std::size_t ring_capacity() const { return std::bit_floor(std::min<std::size_t>(512 << 10, (2 << 20) / ranks_)); }
-  std::size_t ring_cells() const { return ring_capacity() / 128; }
+  std::size_t ring_cells() const { return ring_capacity() / sizeof(RingCell); }
   /// A ring is `ring_capacity()` bytes for payloads, and then its cells.
   std::size_t ring_bytes() const { return ring_capacity() + ring_cells() * sizeof(RingCell); }
   std::size_t bytes() const { return rings_at() + ranks_ * ranks_ * ring_bytes(); }

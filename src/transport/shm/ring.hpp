@@ -13,9 +13,9 @@
 namespace colligo::shm {
 
 /// What the two ends have in common. Each keeps its own position, and they find a payload by the same rule.
-class RingEnd {
+class RingEndpoint {
  public:
-  RingEnd(const Layout& layout, int from, int to)
+  RingEndpoint(const Layout& layout, int from, int to)
       : counters_(&layout.counters(from, to)),
         payloads_(layout.ring(from, to)),
         cells_(reinterpret_cast<RingCell*>(payloads_ + layout.ring_capacity())),
@@ -27,14 +27,15 @@ class RingEnd {
 
  protected:
   RingCell& cell(std::uint64_t index) const { return cells_[index & (cell_count_ - 1)]; }
-  std::uint32_t next_sequence() const { return static_cast<std::uint32_t>(cells_used_ + 1); }
+  std::uint32_t next_sequence() const { return static_cast<std::uint32_t>(cell_position_ + 1); }
+
+  std::size_t bytes_to_end() const { return capacity_ - (byte_position_ & (capacity_ - 1)); }
 
   /// Where the payload of the next cell lies. One that would wrap around starts at the ring's beginning instead.
-  std::byte* take_payload(std::size_t length) {
-    if (length <= sizeof(RingCell::payload)) return cell(cells_used_).payload.data();
-    const std::size_t to_end = capacity_ - (bytes_used_ & (capacity_ - 1));
-    if (length > to_end) bytes_used_ += to_end;
-    return payloads_ + (std::exchange(bytes_used_, bytes_used_ + round_up(length, line)) & (capacity_ - 1));
+  std::byte* advance_payload(std::size_t length) {
+    if (length <= sizeof(RingCell::payload)) return cell(cell_position_).payload.data();
+    if (length > bytes_to_end()) byte_position_ += bytes_to_end();
+    return payloads_ + (std::exchange(byte_position_, byte_position_ + round_up(length, line)) & (capacity_ - 1));
   }
 
   RingCounters* counters_;
@@ -42,21 +43,24 @@ class RingEnd {
   RingCell* cells_;
   std::size_t capacity_;
   std::size_t cell_count_;
-  std::uint64_t cells_used_ = 0;  // By this end.
-  std::uint64_t bytes_used_ = 0;
+  std::uint64_t cell_position_ = 0;  // Running totals of this end.
+  std::uint64_t byte_position_ = 0;
   std::uint64_t cells_freed_ = 0;  // As in `counters_`, when this end last read or wrote them.
   std::uint64_t bytes_freed_ = 0;
 };
 
-class RingWriter : public RingEnd {
+class RingWriter : public RingEndpoint {
  public:
-  using RingEnd::RingEnd;
+  using RingEndpoint::RingEndpoint;
 
-  /// Whether `packets` can be written that have `bytes` in all, at most `max_payload()`, and `longest` in one.
-  bool has_room(std::size_t packets, std::size_t bytes, std::size_t longest) {
+  /// Whether `bytes`, at most `max_payload()`, can be written in packets of `fragment` bytes, a multiple of a line.
+  bool has_room(std::size_t bytes, std::size_t fragment) {
+    const std::size_t packets = bytes <= fragment ? 1 : (bytes + fragment - 1) / fragment;
+    const std::size_t skipped = bytes > bytes_to_end() ? bytes_to_end() % fragment : 0;
+    const std::size_t needed = bytes <= sizeof(RingCell::payload) ? 0 : skipped + round_up(bytes, line);
     const auto fits = [&] {
-      return cells_used_ + packets - cells_freed_ <= cell_count_ &&
-             bytes_used_ + bytes + longest + line - bytes_freed_ <= capacity_;
+      return cell_position_ + packets - cells_freed_ <= cell_count_ &&
+             byte_position_ + needed - bytes_freed_ <= capacity_;
     };
     if (fits()) return true;
     cells_freed_ = counters_->cells_freed.load(std::memory_order_acquire);
@@ -68,49 +72,53 @@ class RingWriter : public RingEnd {
   template <class Header>
   void write(const Header& header, ConstBytes payload) {
     static_assert(sizeof header <= sizeof(RingCell::header));
-    RingCell& next = cell(cells_used_);
-    put(take_payload(payload.size()), payload);
+    if (cell_position_ == 0) counters_->used.store(true, std::memory_order_relaxed);
+    RingCell& next = cell(cell_position_);
+    put(advance_payload(payload.size()), payload);
     std::memcpy(next.header.data(), &header, sizeof header);
     next.length = static_cast<std::uint32_t>(payload.size());
     next.sequence.store(next_sequence(), std::memory_order_release);
-    ++cells_used_;
+    ++cell_position_;
   }
 
   /// Takes the lines that the next messages will probably use away from the reader's cache, off their critical path.
   void prefetch(std::size_t length) const {
     constexpr std::size_t most = 4 << 10;
-    prefetch_for_writing(&cell(cells_used_ + 4));  // The reader is about to poll the next one.
+    prefetch_for_writing(&cell(cell_position_ + 4));  // The reader is about to poll the next one.
     if (length <= sizeof(RingCell::payload)) return;
     for (std::size_t at = 0; at < std::min(length, most); at += line) {
-      prefetch_for_writing(payloads_ + ((bytes_used_ + at) & (capacity_ - 1)));
+      prefetch_for_writing(payloads_ + ((byte_position_ + at) & (capacity_ - 1)));
     }
   }
 };
 
-class RingReader : public RingEnd {
+class RingReader : public RingEndpoint {
  public:
-  using RingEnd::RingEnd;
+  using RingEndpoint::RingEndpoint;
 
-  bool has_packet() const { return cell(cells_used_).sequence.load(std::memory_order_acquire) == next_sequence(); }
+  bool has_packet() const {
+    if (cell_position_ == 0 && !counters_->used.load(std::memory_order_relaxed)) return false;
+    return cell(cell_position_).sequence.load(std::memory_order_acquire) == next_sequence();
+  }
 
   /// Needs `has_packet`. The payload stays valid until `free_read_packets`.
   template <class Header>
   ConstBytes read(Header& header) {
-    const RingCell& next = cell(cells_used_);
+    const RingCell& next = cell(cell_position_);
     std::memcpy(&header, next.header.data(), sizeof header);
     const std::size_t length = next.length;
     check_wire(length <= max_payload());
-    const ConstBytes payload(take_payload(length), length);
-    ++cells_used_;
+    const ConstBytes payload(advance_payload(length), length);
+    ++cell_position_;
     return payload;
   }
 
-  /// Gives room back to the writer, an eighth of the ring at a time, and returns whether it did. A writer lacks room
-  /// only when more than that is in use, so it never waits for the rest.
+  /// Gives room back to the writer, an eighth of the ring at a time, and returns whether it did. A full ring has more
+  /// than an eighth unread, so the batching cannot stall the writer.
   bool free_read_packets() {
-    if (cells_used_ - cells_freed_ < cell_count_ / 8 && bytes_used_ - bytes_freed_ < capacity_ / 8) return false;
-    counters_->cells_freed.store(cells_freed_ = cells_used_, std::memory_order_release);
-    counters_->bytes_freed.store(bytes_freed_ = bytes_used_, std::memory_order_release);
+    if (cell_position_ - cells_freed_ < cell_count_ / 8 && byte_position_ - bytes_freed_ < capacity_ / 8) return false;
+    counters_->cells_freed.store(cells_freed_ = cell_position_, std::memory_order_release);
+    counters_->bytes_freed.store(bytes_freed_ = byte_position_, std::memory_order_release);
     return true;
   }
 };
