@@ -9,8 +9,8 @@
 namespace colligo {
 namespace {
 
-/// One thread's free blocks, in a list for each power of two. It has no destructor, because static objects free their
-/// blocks after the main thread's variables have been destroyed.
+/// One thread's free blocks, in one list for each power-of-two size. It has no destructor, so that it stays usable at
+/// exit: static objects free their blocks after the main thread's thread_local objects have been destroyed.
 struct BlockCache {
   struct Block {
     Block* next;

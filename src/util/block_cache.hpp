@@ -1,4 +1,4 @@
-// Memory for what each message needs for a moment. A thread keeps the blocks that it frees and uses them again, so a
+// An allocator for short-lived per-message objects. Each thread caches the blocks that it frees and reuses them, so a
 // steady flow of messages never calls the system's allocator.
 #pragma once
 
@@ -9,7 +9,7 @@
 namespace colligo {
 
 void* allocate_block(std::size_t bytes);
-/// Any thread may free a block. `bytes` is what was asked for.
+/// Any thread may free a block. `bytes` must be the size that was passed to `allocate_block`.
 void free_block(void* block, std::size_t bytes) noexcept;
 
 template <class T>

@@ -1,4 +1,4 @@
-// Buffers as the algorithms see them.
+// Byte spans over buffers, and helpers to slice and copy them.
 #pragma once
 
 #include <algorithm>
@@ -34,15 +34,15 @@ inline void put(std::byte* to, ConstBytes from) {
 
 inline void get(Bytes to, const std::byte* from) { put(to.data(), {from, to.size()}); }
 
-/// For lengths and numbers that came from a peer.
+/// Validates a length or number received from a peer: throws Error unless `condition` holds.
 inline void check_wire(bool condition) {
   if (!condition) throw Error("a malformed message came from another rank");
 }
 
-/// Working memory that grows to the most that is asked of it, and is touched only where it is used.
+/// A reusable buffer that grows to the largest size requested. It is not initialised, so unused pages stay untouched.
 class Scratch {
  public:
-  /// What it held is lost if it has to grow.
+  /// Returns `size` bytes. The previous contents are lost if the buffer has to grow.
   Bytes take(std::size_t size) {
     if (size > capacity_) {
       data_ = std::make_unique_for_overwrite<std::byte[]>(size);

@@ -10,7 +10,7 @@
 
 namespace colligo {
 
-/// Wakes a thread that sleeps on descriptors: it is readable from `notify` until `clear`.
+/// An eventfd, to wake a thread that sleeps in poll. It is readable from `notify` until `clear`.
 class EventFd {
  public:
   int get() const { return event_.get(); }

@@ -7,14 +7,14 @@
 
 namespace colligo {
 
-/// What `body` throws, or null.
+/// Runs `body`, and returns the exception that it throws, or null.
 template <class Body>
 std::exception_ptr capture_exception(Body&& body) {
   try {
     body();
     return nullptr;
   } catch (const abi::__forced_unwind&) {
-    throw;  // The thread is being ended, as Python does to those that call it while it exits.
+    throw;  // pthread_exit must keep unwinding. Python ends threads that way if they call it during its shutdown.
   } catch (...) {
     return std::current_exception();
   }

@@ -6,7 +6,7 @@ namespace colligo {
 template <class Item>
 class IntrusiveList;
 
-/// An item's place in at most one list. An item has one of these for each list that it can be in at once.
+/// Links an item into at most one list. An item needs one `ListLink` for each list that it can be in at the same time.
 template <class Item>
 class ListLink {
  public:

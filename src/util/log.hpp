@@ -1,4 +1,4 @@
-// Lines for the user on the standard error. COLLIGO_LOG chooses how many.
+// Log messages on standard error. COLLIGO_LOG sets the level.
 #pragma once
 
 #include <fmt/core.h>
@@ -9,7 +9,7 @@ namespace colligo {
 
 enum class LogLevel { warn, info, debug };
 
-/// Takes the level from the environment, as each init does. Throws InvalidArgument if that names none.
+/// Reads the level from COLLIGO_LOG; each init calls this. Throws InvalidArgument for an unknown level.
 void read_log_level();
 bool is_logged(LogLevel level);
 

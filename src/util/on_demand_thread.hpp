@@ -9,24 +9,24 @@
 namespace colligo {
 
 /// A thread that starts when there is work and ends when there has been none for a while, so that an idle group has
-/// no threads. One mutex of its owner's must be held for each method.
+/// no threads. The owner must call every method under the same mutex.
 class OnDemandThread {
  public:
   static constexpr std::chrono::seconds idle_limit{1};
 
   bool running() const { return running_; }
 
-  /// Throws Error if the system refuses.
+  /// Throws Error if the thread cannot be created.
   void start(const char* name, std::function<void()> body) {
     finish_thread(thread_);
     thread_ = start_thread(name, std::move(body));
     running_ = true;
   }
 
-  /// For the thread itself, which must then return without taking the mutex again.
+  /// Called by the thread itself when it is idle. It must then return without taking the mutex again.
   void retire() { running_ = false; }
 
-  /// For the owner to join, without the mutex. It must not `start` afterwards.
+  /// Returns the thread, for the owner to join after releasing the mutex. The owner must not call `start` afterwards.
   std::thread release() { return std::move(thread_); }
 
  private:

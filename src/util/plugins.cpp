@@ -12,7 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The command and the tests hold the library's code themselves, in a folder next to the library's.
+// Returns the folder `colligo` beside the shared library. The command and the tests link the library's code statically,
+// so for them the folder is found from the executable, which lies in a sibling of the library's folder.
 fs::path find_plugin_folder() {
   Dl_info symbol{};
   link_map* object = nullptr;

@@ -7,17 +7,19 @@
 
 namespace colligo {
 
-/// The plugin's one object. Throws InvalidArgument, with the reason, if it or its library cannot be loaded.
+/// Loads the plugin `name`, and returns the one object that it exports. Throws InvalidArgument, with the reason, if the
+/// plugin or a library that it needs cannot be loaded.
 void* open_plugin(std::string_view name);
 
-/// A failure is not remembered: the process may yet load the library, as `import torch` does.
+/// Loads a plugin on first use and caches its object. A failed load is retried on the next call, because the process
+/// may have loaded the missing library by then, as `import torch` does.
 template <class Interface>
 class Plugin {
  public:
   Interface& load(std::string_view name) {
     if (Interface* known = loaded()) return *known;
-    // The object is a static of the plugin's, whose constructor may throw. Under GCC 12's thread sanitizer a thread
-    // that waits for such a constructor is then never woken, so threads wait here instead.
+    // Lets one thread at a time into the plugin. Its object is a static whose constructor may throw, and under GCC 12's
+    // thread sanitizer a thread that waits for such a constructor is never woken.
     const std::lock_guard lock(loading_);
     auto* made = static_cast<Interface*>(open_plugin(name));
     object_.store(made, std::memory_order_release);

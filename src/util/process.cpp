@@ -25,7 +25,8 @@ ForkGuard::ForkGuard() : generation_(forks) {
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
-  // A thread inherits its creator's mask; setting it from inside would leave a window.
+  // Blocks signals in the calling thread while it creates the new one, which inherits the mask. If the new thread set
+  // its own mask, a signal could reach it first.
   struct Blocked {
     sigset_t previous{};
     Blocked() {

@@ -1,4 +1,4 @@
-// What the library needs to know about, and do to, the process that it lives in.
+// Process-level helpers: fork detection, the library's threads, the host name and random tokens.
 #pragma once
 
 #include <functional>
@@ -7,8 +7,8 @@
 
 namespace colligo {
 
-/// Remembers the process that made it. A forked child inherits objects but not their threads or mappings, so it
-/// must neither use nor destroy them.
+/// Detects use after fork: `forked()` is true in a child forked since construction. A child inherits objects but not
+/// their threads or mappings, so it must neither use nor destroy them.
 class ForkGuard {
  public:
   ForkGuard();
@@ -25,7 +25,7 @@ std::thread start_thread(const char* name, std::function<void()> body);
 /// Whether this thread came from `start_thread`.
 bool on_library_thread();
 
-/// Joins `thread` if it was started. A thread that ends its own owner is detached instead.
+/// Joins `thread` if it was started. If called on `thread` itself, as when it destroys its owner, detaches it instead.
 void finish_thread(std::thread& thread);
 
 std::string host_name();

@@ -1,4 +1,4 @@
-// Values as bytes, for the messages that are not on any call's path.
+// Serialisation for control messages. Collectives and point-to-point calls do not use it on their data path.
 #pragma once
 
 #include <colligo/common.hpp>
@@ -15,7 +15,8 @@
 namespace colligo {
 namespace serialize {
 
-/// A struct takes part by listing its members: `static auto fields(auto& self) { return std::tie(self.a, self.b); }`.
+/// A struct is serialisable if it lists its members:
+/// `static auto fields(auto& self) { return std::tie(self.a, self.b); }`.
 template <class T>
 concept Listed = requires(T& value) {
   T::fields(value);
@@ -25,7 +26,7 @@ template <class T>
 concept Number = std::is_integral_v<T> || std::is_enum_v<T>;
 
 struct Writer {
-  /// Seven bits to a byte, the lowest first, and the sign in the lowest of all.
+  /// Writes a zigzag varint: seven bits in each byte, the lowest first, with the sign in the lowest bit.
   template <Number T>
   void operator()(T value) {
     const auto number = static_cast<std::int64_t>(value);
@@ -56,7 +57,7 @@ struct Writer {
   std::string bytes;
 };
 
-/// Allocates only for what it has read, so a false length costs nothing.
+/// Decodes what `Writer` wrote. It allocates only for data actually read, so a corrupt length cannot exhaust memory.
 struct Reader {
   template <Number T>
   void operator()(T& value) {
@@ -108,7 +109,7 @@ std::string pack(const T& value) {
   return std::move(writer.bytes);
 }
 
-/// Nothing, if `bytes` did not come from `pack`.
+/// Decodes the result of `pack`. Returns nullopt if `bytes` is malformed or has bytes left over.
 template <class T>
 std::optional<T> unpack(std::string_view bytes) {
   try {

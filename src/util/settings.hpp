@@ -14,13 +14,13 @@ inline constexpr const char* token = "COLLIGO_TOKEN";                // The job'
 inline constexpr const char* store = "COLLIGO_STORE";                // Where `colligo run` serves the job's store.
 inline constexpr const char* transport = "COLLIGO_TRANSPORT";        // Between hosts: auto, tcp, ucx or mpi.
 inline constexpr const char* interface = "COLLIGO_INTERFACE";        // The network interfaces to use, with commas.
-inline constexpr const char* host_timeout = "COLLIGO_HOST_TIMEOUT";  // Seconds until a silent host or rank is named.
+inline constexpr const char* host_timeout = "COLLIGO_HOST_TIMEOUT";  // Seconds until a silent host or rank is reported.
 inline constexpr const char* trace = "COLLIGO_TRACE";                // The folder that gets each rank's trace.
-inline constexpr const char* log = "COLLIGO_LOG";  // What to tell on the standard error: warn, info or debug.
-inline constexpr const char* on_failure = "COLLIGO_ON_FAILURE";  // What `colligo run` does when a rank fails.
-inline constexpr const char* replace = "COLLIGO_REPLACE";        // Torch backends to stand in for; read by the package.
+inline constexpr const char* log = "COLLIGO_LOG";                    // The log level: warn, info or debug.
+inline constexpr const char* on_failure = "COLLIGO_ON_FAILURE";      // What `colligo run` does when a rank fails.
+inline constexpr const char* replace = "COLLIGO_REPLACE";  // Torch backends to stand in for; read by the package.
 
-/// Any other variable with their prefix is taken for a misspelling.
+/// Any other variable that starts with COLLIGO_ is treated as a misspelling.
 inline constexpr std::array all{timeout,      token, store, transport,  interface,
                                 host_timeout, trace, log,   on_failure, replace};
 
@@ -31,7 +31,7 @@ inline std::optional<std::string> read(const char* name) {
   return value;
 }
 
-/// A variable that holds a positive number of seconds.
+/// Parses the variable `name` as a positive number of seconds, or throws InvalidArgument. Returns `otherwise` if unset.
 Duration read_seconds(const char* name, Duration otherwise);
 
 inline Duration default_timeout() { return read_seconds(timeout, std::chrono::minutes(30)); }

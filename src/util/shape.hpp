@@ -21,8 +21,8 @@ constexpr bool is_reduction(Kind kind) {
   return kind == Kind::reduce || kind == Kind::all_reduce || kind == Kind::reduce_scatter;
 }
 
-/// Returns `body()`, from a copy for each kind. In a function that is flattened, each copy then loses the branches
-/// that its kind never takes, which are much of a short call's time.
+/// Returns `body()`, called from a separate switch case for each common kind. In a flattened caller, the compiler then
+/// specialises each inlined copy and drops the branches for other kinds, which take much of a short call's time.
 template <class Body>
 auto for_its_kind(const Call& call, Body body) {
   switch (call.kind) {
@@ -53,7 +53,7 @@ inline Shape shape_of(const Call& call, int rank) {
   return {unused, unused};
 }
 
-/// A buffer that every rank of the call has, which therefore tells the call's dtype and device.
+/// Returns a buffer that every rank passes to this kind of call, from which to read the call's dtype and device.
 inline ConstBuffer sample_of(const Call& call) {
   if (call.kind == Kind::barrier) return {};
   if (call.kind == Kind::broadcast || call.kind == Kind::scatter) return call.output.flat;
@@ -73,7 +73,7 @@ inline std::size_t longest_block(const Call& call, int rank, int ranks) {
   return longest;
 }
 
-/// Of all the blocks.
+/// The sum of the blocks' sizes.
 template <class Void>
 std::size_t total_bytes(const BasicBlocks<Void>& blocks) {
   std::size_t total = blocks.list.empty() ? blocks.flat.size_bytes() : 0;
@@ -81,7 +81,8 @@ std::size_t total_bytes(const BasicBlocks<Void>& blocks) {
   return total;
 }
 
-/// In a gather, scatter or all_to_all: the part of one side that concerns `peer`, which may be empty.
+/// For a gather, scatter or all_to_all: the part of the input or output `blocks` that is exchanged with `peer`. It may
+/// be empty.
 template <class Void>
 BasicBuffer<Void> block_for(const BasicBlocks<Void>& blocks, Side side, int root, int peer, int ranks) {
   if (side == Side::blocks) return blocks.block(peer, ranks);

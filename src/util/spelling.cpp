@@ -16,8 +16,8 @@ namespace {
 /// CMake and module systems set these for any package.
 constexpr std::array conventional{"COLLIGO_ROOT", "COLLIGO_DIR", "COLLIGO_HOME", "COLLIGO_VERSION"};
 
-/// The letters that must be dropped from or added to `from` to make `to`. So a word too many or too few costs less
-/// than another word does.
+/// The edit distance from `from` to `to`, with insertions and deletions only. A name with an extra or a missing word is
+/// therefore nearer than one with a different word.
 std::size_t distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);

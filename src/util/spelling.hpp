@@ -10,11 +10,11 @@ struct Misspelling {
   std::string name;
   std::string nearest;  ///< The setting that was most likely meant.
 
-  /// Never holds the value, which may be the job's secret.
+  /// The warning's text. It omits the variable's value, which may be the job's secret.
   std::string complaint() const;
 };
 
-/// Those in this process's environment.
+/// Finds the misspelt settings in this process's environment.
 std::vector<Misspelling> misspellings();
 
 }  // namespace colligo::settings

@@ -7,8 +7,9 @@
 
 namespace colligo {
 
-/// A lock that is seldom contended. Unlocking is a plain store, where a mutex needs a second atomic instruction to find
-/// its sleepers. So nobody wakes a waiter here: it polls, and soon leaves its core to the holder.
+/// A lock for data that is seldom contended. `unlock` is a plain store, whereas a mutex needs a second atomic
+/// instruction to check for sleepers. Nothing wakes a waiter, so `lock` polls: it spins, then yields, then sleeps
+/// briefly, to leave its core to the holder.
 class SpinLock {
  public:
   /// Pairs with the store in `unlock`.

@@ -4,8 +4,9 @@
 
 namespace colligo {
 
-/// Measures the time for which this process has been running, for a waiter who looks at it every few ticks. A longer
-/// gap means that the process was suspended or starved, and so perhaps were those that it waits for.
+/// Measures elapsed time for timeouts, leaving out time in which this process did not run. Call `read` every few
+/// `tick`s: a gap between two calls counts as at most `longest_gap`. A longer gap means that the process was suspended
+/// or starved, and the peers that it waits for may have been too.
 class Stopwatch {
  public:
   Duration read() {

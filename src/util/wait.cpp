@@ -21,7 +21,8 @@ void EventCount::sleep(std::uint32_t ticket, Duration limit) {
 }
 
 void EventCount::wake() {
-  // Adding one clears the flag and spoils every ticket. Of several ringers only one pays for the system call.
+  // Adding one clears `armed` and advances the count, which invalidates every ticket from `arm`. If several threads
+  // notify at once, only the one whose exchange succeeds makes the system call.
   std::uint32_t seen = word_.load(std::memory_order_relaxed);
   if ((seen & armed) != 0 && word_.compare_exchange_strong(seen, seen + 1, std::memory_order_relaxed)) {
     syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX);

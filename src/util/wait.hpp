@@ -10,14 +10,15 @@
 
 namespace colligo {
 
-/// The longest that a waiter sleeps before it looks for what rings no event count: a death, a deadline, an interrupt.
+/// The longest that a waiter sleeps before it checks for what no `notify` reports: a dead peer, a deadline, an
+/// interrupt.
 inline constexpr Duration tick = std::chrono::milliseconds(20);
 
-/// Wakes sleepers, in this process or, when it lies in shared memory, in any. Zeroed memory is a valid event count.
-/// Ringing makes no system call unless someone sleeps.
+/// A futex-based event count. It wakes sleeping threads of this process or, if placed in shared memory, of any process.
+/// Zeroed memory is a valid `EventCount`. `notify` makes no system call unless a waiter has called `arm`.
 class EventCount {
  public:
-  /// Call after making true what a waiter may be waiting for.
+  /// Wakes all sleepers. Call it after changing the state that they wait for.
   void notify() {
     // Pairs with the fence in `arm`: either the waiter sees our change, or we see its flag.
     std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -29,20 +30,22 @@ class EventCount {
     if ((word_.load(std::memory_order_seq_cst) & armed) != 0) wake();
   }
 
-  /// Announces a sleeper, who must look at its condition once more before it passes the result to `sleep`.
+  /// Registers the caller as a sleeper, and returns a ticket for `sleep`. The caller must check its condition again
+  /// between `arm` and `sleep`, or it may miss a wake-up.
   std::uint32_t arm();
 
-  /// Returns after at most `limit`, and at once if the event count has rung since `arm`.
+  /// Sleeps until notified, for at most `limit`. Returns at once if `notify` was called since `arm` returned `ticket`.
   void sleep(std::uint32_t ticket, Duration limit);
 
  private:
   void wake();
 
-  static constexpr std::uint32_t armed = 1;  // The higher bits count the rings that found a sleeper.
+  // Set while there may be sleepers. The higher bits of `word_` count the notifications that found it set.
+  static constexpr std::uint32_t armed = 1;
   std::atomic<std::uint32_t> word_{0};
 };
 
-/// How long a waiter keeps its core before it sleeps.
+/// How long a waiter spins, and then how long it yields, before it sleeps.
 struct SpinPolicy {
   Duration spin{};
   Duration yield{};
@@ -56,12 +59,12 @@ inline void relax() {
 #endif
 }
 
-/// Waits until `ready()`. Before each sleep it calls `time_left()`, which may throw, and which returns how much
-/// longer to wait. Returns false if that is no longer. `wakeup` is a `EventCount`, or has its `arm` and `sleep`.
+/// Waits until `ready()`, and returns false on timeout. Before each sleep it calls `time_left()`, which returns the
+/// remaining time and may throw. `wakeup` is an `EventCount`, or any type with the same `arm` and `sleep`.
 template <class AnyEventCount, class Ready, class TimeLeft>
 bool wait_until(AnyEventCount& wakeup, SpinPolicy spin_policy, Ready&& ready, TimeLeft&& time_left) {
   const auto burst = [&] {
-    constexpr int polls = 32;  // Long enough that a prompt peer costs no look at the clock.
+    constexpr int polls = 32;  // Enough that the wait for a prompt peer ends without reading the clock.
     for (int i = 0; i < polls; ++i, relax()) {
       if (ready()) return true;
     }
