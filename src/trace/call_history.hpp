@@ -8,19 +8,20 @@
 
 namespace colligo::trace {
 
-/// Equal calls in a row.
+/// A sequence of `times` consecutive calls with the same `entry`.
 struct Run {
   Entry entry;
   std::int64_t after = 0;  ///< The number of the last collective that began before the run did.
   std::int64_t times = 0;
 };
 
-/// The latest runs. One thread at a time writes, with plain stores; any may read, and neither waits for the other.
+/// A ring buffer of the latest `Run`s. One thread at a time writes, with no read-modify-write; any thread may read.
+/// Neither blocks the other.
 class CallHistory {
  public:
   static constexpr std::uint64_t capacity = 7;
 
-  /// Lengthens the last run, if it is of such entries and `may_fold`.
+  /// Records a call. If `may_fold` and `entry` equals the previous entry, extends the last run instead of starting one.
   void add(const Entry& entry, std::int64_t after, bool may_fold) {
     const std::uint64_t runs = runs_.load(std::memory_order_relaxed);
     if (may_fold && runs > 0 && entry == last_) {
@@ -38,7 +39,7 @@ class CallHistory {
     runs_.store(runs + 1, std::memory_order_release);
   }
 
-  /// Newest first. Leaves out those that were overwritten meanwhile.
+  /// Returns the runs, newest first. Leaves out any that the writer overwrote during the read.
   std::vector<Run> read() const {
     std::vector<Run> found;
     found.reserve(capacity);
@@ -53,15 +54,16 @@ class CallHistory {
   }
 
  private:
-  // Each store pairs with the load in `read`, so a reader who sees part of a later run also sees the `runs_` that
-  // was stored before it, and knows. The one slot beyond the capacity is the one being written.
+  // Each release store to a field pairs with the acquire load in `read`. A reader that sees part of a newer run
+  // therefore also sees the `runs_` stored before that run, and discards its copy. `slots_` has one slot beyond
+  // `capacity`, for the run being written.
   struct Slot {
     std::atomic<std::uint64_t> what, count;
     std::atomic<std::int64_t> tag, after, times;
   };
 
   std::atomic<std::uint64_t> runs_ = 0;
-  Entry last_;  // The writer's own.
+  Entry last_;  // The latest entry. Only the writer uses it.
   std::array<Slot, capacity + 1> slots_{};
 };
 

@@ -1,4 +1,4 @@
-// What is remembered of a call: enough to recognise it, in a few machine words.
+// A compact record of a call: enough to recognise it, in three machine words.
 #pragma once
 
 #include <colligo/call.hpp>
@@ -15,7 +15,7 @@ enum class Verb : std::uint8_t { collective, refused, form, send, recv, coalesce
 struct Entry {
   std::uint64_t what = 0;  ///< The verb, kind, dtype and op in a byte each, and the root or peer above them.
   std::uint64_t count = 0;
-  std::int64_t tag = 0;  ///< Of a coalesced list: whether it was refused.
+  std::int64_t tag = 0;  ///< A message's tag. For a coalesced list, 1 if the list was refused.
 
   static Entry pack(Verb verb, Kind kind, Dtype dtype, Op op, int rank, std::size_t count, std::int64_t tag = 0) {
     const auto byte = [](auto field, int place) {

@@ -51,7 +51,8 @@ void FlightRecorder::end(std::uint64_t id, bool succeeded, const Received& recei
 std::vector<Run> FlightRecorder::runs() const {
   std::vector<Run> runs = collectives_.read();
   std::ranges::copy(messages_.read(), std::back_inserter(runs));
-  // Of those after the same collective, the messages came before the next one.
+  // Newest first. Among runs with the same `after`, the messages were posted before the collective began, so the stable
+  // sort keeps the collective ahead of them.
   std::ranges::stable_sort(runs, std::greater(), &Run::after);
   return runs;
 }

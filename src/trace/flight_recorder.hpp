@@ -10,11 +10,11 @@ namespace colligo::trace {
 
 class TraceWriter;
 
-/// What one rank has lately done in one group. Thread-safe, but collectives are entered one at a time, and so are
-/// messages.
+/// Records one rank's recent calls in one group. Any thread may read it, but calls to `begin` must not overlap each
+/// other, and neither may calls to `post`.
 class FlightRecorder {
  public:
-  /// A collective in progress. It counts as failed unless told otherwise.
+  /// Scope guard for a collective in progress. The call is recorded as failed unless `succeed` is called.
   class Span {
    public:
     Span(FlightRecorder& recorder, std::uint64_t id) : recorder_(recorder), id_(id) {}
@@ -32,7 +32,7 @@ class FlightRecorder {
     bool succeeded_ = false;
   };
 
-  /// Before the first call: copies every call to `trace_writer` too, unless that is null.
+  /// Also writes every call to `trace_writer`, unless that is null. Must precede the first call.
   void trace_to(std::shared_ptr<TraceWriter> trace_writer, std::uint64_t key, const std::string& name,
                 const std::vector<int>& members);
   ~FlightRecorder();
@@ -44,19 +44,19 @@ class FlightRecorder {
     return {*this, trace_writer_ ? trace(number, entry) : 0};
   }
 
-  /// A send or recv that is made after collective `after` began. Returns what to tell `end`.
+  /// Records a send or recv that was posted after collective number `after` began. Returns the id to pass to `end`.
   std::uint64_t post(std::int64_t after, const Entry& entry, bool blocking);
   void end(std::uint64_t id, bool succeeded, const Received& received = {}) const;
 
   bool in_call() const { return in_call_.load(std::memory_order_relaxed); }
-  /// The collective in progress, or else the last call of any kind.
+  /// Describes the collective in progress, or else the last call of any kind.
   std::string latest() const;
 
   /// Up to `count` lines, oldest first, such as "calls 3-7: barrier" and "2 times: send int32[4] to 1".
   std::vector<std::string> last_calls(std::size_t count) const;
-  /// A few of them, to follow the text of an error. Empty before the first call.
+  /// The last few calls, formatted for appending to an error message. Empty before the first call.
   std::string quote() const;
-  /// The text of an error as it may be passed on to other ranks.
+  /// Strips what `quote` appended to an error message, so that the message can be sent to other ranks.
   static std::string unquoted(std::string_view text);
 
  private:
@@ -67,10 +67,12 @@ class FlightRecorder {
   CallHistory collectives_;
   std::shared_ptr<TraceWriter> trace_writer_;
   std::uint64_t key_ = 0;
-  std::atomic<bool> message_since_ = false;  // Relaxed: it only keeps a run of collectives from hiding a message.
-  std::atomic<bool> in_call_ = false;        // Relaxed: it is only shown.
+  // Whether a message was posted since the last collective began. Relaxed: it only stops `begin` from extending a run
+  // of collectives across that message.
+  std::atomic<bool> message_since_ = false;
+  std::atomic<bool> in_call_ = false;  // Relaxed: it is only used for display.
   std::int64_t last_posted_after_ = 0;
-  CallHistory messages_;  // Apart, so that collectives need no lock.
+  CallHistory messages_;  // Separate from `collectives_`, so that each has one writer and collectives need no lock.
 };
 
 }  // namespace colligo::trace

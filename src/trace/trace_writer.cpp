@@ -46,7 +46,7 @@ TraceWriter::TraceWriter(const std::string& folder, const Author& author)
       stem_(fmt::format("{}-{}-{}", author.job, author.rank, getpid())),
       author_(fmt::format("{} {} {} {} {} {} {}", author.job, author.rank, author.size, getpid(), author.clock,
                           now<std::chrono::system_clock>() - now(), on_one_line(host_name()))) {
-  // A write beyond this limit would raise a signal that ends the process.
+  // Keeps each file within RLIMIT_FSIZE. A write beyond it would raise SIGXFSZ, which ends the process.
   if (rlimit files{}; getrlimit(RLIMIT_FSIZE, &files) == 0) limit_ = std::min<rlim_t>(limit_, files.rlim_cur);
   std::error_code trouble;
   const fs::path whole = fs::absolute(folder, trouble);  // The process may change its directory.

@@ -17,11 +17,11 @@ inline constexpr std::string_view trace_magic = "colligo-trace";
 inline constexpr int trace_version = 1;
 inline constexpr std::string_view trace_extension = ".trace";
 
-/// One rank's calls since one `init`. Thread-safe. It never throws: a job matters more than its trace, so trouble
-/// gives a warning and ends the trace.
+/// Writes one rank's calls since one `init` to a trace file. Thread-safe. It never throws: on an error it prints a
+/// warning and stops tracing, so that the job goes on.
 ///
-/// Each line goes to the kernel at once, where it outlives a kill and shows during a hang. A mapped file would be
-/// quicker, but turns a full disk or a folder removed over NFS into SIGBUS.
+/// Each line is written with its own system call, so it survives a kill and is visible during a hang. A mapped file
+/// would be faster, but raises SIGBUS if the disk fills or the folder is removed over NFS.
 class TraceWriter {
  public:
   struct Author {
@@ -31,10 +31,10 @@ class TraceWriter {
     int clock = 0;  ///< Equal for the job's ranks that read the same clock.
   };
 
-  /// A trace goes on in a new file at this size, and only the last two are kept.
+  /// At this size the trace continues in a new file. Only the last two files are kept.
   static constexpr std::size_t max_file_bytes = std::size_t{64} << 20;
 
-  /// Null unless the user wants one.
+  /// Returns null unless COLLIGO_TRACE is set.
   static std::shared_ptr<TraceWriter> open(const Author& author);
   TraceWriter(const std::string& folder, const Author& author);
 
@@ -59,7 +59,7 @@ class TraceWriter {
   std::size_t limit_ = max_file_bytes;
 
   std::mutex mutex_;
-  std::map<std::uint64_t, std::string> groups_;  // The lines of those that live, with which each file begins.
+  std::map<std::uint64_t, std::string> groups_;  // The "group" line of each live group. Every new file repeats them.
   Descriptor file_;
   std::int64_t part_ = -1;
   std::size_t bytes_ = 0;
