@@ -5,14 +5,15 @@
 
 namespace colligo::kernels {
 
-/// A reduction in stages, for partial results that travel. Lifting each leaf, folding subtrees, and finishing the
-/// root gives the bits of one `reduce` over the same tree.
+/// Splits a reduction into stages, so that partial results can be sent between ranks. `lift` turns each input into a
+/// partial result, by widening 16-bit floats and applying premul_sum's factor. `fold` combines partial results.
+/// `finish` divides for avg and narrows again. The result is bit-identical to one `reduce` over the same tree.
 class Accumulation {
  public:
   /// `leaves` is the number of values in the whole tree.
   Accumulation(Dtype dtype, const Reduction& reduction, std::size_t leaves);
 
-  /// What partial results are, and how they combine.
+  /// The dtype of partial results, and the operation that combines them.
   Dtype dtype() const { return widens_ ? Dtype::float32 : dtype_; }
   const Reduction& operation() const { return operation_; }
 
@@ -24,10 +25,11 @@ class Accumulation {
 
   void lift(ConstBytes values, std::byte* partial) const;
 
-  /// Combines neighbouring subtrees, at most `max_sources` of them. `out` may be one of them.
+  /// Combines the partial results of adjacent subtrees, at most `max_sources` of them. `out` may be one of `partials`.
   void fold(std::span<const std::byte* const> partials, Bytes out) const;
 
-  /// May overwrite `partial`, and may be in place unless that is wider.
+  /// Turns the root's `partial` into the final `values`. May overwrite `partial`. The two may be the same buffer,
+  /// unless partial results are wider than values.
   void finish(std::byte* partial, Bytes values) const;
 
   /// Whether `finish` does more than copy.

@@ -35,8 +35,8 @@ class Tree {
  private:
   bool aligned(const std::byte* data) const { return (reinterpret_cast<std::uintptr_t>(data) & (alignment_ - 1)) == 0; }
 
-  /// Returns the value of the subtree over `leaves`, which is in `home` unless a source can be used where it is.
-  /// The scratch below `level` is taken.
+  /// Reduces the current block of `leaves`, and returns a pointer to the result. That is `home`, except for a single
+  /// aligned leaf, which is used in place. The `scratch_` buffers below index `level` are in use by the callers.
   const std::byte* node(std::span<const std::byte* const> leaves, std::size_t level, std::byte* home) {
     if (leaves.size() == 1) {
       const std::byte* const source = leaves[0] + offset_;

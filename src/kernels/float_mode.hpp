@@ -8,8 +8,8 @@
 
 namespace colligo::kernels {
 
-/// While it lives, this thread rounds to nearest even, keeps subnormals and traps on nothing. It works on the
-/// control register itself because <cfenv> knows nothing of flush-to-zero, and costs as much as a small collective.
+/// Scope guard that makes this thread round to nearest even, keep subnormals and mask all floating-point traps. It sets
+/// the control register directly, because <cfenv> cannot control flush-to-zero and costs as much as a small collective.
 class StandardFloatMode {
  public:
   StandardFloatMode() {

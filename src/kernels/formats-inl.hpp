@@ -55,7 +55,8 @@ struct Boolean : Plain<std::uint8_t> {
   static HWY_INLINE hn::Vec<D> load(const std::byte* from) { return hn::Min(Plain::load(from), hn::Set(D(), 1)); }
 };
 
-/// Only the product needs it: the other ops treat a complex number as two reals.
+/// Splits complex numbers into real and imaginary parts. Only the product needs that: the other ops treat a complex
+/// number as two reals.
 template <class T>
 struct Complex {
   using D = hn::ScalableTag<T>;
@@ -97,7 +98,7 @@ struct Brain16 {
   }
 };
 
-/// Where the processor has no conversion, Highway's truncates and knows neither infinity nor NaN.
+/// Converts float16 in software. Highway's own scalar conversion truncates, and handles neither infinity nor NaN.
 struct Ieee16 {
   using D = Floats;
   using Half = Plain<std::uint16_t>;
@@ -121,7 +122,7 @@ struct Ieee16 {
     const auto size = std::bit_cast<float>(magnitude);
     std::uint32_t narrow = magnitude > infinity32 ? infinity16 | 0x200 : infinity16;
     if (size < 0x1p-14F) {
-      // Floats near a half are as far apart as float16's subnormals, so this addition does the rounding.
+      // Adding 0.5 rounds to a subnormal float16: floats just above 0.5 are 2^-24 apart, as those subnormals are.
       narrow = std::bit_cast<std::uint32_t>(size + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
     } else if (size < 0x1p16F) {
       narrow = (magnitude - rebias + 0xFFF + (magnitude >> 13 & 1)) >> 13;
@@ -132,7 +133,7 @@ struct Ieee16 {
 
 #else
 
-/// Each word holds two elements. A shift and a mask widen them in place, which costs less than moving lanes.
+/// bfloat16, two elements to a 32-bit word. A shift and a mask widen them in place, which costs less than moving lanes.
 struct Brain16 {
   using D = Floats;
   static constexpr std::size_t step = Plain<std::uint32_t>::step;

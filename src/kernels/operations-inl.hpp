@@ -31,8 +31,8 @@ HWY_INLINE V combine(V left, V right) {
   } else if constexpr (op == Op::product) {
     return hn::Mul(left, right);
   } else if constexpr (op == Op::min && std::is_floating_point_v<T>) {
-    // Processors differ on NaN and on zeros. Where neither side is less, this keeps the bits of both, which gives
-    // a NaN if either is one, and -0 if either is.
+    // Avoids the min instruction, because processors differ on NaN and on signed zeros. If neither operand is less,
+    // this ORs their bits, which gives NaN if either is NaN, and -0 if either is -0.
     return hn::Or(hn::IfThenZeroElse(hn::Lt(right, left), left), hn::IfThenZeroElse(hn::Lt(left, right), right));
   } else if constexpr (op == Op::max && std::is_floating_point_v<T>) {
     return hn::Neg(combine<Op::min>(hn::Neg(left), hn::Neg(right)));

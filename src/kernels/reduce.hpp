@@ -17,7 +17,7 @@ struct Operands {
   std::span<const std::byte* const> sources;  ///< 1 to `max_sources` arrays, the leaves of the tree in order.
   const double* factors = nullptr;            ///< For `Op::premul_sum`: one for each source.
   std::byte* out = nullptr;                   ///< May be one of the sources, but may not partly overlap one.
-  std::byte* copy = nullptr;                  ///< If not null, gets the result too. The same rule holds.
+  std::byte* copy = nullptr;                  ///< If not null, also receives the result. May overlap as `out` may.
   std::size_t bytes = 0;                      ///< Of each array: a whole number of elements, at any alignment.
   std::size_t divisor = 0;                    ///< For `Op::avg`, instead of the number of sources.
 };
@@ -27,7 +27,7 @@ struct Operands {
 /// depend on neither the instruction set nor the caller's floating-point mode.
 void reduce(Dtype dtype, const Reduction& reduction, const Operands& operands);
 
-/// Copies without reading `to` first or keeping it in a cache, where the processor can.
+/// Copies with non-temporal stores where the processor has them, so that `to` is neither read first nor cached.
 void stream(std::byte* to, std::span<const std::byte> from);
 
 }  // namespace colligo::kernels

@@ -6,8 +6,8 @@
 #include <cpuid.h>
 #endif
 
-// Reductions wait for memory, so SSE and SVE would add little but compile time. The fallback must be truly scalar,
-// not emulated vectors, because it also takes what the vector targets leave.
+// Builds only these targets. Reductions are memory-bound, so SSE and SVE would add little but compile time. The
+// fallback must be truly scalar, not emulated vectors, because it also handles the tail that the vector targets leave.
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_SCALAR))
 #define HWY_COMPILE_ALL_ATTAINABLE
 #define HWY_BROKEN_EMU128 1
@@ -42,7 +42,7 @@ constexpr Row real_row = with<Format, Op::product, Op::min, Op::max>(sums<Format
 template <class T>
 constexpr Row complex_row = with<Complex<T>, Op::product>(sums<Plain<T>>);
 
-// Only order depends on the sign, and the bitwise ops do not even depend on the width.
+// Integer types share kernels: only min and max depend on the sign, and the bitwise ops do not depend on the width.
 template <class T>
 constexpr Row integer_row = with<Plain<T>, Op::min, Op::max>(with<Plain<std::make_unsigned_t<T>>, Op::sum, Op::product>(
     with<Plain<std::uint8_t>, Op::bit_and, Op::bit_or, Op::bit_xor>()));

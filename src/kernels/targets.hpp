@@ -29,7 +29,7 @@ struct Target {
   const KernelTable* kernels;
   Conversions float16;
   Conversions bfloat16;
-  Kernel stream;  ///< Copies the one source past the caches. The output must be aligned to a cache line.
+  Kernel stream;  ///< Copies the one source with non-temporal stores. The output must be aligned to a cache line.
 
   Kernel kernel(Dtype dtype, Op op) const {
     return (*kernels)[static_cast<std::size_t>(dtype)][static_cast<std::size_t>(op)];
@@ -39,8 +39,8 @@ struct Target {
 /// The targets that this processor runs, widest first. The last is scalar.
 std::span<const Target> find_targets();
 
-/// `reduce` for a built-in op. All targets give the same bits, so each leaves its remainder to the next: no kernel
-/// needs code for a partial vector. `targets` must end with the scalar one.
+/// `reduce` for a built-in op. Each of `targets` reduces as many whole vectors as it can and leaves the tail to the
+/// next, so no kernel handles a partial vector. All targets give the same bits. The last of `targets` must be scalar.
 void reduce_on(std::span<const Target> targets, Dtype dtype, Op op, const Operands& operands);
 
 void convert(Dtype dtype, Kernel Conversions::*direction, const Operands& operands);

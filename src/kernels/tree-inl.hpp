@@ -35,11 +35,12 @@ class Tree {
   using Lane = hn::TFromD<typename Format::D>;
   using Value = decltype(Format::load(nullptr));
 
-  static constexpr std::size_t fan_in = 4;  // The sources that meet in registers.
+  static constexpr std::size_t fan_in = 4;  // How many sources are combined in registers at once.
   static constexpr std::size_t max_pending = std::bit_width(max_sources / fan_in - 1);
   static constexpr std::size_t block_steps = 2048 / sizeof(Value);
 
-  // Leaf and Root are copies of the operands, which the compiler would otherwise read again after every store.
+  // Leaf and Root hold local copies of the operands' fields, which the compiler would otherwise reload after every
+  // store.
   struct Leaf {
     const std::byte* data;
     Lane factor;
@@ -69,7 +70,7 @@ class Tree {
   static HWY_INLINE Leaf leaf(const Operands& operands, std::size_t index) {
     Leaf result{operands.sources[index], 1};
     if constexpr (op == Op::premul_sum) {
-      // The rounding to bfloat16 relies on NaNs that have no low payload bits.
+      // Replaces a NaN factor with the default NaN: `round_to_upper_half` needs NaNs to have no low payload bits.
       const double factor = operands.factors[index];
       result.factor = std::isnan(factor) ? std::numeric_limits<Lane>::quiet_NaN() : static_cast<Lane>(factor);
     }
@@ -83,9 +84,9 @@ class Tree {
     for (std::size_t at = first; at < end; at += Format::step) root.put(combine<op>(a.at(at), b.at(at)), at);
   }
 
-  // For each block, takes the sources four at a time. Finished subtrees wait on a stack that stays in the first-level
-  // cache, and merge as a binary counter carries. The last four merge with all that waits, and only they write the
-  // output, so it may be any of the sources.
+  // Reduces one block at a time, taking the sources in groups of four. The results of finished subtrees go on the stack
+  // `pending`, which stays in the first-level cache. Subtrees of equal size merge, like carries in a binary counter.
+  // The last group merges with the whole stack, and only then is the output written, so it may be any of the sources.
   static HWY_NOINLINE void reduce_many(const Operands& operands, std::size_t first, std::size_t end) {
     Value pending[max_pending][block_steps];
     const std::size_t count = operands.sources.size();
