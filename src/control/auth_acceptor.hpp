@@ -19,9 +19,11 @@
 
 namespace colligo::control {
 
-/// Where a listener's callers wait until they have proved the secret. It holds few of them, so that strangers cannot
-/// use up memory or descriptors, and makes room for new ones, so that they cannot keep anyone out. A real caller that
-/// had to give way calls again. `Socket` owns a descriptor. One thread at a time.
+/// Accepts connections on a listener, and holds them until they have passed the handshake. The number of pending
+/// clients is bounded, so that unauthenticated ones cannot use up memory or descriptors. At the bound, an old client is
+/// evicted for a new one, so that they cannot lock others out either. A genuine client that is evicted reconnects.
+///
+/// `Socket` is a type that owns a descriptor. Not thread-safe.
 template <class Socket>
 class AuthAcceptor {
  public:
@@ -31,7 +33,7 @@ class AuthAcceptor {
     Deadline expiry{std::chrono::milliseconds(100)};
   };
 
-  /// `accept` takes a connection from `listener`, or returns nothing and sets errno.
+  /// `accept` accepts a connection on `listener`, or returns an empty socket and sets errno.
   AuthAcceptor(int listener, HandshakeConfig handshake_config, std::function<Socket()> accept)
       : listener_(listener), handshake_config_(std::move(handshake_config)), accept_(std::move(accept)) {
     watch(listener_, EPOLLIN | EPOLLET);
@@ -46,11 +48,13 @@ class AuthAcceptor {
     while (!clients_.empty()) dismiss(clients_.begin());
   }
 
-  /// `attend` is due when this is readable, or after `rest`.
+  /// Call `attend` when `descriptor()` is readable, or after `rest()` at the latest.
   int descriptor() const { return poller_.get(); }
   Duration rest() const { return rest_; }
 
-  /// Returns those that have proved the secret. They await their decisions, for which this must still exist.
+  /// Accepts new connections and advances the pending handshakes, without blocking. Returns the clients that have
+  /// proved the secret. The caller must `admit` or `put_off` each while this acceptor exists, as their handshakes refer
+  /// to its configuration.
   std::list<PendingClient> attend() {
     std::list<PendingClient> proved;
     std::array<epoll_event, batch> events;
@@ -71,7 +75,8 @@ class AuthAcceptor {
     return proved;
   }
 
-  /// Frees a descriptor, if a caller has had its chance: first those that have not even knocked, and the oldest first.
+  /// Evicts one pending client to free a descriptor: the oldest that has sent no hello, or else the oldest of all if
+  /// its `expiry` has passed. Returns false if there is no such client.
   bool make_room() {
     auto client = std::ranges::find_if(clients_, [](const PendingClient& one) { return !one.handshake.sent_hello(); });
     if (client == clients_.end() && !clients_.empty() && clients_.front().expiry.passed()) client = clients_.begin();
@@ -81,14 +86,14 @@ class AuthAcceptor {
   }
 
   bool empty() const { return clients_.empty(); }
-  /// Whether a caller has been turned away because this process had no descriptor left.
+  /// Whether a client has been rejected because this process had no descriptor left.
   bool exhausted() const { return exhausted_; }
 
  private:
   using Place = typename std::list<PendingClient>::iterator;
   static constexpr int batch = 32;
 
-  /// Returns false if the next caller has to wait.
+  /// Accepts one connection and starts its handshake. Returns false if accepting should pause.
   bool let_in(std::list<PendingClient>& proved) {
     if (clients_.size() >= room_ && !make_room()) return false;
     hold_spare();
@@ -102,7 +107,8 @@ class AuthAcceptor {
     return true;
   }
 
-  /// Left in the kernel's queue, the caller would wait for ever and never learn why.
+  /// With no descriptor left, closes `spare_` to accept one client, tells it so and disconnects it. Left in the listen
+  /// backlog, the client would wait for ever and never learn why.
   bool turn_away() {
     exhausted_ = true;
     spare_ = {};
@@ -124,7 +130,7 @@ class AuthAcceptor {
   }
 
   void dismiss(Place client) {
-    // Closing would do neither if a forked child had a copy.
+    // Deregisters and shuts down explicitly: closing would do neither if a forked child had a copy of the socket.
     epoll_ctl(poller_.get(), EPOLL_CTL_DEL, client->socket.get(), nullptr);
     shutdown(client->socket.get(), SHUT_RDWR);
     clients_.erase(client);

@@ -23,7 +23,8 @@ using namespace std::chrono_literals;
 
 constexpr std::size_t max_early = 4096;
 constexpr std::size_t max_closed = 256;
-constexpr Duration head_start = 100ms;  // Of each address over the next, so that the better one wins if it works.
+// The delay before the next address is tried as well, so that the preferred address wins if it works.
+constexpr Duration head_start = 100ms;
 constexpr Duration redial_pause = 10ms;
 
 struct Introduction {
@@ -40,7 +41,7 @@ std::string own_address(const Socket& socket) {
   getsockname(socket.get(), reinterpret_cast<sockaddr*>(&own), &length);
   getnameinfo(reinterpret_cast<sockaddr*>(&own), length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
   const std::string_view address = text.data();
-  constexpr std::string_view mapped = "::ffff:";  // How the listener sees IPv4.
+  constexpr std::string_view mapped = "::ffff:";  // The prefix of IPv4 addresses on a dual-stack socket.
   return std::string(address.starts_with(mapped) ? address.substr(mapped.size()) : address);
 }
 
@@ -56,7 +57,7 @@ Socket listen_anywhere() {
   return listener;
 }
 
-/// Empty, with errno set, if it fails at once.
+/// Starts a non-blocking connect. Returns an empty socket, with errno set, if it fails at once.
 Socket start_connecting(const std::string& address, int port, Duration limit) {
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
@@ -90,7 +91,7 @@ struct ConnectionManager::Attempt {
         return ClientHandshake::Outcome::pending;
       socklen_t size = sizeof error;
       getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-      // After a reset there may still be a word on why.
+      // Reads on after a reset, because the server may have sent its reason before closing.
       if (error != 0 && error != ECONNRESET && error != EPIPE) return ClientHandshake::Outcome::closed;
       call.emplace(socket.get(), handshake_config,
                    std::string_view(reinterpret_cast<const char*>(&introduction), sizeof introduction));
@@ -100,7 +101,8 @@ struct ConnectionManager::Attempt {
     return outcome;
   }
 
-  /// Whether the rank is there, but had no room.
+  /// Whether the right rank was reached, but it evicted this connection or had no descriptor for it. A retry may
+  /// succeed.
   bool crowded_out(ClientHandshake::Outcome outcome) const {
     const bool hung_up =
         outcome == ClientHandshake::Outcome::closed && (error == 0 || error == ECONNRESET || error == EPIPE);
@@ -120,7 +122,8 @@ struct ConnectionManager::Dial {
   int redials = 0;
   std::string failures{};
 
-  /// While one attempt may be let in, no other is made, so that the rank never gets two connections.
+  /// Whether to try another address. None is tried once an attempt has answered the server's challenge and so may be
+  /// admitted, or else the rank could get two connections.
   bool wants_attempt() const { return !untried.empty() && (attempts.empty() || !attempts.front().answered()); }
 
   void note_failure(const std::string& address, int port, const std::string& why) {
@@ -141,7 +144,7 @@ void ConnectionManager::AcceptQueue::put(Arrival arrival) {
 }
 
 ConnectionManager::ConnectionManager(Setup setup) : setup_(std::move(setup)), listener_(listen_anywhere()) {
-  sockaddr_in6 bound{};  // The port lies at the same place in both families.
+  sockaddr_in6 bound{};  // The port has the same offset in sockaddr_in and sockaddr_in6.
   socklen_t length = sizeof bound;
   checked(getsockname(listener_.get(), reinterpret_cast<sockaddr*>(&bound), &length), "read the listening port");
   port_ = ntohs(bound.sin6_port);
@@ -255,7 +258,7 @@ void ConnectionManager::admit_callers() {
   }
 }
 
-/// Returns whether the dial is over, one way or the other.
+/// Advances the attempts of `dial`, and starts new ones. Returns true once it has delivered a connection or a failure.
 bool ConnectionManager::poll_once(Dial& dial) {
   const PeerAddress& peer_address = peer_addresses_[dial.rank];
   for (auto attempt = dial.attempts.begin(); attempt != dial.attempts.end();) {
@@ -296,7 +299,8 @@ bool ConnectionManager::poll_once(Dial& dial) {
   return true;
 }
 
-/// Returns false if the dial must fail for lack of descriptors, which says nothing about the peer.
+/// Starts connecting to the untried addresses that are due. Returns false if `dial` must fail because this process is
+/// out of descriptors, which is not the peer's fault.
 bool ConnectionManager::start_attempts(Dial& dial) {
   const int port = peer_addresses_[dial.rank].port;
   while (dial.wants_attempt() && dial.next_attempt.passed()) {

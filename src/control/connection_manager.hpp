@@ -28,26 +28,27 @@ struct PeerAddress {
 
 /// Makes and accepts all of a rank's TCP connections, on a thread of its own. Thread-safe.
 ///
-/// Each opens with the handshake, in which the listener names its job and rank. So an address that leads somewhere else
-/// learns nothing, and is passed over.
+/// Each connection starts with the handshake, in which the server identifies its job and rank. If an address leads to
+/// some other process, the client reveals nothing to it and tries the next address.
 class ConnectionManager {
  public:
   struct Setup {
     int rank = 0;
-    std::string job;  ///< Public.
+    std::string job;  ///< The job's name, which is not secret.
     std::string secret;
     Duration host_timeout{};
   };
 
   struct Arrival {
     int rank = 0;
-    bool dialled = false;    ///< By this end.
+    bool dialled = false;    ///< This process made the connection, and did not accept it.
     Socket socket;           ///< Empty if the dial failed.
     std::string failure;     ///< Each address tried, and what happened.
-    bool own_fault = false;  ///< This process has run out of descriptors.
+    bool own_fault = false;  ///< The dial failed because this process ran out of descriptors.
   };
 
-  /// Where the connections for one key go.
+  /// Receives the accepted connections for one key, and the results of dials. A key identifies a user of the manager,
+  /// such as the RPC server, much as a port number does.
   class AcceptQueue {
    public:
     int descriptor() const { return event_fd_.get(); }  ///< Readable when there are arrivals.
@@ -69,17 +70,18 @@ class ConnectionManager {
   int port() const { return port_; }
   Duration host_timeout() const { return setup_.host_timeout; }
 
-  /// An address of this host through which a connection with another host runs; empty before there is one.
+  /// The local address of a connection with another host, which is thus known to work. Empty until there is one.
   std::string reached_at();
 
-  /// Called once, before the first dial. By rank.
+  /// Sets all ranks' addresses, indexed by rank. Called once, before the first dial.
   void set_peer_addresses(std::vector<PeerAddress> peer_addresses);
 
-  /// Connections that came for `key` before it was opened are on the accept queue.
+  /// Creates the accept queue for `key`. Connections that arrived for `key` earlier are moved to it.
   std::shared_ptr<AcceptQueue> open(std::uint64_t key);
 
-  /// Calls the accept queue that `rank` has for `key`. The outcome goes to `accept_queue`, and the dial is dropped if
-  /// that goes first. A `persistent` dial waits for a free descriptor instead of failing.
+  /// Connects, in the background, to the accept queue that `rank` has for `key`. The connection or the failure is
+  /// delivered to `accept_queue`; destroying that queue cancels the dial. A `persistent` dial waits for a free
+  /// descriptor instead of failing.
   void dial(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue, bool persistent);
 
  private:
@@ -104,7 +106,8 @@ class ConnectionManager {
   std::map<int, std::string> routes_;  // The address that has worked for each host.
   std::map<std::uint64_t, std::weak_ptr<AcceptQueue>> accept_queues_;
   std::list<std::pair<std::uint64_t, Arrival>> early_;
-  std::deque<std::uint64_t> closed_;  // The latest keys whose accept queues have gone.
+  // The latest keys whose accept queues were destroyed. Connections for them are dropped.
+  std::deque<std::uint64_t> closed_;
   std::list<Dial> dials_;
   std::unique_ptr<AuthAcceptor<Socket>> auth_acceptor_;
   bool stopping_ = false;

@@ -115,7 +115,8 @@ Descriptor Endpoint::dial() const {
 
 int Endpoint::outcome(const Descriptor& socket) const {
   if (const int code = socket_option(socket, SO_ERROR); code != 0) return code;
-  // With no server yet, the kernel may give us the very port that we ask for, and connect the socket to itself.
+  // Detects a TCP self-connect: if no server listens yet, the kernel may pick the target port as the local port, and
+  // connect the socket to itself.
   return storage_.ss_family != AF_UNIX && bound_to(socket).text() == text() ? ECONNREFUSED : 0;
 }
 
@@ -131,7 +132,7 @@ std::string Endpoint::host() const {
   std::array<char, NI_MAXHOST> buffer{};
   getnameinfo(address(), size_, buffer.data(), buffer.size(), nullptr, 0, NI_NUMERICHOST);
   const std::string host = buffer.data();
-  // This is how IPv4 looks on a socket that takes both.
+  // Strips the prefix that IPv4 addresses have on a dual-stack socket.
   return host.starts_with("::ffff:") && host.find('.') != std::string::npos ? host.substr(7) : host;
 }
 

@@ -51,14 +51,14 @@ class Endpoint {
   socklen_t size_ = sizeof storage_;
 };
 
-/// Whether `socket` showed one of the poll `events`, or failed, before the deadline.
+/// Polls `socket`. Returns true if one of `events` or an error occurs before the deadline.
 bool await(const Descriptor& socket, short events, const Deadline& deadline);
 bool await(std::span<pollfd> watched, const Deadline& deadline);
 
 /// Whether this is a Unix socket whose other end belongs to another user.
 bool peer_is_other_user(const Descriptor& socket);
 
-/// The next connection, unless it is another user's. Returns no descriptor, and sets errno, if there is none.
+/// Accepts a connection. Returns no descriptor, and sets errno, if none is pending or it is another user's.
 Descriptor accept_caller(int listener);
 
 }  // namespace colligo::control

@@ -16,12 +16,13 @@ namespace {
 
 constexpr std::string_view protocol = "colligo";
 constexpr std::string_view hello = "colligo1";
-constexpr std::string_view exhaustion = "colligo-";  // In place of a challenge.
+// Sent in place of a challenge by a server that is out of descriptors.
+constexpr std::string_view exhaustion = "colligo-";
 
 constexpr std::size_t place_bytes = 16;
 constexpr std::size_t nonce_bytes = 16;
 constexpr std::size_t challenge_bytes = hello.size() + place_bytes + nonce_bytes;
-constexpr std::size_t claim_bytes = nonce_bytes + 1 + max_note_bytes;  // An answer without its proof.
+constexpr std::size_t claim_bytes = nonce_bytes + 1 + max_note_bytes;  // The size of an answer without its proof.
 constexpr std::size_t decision_bytes = 1 + hmac_bytes;
 
 constexpr char welcome = '+';
@@ -38,7 +39,9 @@ std::string greeting(const HandshakeConfig& handshake_config) {
   return std::string(hello) + hmac("", handshake_config.place).substr(0, place_bytes);
 }
 
-/// The listener's end of a connection, as far as the terms bind it, and alike in both families of addresses.
+/// Encodes the server's port, or its port and address, as `handshake_config.binding` asks, for the proofs to cover.
+/// `read` is getsockname on the server and getpeername on the client. An IPv4-mapped address is encoded as plain IPv4,
+/// so that both ends get the same bytes.
 std::string bound_end(int socket, const HandshakeConfig& handshake_config, decltype(getsockname) read) {
   sockaddr_in6 end{};
   socklen_t length = sizeof end;
@@ -53,17 +56,20 @@ std::string bound_end(int socket, const HandshakeConfig& handshake_config, declt
   return text.append(bytes, offsetof(sockaddr_in6, sin6_addr) + skipped, sizeof(in6_addr) - skipped);
 }
 
-/// The label keeps a proof from serving as another: '?' for the answer, or else the decision.
+/// The HMAC of `label` and `transcript`. `label` is '?' in the client's answer and the decision byte in the server's
+/// reply, so that one proof cannot be replayed as another.
 std::string proof(const HandshakeConfig& handshake_config, char label, const std::string& transcript) {
   return hmac(handshake_config.secret, label + transcript);
 }
 
-/// A handshake is far shorter than any socket's buffer. A failure shows at the next read.
+/// Sends `words` in one call, since a handshake is far shorter than any socket buffer. A failure also shows at the next
+/// read.
 bool say(int socket, std::string_view words) {
   return send(socket, words.data(), words.size(), MSG_NOSIGNAL) == std::ssize(words);
 }
 
-/// Reads until `heard` has `length` bytes. Returns false, with errno set or 0, if the connection has ended.
+/// Appends what has arrived to `heard`, up to `length` bytes in all, without blocking. Returns false, with errno set or
+/// 0, if the connection has ended.
 bool hear(int socket, std::string& heard, std::size_t length) {
   std::string more(length - heard.size(), '\0');
   errno = 0;
@@ -72,7 +78,7 @@ bool hear(int socket, std::string& heard, std::size_t length) {
   return count > 0 || errno == EAGAIN;
 }
 
-/// Whether they are equal as far as both go.
+/// Whether one string is a prefix of the other.
 bool agree(std::string_view one, std::string_view other) { return one.starts_with(other) || other.starts_with(one); }
 
 }  // namespace

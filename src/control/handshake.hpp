@@ -1,12 +1,12 @@
-// How each of Colligo's connections opens: both ends prove that they know a secret, and neither sends it.
+// The handshake that opens each of Colligo's connections: both ends prove that they know a secret, without sending it.
 //
-//   caller     hello      "colligo" and the protocol's version
-//   listener   challenge  the same, a digest of its place, and a nonce     (sent without waiting for the hello)
-//   caller     answer     a nonce, a note that says who calls, and a proof
-//   listener   decision   one byte, and a proof
+//   client   hello      "colligo" and the protocol's version
+//   server   challenge  the same, a digest of `HandshakeConfig::place`, and a nonce  (sent without awaiting the hello)
+//   client   answer     a nonce, a note in which the client identifies itself, and a proof
+//   server   decision   one byte, and a proof
 //
-// A proof is the HMAC, under the secret, of all that came before it. The caller goes first, so a stranger who calls
-// gets nothing against which to test guesses. Each part has a fixed length, and nothing beyond it is read.
+// A proof is the HMAC, under the secret, of all that came before it. The client proves first, so an unauthenticated
+// client gets nothing against which to test guesses. Each part has a fixed length, and nothing beyond it is read.
 #pragma once
 
 #include <cstdint>
@@ -17,38 +17,39 @@ namespace colligo::control {
 
 /// What both ends must agree on.
 struct HandshakeConfig {
-  /// What the proofs say of where the call went, so that someone who listens elsewhere cannot pass it on. That rules
-  /// out address translation too, so it suits only what the listener has announced itself.
+  /// Which parts of the server's socket address the proofs cover. This keeps a process that listens elsewhere from
+  /// relaying the handshake. It also fails under address translation, so it suits only addresses that the server has
+  /// announced itself.
   enum class Binding : std::uint8_t { none, port, address_and_port };
 
-  std::string place;  ///< Public. It tells this listener from others.
+  std::string place;  ///< The server's identity, such as its job and rank. Not secret.
   std::string secret;
   Binding binding = Binding::none;
 };
 
 inline constexpr std::size_t max_note_bytes = 255;
 
-/// The caller's side, on a connected socket that does not block.
+/// The client's side, on a connected non-blocking socket.
 class ClientHandshake {
  public:
   enum class Outcome : std::uint8_t {
-    pending,  ///< Until the socket is readable again.
+    pending,  ///< Call `advance` again when the socket is readable.
     admitted,
-    later,      ///< The listener has the secret too, but cannot take this caller yet.
+    later,      ///< The server knows the secret, but asks this client to retry later.
     refused,    ///< The secrets differ.
-    elsewhere,  ///< It is Colligo, but another place.
+    elsewhere,  ///< The server is Colligo's, but has a different `place`.
     other_version,
-    foreign,    ///< Another program.
-    impostor,   ///< It has let us in, but does not know the secret.
-    exhausted,  ///< It has run out of descriptors.
-    closed,     ///< Perhaps to make room. `error` is the errno, if there was one.
+    foreign,    ///< The server is some other program.
+    impostor,   ///< The server replied without a valid proof of the secret.
+    exhausted,  ///< The server has run out of descriptors.
+    closed,     ///< The connection ended, perhaps by eviction. `error()` is the errno, if there was one.
   };
 
-  /// Hellos. `handshake_config` must outlive this.
+  /// Sends the hello. `handshake_config` must outlive this object.
   ClientHandshake(int socket, const HandshakeConfig& handshake_config, std::string_view note);
 
   Outcome advance();
-  /// Whether the listener has shown itself to be the place that is wanted.
+  /// Whether the challenge named the expected `place`, and this client has sent its answer.
   bool answered() const { return !transcript_.empty(); }
   int error() const { return error_; }
 
@@ -63,24 +64,24 @@ class ClientHandshake {
   int error_ = 0;
 };
 
-/// Why a call has failed, as the caller would say it.
+/// Explains a failed handshake, for the client's error message.
 const char* describe(ClientHandshake::Outcome outcome);
 
-/// The listener's side.
+/// The server's side.
 class ServerHandshake {
  public:
   enum class Outcome : std::uint8_t { pending, proved, failed };
 
   /// Sends the challenge. `handshake_config` must outlive this.
   ServerHandshake(int socket, const HandshakeConfig& handshake_config);
-  /// Tells a caller instead that this process has run out of descriptors.
+  /// Tells a client, in place of a challenge, that this process has run out of descriptors.
   static void report_exhaustion(int socket);
 
   Outcome advance();
-  /// Whether the caller speaks this protocol at all.
+  /// Whether the client has sent a complete hello, and so speaks this protocol.
   bool sent_hello() const;
 
-  // Once it has proved the secret, it awaits one of the decisions.
+  // Once `advance` has returned `proved`, read the client's `note`, and send the decision with `admit` or `put_off`.
   std::string note() const;
   bool admit() const;  ///< Returns false if the connection has failed.
   void put_off() const;

@@ -13,10 +13,11 @@
 namespace colligo::control {
 namespace {
 
-/// Calls `bind` or `connect`.
+/// Calls `how`, which is `bind` or `connect`, with the abstract Unix address `name`.
 int attach(decltype(connect)* how, const Socket& socket, const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
-  const std::size_t length = 1 + name.copy(address.sun_path + 1, sizeof address.sun_path - 1);  // 0 makes it abstract.
+  // The leading zero byte of `sun_path` makes the address abstract.
+  const std::size_t length = 1 + name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
   return how(socket.get(), reinterpret_cast<const sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + length);
 }
 

@@ -1,4 +1,4 @@
-// A connection that carries one question and its answer, each as a 32-bit length and then its bytes.
+// A connection that carries one request and its response, each as a 32-bit length and then its bytes.
 #pragma once
 
 #include <poll.h>
@@ -18,23 +18,24 @@ inline constexpr std::uint64_t rpc_key = 1;
 /// Listens on an abstract Unix socket.
 Socket listen_locally(const std::string& name);
 
-/// Empty, with errno set, unless a process of this user listens there and has room.
+/// Connects to an abstract Unix socket. Returns an empty socket, with errno set, unless a process of this user listens
+/// there and its backlog has room.
 Socket connect_locally(const std::string& name);
 
-/// One end of such a connection. It never waits.
+/// One end of an RPC connection. No method blocks.
 class RpcConnection {
  public:
   RpcConnection(Socket socket, std::size_t max_heard) : socket_(std::move(socket)), max_heard_(max_heard) {}
 
   void say(std::string_view message);
-  /// Writes what is left to say, and returns whether that is all out.
+  /// Sends as much as possible of what `say` queued. Returns true once all is sent.
   bool flush();
-  /// The other end's message, once it is whole.
+  /// Reads what has arrived, and returns the peer's message once it is complete.
   std::optional<std::string_view> listen();
 
-  /// The connection has ended, or the message is too long.
+  /// Whether the connection has ended, or the peer's message exceeds `max_heard`.
   bool broken() const { return broken_; }
-  /// What to sleep on.
+  /// What to poll for: writability while there is data to send, and otherwise readability.
   pollfd interest() const { return {socket_.get(), said_ < saying_.size() ? short{POLLOUT} : short{POLLIN}, 0}; }
 
  private:

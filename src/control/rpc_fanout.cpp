@@ -14,8 +14,9 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_attempts = 32;
 constexpr std::size_t max_answer = 64 << 20;
 constexpr Duration pause_after_failure = 50ms;
-/// After this an attempt makes room for a rank that has had none. Across hosts it also gets a second one beside it,
-/// renewed as often, because TCP waits ever longer to repeat a lost packet.
+/// The time slice of an attempt. If all `max_attempts` are in use and ranks are queued, an older attempt is dropped and
+/// its rank requeued. Otherwise a slow attempt to another host gets a spare attempt beside it. The spare is restarted
+/// after each slice, because TCP backs off exponentially when it retransmits a lost packet.
 constexpr Duration turn = 250ms;
 
 }  // namespace
@@ -44,7 +45,7 @@ void RpcFanout::begin(int rank, bool spare) {
   Debt& debt = debts_[rank];
   if (!debt.since) debt.since = now_;
   Attempt& attempt = attempts_.emplace_back(Attempt{.rank = rank, .begun = now_, .spare = spare});
-  // This process's own lack of descriptors says nothing about the other.
+  // If this process is out of descriptors, resets `debt.since`, so that the time does not count as the peer's silence.
   try {
     if (const std::string rpc_server = directory_.rpc_server(rank); !rpc_server.empty()) {
       Socket socket = connect_locally(rpc_server);
@@ -86,7 +87,7 @@ void RpcFanout::launch() {
   }
 }
 
-/// Returns whether the attempt is over.
+/// Advances `attempt`, and adds its response to `answers` if that is complete. Returns whether the attempt is over.
 bool RpcFanout::poll_once(Attempt& attempt, std::vector<Answer>& answers) {
   const auto debt = debts_.find(attempt.rank);
   if (debt == debts_.end()) return true;

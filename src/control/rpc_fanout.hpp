@@ -11,12 +11,13 @@
 
 namespace colligo::control {
 
-/// Puts a question to the RPC servers of many ranks, a few at a time, and keeps trying until each has answered.
-/// Each is called directly, so a silent rank hides no other. One thread at a time.
+/// Sends one request to the RPC servers of many ranks, a few at a time, and retries until each has answered. Each rank
+/// is contacted directly, so a silent rank cannot hide the answer of another. Not thread-safe.
 class RpcFanout {
  public:
   struct Directory {
-    std::function<std::string(int rank)> rpc_server;  ///< Its socket's name; empty for a rank on another host.
+    /// Returns the name of the Unix socket of `rank`'s RPC server, or an empty string if `rank` is on another host.
+    std::function<std::string(int rank)> rpc_server;
     std::shared_ptr<ConnectionManager> connections{};
   };
 
@@ -28,28 +29,29 @@ class RpcFanout {
   RpcFanout(Directory directory, std::string question)
       : directory_(std::move(directory)), question_(std::move(question)) {}
 
-  /// Does nothing if `rank` still owes an answer.
+  /// Queues the request for `rank`, unless one is already outstanding.
   void ask(int rank);
   void forget(int rank);
 
-  /// Goes on for `limit`, or until nobody owes an answer. A limit that is not zero grows with the number who do, so
-  /// that the caller can afford to look at them all in between.
+  /// Makes progress for `limit`, or until no request is outstanding, and returns the new answers. A nonzero `limit` is
+  /// extended in proportion to the outstanding requests, so that the caller can afford to scan them all between calls.
   std::vector<Answer> advance(Duration limit);
 
-  /// Who owes an answer, and for how long each has been tried, on a `Stopwatch`. Queueing does not count.
+  /// For each rank that has not answered, how long it has been tried, by a `Stopwatch`. Time spent queued behind other
+  /// ranks does not count.
   std::map<int, Duration> silences() const;
 
  private:
   struct Attempt {
     int rank;
     Duration begun;
-    std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue{};  // While it is being dialled.
+    std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue{};  // Set while the connection is being made.
     std::optional<RpcConnection> rpc{};
     bool spare = false;
   };
 
   struct Debt {
-    Duration earlier{};  // Before it last had to queue.
+    Duration earlier{};  // The silence accumulated before the rank was last requeued.
     std::optional<Duration> since{};
     Duration retry{};
 

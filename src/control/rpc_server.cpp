@@ -52,7 +52,7 @@ void RpcServer::serve() {
   }
 }
 
-/// Returns false if this process is out of descriptors just now.
+/// Accepts pending local connections from this user. Returns false if this process is out of descriptors.
 bool RpcServer::accept_callers() {
   for (std::size_t accepted = 0; accepted < max_callers; ++accepted) {
     Socket socket([this] { return accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
@@ -81,7 +81,7 @@ bool RpcServer::is_done_with(Caller& caller) const {
     }
     return caller.rpc.flush() || caller.rpc.broken();
   } catch (const std::exception&) {
-    return true;  // Out of memory or descriptors, which may have passed when the caller tries again.
+    return true;  // Drops the client. Memory or descriptors ran out, and may be available when it retries.
   }
 }
 

@@ -9,17 +9,18 @@
 
 namespace colligo::control {
 
-/// Answers questions on a thread of its own, whatever the program is doing: those of this user's processes on this
-/// host, and those that come through the connection manager, in the order in which they came. Thread-safe.
+/// Answers requests in order of arrival, on a thread of its own, so that it responds whatever the program is doing. It
+/// serves this user's processes on this host through a Unix socket, and other hosts through the connection manager.
+/// Thread-safe.
 class RpcServer {
  public:
   static constexpr std::size_t max_question = 512 << 10;
-  static constexpr std::size_t max_callers = 64;  ///< Beyond that the oldest is hung up on. A real one calls again.
+  static constexpr std::size_t max_callers = 64;  ///< Beyond this the oldest client is dropped. A genuine one retries.
 
   struct Handlers {
-    /// Nothing, for a question that makes no sense.
+    /// Returns the response to a request, or nullopt if the request is invalid.
     std::function<std::optional<std::string>(std::string_view)> answer;
-    /// Called before each sleep. Returns how long that may last.
+    /// Does periodic work before each sleep of the server's thread. Returns the longest that the thread may sleep.
     std::function<Duration()> tidy;
   };
 
@@ -27,10 +28,10 @@ class RpcServer {
   RpcServer(const std::string& name, Handlers handlers);
   ~RpcServer();
 
-  /// From now on, also takes the callers that arrive at `accept_queue`.
+  /// From now on, also serves the connections that arrive at `accept_queue`.
   void attend(std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue);
 
-  /// Makes it tidy again.
+  /// Wakes the server's thread, so that it calls `Handlers::tidy` again.
   void wake_up() const { event_fd_.notify(); }
 
  private:

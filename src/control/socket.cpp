@@ -61,7 +61,7 @@ Socket Socket::stream(int family) {
 void Socket::set(int level, int option, int value) const { setsockopt(fd_, level, option, &value, sizeof value); }
 
 void Socket::expect_answers(Duration limit) const {
-  // The kernel looks only when it probes, so it may be up to a second late.
+  // Subtracts a margin from `limit`: the kernel checks the timeout only when it probes, up to a second late.
   const auto silence = std::clamp<Duration>(limit - 1500ms, 1s, 24h);
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(silence / 1ms));
   set(IPPROTO_TCP, TCP_KEEPIDLE, 1);

@@ -6,11 +6,11 @@
 
 namespace colligo::control {
 
-/// Owns a socket that a forked child does not keep, so that it closes when this process ends.
+/// Owns a socket. A forked child closes its copy at once, so that the connection ends when this process does.
 class Socket {
  public:
   Socket() = default;
-  /// Takes what `open` returns. Empty, with errno set, if that is negative.
+  /// Calls `open` and owns the descriptor that it returns. Empty, with errno set, if that is negative.
   explicit Socket(const std::function<int()>& open);
   Socket(Socket&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Socket& operator=(Socket other) noexcept {
@@ -19,7 +19,7 @@ class Socket {
   }
   ~Socket();
 
-  /// A non-blocking TCP socket.
+  /// A non-blocking stream socket of `family`.
   static Socket stream(int family);
 
   int get() const { return fd_; }
@@ -27,14 +27,15 @@ class Socket {
 
   void set(int level, int option, int value) const;
 
-  /// Has the kernel probe the other host every second, and end the connection, or the attempt to make it, within
-  /// `limit` of its last answer. The other kernel answers, so a stopped or busy process raises no alarm.
+  /// Enables TCP keepalive probes every second. The kernel ends the connection, or the attempt to make it, within
+  /// `limit` of the other host's last answer. That host's kernel answers the probes, so a stopped or busy process does
+  /// not time out.
   void expect_answers(Duration limit) const;
   /// The time since the other end last acknowledged anything.
   Duration silence() const;
-  /// Whether the latest of those probes went unanswered.
+  /// Whether the latest keepalive probe went unanswered.
   bool has_missed_probes() const;
-  /// Undoes that. A connection on which the receiver is merely slow must not end.
+  /// Undoes `expect_answers`, whose timeout would also end a connection on which the receiver is merely slow.
   void be_patient() const;
 
  private:
