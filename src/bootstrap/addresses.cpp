@@ -20,7 +20,8 @@ namespace {
 
 constexpr std::size_t max_addresses = 16;
 
-/// Fabrics first and the bridges of containers last: the same bridge address is often on every host.
+/// Ranks an interface, lowest first: high-speed fabrics, then ordinary interfaces, then container bridges. A bridge
+/// often has the same address on every host.
 int preference(std::string_view interface) {
   const auto is = [&](std::string_view prefix) { return interface.starts_with(prefix); };
   if (std::ranges::any_of(std::array{"ib", "hsn"}, is)) return 0;

@@ -7,8 +7,8 @@
 
 namespace colligo::bootstrap {
 
-/// Pauses between looks at something that cannot signal. Each is an eighth of the time waited so far, within bounds,
-/// so that a short wait ends promptly and a long one costs almost nothing.
+/// Sleeps between polls of something that cannot notify. Each pause is an eighth of the time waited so far, within
+/// bounds, so that a short wait ends promptly and a long one costs almost nothing.
 class Backoff {
  public:
   explicit Backoff(Duration longest = std::chrono::milliseconds(20)) : longest_(longest) {}

@@ -11,7 +11,8 @@
 namespace colligo::bootstrap {
 namespace {
 
-/// Gives the calling thread a role for a scope, which it spends without the lock.
+/// Makes the calling thread the socket's only reader or writer for a scope: sets `taken` and releases `lock`. On exit
+/// it locks again, clears `taken` and wakes the other threads.
 class IoGuard {
  public:
   IoGuard(std::unique_lock<std::mutex>& lock, bool& taken, std::condition_variable& changed)
@@ -67,7 +68,8 @@ bool Client::flush(const Deadline& deadline) {
     if (count >= 0) {
       rest.remove_prefix(count);
     } else if (errno != EAGAIN || !control::await(socket_, POLLOUT, deadline)) {
-      break;  // A closed connection is for the reader to find, after the replies that came first.
+      // Leaves a closed connection for `read` to detect, so that the replies which came before are still delivered.
+      break;
     }
   }
   unsent_.erase(0, unsent_.size() - rest.size());

@@ -12,15 +12,15 @@
 
 namespace colligo::bootstrap {
 
-/// One connection to a store's server, shared by any number of threads. It has no thread of its own: one of those
-/// that await a reply reads for all. A request that runs out of time leaves the connection usable.
+/// One connection to a store's server, shared by any number of threads. It has no thread of its own: one of the threads
+/// that wait for a reply reads the replies for all. A request that times out leaves the connection usable.
 class Client {
  public:
   /// Thrown once the server has closed the connection.
   struct Closed {};
 
   explicit Client(Descriptor socket) : socket_(std::move(socket)) {}
-  /// Ends the connection even if a forked child has a copy; so a child must not destroy it.
+  /// Shuts the connection down, even if a forked child has a copy of the socket. A child must therefore not destroy it.
   ~Client();
 
   /// Sends `request`, and returns its reply unless the deadline comes first. Throws Closed or wire::Garbage.
@@ -34,12 +34,14 @@ class Client {
 
   Descriptor socket_;
 
-  std::mutex mutex_;  // Guards all below, but for what `writing_` and `reading_` lend to one thread.
+  // Guards all below, except that the thread which set `writing_` uses `unsent_` without it, and the thread which set
+  // `reading_` uses `parser_` without it.
+  std::mutex mutex_;
   std::condition_variable changed_;
   std::uint32_t next_id_ = 0;
   std::map<std::uint32_t, std::optional<wire::Message>> awaited_;
   bool writing_ = false;
-  std::string unsent_;  // The rest of a request that ran out of time; it must precede the next.
+  std::string unsent_;  // The unsent tail of a request that timed out. It must be sent before the next request.
   bool reading_ = false;
   wire::Parser parser_;
   bool closed_ = false;

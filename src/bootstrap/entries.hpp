@@ -21,13 +21,13 @@ inline constexpr std::size_t max_value_bytes = 16 << 20;
 /// Throws InvalidArgument if a key or value is too long, and Error in a child forked since `fork_guard`.
 void check_request(const ForkGuard& fork_guard, std::string_view key, std::string_view value = {});
 
-/// The counter that reads `text`, plus `amount`. Throws InvalidArgument if it is no counter or would overflow.
+/// Parses `text` as an integer and adds `amount`. Throws InvalidArgument if it is no integer or the sum would overflow.
 std::int64_t counter_plus(std::string_view key, std::string_view text, std::int64_t amount);
 
 [[noreturn]] void throw_key_not_set(std::string_view key, Duration timeout);
 
-/// How long to allow for getting at the data. A very short timeout asks whether a key is set by now, and a busy
-/// machine must not turn that answer into "no".
+/// The deadline for reaching the store's data: `timeout`, but at least 500 ms. A very short timeout only asks whether a
+/// key is set by now, and a busy machine must not turn that answer into "no".
 inline Deadline access_deadline(Duration timeout) {
   return Deadline(std::max<Duration>(timeout, std::chrono::milliseconds(500)));
 }

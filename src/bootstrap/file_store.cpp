@@ -1,5 +1,6 @@
-// A store in one file: a signature, then a log of records, each a key's next value. Writers append under a lock that
-// the kernel drops when they die. A record that a death cut short is ignored, and replaced by the next writer.
+// A store in one file: a signature, then a log of records, each with a key and its new value. Writers append under a
+// file lock, which the kernel releases if they die. A partial record from a dead writer is ignored, and the next writer
+// overwrites it.
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/stat.h>
@@ -83,7 +84,8 @@ class FileStore final : public Store {
   }
 
  private:
-  /// Excludes this object's other threads, and the writers (or everyone) among the file's other users.
+  /// Locks `mutex_` against this process's other threads, and the file against its other users. `type` is F_RDLCK
+  /// (shared) or F_WRLCK (exclusive).
   class Lock {
    public:
     Lock(FileStore& store, short type, Duration timeout) : store_(store), threads_(store.mutex_, std::defer_lock) {
@@ -163,7 +165,7 @@ class FileStore final : public Store {
   std::string path_;
   Descriptor file_;
   std::mutex mutex_;     // Guards all below.
-  std::size_t end_ = 0;  // Of the last whole record that is in `data_`.
+  std::size_t end_ = 0;  // The file offset just past the last record that is in `data_`.
   std::unordered_map<std::string, std::string> data_;
 };
 

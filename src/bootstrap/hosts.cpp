@@ -18,7 +18,7 @@
 namespace colligo::bootstrap {
 namespace {
 
-constexpr std::size_t max_slots = 1 << 20;  // In all; it bounds the work that a list can cause.
+constexpr std::size_t max_slots = 1 << 20;  // Over all hosts. It bounds the work that a host list can cause.
 constexpr std::size_t max_file_bytes = 64 << 20;
 constexpr auto none = std::string_view::npos;
 
@@ -95,7 +95,7 @@ class HostList {
   }
 
   void add(const std::string& name, int slots) {
-    // Names go on command lines, where they must be nothing but names.
+    // Names are put on command lines, so rejects any that could be read as an option or as shell syntax.
     const auto fits = [](unsigned char letter) {
       return std::isalnum(letter) != 0 || std::string_view("._-:%@").find(static_cast<char>(letter)) != none;
     };
@@ -153,7 +153,7 @@ std::vector<ListedHost> read_hosts(const std::string& path) {
 
 std::pair<std::string, std::optional<std::string>> split_port(std::string text) {
   std::optional<std::string> port;
-  // An IPv6 address has several colons, so it needs brackets before another.
+  // An IPv6 address has several colons, so a port is recognised after one only if the address is in brackets.
   if (const auto colon = text.rfind(':'); colon != none && (colon == text.find(':') || text[colon - 1] == ']')) {
     port = text.substr(colon + 1);
     text.resize(colon);

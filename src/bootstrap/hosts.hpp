@@ -11,20 +11,20 @@ namespace colligo::bootstrap {
 
 struct ListedHost {
   std::string name;
-  int slots = 1;  ///< Summed over its entries; one without a count has one.
-  int entry = 0;  ///< How many entries precede its first.
+  int slots = 1;  ///< Summed over the host's entries. An entry without a count adds one.
+  int entry = 0;  ///< The index of the host's first entry in the list.
 
   bool operator==(const ListedHost&) const = default;
 };
 
-/// Each host once, in the order of first mention. Entries are parted by commas or lines, and have the forms `a`,
-/// `a:4`, `a 4`, `a slots=4` and `a[01-16,20]`. Throws InvalidArgument, naming `source`, if one is wrong or none is
-/// there.
+/// Parses a host list, and returns each host once, in order of first mention. Entries are separated by commas or
+/// newlines, and have the forms `a`, `a:4`, `a 4`, `a slots=4` and `a[01-16,20]`. Throws InvalidArgument, naming
+/// `source`, if an entry is malformed or the list is empty.
 std::vector<ListedHost> parse_hosts(std::string_view text, std::string_view source);
 
 std::vector<ListedHost> read_hosts(const std::string& path);
 
-/// Parts "a:5" or "[fd00::1]:5" into the host and what follows its colon, if anything does.
+/// Splits "a:5" or "[fd00::1]:5" into the host and the text after its colon, if there is any.
 std::pair<std::string, std::optional<std::string>> split_port(std::string text);
 
 /// Whether `name` is this host's, with or without its domain. Asks no name server.

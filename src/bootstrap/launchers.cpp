@@ -20,7 +20,7 @@ using Names = std::vector<const char*>;
 
 bool is_set(const char* name) { return settings::read(name).has_value(); }
 
-/// The first of the variables that is set, as a count or an index.
+/// Parses the first of `names` that is set as a non-negative integer, or throws InvalidArgument.
 std::optional<int> number(const Names& names) {
   for (const char* name : names) {
     const auto text = settings::read(name);
@@ -44,16 +44,17 @@ struct Launcher {
   const char* name;
   const char* rank;
   Names size;
-  Names job;  // Together these tell its jobs apart.
+  Names job;  // Variables whose values together identify a job.
   const char* store = nullptr;
   const char* local_size = nullptr;  // Ranks on this host.
   const char* hosts = nullptr;
-  bool (*active)() = [] { return true; };      // Given that `rank` is set.
-  bool starts_ranks_itself = false;            // So its process id can stand in for `job`.
-  void (*complete)(Launch&) = [](Launch&) {};  // With what is not just a variable's value.
+  bool (*active)() = [] { return true; };      // An extra test for this launcher, once `rank` is set.
+  bool starts_ranks_itself = false;            // It is the ranks' ancestor, so its pid can replace `job`.
+  void (*complete)(Launch&) = [](Launch&) {};  // Fills in the fields that need more than one variable.
 };
 
-/// A batch script or an interactive shell has the variables of a task, but no step or one of the reserved numbers.
+/// Whether srun started this process. A batch script or an interactive shell also has a task's variables, but its step
+/// id is missing or is one of the reserved numbers.
 bool in_slurm_step() {
   const auto step = settings::read("SLURM_STEP_ID");
   return step ? parse_integer<int>(*step).value_or(-1) >= 0 : settings::read("SLURM_PROCID") != "0";
@@ -62,7 +63,8 @@ bool in_slurm_step() {
 void complete_srun(Launch& launch) {
   launch.first_host = [] {
     auto hosts = slurm_hosts("SLURM_STEP_NODELIST");
-    // Rank 0 is on the first node, unless the user has placed each task; the list is sorted even then.
+    // Rank 0 is on the first node of the list. With an arbitrary distribution it may be on any, since the list is still
+    // sorted, so up to 64 nodes are candidates.
     const bool placed = settings::read("SLURM_DISTRIBUTION").value_or("").starts_with("arbitrary");
     hosts.resize(std::min<std::size_t>(hosts.size(), placed ? 64 : 1));
     std::vector<std::string> names;
@@ -85,14 +87,15 @@ void complete_pals(Launch& launch) {
   launch.first_host = first_pbs_host;
 }
 
-/// A job's script is its task 1. Later tasks are numbered with leading zeros, in hexadecimal.
+/// Whether this is a task that PBS spawned, and not the job's script, which is task 1. Later tasks are numbered in
+/// hexadecimal, with leading zeros.
 bool in_pbs_task() {
   const std::string task = settings::read("PBS_TASKNUM").value_or("1");
   return task.substr(std::min(task.find_first_not_of('0'), task.size())) != "1";
 }
 
-/// pbsdsh starts a task for each line of the node file. PBS Pro tells a task only its host's number; Torque, its
-/// line's.
+/// pbsdsh starts one task for each line of the node file. PBS Pro gives a task only its host's index, which is the rank
+/// only if each host has one line. Torque also gives the line's index, in PBS_VNODENUM.
 void complete_pbsdsh(Launch& launch) {
   launch.first_host = first_pbs_host;
   const auto hosts = pbs_hosts();
@@ -103,7 +106,7 @@ void complete_pbsdsh(Launch& launch) {
   if (launch.size != launch.hosts || is_set("PBS_VNODENUM")) launch.rank = number({"PBS_VNODENUM"});
 }
 
-/// In the order in which they usually nest, innermost first.
+/// The supported launchers, in the order in which they usually nest, innermost first.
 std::vector<Launcher> known_launchers() {
   return {
       {.name = "colligo run",
@@ -150,7 +153,7 @@ std::vector<Launcher> known_launchers() {
        .hosts = "SLURM_STEP_NUM_NODES",
        .active = in_slurm_step,
        .complete = complete_srun},
-      // srun and PALS can set these too, and know more.
+      // Generic PMI and PMIx come after srun and PALS, which can set these variables too but give more information.
       {.name = "a PMI launcher",
        .rank = "PMI_RANK",
        .size = {"PMI_SIZE"},
@@ -171,7 +174,7 @@ std::vector<Launcher> known_launchers() {
   };
 }
 
-/// A process above this one, with the environment that it was started with; that is empty if we may not read it.
+/// An ancestor of this process, with its initial environment. That is empty if we may not read it.
 class Ancestor {
  public:
   explicit Ancestor(int pid) : pid_(pid) {
@@ -200,9 +203,11 @@ class Ancestor {
     });
   }
 
-  /// Whether the launcher's variables were already as they are now, so that it must be further up.
+  /// Whether this ancestor started with the same values of `launcher`'s variables as ours. If so, `launcher` is further
+  /// up.
   bool runs_under(const Launcher& launcher) const {
-    if (launcher.store != nullptr) return agrees_on({launcher.store});  // Its other variables are torchrun's too.
+    // `colligo run` shares its other variables with torchrun.
+    if (launcher.store != nullptr) return agrees_on({launcher.store});
     return agrees_on({launcher.rank}) && agrees_on(launcher.size) && agrees_on(launcher.job);
   }
 
@@ -211,10 +216,10 @@ class Ancestor {
   std::map<std::string, std::string> environment_;
 };
 
-/// Variables are inherited, so they alone cannot tell which launcher is inside which. The innermost is the one whose
-/// variables are the first to differ on the way up through this process's ancestors.
+/// Returns the innermost of `launchers`, and its pid. Variables are inherited, so they alone do not show how launchers
+/// nest. This walks up the process tree, and picks the first launcher whose variables differ in an ancestor.
 std::pair<const Launcher*, int> innermost(const std::vector<Launcher>& launchers) {
-  // The walk ends at the latest above the first process, where there is no environment.
+  // The loop ends above pid 1 at the latest, where the environment is empty.
   for (Ancestor ancestor(getppid());; ancestor = ancestor.parent()) {
     for (const Launcher& launcher : launchers) {
       if (!ancestor.runs_under(launcher)) return {&launcher, ancestor.pid()};
@@ -246,7 +251,8 @@ Launch find_launch() {
   }
   const auto [launcher, pid] = innermost(launchers);
   Launch launch = describe(*launcher, pid);
-  // A wrapper script that only copies its launcher's rank and size into RANK and WORLD_SIZE starts no job of its own.
+  // Prefers the outer launcher if "torchrun" is only a wrapper script that copied that launcher's rank and size into
+  // RANK and WORLD_SIZE.
   const bool names_no_host = launch.launcher == "torchrun" && !is_set("TORCHELASTIC_RUN_ID") &&
                              !(is_set("MASTER_ADDR") && is_set("MASTER_PORT"));
   if (names_no_host && launchers.size() > 1) {

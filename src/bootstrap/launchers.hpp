@@ -12,16 +12,16 @@ struct Launch {
   std::optional<int> rank{};
   std::optional<int> size{};
   std::string store{};   ///< Where the launcher itself serves a store, if it does.
-  std::string job{};     ///< Equal on all of the job's ranks and unlike any other job's here; empty if unknown.
-  std::string parent{};  ///< Stands in for `job` on one host, if the launcher starts ranks itself.
+  std::string job{};     ///< A job id: equal on all ranks, and unique among jobs here. Empty if unknown.
+  std::string parent{};  ///< The launcher's pid, as text. It replaces a missing `job` on one host.
   std::optional<int> hosts{};
   std::optional<int> local_size{};  ///< Ranks on this host.
-  bool serves_mpi = false;          ///< Whether MPI can start here, and so be asked for what is missing.
-  /// Names of rank 0's host, if the launcher or the scheduler around it knows any. It may have to ask.
+  bool serves_mpi = false;          ///< Whether MPI can be initialised here, to supply what the variables lack.
+  /// Returns names of rank 0's host, if the launcher or its scheduler knows any. It may have to query the scheduler.
   std::vector<std::string> (*first_host)() = [] { return std::vector<std::string>(); };
 };
 
-/// The account of the innermost launcher. Throws InvalidArgument if a variable that it needs is malformed.
+/// Reads the variables of the innermost launcher. Throws InvalidArgument if one that it needs is malformed.
 Launch find_launch();
 
 }  // namespace colligo::bootstrap

@@ -1,4 +1,4 @@
-// MPI as a job's rendezvous point. It is loaded and initialised on first need, unless the program has done so.
+// Bootstrap through MPI. MPI is loaded and initialised on first need, unless the program has done so.
 #pragma once
 
 #include <atomic>
@@ -10,33 +10,36 @@
 
 namespace colligo::bootstrap {
 
-/// A place in MPI_COMM_WORLD.
+/// This process's rank in MPI_COMM_WORLD, and its size.
 struct MpiWorld {
   int rank = 0;
   int size = 1;
 };
 
-/// Nothing if MPI is not installed, or if the program has not initialised it and no MPI launcher started this process.
-/// Initialising waits for all of the launcher's processes, and throws Timeout if some never do the same. Throws
-/// InvalidArgument if the program chose too low a thread level, or has finalised MPI.
+/// Initialises MPI if need be. Returns nullopt if MPI is not installed, or if the program has not initialised it and no
+/// MPI launcher started this process. Initialising waits for all of the launcher's processes, and throws Timeout if
+/// some never initialise. Throws InvalidArgument if the program chose too low a thread level, or has finalised MPI.
 std::optional<MpiWorld> mpi_world(Duration timeout = settings::default_timeout());
 
-/// Called by all of MPI_COMM_WORLD; returns what its rank 0 passed. Throws as `mpi_world`, or if that gives nothing.
+/// Collective over MPI_COMM_WORLD: returns the string that rank 0 passed. Throws as `mpi_world` does, and also where
+/// `mpi_world` would return nullopt.
 std::string mpi_broadcast(std::string from_rank_0, Duration timeout);
 
-/// If Colligo has initialised MPI it finalises it at exit, which waits for all processes. `hook` runs just before.
+/// Registers `hook` to run at exit, just before Colligo finalises MPI, which waits for all processes. Colligo finalises
+/// MPI only if it initialised it.
 void before_mpi_holds_exit(void (*hook)());
 
-/// Says that a process of the job has died, so that finalising is left out.
+/// Records that a process of the job has died, so that MPI is not finalised at exit.
 void mpi_lost_a_process();
 
-/// What the last two tell the plugin, which may be loaded later. Neither value guards other data.
+/// What `before_mpi_holds_exit` and `mpi_lost_a_process` have set, for the plugin, which may be loaded later. Neither
+/// atomic guards other data.
 struct MpiExit {
   std::atomic<void (*)()> hook = nullptr;
   std::atomic<bool> lost_a_process = false;
 };
 
-/// The plugin's side of the above.
+/// The interface through which the MPI plugin implements the functions above.
 class MpiRendezvous {
  public:
   virtual std::optional<MpiWorld> world(Duration timeout) = 0;
@@ -47,7 +50,7 @@ class MpiRendezvous {
   ~MpiRendezvous() = default;
 };
 
-/// Throws InvalidArgument if no MPI is installed. Does not load one.
+/// Loads the MPI plugin, but not yet the MPI library. Throws InvalidArgument if no MPI is installed.
 MpiRendezvous& mpi_plugin();
 
 }  // namespace colligo::bootstrap

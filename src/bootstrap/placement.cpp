@@ -46,31 +46,34 @@ std::optional<bool> spans_hosts(const Launch& launch) {
   return std::nullopt;
 }
 
-/// What rank 0's host may be called; nothing if the job is on this host, or nobody knows.
+/// Candidate names for rank 0's host. Empty if the job is on this host alone, or if no name is known.
 std::vector<std::string> first_host(const Launch& launch) {
   const auto spans = spans_hosts(launch);
   if (spans == false) return {};
   std::vector<std::string> names = launch.first_host();
-  // Rank 0's torchrun may have been told of itself as "localhost". Anyone else who says that means one host.
+  // Ignores a loopback MASTER_ADDR, which normally means a job on one host. The exception is torchrun across hosts,
+  // where the copy on rank 0's host may have been given "localhost".
   const auto master = settings::read("MASTER_ADDR");
   if (master && (!names_loopback(*master) || (spans && launch.launcher == "torchrun"))) names.push_back(*master);
   return names;
 }
 
-/// MPI, where it has something to tell. It is left alone otherwise, since a process can start it only once.
+/// Uses MPI to find the job's size or rank 0's address, if the options and the launcher do not give them. Otherwise MPI
+/// is not touched, since a process can initialise it only once.
 class MpiBootstrap {
  public:
-  /// Completes `launch`.
+  /// Fills in `launch.size` from MPI, if MPI is needed and usable.
   MpiBootstrap(const Options& options, Launch& launch, Duration timeout) : timeout_(timeout) {
     const bool has_place = options.store || !options.address.empty() || spans_hosts(launch) == false;
-    // Ranks that the caller numbers differently are another job, which not all of MPI's processes may be joining.
+    // Skips MPI if the caller overrides the rank or size. That is a different job, which some of MPI's processes may
+    // not be joining.
     const bool renumbered =
         (options.rank && options.rank != launch.rank) || (options.size && launch.size && options.size != launch.size);
     if (!launch.serves_mpi || renumbered || launch.size == 1 || (has_place && (launch.size || options.size))) return;
     try {
       const auto world = mpi_world(timeout);
       if (!world) return;
-      // An MPI that does not suit the launcher takes each process for a job of its own.
+      // Checks MPI against the launcher. An MPI library that does not match it makes each process a job of size 1.
       usable_ = world->rank == launch.rank && world->size == launch.size.value_or(options.size.value_or(world->size)) &&
                 world->size >= launch.local_size.value_or(1);
       if (usable_) launch.size = world->size;
@@ -83,7 +86,8 @@ class MpiBootstrap {
   bool usable() const { return usable_; }
   const std::string& trouble() const { return trouble_; }
 
-  /// Rank 0 serves at any port, and MPI tells the others where.
+  /// Rank 0 serves the store, on a free port unless `options` gives one, and broadcasts its address through MPI. The
+  /// other ranks connect to it.
   std::shared_ptr<Store> meet(const Placement& placement, const Options& options) const {
     Descriptor listener;
     if (placement.rank == 0) listener = control::Endpoint::anywhere(options.port.value_or(0)).listen();
@@ -100,7 +104,9 @@ class MpiBootstrap {
   std::string trouble_ = "no MPI library was found that suits this launcher";
 };
 
-/// A number is the very address to serve at. A name may mean loopback on its own host, and more to the others.
+/// The address of rank 0's store, from the `address` and `port` given to init. Rank 0 binds exactly a numeric address.
+/// For a host name it listens on all interfaces, because the name may resolve to loopback on that host only; if the job
+/// is known to be on one host, it listens on loopback.
 StoreAddress store_address_at(const std::string& address, int port, const Launch& launch, const Placement& placement) {
   const bool numeric =
       address.find(':') != std::string::npos || address.find_first_not_of("0123456789.") == std::string::npos;
@@ -158,8 +164,8 @@ Placement locate(const Options& options, Duration timeout) {
   if (placement.store) return log_store("the caller's store"), placement;
 
   if (placement.size == 1) {
-    if (options.port)
-      tcp_store_address(control::loopback, *options.port, placement.token, true);  // Refuses what a larger job would.
+    // A job of one rank uses no port, but rejects a bad port or token as a larger job would.
+    if (options.port) tcp_store_address(control::loopback, *options.port, placement.token, true);
     log_store("nothing");
     placement.store = private_store();
   } else if (!launch.store.empty() && !options.port) {

@@ -13,7 +13,7 @@
 namespace colligo::bootstrap {
 namespace {
 
-/// Whether the name leads to another host.
+/// Whether `name` resolves, and to an address other than loopback.
 bool leads_away(const std::string& name) {
   try {
     return !names_loopback(control::Endpoint::resolve(name, 0).front().host());
@@ -38,13 +38,15 @@ std::vector<std::string> slurm_addresses(const std::string& node) {
   if (node == settings::read("SLURMD_NODENAME")) return {control::loopback};
   std::vector<std::string> addresses{node};
   if (leads_away(node)) return addresses;
-  // Only now, as it costs the controller a request for each rank. A listed name holds nothing that a shell would read.
+  // Asks scontrol for the node's address. That is a last resort, as it costs the Slurm controller one request per rank.
+  // `node` is safe in a shell command, because `parse_hosts` has checked its characters.
   const std::string command = fmt::format("scontrol show node {} 2>/dev/null", node);
   const std::unique_ptr<FILE, int (*)(FILE*)> answer(popen(command.c_str(), "re"), pclose);
   for (std::array<char, 256> word{}; answer && std::fscanf(answer.get(), "%255s", word.data()) == 1;) {
     if (std::string_view(word.data()).starts_with("NodeAddr=")) addresses.emplace_back(word.data() + 9);
   }
-  // In a container there may be no scontrol; a batch script runs srun on the first node.
+  // Falls back on the address of srun's host, as a container may have no scontrol. A batch script runs srun on the
+  // first node.
   if (const auto fork_guard = settings::read("SLURM_LAUNCH_NODE_IPADDR"); fork_guard && addresses.size() == 1) {
     addresses.push_back(*fork_guard);
   }

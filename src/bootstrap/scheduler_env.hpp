@@ -8,13 +8,13 @@
 
 namespace colligo::bootstrap {
 
-/// Those in PBS_NODEFILE; none if there is no such file here.
+/// The hosts in PBS_NODEFILE; none if this host has no such file.
 std::vector<ListedHost> pbs_hosts();
 
-/// Those in that variable; none if it is unset.
+/// The hosts in the Slurm node list that `variable` holds; none if it is unset.
 std::vector<ListedHost> slurm_hosts(const char* variable);
 
-/// Names and addresses under which a Slurm node may be found, as its own name need not be a host's.
+/// Candidate names and addresses for a Slurm node, whose Slurm name need not be a host name.
 std::vector<std::string> slurm_addresses(const std::string& node);
 
 }  // namespace colligo::bootstrap

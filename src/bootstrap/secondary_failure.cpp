@@ -19,19 +19,19 @@ std::string joined_key(const std::string& rank, const std::string& restarts) {
 }
 
 void tell_launcher(const std::string& key, Duration patience) try {
-  // A connection of its own, since the job may have met elsewhere, such as in torch's store.
+  // Opens a new connection to the launcher's store, since init may have used another store, such as torch's.
   if (const auto address = settings::read(settings::store)) {
     const StoreAddress store_address = launchers_store_address(*address, settings::read(settings::token).value_or(""));
     join(store_address, -1, patience, {})->set(key, "", patience);
   }
 } catch (const std::exception&) {
-  // The launcher is out of reach, and will have to judge by what it sees.
+  // Ignored: the launcher is unreachable, and will go by the ranks' exit statuses alone.
 }
 
 }  // namespace
 
 void report_secondary_failure() noexcept {
-  static std::atomic_flag declared;  // Orders nothing; it only saves repeating the trip.
+  static std::atomic_flag declared;  // Orders nothing; it only avoids sending the report twice.
   if (declared.test_and_set(std::memory_order_relaxed)) return;
   tell_launcher(key_for(settings::read("GROUP_RANK").value_or(""), getpgrp()), Duration::zero());
 }

@@ -29,8 +29,8 @@ using wire::Verb;
 
 constexpr std::size_t max_unanswered = 4096;  // Per connection: waits in progress, and replies not yet sent.
 
-/// A socket that Asio watches. We do its I/O ourselves, for Asio would not promise that a reply has left before the
-/// next one is looked at.
+/// A socket for which Asio only reports readiness. We call send and recv ourselves, because Asio's asynchronous writes
+/// would not guarantee that one reply is sent before the next is handled.
 class Socket {
  public:
   Socket(asio::io_context& io, Descriptor fd) : fd_(std::move(fd)), watch_(io) {
@@ -52,7 +52,7 @@ class Socket {
   void close() {
     if (!fd_) return;
     watch_.release();
-    shutdown(fd_.get(), SHUT_RDWR);  // Ends it even if a forked child has a copy.
+    shutdown(fd_.get(), SHUT_RDWR);  // Ends the connection even if a forked child has a copy.
     fd_ = {};
   }
 
@@ -70,7 +70,7 @@ struct Reply {
   std::uint32_t id = 0;
   Verb verb = Verb::done;
   std::int64_t number = 0;
-  Value value{};  // Shared, so that a client who reads slowly costs no copies.
+  Value value{};  // Shared with `data_`, so that replies queued for a slow client hold no copies.
 };
 
 struct Waiter;
@@ -132,7 +132,7 @@ class Server::Loop {
       for (const Deadline deadline(1s); !peers_.empty() && io_.run_one_until(deadline.at()) > 0;) {
       }
     } catch (const std::exception&) {
-      // Out of memory or the like. The library never ends the process; clients learn that the store is gone.
+      // Out of memory or the like. Stops serving instead of ending the process; clients see their connections close.
     }
     stop_listening();
     while (!peers_.empty()) drop(*peers_.begin());
@@ -160,23 +160,26 @@ class Server::Loop {
     });
   }
 
-  /// Returns whether that was the last rank.
+  /// Admits an authenticated client, or tells it to retry. Returns true if it was the last rank to connect.
   bool greet(control::AuthAcceptor<Descriptor>::PendingClient& client) {
     const std::string claim = client.handshake.note();
     if (ranks_ > 0 && !claims_.insert(claim).second) {
-      client.handshake.put_off();  // Its init failed here, and it is trying again.
+      // This client has connected before, so its init failed and it is in a new one. It must wait for rank 0's next
+      // server.
+      client.handshake.put_off();
       return false;
     }
     const int rank = parse_integer<int>(claim.substr(0, claim.find(' '))).value_or(-1);
     if (rank > 0 && rank < ranks_) arrived_.insert(rank);
     const bool last = std::ssize(arrived_) + 1 == ranks_;
-    if (last) close_listener();  // Before anyone can learn that all have come.
+    // First, so that no rank can finish this init and then reach this server from its next init.
+    if (last) close_listener();
     if (client.handshake.admit()) adopt(std::move(client.socket));
     return last;
   }
 
   void close_listener() {
-    shutdown(listener_.get(), SHUT_RDWR);  // Ends it even if a forked child has a copy.
+    shutdown(listener_.get(), SHUT_RDWR);  // Stops listening even if a forked child has a copy.
     listener_ = {};
   }
 
@@ -238,7 +241,7 @@ class Server::Loop {
     }
   }
 
-  /// Stores the value, and tells its writer and whoever waits for it.
+  /// Stores the value, sends `receipt` to `writer`, and replies to every client that waits for `key`.
   void put(const Peer& writer, const Reply& receipt, const std::string& key, std::string text) {
     const Value value = data_[key] = std::make_shared<const std::string>(std::move(text));
     std::vector<std::pair<Peer, Reply>> news{{writer, receipt}};
@@ -247,7 +250,7 @@ class Server::Loop {
       news.emplace_back(waiter.peer, Reply{waiter.id, Verb::done, 0, waiter.wants_value ? value : nullptr});
       forget(waiter);
     }
-    // The owner hears last, as it may end the process as soon as it does.
+    // Replies to `owner_` last, because this process may exit as soon as its own client has the reply.
     std::stable_partition(news.begin(), news.end(), [&](const auto& item) { return item.first != owner_; });
     for (const auto& [peer, message] : news) reply(peer, message);
   }

@@ -7,21 +7,22 @@
 
 namespace colligo::bootstrap {
 
-/// Holds a store's data and answers its clients, on a thread of its own. A forked child must not destroy it.
-/// A client's note in the handshake is the rank that it claims, or -1, then a space and who it is.
+/// Holds a store's data and answers its clients, on a thread of its own. A forked child must not destroy it. A client's
+/// note in the handshake is its rank, or -1, then a space and its host and thread id.
 class Server {
  public:
   struct Options {
     Descriptor listener;  ///< May be empty.
     Descriptor owner;     ///< Connected to this process's own client, which needs no token.
     control::HandshakeConfig handshake_config;
-    /// If positive, the server is rank 0's for one init: it stops listening once ranks 1 to `ranks - 1` have come.
-    /// So a rank that hurries on to its next init can only find the next server, however long this one lives.
+    /// If positive, this is rank 0's server for a single init, and it stops listening once ranks 1 to `ranks - 1` have
+    /// connected. A rank that moves on to its next init can then only reach the next server, however long this one
+    /// lives.
     int ranks = 0;
   };
 
   explicit Server(Options options);
-  /// Gives replies that are under way a second to leave.
+  /// Waits up to a second for queued replies to be sent.
   ~Server();
 
  private:

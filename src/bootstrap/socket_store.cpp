@@ -25,14 +25,15 @@ class SocketStore final : public Store {
   struct Parts {
     std::string name;
     std::string address;
-    std::vector<int> culprits;  // Whom to blame for losing the server.
+    std::vector<int> culprits;  // The ranks that an error names if the server is lost.
     std::unique_ptr<Client> client;
     std::unique_ptr<Server> server{};
   };
 
   explicit SocketStore(Parts parts) : parts_(std::make_unique<Parts>(std::move(parts))) {}
   ~SocketStore() override {
-    // A child has neither the server's thread nor the right to end the parent's connections.
+    // Leaks `parts_` in a forked child, which has no server thread to join and must not shut down the parent's
+    // connections.
     if (fork_guard_.forked()) std::ignore = parts_.release();
   }
 
@@ -87,7 +88,8 @@ class SocketStore final : public Store {
   std::unique_ptr<Parts> parts_;
 };
 
-/// Listens on the first of the store address's addresses that this host has. Returns nothing if that one is in use.
+/// Listens on the first endpoint of `store_address` that this host has, or on all interfaces at its first port. Returns
+/// no descriptor if that address is in use.
 Descriptor listen_at(const StoreAddress& store_address) {
   int failure = 0;
   for (const control::Endpoint& endpoint : store_address.ports.empty()
@@ -104,7 +106,7 @@ Descriptor listen_at(const StoreAddress& store_address) {
   throw Error(fmt::format("cannot serve {}: the address is already in use", store_address.name));
 }
 
-/// The places at which a store address's server may settle, in order, as its own host sees them.
+/// Splits `store_address` into one candidate for each of its ports, in order, as reached from the server's own host.
 std::vector<StoreAddress> berths(const StoreAddress& store_address) {
   if (store_address.ports.empty()) return {store_address};
   std::vector<StoreAddress> all;
@@ -116,13 +118,14 @@ std::vector<StoreAddress> berths(const StoreAddress& store_address) {
 
 std::vector<int> server_of(int rank) { return rank < 0 ? std::vector<int>() : std::vector{0}; }
 
-/// Attempts to get into a store that another process serves.
+/// Connects to a store that another process serves.
 class ConnectAttempt : public StoreConnector {
  public:
   ConnectAttempt(const StoreAddress& store_address, int rank)
       : StoreConnector(store_address, rank), name_(store_address.name), rank_(rank) {}
 
-  /// Returns nothing once `enough` says so, or once time is up and each address has had a fair chance.
+  /// Retries until connected. Returns null once `enough` is true, or once `timeout` has passed and every address has
+  /// been tried. At the latest it gives up at `access_deadline(timeout)`.
   std::shared_ptr<Store> attempt(Duration timeout, const std::function<bool()>& interrupted,
                                  bool (StoreConnector::*enough)() const) {
     const Deadline deadline(timeout);
@@ -154,7 +157,7 @@ std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor liste
   checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), "open a socket");
   Descriptor near(ends[0]);
   Descriptor far(ends[1]);
-  // The store of one init is soon closed to newcomers, so it has no address to tell.
+  // A store for a single init soon stops listening, so it reports no address.
   std::string address = listener && ranks == 0 ? control::Endpoint::bound_to(listener).text() : "";
   auto client = std::make_unique<Client>(std::move(near));
   auto server = std::make_unique<Server>(
@@ -187,7 +190,9 @@ std::shared_ptr<Store> wait_for(const StoreAddress& store_address, int rank, Dur
 std::shared_ptr<Store> meet(const StoreAddress& store_address, int rank, int size, Duration timeout,
                             const std::function<bool()>& interrupted) {
   if (rank != 0) return wait_for(store_address, rank, timeout, interrupted);
-  // Whatever holds an address may be a twin, or about to let go. If it is neither, waiting long will not help.
+  // Rank 0 serves at the first free candidate address. If one is in use, tries to connect to it: the holder may be a
+  // duplicate rank 0 of this job, or an earlier init's server that is about to close. If it is neither, a long wait
+  // will not help, so this gives up after `fair_chance`.
   const Deadline deadline(timeout);
   const Duration fair_chance = std::min<Duration>(timeout, 3s);
   Deadline patience(fair_chance);

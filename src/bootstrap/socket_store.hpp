@@ -12,18 +12,19 @@ namespace colligo::bootstrap {
 /// A store for this process alone.
 std::shared_ptr<Store> private_store();
 
-/// Serves on `listener`. If `ranks` is positive, it is closed once ranks 1 to `ranks - 1` have come.
+/// Serves a store on `listener`. If `ranks` is positive, closes `listener` once ranks 1 to `ranks - 1` have connected.
 std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks);
 
-/// Connects to a server that is known to have been listening, and claims `rank` unless that is -1.
+/// Connects, as `rank` or with -1 as no rank, to a server that is known to have started. Throws PeerLost if it is gone.
 std::shared_ptr<Store> join(const StoreAddress& store_address, int rank, Duration timeout,
                             const std::function<bool()>& interrupted);
 
-/// Connects to a server that may be yet to start.
+/// Connects to a server that may not have started yet, and retries until `timeout`.
 std::shared_ptr<Store> wait_for(const StoreAddress& store_address, int rank, Duration timeout,
                                 const std::function<bool()>& interrupted);
 
-/// The store of one init, which rank 0 serves and the others wait for. A second rank 0 joins the first.
+/// Returns the store for one init: rank 0 serves it, and the other ranks connect. A duplicate rank 0 connects to the
+/// first.
 std::shared_ptr<Store> meet(const StoreAddress& store_address, int rank, int size, Duration timeout,
                             const std::function<bool()>& interrupted);
 

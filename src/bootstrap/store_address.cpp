@@ -15,7 +15,7 @@
 namespace colligo::bootstrap {
 namespace {
 
-// Below the ports that the kernel hands out, and below torch's.
+// Ports derived from a job's id lie below the kernel's ephemeral range, and below torch's default port.
 constexpr int first_job_port = 20'000;
 constexpr int job_port_range = 9'000;
 constexpr int ports_per_job = 4;
@@ -70,7 +70,7 @@ StoreAddress job_store_address(const std::vector<std::string>& names, const std:
   store_address.name += fmt::format(" for this job ({})", job);
   store_address.job = short_name(job);
   store_address.ports.clear();
-  // Unrelated to each other, so that jobs that share one port do not share the next.
+  // Hashes each port separately, so that two jobs which collide on one port are unlikely to collide on the next.
   for (Digest digest = Digest().add(job); std::ssize(store_address.ports) < ports_per_job; digest.add(1)) {
     const int port = first_job_port + static_cast<int>(digest.value() % job_port_range);
     if (std::ranges::count(store_address.ports, port) == 0) store_address.ports.push_back(port);
@@ -93,7 +93,8 @@ StoreAddress invited_store_address(const std::string& invitation, std::string na
   }
   const int port = parse_integer<int>(words[2]).value_or(0);
   check(port, 1, token);
-  // An address that this host has too, such as a container bridge's, leads here. If all do, so does the invitation.
+  // Drops addresses that this host has too, such as a container bridge's, since they would connect to this host. If
+  // none is left, the server is on this host, so uses loopback.
   std::vector<std::string> addresses(words.begin() + 3, words.end());
   std::erase_if(addresses, is_local_address);
   if (addresses.empty()) addresses = {control::loopback};

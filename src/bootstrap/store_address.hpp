@@ -1,4 +1,4 @@
-// Where a store is served, and what it asks of clients.
+// Where a store is served, and the token and job id that its clients must present.
 #pragma once
 
 #include <string>
@@ -14,7 +14,8 @@ struct StoreAddress {
   std::vector<control::Endpoint> endpoints;
   std::string name;  ///< What errors call it, such as "the store at node7:29500".
   std::string token;
-  /// Tells the store from whatever else is found while trying addresses. Empty where the user chose the place.
+  /// Checked in the handshake, to tell this store from other servers at the addresses tried. Empty if the user chose
+  /// the address.
   std::string job{};
   std::vector<std::string> hosts{};  ///< Names and addresses of the server's host. It listens on all of its interfaces,
   std::vector<int> ports{};          ///< at the first of these that is free.
@@ -25,25 +26,28 @@ struct StoreAddress {
   }
 };
 
-/// Throws InvalidArgument for an address that does not resolve or a port out of range. Only `serving` allows port 0.
+/// A store at exactly `address` and `port`. Throws InvalidArgument if `address` does not resolve or `port` is out of
+/// range. Only `serving` allows port 0.
 StoreAddress tcp_store_address(const std::string& address, int port, std::string token, bool serving = false);
 
 /// Where `colligo run` serves, given the value of COLLIGO_STORE.
 StoreAddress launchers_store_address(const std::string& address, const std::string& token);
 
-/// On this host. It needs no port, which the launcher or torch may hold, and leaves no file.
+/// A store on this host, at an abstract Unix socket named after `job`. It needs no port, which the launcher or torch
+/// may hold, and leaves no file.
 StoreAddress local_store_address(const std::string& job, std::string token);
 
-/// On the host with these names, which may mean something else there than elsewhere, or nothing.
+/// A store at `port` on the host that has these `names`. A name may resolve differently on each host, or not at all.
 StoreAddress host_store_address(const std::vector<std::string>& names, int port, std::string token);
 
-/// The same, at ports that follow from the job, for ranks that have no way to tell each other one.
+/// Like `host_store_address`, at ports derived from a hash of `job`, for ranks that cannot tell each other a port.
 StoreAddress job_store_address(const std::vector<std::string>& names, const std::string& job, std::string token);
 
-/// One word, and no secret, that tells other hosts how to find a listener of this one's. `job` is one word too.
+/// Returns an invitation: the text "1,JOB,PORT,ADDRESS,...", which tells other hosts how to reach `listener`. It has no
+/// spaces and holds no secret. `job` must have no spaces or commas.
 std::string invitation_to(const Descriptor& listener, const std::string& job);
 
-/// Throws InvalidArgument if that is no invitation.
+/// Parses the result of `invitation_to`. Throws InvalidArgument if `invitation` is malformed.
 StoreAddress invited_store_address(const std::string& invitation, std::string name, std::string token);
 
 }  // namespace colligo::bootstrap

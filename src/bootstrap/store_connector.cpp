@@ -13,9 +13,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration head_start = 5ms;     // Of each address on the next, so that usually one connection is made.
-constexpr Duration connect_limit = 5s;   // Then we start afresh, rather than wait out TCP's ever longer pauses.
-constexpr Duration silence_limit = 20s;  // Until then, silence may come from a server that many are dialling.
+constexpr Duration head_start = 5ms;     // Delay between addresses, so that usually only one is connected.
+constexpr Duration connect_limit = 5s;   // Then reconnects, instead of waiting out TCP's backoff.
+constexpr Duration silence_limit = 20s;  // Until then, a silent server may only be overloaded.
 constexpr Duration naming_limit = 60s;
 constexpr Duration exhaustion_limit = 2s;
 
@@ -104,7 +104,7 @@ bool StoreConnector::admitted(Route& route) {
       fail(route, "rank 0 is still in an earlier init", false);
       return false;
     case Outcome::closed:
-      // The right place hangs up on a slow caller when it is crowded. That counts as no attempt.
+      // An overloaded server evicts slow clients. If this was the right server, retries without recording a failure.
       if (route.call->answered()) {
         fail(route, "", false);
       } else {

@@ -11,8 +11,8 @@
 
 namespace colligo::bootstrap {
 
-/// Tries all of a store address's addresses side by side, again and again, until the job's store answers at one. So an
-/// address that swallows packets, or a stranger who says nothing, holds up no other.
+/// Connects to all endpoints of a `StoreAddress` in parallel, and retries until the job's store answers at one. An
+/// address that drops packets, or an unrelated server that stays silent, therefore does not delay the others.
 class StoreConnector {
  public:
   struct Admission {
@@ -20,21 +20,22 @@ class StoreConnector {
     control::Endpoint endpoint;
   };
 
-  /// Claims `rank`, or none with -1.
+  /// Identifies itself to the server as `rank`, or with -1 as no rank.
   StoreConnector(const StoreAddress& store_address, int rank);
 
-  /// Works for at most `slice`. Throws if the store refuses this process.
+  /// Makes progress for at most `slice`, and returns the connection once admitted. Throws if the store refuses this
+  /// process.
   std::optional<Admission> advance(Duration slice);
 
   /// Whether every address has failed at least once.
   bool tried_all() const;
-  /// Whether a server that has been listening all along would have been found by now.
+  /// Whether every address has failed in a way that rules out a server which was already listening.
   bool hopeless() const;
-  /// Whether the store address's names have led to no address for longer than a new name takes to spread.
+  /// Whether no host name has resolved, for longer than a new DNS name takes to propagate.
   bool nameless() const;
-  /// Whether the store was found, but told us to come back.
+  /// Whether the store was found, but asked this client to retry later.
   bool put_off() const { return put_off_; }
-  /// Each address, and why it failed.
+  /// Lists each address and why it failed, for an error message.
   std::string account() const;
 
  private:
@@ -64,7 +65,8 @@ class StoreConnector {
   std::vector<std::string> unresolved_;
   Deadline next_lookup_{Duration::zero()};
   bool put_off_ = false;
-  std::optional<Deadline> exhaustion_;  // Until when the server's lack of descriptors may yet pass.
+  // Set when the server first reports that it is out of descriptors. Retries end at this deadline.
+  std::optional<Deadline> exhaustion_;
 };
 
 }  // namespace colligo::bootstrap

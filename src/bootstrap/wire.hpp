@@ -46,7 +46,7 @@ inline void append(std::string& bytes, const Message& message) {
   bytes.append(reinterpret_cast<const char*>(&header), sizeof header).append(message.key).append(message.value);
 }
 
-/// Thrown at bytes that are not this protocol.
+/// Thrown for bytes that violate this protocol.
 struct Garbage {};
 
 /// Cuts a stream of bytes into messages.
