@@ -1,4 +1,4 @@
-// Wording that the commands which observe a job share.
+// Text formatting shared by `colligo status` and `colligo trace`.
 #pragma once
 
 #include <fmt/core.h>
@@ -20,7 +20,7 @@ inline std::string duration_text(Duration duration) {
   return fmt::format("{} h {:02} min", seconds / 3600, seconds / 60 % 60);
 }
 
-/// Text from another process or a file, without the characters that would steer a terminal.
+/// Replaces control characters with '?', so that text from another process or a file cannot control the terminal.
 inline std::string printable(std::string text) {
   std::ranges::replace_if(
       text, [](unsigned char letter) { return letter < ' ' || letter == 0x7f; }, '?');

@@ -57,8 +57,8 @@ class RunCommand {
         ->check(CLI::IsMember({"gloo", "ccl", "mpi"}));
   }
 
-  /// Keeps the program and its arguments from the parser, which would read meanings into them.
-  /// Returns how many arguments are left for it.
+  /// Moves the program and its arguments to `job_.command`, so that CLI11 does not parse them as options. Returns how
+  /// many of `argv` are left for CLI11.
   int take_program(int argc, char** argv) {
     if (argc < 2 || argv[1] != command_->get_name()) return argc;
     int end = 2;

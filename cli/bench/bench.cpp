@@ -37,7 +37,8 @@ std::string size_text(std::size_t bytes) {
 }
 
 void print_row(std::string_view op, std::string_view size, std::string_view time, std::string_view bandwidth) {
-  constexpr std::size_t op_and_size_width = 24;  // They share it, so a long name does not move the other columns.
+  // Shared by both columns, so that a long name does not move the others.
+  constexpr std::size_t op_and_size_width = 24;
   fmt::print("{} {:>{}} {:>14} {:>18}\n", op, size, op_and_size_width - op.size(), time, bandwidth);
   std::fflush(stdout);
 }
@@ -48,7 +49,8 @@ struct BenchRow {
   double microseconds;
 };
 
-/// Checks and times cells. Each call returns only once every rank has found its result right.
+/// Checks and times cells. A cell is one operation at one size. Each call returns only once every rank has verified its
+/// result.
 struct CellRunner {
   BenchRow operator()(const Cell& cell) {
     const Workload workload(world, cell, dtype, memory);

@@ -9,7 +9,7 @@ namespace colligo::cli {
 
 /// The command's flags, as typed.
 struct BenchOptions {
-  std::optional<int> ranks;  ///< How many to start. Without it, this process is one rank of its launcher's job.
+  std::optional<int> ranks;  ///< How many ranks to start. If unset, this process is one rank of its launcher's job.
   std::vector<std::string> ops{"all_reduce"};
   std::vector<std::string> sizes{"32", "1K", "16K", "256K", "4M", "64M"};
   std::string dtype = "float32";

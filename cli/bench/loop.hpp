@@ -79,7 +79,7 @@ class Loop {
   std::optional<double> measure_microseconds() {
     const auto batch = [&](int steps) {
       using Clock = std::chrono::steady_clock;
-      library_.slowest(0);  // Lines the ranks up.
+      library_.slowest(0);  // Acts as a barrier.
       const Clock::time_point start = Clock::now();
       for (int index = 0; index < steps; ++index) step<Check::last_element>();
       return library_.slowest(std::chrono::duration<double, std::micro>(Clock::now() - start).count() / steps);
@@ -95,7 +95,8 @@ class Loop {
   }
 
  private:
-  /// A timed step fills a message with one value and checks only its last element, so that the time is the library's.
+  /// How much of a message a step checks. A timed step fills it with one value and checks only the last element, so
+  /// that checking adds little to the time.
   enum class Check { last_element, every_element };
 
   template <Check check>
@@ -200,7 +201,7 @@ class Loop {
     return static_cast<float>(static_cast<int>(hash >> 8));
   }
 
-  /// Gives this rank's message new values. One that never changed would stay in its reader's cache.
+  /// Writes new values to a message that this rank sends. An unchanged message would stay in the receiver's cache.
   template <Check check>
   void write(std::span<float> data, int message) const {
     if constexpr (check == Check::every_element) {
@@ -210,7 +211,8 @@ class Loop {
     }
   }
 
-  /// Notes a wrong value and goes on, because a rank that stopped would leave its peers waiting.
+  /// Compares `data` with `expected`, and sets `wrong_` on a difference. It does not throw, because a rank that stopped
+  /// would leave its peers waiting.
   template <Check check, class Expected>
   void expect(std::span<const float> data, const Expected& expected) {
     if constexpr (check == Check::every_element) {

@@ -32,8 +32,8 @@ double median_of_batches(const Batch& batch, double extra_microseconds) {
 
 /// The microseconds of one `subject.call()`: the median over batches of the slowest rank's mean.
 ///
-/// Before each call, outside the clock, `subject.rewrite(index)` gives the input new values and `subject.barrier()`
-/// lines the ranks up. An input that never changed would stay in its readers' caches and flatter the result.
+/// Before each call, untimed, `subject.rewrite(index)` gives the input new values and `subject.barrier()` synchronises
+/// the ranks. An input that never changed would stay in its readers' caches and make the call look faster.
 /// `subject.slowest(x)` is the maximum of `x` over the ranks.
 template <class Subject>
 double measure_microseconds(Subject& subject) {

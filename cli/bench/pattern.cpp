@@ -9,14 +9,15 @@
 namespace colligo::cli {
 namespace {
 
-// A prime, so that data moved by any number of chunks or cache lines shows.
+// The pattern's period is a prime, so that data displaced by whole chunks or cache lines fails the check.
 constexpr std::size_t period_elements = 4099;
 
 std::uint64_t half_float(unsigned value, int fraction_bits) {
   if (value == 0) return 0;
   const int exponent = std::ilogb(value);
   const int bias = (1 << (14 - fraction_bits)) - 1;
-  // The significand's leading one adds itself to the exponent, as does a carry from the rounding.
+  // Adds the significand with its leading one, which raises the exponent field by one; hence the -1. A carry from
+  // rounding raises it in the same way.
   return ((exponent + bias - 1) << fraction_bits) + std::lrint(std::ldexp(value, fraction_bits - exponent));
 }
 
@@ -25,7 +26,7 @@ std::size_t part_size(Dtype dtype) {
   return dtype == Dtype::complex64 || dtype == Dtype::complex128 ? size_of(dtype) / 2 : size_of(dtype);
 }
 
-/// `value` in the low `part_size` bytes.
+/// Encodes `value` as `dtype`, in the low `part_size` bytes of the result.
 std::uint64_t encode(Dtype dtype, unsigned value) {
   switch (dtype) {
     case Dtype::boolean: return value != 0 ? 1 : 0;
@@ -52,7 +53,8 @@ Pattern::Pattern(Dtype dtype, unsigned seed, int first_rank, int end_rank) : per
   std::vector<unsigned> sums(period_.size() / part);
   for (int rank = first_rank; rank < end_rank; ++rank) {
     std::mt19937 random((seed << 16) + static_cast<unsigned>(rank));
-    // Small enough that the sum of 1,024 fits in float16. Mostly false, or every sum of bools would be true.
+    // Values are small enough that a sum over 1,024 ranks fits in float16. Bools are mostly false, or every sum would
+    // be true.
     for (unsigned& sum : sums) sum += dtype == Dtype::boolean ? (random() % 8 == 0 ? 1 : 0) : random() % 64;
   }
   for (std::size_t i = 0; i < sums.size(); ++i) {

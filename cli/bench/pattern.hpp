@@ -20,7 +20,7 @@ class Pattern {
 
   void write(Buffer buffer) const;
 
-  /// The first element of `buffer` that differs from the pattern read from element `first` on, if any does.
+  /// Compares `buffer` with the pattern from element `first` on. Returns the index in `buffer` of the first difference.
   std::optional<std::size_t> find_difference(ConstBuffer buffer, std::size_t first) const;
 
  private:

@@ -20,7 +20,7 @@ struct Cell {
 struct BenchPlan {
   Dtype dtype;
   std::vector<std::variant<Cell, LoopCell>> cells;
-  std::size_t largest = 0;     ///< Of the collectives' sizes.
+  std::size_t largest = 0;     ///< The largest `Cell::bytes`.
   bool shared = false;         ///< The buffers come from `Group::allocate`.
   std::size_t pool_bytes = 0;  ///< The most that any `LoopCell` needs.
 };
@@ -32,7 +32,8 @@ constexpr bool reduces(Kind kind) {
 /// Throws InvalidArgument, naming the flag, for whatever could not run.
 BenchPlan plan_bench(const BenchOptions& options);
 
-/// Throws InvalidArgument if a cell cannot run on this many ranks. Under a launcher, only `init` tells their number.
+/// Throws InvalidArgument if a cell cannot run on this many ranks. Under a launcher, `ranks` is known only after
+/// `init`.
 void check_ranks(const BenchPlan& plan, int ranks);
 
 }  // namespace colligo::cli

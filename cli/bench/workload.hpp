@@ -47,7 +47,7 @@ class Workload {
   Group group_;
   Cell cell_;
   Buffer input_;   // The whole vector.
-  Buffer output_;  // Likewise, but for all_to_all, which gets this rank's count from every rank.
+  Buffer output_;  // The same size, except in all_to_all: this rank's `count` from every rank.
   Buffer input_block_;
   Buffer output_block_;
   ConstBlocks input_blocks_;

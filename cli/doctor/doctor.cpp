@@ -20,10 +20,11 @@
 namespace colligo::cli {
 namespace {
 
-constexpr std::chrono::seconds patience(60);  // Instead of a job's half hour.
+constexpr std::chrono::seconds patience(60);  // The trial's timeout, in place of the usual half hour.
 constexpr const char* topic = "collective";
 
-/// Sums a short vector and a long one, which go different ways. Returns what it did, or throws.
+/// Runs the trial: an all_reduce of a short and a long vector, which use different algorithms. Returns a summary, or
+/// throws.
 std::string make_trial() {
   const Group world = init({.timeout = settings::read_seconds(settings::timeout, patience)});
   const std::int64_t ranks = world.size();
@@ -56,7 +57,7 @@ std::pair<int, std::string> capture(std::vector<std::string> command) {
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
     posix_spawn_file_actions_adddup2(&streams, writing.get(), stream);
   posix_spawn_file_actions_addopen(&streams, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  std::signal(SIGCHLD, SIG_DFL);  // If it was ignored, the status would be lost.
+  std::signal(SIGCHLD, SIG_DFL);  // If SIGCHLD were ignored, waitpid could not get the child's status.
   pid_t child = 0;
   errno = posix_spawn(&child, arguments[0], &streams, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&streams);
@@ -127,7 +128,7 @@ int doctor(const DoctorOptions& options) {
   std::ranges::move(examine_host(), std::back_inserter(findings));
   findings.push_back({"torch", options.torch, options.torch_remedy});
 
-  // In a job, one rank gives the whole report and the others only what is wrong with them.
+  // In a job, rank 0 prints the whole report, and the other ranks print only their problems.
   const bool speaker = launch.rank.value_or(0) == 0;
   int wrong = 0;
   const auto report = [&](const Finding& finding) {
@@ -137,7 +138,7 @@ int doctor(const DoctorOptions& options) {
   };
   std::ranges::for_each(findings, report);
 
-  // The trial should neither leave a timeline nor repeat a warning.
+  // Unsets variables that would make the trial write a trace, or warn again about a misspelling.
   unsetenv(settings::trace);
   for (const settings::Misspelling& misspelling : settings::misspellings()) unsetenv(misspelling.name.c_str());
   report((launch.rank || launch.size) && launch.size != 1 ? trial_in_job() : trial_on_new_ranks());

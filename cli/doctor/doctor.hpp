@@ -1,4 +1,4 @@
-// `colligo doctor`: what a job would find here, and how to mend what is wrong.
+// `colligo doctor`: checks what a job would find on this host, and says how to fix each problem.
 #pragma once
 
 #include <string>
@@ -7,7 +7,8 @@
 namespace colligo::cli {
 
 struct DoctorOptions {
-  // Not for users. The Python package looks for torch, and the doctor starts ranks that only make the trial.
+  // Hidden options. The Python package passes the result of its torch check in `torch` and `torch_remedy`. The doctor
+  // sets `trial` for the ranks that it starts, which only run a test all_reduce.
   std::string torch = "not looked for; the Python package's `colligo doctor` does that";
   std::string torch_remedy;
   bool trial = false;
@@ -19,7 +20,7 @@ int doctor(const DoctorOptions& options);
 struct Finding {
   std::string topic;
   std::string text;
-  std::string remedy{};  ///< Empty if nothing is wrong. What is merely absent is not.
+  std::string remedy{};  ///< How to fix it. Empty if nothing is wrong; an absent optional feature is not wrong.
 };
 
 /// Looks at the settings, the network, the devices and the processor.

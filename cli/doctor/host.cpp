@@ -1,4 +1,4 @@
-// What the doctor finds without starting a job. It asks the very code that a job would.
+// The doctor's checks that need no job. They call the same code that a job would.
 #include <fmt/format.h>
 
 #include <colligo/error.hpp>
@@ -23,7 +23,7 @@ namespace {
 namespace fs = std::filesystem;
 using Findings = std::vector<Finding>;
 
-/// What `attempt` throws, or nothing.
+/// Runs `attempt`, and returns the message of the error that it throws, if any.
 template <class Attempt>
 std::optional<std::string> trouble_with(Attempt attempt) {
   try {
@@ -42,7 +42,7 @@ void try_setting(const std::string& name, const std::string& value) {
     throw InvalidArgument("it must be auto, tcp, ucx or mpi");
   }
   if (name == settings::trace) {
-    // A job makes the folder, so it is enough that the nearest one that exists would let it.
+    // Tests writing in the nearest existing ancestor, since a job creates the folder itself.
     fs::path folder = fs::absolute(value);
     while (!fs::exists(folder)) folder = folder.parent_path();
     std::string probe = folder / "colligo-doctor-XXXXXX";
@@ -72,7 +72,7 @@ void examine_settings(Findings& findings) {
 
 void examine_network(Findings& findings) {
   std::vector<std::string> addresses;
-  trouble_with([&] { addresses = bootstrap::local_addresses(); });  // The settings tell of that.
+  trouble_with([&] { addresses = bootstrap::local_addresses(); });  // `examine_settings` reports a failure.
   findings.push_back({"addresses", addresses.empty() ? "none that another host could reach"
                                                      : fmt::format("{}", fmt::join(addresses, ", "))});
 

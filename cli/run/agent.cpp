@@ -20,7 +20,7 @@ namespace {
 using control::ClientHandshake;
 using control::Endpoint;
 
-/// What an agent knows once it has been to the bootstrap store.
+/// What an agent reads from the bootstrap store, or derives from that.
 struct AgentConfig {
   LaunchSpec spec;
   Endpoint launcher;
@@ -32,12 +32,12 @@ struct AgentConfig {
         token(spec.token(pass)) {}
 };
 
-/// Takes on the launcher's variables, but for those that describe a host or a login.
+/// Copies the launcher's environment into this process, except for variables that describe a host or a login session.
 void adopt(const Environment& environment) {
   constexpr std::array per_peer{"HOST=",        "HOSTNAME=",    "DISPLAY=",         "XAUTHORITY=",     "KRB5CCNAME=",
                                 "SSH_",         "XDG_SESSION_", "XDG_RUNTIME_DIR=", "PBS_NODENUM=",    "PBS_VNODENUM=",
                                 "PBS_TASKNUM=", "PBS_MOMPORT=", "SLURM_NODEID=",    "SLURMD_NODENAME="};
-  // A scheduler that has set these here has said which of this host's devices are the job's.
+  // These are not overwritten: if a scheduler has set them here, they say which of this host's devices the job may use.
   constexpr std::array allotted{"CUDA_VISIBLE_DEVICES=", "ROCR_VISIBLE_DEVICES=", "ZE_AFFINITY_MASK="};
   for (const auto& [name, value] : environment) {
     const auto matches = [entry = name + '='](const char* start) { return entry.starts_with(start); };
@@ -84,7 +84,8 @@ class Agent {
     forwarder_.finish();
     while (!forwarder_.done() && !hurried_ && (copy_ || !line_.loss())) attend();
     if (copy_) _exit(status_ == 0 && forwarder_.failed() ? 1 : status_.value_or(1));
-    // Stays until the launcher has read all: the kernel gives up on what a process that has ended still had to send.
+    // Ends the output streams, and stays until the launcher has read them and disconnects. If this process exited now,
+    // the kernel could drop the data that is still unsent.
     for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) shutdown(stream, SHUT_WR);
     while (!line_.loss() && !hurried_) attend();
     _exit(0);
@@ -150,7 +151,8 @@ class Agent {
   }
 
   void start() {
-    // Only now, so that earlier errors go where the launcher shows them.
+    // Redirects the standard streams to the launcher's connections. Until now they were left alone, so that errors
+    // during startup reach the user through ssh, pbsdsh or srun.
     for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
       if (!streams_[stream]) continue;
       fcntl(streams_[stream].get(), F_SETFL, 0);
@@ -171,7 +173,8 @@ class Agent {
     started_ = true;
   }
 
-  /// The launcher decides for the whole job, unless it has no job yet or the user insists.
+  /// Handles a stop signal. Before the ranks have started, exits. Otherwise forwards the first signal to the launcher,
+  /// which stops the whole job; a later one, after `signal_echo`, kills this host's ranks.
   void stop(int number) {
     if (!started_) _exit(128 + number);
     if (!echoes_end_) {
@@ -209,7 +212,7 @@ class Agent {
   std::optional<LocalRanks> local_ranks_;  // Missing if the ranks could not be started.
   std::optional<int> status_;
   std::optional<Deadline> echoes_end_;
-  bool hurried_ = false;  // Told to stop when only output was left.
+  bool hurried_ = false;  // A stop signal came after the job ended, so do not wait for the remaining output.
 };
 
 std::string receive_pass(Via via, const std::string& invitation) {

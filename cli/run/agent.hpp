@@ -1,5 +1,5 @@
-// The launcher's stand-in on one host: it starts that host's ranks, reports their ends, and never outlives the
-// launcher.
+// The agent is the launcher's process on each host. It starts that host's ranks, reports their exits, and never
+// outlives the launcher.
 #pragma once
 
 #include <string>
@@ -10,10 +10,10 @@ namespace colligo::cli {
 
 // Both take over this process, and return its exit status.
 
-/// For one that the launcher started. Under srun, `node` is found by the node's name instead.
+/// Runs an agent that the launcher started. Under srun, `node` is ignored and found from the Slurm node's name.
 int run_agent(Via via, int node, const std::string& invitation);
 
-/// For a copy other than the first.
+/// Runs a copy of `colligo run` with a --node-rank above 0, as an agent of copy 0.
 int run_copy(Job job);
 
 }  // namespace colligo::cli

@@ -28,7 +28,8 @@ class PendingAgents {
 
   ConnectedAgents call() {
     const Duration timeout = settings::default_timeout();
-    // Copies come by the address that they were given, and so know no name for the job.
+    // Copies (see `NodeRank`) connect to the --master address and get no invitation, so their bootstrap store has a
+    // fixed port and no job id.
     Descriptor bootstrap_listener = listen(job_.copy ? job_.copy->port : 0);
     const std::string invitation = bootstrap::invitation_to(bootstrap_listener, job_.copy ? "" : random_token());
     const std::string pass = choose_pass(invitation);
@@ -52,7 +53,7 @@ class PendingAgents {
       for (AgentConnection& agent : result_.agents) turn_away(agent.line, error);
       throw;
     }
-    // The ranks are to get these.
+    // Raises again the SIGUSR1 and SIGUSR2 that came during the wait, so that they are forwarded to the ranks.
     for (const int number : postponed_) kill(getpid(), number);
     return std::move(result_);
   }
@@ -69,12 +70,14 @@ class PendingAgents {
     LaunchSpec spec{random_token(), Endpoint::bound_to(store_listener).port(), Endpoint::bound_to(listener_).port(),
                     job_};
     spec.terminals = own_terminals();
-    if (job_.copy) return spec;  // Its bootstrap store may have no token, and its only agent inherits all.
+    // Sends copies no folder or environment: their bootstrap store may have no token, and the only agent started from
+    // here inherits both.
+    if (job_.copy) return spec;
     const std::unique_ptr<char, decltype(&free)> folder(get_current_dir_name(), free);
     if (!folder) throw_errno("find the current folder");
     spec.folder = folder.get();
     spec.environment = own_environment();
-    spec.environment.erase(settings::token);  // The ranks get another.
+    spec.environment.erase(settings::token);  // The ranks get a derived token instead.
     return spec;
   }
 
@@ -153,7 +156,8 @@ class PendingAgents {
     line.send(fmt::format("end {}", status_for(error)));
   }
 
-  /// An agent outlasts the job, so a starter that ends now has failed, whatever its status.
+  /// Throws if a launch command, such as ssh, has exited. Each should run until the job ends, so any exit is a failure,
+  /// even with status 0.
   void check_starters() {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {

@@ -1,4 +1,4 @@
-// Gets an agent on each host, and waits until all have connected.
+// Starts an agent on each host, and waits until all have connected.
 #pragma once
 
 #include <array>
@@ -17,15 +17,15 @@ struct AgentConnection {
   int ranks = 0;
   int master_port = 0;
   ControlConnection line{};
-  std::array<Descriptor, 3> streams{};  ///< Those that pass through the launcher.
+  std::array<Descriptor, 3> streams{};  ///< The sockets of the standard streams that pass through the launcher.
 };
 
 struct ConnectedAgents {
-  std::shared_ptr<Store> store;  ///< The one in which the ranks will meet.
+  std::shared_ptr<Store> store;  ///< The store that the ranks will use in init.
   std::vector<AgentConnection> agents;
 };
 
-/// Throws, naming the host, if an agent cannot be started or does not come.
+/// Throws, naming the host, if an agent cannot be started or does not connect in time.
 ConnectedAgents connect_agents(const Job& job, const Signals& signals);
 
 }  // namespace colligo::cli

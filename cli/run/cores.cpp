@@ -67,7 +67,8 @@ std::string cpu_text(const Cpus& cpus) {
 }
 
 void require_usable(const std::vector<Cpus>& shares) {
-  // The kernel drops from a mask, in silence, what is offline or outside the job's control group.
+  // Finds the usable CPUs by asking for all and reading the mask back. The kernel silently drops those that are offline
+  // or outside the job's control group.
   const CpuMask original = mask_of(allowed_cpus());
   CpuMask all;
   std::memset(all.data(), 0xff, sizeof all);

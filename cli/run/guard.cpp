@@ -22,7 +22,8 @@ Signals take_signals() {
   for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT}) {
     struct sigaction inherited {};
     sigaction(number, nullptr, &inherited);
-    if (inherited.sa_handler != SIG_IGN) sigaddset(&signals.awaited, number);  // As under nohup.
+    // Leaves an ignored signal ignored, as nohup needs.
+    if (inherited.sa_handler != SIG_IGN) sigaddset(&signals.awaited, number);
   }
   struct sigaction deaths_only {};
   deaths_only.sa_handler = SIG_DFL;
@@ -67,7 +68,7 @@ int guard(const std::function<void(const Signals&)>& work) {
   const pid_t supervisor = checked(fork(), "start a process");
   if (supervisor == 0) {
     setsid();
-    prctl(PR_SET_CHILD_SUBREAPER, 1);  // Whatever a rank leaves behind becomes our child.
+    prctl(PR_SET_CHILD_SUBREAPER, 1);  // Orphaned descendants of the ranks become our children.
     prctl(PR_SET_PDEATHSIG, front_died);
     try {
       if (getppid() == front) work(signals);

@@ -1,6 +1,7 @@
-// A launcher is two processes, so that either can clean up after the other's kill -9. The front is the one that was
-// started; it only passes on signals. The supervisor does the work, in a session of its own: there the terminal's
-// signals cannot reach a rank a second time, and rank 0 can read the terminal without owning it.
+// A launcher is two processes, so that either can clean up if the other gets SIGKILL. The front is the process that was
+// started; it only forwards signals. Its child, the supervisor, does the work in a session of its own. There a signal
+// from the terminal cannot reach a rank both directly and by forwarding, and rank 0 can read the terminal without being
+// in its foreground process group.
 #pragma once
 
 #include <colligo/error.hpp>
@@ -12,10 +13,11 @@
 namespace colligo::cli {
 
 struct Signals {
-  sigset_t awaited;  ///< Blocked: those to pass on, SIGCHLD, SIGIO and the one that tells of the front's death.
+  sigset_t awaited;  ///< Blocked signals: those to forward, SIGCHLD, SIGIO and the one sent when the front dies.
   sigset_t original_mask;
 
-  /// The next of them, or number 0 if the deadline comes first. If the front has died, ends the job instead.
+  /// Waits for one of `awaited`; `si_signo` is 0 if the deadline passes. If the front has died, kills the job and
+  /// exits.
   siginfo_t next(const Deadline& deadline) const;
 };
 
@@ -24,10 +26,11 @@ inline bool is_stop(int number) {
   return number == SIGHUP || number == SIGINT || number == SIGQUIT || number == SIGTERM;
 }
 
-/// Tells a user who insists from `timeout` and others, which signal both a process and its group.
+/// A second stop signal within this time counts as a duplicate, and not as the user asking again. Tools such as
+/// `timeout` signal both a process and its group.
 inline constexpr std::chrono::milliseconds signal_echo(500);
 
-/// Ends the launcher with a particular status.
+/// An error that ends the launcher with the exit status `status`.
 struct Refusal : Error {
   Refusal(int exit_status, const std::string& text) : Error(text), status(exit_status) {}
   int status;
@@ -36,10 +39,10 @@ struct Refusal : Error {
 /// The exit status that stands for `error`.
 int status_for(const std::exception& error);
 
-/// Keeps our own descriptors from being mistaken for a standard stream that the caller closed.
+/// Opens /dev/null on any closed standard stream, so that none of our own descriptors gets the number 0, 1 or 2.
 void fill_standard_streams();
 
-/// Runs `work` in the supervisor, which it must end, and returns the supervisor's status.
+/// Forks the supervisor and runs `work` there; `work` must exit instead of returning. Returns the supervisor's status.
 int guard(const std::function<void(const Signals&)>& work);
 
 }  // namespace colligo::cli

@@ -20,14 +20,16 @@ namespace {
 
 constexpr std::size_t longest_held_line = 16 << 20;  // A longer one goes out in pieces.
 constexpr std::size_t pipe_bytes = 64 << 10;
-constexpr std::chrono::milliseconds prompt_delay(200);  // After which a terminal is shown an unfinished line.
+// How long an unfinished line, such as a prompt, is held before it is written to a terminal.
+constexpr std::chrono::milliseconds prompt_delay(200);
 
 struct Pipe {
   Descriptor reader;
   Descriptor writer;
 };
 
-/// A program whose output is a terminal writes each line at once, so a rank gets one if the launcher has one.
+/// Opens a pseudo-terminal if the launcher's stream is a terminal, and otherwise a pipe. On a terminal, programs flush
+/// each line at once.
 Pipe open_transport(const TerminalInfo& terminal_info) {
   if (terminal_info.terminal) {
     constexpr int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
@@ -51,7 +53,8 @@ bool redraws(std::string_view text, std::size_t at) {
   return text[at] == '\r' && at + 1 < text.size() && text[at + 1] != '\n';
 }
 
-/// How much of `text` is finished: up to the last newline, or to the last redraw. Looks no further back than `from`.
+/// The length of the prefix of `text` that can be written: through the last newline, or up to the last redraw. Searches
+/// no further back than `from`.
 std::size_t finished_bytes(std::string_view text, std::size_t from) {
   for (std::size_t at = text.size(); at-- > from;) {
     if (text[at] == '\n') return at + 1;
@@ -124,14 +127,16 @@ void IoForwarder::run() {
     last = last && std::ranges::none_of(sources_, [](const Source& source) { return source.remote && source.input; });
     if (!last && own_.held.empty()) continue;
     for (Source& source : sources_) {
-      // Bounded, since a writer may still be at work, but by more than a pipe or terminal holds.
+      // Drains the source first, so that its output precedes the launcher's messages. The reads are bounded, since a
+      // rank may still be writing, but cover more than a pipe or terminal holds.
       for (int reads = 0; reads < 32 && read(source);) ++reads;
       if (last) emit(source, source.held.size());
-      if (!last && source.remote && !source.input) eventfd_write(wake_.get(), 1);  // Perhaps it was the last.
+      // Wakes the loop again, to see whether this was the last open remote source.
+      if (!last && source.remote && !source.input) eventfd_write(wake_.get(), 1);
     }
     if (last) {
       const std::lock_guard lock(mutex_);
-      own_.held += said_;  // A failure of those last writes.
+      own_.held += said_;  // Includes any error message from those last writes.
     }
     emit(own_, own_.held.size());
   }
@@ -154,7 +159,8 @@ void IoForwarder::await_input() {
     if (watched[i].revents != 0) read(sources_[i]);
   }
   for (Source& source : sources_) {
-    if (sinks_[source.stream].closed) source.input = {};  // The rank now meets a broken pipe, as it would without us.
+    // Closes the source if its sink is closed, so that the rank gets a broken pipe as it would without the launcher.
+    if (sinks_[source.stream].closed) source.input = {};
   }
 }
 

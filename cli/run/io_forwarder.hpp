@@ -1,4 +1,4 @@
-// Carries the ranks' output to the launcher's, a whole line at a time.
+// Forwards the ranks' output to the launcher's standard streams, a whole line at a time.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@
 
 namespace colligo::cli {
 
-/// What a standard stream leads to in the end.
+/// Whether one of the launcher's standard streams is a terminal, and its size.
 struct TerminalInfo {
   bool terminal = false;
   unsigned short rows = 0;
@@ -23,25 +23,26 @@ struct TerminalInfo {
 using Terminals = std::array<TerminalInfo, 3>;
 Terminals own_terminals();
 
-/// Works on a thread of its own, so that a slow reader holds up the ranks that write, but never the launcher.
+/// Runs on a thread of its own, so that a slow reader blocks the ranks that write, but never the launcher.
 class IoForwarder {
  public:
   explicit IoForwarder(const Terminals& terminals = own_terminals());
 
   /// Returns what a rank writes to in place of `stream`, which is 1 or 2.
   Descriptor open(int stream, std::string tag);
-  /// Before `start`: takes in another host's forwarder, which `finish` lets run to its end.
+  /// Adds `socket`, which carries another host's output, as a source. Call before `start`. After `finish`, such sources
+  /// are still read to their end.
   void adopt(int stream, Descriptor socket);
   /// `on_done` is called on the forwarder's thread after `finish`, when all has been written.
   void start(std::function<void()> on_done);
 
   /// Adds a line of the launcher's own to standard error, after what the ranks have written by now.
   void say(const std::string& text);
-  /// Nobody writes any more.
+  /// Declares that the local ranks have ended. The thread writes the remaining output and stops.
   void finish();
 
   bool done() const { return done_; }
-  /// Whether output was lost to anything but a reader who left.
+  /// Whether a write failed for any reason other than the reader closing its end.
   bool failed() const { return failed_; }
 
  private:
@@ -50,12 +51,12 @@ class IoForwarder {
     int stream;
     std::string tag;
     bool remote = false;
-    std::string held{};  // The start of a line.
+    std::string held{};  // Read but not yet written: an unfinished line.
     Clock::time_point held_since{};
   };
   struct Sink : TerminalInfo {
     bool closed = false;
-    const Source* open_line = nullptr;  // Whose unfinished line was written last.
+    const Source* open_line = nullptr;  // The source whose unfinished line was written last, if any.
   };
 
   void run();
@@ -64,10 +65,10 @@ class IoForwarder {
   void emit(Source& source, std::size_t bytes);
   void write(int stream, std::string_view bytes);
 
-  std::deque<Source> sources_;  // They never move, as a sink may point at one.
+  std::deque<Source> sources_;  // A deque, so that `Sink::open_line` stays valid as sources are added.
   Source own_{{}, 2, ""};
   std::array<Sink, 3> sinks_;
-  bool one_file_ = false;  // Both streams lead to the same place, and so share their lines.
+  bool one_file_ = false;  // stdout and stderr are the same file, so they share one `open_line`.
   Descriptor wake_;
 
   std::mutex mutex_;  // Guards these three.

@@ -1,4 +1,4 @@
-// Starts a job's ranks and sees them to their end.
+// Starts a job's ranks and supervises them until they end.
 #pragma once
 
 #include <colligo/common.hpp>
@@ -23,10 +23,11 @@ struct Host {
   std::string name;
   int ranks = 0;
   Via via = Via::fork;
-  int pbs_index = 0;  ///< Its first line in PBS_NODEFILE.
+  int pbs_index = 0;  ///< The index of the host's first line in PBS_NODEFILE.
 };
 
-/// This launcher is one of several that the user starts, one on each host.
+/// With --nnodes, the user starts one `colligo run` on each host. Each is called a copy, and this is its place among
+/// them. Copy 0 is the job's launcher, and the others act as its agents.
 struct NodeRank {
   int node = 0;
   int nodes = 1;

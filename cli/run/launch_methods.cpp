@@ -25,13 +25,14 @@ Words operator+(Words left, const Words& right) {
 
 Words agent_command(Via via, int node, const std::string& invitation) {
   Words command{std::filesystem::read_symlink("/proc/self/exe"), "agent", name(via), std::to_string(node), invitation};
-  // The agent gets the environment from the launcher, but may need this much of it to start at all.
+  // Passes LD_LIBRARY_PATH on the command line. The agent gets the environment from the launcher later, but may need
+  // this variable to start at all.
   const auto libraries = settings::read("LD_LIBRARY_PATH");
   if (!libraries || (via != Via::ssh && via != Via::pbsdsh)) return command;
   return Words{"/usr/bin/env", "LD_LIBRARY_PATH=" + *libraries} + command;
 }
 
-/// One step for all hosts, in which each agent has the whole of its node's share.
+/// One srun step that starts an agent on every host, each with all of the job's resources on its node.
 LaunchCommand slurm_starter(const Job& job, const std::string& invitation) {
   LaunchCommand launch_command{Via::srun, {}, {}};
   Words names;

@@ -9,10 +9,10 @@
 namespace colligo::cli {
 
 const char* name(Via via);
-/// Throws InvalidArgument if there is no such way.
+/// Parses a launch method's name. Throws InvalidArgument if it is unknown.
 Via via_named(const std::string& word);
 
-/// `words`, as a shell would read them back.
+/// Joins `words`, quoted so that a shell reads the same words back.
 std::string shell_text(const std::vector<std::string>& words);
 
 struct LaunchCommand {
@@ -23,8 +23,8 @@ struct LaunchCommand {
 
 std::vector<LaunchCommand> launch_commands_for(const Job& job, const std::string& invitation);
 
-/// The bootstrap store's token under pbsdsh, which passes on neither input nor variables. It follows from the secret
-/// that PBS gives to all of a job's tasks.
+/// The bootstrap store's token under pbsdsh, which forwards neither standard input nor variables. It is derived from
+/// PBS_JOBCOOKIE, the secret that PBS gives to all of a job's tasks.
 std::string pbs_pass(const std::string& invitation);
 
 }  // namespace colligo::cli

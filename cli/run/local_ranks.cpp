@@ -13,9 +13,10 @@
 namespace colligo::cli {
 namespace {
 
-constexpr std::chrono::seconds afterlife(1);  // For what the ranks leave running, such as a `tee`, to end by itself.
+// How long processes that the ranks leave running, such as a `tee`, get to exit before they are killed.
+constexpr std::chrono::seconds afterlife(1);
 
-/// What this host's ranks have in common. The names are torchrun's.
+/// The environment that this host's ranks share. The variables' names are torchrun's.
 Environment common_environment(const Job& job, const NodeAssignment& assignment) {
   Environment environment = job.environment;
   environment.insert({{settings::store, assignment.store->address()},
@@ -35,14 +36,14 @@ Environment common_environment(const Job& job, const NodeAssignment& assignment)
     environment.emplace(settings::on_failure, job.on_failure == OnFailure::restart ? "restart" : "continue");
   }
   environment.merge(own_environment());
-  environment.erase("TORCHELASTIC_ERROR_FILE");  // An outer torchrun's, and meant for one process.
-  environment.emplace("PYTHONUNBUFFERED", "1");  // Or a rank that is ended takes its last words with it.
+  environment.erase("TORCHELASTIC_ERROR_FILE");  // Set by an outer torchrun, and meant for one process.
+  environment.emplace("PYTHONUNBUFFERED", "1");  // Otherwise a killed rank loses its buffered output.
   return environment;
 }
 
 void signal_family(pid_t pid, int number) {
   kill(-pid, number);
-  if (getpgid(pid) != pid) kill(pid, number);  // It has moved to another group.
+  if (getpgid(pid) != pid) kill(pid, number);  // The rank has moved to another process group.
 }
 
 }  // namespace
@@ -122,7 +123,7 @@ void LocalRanks::signal(int number) {
 }
 
 bool LocalRanks::replace(int rank, int count) {
-  // If a wrapper was killed, the program that it ran may live on, and there would be two of this rank.
+  // Kills the old process group first. If only a wrapper died, its program may still run, as a duplicate of this rank.
   if (const pid_t former = std::exchange(process(rank).pid, 0); former != 0) kill(-former, SIGKILL);
   process(rank).restarts = count;
   process(rank).joined = false;
@@ -153,7 +154,7 @@ std::set<int> LocalRanks::waiting(bool broken) {
       if (record.size == assignment_.size && !record.survivor) ranks.insert(record.rank);
     }
   } catch (const Error&) {
-    // The store is out of reach just now, and the next look may do better.
+    // Ignored: the store is unreachable for now, and the next check tries again.
   }
   return ranks;
 }

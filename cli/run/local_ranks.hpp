@@ -43,15 +43,15 @@ class LocalRanks final : public Ranks {
   struct RankProcess {
     Cpus cpus;
     std::size_t threads = 1;
-    pid_t pid = 0;  // Of the latest process in it.
+    pid_t pid = 0;  // The pid of the rank's latest process.
     int restarts = 0;
-    bool joined = true;  // As far as is known.
+    bool joined = true;  // False for a replacement until it is seen to have joined the job.
   };
 
   void start(int first_rank, int count);
   RankProcess& process(int rank) { return processes_.at(rank - assignment_.first_rank); }
   bool has_joined(int rank);
-  /// Those that wait to join. In a `broken` job, also any in an `init` that needs all.
+  /// The replacements that have yet to join the job. If `broken`, also the ranks in an `init` that needs every rank.
   std::set<int> waiting(bool broken);
 
   const Job& job_;
@@ -62,8 +62,9 @@ class LocalRanks final : public Ranks {
   std::vector<RankProcess> processes_;
   std::map<pid_t, int> ranks_;
   std::vector<RankExit> unstarted_;
-  bool joins_ = true;       // False once a replacement has finished without joining: this program does not need to.
-  bool suspended_ = false;  // By the user, and so not frozen.
+  // False once a replacement has exited with 0 without joining, which shows that this program's ranks need not join.
+  bool joins_ = true;
+  bool suspended_ = false;  // The user has suspended the job, so stopped ranks do not count as stalled.
 };
 
 }  // namespace colligo::cli

@@ -57,7 +57,7 @@ bool is_here(const std::string& name) {
   return bootstrap::names_loopback(name) || bootstrap::names_this_host(name) || bootstrap::is_local_address(name);
 }
 
-/// How many ranks each host gets; the last may get none.
+/// How many ranks each host gets. Hosts at the end of the list may get none.
 std::vector<int> deal(const Listing& hosts, const PlanOptions& options) {
   std::vector<int> counts;
   for (const ListedHost& host : hosts) counts.push_back(options.ranks_per_host.value_or(host.slots));
@@ -75,7 +75,7 @@ std::vector<int> deal(const Listing& hosts, const PlanOptions& options) {
   return counts;
 }
 
-/// Each of several copies would start the whole job.
+/// Throws if another launcher has started several instances of this command, as each would start the whole job.
 void require_single_copy() {
   const bootstrap::Launch launch = bootstrap::find_launch();
   if (launch.launcher.empty() || launch.size == 1) return;
@@ -111,7 +111,7 @@ std::vector<Host> choose_hosts(const PlanOptions& options) {
   std::vector<Host> hosts;
   for (std::size_t node = 0; node < listed.size() && counts[node] > 0; ++node) {
     const ListedHost& host = via == Via::ssh ? listed[node] : *allocation.find(listed[node]);
-    // Only in a step does a process get its share of a Slurm node.
+    // Under Slurm even this host is started through srun: only in a step does a process get its share of the node.
     hosts.push_back({host.name, counts[node], via != Via::srun && is_here(host.name) ? Via::fork : via, host.entry});
   }
   return hosts;

@@ -1,4 +1,4 @@
-// From the options of `colligo run`, and the allocation around it, to the ranks on each host.
+// Decides which ranks run on which host, from the options of `colligo run` and the scheduler's allocation.
 #pragma once
 
 #include <optional>

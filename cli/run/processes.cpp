@@ -29,13 +29,13 @@ struct Process {
 std::optional<Process> examine(pid_t pid) {
   std::string line;
   std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), line, '\0');
-  std::istringstream fields(line.substr(line.rfind(')') + 1));  // The name before that may hold anything.
+  std::istringstream fields(line.substr(line.rfind(')') + 1));  // Skips the command name, which may hold any character.
   Process process;
   if (!(fields >> process.state >> process.parent >> process.group >> process.session)) return std::nullopt;
   return process;
 }
 
-/// Returns those that it could kill.
+/// Sends SIGKILL to every process for which `chosen` is true. Returns the pids that it could signal.
 template <class Predicate>
 std::vector<pid_t> kill_each(Predicate chosen) {
   std::vector<pid_t> killed;
@@ -70,7 +70,8 @@ int shell_status(int status) { return WIFEXITED(status) ? WEXITSTATUS(status) : 
 
 bool is_frozen(pid_t pid) {
   if (examine(pid).value_or(Process()).state == 'T') return true;
-  // A wrapper, such as a shell, has one thread and only waits for what it has started.
+  // A process with one thread may be a wrapper, such as a shell, that only waits. It counts as frozen if all of its
+  // children are.
   std::error_code gone;
   if (std::distance(std::filesystem::directory_iterator(fmt::format("/proc/{}/task", pid), gone), {}) != 1)
     return false;
@@ -83,7 +84,7 @@ void kill_children() {
   const auto is_child = [self = getpid()](const Process& process) { return process.parent == self; };
   while (waitpid(-1, nullptr, WNOHANG) >= 0) {
     const std::vector<pid_t> killed = kill_each(is_child);
-    if (killed.empty()) return;  // What is left has become another user's.
+    if (killed.empty()) return;  // Any remaining children now run as another user, and cannot be killed.
     for (const pid_t pid : killed) waitpid(pid, nullptr, 0);
   }
 }
@@ -102,7 +103,7 @@ void end_children(Duration patience) {
 
 void kill_session(pid_t session) {
   const auto is_member = [&](const Process& process) { return process.session == session && process.state != 'Z'; };
-  // Again, for what was forked meanwhile; but not for ever, as a process can be stuck in the kernel.
+  // Repeats, to catch processes forked meanwhile. The passes are bounded, as a process can be stuck in the kernel.
   for (int pass = 0; pass < 100 && !kill_each(is_member).empty(); ++pass) usleep(2000);
 }
 

@@ -1,4 +1,4 @@
-// How processes ended, and how to end those of a job that are left.
+// Describes how processes exited, and kills those that a job leaves behind.
 #pragma once
 
 #include <sys/types.h>
@@ -15,13 +15,13 @@ std::string signal_name(int number);
 std::string describe_end(int status);  ///< "exited with status 3", or "was killed by SIGSEGV (signal 11)".
 int shell_status(int status);          ///< The exit code, or 128 plus the signal.
 
-/// Whether a signal has stopped this process or a descendant, such as the program that a wrapper runs.
+/// Whether a signal has stopped `pid`, or `pid` is a wrapper whose children are all stopped.
 bool is_frozen(pid_t pid);
 
-/// Kills and reaps this process's children until it has none. In a subreaper that takes in all descendants.
+/// Kills and reaps this process's children until it has none. In a subreaper, that covers all descendants.
 void kill_children();
 
-/// The same, after giving them that long to end by themselves. SIGCHLD must be blocked.
+/// Waits up to `patience` for the children to exit, then calls `kill_children`. SIGCHLD must be blocked.
 void end_children(Duration patience);
 
 void kill_session(pid_t session);

@@ -29,7 +29,7 @@ void set_tcp_option(const Descriptor& socket, int name, std::int64_t value) {
   setsockopt(socket.get(), IPPROTO_TCP, name, &option, sizeof option);
 }
 
-/// Moves values to or from text, so that one list of fields serves both.
+/// Serialises values to text or parses them from text, so that one list of fields serves both directions.
 class Archive {
  public:
   Archive() = default;
@@ -64,7 +64,7 @@ class Archive {
   void move(std::vector<Value>& values) {
     std::size_t count = values.size();
     move(count);
-    // One at a time, so that a false count costs nothing.
+    // Grows `values` one element at a time, so that a corrupt count cannot exhaust memory.
     for (std::size_t i = 0; i < count && sound(); ++i) move(reading_ ? values.emplace_back() : values[i]);
   }
 
@@ -120,7 +120,8 @@ void keep_alive(const Descriptor& socket) {
   setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
   set_tcp_option(socket, TCP_KEEPIDLE, pause);
   set_tcp_option(socket, TCP_KEEPINTVL, pause);
-  // Not a count of probes: none is sent while data is unacknowledged, if only the end of the handshake.
+  // Uses TCP_USER_TIMEOUT and not a count of probes, because no probe is sent while any data is unacknowledged, even
+  // the last bytes of the handshake.
   set_tcp_option(socket, TCP_USER_TIMEOUT,
                  std::min<std::int64_t>(host_timeout() / std::chrono::milliseconds(1), INT32_MAX));
 }

@@ -1,11 +1,13 @@
-// What the launcher and its agent on each host tell each other.
+// The protocol between the launcher and its agent on each host.
 //
-// An agent finds the launcher's bootstrap store, a store that holds the orders. It then opens a line, and a connection
-// for each standard stream that passes through the launcher. Each of these starts with the handshake, whose note is a
-// hello. On the line follow
+// An agent connects to the launcher's bootstrap store and reads the `LaunchSpec` from it. The agent then opens a
+// control connection, and one connection for each standard stream that passes through the launcher. Each starts with
+// the handshake, whose note is an `AgentHello`. The control connection then carries these messages, one to a line:
 //   to the agent:     go FIRST_RANK SIZE MASTER_PORT MASTER_ADDR | signal NUMBER | say TEXT | end STATUS
 //                     | replace RANK COUNT | look IS_BROKEN | cull IS_BROKEN
-//   to the launcher:  ended RANK PID WAIT_STATUS IS_BYSTANDER | failed STATUS TEXT | stop SIGNAL | stalled IS_IT
+//   to the launcher:  ended RANK PID WAIT_STATUS IS_SECONDARY_FAILURE | failed STATUS TEXT | stop SIGNAL
+//                     | stalled IS_STALLED
+// `look` calls `Ranks::stalled` on the agent, which replies with `stalled`. `cull` calls `Ranks::kill_stalled`.
 #pragma once
 
 #include <optional>
@@ -25,22 +27,23 @@ struct LaunchSpec {
   std::string run_id;
   int store_port = 0;
   int control_port = 0;
-  // A copy that the user started has the rest of its own, and is not told.
+  // A copy that the user started has its own command, folder, environment and terminals. From these fields it takes
+  // only the failure policy.
   Job job{};
   std::string folder{};
   Environment environment{};
   Terminals terminals{};
 
-  /// The job's token follows from the bootstrap store's, so that it crosses no network.
+  /// Derives the job's token from `pass`, the bootstrap store's token, so that it is never sent over the network.
   std::string token(const std::string& pass) const;
 
   std::string write() const;
-  /// Throws InvalidArgument if another version wrote them.
+  /// Throws InvalidArgument if another version of Colligo wrote `text`.
   static LaunchSpec read(const std::string& text);
 };
 
 struct AgentHello {
-  static constexpr int line = 3;  ///< In place of a standard stream's number.
+  static constexpr int line = 3;  ///< The value of `stream` that marks the control connection.
 
   int stream = line;
   int node = 0;
@@ -60,24 +63,25 @@ inline bool is_carried(int stream, int node, Via via) {
   return via != Via::user && (stream != STDIN_FILENO || (node == 0 && via != Via::fork));
 }
 
-/// Has the kernel end a connection whose other host has been silent for COLLIGO_HOST_TIMEOUT. Not for the end that
-/// writes a stream, whose reader may pause for as long as it likes.
+/// Makes the kernel end a connection whose other host has been silent for COLLIGO_HOST_TIMEOUT. Do not use it on the
+/// writing end of a standard stream: the reader may pause for any time, which would also trigger the timeout.
 void keep_alive(const Descriptor& socket);
 
-/// Short lines of text over a socket.
+/// A connection between the launcher and an agent. Each message is a short line of text.
 class ControlConnection {
  public:
   ControlConnection() = default;
   explicit ControlConnection(Descriptor socket) : socket_(std::move(socket)) {}
 
-  /// From now on, this process gets SIGIO when something arrives or the other end is lost. It gets one at once.
+  /// From now on, this process gets SIGIO when data arrives or the connection is lost. It also raises one SIGIO now,
+  /// for data that has already arrived.
   void watch();
 
-  /// A lost connection is for `receive` to find.
+  /// Sends one message. It reports no error: `receive` detects a lost connection.
   void send(std::string text);
-  /// The next line, if one has arrived whole.
+  /// The next message, if one has arrived whole. Does not block.
   std::optional<std::istringstream> receive();
-  /// Why the line is dead, once `receive` has found that.
+  /// Why the connection was lost, once `receive` has detected that.
   const std::optional<std::string>& loss() const { return loss_; }
 
   Descriptor& socket() { return socket_; }

@@ -14,8 +14,9 @@ struct RankExit {
   int status = 0;                  ///< From waitpid.
   bool secondary_failure = false;  ///< Another rank has made one of its calls fail.
   std::string host{};              ///< Empty in a job on one host.
-  std::string trouble{};           ///< If not empty, this is the end of all of a host's ranks, and says why.
-  bool host_lost = false;          ///< They had been started.
+  /// If not empty, this entry stands for all of a host's ranks, and says why they ended.
+  std::string trouble{};
+  bool host_lost = false;  ///< With `trouble`: the host was lost, as opposed to failing to start its ranks.
 
   std::string who() const {
     const std::string place = host.empty() ? "" : "host " + host + ", ";
@@ -31,21 +32,23 @@ class Ranks {
 
   const std::set<int>& running() const { return running_; }
 
-  /// Call after SIGCHLD or SIGIO. Deaths that pile up leave one signal, which tells of the `earliest`.
+  /// Returns the ranks that have exited. Call after SIGCHLD or SIGIO. Several exits may merge into one SIGCHLD, which
+  /// has the pid of the first; pass that as `earliest`, so that it is listed first.
   virtual std::vector<RankExit> collect(pid_t earliest) = 0;
   virtual void signal(int number) = 0;
-  /// Starts a rank that has ended for the `count`th time more. Returns false if its host is lost.
+  /// Starts replacement number `count` for `rank`, which has exited. Returns false if its host is lost.
   virtual bool replace(int rank, int count) = 0;
-  /// Whether each rank was lately found stopped, or waiting for the job to be whole. In a `broken` job it never will.
+  /// Whether every running rank was, when last checked, stopped by a signal or waiting for other ranks to join.
+  /// `broken` means that some rank is gone for good, so that a wait for all ranks can never end.
   virtual bool stalled(bool broken) = 0;
-  /// Kills the ranks that are stopped, and in a `broken` job those that wait.
+  /// Kills the ranks that are stopped and, if `broken`, those that wait for others to join.
   virtual void kill_stalled(bool broken) = 0;
-  /// Repeats a line of the launcher's where the ranks' output does not pass through this process.
+  /// Prints a launcher's message on the hosts whose output does not pass through this process.
   virtual void echo(const std::string& /*text*/) {}
 
-  /// All have ended. Ends what they left behind, so that their output ends too.
+  /// Call when all ranks have exited. Ends the processes that they left behind, so that their output streams close.
   virtual void dismiss(int status) = 0;
-  /// Their output has been written.
+  /// Call when the ranks' output has been written. Lets the agents exit.
   virtual void release() {}
 
  protected:

@@ -19,7 +19,8 @@ constexpr Duration look_interval = 250ms;
 Recovery::Recovery(const Job& job, Ranks& ranks) : job_(job), ranks_(ranks) {}
 
 std::vector<std::string> Recovery::note(const std::vector<RankExit>& exits) {
-  // Of ranks that end together, those that failed count as the earlier, but are not replaced in vain.
+  // Within one batch, failures count as coming before successful exits. But `broken_` is set first, so that no
+  // replacement is started for a job from which a rank has already exited.
   const auto finished = [](const RankExit& rank_exit) { return rank_exit.status == 0; };
   const bool some_finished = std::ranges::any_of(exits, finished);
   broken_ = broken_ || some_finished;
@@ -55,7 +56,8 @@ std::string Recovery::remedy(const RankExit& rank_exit) {
 
 void Recovery::look() {
   next_look_ = Deadline(look_interval);
-  // Looks are counted, not timed: a scheduler that suspends the whole job suspends this process too.
+  // Counts consecutive stalled checks instead of measuring time. A scheduler that suspends the job suspends this
+  // process too, and that time must not count.
   stalled_looks_ = ranks_.stalled(broken_) ? stalled_looks_ + 1 : 0;
   if (stalled_looks_ * look_interval <= std::max<Duration>(job_.grace, 1s)) return;
   stalled_looks_ = 0;
@@ -65,15 +67,16 @@ void Recovery::look() {
 int Recovery::status() const {
   std::vector<RankExit> fatal = failures_;
   if (first_late_) {
-    // Those that finished have gone on without a rank that failed before, or whose loss they saw. Of any other
-    // failure they knew nothing.
+    // Some rank finished, so drops the failures that the job survived: those before the first successful exit, ranks
+    // killed with SIGKILL or lost with their host, and primary failures if a rank saw a loss and still finished. The
+    // ranks that finished knew nothing of any other failure, so it still counts.
     fatal.erase(fatal.begin(), fatal.begin() + static_cast<std::ptrdiff_t>(*first_late_));
     std::erase_if(fatal, [&](const RankExit& rank_exit) {
       const bool killed = WIFSIGNALED(rank_exit.status) && WTERMSIG(rank_exit.status) == SIGKILL;
       return killed || rank_exit.host_lost || (survived_ && !rank_exit.secondary_failure);
     });
   }
-  // The first that did not merely follow another.
+  // Picks the first failure that is not secondary, or else the first of all.
   const auto cause = std::ranges::min_element(fatal, {}, &RankExit::secondary_failure);
   return cause == fatal.end() ? 0 : shell_status(cause->status);
 }

@@ -16,14 +16,14 @@ class Recovery {
  public:
   Recovery(const Job& job, Ranks& ranks);
 
-  /// Takes in ranks that have ended, and replaces them if it should. Returns what to tell the user.
+  /// Records `exits`, and starts replacements where the policy allows. Returns messages for the user.
   std::vector<std::string> note(const std::vector<RankExit>& exits);
 
-  /// When to call `look`, which ends the ranks that are left if none of them can get anywhere.
+  /// When to call `look` next. `look` kills the remaining ranks once all have been stalled for the grace period.
   const Deadline& next_look() const { return next_look_; }
   void look();
 
-  /// The job's, once all have ended.
+  /// The job's exit status, once all ranks have exited.
   int status() const;
 
  private:
@@ -31,11 +31,12 @@ class Recovery {
 
   const Job& job_;
   Ranks& ranks_;
-  bool broken_ = false;  // Some rank has gone for good, so the job can never be whole again.
+  // Some rank has exited and will not be replaced, so the job can never have all its ranks again.
+  bool broken_ = false;
   std::map<int, int> restarts_;
   std::vector<RankExit> failures_;
-  std::optional<std::size_t> first_late_;  // The number of failures when a rank first finished.
-  bool survived_ = false;                  // A rank has seen a loss, and finished all the same.
+  std::optional<std::size_t> first_late_;  // The size of `failures_` when a rank first exited with status 0.
+  bool survived_ = false;                  // A rank saw a call fail because of a peer, and still exited with 0.
   Deadline next_look_{Duration::max()};
   std::int64_t stalled_looks_ = 0;
 };

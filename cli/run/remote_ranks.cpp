@@ -18,13 +18,14 @@ namespace {
 using bootstrap::names_loopback;
 using control::Endpoint;
 
-constexpr std::chrono::seconds starters_exit(5);  // A killed srun would leave its step marked as cancelled.
+// How long launch commands get to exit before they are killed. Killing srun would mark its step as cancelled.
+constexpr std::chrono::seconds starters_exit(5);
 
-/// The address of rank 0's host for each host, from connections that are known to work.
+/// Each host's MASTER_ADDR: an address of rank 0's host, taken from control connections and so known to work.
 std::vector<std::string> master_addresses(std::vector<AgentConnection>& agents) {
   std::vector addresses(agents.size(), Endpoint::peer_of(agents.front().line.socket()).host());
   if (!names_loopback(addresses.front())) return addresses;
-  // Rank 0 is on this host, so each host takes the address at which it found us.
+  // Rank 0 is on this host, so each host gets the address at which its agent reached the launcher.
   std::ranges::transform(agents, addresses.begin(),
                          [](AgentConnection& agent) { return Endpoint::bound_to(agent.line.socket()).host(); });
   if (const auto outward = std::ranges::find_if_not(addresses, names_loopback); outward != addresses.end()) {
@@ -79,7 +80,8 @@ RemoteRanks::RemoteRanks(ConnectedAgents connected, IoForwarder& forwarder)
 }
 
 std::vector<RankExit> RemoteRanks::collect(pid_t /*earliest*/) {
-  while (waitpid(-1, nullptr, WNOHANG) > 0) {  // A starter's end says nothing that its agent's line does not.
+  // Reaps launch commands, such as ssh. Their statuses are ignored: the control connections report the same failures.
+  while (waitpid(-1, nullptr, WNOHANG) > 0) {
   }
   std::vector<pollfd> watched;
   watched.reserve(agents_.size());
@@ -130,7 +132,8 @@ std::vector<int> RemoteRanks::strike(std::size_t node) {
 void RemoteRanks::signal(int number) {
   asked_to_stop_ = asked_to_stop_ || is_stop(number);
   for (std::size_t node = 0; node < agents_.size(); ++node) {
-    // Whoever signals copies signals each of them, and a rank must get a notice once.
+    // Forwards only SIGKILL and stop signals to copies. Whoever sends a copy any other signal sends it to every copy,
+    // so forwarding would deliver it to a rank twice.
     const bool own_concern = number != SIGKILL && !is_stop(number) && std::ranges::binary_search(copies_, node);
     if (!own_concern) agents_[node].line.send(fmt::format("signal {}", number));
   }

@@ -60,7 +60,7 @@ std::vector<pid_t> Spawner::start(int count, const std::function<Child(int)>& ch
     programs.push_back(next.command.front());
     pids.push_back(checked(fork(), "start a process"));
     if (pids.back() != 0) continue;
-    // A store may have a thread, so nothing here may allocate.
+    // In the child. The parent may have had a store's thread running at the fork, so nothing here may allocate.
     setpgid(0, 0);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(1);
@@ -72,7 +72,7 @@ std::vector<pid_t> Spawner::start(int count, const std::function<Child(int)>& ch
     const ExecFailure failure{index, errno};
     _exit(write(failure_writer.get(), &failure, sizeof failure) < 0 ? 1 : 127);
   }
-  // The pipe ends once every child has reached its program, and so has its process group.
+  // Waits for end of file on the pipe, which comes once every child has called exec, and so has its own process group.
   failure_writer = {};
   if (ExecFailure failure{}; checked(read(failures.get(), &failure, sizeof failure), "hear from a child") > 0) {
     throw Refusal(failure.code == ENOENT ? 127 : 126, fmt::format("cannot run \"{}\": {}", programs[failure.child],

@@ -17,8 +17,9 @@ using namespace std::chrono_literals;
 
 constexpr Duration never = Duration::max();
 constexpr Duration term_to_kill = 2s;
-constexpr Duration signal_to_kill = 10s;  // At least; time for a handler to save its work.
-constexpr Duration last_error = 3s;       // For output, in a job that was told to stop.
+// The least time from a stop signal to SIGKILL, so that a handler can save its work.
+constexpr Duration signal_to_kill = 10s;
+constexpr Duration last_error = 3s;  // How long to wait for remaining output after a stop signal.
 
 class Supervisor {
  public:
@@ -41,11 +42,13 @@ class Supervisor {
       }
     }
     report_failures();
-    // Ranks that save their work when told to stop have finished, whatever was lost before.
+    // Takes the status from `recovery_`, unless a rank exited with 0 after a stop signal. Such a rank has saved its
+    // work, so the job counts as a success despite earlier failures.
     if (recovery_ && status_ == 0 && !(stop_signal_ && finished_)) status_ = recovery_->status();
     ranks_.dismiss(status_);
     forwarder_.finish();
-    // Output waits for its reader for as long as any program's would: until a signal says to stop.
+    // Waits for the output to be written. As in any program, a slow reader can delay that without limit, unless a stop
+    // signal comes.
     while (!forwarder_.done() && attend(Deadline(stop_signal_ ? last_error : never))) {
     }
     ranks_.release();
@@ -97,7 +100,7 @@ class Supervisor {
     }
     if (status_ == 0 && unreported_.empty() && !stop_signal_) schedule(SIGTERM, grace_);
     if (status_ == 0 && rank_exit.secondary_failure) {
-      unreported_.push_back(rank_exit);  // The rank that it lost may still be on its way out.
+      unreported_.push_back(rank_exit);  // Reported later: the rank that caused this failure may not have exited yet.
     } else {
       unreported_.insert(unreported_.begin(), rank_exit);
       report_failures();
@@ -144,9 +147,9 @@ class Supervisor {
   bool alone_;
   std::optional<Recovery> recovery_;
   std::vector<RankExit> unreported_;
-  bool finished_ = false;  // Some rank has, and `recovery_` was not told.
+  bool finished_ = false;  // Some rank exited with 0 while `recovering()` was false.
   int status_ = 0;
-  std::optional<int> stop_signal_;  // The first that asked the job to end.
+  std::optional<int> stop_signal_;  // The first stop signal received.
   Deadline echoes_end_{never};
   Deadline next_step_{never};
   int next_signal_ = SIGTERM;

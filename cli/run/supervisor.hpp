@@ -7,7 +7,7 @@
 
 namespace colligo::cli {
 
-/// Passes on signals, names the ranks that fail, and does about them what `job` says. Returns the job's status.
+/// Forwards signals to the ranks, reports those that fail, and applies `job.on_failure`. Returns the job's exit status.
 /// The forwarder's thread may still be stuck in a write, so the caller must then `_exit`.
 int supervise(const Job& job, Ranks& ranks, IoForwarder& forwarder, const Signals& signals);
 

@@ -69,7 +69,7 @@ bool show_list(const StatusOptions& options) {
   return true;
 }
 
-/// Returns false once the job has ended. One that is only suspended has not.
+/// Shows one job. Returns false once the job has ended; a job that is only suspended has not.
 bool show_job(const JobSummary& job, const StatusOptions& options) {
   const ObservedJob observed = observe(job, true);
   if (!observed.ranks.empty() || !job.met) {

@@ -6,7 +6,7 @@
 namespace colligo::cli {
 
 struct StatusOptions {
-  std::string job;  ///< The start of its name, or the pid of one of its ranks on this host. Empty for the list.
+  std::string job;  ///< A prefix of a job's name, or the pid of one of its ranks on this host. Empty to list all jobs.
   bool watch = false;
   bool json = false;
 };

@@ -26,7 +26,7 @@ std::string table(const std::vector<Row>& rows) {
   return text;
 }
 
-/// The first few of `all`.
+/// Joins the first four of `all` with commas, and adds "..." if there are more.
 template <class Item>
 std::string some_of(const std::vector<Item>& all) {
   constexpr std::ptrdiff_t few = 4;
@@ -34,13 +34,14 @@ std::string some_of(const std::vector<Item>& all) {
   return fmt::format("{}{}", fmt::join(all.begin(), shown, ","), shown == all.end() ? "" : ",...");
 }
 
-/// What ranks are doing in one group. Those whose accounts differ only in their figures are shown as one.
+/// What ranks are doing in one group. Activities with the same `account()` differ only in their numbers, and are merged
+/// into one row.
 struct Activity {
   std::string group;
   std::string text;
   std::int64_t first_call = 0;
   std::int64_t last_call = 0;
-  std::optional<Duration> waited{};  ///< The longest.
+  std::optional<Duration> waited{};  ///< The longest wait among the merged ranks.
   std::set<int> awaited{};
 
   std::string account() const { return fmt::format("{:?} {:?} {}", group, text, waited ? first_call : -1); }
@@ -58,7 +59,8 @@ Activity progress_in(const fault::Progress& group) {
   return {group.name, fmt::format("{} {}", how, group.last), group.begun, group.begun};
 }
 
-/// `contested` are the groups in which some rank waits. A process may have many more, which are of no interest.
+/// The activities to show for `rank`. `contested` holds the groups in which some rank waits. A process may have many
+/// other groups, which are mostly left out.
 std::vector<Activity> activities_of(const ObservedJob& job, const RankStatus& rank,
                                     const std::set<std::uint64_t>& contested) {
   const std::vector<fault::Progress>& groups = rank.snapshot.groups;
@@ -83,7 +85,7 @@ std::vector<Activity> activities_of(const ObservedJob& job, const RankStatus& ra
   return found;
 }
 
-/// Of a rank that has no activity to show.
+/// The text for a rank that has no activity to show.
 std::string_view silence_text(RankStatus::State state) {
   using enum RankStatus::State;
   return state == silent    ? "does not answer: frozen or cut off"

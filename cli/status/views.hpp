@@ -12,11 +12,11 @@ namespace colligo::cli {
 
 struct ObservedJob {
   fault::JobSummary summary;
-  std::string command{};     ///< Of its first rank on this host.
-  fault::JobStatus ranks{};  ///< Empty unless they were asked.
+  std::string command{};     ///< The command line of the job's first rank on this host.
+  fault::JobStatus ranks{};  ///< Each rank's status. Empty unless the ranks were queried.
   std::map<fault::Id, int> rank_by_id{};
 
-  /// The ranks in this job that `wait` is for, ascending.
+  /// The ranks of this job that `wait` is waiting for, ascending.
   std::vector<int> awaited(const fault::Wait& wait) const {
     std::vector<int> found;
     for (const fault::Id id : wait.missing) {

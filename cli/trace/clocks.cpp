@@ -1,5 +1,5 @@
-// No rank finishes a collective before all have begun it. So each one bounds the offset between two hosts' clocks
-// from both sides, and a quick one does so tightly.
+// Aligns the hosts' clocks. No rank finishes a collective before all have begun it, so each collective gives a lower
+// and an upper bound on the offset between two hosts' clocks. A short collective gives tight bounds.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -10,7 +10,7 @@
 namespace colligo::cli::trace {
 namespace {
 
-/// A collective in which all had come by `last_begin`, and which none left before `first_end`.
+/// The interval in which a set of ranks were all inside one collective: from the last entry to the first exit.
 struct Overlap {
   Time last_begin = std::numeric_limits<Time>::min();
   Time first_end = std::numeric_limits<Time>::max();
@@ -32,7 +32,7 @@ void add_overlaps(const std::vector<Process*>& processes, Overlaps& overlaps) {
   }
 }
 
-/// The offset lay between `least` and `most` during that time.
+/// Between the times `from` and `to`, the clock's offset lay between `least` and `most`.
 struct Bounds {
   Time from, to;
   Time least, most;
@@ -40,10 +40,10 @@ struct Bounds {
 
 Time middle(Time a, Time b) { return a + (b - a) / 2; }
 
-/// What to add to a clock's readings. Clocks drift, so it runs in straight lines between knots.
+/// The offset to add to a clock's readings. Clocks drift, so it is interpolated linearly between points called knots.
 class Offset {
  public:
-  /// One knot stands for as many bounds in a row as one offset can satisfy.
+  /// Makes one knot from each longest run of consecutive bounds that a single offset satisfies.
   explicit Offset(std::vector<Bounds> all) {
     std::ranges::sort(all, {}, &Bounds::from);
     for (std::size_t next = 0; next < all.size();) {
@@ -119,7 +119,8 @@ void align(Job& job) {
     auto next = std::ranges::find_if(clocks, [&](const auto& clock) {
       return !aligned.empty() && !(bounds = bounds_between(clock.second, aligned)).empty();
     });
-    if (next == clocks.end()) {  // The first clock, or one that no collective ties to those before it.
+    // Uses wall time for the first clock, and for one that shares no collective with those already aligned.
+    if (next == clocks.end()) {
       next = clocks.begin();
       const Time wall = next->second.front()->wall_offset;
       bounds = {{0, 0, wall, wall}};

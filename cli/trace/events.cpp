@@ -1,4 +1,5 @@
-// Each rank is a process, with a track for each group's collectives and as many as its messages need not to overlap.
+// Writes Chrome trace events. Each rank appears as a process. For each group it has one track for collectives, and as
+// many tracks for messages as are needed to keep them from overlapping.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -38,7 +39,7 @@ class Writer {
     emit(R"("ph":"M","name":"{}","pid":{},"tid":{},"args":{{"name":{}}})", what, pid_, tid, json_string(text));
   }
 
-  /// Exact, as a double is not after a day.
+  /// Formats with integer arithmetic, since a double is no longer exact after a day.
   static std::string microseconds(Time time) { return fmt::format("{}.{:03}", time / 1000, time % 1000); }
 
   std::string place(std::int64_t tid, Time time) const {
@@ -87,10 +88,11 @@ class Writer {
   Time origin_;
   const char* separator_ = "";
   std::int64_t pid_ = 0;
-  std::int64_t last_id_ = 0;  // Perfetto takes a track that has the number of a process for that one's main thread.
+  // Numbers both processes and tracks. Perfetto treats a track with a process's number as that process's main thread.
+  std::int64_t last_id_ = 0;
   std::map<std::pair<const Group*, bool>, std::set<std::pair<Time, std::int64_t>>> tracks_;
   std::map<std::pair<const std::string*, Span::Outcome>, std::string> titles_;
-  std::unordered_map<const Span*, std::size_t> flows_;  // By the send.
+  std::unordered_map<const Span*, std::size_t> flows_;  // The id of each message's flow arrow, keyed by its send.
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What `colligo trace` knows of a job, and the stages that find it out.
+// The data model of `colligo trace`, and the stages that fill it in.
 #pragma once
 
 #include <cstdint>
@@ -18,12 +18,12 @@ using Time = std::int64_t;  ///< Nanoseconds: as read, on a host's own clock; on
 struct Process;
 struct Span;
 
-/// One collective, as each member that came to it saw it.
+/// One collective: the span of each member that entered it.
 using CollectiveSpans = std::vector<Span*>;
 
 struct Group {
   std::string name;
-  std::vector<int> members;                               ///< Their ranks in the job, as all ranks here are.
+  std::vector<int> members;                               ///< Ranks in the job, like every rank in this model.
   std::map<std::int64_t, CollectiveSpans> collectives{};  ///< By the call's number.
 };
 
@@ -36,15 +36,15 @@ struct Span {
   Group* group;
   const std::string* text;
   Time begin;
-  Time end;             ///< If unfinished, once aligned: the job's last sign of life.
-  std::int64_t number;  ///< Or a message's tag.
-  int peer = -1;        ///< Of a message, if known.
+  Time end;             ///< If unfinished, `align` sets it to `Job::end`.
+  std::int64_t number;  ///< A collective's sequence number, or a message's tag.
+  int peer = -1;        ///< A message's peer, or -1 if unknown.
   Type type;
   Outcome outcome = Outcome::unfinished;
   bool blocking = true;
   const Span* partner = nullptr;  ///< The other end of a message.
-  Time waited_until = 0;          ///< If `awaited`: when the last of them came.
-  std::vector<int> awaited{};     ///< The ranks that came last, or never.
+  Time waited_until = 0;          ///< When the last of `awaited` entered the call.
+  std::vector<int> awaited{};     ///< The ranks that this call waited for: those that entered last, or never.
 };
 
 /// What one rank did after one `init`. A rank that was replaced has several.
@@ -64,11 +64,11 @@ struct Job {
   std::deque<Process> processes{};  ///< By rank.
   std::map<std::uint64_t, Group> groups{};
   std::unordered_set<std::string> texts{};
-  Time begin = 0;  ///< Once aligned: of its first call,
-  Time end = 0;    ///< and its last sign of life.
+  Time begin = 0;  ///< Set by `align`: the start of the first call,
+  Time end = 0;    ///< and the latest time in any trace.
 };
 
-/// Every job with a trace in `folder`. Says on the standard error what it passes over.
+/// Reads every job with a trace in `folder`. Warns on standard error about anything that it skips.
 std::deque<Job> read_jobs(const std::filesystem::path& folder);
 
 /// Puts all of a job's times on one clock.

@@ -1,4 +1,5 @@
-// Reads traces, each as far as it makes sense: its writer may have been killed, or may still be writing.
+// Reads trace files, each up to its first damaged or incomplete line: its writer may have been killed, or may still be
+// writing.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -18,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Of a host's uptime and of the date, so that sums and differences of a few do not overflow.
+// Upper limits on a host's uptime and on the date, so that sums and differences of a few do not overflow.
 constexpr Time max_time = Time{1} << 60;
 constexpr Time max_date = Time{1} << 62;
 
@@ -30,7 +31,7 @@ void pass_over(const fs::path& path, const Unreadable& trouble) {
   fmt::print(stderr, "colligo: {:?}: {}\n", path.string(), trouble.why);
 }
 
-/// A file's whole lines, word by word.
+/// Reads a file's complete lines, word by word.
 class Lines {
  public:
   explicit Lines(const fs::path& path) : file_(path), buffer_(max_line) {
@@ -39,7 +40,7 @@ class Lines {
 
   bool next() {
     ++number_;
-    if (file_.getline(buffer_.data(), max_line).eof()) return false;  // Also without the line that was cut short.
+    if (file_.getline(buffer_.data(), max_line).eof()) return false;  // Also drops an incomplete last line.
     require(file_.good());
     rest_ = {buffer_.data(), static_cast<std::size_t>(file_.gcount() - 1)};
     return true;
@@ -80,7 +81,7 @@ class Lines {
   }
 
  private:
-  static constexpr std::streamsize max_line = 256 << 10;  // A group of the most ranks, in no order.
+  static constexpr std::streamsize max_line = 256 << 10;  // Fits the member list of the largest group, in any order.
 
   std::ifstream file_;
   std::vector<char> buffer_;
@@ -88,7 +89,7 @@ class Lines {
   std::size_t number_ = 0;
 };
 
-/// What the first two lines of a file say.
+/// One file of a process's trace, as its two header lines describe it.
 struct Part {
   fs::path path;
   std::int64_t index = 0;
@@ -173,7 +174,7 @@ class Reader {
   void read_end(Lines& lines, Span::Outcome outcome) {
     const Time time = read_time(lines);
     const auto open = open_.extract(lines.number<std::uint64_t>());
-    if (!open) return;  // It began in a file that is gone.
+    if (!open) return;  // The call began in an earlier file, which has been deleted.
     Span& span = *open.mapped();
     if (span.type == Span::Type::recv && outcome == Span::Outcome::done) {
       span.peer = read_peer(lines, *span.group);
@@ -223,7 +224,7 @@ std::deque<Job> read_jobs(const fs::path& folder) {
   const Part* previous = nullptr;
   for (const std::vector<Part> parts = list_parts(folder); const Part& part : parts) {
     const bool same_process = previous != nullptr && previous->identity() == part.identity();
-    if (same_process && previous->index == part.index) continue;  // A copy.
+    if (same_process && previous->index == part.index) continue;  // Skips a duplicate of the previous file.
     previous = &part;
     if (jobs.empty() || jobs.back().id != part.job) jobs.push_back({part.job, part.size});
     if (!same_process || !reader) reader.emplace(jobs.back(), jobs.back().processes.emplace_back(part.author));

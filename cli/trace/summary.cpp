@@ -68,7 +68,7 @@ std::vector<std::string> culprits(const Job& job) {
   return rows;
 }
 
-/// The last collective of each group, if nobody finished it.
+/// Describes the last collective of each group, if no rank finished it.
 std::vector<std::string> broken_collectives(const Job& job) {
   std::vector<std::string> rows;
   for (const auto& [key, group] : job.groups) {

@@ -1,4 +1,4 @@
-// Who waited for whom, and whose fault that was in the end.
+// Finds which ranks each call waited for, and charges the waiting time to the ranks that caused it.
 #include <algorithm>
 #include <tuple>
 
@@ -14,7 +14,8 @@ void await(Span& span, std::vector<int> ranks, Time until) {
   span.awaited = std::move(ranks);
 }
 
-/// Of the ranks with a trace, those whose calls in `group` are known to have ended before `number`.
+/// The members of `group` whose traces show that they never reached call `number`. `trimmed` has an entry for each rank
+/// with a trace, which says whether its earliest calls are missing.
 std::vector<int> absent_from(const Group& group, std::int64_t number, const std::map<int, bool>& trimmed) {
   std::map<int, std::int64_t> reached;
   for (const auto& [other, collective] : group.collectives) {
@@ -40,18 +41,20 @@ void find_waits_in(Group& group, const std::map<int, bool>& trimmed) {
       }
     } else if (number == group.collectives.rbegin()->first &&
                std::ranges::count(collective, done, &Span::outcome) == 0) {
-      // Had one finished, all would have come, whatever their traces lack.
+      // Blames absent ranks only if no rank finished the call. If one did, all entered it, even if their traces lack
+      // it.
       const std::vector<int> absent = absent_from(group, number, trimmed);
       for (Span* span : collective) await(*span, absent, span->end);
     }
   }
 }
 
-/// Messages between two ranks with one tag arrive in order, so the n-th send meets the n-th recv.
+/// Pairs each send with its recv. Messages between two ranks with one tag arrive in order, so the n-th send matches the
+/// n-th recv.
 void pair_messages(Job& job) {
   std::map<std::tuple<const Group*, int, int, std::int64_t>, std::pair<std::vector<Span*>, std::vector<Span*>>> routes;
   for (Process& process : job.processes) {
-    if (process.trimmed) continue;  // Its messages cannot be counted.
+    if (process.trimmed) continue;  // Its first messages are missing, so the rest cannot be numbered.
     for (Span& span : process.spans) {
       if (span.type == Span::Type::collective || span.peer < 0) continue;
       if (span.outcome != done && span.blocking) await(span, {span.peer}, span.end);
@@ -65,7 +68,8 @@ void pair_messages(Job& job) {
   }
   const auto pair = [](Span& span, const Span& other) {
     span.partner = &other;
-    // A short send ends without its receiver, and nobody need be waiting for an asynchronous call.
+    // Counts a wait only for a blocking call that was still running when `other` began. A short send completes without
+    // its receiver, and the program need not be waiting for an asynchronous call.
     const bool waited = span.blocking && span.begin < other.begin && other.begin <= span.end;
     await(span, waited ? std::vector{other.process->rank} : std::vector<int>(), other.begin);
   };
@@ -119,7 +123,8 @@ class Ledger {
     std::erase_if(stretches, [](const Stretch& stretch) { return stretch.from >= stretch.to; });
   }
 
-  /// What `rank` spent waiting for others is left to the waits of its own, which are charged in their turn.
+  /// Charges `rank` for the time from `from` to `to`, except while `rank` was itself waiting. That time is charged to
+  /// the ranks that it waited for.
   void charge(int rank, Time from, Time to) {
     if (const auto known = waits_.find(rank); known != waits_.end()) {
       const std::vector<Stretch>& waits = known->second;
