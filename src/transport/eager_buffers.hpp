@@ -9,7 +9,8 @@
 
 namespace colligo::transport {
 
-/// Messages that their receiver does not know to expect, in buffers of the library's own. One thread at a time.
+/// Sends and receives unexpected messages over a `Transport`, through bounce buffers that this class owns. Used by one
+/// thread at a time.
 class EagerBuffers {
  public:
   using Reader = std::function<void(int peer, std::span<const std::byte> letter)>;
@@ -19,23 +20,24 @@ class EagerBuffers {
 
   Transport& transport() const { return *transport_; }
 
-  /// Whether another letter for `peer` keeps memory bounded. One always does, so no peer can hold up the others.
+  /// Whether another message may be queued for `peer` within `max_outgoing_bytes`. Always true if none is queued for
+  /// `peer`, so a slow peer cannot block sends to the others.
   bool has_room(int peer) { return peers_[peer].outgoing.empty() || outgoing_bytes_ < max_outgoing_bytes; }
 
-  /// Sends `length` bytes that `fill` writes. Returns the letter's number among those for `peer`, from 1.
+  /// Sends `length` bytes that `fill` writes. Returns the message's sequence number for `peer`, counted from 1.
   std::uint64_t post(int peer, std::size_t length, const std::function<void(std::byte*)>& fill);
 
-  /// How many of those will arrive even if this process ends now.
+  /// How many of the messages posted to `peer` will arrive even if this process ends now.
   std::uint64_t dispatched(int peer) { return peers_[peer].dispatched; }
 
-  /// Keeps a recv posted for `peer` from now on, so that `recv_trouble` tells when its link ends.
+  /// Keeps a recv posted for `peer` from now on, so that `recv_trouble` reports when the connection ends.
   void watch(int peer) { peers_[peer].watched = true; }
 
-  /// Why letters no longer pass to or from `peer`, or nothing.
+  /// Why sending to, or receiving from, `peer` has failed. Empty if it has not.
   const std::string& send_trouble(int peer) { return peers_[peer].send_trouble; }
   const std::string& recv_trouble(int peer) { return peers_[peer].recv_trouble; }
 
-  /// Moves letters, and shows `read` those that have come. Returns whether anything happened.
+  /// Progresses the transport, and calls `read` for each message that has arrived. Returns whether anything happened.
   bool progress(const Reader& read);
 
  private:
@@ -64,7 +66,7 @@ class EagerBuffers {
   std::size_t max_length_;
   std::size_t outgoing_bytes_ = 0;
   std::map<int, Peer> peers_;
-  std::unique_ptr<Transport> transport_;  // Last, so that it goes before the buffers.
+  std::unique_ptr<Transport> transport_;  // Declared last, so it is destroyed before the buffers that it uses.
 };
 
 }  // namespace colligo::transport

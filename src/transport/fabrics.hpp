@@ -1,5 +1,5 @@
-// What the plugins for UCX and MPI implement. Either exists only if its library is installed, and loads it on first
-// use.
+// The interfaces that the UCX and MPI plugins implement. Each plugin is available only if its library is installed, and
+// loads that library on first use.
 #pragma once
 
 #include <memory>

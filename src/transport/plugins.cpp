@@ -58,7 +58,8 @@ std::vector<std::string> rdma_ports() {
   return ports;
 }
 
-/// UCX cannot try addresses, and takes any interface for a route, so it gets just one.
+/// Returns the one IP interface that UCX may use: that of `address`, or of the first allowed address. UCX assumes that
+/// any interface reaches the peer, and does not fall back to another.
 std::string ip_interface(std::string address) {
   const std::vector<std::string> allowed = bootstrap::local_addresses();
   if (address.empty() || (settings::read(settings::interface) && std::ranges::count(allowed, address) == 0)) {

@@ -8,7 +8,8 @@
 
 namespace colligo::transport {
 
-/// Sleeps on what `Transport::arm` returned. Where a transport cannot signal, naps grow while nothing happens.
+/// Sleeps on the descriptor that `Transport::arm` returned. If the transport has none, it sleeps for a fixed time,
+/// which backs off exponentially until `wake_up` resets it.
 class Sleeper {
  public:
   /// Also wakes when the descriptor `other` is readable.

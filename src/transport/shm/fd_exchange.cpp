@@ -35,7 +35,7 @@ FdExchange::Answer hello(const Descriptor& socket, const std::string& name) {
   throw_errno("connect to another rank");
 }
 
-/// A descriptor message on the wire: key and secret, with room for one descriptor.
+/// An `FdMessage` on the wire: key and secret, with ancillary space for one descriptor.
 struct Packet {
   Packet(std::uint64_t label, std::string proof) : key(label), secret(std::move(proof)) {}
   Packet(const Packet&) = delete;
@@ -70,7 +70,7 @@ FdExchange::Answer FdExchange::deliver(const std::string& name, const std::strin
   const int memory = fd_message.memory.get();
   std::memcpy(CMSG_DATA(rights), &memory, sizeof memory);
   if (sendmsg(socket.get(), &packet.header, MSG_NOSIGNAL) >= 0) return Answer::delivered;
-  // Hung up on, or this user has too many descriptors in flight: the next knock tells more.
+  // The receiver closed the connection, or this user has too many descriptors in flight. A retry will tell which.
   if (errno == EPIPE || errno == ECONNRESET || errno == ETOOMANYREFS) return Answer::busy;
   throw_errno("hand shared memory to another rank");
 }
@@ -87,7 +87,7 @@ std::optional<FdMessage> FdExchange::collect(const std::string& secret, std::uin
 }
 
 std::optional<FdMessage> FdExchange::take(const std::string& secret, std::uint64_t key) {
-  // True once the caller has had its say, whatever that was.
+  // Reads one packet from `caller`. Returns true if the connection can be closed, whether the packet was valid or not.
   const auto hear = [&](const Descriptor& caller) {
     Packet packet(0, std::string(secret.size(), '\0'));
     const ssize_t length = recvmsg(caller.get(), &packet.header, MSG_CMSG_CLOEXEC);
@@ -97,7 +97,7 @@ std::optional<FdMessage> FdExchange::take(const std::string& secret, std::uint64
     FdMessage fd_message{packet.key, Descriptor(memory)};
     if ((packet.header.msg_flags & MSG_TRUNC) != 0 || packet.secret != secret) return true;
     if (!fd_message.memory) {
-      errno = EMFILE;  // The only reason for which the kernel drops it.
+      errno = EMFILE;  // The only reason for which the kernel drops a passed descriptor.
       throw_errno("receive shared memory");
     }
     fd_messages_.emplace(fd_message.key, std::move(fd_message));

@@ -12,15 +12,15 @@
 
 namespace colligo::shm {
 
-/// Memory that one rank hands to another.
+/// A shared-memory descriptor that one rank passes to another.
 struct FdMessage {
   std::uint64_t key = 0;  ///< Which group it is for.
   Descriptor memory;
 };
 
-/// A rank's abstract Unix socket, at which it is handed shared memory. Descriptor messages pass only between processes
-/// of one user that know the job's secret. They wait in the kernel until collected, so no thread attends the descriptor
-/// socket. Thread-safe.
+/// Passes shared-memory descriptors between ranks, through one abstract Unix socket for each rank. Both processes must
+/// belong to the same user and know the job's secret. Messages stay queued in the kernel until `collect` is called, so
+/// no thread has to serve the socket. Thread-safe.
 class FdExchange {
  public:
   enum class Answer { delivered, busy, nobody };
@@ -29,12 +29,12 @@ class FdExchange {
 
   const std::string& name() const { return name_; }
 
-  /// Whether a process of this user is behind the descriptor socket called `name`.
+  /// Whether a process of this user listens on the socket called `name`.
   static bool answers(const std::string& name);
 
   static Answer deliver(const std::string& name, const std::string& secret, const FdMessage& fd_message);
 
-  /// The descriptor message for `key`, if it is here or comes within `limit`. May return empty-handed sooner.
+  /// Returns the message for `key`, waiting for at most `limit`. May return nothing before `limit` has passed.
   std::optional<FdMessage> collect(const std::string& secret, std::uint64_t key, Duration limit);
 
  private:
@@ -43,7 +43,7 @@ class FdExchange {
   std::string name_;
   Descriptor listener_;
   std::mutex mutex_;
-  std::vector<Descriptor> callers_;  // Connected, but silent so far.
+  std::vector<Descriptor> callers_;  // Accepted connections that have sent nothing yet.
   std::map<std::uint64_t, FdMessage> fd_messages_;
 };
 

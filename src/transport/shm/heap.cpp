@@ -32,7 +32,7 @@ class Heap {
     const std::lock_guard lock(mutex_);
     if (!file_) file_ = create_memory(0);
     const std::size_t offset = first_gap(length);
-    // By doubling, because every peer then has to map it again.
+    // Grow the file by doubling, because every peer has to map it again each time it grows.
     if (offset + length > size_) size_ = grow_memory(file_, offset + length, std::bit_ceil(offset + length));
     void* start = mmap(nullptr, length, usable, MAP_SHARED, file_.get(), static_cast<off_t>(offset));
     if (start == MAP_FAILED) throw_errno("map shared memory");
@@ -108,14 +108,15 @@ class Heap {
     const auto node = blocks_.extract(memory.data());
     lock.unlock();
     munmap(memory.data(), memory.size());
-    // The place of a block that was withdrawn is never used again, since a peer may wake and write there.
+    // The file range of a withdrawn block is never reused, since a stopped peer may resume and write there.
     if (node && discard(node.mapped().offset, memory.size()) && node.mapped().withdrawn.empty()) {
       lock.lock();
       taken_.erase(node.mapped().offset);
     }
   }
 
-  /// In a new child: from now on, its writes and its frees stay its own.
+  /// Runs in the child after a fork. Remaps the inherited blocks as private, so that the child's writes and frees do
+  /// not affect the parent, and returns a new, empty heap.
   Heap* leave_to_parent() {
     for (auto& [start, block] : blocks_) {
       block.withdrawn[block.length] = 0;

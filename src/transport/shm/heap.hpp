@@ -1,6 +1,7 @@
 // The memory behind `Group::allocate`: one file for each process, which its peers map too.
 //
-// It belongs to no group, because torch makes a job of each group and passes one tensor to several. Thread-safe.
+// The heap belongs to the process, not to a group, because torch runs a separate `init` for each group and may pass one
+// tensor to several. Thread-safe.
 #pragma once
 
 #include <memory>
@@ -11,7 +12,7 @@
 
 namespace colligo::shm::heap {
 
-/// Zeroed pages, which take up room only once they are touched. Null for no bytes.
+/// Returns zeroed pages, which use memory only once they are touched. Null if `bytes` is 0.
 std::shared_ptr<void> allocate(std::size_t bytes);
 
 struct Place {
@@ -20,17 +21,18 @@ struct Place {
   std::size_t file_size;
 };
 
-/// Where `bytes` lie, if they are within one allocation.
+/// Locates `bytes` in the heap. Returns nothing unless they lie within one allocation.
 std::optional<Place> find(ConstBytes bytes);
 
-/// The part of `length` bytes at `offset` that fills whole pages, as its start and end within them. May be empty.
+/// Returns the start and end of the whole pages within the `length` bytes at `offset`, relative to `offset`. The range
+/// may be empty.
 std::pair<std::size_t, std::size_t> whole_pages(std::size_t offset, std::size_t length);
 
-/// Puts new, private pages in place of those that allocated `bytes` fill, so that what a peer may yet write to them is
-/// never seen. From then on the allocation is ordinary memory, which `find` does not know.
+/// Replaces the whole pages within `bytes`, which must be allocated, with new private pages, so that a late write by a
+/// peer is never seen. From then on the allocation is ordinary memory, and `find` does not return it.
 void withdraw(Bytes bytes);
 
-/// The file. It never shrinks, so an offset that a peer has been given stays valid.
+/// Returns a new descriptor of the heap's file. The file never shrinks, so an offset given to a peer stays valid.
 Descriptor file();
 
 }  // namespace colligo::shm::heap

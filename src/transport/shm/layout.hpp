@@ -1,4 +1,5 @@
-// What lies where in a group's shared memory. All of it starts as zeroes, and grows with ranks, not with pairs.
+// The layout of a group's shared-memory segment. It starts zeroed. Rings shrink as ranks are added, so its size is
+// roughly linear in the number of ranks. Step, post, slot and lane are defined in coll/shm/primitives.hpp.
 #pragma once
 
 #include <algorithm>
@@ -21,29 +22,30 @@ inline constexpr std::size_t line = 64;
 inline constexpr std::size_t apart = 2 * line;  // Processors fetch lines in pairs.
 inline constexpr std::size_t page = 4096;
 
-/// Spoils bytes that this rank has read and nobody else will, with a write to each line. That leaves no copy in the
-/// writer's cache, so that it takes the lines back in a stream, and not one by one.
+/// Overwrites one byte in each cache line of `read`, which this rank has finished reading and no other rank reads; the
+/// data is destroyed. This evicts the sender's copy of the lines. On Zen 3 and 4 the sender then refills the buffer
+/// several times faster than if the lines were shared.
 inline void take_line_ownership(ConstBytes read) {
   for (std::size_t at = 0; at < read.size(); at += line) const_cast<std::byte&>(read[at]) = {};
 }
 
 inline void prefetch_for_writing(const void* address) {
 #if defined(__x86_64__)
-  // The builtin needs a flag for this, though older processors just skip it.
+  // The builtin emits `prefetchw` only with a compiler flag, though older processors treat it as a no-op.
   asm("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
 #else
   __builtin_prefetch(address, 1);
 #endif
 }
 
-/// How far a member is with its shutdown. A closing one makes no more collectives and takes no more messages.
+/// How far a member is with its shutdown. Once `closing`, it starts no more collectives and receives no more messages.
 enum class Stage : std::uint32_t { open, closing, left };
 
 struct SegmentHeader {
   /// One more than the local rank whose `Report` failed the group. Set once, with release; loaded with acquire.
   alignas(apart) std::atomic<int> reporter;
   alignas(apart) EventCount step_done;
-  /// The job's ranks of the members on this host, in the order of the one who made the memory. Never changes.
+  /// The job ranks of the members on this host, in the order used by the rank that created the segment. Never changes.
   alignas(apart) std::array<std::uint16_t, max_ranks> members;
 };
 
@@ -55,18 +57,18 @@ struct Report {
 
 struct alignas(page) RankControl {
   alignas(apart) EventCount packets;          ///< The member's threads sleep here while they wait for messages.
-  alignas(apart) EventCount progress_wanted;  ///< Its progress thread sleeps here between its looks.
+  alignas(apart) EventCount progress_wanted;  ///< The member's progress thread sleeps here between polls.
   alignas(apart) std::atomic<Stage> stage;  ///< Stored with release, after the member's last post; loaded with acquire.
   Report report;
 };
 
-/// What some ranks' posts of one step come to.
+/// The slot headers of several ranks for one step, reduced to one value.
 struct Summary {
   std::uint64_t digest;
   std::uint64_t count_checksum;
   std::uint64_t largest_aux;
   int proposals;
-  bool differ;  ///< In their digests.
+  bool differ;  ///< Whether any two of the digests differ.
 
   void add(const Summary& other) {
     count_checksum += other.count_checksum;
@@ -83,7 +85,7 @@ class PayloadLayout {
   PayloadLayout(std::size_t stride, bool large) : bits_(static_cast<std::uint32_t>(stride << 2 | (large ? 2 : 0))) {}
 
   std::size_t stride() const { return bits_ >> 2; }
-  /// Whether the lanes lie in the slot, and not in the post.
+  /// Whether the lanes are in `Slot::large`. Otherwise they are inline, in `SlotHeader::small`.
   bool large() const { return (bits_ & 2) != 0; }
   bool proposal() const { return (bits_ & 1) != 0; }
   void propose() { bits_ |= 1; }
@@ -92,7 +94,7 @@ class PayloadLayout {
   std::uint32_t bits_ = 0;
 };
 
-/// What a rank shows the others in one step. A small payload arrives in the same cache line as the news of it.
+/// What a rank publishes in one step. A payload that fits `small` arrives in the same cache line as the `step` flag.
 struct alignas(line) SlotHeader {
   std::atomic<std::uint32_t> step;  ///< Stored with release, after the rest and the payload; loaded with acquire.
   PayloadLayout payload_layout;
@@ -111,7 +113,8 @@ struct alignas(apart) TreeNode {
 
 struct alignas(page) Slot {
   static constexpr std::size_t capacity = 1 << 20;
-  std::array<std::byte, page - sizeof(SlotHeader)> padding;  // Copies run best between equal offsets in their pages.
+  // Page-aligns `large`: copies are fastest when source and destination have the same offset in their pages.
+  std::array<std::byte, page - sizeof(SlotHeader)> padding;
   SlotHeader post;
   std::array<std::byte, capacity> large;
 };
@@ -144,9 +147,9 @@ class Layout {
 
   SegmentHeader& header() const { return *at<SegmentHeader>(0); }
   RankControl& member(int rank) const { return at<RankControl>(page)[rank]; }
-  /// Two for each rank, used in turn.
+  /// Each rank has two slots, for even and odd steps.
   Slot& slot(int rank, std::uint32_t step) const { return at<Slot>(slots_at())[2 * rank + static_cast<int>(step % 2)]; }
-  /// Two trees, used in turn.
+  /// There are two trees, for even and odd steps.
   TreeNode* tree(std::uint32_t step) const { return at<TreeNode>(tree_at()) + step % 2 * tree_nodes(); }
   RingCounters& counters(int from, int to) const { return at<RingCounters>(counters_at())[to * ranks_ + from]; }
   std::byte* ring(int from, int to) const { return start_ + rings_at() + (to * ranks_ + from) * ring_bytes(); }

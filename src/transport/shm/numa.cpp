@@ -37,7 +37,8 @@ std::vector<NumaPlacement> placements(const Layout& layout, const std::vector<in
 
   std::vector<NumaPlacement> wanted;
   if (own >= 0) wanted.push_back({{layout.ring(0, local_rank), nodes.size() * layout.ring_bytes()}, own});
-  // Slots with readers on several nodes stay with their writer, and so do the traded slots of two ranks.
+  // Place this rank's slots on their readers' node, if all readers are on one. With two ranks the slots swap owners at
+  // each step, so they are left where they are.
   if (others.size() == 1 && *others.begin() >= 0 && nodes.size() > 2) {
     wanted.push_back({std::as_writable_bytes(std::span(&layout.slot(local_rank, 0), 2)), *others.begin()});
   }

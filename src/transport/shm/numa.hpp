@@ -1,4 +1,5 @@
-// Keeping shared memory on the NUMA node of the ranks that read it. A writer need not wait for memory; a reader must.
+// Places shared memory on the NUMA node of the ranks that read it, because loads stall on remote memory and stores do
+// not.
 #pragma once
 
 #include <sched.h>
@@ -9,7 +10,7 @@
 
 namespace colligo::shm {
 
-/// The node that this thread runs on, if it holds all of `cores`; otherwise -1.
+/// The NUMA node that this thread runs on, if all of `cores` belong to it; otherwise -1.
 int node_of(const cpu_set_t& cores);
 
 struct NumaPlacement {
@@ -17,11 +18,11 @@ struct NumaPlacement {
   int node;
 };
 
-/// Where the rank at `local_rank` wants its rings and slots, given each local rank's node. Nothing if there is no
-/// choice.
+/// The preferred nodes for the incoming rings and the slots of `local_rank`, given each local rank's node. Empty if all
+/// ranks are on the same node.
 std::vector<NumaPlacement> placements(const Layout& layout, const std::vector<int>& nodes, int local_rank);
 
-/// A wish, which the kernel may refuse. It holds for the pages that are first touched later.
+/// Sets the preferred node with `mbind`, and ignores failure. Affects only pages that have not been touched yet.
 void prefer(const NumaPlacement& placement);
 
 }  // namespace colligo::shm

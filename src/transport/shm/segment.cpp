@@ -17,7 +17,7 @@ Descriptor create_memory(std::size_t bytes) {
 
 std::size_t grow_memory(const Descriptor& memory, std::size_t needed, std::size_t wanted) {
   rlimit limit{};
-  getrlimit(RLIMIT_FSIZE, &limit);  // Beyond which the kernel would end the process.
+  getrlimit(RLIMIT_FSIZE, &limit);  // Growing a file past this limit would raise SIGXFSZ.
   if (needed > limit.rlim_cur) {
     throw Error(
         fmt::format("colligo: cannot size shared memory to {} bytes: `ulimit -f` allows {}", needed, limit.rlim_cur));

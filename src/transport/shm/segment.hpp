@@ -7,13 +7,15 @@
 
 namespace colligo::shm {
 
-/// Shared memory. It has no name, so it goes with its last mapping, and a forked child does not inherit it.
+/// A mapping of shared memory. The memory has no name, so it is freed with its last mapping. A forked child does not
+/// inherit the mapping.
 using Segment = std::shared_ptr<std::byte>;
 
-/// Zeroed memory, which takes up room only where it is touched.
+/// Creates a zeroed memfd, which uses memory only where it is touched.
 Descriptor create_memory(std::size_t bytes);
 
-/// To at least `needed` bytes, and to `wanted` if the process may have files of that size. Returns the new size.
+/// Grows `memory` to `wanted` bytes, or to the file size limit if that is lower. Throws if the limit is below `needed`.
+/// Returns the new size.
 std::size_t grow_memory(const Descriptor& memory, std::size_t needed, std::size_t wanted);
 
 /// Maps all of `memory`. The descriptor can be closed afterwards.

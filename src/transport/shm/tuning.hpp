@@ -6,54 +6,59 @@
 
 namespace colligo::shm {
 
-/// What the job's ranks on a host have to work with: the least that any has, so that all find the same.
+/// The hardware available to the job's ranks on a host. Each value is the minimum over those ranks, so all of them
+/// choose the same `Tuning`.
 struct Hardware {
   bool oversubscribed = false;  ///< More ranks than cores.
-  int own_cores = 1;            ///< That no other rank may run on.
+  int own_cores = 1;            ///< Cores that no other rank may run on.
   std::size_t core_cache = 512 << 10;
   std::size_t last_cache = 32 << 20;
-  bool slow_rewrites = false;  ///< Writing over what another core has only read takes many times as long as a copy.
+  /// Whether overwriting lines that another core has only read is many times slower than a plain copy.
+  bool slow_rewrites = false;
 };
 
-/// Where algorithms switch. All ranks of a group must use the same values; none changes a bit of any result.
+/// Thresholds at which algorithms switch, with lengths in bytes. All ranks of a group must use the same values. None of
+/// them changes any result.
 struct Tuning {
-  /// Bytes that a rank posts in one step, so that they are still in a cache when its peers read them...
+  /// Bytes that a rank posts in one step, over all lanes. Small enough to still be in cache when its peers read them.
   std::size_t chunk;
-  /// ...unless that leaves each peer less than this, and the steps themselves would cost more than the misses.
+  /// The minimum width of a lane, which overrides `chunk`. Below it the extra steps cost more than the cache misses.
   std::size_t least_piece;
   /// The longest vector that every rank reduces whole. A longer one is reduced in slices, one for each rank.
   std::size_t longest_whole;
-  /// The shortest allocated buffer that peers use where it lies, which costs a second step.
+  /// The shortest allocated buffer that peers access directly. Zero-copy costs a second step.
   std::size_t least_zero_copy = 16 << 10;
-  /// The shortest output that is written past the caches, which it would only flush.
+  /// The shortest output that is written with non-temporal stores, because it would only flush the caches.
   std::size_t least_streamed = SIZE_MAX;
-  /// The shortest lane or frame whose lines its only reader claims.
+  /// The shortest lane or packet payload on which its only reader calls `take_line_ownership`.
   std::size_t least_claimed = SIZE_MAX;
   /// The longest coalesced call that is packed with its neighbours: copying it twice must beat the step that it saves.
   std::size_t longest_packed = 4 << 10;
 
-  /// The threads of a rank that copy and reduce in a long call, from which length on, and the least that each takes.
+  /// Up to `copy_threads` threads of a rank copy and reduce in a call of at least `least_for_threads` bytes. Each
+  /// thread takes at least `least_share` bytes at a time.
   int copy_threads = 1;
   std::size_t least_for_threads = 4 << 20;
   std::size_t least_share = 64 << 10;
 
-  /// The children of each node in the tree that tells when a step is complete. With none, everyone watches everyone.
+  /// The children of each node in the `TreeBarrier`. With 0 there is no tree, and each rank polls every peer's header.
   int fan_in = 0;
 
   // Across hosts. These never depend on a host's own ranks or cores.
 
-  /// The longest vector that the opening exchange reduces or broadcasts by itself.
+  /// The longest vector that is reduced or broadcast as the payload of the `SignatureExchange`.
   std::size_t longest_carried = 32 << 10;
-  /// The most, over all ranks, that it gathers by itself, and that may hop.
+  /// The largest all_gather, summed over all ranks, that is sent as the payload of the `SignatureExchange`. Also the
+  /// limit on block length times ranks for Bruck's algorithm.
   std::size_t longest_joined = 256 << 10;
-  /// The longest block that hops to its rank through others, to spare links.
+  /// The longest block that is sent by Bruck's algorithm, which needs fewer connections than direct sends.
   std::size_t longest_hopping = 1 << 10;
-  /// In place of `longest_packed`.
+  /// Replaces `longest_packed` for a group that spans hosts.
   std::size_t longest_packed_afar = 64 << 10;
-  /// Bytes that a rail takes through the pipeline at a time.
+  /// Bytes that each rail (see `Topology`) carries in one chunk of the pipeline.
   std::size_t rail_chunk = 512 << 10;
 
-  /// A root and its readers work at the same time only if there are several pieces.
+  /// Aims for four pieces in a broadcast, so that the root's writes overlap with the other ranks' reads.
   std::size_t broadcast_chunk(std::size_t bytes) const { return std::clamp(bytes / 4, chunk / 4, chunk); }
 
   static constexpr Tuning choose(int ranks, const Hardware& hardware) {
@@ -67,9 +72,9 @@ struct Tuning {
               .least_streamed = streamed,
               .least_claimed = claimed};
     }
-    // Two of the system's cores may be one physical core, and a few fill the way to memory.
+    // Two logical cores may share a physical one, and a few threads saturate the memory bandwidth.
     const int copy_threads = std::clamp(hardware.own_cores / 2, 1, 4);
-    // A core's cache holds a chunk of the input, of the output and of two slots.
+    // A core's cache must hold four chunks: one each of the input, the output and two slots.
     const std::size_t chunk = std::clamp<std::size_t>(hardware.core_cache / 4, 64 << 10, 256 << 10);
     return {.chunk = chunk * copy_threads,
             .least_piece = 16 << 10,

@@ -24,7 +24,7 @@ constexpr std::size_t head_bytes(std::uint32_t length) {
   return length < (32 << 10) ? length_bytes : padded_head_bytes;
 }
 
-// What an event is about: the accept queue, or a peer and which of its directions.
+// An epoll event's data is `accept_queue_event`, or `peer << 2` with a bit for each direction that the socket carries.
 constexpr std::uint64_t outbound = 1;
 constexpr std::uint64_t inbound = 2;
 constexpr std::uint64_t accept_queue_event = 0;
@@ -74,7 +74,8 @@ void TcpTransport::admit(control::ConnectionManager::Arrival arrival) {
     if (!peer.linked) peer.peer_state = PeerState::unreachable;
     return;
   }
-  // Only a socket that is never written can be impatient: the limit would also end one whose reader is stopped.
+  // Only a socket that this end never writes gets the host timeout. On a socket that it writes, the timeout would also
+  // fire when the reading process is merely stopped.
   mode_ == Mode::watchful && !arrival.dialled ? arrival.socket.expect_answers(connections_->host_timeout())
                                               : arrival.socket.be_patient();
 
@@ -102,7 +103,7 @@ void TcpTransport::recv(int peer, std::span<std::byte> buffer, Request& request)
 }
 
 int TcpTransport::probe() {
-  // In turn, so that a busy peer does not hide the others.
+  // Round-robin, so that a busy peer does not starve the others.
   auto next = peers_.upper_bound(probed_);
   for (std::size_t looked = 0; looked < peers_.size(); ++looked, ++next) {
     if (next == peers_.end()) next = peers_.begin();
@@ -116,7 +117,8 @@ bool TcpTransport::hears(int peer) {
   Peer& state = peers_[peer];
   if (state.recvs.empty() && state.unread.empty()) read_ahead(state);
   if (mode_ == Mode::paired && state.dialled && !state.linked) return state.out_ended.empty();
-  // A connection that has never spoken may be lying unattended at a rank that will not come.
+  // A connection counts only once it has delivered data. Before that, it may be sitting in the accept queue of a rank
+  // that will never use it.
   return (state.has_spoken && state.in_ended.empty()) || !state.unread.empty();
 }
 
@@ -158,7 +160,8 @@ bool TcpTransport::progress() {
 }
 
 std::string TcpTransport::note_end(Peer& peer, int error) const {
-  // Only a living kernel closes or resets a connection. But it also resets one that it gave up on in a partition.
+  // A close or a reset shows that the peer's host is up, so the process has died. The exception is a reset after missed
+  // keepalive probes: the peer's kernel dropped the connection during a network partition.
   const bool reset = error == ECONNRESET || error == EPIPE;
   const bool was_silent = reset && mode_ == Mode::watchful && peer.in && peer.in->has_missed_probes();
   const bool answered = error == 0 || (reset && !was_silent);
@@ -199,7 +202,8 @@ std::size_t TcpTransport::read_some(Peer& peer, std::span<std::byte> into) {
   const ssize_t count = ::recv(peer.in->get(), into.data(), into.size(), 0);
   if (count == 0 || (count < 0 && errno != EAGAIN)) peer.in_ended = note_end(peer, count == 0 ? 0 : errno);
   if (count > 0) peer.has_spoken = true;
-  // A short read has emptied the socket, and more will raise another event. An end that has come already will not.
+  // A short read has drained the socket, and new data will raise another edge-triggered event. A hang-up that was
+  // already reported will not, so in that case keep reading until end of file.
   if (count < std::ssize(into) && !peer.hung_up) peer.readable = false;
   return std::max<ssize_t>(count, 0);
 }
@@ -213,7 +217,7 @@ bool TcpTransport::read_ahead(Peer& peer) {
   return peer.unread.size() > kept;
 }
 
-/// Takes what there is of the first recv's message. Returns whether there was anything.
+/// Reads the available part of the message for the first posted recv. Returns whether it made progress.
 bool TcpTransport::take_message(Peer& peer) {
   const Recv& recv = peer.recvs.front();
   if (!peer.length) {
@@ -247,11 +251,12 @@ bool TcpTransport::take_message(Peer& peer) {
 bool TcpTransport::read(Peer& peer) {
   bool moved = false;
   while (!peer.recvs.empty() && take_message(peer)) moved = true;
-  // While there is a connection from the peer, that alone tells when the last of its messages has come.
+  // Once an inbound connection has opened, only its end fails the recvs: messages may still arrive on it after the
+  // outbound connection has ended.
   const std::string& ended = peer.linked ? peer.in_ended : peer.out_ended;
   if (!peer.in_ended.empty()) peer.in.reset();
   if (ended.empty() || !break_all(peer.recvs, ended)) return moved;
-  peer.unread = {};  // The stump of a message.
+  peer.unread = {};  // Drop the truncated message.
   return true;
 }
 

@@ -11,17 +11,19 @@
 
 namespace colligo::transport {
 
-/// A transport on sockets of its own, so that payloads go straight between the kernel and their buffers.
-/// On the wire a message is its 32-bit length, padding if it is long, and then its bytes.
+/// A transport over TCP. Each instance has its own sockets, so payloads go straight between the kernel and the caller's
+/// buffers. On the wire a message is its 32-bit length, padding if it is long, and then its bytes.
 class TcpTransport final : public Transport {
  public:
   enum class Mode : std::uint8_t {
-    paired,   ///< Both ends always post, so one socket serves both directions, and the lower rank dials.
-    mail,     ///< The sender dials. Nothing unread lies in its socket, so its exit cannot reset the connection.
-    watchful  ///< As `mail`, and the connections end if the other host falls silent.
+    paired,  ///< One socket carries both directions, and the lower rank connects. Both ends must always post.
+    /// One socket for each direction, and the sender connects. The sender's socket never holds unread data, so its exit
+    /// closes the connection cleanly, without a reset.
+    mail,
+    watchful  ///< Like `mail`, and a connection also ends if the other host stops answering keepalive probes.
   };
 
-  /// `key` is the same on all peers, and names no other transport of the job. `rank` is this one's in the job.
+  /// `key` is the same on all peers, and unique among the job's transports. `rank` is this process's rank in the job.
   TcpTransport(std::shared_ptr<control::ConnectionManager> connections, std::uint64_t key, int rank, Mode mode);
 
   /// Addresses are ranks in the job, so they need no exchange.
@@ -36,9 +38,9 @@ class TcpTransport final : public Transport {
   int arm() override { return poller_.get(); }
   bool hears(int peer) override;
 
-  /// What the end of a broken recv's connection says about the peer.
+  /// After a recv has failed: the peer's state, as inferred from how the connection ended.
   PeerState peer_state(int peer) { return peers_[peer].peer_state; }
-  /// Whether a watchful connection from the peer has been silent for nearly as long as it may be.
+  /// Whether the `watchful` connection from `peer` has missed keepalive probes and is close to the host timeout.
   bool is_fading(int peer);
 
  private:
@@ -61,16 +63,16 @@ class TcpTransport final : public Transport {
     bool readable = false;
     bool hung_up = false;
     bool has_spoken = false;
-    std::string out_ended, in_ended;  // Why.
+    std::string out_ended, in_ended;  // Why each direction ended. Empty until it does.
     PeerState peer_state = PeerState::present;
 
     std::deque<Send> sends;
-    std::size_t sent = 0;  // Of the first send, with its length.
+    std::size_t sent = 0;  // Bytes written of the first send, including its header.
 
     std::deque<Recv> recvs;
-    std::vector<std::byte> ahead;  // Read along with a length, to save a short message a system call.
+    std::vector<std::byte> ahead;  // Read-ahead buffer: one system call reads a length and a short message.
     std::span<std::byte> unread;
-    std::optional<std::uint32_t> length;  // Of the message that the first recv is taking.
+    std::optional<std::uint32_t> length;  // Of the message being received, once its header is read.
     std::size_t received = 0;
   };
 
