@@ -23,7 +23,7 @@ struct Statement {
   std::array<char, max_description + 4> description;
 };
 
-/// The first count that a rank expects and is not sent.
+/// The first sender whose element count differs from what a rank expects. `from` is -1 if there is none.
 struct Complaint {
   std::int64_t from = -1;
   std::uint64_t sent = 0;
@@ -69,7 +69,8 @@ std::vector<RanksByValue> buckets_of(const std::vector<Statement>& statements) {
   return buckets;
 }
 
-/// The ranks made different calls. Those whose call was refused are at fault, or else the minority.
+/// Explains a mismatch in which the ranks made different calls. Blames the ranks whose call was refused, or else the
+/// minority.
 Account contrast_calls(const fault::CommState& comm_state, const std::vector<Statement>& statements,
                        const std::vector<RanksByValue>& buckets) {
   Account account;
@@ -89,8 +90,8 @@ Account contrast_calls(const fault::CommState& comm_state, const std::vector<Sta
   return account;
 }
 
-/// The ranks made the same call with counts that do not fit. Those in the most disputes are at fault; a root that
-/// agrees with anyone is believed.
+/// Explains a mismatch in which the ranks made the same call, but send and receive counts differ. Blames the ranks that
+/// are involved in the most differing pairs. The root is not blamed if its counts match those of any peer.
 Account contrast_counts(const Run& run, const Call& call, int rank, int ranks) {
   std::vector<std::uint64_t> sent(ranks);
   for (int peer = 0; peer < ranks; ++peer) sent[peer] = traffic(call, rank, peer, ranks).sent;
@@ -128,7 +129,7 @@ Account contrast(const Run& run, const fault::CommState& comm_state, const Call&
                             : contrast_counts(run, call, comm_state.rank(), comm_state.size());
 }
 
-/// The first place at which the ranks' lists, which are equally long, do not agree.
+/// Returns the index of the first call on which the ranks' coalesced lists differ. The lists are equally long.
 std::size_t first_dispute(const Run& run, std::span<const Call> calls, int rank, int ranks) {
   std::vector<std::uint64_t> least;
   std::vector<std::uint64_t> balances;

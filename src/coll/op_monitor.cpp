@@ -22,7 +22,8 @@ OpMonitor::Outlook OpMonitor::outlook() {
 Duration OpMonitor::judge(Outlook outlook, std::vector<int> gone, const std::vector<int>& missing) {
   if (outlook.failed) std::rethrow_exception(comm_state_.error());
 
-  // A rank that has ended may just have finished first, so it is named only along with one that is certainly missed.
+  // A rank that died on another host may have finished its part of this call first. So `ended` is reported only if the
+  // call fails anyway: a rank that it needs is gone, or a host is cut off.
   const auto [ended, any_cut_off] = comm_state_.casualties();
   if (!gone.empty() || any_cut_off) {
     gone.insert(gone.end(), ended.begin(), ended.end());
@@ -38,7 +39,8 @@ Duration OpMonitor::judge(Outlook outlook, std::vector<int> gone, const std::vec
 
 void OpMonitor::inquire(Duration lasted, const std::vector<int>& missing) {
   if (!hang_detector_) {
-    // On one host a waiter misses every rank that is late. Across hosts it knows only of its own few peers.
+    // On one host, `missing` lists every late rank. Across hosts it lists only this rank's direct peers, so any other
+    // member may be late too.
     std::function<bool(int)> may_be_late;
     if (comm_state_.rank_map().spans_hosts()) may_be_late = [this](int rank) { return !gone(rank); };
     hang_detector_ = std::make_unique<fault::HangDetector>(

@@ -10,7 +10,7 @@
 
 namespace colligo::coll {
 
-/// The collective that a rank is in: its timeout, and the decision when a wait within it lasts.
+/// Tracks the collective that this rank is in. While the rank waits, checks for timeouts, lost peers and interrupts.
 /// Used by one thread at a time.
 class OpMonitor {
  public:
@@ -18,14 +18,14 @@ class OpMonitor {
 
   fault::CommState& comm_state() const { return comm_state_; }
 
-  /// Begins the group's next call. Call 0 is the one in which the members first meet. A coalesced list has no kind.
+  /// Begins the group's next call. Call 0 is the creation of the group. `kind` is empty for a coalesced list.
   void begin(std::optional<Kind> kind, Duration timeout) {
     comm_state_.count_call();
     kind_ = kind;
     timeout_ = timeout;
   }
 
-  /// Must follow, however the call ends.
+  /// Must follow every `begin`, even if the call throws.
   void end() {
     stopwatch_.reset();
     hang_detector_.reset();
@@ -39,20 +39,21 @@ class OpMonitor {
   /// Whether `rank` will make no more calls.
   bool gone(int rank) const { return comm_state_.gone(rank) || (deserted && deserted(rank)); }
 
-  /// A waiter takes this before its last look at what has come: what came before the trouble still counts.
+  /// Whether the group has failed, and how long the call has waited. A waiter samples this before its last check for
+  /// data, so that data which arrived before a failure or the timeout still completes the wait.
   struct Outlook {
     bool failed;
     Duration lasted;
   };
   Outlook outlook();
 
-  /// Before a sleep. Throws if there is no point in waiting for the ranks that are `missing`, and otherwise
-  /// returns for how long to. `gone` are ranks that the call cannot do without.
+  /// Call before each sleep. Returns how long to sleep for the `missing` ranks, or throws if the call has failed, timed
+  /// out or been interrupted. `gone` lists ranks that the call needs and that have died or left.
   Duration judge(Outlook outlook, std::vector<int> gone, const std::vector<int>& missing);
 
   std::function<void()> watch;           ///< Called before each sleep; may throw.
-  std::function<bool(int)> deserted;     ///< While the group forms: whether a member has left its parent.
-  SignatureOverride signature_override;  ///< For the next series of steps.
+  std::function<bool(int)> deserted;     ///< During creation: whether a member has left the parent group.
+  SignatureOverride signature_override;  ///< For the next `ShmPrimitives::begin`.
 
  private:
   void inquire(Duration lasted, const std::vector<int>& missing);

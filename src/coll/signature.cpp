@@ -25,7 +25,7 @@ void visit_counts(const Call& call, int ranks, Visit visit) {
   if (!has_private_counts(call.kind)) visit(sample_of(call).count);
 }
 
-/// The backend matters only where there is a choice.
+/// The backend to put in the signature. It is `automatic` wherever the requested backend has no effect on the call.
 Backend backend_of(const Call& call, DeviceType memory) {
   const Backend backend = call.backend.value_or(Backend::automatic);
   const bool has_choice =
@@ -79,11 +79,11 @@ Traffic traffic(const Call& call, int rank, int peer, int ranks) {
 
 Signature sign(std::span<const Call> calls, int rank, int ranks) {
   Digest digest;
-  digest.add(~calls.size());  // No single call's digest starts so.
+  digest.add(~calls.size());  // Distinguishes a list from any single call.
   std::uint64_t count_checksum = 0;
   for (const Call& call : calls) {
     const Signature own = sign(call, rank, ranks);
-    // Each place has its own weight, so that a surplus in one call cannot make up for a lack in another.
+    // Weight each call's checksum by its position, so that a surplus in one call cannot cancel a deficit in another.
     count_checksum += own.count_checksum * (digest.add(own.digest).value() | 1);
   }
   return {digest.value(), count_checksum};

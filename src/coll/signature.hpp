@@ -12,14 +12,14 @@ namespace colligo::coll {
 
 /// Ranks agree if their digests are equal and their count checksums add up to zero.
 struct Signature {
-  std::uint64_t digest = 0;          ///< Of all that every rank knows.
-  std::uint64_t count_checksum = 0;  ///< Hashes of the counts that this rank sends, less those that it expects.
+  std::uint64_t digest = 0;          ///< A hash of the arguments that must be equal on all ranks.
+  std::uint64_t count_checksum = 0;  ///< The sum of hashes of the counts sent, minus that of the counts expected.
 };
 
 /// The signature of every call that was refused for its arguments.
 inline constexpr Signature refused{};
 
-/// A signature to compare once in place of a call's own: that of the coalesced list which the call opens.
+/// Replaces the next call's signature, once. The first call of a coalesced list compares the whole list's signature.
 class SignatureOverride {
  public:
   void set(Signature signature) { signature_ = signature; }

@@ -13,7 +13,8 @@ Hierarchy::Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, 
       tuning_(tuning),
       signature_exchange_(topology_, net, local != nullptr ? &local->primitives() : nullptr) {}
 
-/// The bytes that one rail takes at a time. It grows with the hosts, so that each still gets a message worth sending.
+/// The bytes that one rail carries in each chunk. A chunk is split among the hosts, so it grows with their number to
+/// keep the messages from becoming too short.
 std::size_t Hierarchy::rail_chunk() const { return tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8); }
 
 SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::uint8_t flags) {
@@ -37,14 +38,15 @@ void Hierarchy::run(const Call& call) {
     if (call.kind != Kind::barrier) return exchange(call);
     open(call);
   } catch (const Disagreement&) {
-    throw;  // Which leaves nothing in flight.
+    throw;  // A mismatch leaves no transfer in flight.
   } catch (...) {
-    net_.close();  // Before unwinding frees a buffer that is.
+    net_.close();  // Cancel transfers before unwinding frees their buffers.
     throw;
   }
 }
 
-/// The root's host scatters each chunk among the other hosts, which then share it: no host sends it more than once.
+/// The root's host scatters each chunk among the other hosts, which then all-gather it. So no host sends more than
+/// about one copy of the data.
 void Hierarchy::broadcast(const Call& call) {
   const Topology& at = topology_;
   const Bytes data = bytes_of(call.output.flat);
@@ -84,7 +86,8 @@ void Hierarchy::broadcast(const Call& call) {
   });
 }
 
-/// Each host gathers its own blocks, the rails send those to every other host, and each host shares what came.
+/// Each host all-gathers its own ranks' blocks. The rails send those to every other host, where they are all-gathered
+/// among the local ranks.
 void Hierarchy::all_gather(const Call& call) {
   const Topology& at = topology_;
   const auto block = [&](int rank) { return bytes_of(call.output.block(rank, at.size)); };
@@ -102,7 +105,7 @@ void Hierarchy::all_gather(const Call& call) {
 
   const std::size_t step = rail_chunk();
   const auto piece = [&](std::size_t index, int rank) { return window(block(rank), index * step, step); };
-  // Shares the pieces of `ranks`, of which the one in each local rank holds the piece in that place.
+  // All-gathers piece `index` of the blocks of `ranks` on this host. Local rank i holds the piece of `ranks[i]`.
   const auto share = [&](std::size_t index, std::span<const int> ranks) {
     std::vector<Buffer> pieces(at.locals().size());
     for (std::size_t local_rank = 0; local_rank < ranks.size(); ++local_rank)
@@ -133,7 +136,8 @@ void Hierarchy::all_gather(const Call& call) {
   pipeline((longest + step - 1) / step, spread, distribute, [](std::size_t) {});
 }
 
-/// gather, scatter and all_to_all. No two blocks have anything in common, so there is nothing for a host to merge.
+/// gather, scatter and all_to_all. Each block has one sender and one receiver, so blocks go from rank to rank and are
+/// not aggregated by host.
 void Hierarchy::exchange(const Call& call) {
   const Topology& at = topology_;
   const std::size_t longest = open(call).summary.longest;

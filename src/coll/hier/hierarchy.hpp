@@ -6,11 +6,11 @@
 
 namespace colligo::coll {
 
-/// The collectives of a group that spans hosts, composed of stages on each host and stages between hosts. It has
-/// the interface of `Collectives`, and the same promises.
+/// The collectives of a group that spans hosts, composed of stages on each host and stages between hosts. It has the
+/// same interface and guarantees as `Collectives`. Long buffers are cut into *chunks*, which go through `pipeline`.
 class Hierarchy {
  public:
-  /// `local` serves the ranks on this host, and is null if there is only this one.
+  /// `local` runs the stages within this host. It is null if this rank is alone on its host.
   Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, const shm::Tuning& tuning);
 
   void run(const Call& call);
@@ -47,11 +47,12 @@ class Hierarchy {
   std::vector<const std::byte*> sources_;
 };
 
-/// Takes chunks through three stages, so that the network carries two while this host works on a third.
-/// The first two post transfers in the batch that they are given, and the next stage starts when those are done.
+/// Runs each chunk through three stages, so that the network carries two chunks while this host works on a third.
+/// `first` and `second` post transfers in the batch that they are given, and a chunk's next stage starts when that
+/// batch is done.
 ///
-/// A stage may wait for this host's other ranks, leaving transfers unattended. That cannot deadlock: all that any
-/// rank needs in order to reach the same stage was in batches that are done.
+/// A stage may wait for this host's other ranks, and no transfer progresses meanwhile. That cannot deadlock: whatever
+/// those ranks need in order to reach the same stage was in batches that are already done.
 template <class First, class Second, class Third>
 void Hierarchy::pipeline(std::size_t chunks, First first, Second second, Third third) {
   for (std::size_t beat = 0; beat < chunks + 2; ++beat) {
@@ -67,14 +68,16 @@ void Hierarchy::pipeline(std::size_t chunks, First first, Second second, Third t
   }
 }
 
-/// Each host starts with the next one, so that no host is everyone's first.
+/// Calls `visit` for every other host, starting with the next one, so that the hosts do not all send to the same one
+/// first.
 template <class Visit>
 void Hierarchy::for_other_hosts(Visit visit) const {
   for (int distance = 1; distance < topology_.count(); ++distance)
     visit((topology_.host + distance) % topology_.count());
 }
 
-/// Rail r holds the bytes of `chunk` from `edge(r)` to `edge(r + 1)`; afterwards every rank on this host holds all.
+/// All-gathers `chunk` within this host. Beforehand, the rank on rail r holds the bytes from `edge(r)` to `edge(r +
+/// 1)`.
 template <class Edge>
 void Hierarchy::share_among_locals(Bytes chunk, Edge edge) {
   if (local_ == nullptr) return;

@@ -7,11 +7,11 @@ namespace {
 
 Buffer as(Dtype dtype, Bytes bytes) { return {bytes.data(), bytes.size() / size_of(dtype), dtype}; }
 
-/// One chunk of a reduction, as parts that lie end to end: rail by rail, and within a rail host by host.
-/// The rail's rank on each host finishes that host's part.
+/// Divides one chunk of a reduction into contiguous *parts*, one for each rail and host. With 2 rails and 2 hosts the
+/// order is r0h0, r0h1, r1h0, r1h1. The rank on rail r of host h computes the final result of part (r, h).
 class Partition {
  public:
-  /// A run of a vector, in equal parts.
+  /// For reduce and all_reduce: splits `length` bytes into equal parts of whole elements.
   void divide(const Topology& at, std::size_t length, std::size_t element) {
     hosts_ = at.count();
     const std::size_t parts = hosts_ * at.rails;
@@ -20,7 +20,8 @@ class Partition {
     for (std::size_t part = 0; part <= parts; ++part) edges_.push_back(std::min(part * share, length));
   }
 
-  /// Pieces of every rank's block, each in a part of its own host. `place(rank, offset)` returns the piece's length.
+  /// For reduce_scatter: puts a piece of each rank's block in the part of that rank's host, on rail `local_rank %
+  /// rails`. Calls `place(rank, offset)` for each piece, which returns the piece's length.
   template <class Place>
   void deal(const Topology& at, Place place) {
     hosts_ = at.count();
@@ -36,10 +37,10 @@ class Partition {
   }
 
   std::size_t length() const { return edges_.back(); }
-  /// Local ranks beyond the last rail have nothing.
+  /// A `rail` beyond the last one is empty, so any local rank may be passed.
   std::size_t rail_start(int rail) const { return edges_[std::min(rail * hosts_, edges_.size() - 1)]; }
   std::size_t rail_length(int rail) const { return rail_start(rail + 1) - rail_start(rail); }
-  /// Within its rail.
+  /// Relative to `rail_start(rail)`.
   std::size_t part_start(int rail, int host) const { return edges_[rail * hosts_ + host] - rail_start(rail); }
   std::size_t part_length(int rail, int host) const { return part_start(rail, host + 1) - part_start(rail, host); }
 
@@ -76,7 +77,8 @@ void Hierarchy::reduce(const Call& call) {
     accumulation.finish(root.data() + own, bytes_of(call.output.flat));
 }
 
-/// Finishes `result` from this host's partial result and the others', which lie in `inbox` by host.
+/// Reduces this host's partial result, `own`, and the other hosts' into `result`. `inbox` holds the latter, indexed by
+/// host.
 void Hierarchy::fold_hosts(const kernels::Accumulation& accumulation, const std::byte* own, Bytes inbox, Bytes result) {
   if (result.empty()) return;
   const std::size_t length = accumulation.wide(result.size());
@@ -85,7 +87,8 @@ void Hierarchy::fold_hosts(const kernels::Accumulation& accumulation, const std:
   for (int host = 0; host < topology_.count(); ++host)
     sources_.push_back(host == topology_.host ? own : slot(host).data());
 
-  // A run of `max_sources` hosts that starts at a multiple of it is a subtree.
+  // The kernel takes at most `max_sources` inputs, so reduce the hosts in aligned groups of that size first. Each group
+  // is a subtree of the reduction tree, so the result is the same.
   std::size_t subtrees = sources_.size();
   if (subtrees > kernels::max_sources) {
     subtrees = 0;
@@ -98,8 +101,9 @@ void Hierarchy::fold_hosts(const kernels::Accumulation& accumulation, const std:
   if (accumulation.finishes()) accumulation.finish(slot(0).data(), result);
 }
 
-/// Each host reduces a chunk onto its rails. Each rail sends every host its part, so that a byte leaves a host once.
-/// The hosts finish their parts, and pass them to whoever wants them: across the network, and then on each host.
+/// Pipelines each chunk through three stages. `reduce_on_host` reduce-scatters it onto the host's rails, and each rail
+/// sends every other host its part, so that a byte leaves a host once. `reduce_over_hosts` reduces each part, and sends
+/// the result to the hosts that need it. `distribute` passes the results to the ranks within each host.
 void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& accumulation) {
   const Topology& at = topology_;
   const bool scatters = call.kind == Kind::reduce_scatter;
@@ -110,7 +114,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
     return call.kind == Kind::all_reduce || (!scatters && host == at.host_of[call.root]);
   };
 
-  // A chunk that is packed passes through scratch as a whole, so it cannot grow with the rails.
+  // A packed chunk is copied whole into scratch memory, so its size is capped at that for two rails.
   const std::size_t element = element_size(call);
   const std::size_t chunk = rail_chunk() * (packs ? std::min(at.rails, 2) : at.rails) / wide(1);
   const std::size_t step = round_up(std::max<std::size_t>(scatters ? chunk / at.size : chunk, 1), element);

@@ -57,7 +57,7 @@ SignatureExchange::Outcome SignatureExchange::exchange(Signature signature, Call
   Head head{signature_override.take_or(signature), summary.longest, summary.flags, 0};
   std::memcpy(own_.data(), &head, sizeof head);
 
-  // One step on this host, in which this rank shows `message`.
+  // Runs one shared-memory step, in which this rank posts `message`.
   const auto show = [this](ConstBytes message) {
     local_->begin({}, {.width = message.size()}, message.size());
     put(local_->outgoing(0), message);

@@ -11,19 +11,20 @@
 
 namespace colligo::coll {
 
-/// The exchange with which every collective across hosts begins. It is the same whatever the call, so ranks that
-/// disagree still meet, and it carries a short payload along, so that a small call needs nothing else.
+/// Compares the ranks' signatures at the start of every collective across hosts. Its communication pattern is the same
+/// for every call, so it completes even if the ranks made different calls. It also carries a short payload, so a small
+/// collective needs no other communication.
 ///
-/// Each host's first rank merges what its host posted, then merges that with the other hosts' in log(hosts) rounds,
-/// and posts the result for its host.
+/// On each host, local rank 0 merges the local ranks' messages, merges the result with the other hosts' by recursive
+/// doubling, and posts the outcome to the local ranks.
 class SignatureExchange {
  public:
-  /// The most that may be merged.
+  /// The maximum bytes of the merged payload.
   static constexpr std::size_t capacity = 256 << 10;
 
   struct Outcome {
     CallSummary summary;
-    Bytes payload;  ///< The caller's to use until the next exchange.
+    Bytes payload;  ///< Valid until the next exchange.
   };
 
   /// `local` is null for a rank that is alone on its host.
@@ -32,8 +33,8 @@ class SignatureExchange {
   /// Where to write this rank's payload. There must be fewer than `capacity` bytes among all ranks, if they agree.
   std::byte* payload(std::size_t length) { return (own_ = room(0).first(sizeof(Head) + length)).data() + sizeof(Head); }
 
-  /// Payloads are folded by `accumulation` if there is one, and otherwise joined end to end, host by host.
-  /// Throws `Disagreement`.
+  /// Reduces the payloads with `accumulation`, or concatenates them host by host if that is null. Throws `Disagreement`
+  /// if the signatures do not agree.
   Outcome exchange(Signature signature, CallSummary summary, const kernels::Accumulation* accumulation);
 
   SignatureOverride signature_override;  ///< For the next exchange.

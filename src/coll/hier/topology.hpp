@@ -25,7 +25,8 @@ struct Topology {
     local_rank = local_rank_of[rank];
   }
 
-  /// From any numbering of each rank's host. Hosts come in the order of their lowest ranks.
+  /// Builds the topology from `labels`, an arbitrary host number for each rank. Hosts are ordered by their lowest
+  /// ranks.
   static Topology of(const std::vector<int>& labels, int self) {
     std::map<int, std::size_t> index;
     std::vector<std::vector<int>> hosts;
@@ -41,9 +42,11 @@ struct Topology {
   const std::vector<int>& locals() const { return ranks_on[host]; }
   bool alone() const { return locals().size() == 1; }
 
-  /// The ranks in the same local rank on every host form a rail, and each rail carries its share of a large call.
+  /// Whether this rank is on a *rail*: the ranks with the same local rank, one from every host. Each rail carries its
+  /// share of a large call over the network. Hosts {0, 1, 2} and {3, 4} have the rails {0, 3} and {1, 4}, and rank 2 is
+  /// on none.
   bool on_rail() const { return local_rank < rails; }
-  /// This rank's counterpart on a host.
+  /// The rank on host `other` that is on this rank's rail.
   int partner(int other) const { return ranks_on[other][local_rank]; }
 
   std::vector<std::vector<int>> ranks_on;

@@ -7,7 +7,7 @@ constexpr std::size_t piece = 512 << 10;
 constexpr std::size_t batch_bytes = 2 * piece;
 constexpr std::size_t batch_requests = 64;
 
-/// Precedes each block that hops.
+/// The header of each block in `exchange_in_hops`.
 struct Label {
   std::uint32_t from;
   std::uint32_t to;
@@ -16,8 +16,8 @@ struct Label {
 
 }  // namespace
 
-// In round d, the ranks that add up to d are partners. All go through the rounds in one order, so the earliest piece
-// that is unfinished anywhere has been posted at both its ends, wherever each rank ends its batches.
+// In round d, rank r exchanges with rank (d - r) mod ranks. This cannot deadlock, wherever each rank ends its batches:
+// all ranks take the rounds in the same order, so the earliest unfinished piece has been posted at both its ends.
 void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, Scratch& scratch) {
   NetPrimitives::Batch& batch = net.batch();
   std::size_t batched = 0;

@@ -1,4 +1,4 @@
-// Exchanges in which each rank has a block of its own for each other: gather, scatter and all_to_all.
+// Network algorithms for collectives with a separate block for each pair of ranks: gather, scatter and all_to_all.
 #pragma once
 
 #include <functional>
@@ -14,11 +14,13 @@ struct AlltoallBlocks {
   std::function<Bytes(int peer)> received;  ///< May be the same memory as `sent(peer)`.
 };
 
-/// Each block goes straight to its rank, so it crosses the network once. This rank's own is left alone.
+/// Pairwise exchange: sends each block straight to its rank, so it crosses the network once. Does not copy this rank's
+/// own block.
 void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, Scratch& scratch);
 
-/// Blocks of at most `longest` bytes hop by the binary digits of their distance (Bruck's method): ceil(log2(ranks))
-/// rounds, with two links each. This rank's own is left alone.
+/// Bruck's algorithm, for blocks of at most `longest` bytes. In round k a block moves 2^k ranks ahead if bit k of its
+/// distance is set, so a distance of 5 is a hop of 1 and a hop of 4. Takes ceil(log2(ranks)) rounds, each with one send
+/// and one recv. Does not copy this rank's own block.
 void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t longest, Scratch& scratch);
 
 }  // namespace colligo::coll

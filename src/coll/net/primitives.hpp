@@ -11,8 +11,8 @@
 
 namespace colligo::coll {
 
-/// The verbs that network algorithms are written in: post sends and receives in a batch, then wait for the batch.
-/// Used by one thread at a time. After an exception the port must be closed before any buffer is released.
+/// The primitives from which network algorithms are built: post sends and receives in a batch, then wait for the batch.
+/// Used by one thread at a time. After an exception, call `close` before releasing any buffer.
 class NetPrimitives {
  public:
   struct Posted {
@@ -21,10 +21,10 @@ class NetPrimitives {
     transport::Request request{};
   };
 
-  /// Holds requests in place, and so belongs to the port.
+  /// The transport points into a batch's requests, so this class owns the batches and a deque keeps them from moving.
   using Batch = std::deque<Posted>;
 
-  /// How to wait. `time_left` is as for `wait_until`; it is told whether anything has moved since it was last asked.
+  /// How to wait. `time_left` is as for `wait_until`; `moved` says whether there was progress since its last call.
   struct WaitPolicy {
     std::function<SpinPolicy()> spin_policy;
     std::function<Duration(transport::Transport&, const Batch&, bool moved)> time_left;
@@ -33,10 +33,10 @@ class NetPrimitives {
   NetPrimitives(std::unique_ptr<transport::Transport> transport, WaitPolicy wait_policy)
       : wait_policy_(std::move(wait_policy)), transport_(std::move(transport)) {}
 
-  /// Enough for two stages of two chunks.
+  /// One of four batches: enough for two chunks in each of the two network stages of `Hierarchy::pipeline`.
   Batch& batch(std::size_t index = 0) { return batches_.at(index); }
 
-  /// A message whose length both ends know. An empty one is no message.
+  /// For a message whose length both ends know. Empty messages are skipped.
   void send(Batch& batch, int peer, ConstBytes message) {
     if (!message.empty()) send_any(batch, peer, message);
   }
@@ -44,7 +44,7 @@ class NetPrimitives {
     if (!buffer.empty()) recv_any(batch, peer, buffer);
   }
 
-  /// A message of any length up to the buffer's.
+  /// For a message whose length the receiver does not know, up to its buffer's size. Empty messages are sent too.
   void send_any(Batch& batch, int peer, ConstBytes message) {
     transport_->send(peer, message, batch.emplace_back(Posted{peer, false}).request);
   }
@@ -59,13 +59,13 @@ class NetPrimitives {
     if (transport_) transport_->progress();
   }
 
-  /// Ends every transfer.
+  /// Destroys the transport, which cancels all pending transfers.
   void close() { transport_.reset(); }
 
  private:
   WaitPolicy wait_policy_;
   std::array<Batch, 4> batches_;
-  std::unique_ptr<transport::Transport> transport_;  // Last, so that it goes before the requests.
+  std::unique_ptr<transport::Transport> transport_;  // Declared last, so it is destroyed before the requests.
 };
 
 }  // namespace colligo::coll

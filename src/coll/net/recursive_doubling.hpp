@@ -1,4 +1,4 @@
-// The peer arithmetic of the exchange that opens every collective across hosts.
+// The communication schedule of `SignatureExchange`, which starts every collective across hosts.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ struct Move {
   enum class Type : std::uint8_t {
     merge_left,   ///< Swap values with the peer; the peer's is the left operand.
     merge_right,  ///< The same; the peer's is the right operand.
-    take,         ///< Replace the value with the peer's.
+    take,         ///< Receive the peer's value, which replaces this one's. The peer does a `give`.
     give,
   };
 
@@ -20,12 +20,14 @@ struct Move {
   int peer;
 };
 
-/// The moves after which each of `count` parties holds all their values, merged along the contract's tree.
+/// Returns the moves of participant `self` in an all-reduce among `count` participants. Values are merged in the order
+/// of the fixed reduction tree in docs/api.md, such as ((0+1)+(2+3))+4.
 ///
-/// This is recursive doubling, except where the right half of a block is short. The usual remedy, folding the odd
-/// parties in first, would change the tree; instead those on the left who had a partner pass the result on to those
-/// who had none. All peers differ from `self` in one bit, and the rounds number log2(count) for a power of two and
-/// under twice that otherwise.
+/// This is recursive doubling, except where the right half of a block is short. The usual remedy, folding the extra
+/// participants in first, would change the tree. Instead, those in the left half that had a partner forward the result
+/// to those that had none: with 3 participants, 0 merges with 1, then with 2, and then gives the result to 1. Every
+/// peer differs from `self` in one bit. There are log2(count) rounds for a power of two, and under twice that
+/// otherwise.
 inline std::vector<Move> recursive_doubling(int self, int count) {
   std::vector<Move> moves;
   for (int half = 1; half < count; half *= 2) {

@@ -1,6 +1,6 @@
-// Three algorithms carry all collectives through the slots: `move`, `reduce_whole` and `reduce_slices`. Each works
-// through its buffers in pieces of one step, and posts a piece before it overwrites it, which is what makes them all
-// safe in place.
+// Three algorithms implement all collectives over the slots: `move`, `reduce_whole` and `reduce_slices`. Each works
+// through its buffers in pieces, where a piece is what one lane holds in one step (see `ShmPrimitives`). Each copies a
+// piece of input to the slot before it writes that piece of output, so all are safe in place.
 #include "coll/shm/collectives.hpp"
 
 #include <bit>
@@ -32,15 +32,16 @@ std::size_t Collectives::slice_of(const Call& call, std::size_t length) const {
   return round_up(round_up((length + size_ - 1) / size_, shm::line), element_size(call));
 }
 
-/// Never for the caller's own function: on a rank that wakes after a failure, it could be given anything.
+/// Whether to propose zero-copy. Never for a custom reduction: a rank that resumes after the call has failed could pass
+/// garbage from reused buffers to the caller's function.
 inline bool Collectives::wants_zero_copy(const Call& call) const {
   const ConstBytes sample = bytes_of(sample_of(call));
   return sample.size() >= tuning_.least_zero_copy && size_ > 1 && call.reduction.op != Op::custom &&
          shm::heap::find(sample);
 }
 
-/// Every rank r ends up with each rank s's `sent(r)` in its `received(s)`. Unless the blocks are `per_peer`, a rank
-/// sends the same to all who want it, and posts it only once.
+/// Copies each rank s's `sent(r)` to rank r's `received(s)`. With `per_peer`, a rank uses one lane for each peer.
+/// Otherwise it sends the same block to every receiver, and posts it once, in a single lane.
 template <class Sent, class Received>
 void Collectives::move(const Call& call, bool per_peer, Sent sent, Received received) {
   if (wants_zero_copy(call) && move_zero_copy(call, std::cref(sent), std::cref(received))) return;
@@ -52,7 +53,8 @@ void Collectives::move(const Call& call, bool per_peer, Sent sent, Received rece
   const std::size_t chunk =
       call.kind == Kind::broadcast ? tuning_.broadcast_chunk(call.output.flat.size_bytes()) : tuning_.chunk;
   const std::size_t piece = piece_for(lanes, 1, chunk);
-  // Two ranks that both send write next where they have read, as they trade slots.
+  // Take ownership of a lane's cache lines if this rank is their only reader. Two ranks that both send need not: they
+  // swap slots, so each is about to overwrite the lines that it has read.
   const bool claims = size_ == 2 ? block(0).empty() : per_peer || call.kind == Kind::gather;
   std::size_t longest = home.size();
   for (int lane = 0; lane < lanes; ++lane) longest = std::max(longest, block(lane).size());
@@ -86,13 +88,14 @@ void Collectives::combine(const Call& call, Lane lane, ConstBytes own, std::byte
   copy_engine_.reduce(sample_of(call).dtype, call.reduction, {sources_, factors_.data(), out, copy, own.size()});
 }
 
-/// After `combine`, if no other rank reads those lanes.
+/// Calls `CopyEngine::finish` on the peers' lanes that `combine` has just read. No other rank may read those lanes.
 void Collectives::finish_sources(std::size_t length) const {
   for (int distance = 1; distance < size_; ++distance)
     copy_engine_.finish({sources_[primitives_.after(distance)], length});
 }
 
-/// Everyone posts the whole vector, and whoever has an output reduces it all: one step for a short vector.
+/// Every rank posts its whole vector, and each rank that has an output reduces all of it. A short vector takes one
+/// step.
 void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output) {
   const bool needed = size_ > 1 && (call.kind == Kind::all_reduce || rank_ != call.root);
   const std::size_t piece = piece_for(1, element_size(call), tuning_.chunk);
@@ -111,8 +114,9 @@ void Collectives::reduce_whole(const Call& call, ConstBytes input, Bytes output)
   }
 }
 
-/// Rank r reduces everyone's `input(r)` into its `output(r)`. In all but reduce_scatter it then posts the result for
-/// the others' `output(r)`, in a last lane along with the next piece of input, so that each piece costs one step.
+/// Rank r reduces every rank's `input(r)` into its own `output(r)`, which is a reduce_scatter. For reduce and
+/// all_reduce it then posts that result in `result_lane`, and the other ranks copy it to their `output(r)`. The result
+/// is posted together with the next piece of input, so each piece costs one step.
 template <class Input, class Output>
 [[gnu::noinline]] void Collectives::reduce_slices(const Call& call, Input input, Output output) {
   const bool distribute = call.kind != Kind::reduce_scatter;
@@ -125,8 +129,8 @@ template <class Input, class Output>
 
   primitives_.begin(sign(call, rank_, size_), {lanes, std::min(piece, longest)},
                     std::bit_cast<std::uint64_t>(call.reduction.factor));
-  // Two ranks swap their two lanes at every step. As they also trade slots, a result then overwrites the very piece
-  // that it was made from, and goes back in lines that have crossed between the cores already.
+  // With two ranks, the input lane and the result lane change places at every step. The slots also swap owners, so a
+  // result overwrites the piece that it was computed from, whose lines are already in this core's cache.
   const bool swaps = distribute && size_ == 2;
   const auto lane_at = [&](int lane, std::size_t step) { return swaps && step % 2 == 1 ? 1 - lane : lane; };
   for (std::size_t step = 0, at = 0; at == 0 || at < end; ++step, at += piece) {

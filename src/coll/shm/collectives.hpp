@@ -11,7 +11,7 @@ namespace colligo::coll {
 /// What ranks learn by comparing a call.
 struct CallSummary {
   std::size_t longest = 0;  ///< Bytes of the longest block on any rank.
-  std::uint8_t flags = 0;   ///< Those that any rank raised.
+  std::uint8_t flags = 0;   ///< The bitwise OR of all ranks' flags.
 };
 
 /// The collectives among the ranks of one host. Used by one thread at a time, on calls whose arguments are valid.
@@ -23,19 +23,19 @@ class Collectives {
   explicit Collectives(OpMonitor& op_monitor);
 
   ShmPrimitives& primitives() { return primitives_; }
-  /// All ranks call this between the same two calls.
+  /// Sets the thresholds. All ranks must call this between the same two collectives.
   void tune(const shm::Tuning& tuning);
 
   /// Carries out a call on host buffers.
   void run(const Call& call);
 
-  /// Only compares the call, and touches no buffer. The caller gives `flags` their meaning.
+  /// Checks that all ranks made the same call, and touches no buffer. The caller defines the meaning of `flags`.
   CallSummary agree(const Call& call, std::uint8_t flags = 0);
 
-  /// Takes the turn of a call that cannot be made. Returns if all ranks refused theirs.
+  /// Takes the place of a call with invalid arguments. Returns only if all ranks refused their calls.
   void refuse();
 
-  /// After the last call, whether that failed or not. A failure must have been reported.
+  /// Releases zero-copy state after the last call. If that call failed, the failure must have been reported already.
   void close() { registered_.close(); }
 
  private:
@@ -46,8 +46,8 @@ class Collectives {
   std::size_t piece_for(int lanes, std::size_t element, std::size_t chunk) const {
     const auto count = static_cast<std::uint32_t>(std::max(lanes, 1));
     const std::size_t wanted = std::min(std::max(chunk / count, tuning_.least_piece), shm::Slot::capacity / count);
-    // Only a custom reduction has elements that do not divide a line, and a division would show in a short call.
-    // So would `std::has_single_bit`, which is a library call on plain x86-64.
+    // Avoid the division, whose cost is measurable in a short call. Only a custom reduction has elements that do not
+    // divide a cache line. `std::has_single_bit` is avoided too: it is a library call on baseline x86-64.
     if ((element & (element - 1)) == 0 && element <= shm::line) return wanted / shm::line * shm::line;
     return std::max(wanted / shm::line * shm::line / element * element, element);
   }

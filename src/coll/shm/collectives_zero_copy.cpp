@@ -1,5 +1,5 @@
-// The collectives on buffers that all ranks lend, with no slot in between. Each returns false, having changed nothing,
-// if they do not.
+// Zero-copy collectives, in which ranks access each other's allocated buffers directly and bypass the slots. Each
+// returns false, with the buffers unchanged, unless all ranks can use zero-copy.
 #include "coll/shm/collectives.hpp"
 #include "util/shape.hpp"
 
@@ -13,7 +13,8 @@ bool Collectives::move_zero_copy(const Call& call, const Inputs& sent, const Out
   }
   const Signature signature = sign(call, rank_, size_);
   const auto use = [&] {
-    // In pieces, so that the readers of one block come to each part at about the same time, and fetch it once.
+    // Copy piece by piece, so that all readers of a block reach each piece at about the same time, and it is fetched
+    // from memory only once.
     const std::size_t piece = piece_for(1, 1, tuning_.chunk);
     for (std::size_t at = 0, longest = longest_block(call, rank_, size_); at < longest; at += piece) {
       for (int distance = 0; distance < size_; ++distance) {
@@ -43,7 +44,8 @@ void Collectives::combine_zero_copy(const Call& call, ConstBytes input, std::siz
   }
 }
 
-/// Each rank reduces its slice straight into every output. The ends, which fill no page, go through the slots.
+/// Each rank reduces its slice straight into every rank's output. Peers may write only whole pages of an output, so the
+/// unaligned head and tail go through the slots.
 bool Collectives::reduce_zero_copy(const Call& call, ConstBytes input, Bytes output) {
   const auto use = [&] {
     const std::size_t element = element_size(call);

@@ -51,12 +51,13 @@ void CopyEngine::start_helpers() {
     helpers_.push_back(start_thread("colligo-copy", [this] { help(); }));
 }
 
-/// This thread takes whatever no helper has, so a helper that is asleep or finds no free core delays nothing.
+/// Splits `bytes` into shares, and runs `task` on each, on this thread and the helpers. This thread takes every share
+/// that no helper has taken, so a helper that is asleep or has no free core delays nothing.
 void CopyEngine::share(std::size_t bytes, const Task& task) {
   const auto count = static_cast<int>(std::min<std::size_t>(bytes / tuning_.least_share, tuning_.copy_threads));
   if (!sharing_ || count < 2) return task(0, bytes);
   if (!std::exchange(helpers_started_, true))
-    capture_exception([this] { start_helpers(); });  // The work gets done with however many came.
+    capture_exception([this] { start_helpers(); });  // Failing to start a helper is not an error.
 
   task_ = &task;
   bytes_ = bytes;
@@ -79,7 +80,7 @@ void CopyEngine::copy_shares() {
 }
 
 void CopyEngine::help() {
-  // A batch thread does not take a core from a running one when it wakes.
+  // A SCHED_BATCH thread does not preempt a running thread when it wakes.
   const sched_param unused{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &unused);
 
@@ -87,7 +88,7 @@ void CopyEngine::help() {
   while (!ending_) {
     copy_shares();
     if (wait_until(work_, spin_policy, called, [] { return Duration::zero(); })) continue;
-    // No death or deadline concerns a helper, so it need not wake at every tick.
+    // A helper checks for no failures or deadlines, so it sleeps until notified and not just for a `tick`.
     if (const auto ticket = work_.arm(); !called()) work_.sleep(ticket, 24h);
   }
 }

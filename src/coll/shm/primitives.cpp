@@ -22,7 +22,7 @@ bool ShmPrimitives::propose() {
   return proposals_ == size_;
 }
 
-/// Returns their sum, if the tree gave it.
+/// Waits until all ranks have posted. Returns the reduced headers if the tree supplied them, and otherwise null.
 inline const shm::Summary* ShmPrimitives::await_posts() {
   const shm::Summary* total = nullptr;
   int next = 0;
@@ -33,14 +33,15 @@ inline const shm::Summary* ShmPrimitives::await_posts() {
   };
   EventCount& wakeup = layout_.header().step_done;
   if (!all_posted()) wait_until(wakeup, comm_state_.spin_policy(), all_posted, [this] { return time_left(); });
-  // Ringing only now wakes nobody who could not proceed. The last rank to post gets here without sleeping.
+  // Notify only once the step is complete, so that no rank wakes in vain. The last rank to post gets here without
+  // sleeping, so some rank always notifies.
   wakeup.notify();
   return total;
 }
 
-/// Zero once all have posted.
+/// Returns how long to sleep, or zero once all ranks have posted. Throws if the call has failed.
 Duration ShmPrimitives::time_left() {
-  // Look for trouble first and at the posts second: what a rank posted before it went must not be held against it.
+  // Check for failures first and for posts second, so that a rank that posted and then exited does not fail the step.
   const OpMonitor::Outlook outlook = op_monitor_.outlook();
   std::vector<int> gone;
   std::vector<int> missing;
@@ -61,7 +62,7 @@ inline void ShmPrimitives::swap_slots() {
   }
 }
 
-/// Everyone has finished with the next post's lines, so the first few can be taken back from their caches meanwhile.
+/// Prefetches the first lines of the next outgoing slot for writing. All peers have finished reading them by now.
 inline void ShmPrimitives::prefetch_next_slot() const {
   constexpr std::size_t most = 2048;
   if (!payload_layout_.large()) return;
@@ -76,7 +77,8 @@ inline shm::Summary ShmPrimitives::reduce_headers() const {
   return sum;
 }
 
-/// Some ranks posted a proposal in place of their payload. Everyone starts over.
+/// Posts the first step again, with the same payload, because some ranks posted a zero-copy proposal in place of
+/// theirs.
 void ShmPrimitives::repeat() {
   put(outgoing(0), {lane_in(layout_.slot(rank_, step_), payload_layout_, 0), lanes_ * payload_layout_.stride()});
   compared_ = false;

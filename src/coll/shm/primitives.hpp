@@ -11,14 +11,19 @@ namespace colligo::coll {
 /// Thrown, on every rank alike, by the first step of a call whose signatures do not agree.
 struct Disagreement {};
 
-/// The verbs that collectives are written in. In each step a rank fills lanes in a slot of its own, posts it,
-/// awaits everyone else's post, and reads from their lanes. Used by one thread at a time.
+/// The primitives from which shared-memory collectives are built. Used by one thread at a time.
 ///
-/// Two slots per rank suffice: whoever has posted step t has finished reading step t - 1, so once `await` has
-/// returned for t, the slot of t - 1 is free for t + 1.
+/// A *slot* is a shared buffer, with a header, that one rank writes and its peers read. A call divides the slot into
+/// equal *lanes*. In one *step*, every rank fills its lanes, *posts* the slot by storing the step's number in the
+/// header, awaits all other posts, and reads its peers' lanes. For example, an all_to_all among 4 ranks uses 3 lanes,
+/// one for each peer; with lanes of 64 KiB, blocks of 256 KiB take 4 steps.
 ///
-/// Two ranks trade their slots instead: each writes next where it has just read, in lines that its own cache holds.
-/// So an outgoing lane may be the incoming lane of the same number, and must be written only after that is read.
+/// Each rank alternates between two slots. Two suffice: a rank that has posted step t has finished reading step t - 1,
+/// so once `await` has returned for t, the slot of t - 1 is free for t + 1.
+///
+/// With exactly two ranks, the slots' payload buffers swap owners after each step. Each rank then writes to the buffer
+/// that it has just read, which is still in its cache. So `outgoing(i)` may be the same memory as `incoming(peer, i)`,
+/// and must be written only after that has been read.
 class ShmPrimitives {
  public:
   /// How a rank divides its slot during one call. `count` is the same on all ranks; `width` need not be.
@@ -27,7 +32,7 @@ class ShmPrimitives {
     std::size_t width = 0;
   };
 
-  /// Ranks here are local ranks: places among the group's members on this host.
+  /// All ranks in this class are local ranks: indices among the group's members on this host.
   explicit ShmPrimitives(OpMonitor& op_monitor)
       : op_monitor_(op_monitor),
         comm_state_(op_monitor.comm_state()),
@@ -40,22 +45,23 @@ class ShmPrimitives {
   int size() const { return size_; }
   const fault::CommState& comm_state() const { return comm_state_; }
 
-  /// The rank `distance` places on. Visiting peers in this order spreads the readers over the slots.
+  /// `(rank() + distance) % size()`. Visiting peers in this order spreads the readers over the slots.
   int after(int distance) const { return rank_ + distance - (rank_ + distance < size_ ? 0 : size_); }
-  /// The lane in which `peer` posts what is meant for this rank alone. Lane i is for the rank i + 1 places on.
+  /// The lane of `peer`'s slot that is addressed to this rank. A rank's lane i is for its `after(i + 1)`.
   int lane_from(int peer) const { return rank_ - peer - 1 + (rank_ > peer ? 0 : size_); }
 
-  /// From now on. All ranks call this between the same two steps.
+  /// Makes later steps use a `TreeBarrier`. All ranks must call this between the same two steps.
   void use_tree(int fan_in) { tree_.emplace(layout_, size_, fan_in); }
 
-  /// Starts to take the next post's line back from the peers' caches, while the call is still being planned.
+  /// Prefetches the next slot header for writing, so that the cache miss overlaps with setting up the call.
   void expect_post() const { shm::prefetch_for_writing(&layout_.slot(rank_, step_ + 1).post); }
 
   /// Starts a series of steps, the first of which compares `signature`. Peers can read `aux` in each.
   void begin(Signature signature, Lanes lanes, std::uint64_t aux = 0) {
-    // After a step that failed, a slow peer may still be reading the slot that would be written next. And what this
-    // rank has read from a loan counts only if the lender had not given up by then: the fence pairs with the one with
-    // which `CommState::report` notifies the waiters.
+    // Check for a failure before the slot is written: after a failed step, a slow peer may still be reading it. Also,
+    // what this rank has read from a peer's zero-copy buffer is valid only if that peer had not failed by then. The
+    // fence orders those reads before the check, and pairs with the one with which `CommState::report` notifies the
+    // waiters.
     std::atomic_thread_fence(std::memory_order_acquire);
     if (comm_state_.failed()) std::rethrow_exception(comm_state_.error());
     signature_ = op_monitor_.signature_override.take_or(signature);
@@ -84,19 +90,19 @@ class ShmPrimitives {
   /// Waits until all ranks have posted this step.
   void await();
 
-  /// A series of one step with no payload.
+  /// A barrier: one step with no payload, which compares `signature`.
   void meet(Signature signature, std::uint64_t aux = 0) {
     begin(signature, {}, aux);
     post();
     await();
   }
 
-  /// Posts and awaits a first step that proposes another algorithm, and returns whether all ranks did. If not, this
-  /// rank must begin the usual series: the others post their first step again, within their `await`.
-  /// Two ranks' proposals must fit into their posts, since a step with a proposal trades no slots.
+  /// Posts and awaits a first step that is marked as a zero-copy proposal. Returns whether all ranks proposed. If not,
+  /// the caller must `begin` the usual algorithm; ranks that did not propose repeat their first step inside `await`.
+  /// With two ranks a proposal must fit `SlotHeader::small`, since a step with a proposal does not swap slots.
   bool propose();
 
-  /// A lane of a peer's, in the step last awaited.
+  /// Where to read a lane that `peer` posted in the step last awaited.
   const std::byte* incoming(int peer, int lane) const {
     shm::Slot& theirs = layout_.slot(peer, step_);
     return lane_in(theirs, theirs.post.payload_layout, lane);
@@ -130,7 +136,7 @@ class ShmPrimitives {
   shm::Layout layout_;
   int rank_;
   int size_;
-  shm::Slot* held_;  // Of two ranks' traded slots, the one that is this rank's now. Null if there are not two.
+  shm::Slot* held_;  // With two ranks, the slot whose payload buffer this rank now owns. Otherwise null.
   std::optional<TreeBarrier> tree_;
   std::uint32_t step_ = 0;  // Wraps, which is harmless: ranks are never more than a step apart.
 
@@ -139,7 +145,7 @@ class ShmPrimitives {
   std::uint64_t aux_ = 0;
   std::size_t lanes_ = 0;
   bool compared_ = false;
-  std::uint64_t largest_aux_ = 0;  // Of the series' first step, as is the next.
+  std::uint64_t largest_aux_ = 0;  // From the first step after `begin`, as is `proposals_`.
   int proposals_ = 0;
 };
 

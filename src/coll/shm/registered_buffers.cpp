@@ -12,7 +12,7 @@ bool RegisteredBuffers::try_zero_copy(const Buffers& buffers, const std::functio
   try {
     zero_copy = zero_copy && exchange_offers() && map_heaps(buffers.signature);
   } catch (const Disagreement&) {
-    exposed_ = {};  // Every rank finds that, before any has written.
+    exposed_ = {};  // All ranks throw this, before any has written to an output.
     throw;
   }
   if (zero_copy) use();
@@ -26,13 +26,14 @@ void RegisteredBuffers::close() {
   shm::heap::withdraw(std::exchange(exposed_, {}));
   for (int peer = 0; peer < primitives_.size(); ++peer) {
     heaps_[peer].memory = nullptr;
-    if (offered_) capture_exception([&] { collect(peer); });  // A heap that was on its way.
+    if (offered_) capture_exception([&] { collect(peer); });  // Drop any heap descriptor still queued.
   }
   offered_ = false;
   held_.clear();
 }
 
-/// False if a buffer is not allocated.
+/// Begins a step, and writes this rank's `BufferOffsets` to each peer's lane. Returns false, without beginning the
+/// step, if a buffer is not in the heap.
 bool RegisteredBuffers::write_offers(const Buffers& buffers) {
   BufferOffsets& own = peer_offsets_[primitives_.rank()] = {.factor = buffers.factor};
   const auto locate = [&](ConstBytes bytes, std::uint64_t& offset) {
@@ -75,8 +76,9 @@ std::optional<shm::FdMessage> RegisteredBuffers::collect(int lender) const {
   return job.fd_exchange->collect(job.secret, key_of(lender), {});
 }
 
-/// Passes round the heaps that are new or have grown, to one peer in each step, because the kernel limits the
-/// descriptors in flight. If any rank lacks a descriptor or the address space, the group does without loans.
+/// Maps the peers' heaps that are new or have grown. Each rank sends its descriptor to one peer in each step, because
+/// the kernel limits the descriptors in flight. If any rank fails to receive or map a heap, this returns false and the
+/// group never uses zero-copy again.
 bool RegisteredBuffers::map_heaps(Signature signature) {
   const auto grown = [&](int rank) { return peer_offsets_[rank].heap_size > heaps_[rank].size; };
   bool any = false;
@@ -97,7 +99,7 @@ bool RegisteredBuffers::map_heaps(Signature signature) {
   for (int distance = 1; distance < primitives_.size(); ++distance) {
     const int lender = primitives_.after(primitives_.size() - distance);
     if (grown(primitives_.rank()))
-      capture_exception([&] { give(primitives_.after(distance)); });  // The taker will notice.
+      capture_exception([&] { give(primitives_.after(distance)); });  // The receiver reports a failure.
     primitives_.meet(signature);
     if (!grown(lender)) continue;
     capture_exception([&] { take(lender); });

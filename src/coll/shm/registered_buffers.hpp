@@ -9,11 +9,11 @@
 
 namespace colligo::coll {
 
-/// Lets ranks use each other's allocated buffers where they lie, for the length of a call.
+/// Gives ranks direct (zero-copy) access to each other's allocated buffers, for the duration of one call.
 ///
-/// A peer may freeze in the middle of a call, and wake after the lender has given up. What it then reads harms nobody,
-/// since it learns of the failure before it posts again. What it writes is never seen, since it writes only to whole
-/// pages of an output, and a lender whose call fails withdraws those. Used by one thread at a time.
+/// A peer may be stopped in the middle of a call, and resume after the buffer's owner has failed the call. Its late
+/// reads are harmless, since it sees the failure before it posts again. Its late writes are never seen, since it writes
+/// only to whole pages of an output, and the owner replaces those with `heap::withdraw`. Used by one thread at a time.
 class RegisteredBuffers {
  public:
   explicit RegisteredBuffers(ShmPrimitives& primitives)
@@ -26,29 +26,29 @@ class RegisteredBuffers {
     double factor = 1;
   };
 
-  /// If every rank lends its buffers, calls `use`, which must end with a step, and returns true. Otherwise the call
-  /// is still to be made, from its beginning.
+  /// If all ranks' buffers are in their heaps, calls `use` and returns true. `use` must end with a step, so that no
+  /// rank returns while peers access its buffers. On false, the caller must run the whole collective through the slots.
   bool try_zero_copy(const Buffers& buffers, const std::function<void()>& use);
 
-  /// Once the group has shut down, or its failure is there for all to see: takes back what a failed call lent, and
-  /// lets go of the peers' memory.
+  /// Withdraws the output that a failed call exposed, and unmaps the peers' heaps. Call only once the group has shut
+  /// down or its failure has been published.
   void close();
 
-  // Within `use`, and for any peer.
+  // The following are valid only inside `use`.
 
   const std::byte* input(int peer) const { return heaps_[peer].memory.get() + peer_offsets_[peer].input; }
-  /// Null if it has none.
+  /// Null if `peer` has exposed no output.
   std::byte* output(int peer) const {
     return peer_offsets_[peer].output == none ? nullptr : heaps_[peer].memory.get() + peer_offsets_[peer].output;
   }
   double factor(int rank) const { return peer_offsets_[rank].factor; }
-  /// The start and end of what may be written in every rank's output of `length` bytes.
+  /// The range of an output of `length` bytes that lies in whole pages on every rank, and so may be written by peers.
   std::pair<std::size_t, std::size_t> writable(std::size_t length) const;
 
  private:
   static constexpr std::uint64_t none = UINT64_MAX;
 
-  /// Offsets in the lender's heap. Two ranks' offers travel in the posts' own lines.
+  /// A zero-copy proposal: offsets in the owner's heap. With two ranks it fits inline in the slot header.
   struct BufferOffsets {
     std::uint64_t input = 0;
     std::uint64_t output = none;
@@ -70,12 +70,13 @@ class RegisteredBuffers {
   std::optional<shm::FdMessage> collect(int lender) const;
 
   ShmPrimitives& primitives_;
-  std::vector<BufferOffsets> peer_offsets_;  // Each peer's to this rank; and this rank's, but for the input.
-  std::vector<std::shared_ptr<void>> held_;  // Stays allocated until the peers have finished.
-  Bytes exposed_;                            // What they may be writing.
+  // By rank: what each peer proposed to this rank. This rank's own entry has no meaningful `input`.
+  std::vector<BufferOffsets> peer_offsets_;
+  std::vector<std::shared_ptr<void>> held_;  // Keeps this rank's buffers allocated until the peers finish.
+  Bytes exposed_;                            // The output that peers may be writing.
   std::vector<Mapping> heaps_;
-  bool offered_ = false;  // In the call in progress, or in one that failed.
-  bool possible_ = true;  // Equal on all ranks.
+  bool offered_ = false;  // Set during `try_zero_copy`, and stays set if that throws.
+  bool possible_ = true;  // Whether the group can use zero-copy. Equal on all ranks.
 };
 
 }  // namespace colligo::coll

@@ -2,8 +2,9 @@
 
 namespace colligo::coll {
 
-// Node 0 shows the total, and counts steps. The levels follow it, from the lowest, whose children are the posts.
-// Even and odd steps have a tree each: nobody climbs for step t + 2 before all have finished with step t.
+// Node 0 holds the total, and its `count` is the number of the last complete step. The levels follow it in memory,
+// lowest first; the children of the lowest level are the slot headers. Even and odd steps have a tree each, which
+// suffices because no rank climbs for step t + 2 before all have finished with step t.
 void TreeBarrier::climb(int rank, std::uint32_t step) const {
   shm::TreeNode* const top = layout_.tree(step);
   shm::TreeNode* below = nullptr;

@@ -4,11 +4,11 @@
 
 namespace colligo::coll {
 
-/// A tree that counts a step's posts and sums them up, so that a waiter watches one cache line instead of one for
-/// each rank. Whoever completes a node carries its sum on to the parent; nobody waits on the way.
+/// A combining tree that counts a step's posts and reduces their headers, so that a waiter polls one cache line instead
+/// of one for each rank. The last child to arrive at a node carries the node's sum to the parent; no rank waits.
 ///
-/// It only saves time. A rank may stop between its post and its climb, so a waiter still looks at the posts
-/// themselves before it sleeps.
+/// The tree is only an optimisation. A rank may stop between `post` and `climb`, so a waiter still checks the slot
+/// headers themselves before it sleeps.
 class TreeBarrier {
  public:
   TreeBarrier(const shm::Layout& layout, int ranks, int fan_in) : layout_(layout), ranks_(ranks), fan_in_(fan_in) {}
