@@ -1,5 +1,5 @@
-// Runs the state machines of health/agreement.hpp over the ranks' RPC servers. They alone keep the decision safe; all
-// that is decided here is who proposes, and for how long it waits for whom.
+// Runs the Paxos state machines of paxos.hpp over the ranks' RPC servers. Safety depends on those state machines alone.
+// This file decides only which rank proposes, and how long it waits for each of the others.
 #include "fault/agree.hpp"
 
 #include <fmt/core.h>
@@ -18,7 +18,7 @@ namespace {
 using namespace std::chrono_literals;
 using transport::PeerState;
 
-/// For a rank that the group's failure has named already.
+/// How long to wait for an answer from a rank that is probably lost, such as one that the group's failure blames.
 constexpr Duration last_chance = 100ms;
 constexpr Duration time_per_ping = 1ms;
 
@@ -68,8 +68,9 @@ class AgreementRound {
 
   std::uint64_t news_key() const { return Digest().add(rank_map_.context_id).add(number_).add("verdict").value(); }
 
-  /// Across hosts a decision also travels with the heartbeat's news. There it waits for a frozen rank, ahead of the
-  /// news that the others have exited, which that rank would otherwise take for leave to go on alone.
+  /// Records `decision` in this rank's acceptor. Across hosts, also sends it over the heartbeat connections. They are
+  /// ordered, so a stopped rank that resumes reads the decision before it sees its peers exit. Otherwise it would think
+  /// that it is the only survivor and continue alone.
   void adopt(const Decision& decision) {
     if (rank_map_.spans_hosts() && !std::exchange(announced_, true)) {
       job_.heartbeat->with([&](FailureDetector& detector) { detector.announce(news_key(), pack(decision)); });
@@ -95,7 +96,8 @@ class AgreementRound {
 
   PeerState peer_state(int rank) const { return job_.loss(rank_map_.members[rank]).peer_state; }
 
-  /// Called before each sleep. Returns for how long this rank has been here.
+  /// Call before each sleep. Checks for an interrupt, publishes `missing` in the status registry, and returns the time
+  /// spent in this agreement.
   Duration note_wait(const std::vector<int>& missing) {
     comm_state_.check_interrupt();
     const Duration lasted = stopwatch_.read();
@@ -105,18 +107,19 @@ class AgreementRound {
     return lasted;
   }
 
-  /// Whether to go on waiting for the program of a rank whose RPC server answers.
+  /// Whether to keep waiting for `rank` to call `agree`, given that its RPC server answers.
   bool is_expected(int rank) {
     const Duration limit = suspects_.contains(rank) ? std::min(timeout_, job_.longest_silence()) : timeout_;
     return stopwatch_.read() < limit && !comm_state_.gone(rank);
   }
 
-  /// Returns with the decision, or once `leader` is of no more use. A `rival`'s ballot may be from an earlier attempt,
-  /// so it gets only a short while.
+  /// Waits for `leader` to reach a decision, and pings it meanwhile. Returns once there is a decision, or once `leader`
+  /// is gone, silent or too late. `rival` means that `leader` has outbid this rank. Its ballot may be left over from an
+  /// earlier attempt, so the wait is then short.
   void follow(int leader, bool rival) {
     control::RpcFanout pings = fanout({});
     const Duration began = stopwatch_.read();
-    // The first pings are soon, for a leader that does not know yet that the group has failed, but not all at once.
+    // Ping early, because the leader may not know yet that the group has failed. Stagger the pings by rank.
     for (Duration next_ping = began + tick + time_per_ping * comm_state_.rank(); !comm_state_.gone(leader);) {
       const std::uint32_t ticket = control_service_.wakeup().arm();
       if (decision()) return;
@@ -139,7 +142,7 @@ class AgreementRound {
     }
   }
 
-  /// Returns the ballot that outbid this rank's, if one did.
+  /// Runs Paxos as the proposer. Returns the ballot that outbid this rank's, or `no_ballot` once there is a decision.
   Ballot propose() {
     Proposer proposer(comm_state_.rank(), rank_map_.size(),
                       own_acceptor([](const Acceptor& acceptor) { return acceptor.promised; }));
@@ -155,10 +158,11 @@ class AgreementRound {
     return no_ballot;
   }
 
-  /// Puts the motion to all that may hear it. Returns those whose death is confirmed.
+  /// Sends the proposer's current message to all members not known to be lost, and passes their answers to `proposer`.
+  /// Returns the ranks that are confirmed to have died or left.
   std::set<int> poll(Proposer& proposer) {
     control::RpcFanout votes = fanout(proposer.paxos_message());
-    std::set<int> absent;  // Their RPC servers have answered, but their programs have yet to come.
+    std::set<int> absent;  // Ranks whose RPC servers answer, but which have not called `agree` yet.
     std::set<int> dead;
     for (int rank = 0; rank < rank_map_.size(); ++rank) {
       if (peer_state(rank) == PeerState::present) votes.ask(rank_map_.members[rank]);
@@ -177,7 +181,8 @@ class AgreementRound {
         }
       }
 
-      // A suspect is waited for in full only if the quorum needs the dead left out, as it may know of a decision.
+      // Stop waiting for a suspect early only if the supporters are a quorum of the whole group, with no dead rank
+      // discounted. Otherwise the suspect may know of an earlier decision, so it gets the full time to answer.
       const bool sure = is_quorum(rank_map_.size(), proposer.supporters(), {});
       std::vector<int> missing;
       for (const auto& [member, silence] : votes.silences()) {
@@ -211,7 +216,7 @@ class AgreementRound {
     return dead;
   }
 
-  /// Tells the ranks on this host. A frozen one finds the decision waiting at its RPC server's.
+  /// Sends the decision to the ranks on this host. A stopped rank finds it queued at its RPC server when it resumes.
   void proclaim(const PaxosMessage& decide) {
     control::RpcFanout news = fanout(decide);
     for (const int rank : comm_state_.locals()) news.ask(rank_map_.members[rank]);
@@ -250,9 +255,9 @@ class AgreementRound {
   Duration timeout_;
   StatusRegistry::Registration<StatusRegistry::WaitEntry> registration_;
   Stopwatch stopwatch_;
-  std::map<int, int> ranks_;  // By rank in the job.
+  std::map<int, int> ranks_;  // Maps job ranks to group ranks.
   std::set<int> suspects_;
-  std::set<int> given_up_;  // Silent for the whole of the time allowed.
+  std::set<int> given_up_;  // Ranks that have not answered for `longest_silence()`.
   bool announced_ = false;
   bool warned_ = false;
 };

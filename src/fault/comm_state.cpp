@@ -68,7 +68,8 @@ std::optional<Failure> CommState::failure() const {
   return first;
 }
 
-/// Whoever learns of the failure may exit, so other hosts must hear of it first, even if its reporter has died.
+/// Sends the group's failure to the other hosts, once. Every rank does this before it raises the failure, because it
+/// may then exit, and the rank that reported the failure may have died before sending it.
 void CommState::spread() const {
   if (heartbeat_ == nullptr || !failed()) return;
   std::call_once(spread_, [this] {
@@ -95,7 +96,8 @@ void CommState::publish_root_cause() const {
 void CommState::record(const Failure& failure) {
   const std::lock_guard lock(reporting_);
   if (failed()) return;
-  // Each rank writes a report of its own before it claims to be first, so dying halfway leaves none torn.
+  // Write this rank's own `Report` first, and then race to set `reporter`. A rank that dies halfway thus never
+  // publishes a partial report.
   shm::Report& report = layout_.member(local_rank(rank())).report;
   report.fault = failure.fault;
   for (const int culprit : failure.culprits) {
@@ -123,7 +125,7 @@ void CommState::abort(const std::string& why) {
 }
 
 CommState::Standing CommState::standing(int rank) const {
-  // The process first: if it shut the group down before it ended, the stage then shows that.
+  // Read the process's state before its stage. If it shut the group down and then exited, the stage will show that.
   Loss loss = rank_map().job->loss(members()[rank]);
   if (local_rank(rank) >= 0)
     return {layout_.member(local_rank(rank)).stage.load(std::memory_order_acquire), std::move(loss)};
@@ -159,7 +161,8 @@ CommState::Casualties CommState::casualties() const {
 }
 
 Failure CommState::lost(const std::string& subject, std::vector<int> ranks) const {
-  // A dial that is refused has found the host, if not the process. One that times out has found neither.
+  // Find out whether a whole host has stopped answering. A refused connection shows that the host is up, while a
+  // timeout or a missing route does not.
   const bool silence = std::ranges::any_of(ranks, [this](int rank) {
     const Loss loss = standing(rank).loss;
     const auto says = [&](int error) {
@@ -168,7 +171,7 @@ Failure CommState::lost(const std::string& subject, std::vector<int> ranks) cons
     return loss.peer_state == PeerState::cut_off ||
            (loss.peer_state == PeerState::unreachable && (says(ETIMEDOUT) || says(EHOSTUNREACH)));
   });
-  if (silence) std::ranges::copy(casualties().ended, std::back_inserter(ranks));  // A host goes with all of its ranks.
+  if (silence) std::ranges::copy(casualties().ended, std::back_inserter(ranks));  // Name all ranks of the lost host.
 
   std::string text;
   std::string cause;
@@ -181,7 +184,8 @@ Failure CommState::lost(const std::string& subject, std::vector<int> ranks) cons
                                                                             : now.loss.reason;
     text += fmt::format("{}{} {}", text.empty() ? "" : "; ", introduce(rank), how);
 
-    // One that went because of an error in another group passes the blame on, as far as members can take it.
+    // If `rank` left because of an error in another group, blame that error's culprits instead, provided that some of
+    // them are members of this group.
     const auto root_cause = cut_off(rank) ? std::nullopt : rank_map().job->root_cause(members()[rank]);
     const auto others = root_cause ? rank_map().ranks_among({root_cause->culprits.begin(), root_cause->culprits.end()})
                                    : std::vector<int>();
@@ -202,7 +206,7 @@ void CommState::advance(shm::Stage stage) {
   layout_.member(local_rank(rank())).stage.store(stage, std::memory_order_release);
   wake_everyone();
   if (heartbeat_ == nullptr) return;
-  spread();  // A failure, which is the cause, goes before the departure that follows from it.
+  spread();  // Send any failure first, so that peers see the cause before the shutdown.
   heartbeat_->with(
       [&](FailureDetector& detector) { detector.advance(rank_map().context_id, static_cast<int>(stage)); });
 }
@@ -214,8 +218,8 @@ void CommState::check_interrupt() const {
 }
 
 SpinPolicy CommState::spin_policy() const {
-  // A spinner keeps its core from the rank that it waits for when cores are short, and one of the library's own
-  // threads that stays awake for long keeps it from the caller's computation.
+  // Do not spin when cores are oversubscribed: that takes the core from the rank being waited for. The library's own
+  // threads skip the yield phase, which would take the core from the caller's computation.
   return {.spin = oversubscribed_.load(std::memory_order_relaxed) ? 0us : 30us,
           .yield = on_library_thread() ? 0us : 1000us};
 }

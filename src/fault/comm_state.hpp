@@ -16,12 +16,12 @@
 
 namespace colligo::fault {
 
-/// One rank's attachment to a group: who the members are, whether they are still there, and whether the group has
-/// failed. Thread-safe.
+/// One rank's view of a group: who the members are, whether they are alive, and whether the group has failed.
+/// Thread-safe.
 ///
-/// The first failure that any member reports is the group's, and all raise that one: on a host through shared
-/// memory, and between hosts through the heartbeat. So a rank that gives up and exits is never blamed in place of
-/// the rank that it was waiting for.
+/// The first failure that any member reports becomes the group's, and all members raise that one. It spreads through
+/// shared memory on a host, and through the heartbeat between hosts. So a rank that times out and exits is never blamed
+/// in place of the rank that it was waiting for.
 class CommState {
  public:
   struct Setup {
@@ -30,7 +30,8 @@ class CommState {
     std::function<bool()> interrupted;
   };
 
-  /// How much later than news of a rank's end its last message may come from another host, or the other way round.
+  /// The skew allowed between a remote rank's last message and the notice that it has ended. They travel on different
+  /// connections, so either may arrive first.
   static constexpr Duration news_delay = std::chrono::milliseconds(400);
 
   explicit CommState(Setup setup);
@@ -43,7 +44,7 @@ class CommState {
   int rank() const { return rank_; }
   int size() const { return rank_map().size(); }
 
-  /// The members on this host, ascending. Their places in this list are their local ranks in the layout.
+  /// The members on this host, ascending. A member's index in this list is its local rank.
   const std::vector<int>& locals() const { return locals_; }
   /// Negative for a member on another host.
   int local_rank(int rank) const { return local_ranks_[rank]; }
@@ -71,10 +72,12 @@ class CommState {
   void report(const Failure& failure);
   /// Reports, then throws the group's failure.
   [[noreturn]] void fail(const Failure& failure);
-  /// Reports that this rank cannot go on, and why.
+  /// Fails the group with `Fault::aborted`, blaming this rank and giving `why` as the reason.
   void abort(const std::string& why);
 
-  /// The program is about to get the group's failure, and may then miss its calls in other groups.
+  /// Publishes this group's error to other ranks; call it before the error reaches the program. If this process then
+  /// exits or skips a collective in another group, they report this error as the root cause, and do not blame this
+  /// rank.
   void publish_root_cause() const;
 
   /// Whether `rank` has ended, or its shutdown has reached `stage`.
@@ -87,21 +90,23 @@ class CommState {
     std::vector<int> ended;
     bool any_cut_off = false;
   };
-  /// The members that are known to have died on other hosts.
+  /// For a group that spans hosts: the members that are known to have died or been cut off.
   Casualties casualties() const;
 
-  /// The failure of `subject` for want of `ranks`, which are gone.
+  /// Builds the failure of the call `subject`, which needs `ranks` that have died or left.
   Failure lost(const std::string& subject, std::vector<int> ranks) const;
-  /// The failure of `subject` because the way to `rank` has broken, though it is not known to be gone.
+  /// Builds the failure of the call `subject` when the connection to `rank` has broken, but `rank` is not known to be
+  /// gone.
   Failure severed(const std::string& subject, int rank, const std::string& reason) const;
+  /// Tells all members that this rank's shutdown has reached `stage`.
   void advance(shm::Stage stage);
 
-  /// Throws Aborted if this is one of the caller's threads and the caller wants it back.
+  /// Throws Aborted if this is one of the caller's threads and `Setup::interrupted` returns true.
   void check_interrupt() const;
 
   /// How this thread should wait.
   SpinPolicy spin_policy() const;
-  /// Until this is called, waiters assume that cores are short.
+  /// Until this is called, waiters assume that there are more ranks than cores.
   void set_oversubscribed(bool oversubscribed) { oversubscribed_.store(oversubscribed, std::memory_order_relaxed); }
 
  private:

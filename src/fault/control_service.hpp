@@ -11,11 +11,11 @@
 
 namespace colligo::fault {
 
-/// What a rank does without its program: it tells other ranks and `colligo status` where it is, and votes.
-/// Thread-safe.
+/// The handlers of a rank's RPC server. They answer status requests from other ranks and `colligo status`, and act as
+/// the rank's Paxos acceptor. They run on the control thread, whatever the program is doing. Thread-safe.
 class ControlService {
  public:
-  /// Opens ahead of the rendezvous, so that a rank that waits there can be seen too.
+  /// Starts serving before the rendezvous, so that `colligo status` also sees a rank that is waiting in `init`.
   ControlService(const std::string& fd_exchange, int rank, int size);
 
   void serve(const std::shared_ptr<const PeerTable>& job);
@@ -27,7 +27,7 @@ class ControlService {
     return action(agreements_[{group, number}].acceptor);
   }
 
-  /// How long ago a member of `group` first came about an agreement; zero if none has.
+  /// The time since this rank first saw any member start an agreement in `group`; zero if none has.
   Duration disputed_for(std::uint64_t group);
 
   /// Notified when an acceptor has learnt a decision.
@@ -46,7 +46,7 @@ class ControlService {
 
   JobSummary unmet_;
   EventCount wakeup_;
-  std::optional<StatusCollector> collector_;  // The RPC server's alone.
+  std::optional<StatusCollector> collector_;  // Used only on the RPC server's thread.
   std::mutex mutex_;                          // Guards the two below.
   std::shared_ptr<const PeerTable> job_;
   std::map<std::pair<std::uint64_t, std::int64_t>, Agreement> agreements_;

@@ -1,5 +1,6 @@
-// A call is held up by processes, and a process by the calls that it waits in. A search through that graph ends at
-// the first causes: processes that are silent, gone, or not waiting at all. If it finds none, it has gone round.
+// Searches the wait-for graph. A call waits for the processes that have not entered it, its *holders*, and each of
+// those may wait in other calls. The search ends at the root causes: processes that are silent, gone, or not waiting at
+// all. If there are none, the graph has a cycle.
 #include "fault/diagnosis.hpp"
 
 #include <algorithm>
@@ -32,13 +33,14 @@ class Search {
   }
 
  private:
-  /// One call, with all who wait in it.
+  /// A node of the graph: one stalled call, with the processes that wait in it and those that it waits for.
   struct Stall {
     const Wait* wait;
     std::set<Id> waiters{};
     std::set<Id> holders{};
     Duration lasted{};
-    // How the search first came here, and where it first went on to.
+    // The search first reached this call from `from`, by way of process `through`. The first call that it found next is
+    // `onward`, by way of process `onward_through`.
     const Stall* from = nullptr;
     Id through = 0;
     const Stall* onward = nullptr;
@@ -62,7 +64,7 @@ class Search {
     return *stall;
   }
 
-  /// Nothing, if that is not known.
+  /// Whether `who` has entered the collective of `wait`. Returns nothing if there is no snapshot of `who`.
   std::optional<bool> has_begun(Id who, const Wait& wait) const {
     const auto seen = survey_.seen.find(who);
     if (seen == survey_.seen.end()) return std::nullopt;
@@ -71,8 +73,9 @@ class Search {
     });
   }
 
-  /// One that has begun the call and is not seen waiting has most likely only just come, or has finished. It counts
-  /// only if nobody else does: it is then stuck inside.
+  /// Sets `own.holders` to the members that have not entered the collective. A member that has entered it and is not
+  /// seen waiting has most likely just arrived or finished. It is a holder only if there is no other, since it must
+  /// then be stuck inside the call.
   void find_holders(Stall& own, const std::vector<Id>& members) {
     if (own.wait->call < 0) return;
     std::set<Id> candidates = own.holders;
@@ -89,7 +92,8 @@ class Search {
       for (const Id holder : stall.holders) {
         bool waits = false;
         for (Stall* other : stalls_of_[holder]) {
-          // A process that makes one short call after another is caught waiting in some of them.
+          // Ignore waits below `shortest_`: a process that makes many short calls is often seen waiting, but is not
+          // stuck.
           const bool own_call = other == &stall && stall.wait->call != Wait::message;
           if (own_call || other->lasted < shortest_ || other->holders.empty()) continue;
           waits = true;
@@ -119,7 +123,7 @@ class Search {
     }
   }
 
-  /// With no cause anywhere, every stall leads on to another.
+  /// Follows `onward` until a call repeats. With no root cause, every stalled call leads to another.
   void find_cycle() {
     std::set<const Stall*> passed;
     const Stall* start = &stalls_.front();

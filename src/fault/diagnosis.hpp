@@ -1,4 +1,4 @@
-// From where everyone is to who is at fault.
+// Finds the processes that cause a hang, from snapshots of what each process is waiting for.
 #pragma once
 
 #include <map>
@@ -8,7 +8,7 @@
 
 namespace colligo::fault {
 
-/// What asking around has shown.
+/// The result of requesting snapshots: who answered and with what, who did not answer, and who has died or left.
 struct Survey {
   std::map<Id, RankSnapshot> seen{};
   std::set<Id> silent{};
@@ -16,22 +16,23 @@ struct Survey {
 };
 
 struct Diagnosis {
-  /// `who` waits in `where`, which `next` holds up.
+  /// An edge of the wait-for graph: process `who` waits in call `where` for process `next`.
   struct Step {
     Id who;
     Wait where;
     Id next;
   };
 
-  std::set<Id> holders{};     ///< Those that the call needs and lacks.
-  std::set<Id> causes{};      ///< Where following their own waits ends; or else, those in `cycle`.
-  std::vector<Step> chain{};  ///< The way to one of the causes, if it leads through other waits.
+  std::set<Id> holders{};     ///< The processes that the call is directly waiting for.
+  std::set<Id> causes{};      ///< The processes at which the chains of waits end, or else those in `cycle`.
+  std::vector<Step> chain{};  ///< The path to one of the causes, if it leads through other waits.
   std::vector<Step> cycle{};
-  std::string root_cause{};  ///< The error that has kept one of them away.
-  std::set<Id> unasked{};    ///< Those that the survey must take in before any of this is final.
+  std::string root_cause{};  ///< An earlier error that explains why a process has not entered its call.
+  std::set<Id> unasked{};    ///< Processes whose snapshots are needed before this diagnosis is final.
 };
 
-/// Why `self` waits in `own`. `members` are those of a collective that may be late without being in `own.missing`.
+/// Explains why `self` waits in `own`. `members` lists members of the collective that may be late even though they are
+/// not in `own.missing`.
 Diagnosis diagnose(Id self, const Wait& own, const std::vector<Id>& members, const Survey& survey);
 
 }  // namespace colligo::fault

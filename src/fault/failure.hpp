@@ -17,7 +17,7 @@ struct Failure {
   std::vector<int> culprits;
   std::string text;
 
-  /// From and to the public error of that type.
+  /// Converts from and to the public exception type that corresponds to `fault`.
   static Failure of(const Error& error);
   std::exception_ptr error() const;
 

@@ -24,6 +24,7 @@ FailureDetector::FailureDetector(int rank, std::vector<int> hosts)
   mend_links();
 }
 
+/// Connects to the ranks 1 and sqrt(n) places ahead in the ring, skipping any that are lost or bypassed.
 void FailureDetector::mend_links() {
   const auto far = static_cast<std::size_t>(std::ceil(std::sqrt(ring_.size())));
   for (std::size_t place : {std::size_t{1}, far}) {
@@ -32,7 +33,8 @@ void FailureDetector::mend_links() {
   }
 }
 
-/// A new neighbour may have been out of touch, so it hears all that still matters: bulletins first, as they came.
+/// Adds `rank` as a neighbour, and sends it all known bulletins and losses, which it may have missed. Bulletins go
+/// first, so that it learns of a failure before the exits that the failure caused.
 void FailureDetector::befriend(int rank) {
   if (losses_.contains(rank) || !neighbours_.insert(rank).second) return;
   outgoing_.push_back({rank, {}});
@@ -51,8 +53,8 @@ bool FailureDetector::note_loss(int rank, const Loss& what) {
   if (rank == rank_ || (what.peer_state == transport::PeerState::cut_off && hosts_[rank] == hosts_[rank_]))
     return false;
   if (const auto [known, fresh] = losses_.emplace(rank, what); !fresh) {
-    // A dial that failed is a weaker witness than a link that closed. But a host that was cut off stays so: its
-    // ranks may have gone on without this one before they ended.
+    // Only `unreachable` may be overwritten, since a failed connect is weaker evidence than a closed connection. In
+    // particular `cut_off` is final: that host's ranks may have continued without this one before they ended.
     if (known->second.peer_state != transport::PeerState::unreachable ||
         what.peer_state == transport::PeerState::unreachable)
       return false;
@@ -62,7 +64,7 @@ bool FailureDetector::note_loss(int rank, const Loss& what) {
     const bool along = what.peer_state == transport::PeerState::cut_off && hosts_[other] == hosts_[rank];
     if (along) losses_.emplace(other, what);
     if ((along || other == rank) && neighbours_.erase(other) > 0 && along) {
-      outgoing_.push_back({other, loss_gossip(other, what)});  // In case the way opens again.
+      outgoing_.push_back({other, loss_gossip(other, what)});  // Delivered if the partition heals.
     }
   }
   return true;
@@ -84,7 +86,8 @@ void FailureDetector::hear(int neighbour, const GossipMessage& gossip) {
       if (gossip.number <= static_cast<int>(transport::PeerState::present) ||
           gossip.number > static_cast<int>(transport::PeerState::cut_off))
         return;
-      // A neighbour that has given this host up tells it nothing more, so its own end would be misread.
+      // The neighbour has declared this host cut off, and will send nothing more. Mark it as cut off too; otherwise its
+      // later exit would be taken for a death.
       if (gossip.rank == rank_ && neighbour != rank_ &&
           gossip.number == static_cast<int>(transport::PeerState::cut_off)) {
         return lose(neighbour, {transport::PeerState::cut_off, "is cut off: it has lost touch with this host"});

@@ -1,4 +1,5 @@
-// What one rank knows of the others across hosts, and what it must tell them. A state machine with no I/O and no clock.
+// The gossip protocol that spreads lost ranks and group failures across hosts. A state machine with no I/O and no
+// clock.
 #pragma once
 
 #include <cstdint>
@@ -21,15 +22,15 @@ struct Loss {
 struct GossipMessage {
   enum class Type : std::uint8_t {
     hello,     ///< Makes the sender a neighbour.
-    loss,      ///< Rank `rank` has met the fate `number`.
-    bulletin,  ///< What holds for `key`, once and for all: a group's failure, or a decision.
+    loss,      ///< Rank `rank` is lost; `number` is its `PeerState`.
+    bulletin,  ///< A write-once value for `key`: a group's failure, or a Paxos decision.
     stage,     ///< Rank `rank` has reached stage `number` of its shutdown of group `key`.
-    words,     ///< What to say of rank `rank` if it should be missed.
+    words,     ///< `text` is the last error of `rank`, to be reported if that rank goes missing.
   };
 
   Type type = Type::hello;
   int rank = 0;
-  std::uint64_t serial = 0;  ///< Counts the stages and words that come from `rank`.
+  std::uint64_t serial = 0;  ///< Numbers the `stage` and `words` messages of `rank`, to drop duplicates.
   std::uint64_t key = 0;
   std::int64_t number = 0;
   std::string text{};
@@ -39,11 +40,12 @@ struct GossipMessage {
   }
 };
 
-/// Ranks stand in a ring, host by host. Each watches two ranks ahead of it, one near and one far, and is watched by
-/// about two, however large the job. News floods along those links, and a link to a lost rank moves on to the next.
+/// Ranks form a ring, sorted by host. Each connects to two *neighbours*, 1 and sqrt(n) places ahead, so it has about
+/// four connections however large the job is. Messages are flooded over these connections. When a neighbour is lost,
+/// the next rank in the ring replaces it.
 ///
-/// Links keep their order and every rank passes news on in the order heard. So nobody hears that a rank has exited
-/// before hearing of the failure that made it exit.
+/// Connections are ordered, and every rank forwards messages in the order received. So no rank learns that a peer has
+/// exited before it learns of the failure that made the peer exit.
 class FailureDetector {
  public:
   struct Outgoing {
@@ -51,7 +53,7 @@ class FailureDetector {
     GossipMessage gossip;
   };
 
-  /// This rank's part in a group.
+  /// State for one group of which this rank is a member. `stages` holds the members' shutdown stages, by job rank.
   struct Membership {
     std::function<void(const std::string&)> on_failure;
     std::map<int, std::int64_t> stages{};
@@ -61,7 +63,7 @@ class FailureDetector {
   FailureDetector(int rank, std::vector<int> hosts);
 
   void hear(int neighbour, const GossipMessage& gossip);
-  /// The link to a neighbour has ended. A host that is cut off takes all of its ranks along.
+  /// Records that the connection to `neighbour` has ended. If it is cut off, so are all ranks on its host.
   void lose(int neighbour, const Loss& loss);
 
   void join(std::uint64_t key, Membership membership);
@@ -69,7 +71,7 @@ class FailureDetector {
   void announce(std::uint64_t key, const std::string& text);
   void advance(std::uint64_t key, std::int64_t stage);
   void set_last_error(const std::string& text);
-  /// Links up around `ranks`, which may be frozen.
+  /// Adds neighbours so that gossip does not depend on `ranks`, which may be frozen.
   void bypass(const std::set<int>& ranks);
   void leave() {
     flood({.type = GossipMessage::Type::loss, .rank = rank_, .number = static_cast<int>(transport::PeerState::left)},
@@ -78,12 +80,12 @@ class FailureDetector {
 
   const std::set<int>& neighbours() const { return neighbours_; }
   const std::map<int, Loss>& losses() const { return losses_; }
-  /// Both are empty if there has been none.
+  /// Each returns an empty string if none has been received.
   std::string bulletin(std::uint64_t key) const { return bulletins_.contains(key) ? bulletins_.at(key) : ""; }
   std::string last_error(int rank) const { return words_.contains(rank) ? words_.at(rank) : ""; }
   const Membership& group(std::uint64_t key) const { return groups_.at(key); }
 
-  /// What is to be sent, in order.
+  /// Removes and returns the messages to send, in order.
   std::vector<Outgoing> take_outgoing();
 
  private:

@@ -7,8 +7,9 @@
 
 namespace colligo::fault {
 
-/// Where Colligo has started MPI, an exiting process lives on until all others exit too. Its peers must not take it
-/// for present meanwhile, and it must not wait for one that has died. While this exists it sees to both for one job.
+/// Handles process exit for one job when Colligo has initialised MPI. MPI_Finalize keeps an exiting process alive until
+/// all others exit too. So the guard first marks this process as having left, or its peers would keep waiting for it.
+/// It also tells the MPI plugin if a process has died, so that the exit does not wait for that process.
 class FinalizeGuard {
  public:
   /// `heartbeat` is null for a job on one host. Both outlive this.

@@ -14,11 +14,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A round of questions does without a rank that has been silent for this long.
+/// A round of snapshot requests stops waiting for a rank that has not answered for this long.
 constexpr Duration time_to_answer = 500ms;
 /// About what it takes to ask one more rank.
 constexpr Duration time_per_rank = 500us;
-/// How long the last round may put off the error.
+/// How long the last round may delay the timeout error.
 constexpr Duration last_round = 5s;
 constexpr std::size_t max_missing = 1024;
 constexpr std::size_t max_senders = 8;
@@ -33,15 +33,17 @@ HangDetector::HangDetector(Config config)
       rank_(config_.rank_map.rank_of(config_.rank_map.job->rank)),
       period_(std::max({std::min(config_.rank_map.job->host_timeout / 5, config_.timeout / 4), 5 * tick,
                         2 * time_per_rank * config_.rank_map.size()})),
-      // Members that began to wait together do not begin to ask together.
+      // Stagger the first round by rank, so that members which began to wait together do not all send requests.
       next_round_(period_ + period_ / 4 / config_.rank_map.size() * rank_),
       registration_(*config_.rank_map.job->registry,
                     {{config_.rank_map.context_id, config_.rank_map.name, config_.call, config_.subject, {}}}) {}
 
-/// Whether to begin a round. `rival` is another member that has been asking.
+/// Whether to begin a round of snapshot requests. `rival` is another member that has sent one about the same call. This
+/// rank leaves the rounds to `rival`, unless both are running them and this rank is the lower.
 bool HangDetector::is_due(const Moment& moment, std::optional<int> rival) {
   const Duration lasted = moment.lasted;
-  // A recv from any of many fails early only if all are frozen, which is not worth asking them all again and again.
+  // With many possible senders, run rounds only for the warning and at the timeout. Such a recv fails early only if all
+  // senders are frozen, which is too rare to justify polling them all.
   const bool warning_due = moment.attended && !warned_ && lasted >= time_to_warn(config_.timeout);
   const bool many_senders = config_.call == Wait::message && moment.missing.size() > max_senders;
   if (many_senders && !warning_due && lasted < config_.timeout) return false;
@@ -54,7 +56,7 @@ bool HangDetector::is_due(const Moment& moment, std::optional<int> rival) {
   if (round_began_) return false;
   if (lasted >= rival_heard_until_) return lasted >= std::min(next_round_, config_.timeout);
   return lasted - config_.timeout >=
-         time_per_rank * config_.rank_map.size();  // The rival's own time should be up by now.
+         time_per_rank * config_.rank_map.size();  // The rival should have timed out by now.
 }
 
 void HangDetector::begin_round(const Wait& own) {
@@ -78,7 +80,7 @@ void HangDetector::begin_round(const Wait& own) {
 
 void HangDetector::ask(Id who) {
   if (const auto rank = scope_->ranks.find(who); rank != scope_->ranks.end()) return fanout_->ask(rank->second);
-  survey_.seen.try_emplace(who);  // Of another job, so the trail ends here.
+  survey_.seen.try_emplace(who);  // `who` is in another job and cannot be asked, so the search ends there.
 }
 
 void HangDetector::listen(Duration spare) {
@@ -114,7 +116,7 @@ std::optional<Failure> HangDetector::poll_once(const Moment& moment) {
   busy_ = false;
   if (!fanout_) return std::nullopt;
 
-  // Between rounds too, so that silence is measured in full.
+  // Collect answers between rounds too, so that an unanswered request is timed without gaps.
   listen(round_began_ ? moment.spare : Duration::zero());
   const bool overdue = moment.lasted - config_.timeout >= last_round + time_per_rank * rank_map.size();
   if (busy_ && !overdue) return std::nullopt;
@@ -143,7 +145,7 @@ std::optional<Failure> HangDetector::poll_once(const Moment& moment) {
 
 std::optional<Failure> HangDetector::conclude(const Diagnosis& diagnosis, const Moment& moment) const {
   const RankMap& rank_map = config_.rank_map;
-  // Only a round that began after the timeout may end it: earlier answers are out of date.
+  // Report a timeout only from a round that began after the timeout: earlier answers are out of date.
   const bool expired = round_began_ && *round_began_ >= config_.timeout;
   const Duration limit = rank_map.job->longest_silence();
   std::set<Id> silent;
@@ -168,7 +170,7 @@ std::optional<Failure> HangDetector::conclude(const Diagnosis& diagnosis, const 
   return failure;
 }
 
-/// The first causes, or if none of them is a member, the members that lead to them.
+/// The ranks to blame: the root causes, or the call's direct holders if no root cause is a member of this group.
 std::vector<int> HangDetector::culprits(const Diagnosis& diagnosis) const {
   const std::vector<int> ranks = config_.rank_map.ranks_among(diagnosis.causes);
   return ranks.empty() ? config_.rank_map.ranks_among(diagnosis.holders) : ranks;
@@ -195,7 +197,7 @@ std::string HangDetector::explain(const Diagnosis& diagnosis) const {
   return text + fmt::format("\n  {} alive, but not in a Colligo call", one ? who + " is" : "they are");
 }
 
-/// By its rank in this group, as the rest of the error does, if it has one.
+/// Names `who` for an error text: by its rank in this group if it is a member, and otherwise by its rank in the job.
 std::string HangDetector::name(Id who) const {
   if (const std::vector<int> ranks = config_.rank_map.ranks_among({who}); !ranks.empty()) {
     return fmt::format("rank {}", ranks.front());

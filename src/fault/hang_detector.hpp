@@ -8,21 +8,23 @@
 
 namespace colligo::fault {
 
-/// Finds out, on the waiter's own thread, why a wait lasts. From time to time it asks the ranks involved where they
-/// are, and then those that they wait for. Of all who wait in one collective, only one does that.
+/// Diagnoses a long wait, on the waiting thread. In each periodic *round* it requests a `RankSnapshot` from the ranks
+/// involved, and then from the ranks that those wait for. Of all ranks that wait in one collective, only one runs the
+/// rounds.
 class HangDetector {
  public:
-  /// Shorter waits need none.
+  /// Shorter waits do not need a `HangDetector`.
   static constexpr Duration threshold = std::chrono::milliseconds(10);
 
   struct Config {
     const RankMap& rank_map;
-    std::int64_t call;    ///< Its number, or `Wait::message`.
+    std::int64_t call;    ///< The collective's number, or `Wait::message`.
     std::string subject;  ///< "call 12 (all_reduce)".
     Duration timeout;
-    /// Whether that member may be late without the waiter missing it. Empty if none may.
+    /// Whether the given member may be late even though it is not in `Moment::missing`. Empty if none may.
     std::function<bool(int)> may_be_late{};
-    /// Whether a failure that this waiter finds reaches all who wait in the call, so that one may ask for all.
+    /// Whether a failure found here reaches all ranks that wait in the call, so that one of them can run the rounds for
+    /// all.
     bool shared = true;
   };
 
@@ -31,15 +33,15 @@ class HangDetector {
   struct Moment {
     Duration lasted;
     const std::vector<int>& missing;
-    bool attended = true;  ///< False while no thread of the program's is held up.
-    Duration spare{};      ///< How long the waiter can do without looking at anything else.
+    bool attended = true;  ///< False while no thread of the program is blocked on the call.
+    Duration spare{};      ///< How long `poll_once` may block waiting for answers.
   };
 
-  /// Before each sleep. Returns the failure once a rank that is needed is frozen, or the timeout has passed.
-  /// Before that it prints one warning.
+  /// Call before each sleep. Returns a failure once a rank that the call needs is frozen, or the timeout has passed.
+  /// Prints one warning, at `time_to_warn`.
   std::optional<Failure> poll_once(const Moment& moment);
 
-  /// Whether answers are coming in, so that the waiter should not sleep for long.
+  /// Whether answers are outstanding, in which case the waiter should poll again soon.
   bool busy() const { return busy_; }
 
  private:
@@ -60,7 +62,7 @@ class HangDetector {
   StatusRegistry::Registration<StatusRegistry::WaitEntry> registration_;
   bool warned_ = false;
 
-  std::shared_ptr<const PeerTable> scope_;  // Whose ranks can be asked. Set along with `fanout_`.
+  std::shared_ptr<const PeerTable> scope_;  // The job whose ranks can be asked. Set along with `fanout_`.
   std::optional<control::RpcFanout> fanout_;
   std::optional<Duration> round_began_;
   bool busy_ = false;
@@ -68,7 +70,7 @@ class HangDetector {
   Survey survey_;
 };
 
-/// When a wait with that timeout is worth a warning.
+/// How long a wait with this `timeout` may last before a warning is printed.
 Duration time_to_warn(Duration timeout);
 
 }  // namespace colligo::fault

@@ -14,7 +14,7 @@ namespace {
 using transport::PeerState;
 
 constexpr std::uint64_t transport_key = 0;
-constexpr std::size_t max_gossip = 512 << 10;  // A decision on the largest job.
+constexpr std::size_t max_gossip = 512 << 10;  // Fits a Paxos decision for the largest job.
 
 }  // namespace
 
@@ -61,8 +61,10 @@ void Heartbeat::flush() noexcept {
   for (const auto& letter : detector_.take_outgoing()) post(letter.to, letter.gossip);
 }
 
-/// Before any news of a host that is cut off. If the partition heals, the hosts beyond it must hear that they have
-/// been given up before they hear the same of each other, which they would believe.
+/// Declares cut off every neighbour whose connection has timed out or is about to, and queues a message that tells it
+/// so. Runs before any `cut_off` loss is forwarded. If the partition heals, each host on the other side must first
+/// learn that this side has dropped it. Otherwise it would believe this side's reports that the other hosts there are
+/// cut off.
 void Heartbeat::give_up_fading_links() {
   flush();
   std::set<int> fading = detector_.neighbours();
@@ -78,7 +80,7 @@ void Heartbeat::give_up_fading_links() {
 }
 
 void Heartbeat::listen() {
-  // Heard only afterwards, since that may post letters.
+  // Messages are handled only after `progress` returns, because handling one may post others.
   std::vector<std::pair<int, GossipMessage>> heard;
   const auto keep = [&](int peer, std::span<const std::byte> letter) {
     const auto gossip = unpack<GossipMessage>({reinterpret_cast<const char*>(letter.data()), letter.size()});
@@ -113,7 +115,7 @@ void Heartbeat::serve() {
       try {
         listen();
       } catch (const std::exception&) {
-        limit = tick;  // Out of memory or descriptors: calls still have their timeouts, and this may pass.
+        limit = tick;  // Out of memory or descriptors. Retry soon; calls still have their timeouts.
       }
     }
     served_.notify();

@@ -14,18 +14,20 @@ namespace colligo::fault {
 
 /// Runs a `FailureDetector` over TCP, on a thread of its own, whatever transport carries the data. Thread-safe.
 ///
-/// The beats themselves are the kernel's: it closes the links of a process that ends, and probes those that are idle.
+/// It sends no periodic messages. The kernel closes the connections of a process that ends, and sends TCP keepalive
+/// probes on idle ones.
 class Heartbeat {
  public:
   /// `hosts` numbers each rank's host.
   Heartbeat(const std::shared_ptr<control::ConnectionManager>& connections, int rank, const std::vector<int>& hosts);
   ~Heartbeat();
 
-  /// Returns once the first links are up or have failed, or after `limit`. Only a link can confirm a death, or hold
-  /// news for a rank that is frozen.
+  /// Returns once the connections to the first neighbours are up or have failed, or after `limit`. Only an established
+  /// connection can confirm a death, or buffer messages for a frozen rank.
   void await_links(Duration limit);
 
-  /// Returns `action(detector)`. What that has to say is with the kernel by then, so the process may exit.
+  /// Returns `action(detector)`, run under the lock. Any gossip that it produces is written to the sockets before this
+  /// returns, so the process may then exit.
   template <class Action>
   auto with(Action action) {
     const Access access(*this);

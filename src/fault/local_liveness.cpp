@@ -18,7 +18,8 @@
 namespace colligo::fault {
 namespace {
 
-/// Of the core that this thread is on. `sysconf` knows none on Arm, and on AMD adds up the whole socket's.
+/// The size of a cache of this thread's core, from sysfs, or else `usual`. `sysconf` reports no sizes on Arm, and the
+/// whole socket's total on AMD.
 std::size_t cache_size(int level, std::size_t usual) {
   std::size_t kibibytes = 0;
   std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/cache/index{}/size", sched_getcpu(), level)) >> kibibytes;
@@ -33,7 +34,8 @@ bool has_slow_rewrites() {
 #endif
 }
 
-/// Reads the kernel's mark. Trying the lock would hold it for a moment, in which others would take its owner for alive.
+/// Reads the FUTEX_OWNER_DIED bit directly. A trylock would hold the mutex for a moment, and other ranks would then
+/// take its dead owner for alive.
 bool owner_died(pthread_mutex_t& mutex) {
   return (std::atomic_ref(mutex.__data.__lock).load(std::memory_order_acquire) & FUTEX_OWNER_DIED) != 0;
 }
@@ -51,7 +53,7 @@ struct alignas(128) LocalLiveness::Entry {
   int node;
   std::size_t core_cache;
   std::size_t last_cache;
-  // A sequence lock, odd while the words change. All of its accesses are sequentially consistent.
+  // A seqlock for `length` and `words`, the last error; odd during a write. All accesses are sequentially consistent.
   std::atomic<std::uint32_t> edition;
   std::atomic<std::uint32_t> length;
   std::array<std::atomic<char>, max_error_bytes> words;
@@ -107,7 +109,7 @@ LocalLiveness::~LocalLiveness() {
 
 Presence LocalLiveness::presence(int rank) const {
   Entry& entry = entries_in(segment_)[places_[rank]];
-  const bool died = owner_died(entry.life);  // First: a rank that left before it ended then shows that.
+  const bool died = owner_died(entry.life);  // Read before `presence`, so a clean exit is not taken for a death.
   const Presence seen = entry.presence.load(std::memory_order_acquire);
   if (seen == Presence::expected)
     return shm::FdExchange::answers(peer_infos_[rank].fd_exchange) ? seen : Presence::ended;

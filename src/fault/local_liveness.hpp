@@ -11,14 +11,14 @@
 
 namespace colligo::fault {
 
-/// A process of the job, as it introduced itself.
+/// What a process of the job published about itself during `init`.
 struct PeerInfo {
   std::string host;
   int pid = 0;
   std::string fd_exchange;
   int host_number = 0;  ///< Equal for the ranks that can share memory.
 
-  /// "(host node7, pid 31877)", with its rank in the job if that is not its `rank` in the group at hand.
+  /// "(host node7, pid 31877)". Includes the job rank `in_job` if that differs from the group rank `rank`.
   std::string whereabouts(int rank, int in_job) const;
 };
 
@@ -32,27 +32,28 @@ class LocalLiveness {
  public:
   static std::size_t bytes_for(int size);
 
-  /// Prepares new memory, before anyone else sees it.
+  /// Initialises the mutexes in a new segment. Call before sharing it.
   static void format(const shm::Segment& segment, int size);
 
-  /// Takes this rank's entry, until destroyed. `peer_infos` are those of the whole job.
+  /// Marks this rank as present, until destruction. `peer_infos` covers the whole job.
   LocalLiveness(shm::Segment segment, std::vector<PeerInfo> peer_infos, int rank);
   ~LocalLiveness();
   LocalLiveness(const LocalLiveness&) = delete;
 
-  /// Of a rank on this host.
+  /// `rank` must be on this host.
   Presence presence(int rank) const;
   bool some_ended() const;
 
-  /// Shows this rank as having left, ahead of its destruction.
+  /// Marks this rank as having left, without waiting for the destructor.
   void leave() const;
 
-  /// What the others are to say of this rank if they miss it. At most `max_error_bytes` bytes; one thread at a time.
+  /// Stores the error that other ranks report if this rank goes missing. Truncated to `max_error_bytes`. Used by one
+  /// thread at a time.
   void set_last_error(const std::string& words) const;
   std::string last_error(int rank) const;
   static constexpr std::size_t max_error_bytes = 1800;
 
-  /// Once all have taken their entries, all give the same answers to these.
+  /// `hardware` and `node` return the same on every local rank, once all of them have constructed this object.
   shm::Hardware hardware() const;
   /// The NUMA node that holds all the cores of a rank on this host, or -1.
   int node(int rank) const;
@@ -63,11 +64,11 @@ class LocalLiveness {
 
   shm::Segment segment_;
   std::vector<PeerInfo> peer_infos_;
-  std::vector<int> places_;  // Of each rank among those on this host, or -1.
+  std::vector<int> places_;  // Each job rank's index among those on this host, or -1.
   int count_ = 0;
   int rank_;
   std::promise<void> leave_;
-  std::thread keeper_;  // A mutex belongs to a thread, and the caller's threads may come and go.
+  std::thread keeper_;  // Holds the robust mutex. The caller's threads cannot, since they may exit.
 };
 
 }  // namespace colligo::fault

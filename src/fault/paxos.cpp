@@ -64,8 +64,9 @@ Proposer::Outcome Proposer::close(const std::set<int>& dead) {
       paxos_message_.decision.notes.push_back(note);
     }
   }
-  // Votes from before a rank fell silent may have come from its side of a partition, where the acceptor's death would
-  // be confirmed and its vote forgotten. So they are taken again.
+  // Repeat the accept phase if a rank has fallen silent since the previous phase. That may be a new partition, and
+  // votes collected just before it may be from acceptors on its other side. If such an acceptor died, that side would
+  // confirm the death and form a quorum that knows nothing of the vote.
   std::set<int> silent;
   for (int rank = 0; rank < size_; ++rank) {
     if (!supporters_.contains(rank) && !dead.contains(rank)) silent.insert(rank);

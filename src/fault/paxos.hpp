@@ -1,5 +1,5 @@
-// How the members of a broken group agree on who goes on: single-decree Paxos, with a quorum that leaves out the
-// confirmed dead. Two state machines with no I/O and no clock. Ranks are the group's.
+// Single-decree Paxos, by which the members of a failed group agree on the survivors. The quorum leaves out ranks that
+// are confirmed dead. `Acceptor` and `Proposer` are state machines with no I/O and no clock. Ranks are group ranks.
 #pragma once
 
 #include <compare>
@@ -13,7 +13,7 @@
 // NOLINTBEGIN(modernize-use-nullptr): Clang 14 takes the zero in a defaulted comparison for a pointer.
 namespace colligo::fault {
 
-/// Who goes on, ascending, and what each has told the others.
+/// The surviving ranks, ascending, and the `note` that each passed to `agree`.
 struct Decision {
   std::vector<int> ranks;
   std::vector<std::int64_t> notes;
@@ -37,17 +37,17 @@ struct PaxosMessage {
   static auto fields(auto& self) { return std::tie(self.type, self.ballot, self.decision); }
 };
 
-/// Every member's part. A member votes even while its program is elsewhere.
+/// The acceptor state of one member. The control thread runs it, so a member votes even before it calls `agree`.
 struct Acceptor {
-  std::optional<std::int64_t> note{};  ///< Set once the member's program has come to take part.
-  std::vector<int> unheard{};          ///< Those for want of whom it has found no majority, if it has.
+  std::optional<std::int64_t> note{};  ///< Set once this member has called `agree`.
+  std::vector<int> unheard{};          ///< If it has failed to get a majority: the ranks that did not answer.
   Ballot promised = no_ballot;
   Ballot accepted = no_ballot;
   Decision decision{};
   bool decided = false;
 
   void hear(const PaxosMessage& paxos_message);
-  /// A copy, without the decision where that is of no use.
+  /// Returns the reply to `paxos_message`: a copy of this state, without `decision` unless the sender needs it.
   Acceptor answer_to(const PaxosMessage& paxos_message) const;
 
   auto operator<=>(const Acceptor&) const = default;
@@ -56,20 +56,21 @@ struct Acceptor {
   }
 };
 
-/// Whether `acceptors` may speak for a group of `size`: they are more than half of those not known to be `dead`, or
-/// exactly half with the lowest rank among them.
+/// Whether `acceptors` are a quorum in a group of `size`: more than half of the ranks not known to be `dead`, or
+/// exactly half including the lowest of those ranks.
 bool is_quorum(int size, const std::set<int>& acceptors, const std::set<int>& dead);
 
-/// One attempt to get a decision. Put `paxos_message` to all, pass on each answer, and `close` when no more will come.
+/// One ballot. In each phase, send `paxos_message()` to all members, pass each answer to `hear`, and call `close` when
+/// no more will come.
 class Proposer {
  public:
   enum class Outcome : std::uint8_t {
-    carried,      ///< `paxos_message` is now the one to put. If that is `decide`, the decision stands.
-    outbid,       ///< By `rival`.
-    no_majority,  ///< This side may not go on.
+    carried,      ///< `paxos_message()` is the next to send. If its type is `decide`, the decision is final.
+    outbid,       ///< An acceptor has promised the higher ballot `rival()`.
+    no_majority,  ///< Too few acceptors answered, so this rank must not continue.
   };
 
-  /// Outbids `rival`.
+  /// Starts with a ballot higher than `rival`.
   Proposer(int rank, int size, Ballot rival);
 
   const PaxosMessage& paxos_message() const { return paxos_message_; }
@@ -90,7 +91,7 @@ class Proposer {
   std::optional<Decision> decided_;
   Acceptor best_;  // The answer with the latest accepted decision, which may have been decided somewhere.
   std::set<int> supporters_;
-  std::set<int> silent_;  // In the poll before this one.
+  std::set<int> silent_;  // The ranks that did not answer in the previous phase.
   std::map<int, std::int64_t> notes_;
 };
 

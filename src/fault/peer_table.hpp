@@ -17,11 +17,12 @@ namespace colligo::fault {
 class Heartbeat;
 class StatusRegistry;
 
-/// The name of the socket of the RPC server who sits behind `fd_exchange`. It tells whose it is, so that none need be
-/// tried.
+/// The socket name of the RPC server of the process whose `FdExchange` is called `fd_exchange`. It includes the user
+/// id, so that `colligo status` need not try other users' sockets.
 std::string rpc_server_name(const std::string& fd_exchange);
 
-/// The processes that met in one `init`, and the ways to learn how they are. Never changes once it is shared.
+/// The processes of one *job*, which are those that took part in one `init`, and the means to query their state.
+/// Immutable once it is shared.
 struct PeerTable {
   int rank = 0;
   std::vector<PeerInfo> peer_infos;
@@ -36,18 +37,19 @@ struct PeerTable {
   std::shared_ptr<const LocalLiveness> liveness;
 
   int size() const { return static_cast<int>(peer_infos.size()); }
-  /// Public, and different for every job.
+  /// The job's name. It is unique, and not a secret.
   const std::string& name() const { return peer_infos.front().fd_exchange; }
 
   bool is_local(int other) const { return peer_infos[other].host_number == peer_infos[rank].host_number; }
   Loss loss(int other) const;
-  /// What `other` last gave as its root cause, if that still stands.
+  /// The root cause that `other` last published, unless it has been retracted.
   std::optional<RootCause> root_cause(int other) const;
 
-  /// For how long a rank may leave a question unanswered. With the wait before the first, that makes `host_timeout`.
+  /// How long a rank may leave an RPC unanswered before it counts as frozen. Together with the delay before the first
+  /// request, this adds up to `host_timeout`.
   Duration longest_silence() const { return host_timeout * 7 / 10; }
 
-  /// The result must not outlive this.
+  /// Creates a client that sends `question` to ranks of this job. It must not outlive this table.
   control::RpcFanout fanout(std::string question) const;
 };
 

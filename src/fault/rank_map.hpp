@@ -5,7 +5,7 @@
 
 namespace colligo::fault {
 
-/// Who is in a group, and what errors call them.
+/// Maps a group's ranks to the job's processes, and formats them for error messages.
 struct RankMap {
   std::shared_ptr<const PeerTable> job;
   std::string name;
@@ -13,25 +13,25 @@ struct RankMap {
   std::vector<int> members;      ///< Their ranks in the job.
 
   int size() const { return static_cast<int>(members.size()); }
-  /// The rank here of a rank of the job, or -1.
+  /// The group rank of the job rank `in_job`, or -1.
   int rank_of(int in_job) const;
   bool spans_hosts() const;
 
   Id id(int rank) const { return job->ids[members[rank]]; }
   std::vector<Id> ids(const std::vector<int>& ranks) const;
-  /// The ranks of the members among those, ascending.
+  /// The group ranks of those `ids` that are members, ascending.
   std::vector<int> ranks_among(const std::set<Id>& ids) const;
 
   /// "rank 2 (host node7, pid 31877)".
   std::string introduce(int rank) const;
-  /// That for one rank, and "ranks 0-1, 3" for several.
+  /// As above for one rank, and "ranks 0-1, 3" for several.
   std::string introduce(const std::vector<int>& ranks) const;
   /// "(host node7, pid 31877)".
   std::string whereabouts(int rank) const;
-  /// `text` as an error of this group; `subject` is the call, such as "call 12", or empty.
+  /// Prefixes `text` with the group's name and `subject`, which is a call such as "call 12", or empty.
   std::string headline(const std::string& subject, const std::string& text) const;
 
-  /// The failure of `subject` because `ranks`, ascending, did not arrive.
+  /// Builds the timeout failure of the call `subject`, which `ranks` (ascending) did not enter.
   Failure late(const std::string& subject, std::vector<int> ranks, Duration timeout) const;
 };
 

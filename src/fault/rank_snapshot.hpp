@@ -1,4 +1,4 @@
-// What a process says when asked where it is.
+// A process's reply to a status request: its progress in each group, and what it is waiting for.
 #pragma once
 
 #include <colligo/common.hpp>
@@ -10,14 +10,14 @@
 
 namespace colligo::fault {
 
-/// Names a process in all the jobs that it is part of.
+/// Identifies a process. It is the same in all the jobs that the process is part of.
 using Id = std::uint64_t;
 
-/// A process's part in a group.
+/// How far a process has got in one group.
 struct Progress {
-  std::uint64_t group = 0;  ///< Its key.
+  std::uint64_t group = 0;  ///< The group's `context_id`.
   std::string name;
-  std::int64_t begun = 0;  ///< The number of the last collective that the process began. Forming is number 0.
+  std::int64_t begun = 0;  ///< The number of the last collective begun. Group creation is number 0.
   std::int64_t completed = 0;
   bool failed = false;
   bool in_call = true;
@@ -47,7 +47,7 @@ struct Wait {
   }
 };
 
-/// The error that a process has just had. If it now fails to come, or exits, that is the first cause.
+/// A process's most recent error. If the process then skips a call or exits, other ranks report this as the cause.
 struct RootCause {
   std::vector<Id> culprits;
   std::string text;

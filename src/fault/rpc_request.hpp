@@ -4,13 +4,13 @@
 
 namespace colligo::fault {
 
-/// What one process asks another's RPC server.
+/// A request to another process's `ControlService`.
 struct RpcRequest {
   enum class Topic : std::uint8_t {
-    job,            ///< Which job is this? For `colligo status`.
-    status,         ///< Where are all of its ranks? Likewise.
-    snapshot,       ///< Where are you? Rank `asker` of `group` wants to know, since it waits in call `number`.
-    paxos_message,  ///< How do you vote in agreement `number` of `group`?
+    job,            ///< Returns a `JobSummary`, for `colligo status`.
+    status,         ///< Returns the `JobStatus` of all ranks once it is collected, for `colligo status`.
+    snapshot,       ///< Returns a `RankSnapshot` to rank `asker` of `group`, which waits in call `number`.
+    paxos_message,  ///< Returns the `Acceptor`'s reply in agreement `number` of `group`.
   };
 
   Topic topic = Topic::job;

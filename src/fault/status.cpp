@@ -19,7 +19,7 @@ using Topic = RpcRequest::Topic;
 constexpr Duration longest_silence = 1s;
 constexpr std::size_t max_diagnoses = 64;
 
-/// The answers of those `clerks` that give one in time.
+/// Sends `topic` to the RPC servers named in `clerks`, and returns the answers that arrive within `longest_silence`.
 std::vector<std::string> ask(const std::vector<std::string>& clerks, Topic topic) {
   control::RpcFanout fanout({[&](int index) { return clerks[index]; }}, pack(RpcRequest{topic}));
   for (int index = 0; index < std::ssize(clerks); ++index) fanout.ask(index);
@@ -85,7 +85,7 @@ std::vector<JobSummary> running_jobs() {
 
 std::optional<JobStatus> job_status(const JobSummary& job) {
   for (const LocalRank& local : job.locals) {
-    // An RPC server never waits, so it takes its status collection a step further each time that it is asked.
+    // An RPC server never blocks. Each request advances its `StatusCollector`, so ask until the result is complete.
     for (; job.met; std::this_thread::sleep_for(1ms)) {
       const std::vector<std::string> answers = ask({local.rpc_server}, Topic::status);
       const auto answer = answers.empty() ? std::nullopt : unpack<std::optional<JobStatus>>(answers.front());

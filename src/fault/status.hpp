@@ -1,4 +1,4 @@
-// What `colligo status` can learn of this user's jobs, from outside them.
+// The client side of `colligo status`: queries this user's jobs from outside them.
 #pragma once
 
 #include <optional>
@@ -20,7 +20,7 @@ struct LocalRank {
 struct JobSummary {
   std::string name;  ///< Random hexadecimal digits.
   int size = 0;
-  bool met = true;                ///< If not, this is one process that still waits in init, under a name of its own.
+  bool met = true;                ///< False for a single process that is still in `init`; `name` is then its own.
   std::vector<LocalRank> locals;  ///< Its ranks on this host that have answered, ascending.
 
   static auto fields(auto& self) { return std::tie(self.name, self.size, self.met, self.locals); }
@@ -31,10 +31,10 @@ struct RankStatus {
 
   std::string host;
   int pid = 0;
-  Id id = 0;  ///< What waits call it.
+  Id id = 0;  ///< Identifies the process in `Wait::missing`.
   State state = State::silent;
   RankSnapshot snapshot{};  ///< If it is running. Holds the groups and waits of all of the process's jobs.
-  bool straggler = false;   ///< It is the first cause of another's wait, or on a cycle of waits.
+  bool straggler = false;   ///< It is the root cause of another rank's wait, or on a cycle of waits.
 
   static auto fields(auto& self) {
     return std::tie(self.host, self.pid, self.id, self.state, self.snapshot, self.straggler);
@@ -44,11 +44,12 @@ struct RankStatus {
 /// By rank.
 using JobStatus = std::vector<RankStatus>;
 
-/// Those with a rank on this host that is not frozen. A job whose processes are all part of a larger one, as are
-/// torch's subgroups, is left to that.
+/// Lists the jobs that have a responsive rank on this host. Omits a job whose processes all belong to a larger one, as
+/// with torch's subgroups.
 std::vector<JobSummary> running_jobs();
 
-/// Asks every rank, through one on this host. Nothing, if none of those answers any more or the job has not met.
+/// Collects the status of every rank, through one rank on this host. Returns nothing if no local rank answers, or the
+/// job has not finished `init`.
 std::optional<JobStatus> job_status(const JobSummary& job);
 
 }  // namespace colligo::fault

@@ -5,15 +5,15 @@
 
 namespace colligo::fault {
 
-/// Asks all of a job's ranks where they are, in steps that never wait. One thread at a time.
+/// Collects a snapshot from every rank of a job, without blocking. Used by one thread at a time.
 class StatusCollector {
  public:
   explicit StatusCollector(std::shared_ptr<const PeerTable> job);
 
-  /// The result, once there is one. It marks no stragglers.
+  /// Makes progress, and returns the result once it is complete. Does not set `RankStatus::straggler`.
   std::optional<JobStatus> advance();
 
-  /// Whether whoever wanted it has stopped asking.
+  /// Whether `advance` has not been called for a while, which means that the client has gone.
   bool abandoned() const { return expiry_.passed(); }
 
  private:

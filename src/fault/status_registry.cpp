@@ -18,7 +18,8 @@ constexpr Duration root_cause_lasts = 10s;  // Time enough to print the error an
 }  // namespace
 
 std::shared_ptr<StatusRegistry> StatusRegistry::of_this_process() {
-  // Never destroyed, and replaced without a lock, which a thread of the parent might have held at a fork.
+  // A forked child replaces the registry with a new one. This takes no lock, since a thread of the parent might have
+  // held it at the fork. No registry is ever destroyed.
   static std::atomic<const std::shared_ptr<StatusRegistry>*> current = nullptr;
   const std::shared_ptr<StatusRegistry>* seen = current.load();
   if (seen != nullptr && !(*seen)->fork_guard_.forked()) return *seen;
@@ -71,7 +72,7 @@ void StatusRegistry::publish(std::optional<RootCause> root_cause) {
     expiry_ = Deadline(root_cause_lasts);
     has_root_cause_.store(root_cause_.has_value(), std::memory_order_relaxed);
     for (const JobEntry& entry : std::get<std::list<JobEntry>>(entries_)) {
-      // News goes to every host, so it is sent only where a group might need it.
+      // Gossip reaches every host, so send the error only to jobs that still have a group that has not failed.
       const bool matters = std::ranges::any_of(std::get<std::list<GroupEntry>>(entries_), [&](const GroupEntry& group) {
         return group.job == entry.job.get() && !group.progress().failed;
       });

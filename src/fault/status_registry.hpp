@@ -10,15 +10,15 @@
 
 namespace colligo::fault {
 
-/// Where a rank shows its groups, its long waits and its latest error to those who ask. Thread-safe.
+/// Holds a rank's groups, long waits and latest error, from which status requests are answered. Thread-safe.
 ///
-/// All the jobs of a process share one, because a wait in one may be why another hangs: torch makes a job of each
-/// group. Ranks that are threads of one process have one each.
+/// All the jobs of a process share one registry, because a wait in one job may be why another hangs: torch runs a
+/// separate `init` for each group. Ranks that are threads of one process have a registry each.
 class StatusRegistry {
  public:
   static std::shared_ptr<StatusRegistry> of_this_process();
 
-  /// Keeps an entry up while it lives.
+  /// Adds an entry to the registry, and removes it on destruction.
   template <class Entry>
   class Registration {
    public:
@@ -47,7 +47,7 @@ class StatusRegistry {
 
   struct JobEntry {
     std::shared_ptr<const PeerTable> job;
-    std::function<void()> on_root_cause;  ///< Has someone call `tidy`.
+    std::function<void()> on_root_cause;  ///< Wakes the control thread, which calls `tidy`.
   };
 
   struct GroupEntry {
@@ -59,16 +59,18 @@ class StatusRegistry {
   struct WaitEntry {
     Wait wait;
     bool shown = true;
-    std::optional<int> rival{};  ///< The lowest member that has asked about this call since the waiter last looked.
+    std::optional<int> rival{};  ///< The lowest member that has asked about this call since the last `poll_once`.
   };
 
   /// The largest of this process's jobs that has all the processes of `job`.
   std::shared_ptr<const PeerTable> widest(std::shared_ptr<const PeerTable> job);
 
-  /// For rank `asker` of `group`, which waits in `call`. Shows only that group, or many for group 0.
+  /// Returns the snapshot for rank `asker` of `group`, which waits in `call`, and records `asker` as a `rival` in that
+  /// call. Includes the progress of `group` only, or of all groups up to a limit if `group` is 0.
   RankSnapshot show(std::uint64_t group, std::int64_t call, int asker);
 
-  /// Tells this process's other groups why it may not come. That stands until it goes on, or for a few seconds.
+  /// Publishes an error to this process's peers in all groups, as the reason why it may skip calls or exit. The error
+  /// is retracted by `go_on`, or after a few seconds.
   void publish_root_cause(RootCause root_cause);
   bool has_root_cause() const { return has_root_cause_.load(std::memory_order_relaxed); }
   void go_on() {
@@ -82,14 +84,14 @@ class StatusRegistry {
   void publish(std::optional<RootCause> root_cause);
 
   ForkGuard fork_guard_;
-  const void* inherited_ = nullptr;  // The parent's registry, which is left as it is.
-  std::mutex publishing_;            // Taken before `mutex_`, and held while the jobs' own locks are.
+  const void* inherited_ = nullptr;  // After a fork, the parent's registry, which is never freed.
+  std::mutex publishing_;            // Taken before `mutex_`, and before the jobs' heartbeat locks.
   std::mutex mutex_;
   std::tuple<std::list<JobEntry>, std::list<GroupEntry>, std::list<WaitEntry>> entries_;
   std::optional<RootCause> root_cause_;
   Deadline expiry_{Duration::zero()};
-  std::atomic<bool> has_root_cause_ =
-      false;  // Whether there is `root_cause_`, to spare calls the mutex. Guards nothing.
+  // Mirrors `root_cause_.has_value()`, so that calls need not take the mutex. Guards no other data.
+  std::atomic<bool> has_root_cause_ = false;
 };
 
 }  // namespace colligo::fault
