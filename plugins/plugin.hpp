@@ -17,7 +17,7 @@ namespace colligo::plugin {
 /// A shared library. It is never closed: drivers do not survive that.
 class Library {
  public:
-  /// Takes the first of `names` that the process has loaded already, or else the first that loads.
+  /// Opens the first of `names` that the process has loaded already, or else the first that loads.
   Library(std::initializer_list<const char*> names) {
     std::string reason;
     for (const int only_if_loaded : {RTLD_NOLOAD, 0}) {
@@ -53,7 +53,7 @@ class Library {
 
 }  // namespace colligo::plugin
 
-// A table of functions is a macro that applies its argument to each (member, symbol[, signature]). The same table
-// declares the members, binds them, and in tests/device/tables is compared with the vendor's header.
+// A function table is a macro that applies its argument to each (member, symbol[, signature]). The same table declares
+// the members and binds them, and tests/device/tables compares it with the vendor's header.
 #define COLLIGO_DECLARE(member, symbol, ...) std::add_pointer_t<__VA_ARGS__> member = nullptr;
 #define COLLIGO_BIND(member, symbol, ...) library.bind(this->member, #symbol);

@@ -27,7 +27,8 @@ class ProgressThread {
   }
 
   void wake_up() {
-    if (!dozing_.load()) return;  // Pairs with the store in `run`: it sees the hook's flag, or we see this one.
+    // Pairs with the store to `dozing_` in `run`: either `run` sees `progress_requested_`, or this load sees `dozing_`.
+    if (!dozing_.load()) return;
     const std::lock_guard lock(mutex_);
     wake_.notify_one();
   }
@@ -65,20 +66,21 @@ class ProgressThread {
       const auto now = Clock::now();
       for (const Entry& entry : entries_) pause = std::min<Duration>(pause, entry.due - now);
       lock.lock();
-      dozing_.store(pause > 2 * shortest_pause);  // A busy program need not pay for waking this thread.
+      // Ask to be woken only from a long sleep, so that a busy program does not pay for wake-ups.
+      dozing_.store(pause > 2 * shortest_pause);
       wake_.wait_for(lock, pause, has_news);
       dozing_.store(false);
     }
   }
 
-  /// Returns whether the hook is finished.
+  /// Runs the hook if it is due, and backs off its interval while it is idle. Returns whether the hook is finished.
   static bool visit(Entry& entry) {
     const auto now = Clock::now();
     if (entry.hook->progress_requested_.exchange(false)) {
       entry.pause = shortest_pause;
       entry.due = std::min(entry.due, now + entry.pause);
     }
-    if (entry.due > now + entry.pause / 2) return false;  // Hooks that are nearly due share a waking.
+    if (entry.due > now + entry.pause / 2) return false;  // A nearly due hook runs early, to save a wake-up.
     const ProgressHook::Outcome outcome = entry.hook->background_progress();
     entry.pause =
         outcome == ProgressHook::Outcome::moved ? shortest_pause : std::min(entry.pause * 3 / 2, longest_pause);
@@ -91,7 +93,7 @@ class ProgressThread {
   std::list<Entry> arrivals_;
   bool stopped_ = false;
   std::atomic<bool> dozing_ = false;
-  std::list<Entry> entries_;  // The thread's own.
+  std::list<Entry> entries_;  // Used only by the progress thread.
   std::thread thread_;
 };
 

@@ -1,5 +1,6 @@
-// UCX and MPI call a send done once they have copied it, and owe a peer replies after a receive is done. What is left
-// moves only inside their next call, which the program may never make. So a thread makes that call, ever more rarely.
+// A background thread that calls the progress functions of UCX and MPI, at intervals that grow while they are idle.
+// Both libraries complete a send once they have copied it, and may still have replies to send after a receive
+// completes. That work advances only inside a later library call, which the program may never make.
 #pragma once
 
 #include <atomic>
@@ -15,10 +16,10 @@ class ProgressHook {
 
   virtual ~ProgressHook() = default;
 
-  /// Called on the progress thread's thread, until it returns `finished`.
+  /// Called repeatedly on the progress thread, until it returns `finished`.
   virtual Outcome background_progress() = 0;
 
-  /// Says that something may just have been left, so that the next progress call comes soon.
+  /// Schedules `background_progress` soon. Call after an operation that may have left work inside the library.
   void request_progress() {
     if (!progress_requested_.load(std::memory_order_relaxed)) wake_up();  // A stale value delays one progress call.
   }
@@ -32,7 +33,7 @@ class ProgressHook {
 
 void start_background_progress(std::shared_ptr<ProgressHook> hook);
 
-/// For the end of the process: no progress call runs after this returns.
+/// Stops the thread at process exit. No hook runs after this returns.
 void stop_background_progress();
 
 }  // namespace colligo::plugin

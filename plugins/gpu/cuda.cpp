@@ -15,7 +15,7 @@ class Cuda : public CudaFunctions {
   using Saved = void*;
 
   int start() { return init(0); }
-  static bool may_ask() { return true; }  // Before `init` the driver only answers with an error.
+  static bool may_ask() { return true; }  // Before `init`, a query just returns an error.
   static void forget() {}                 // Only the runtime API has a last error.
 
   // The primary context is the one that the runtime API, and so every framework, uses.

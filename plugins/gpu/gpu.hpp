@@ -26,7 +26,8 @@ class Gpu : public device::Driver {
     return devices;
   }
 
-  // By host and bus, as NCCL tells devices apart. It refuses two MIG instances of one GPU, though their UUIDs differ.
+  // Identifies a device by host and PCI bus id, as NCCL does. UUIDs would not do: NCCL refuses two MIG instances of one
+  // GPU, though their UUIDs differ.
   std::string identity(int index) override {
     int handle = 0;
     std::array<char, 32> bus{};
@@ -130,8 +131,8 @@ class Gpu : public device::Driver {
     void* handle = nullptr;
   };
 
-  // Makes a device current. It also keeps this thread's queries and allocations from spoiling a graph that another
-  // thread is capturing, as they would by default.
+  // Makes a device current for a scope. It also sets the relaxed capture mode, because by default this thread's queries
+  // and allocations would invalidate a graph that another thread is capturing.
   class Current {
    public:
     Current(Gpu& driver, int index) : api_(driver.api_) {
@@ -155,7 +156,7 @@ class Gpu : public device::Driver {
       const Current current(*this, index);
       how(handle);
     } catch (const std::exception&) {
-      // The driver has ended, as it does at exit, and the handle with it.
+      // The driver has shut down, as it does at exit, and has freed the handle.
     }
   }
 

@@ -17,7 +17,7 @@ class Hip : public HipFunctions {
     return init(0);
   }
   bool may_ask() const { return started_; }  // Any call would start the runtime.
-  void forget() { take_last_error(); }       // Or the caller's next check of its own work would report it.
+  void forget() { take_last_error(); }       // Clears the error, or the program's next hipGetLastError would report it.
 
   int enter(int index, Saved& saved) {
     if (const int status = get_current(&saved)) return status;

@@ -50,7 +50,8 @@ struct OpenMpiAbi {
   Handle world, self, byte, errors_return;
 
  private:
-  /// A program that names one of these objects holds the copy that the library uses.
+  /// Looks in the global scope first. A program that refers to one of these objects gets its own copy by a copy
+  /// relocation, and the library then uses that copy.
   static Handle object(const Library& library, const char* name) {
     void* copy = dlsym(RTLD_DEFAULT, name);
     return copy != nullptr ? copy : library.find(name);

@@ -11,8 +11,9 @@ template <class Abi>
 class Calls final : public MpiCalls {
  public:
   Calls(const Library& library, Abi abi) : mpi_(library), abi_(abi) {
-    // Open MPI makes a communicator by messages on the parent, under the given tag, and a wildcard receive of the
-    // program's takes them. Wildcards never match negative tags, but only the function behind the checks accepts one.
+    // Open MPI creates a communicator by sending messages on the parent, with the given tag, and a wildcard receive in
+    // the program could match them. Wildcards never match negative tags, so use one. MPI_Comm_create_group rejects
+    // negative tags, so call the internal function behind it.
     if (void* unchecked = library.find("ompi_comm_create_group")) {
       mpi_.create_group = reinterpret_cast<decltype(mpi_.create_group)>(unchecked);
       tag_sign_ = -1;
@@ -104,11 +105,11 @@ class Calls final : public MpiCalls {
   using Native = typename Abi::Handle;
   using Status = typename Abi::Status;
 
-  // Of the casts, only C's serves for both an integer and a pointer.
+  // Only a C-style cast works for both MPICH's integer handles and Open MPI's pointers.
   static Handle handle(Native value) { return (Handle)value; }
   static Native native(Handle value) { return (Native)value; }
 
-  /// Calls a function whose last parameter takes its result.
+  /// Calls an MPI function whose last parameter is an output, and returns that output.
   template <class Result, class Function, class... Arguments>
   Result ask(Function* function, Arguments... arguments) {
     Result result{};

@@ -1,4 +1,4 @@
-// What the plugin asks of MPI, in one form for both binary interfaces.
+// The MPI calls that the plugin makes, behind one interface for both the MPICH and Open MPI ABIs.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,13 @@
 
 namespace colligo::plugin {
 
-/// Each method throws Error, with MPI's words, if MPI returns one.
+/// Each method throws Error, with MPI's error string, if MPI returns an error.
 class MpiCalls {
  public:
   /// A communicator, message or request.
   using Handle = std::intptr_t;
 
-  /// A message that is ours alone to receive, though its bytes may still be with the sender.
+  /// A message matched by MPI_Improbe. No other receive can take it, though its data may still be at the sender.
   struct Arrival {
     Handle message;
     int source;
@@ -49,7 +49,7 @@ class MpiCalls {
   virtual Handle start_broadcast(Handle communicator, std::span<std::byte> bytes) = 0;
   virtual Handle start_barrier(Handle communicator) = 0;
 
-  /// The request ends with the first true result, or error.
+  /// Calls MPI_Test. `request` is no longer valid once this has returned true or thrown.
   virtual bool is_complete(Handle request) = 0;
 };
 

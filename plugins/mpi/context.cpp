@@ -32,7 +32,7 @@ const MpiContext::Communicator& MpiContext::communicator_of(std::vector<int> mem
   for (const int member : members) digest.add(member);
   const auto [entry, is_new] = communicators_.try_emplace(digest.value(), Communicator{digest.value(), members});
   if (is_new) {
-    // MPI has no way to make one without waiting, so a thread waits, perhaps for ever.
+    // MPI_Comm_create_group has no non-blocking form and may never return, so it runs on a detached thread.
     start_thread("colligo-mpi", [this, &made = entry->second] { make(made); }).detach();
     ++being_made_;
   }
@@ -88,7 +88,8 @@ void MpiContext::collect(const Communicator& communicator) {
       }
     }
   } catch (const Error&) {
-    // An MPI that outlives a process reports that to every wildcard. The transfers with that process report it too.
+    // An MPI that survives a process's death fails every wildcard probe. Ignore that: the transfers with the dead
+    // process report the error too.
   }
 }
 
@@ -97,10 +98,10 @@ MpiContext::BounceBuffer MpiContext::take_bounce_buffer(std::size_t bytes) {
   const auto [first, last] = spare_.equal_range(capacity);
   if (first == last) return {std::make_unique_for_overwrite<std::byte[]>(capacity), capacity};
   spare_bytes_ -= capacity;
-  return std::move(spare_.extract(std::prev(last)).mapped());  // The latest may still be in the cache.
+  return std::move(spare_.extract(std::prev(last)).mapped());  // The most recently used may still be in cache.
 }
 
-// Reuse spares the kernel's page faults, and MPI's registration with the network card.
+// Keeps the buffer for reuse, which avoids page faults and MPI's memory registration with the NIC.
 void MpiContext::recycle(BounceBuffer bounce) {
   constexpr std::size_t most_spare_bytes = 64 << 20;
   const std::size_t capacity = bounce.capacity;
@@ -116,7 +117,7 @@ void MpiContext::discard(const MpiCalls::Arrival& arrival) {
     bounce.request = mpi.start_recv(arrival, bounce.bytes.get());
     abandon(std::move(bounce));
   } catch (const Error&) {
-    // Then its sender is gone.
+    // The sender has died.
   }
 }
 
@@ -159,21 +160,23 @@ void MpiContext::close(const bootstrap::MpiExit& exit, std::optional<FinalizeBar
   };
   tidy_until([&] { return being_made_ == 0; }, 30s);
 
-  // Finalising would wait for these processes anyway, but spinning, and deaf to what they still send.
+  // Wait for the other processes with non-blocking barriers, and keep receiving meanwhile. MPI_Finalize would wait for
+  // them too, but it spins, and does not receive what they still send.
   std::list<MpiCalls::Handle> requests;
   int goodbyes_due = 0;
   for (const auto& [key, communicator] : communicators_) {
     if (!communicator.handle) continue;
     try {
       requests.push_back(mpi.start_barrier(*communicator.handle));
-      // Only a communicator of all shows that all will do the same.
+      // Send every process a goodbye message, as `FinalizeBarrier` requires. Do so only on a communicator of all
+      // processes, since only that proves that all of them run this code too.
       if (!finalize_barrier || std::ssize(communicator.members) < world.size) continue;
       for (int rank = 0; rank < world.size; ++rank) {
         if (rank != world.rank) requests.push_back(mpi.start_send(*communicator.handle, rank, goodbye_tag, {}));
       }
       goodbyes_due = world.size - 1;
     } catch (const Error&) {
-      // Then MPI knows that one of them is gone.
+      // MPI has detected that a member has died.
     }
   }
   const auto all_have_come = [&] {

@@ -12,16 +12,16 @@
 
 namespace colligo::plugin {
 
-/// What all of a process's transports share of a running MPI: private communicators, the sorting of arrivals by tag,
-/// and transfers that nobody waits for any more. All methods but `background_progress` and `close` need `mutex`.
+/// The MPI state that all transports of a process share: private communicators, incoming messages sorted by tag, and
+/// abandoned transfers. The caller must hold `mutex` for all methods but `background_progress` and `close`.
 class MpiContext final : public ProgressHook {
  public:
-  /// There is one for each set of members that needed one, and it lasts as long as MPI.
+  /// A private communicator. There is at most one for each set of members, and it lasts until MPI is finalised.
   struct Communicator {
     std::uint64_t key = 0;     ///< The same on all members.
     std::vector<int> members;  ///< Ranks of MPI_COMM_WORLD, ascending.
     std::optional<MpiCalls::Handle> handle{};
-    std::string trouble{};  ///< Why it will never be ready, or is no longer.
+    std::string trouble{};  ///< Why creating it failed or it can no longer be used. Otherwise empty.
 
     bool ready() const { return handle && trouble.empty(); }
     int place_of(int world_rank) const;
@@ -30,7 +30,8 @@ class MpiContext final : public ProgressHook {
   /// A transport's arrivals, by their sender's rank in MPI_COMM_WORLD. No queue is empty.
   using Inbox = std::map<int, std::deque<MpiCalls::Arrival>>;
 
-  /// MPI can cancel neither a send nor a receive that has begun, so it only ever sees memory of ours.
+  /// Every transfer goes through one of these. MPI cannot cancel a send or a receive that has begun, so it must never
+  /// be given the caller's memory.
   struct BounceBuffer {
     std::unique_ptr<std::byte[]> bytes;
     std::size_t capacity = 0;
@@ -45,14 +46,15 @@ class MpiContext final : public ProgressHook {
   MpiCalls& mpi;
   const bootstrap::MpiWorld world;
 
-  /// Starts making it in the background, if this process has not already. Only the members take part.
+  /// Returns the communicator of `members`, and starts creating it in the background if it is new. Only the members
+  /// take part.
   const Communicator& communicator_of(std::vector<int> members);
   const Communicator& communicator(std::uint64_t key) const { return communicators_.at(key); }
 
-  /// The keys of those that are ready, the one with the most members first.
+  /// The keys of the communicators that are ready, largest first.
   std::vector<std::uint64_t> ready_communicators() const;
 
-  /// Returns a tag that was never used, so that nothing meant for an earlier transport can reach this one.
+  /// Creates an inbox and returns its tag. Tags are never reused, so no message for an earlier transport can reach it.
   int open_inbox();
   Inbox& inbox(int tag) { return inboxes_.at(tag); }
   void close_inbox(int tag);
@@ -66,12 +68,12 @@ class MpiContext final : public ProgressHook {
   /// Keeps the bounce buffer until MPI is done with it.
   void abandon(BounceBuffer bounce) { abandoned_.push_back(std::move(bounce)); }
 
-  /// Receives the message, so that its sender can finish.
+  /// Receives the message and drops it, so that its send can complete.
   void discard(const MpiCalls::Arrival& arrival);
 
   Outcome background_progress() override;
 
-  /// Ends all use of MPI. Finalising does that too, if it has not been done.
+  /// Ends all use of MPI. MPI_Finalize also calls this, through a hook; a second call does nothing.
   void close(const bootstrap::MpiExit& exit, std::optional<FinalizeBarrier> finalize_barrier);
 
  private:

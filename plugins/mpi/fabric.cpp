@@ -1,4 +1,5 @@
-// MPI's life in this process: joining the program's, or starting it and finalising it at exit.
+// Manages MPI in this process: uses it if the program has initialised it, and otherwise initialises it and finalises it
+// at exit.
 #include <fmt/core.h>
 
 #include <array>
@@ -16,7 +17,7 @@
 namespace colligo::plugin {
 namespace {
 
-/// Puts back the signal handlers that MPI and the libraries under it replace as they load and start.
+/// Restores, on destruction, the signal handlers that MPI and its dependencies replace as they load and initialise.
 class KeptHandlers {
  public:
   KeptHandlers() {
@@ -27,7 +28,8 @@ class KeptHandlers {
     for (int number = 1; number < NSIG; ++number) {
       struct sigaction now {};
       sigaction(number, nullptr, &now);
-      // Hydra, if told to outlive a process, tells the others with a signal that would otherwise end them.
+      // Keep MPI's SIGUSR1 handler. When Hydra is set to survive a process's death, it sends that signal to the other
+      // processes, and the default action would kill them.
       if (number == SIGUSR1 && actions_[number].sa_handler == SIG_DFL) continue;
       if (now.sa_handler != actions_[number].sa_handler) sigaction(number, &actions_[number], nullptr);
     }
@@ -85,7 +87,7 @@ class Mpi final : public transport::MpiFabric {
                               : "the mpi transport needs each rank to be started by mpiexec, or by srun with PMI");
   }
 
-  /// Null if there is no MPI to join.
+  /// Loads and initialises MPI on first use. Returns null if no MPI is running and none can be started.
   MpiContext* join(const Deadline& deadline) {
     if (fork_guard_ && fork_guard_->forked()) throw InvalidArgument("a forked child cannot use its parent's MPI");
     const std::lock_guard lock(mutex_);
@@ -113,7 +115,8 @@ class Mpi final : public transport::MpiFabric {
     return context_.get();
   }
 
-  /// On a thread of its own: starting has no timeout, may bind its caller to cores, and obliges it to finalise.
+  /// Initialises MPI on a dedicated thread, which later finalises it. MPI_Init_thread has no timeout, may bind the
+  /// calling thread to cores, and requires that same thread to call MPI_Finalize.
   void start() {
     const auto started = std::make_shared<std::promise<void>>();
     started_ = started->get_future().share();
@@ -132,8 +135,8 @@ class Mpi final : public transport::MpiFabric {
     });
   }
 
-  /// Launchers fail a job whose process ends without finalising, and finalising waits for all processes. So it is left
-  /// out only where the job has failed already.
+  /// The exit handler. Finalises MPI if this plugin initialised it, because launchers fail a job whose process exits
+  /// without that. MPI_Finalize waits for all processes, so it is skipped if the job has failed already.
   void leave(int status) {
     if (fork_guard_->forked()) return;
     stop_background_progress();
@@ -175,9 +178,10 @@ class Mpi final : public transport::MpiFabric {
   std::unique_ptr<MpiCalls> calls_;
   std::optional<FinalizeBarrier> finalize_barrier_;
   std::shared_ptr<MpiContext> context_;
-  std::atomic<const bootstrap::MpiExit*> exit_ = nullptr;  // Set before any other call, always to the same.
+  // Set by `heed` before any other call, always to the same object.
+  std::atomic<const bootstrap::MpiExit*> exit_ = nullptr;
 
-  // Only where the program did not start MPI.
+  // Used only if this plugin initialised MPI.
   std::thread owner_;
   std::shared_future<void> started_;
   std::promise<void> leaving_;

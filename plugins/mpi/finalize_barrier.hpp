@@ -1,9 +1,10 @@
-// MPICH before 4.2 can hang in MPI_Finalize over UCX. A process there flushes its connections, which over TCP takes an
-// answer from each peer that it has sent to, and then waits at the launcher's barrier, where it answers nobody. So one
-// that comes a moment late spins for ever.
+// Works around a hang in MPI_Finalize of MPICH before 4.2 over UCX. There, each process flushes its connections, which
+// over TCP needs a reply from each peer that it has sent to. It then waits in the launcher's barrier, where it no
+// longer replies. So a process that starts its flush a moment late spins for ever.
 //
-// That cannot happen if every process has sent to every other, and none answers before it has begun its own flush: an
-// answer then follows the answerer's own question on the wire, and nobody has all answers before giving all.
+// The hang cannot happen if every process has sent to every other, and none replies before it has begun its own flush.
+// Each reply then follows its sender's own flush request on the wire, so no process finishes its flush before it has
+// replied to all. The goodbye messages of `MpiContext::close` ensure the first condition, and this barrier the second.
 #pragma once
 
 #include <optional>
@@ -12,19 +13,20 @@
 
 namespace colligo::plugin {
 
-/// The launcher's barrier, at which processes wait for each other without a call into MPI.
+/// The launcher's PMI barrier, entered directly, so that MPI makes no progress while processes wait in it.
 class FinalizeBarrier {
  public:
-  /// Nothing if this MPI finalises safely by itself, or does not talk to its launcher in version 1 of PMI.
+  /// Returns nothing if this MPI does not have the hang, or does not use PMI-1 to talk to its launcher.
   static std::optional<FinalizeBarrier> needed_by(const MpiLibrary& library);
 
-  /// For all processes of MPI_COMM_WORLD, after their last call into MPI. Returns early if the launcher has gone.
+  /// All processes of MPI_COMM_WORLD must call this, after their last MPI call before finalising. Returns early if the
+  /// launcher has gone.
   void wait_for_all() const;
 
  private:
   explicit FinalizeBarrier(int launcher) : launcher_(launcher) {}
 
-  int launcher_;  // MPI's socket.
+  int launcher_;  // The PMI socket, which MPI owns.
 };
 
 }  // namespace colligo::plugin

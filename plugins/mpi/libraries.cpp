@@ -44,7 +44,8 @@ MpiFamily family_of(const Library& library, const fs::path& path) {
   return std::ranges::any_of(std::array{"MPICH", "Intel", "MVAPICH"}, mentions) ? MpiFamily::mpich : MpiFamily::unknown;
 }
 
-/// Sites and wheels rename their libraries, as in libmpi_gnu_123.so.12.
+/// The MPI libraries already loaded in this process. Matches any name that starts with "libmpi", because sites and
+/// wheels rename them, as in libmpi_gnu_123.so.12.
 std::vector<MpiLibrary> loaded_libraries() {
   std::vector<fs::path> paths;
   const auto note = [](dl_phdr_info* object, std::size_t, void* list) {
@@ -61,7 +62,8 @@ std::vector<MpiLibrary> loaded_libraries() {
   return found;
 }
 
-/// Where the launcher's daemon above this process is installed. Several versions often share a library's name.
+/// The install prefix of the launcher daemon among this process's ancestors. Its libraries are preferred, because
+/// several installed MPI versions often have the same library name.
 std::optional<fs::path> launchers_prefix() {
   constexpr std::array daemons{"orterun", "orted", "prte", "prted", "hydra_pmi_proxy"};
   for (int pid = getppid(); pid > 1;) {
@@ -114,7 +116,8 @@ std::optional<MpiLibrary> running_mpi() {
 }
 
 bool started_by_mpi_launcher() {
-  // Launchers of our own kind pass one rank's variables on to all that they start.
+  // `colligo run` and torchrun may themselves be started as an MPI rank. All their children then inherit that one
+  // rank's variables, and are not MPI ranks.
   const bool is_one_of_several = (is_set(settings::store) || is_set("TORCHELASTIC_RUN_ID")) &&
                                  settings::read("LOCAL_WORLD_SIZE").value_or("1") != "1";
   return !is_one_of_several &&

@@ -16,20 +16,20 @@ struct MpiLibrary {
   MpiFamily family;
 };
 
-/// What an MPI says of its version and build.
+/// Returns the text of MPI_Get_library_version.
 std::string describe(const Library& library);
 
-/// Loads none.
+/// Checks without loading any library.
 bool some_mpi_is_installed();
 
-/// The one that the program has initialised. Throws InvalidArgument if its family is unknown.
+/// The library that the program has initialised, if any. Throws InvalidArgument if its family is unknown.
 std::optional<MpiLibrary> running_mpi();
 
 /// Whether an MPI launcher started this process as one of its ranks. Anywhere else, initialising MPI would make a job
 /// of one, or abort.
 bool started_by_mpi_launcher();
 
-/// Loads the one that suits that launcher, if any is installed.
+/// Loads the library that matches the launcher, if one is installed.
 std::optional<MpiLibrary> launchers_mpi();
 
 }  // namespace colligo::plugin

@@ -19,7 +19,7 @@ struct Address {
   std::int32_t rank = 0;
   std::int32_t world_size = 0;
   std::int64_t tag = 0;
-  std::array<std::uint64_t, 4> communicators{};  // Some that this process has; the rest are zero.
+  std::array<std::uint64_t, 4> communicators{};  // Keys of this process's ready communicators, padded with zeros.
 };
 
 }  // namespace
@@ -69,7 +69,7 @@ void MpiTransport::connect(const std::vector<std::string>& addresses, int /*self
     std::erase_if(shared,
                   [&](std::uint64_t key) { return key == 0 || std::ranges::count(address.communicators, key) == 0; });
   }
-  // All ends have the same addresses, so they choose alike.
+  // All peers see the same addresses, so they choose the same communicator.
   const std::lock_guard lock(context_.mutex);
   communicator_ =
       shared.empty() ? &context_.communicator_of(std::move(members)) : &context_.communicator(shared.front());
@@ -142,7 +142,8 @@ bool MpiTransport::advance(int peer, std::list<Transfer<Byte>>& transfers) {
         if (bytes >= window_bytes || count >= window_transfers || !start(peer, *transfer)) break;
         moved = true;
       }
-      // Asking about one that is not complete runs all of MPI's progress, so those behind it wait.
+      // Test only up to the first incomplete transfer: MPI_Test on an incomplete request runs MPI's whole progress
+      // engine.
       if (count > 0 || !context_.mpi.is_complete(transfer->bounce->request)) {
         bytes += transfer->bytes.size();
         ++count;

@@ -5,7 +5,8 @@
 
 namespace colligo::plugin {
 
-/// A transport that is one tag at each end, on any private communicator that all of its peers share.
+/// A transport over MPI point-to-point messages. Each endpoint receives on a tag of its own, on any private
+/// communicator that all peers share.
 class MpiTransport final : public transport::Transport {
  public:
   explicit MpiTransport(MpiContext& context);
@@ -29,7 +30,7 @@ class MpiTransport final : public transport::Transport {
   struct Transfer {
     std::span<Byte> bytes;
     transport::Request* request;
-    std::optional<MpiContext::BounceBuffer> bounce{};  // Once it has started. They start in order.
+    std::optional<MpiContext::BounceBuffer> bounce{};  // Set once the transfer has started. They start in order.
   };
 
   using Send = Transfer<const std::byte>;
@@ -51,8 +52,8 @@ class MpiTransport final : public transport::Transport {
   int tag_ = 0;
   const MpiContext::Communicator* communicator_ = nullptr;
   std::vector<End> ends_;
-  std::map<int, int> places_;       // By rank in MPI_COMM_WORLD.
-  std::map<int, Traffic> traffic_;  // By place, for the peers with some.
+  std::map<int, int> places_;       // Maps MPI_COMM_WORLD ranks to peer indices.
+  std::map<int, Traffic> traffic_;  // By peer index, for the peers with pending transfers.
 };
 
 }  // namespace colligo::plugin

@@ -92,7 +92,8 @@ class Sycl final : public device::Driver {
     });
   }
 
-  void with_device(int /*index*/, const std::function<void()>& body) override { body(); }  // None is ever current.
+  // SYCL has no current device.
+  void with_device(int /*index*/, const std::function<void()>& body) override { body(); }
 
  private:
   static const sycl::event& event_of(const device::Event& event) { return *static_cast<sycl::event*>(event.get()); }

@@ -1,4 +1,4 @@
-// Loads and configures UCX. Whatever the user has set in UCX's own variables comes before our choices.
+// Loads and configures UCX. Any UCX_ variable that the user has set overrides the settings here.
 #include <fmt/format.h>
 
 #include <cstdlib>
@@ -21,7 +21,8 @@ struct Setting {
   bool is_users() const { return std::getenv(variable().c_str()) != nullptr; }
 };
 
-/// Unless the environment says otherwise at that moment, merely loading UCX takes over signals and patches `mmap`.
+/// Loads UCX with variables temporarily set to stop it from installing signal handlers and patching `mmap`, which it
+/// does at load time by default.
 Library load_harmlessly() {
   struct Variables {
     std::vector<std::string> added;
@@ -42,7 +43,8 @@ bool is_old(const UcxFunctions& ucx) {
   return major == 1 && minor < 17;
 }
 
-/// Over TCP, 1.13 aborts the process if a connection fails during a rendezvous's handshake or a send without a copy.
+/// Whether to disable UCX's rendezvous and zero-copy protocols. Over TCP, UCX 1.13 aborts the process if a connection
+/// fails during either.
 bool must_copy_all(const UcxFunctions& ucx, const std::string& devices) {
   const bool has_rdma_port = devices.find(':') != std::string::npos;
   return is_old(ucx) && !has_rdma_port;
@@ -68,7 +70,7 @@ ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config(read, ucx.config_release);
   for (const Setting& setting : settings) {
     if (setting.is_users()) continue;
-    // Old versions know a transport's settings only without its name.
+    // Old versions accept a transport's settings only without the prefix, such as "TCP_".
     const std::string name(setting.name.substr(is_old(ucx) && setting.name.starts_with("TCP_") ? 4 : 0));
     ucx.check(ucx.config_modify(read, name.c_str(), setting.value), "set " + setting.variable());
   }
@@ -122,7 +124,8 @@ class Ucx final : public transport::UcxFabric {
     if (const auto reason = Library::why_absent(library_name)) throw Error(*reason);
   }
 
-  /// What is done must still arrive. Workers are left standing, because other threads may yet use them.
+  /// The exit handler. Flushes the workers, so that completed sends still arrive. Does not destroy them, because other
+  /// threads may still use them.
   void leave() {
     if (fork_guard_->forked()) return;
     const Deadline deadline(std::chrono::seconds(2));
@@ -131,7 +134,7 @@ class Ucx final : public transport::UcxFabric {
       const auto worker = known.lock();
       if (!worker) continue;
       const std::lock_guard in_use(worker->mutex);
-      // The buffers of pending transfers may have gone with `main`.
+      // Skip a worker with pending transfers: their buffers may have been freed when `main` returned.
       if (worker->handle() != nullptr && worker->transfers == 0) worker->flush(deadline.left());
     }
     stop_background_progress();
@@ -140,7 +143,7 @@ class Ucx final : public transport::UcxFabric {
   std::mutex mutex_;
   std::optional<ForkGuard> fork_guard_;
   std::optional<UcxFunctions> functions_;
-  std::map<std::string, ucp_context_h> contexts_;  // By their devices. They are slow to make, so they stay.
+  std::map<std::string, ucp_context_h> contexts_;  // By device list. Contexts are slow to create, so they are kept.
   std::vector<std::weak_ptr<Worker>> workers_;
 };
 

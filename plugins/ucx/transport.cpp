@@ -28,8 +28,8 @@ UcxTransport::~UcxTransport() {
   }
   for (const Transfer& transfer : transfers_) ucx_.request_free(transfer.handle);
 
-  // The process may be about to end without running exit handlers, so a clean close waits for a peer's next progress
-  // call.
+  // Flush now, since the process may be about to end without running exit handlers. A flush needs each peer to call its
+  // progress function, so a clean close allows more time for it.
   const Duration patience = std::chrono::milliseconds(interrupted ? 5 : 200);
   if (worker_->flush(transfers_.empty() ? patience : Duration::zero()) || !transfers_.empty()) {
     worker_->destroy();
@@ -63,7 +63,8 @@ void UcxTransport::send(int peer, std::span<const std::byte> message, transport:
 void UcxTransport::recv(int peer, std::span<std::byte> buffer, transport::Request& request) {
   const std::lock_guard lock(worker_->mutex);
   ucp_request_param_t params{};
-  params.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;  // Only a request tells the length in every version.
+  // Force a request object: some UCX versions do not report the length of a receive that completes at once.
+  params.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
   track({peer, Step::recv, &request,
          ucx_.tag_recv(worker_->handle(), buffer.data(), buffer.size(), peer, whole_tag, &params)});
 }
@@ -93,7 +94,7 @@ bool UcxTransport::reap(Transfer& transfer) {
     return reap(transfer);
   }
   transfer.request->bytes = status == UCS_OK ? info.length : 0;
-  // A peer may take the message and exit before it has answered the flush.
+  // Ignore a failed flush: the peer may have received the message and exited before acknowledging it.
   conclude(*transfer.request, transfer.step == Step::flush ? UCS_OK : status);
   return true;
 }
@@ -122,7 +123,8 @@ int UcxTransport::probe() {
   if (info.sender_tag < addresses_.size() && !is_receiving(static_cast<int>(info.sender_tag))) {
     return static_cast<int>(info.sender_tag);
   }
-  // UCX shows only the oldest message, which must not hide the others while its sender is stuck.
+  // A wildcard probe returns only the oldest message, and its sender already has a recv posted. Probe each peer, so
+  // that a stuck sender does not hide the others.
   for (int peer = 0; peer < std::ssize(addresses_); ++peer) {
     if (ucx_.tag_probe(worker_->handle(), peer, whole_tag, 0, &info) != nullptr && !is_receiving(peer)) return peer;
   }

@@ -9,12 +9,12 @@
 
 namespace colligo::plugin {
 
-/// A transport on UCX's tagged messages, where the tag is the sender's place. Payloads go straight to and from the
+/// A transport on UCX's tagged messages, where the tag is the sender's peer index. Payloads go straight to and from the
 /// caller's buffers, by whichever protocol UCX prefers.
 class UcxTransport final : public transport::Transport {
  public:
-  /// `copies_all` says that UCX is set to copy even long messages, and so calls them sent while it still holds their
-  /// end.
+  /// `copies_all` means that UCX is configured to copy even long messages. It then completes a send while the tail is
+  /// still in its own buffers, so a long send is followed by a flush.
   UcxTransport(const UcxFunctions& ucx, std::shared_ptr<Worker> worker, bool copies_all)
       : ucx_(ucx), worker_(std::move(worker)), copies_all_(copies_all) {}
   ~UcxTransport() override;
@@ -34,7 +34,7 @@ class UcxTransport final : public transport::Transport {
     int peer;
     Step step;
     transport::Request* request;
-    ucs_status_ptr_t handle;  // Or the outcome, if UCX had it at once.
+    ucs_status_ptr_t handle;  // The UCX request, or its status if it completed at once.
   };
 
   void track(Transfer transfer);

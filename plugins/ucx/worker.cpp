@@ -23,7 +23,8 @@ Worker::Worker(const UcxFunctions& ucx, ucp_context_h context) : ucx_(ucx) {
 std::string Worker::address() const {
   ucp_worker_attr_t attributes{};
   attributes.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS;
-  // Peers are on other hosts, even where UCX would take two containers for one host.
+  // Leave out shared-memory transports. Peers are on other hosts, even where UCX would take two containers for one
+  // host.
   attributes.address_flags = UCP_WORKER_ADDRESS_FLAG_NET_ONLY;
   ucx_.check(ucx_.worker_query(handle_, &attributes), "get a worker's address");
   std::string bytes(reinterpret_cast<const char*>(attributes.address), attributes.address_length);
@@ -58,7 +59,7 @@ void Worker::disconnect(int peer) {
 bool Worker::advance() {
   if (ucx_.worker_progress(handle_) == 0) return false;
   moved_ = true;
-  // This took the event that a sleeping thread waits for.
+  // Progress may have consumed the event that another thread is sleeping on, so wake that thread.
   if (std::exchange(armed_, false)) ucx_.worker_signal(handle_);
   return true;
 }
@@ -102,7 +103,7 @@ void Worker::discard_unread() {
   }
 }
 
-// UCX prints a warning for whatever is left in a worker.
+// Closes the endpoints and drains unread messages first, because UCX prints a warning for whatever is left in a worker.
 void Worker::destroy() {
   if (handle_ == nullptr) return;
   while (!endpoints_.empty()) disconnect(endpoints_.begin()->first);

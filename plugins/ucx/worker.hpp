@@ -12,15 +12,15 @@
 namespace colligo::plugin {
 
 /// A UCX worker with its endpoints. Each transport has its own, because destroying the worker is the only sure way to
-/// end a transfer that has begun. It outlives its transport until peers have what was sent. All methods but
-/// `background_progress` need `mutex`.
+/// cancel a transfer that has begun. It outlives its transport until the peers have received what was sent. The caller
+/// must hold `mutex` for all methods but `background_progress`.
 class Worker final : public ProgressHook {
  public:
   Worker(const UcxFunctions& ucx, ucp_context_h context);
   ~Worker() override { destroy(); }
 
   std::mutex mutex;
-  std::size_t transfers = 0;  ///< How many may still touch a buffer of the program's.
+  std::size_t transfers = 0;  ///< Pending transfers, which may still access the program's buffers.
 
   ucp_worker_h handle() const { return handle_; }
   std::string address() const;
@@ -31,13 +31,14 @@ class Worker final : public ProgressHook {
   /// Fails the transfers on the peer's endpoint, if it has one.
   void disconnect(int peer);
 
-  /// Returns whether anything has moved since the last call, here or in a progress call.
+  /// Progresses the worker. Returns whether anything has moved since the last call, here or in the background.
   bool progress();
 
   /// As `Transport::arm`.
   int arm();
 
-  /// Waits up to `patience` for peers to have all that was sent. Returns whether they do, or never will.
+  /// Waits up to `patience` for the peers to receive all that was sent. Returns whether the flush has completed or
+  /// failed.
   bool flush(Duration patience);
 
   /// Leaves it to the progress thread to finish a flush and then destroy the worker.
