@@ -97,7 +97,9 @@ struct BasicBuffer {
   Void* data = nullptr;
   std::size_t count = 0;
   Dtype dtype = Dtype::bytes;
-  std::uint32_t grain = 1;  ///< The size of a struct, whose buffer counts bytes. Blocks never cut one in two.
+  /// For a buffer of structs, whose `count` is in bytes: the size of one struct. A block boundary never splits a
+  /// struct.
+  std::uint32_t grain = 1;
   Device device;
 
   BasicBuffer() = default;
@@ -132,7 +134,7 @@ using ConstBuffer = BasicBuffer<const void>;
 /// One block for each rank, in rank order.
 template <class Void>
 struct BasicBlocks {
-  BasicBuffer<Void> flat;               ///< All blocks end to end; equal ones, unless `list` divides it.
+  BasicBuffer<Void> flat;  ///< All blocks end to end. They are equal in length unless `list` divides the buffer.
   std::vector<BasicBuffer<Void>> list;  ///< The blocks one by one, or empty.
 
   BasicBlocks() = default;

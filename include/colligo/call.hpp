@@ -32,9 +32,9 @@ struct Call {
   ConstBlocks input{};
   Reduction reduction{};
   int root = 0;
-  std::optional<Duration> timeout{};  ///< Instead of the group's.
-  std::optional<Backend> backend{};   ///< Instead of the group's.
-  /// Held until the call is complete and then released, on any thread: keeps the buffers alive.
+  std::optional<Duration> timeout{};  ///< Overrides the group's timeout.
+  std::optional<Backend> backend{};   ///< Overrides the group's backend.
+  /// Keeps the buffers alive. The library holds it until the call is complete, and may release it on any thread.
   std::shared_ptr<const void> owner{};
   /// For bindings: why the arguments cannot be used. The call uses up a sequence number and fails with this reason.
   std::string refusal{};
@@ -47,9 +47,9 @@ inline constexpr std::int64_t any_tag = INT64_MIN;
 /// The options of one send or recv.
 struct MessageOptions {
   std::int64_t tag = 0;
-  std::optional<Duration> timeout{};    ///< Instead of the group's.
+  std::optional<Duration> timeout{};    ///< Overrides the group's timeout.
   std::shared_ptr<const void> owner{};  ///< As `Call::owner`.
-  std::optional<Backend> backend{};     ///< Instead of the group's. It matters only for device memory.
+  std::optional<Backend> backend{};     ///< Overrides the group's backend, for device memory only.
 };
 
 /// What a recv got, or a probe found. The message may be shorter than the buffer.

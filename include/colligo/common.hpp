@@ -7,7 +7,7 @@
 
 namespace colligo {
 
-/// Every timeout. `Duration::max()` never runs out.
+/// The type of every timeout. `Duration::max()` means no limit.
 using Duration = std::chrono::nanoseconds;
 
 /// The loaded library's version, such as "0.1.0". All ranks of a job must have the same one.

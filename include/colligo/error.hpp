@@ -8,7 +8,7 @@
 
 namespace colligo {
 
-/// The base of everything that Colligo throws. Thrown as itself when the system refuses a resource.
+/// The base class of Colligo's errors. A plain `Error` is thrown when the system refuses a resource.
 class COLLIGO_API Error : public std::runtime_error {
  public:
   explicit Error(const std::string& message, std::vector<int> culprits = {})
@@ -21,13 +21,13 @@ class COLLIGO_API Error : public std::runtime_error {
   std::vector<int> culprits_;
 };
 
-/// An argument, option or setting is wrong. The group lives on.
+/// An argument, option or setting is wrong. The group remains usable.
 class COLLIGO_API InvalidArgument : public Error {
  public:
   using Error::Error;
 };
 
-/// Ranks made different calls, or disagree at init about who they are.
+/// Ranks made different calls, or disagree at init about their ranks, the job's size or the version.
 class COLLIGO_API Mismatch : public Error {
  public:
   using Error::Error;

@@ -20,7 +20,7 @@ namespace comm {
 class Communicator;
 }
 
-/// What `init` is told. Whatever is left out comes from the launcher; without one, the process is rank 0 of 1.
+/// The options of `init`. Unset fields come from the launcher; without a launcher, the process is rank 0 of 1.
 struct Options {
   std::optional<int> rank{};
   std::optional<int> size{};
@@ -29,19 +29,20 @@ struct Options {
   std::shared_ptr<Store> store{};  ///< Instead of `address` and `port`.
   /// The limit for init and for each call. By default `COLLIGO_TIMEOUT` seconds, or else 30 minutes.
   std::optional<Duration> timeout{};
-  std::string name = "world";  ///< What errors call the group.
+  std::string name = "world";  ///< The group's name in error messages.
   Backend backend = Backend::automatic;
-  /// Results follow one fixed tree over all ranks wherever they run, which rules out vendor libraries.
+  /// Reduces along one fixed tree over all ranks, so that results do not depend on which ranks share a host. This rules
+  /// out vendor libraries.
   bool placement_invariant = false;
-  /// Asked about every 20 ms on each of the caller's threads that sleeps in the library. If it returns true, the
-  /// wait throws Aborted; a call that this thread was carrying out itself fails, and the group with it.
+  /// Polled about every 20 ms on each of the caller's threads that sleeps in the library. If it returns true, the wait
+  /// throws Aborted. If that thread was running a call itself, the call fails, and so does the group.
   std::function<bool()> interrupted{};
 };
 
 /// Ranks that communicate. A handle: copies refer to the same group, which shuts down when the last one goes.
 ///
 /// All members make the same collectives in the same order. Every method may be called from any thread; a group's
-/// collectives run one at a time, in the order made. Sends and receives progress apart from them.
+/// collectives run one at a time, in the order made. Sends and receives progress independently of them.
 /// Outputs come before inputs, and an input is never written unless it is also the output.
 class COLLIGO_API Group {
  public:
@@ -55,46 +56,48 @@ class COLLIGO_API Group {
   int local_rank() const;
   bool on_one_host() const;
   const std::string& name() const;
-  /// The store through which the job met.
+  /// The store that `init` used for the rendezvous.
   std::shared_ptr<Store> store() const;
 
-  /// The group of `ranks`, numbered in that order. Only they call this.
+  /// Creates the group of `ranks`, numbered in that order. Only the listed ranks call this.
   Group subgroup(const std::vector<int>& ranks) const;
   /// A collective that groups the ranks of equal `colour`, ordered by `key` and then by rank.
   /// A negative colour joins no group.
   std::optional<Group> split(int colour, int key = 0) const;
 
-  /// Finishes queued collectives and sends, cancels unmatched receives, and leaves. Other groups live on.
+  /// Finishes queued collectives and sends, cancels unmatched receives, and leaves the group. Other groups remain
+  /// usable.
   void shutdown() const;
   /// Fails the group on every rank, and returns at once.
   void abort(const std::string& reason = {}) const;
   /// The error that failed the group, or null.
   std::exception_ptr error() const;
 
-  /// The group of the members that are left, in the same order. All who want to go on call this, usually after an
-  /// error, and all get the same group. This group fails, if it has not already. A member that is lost at the last
-  /// moment fails the new group's first call. Throws Unresponsive on a side that lacks a majority, and Aborted on a
-  /// rank that the others have gone on without.
+  /// Returns a new group of the surviving members, in the same order. Every rank that wants to continue calls this,
+  /// usually after an error, and all get the same group. This group fails, if it has not already. If a member is lost
+  /// during the shrink, the new group's first call may fail. Throws Unresponsive on the side of a partition that lacks
+  /// a majority, and Aborted on a rank that the others have excluded.
   Group shrink() const;
-  /// Of a group from `shrink`: how many collectives each member had completed in the group before. Otherwise empty.
+  /// For a group from `shrink`: how many collectives each member had completed in the old group. Otherwise empty.
   const std::vector<std::int64_t>& completed_calls() const;
 
-  /// A collective. If a process waits in `init` for each of the job's ranks that this group lacks, or comes to within
-  /// `patience`, returns the whole job as a new group, which is also what their `init` returns. This group lives on.
+  /// A collective that admits replacements for the job's ranks that this group lacks. Waits up to `patience` until a
+  /// replacement for each is waiting in `init`. Then returns the whole job as a new group, which their `init` returns
+  /// too; otherwise returns nothing. This group remains usable.
   std::optional<Group> regrow(Duration patience = {}) const;
-  /// Of a group from `regrow`: the ranks that have just joined, ascending. Otherwise empty.
+  /// For a group from `regrow`: the ranks that have just joined, ascending. Otherwise empty.
   const std::vector<int>& newcomers() const;
 
   void run(const Call& call) const;
   Work start(Call call) const;
 
-  /// For a binding that queues calls itself, and makes them later on another thread. The group's calls on `device` are
-  /// launched as if they were made now, or just `before` an earlier reservation. Other groups' later calls wait until
-  /// the result is dropped.
+  /// Reserves a place in the launch order of `device`, for a binding that queues calls itself and makes them later on
+  /// another thread. The group's calls on `device` are launched as if they were made now, or just before the earlier
+  /// reservation `before`. Later calls of other groups wait until the returned pointer is released.
   std::shared_ptr<const void> reserve_launch(const Device& device, const void* before = nullptr) const;
 
-  /// Makes `calls`, which take host memory, as one collective with one check. Short ones travel together. No call's
-  /// output may overlap another call's buffers. The timeout and the backend are those of the first.
+  /// Runs `calls`, which must be on host memory, as one collective that ranks compare once. Short calls are packed
+  /// together. No call's output may overlap another call's buffers. The first call gives the timeout and the backend.
   void run_coalesced(std::span<const Call> calls) const;
   Work start_coalesced(std::vector<Call> calls) const;
 
@@ -175,7 +178,7 @@ class COLLIGO_API Group {
   void send(ConstBuffer data, int destination, const MessageOptions& options = {}) const;
   Work send_async(ConstBuffer data, int destination, MessageOptions options = {}) const;
 
-  /// A message that is too long or has another dtype fails the recv with InvalidArgument, and stays for the next.
+  /// If the message is too long or has another dtype, throws InvalidArgument and leaves it for the next recv.
   Received recv(Buffer data, int source = any_source, const MessageOptions& options = {}) const;
   Work recv_async(Buffer data, int source = any_source, MessageOptions options = {}) const;
 
@@ -195,7 +198,8 @@ class COLLIGO_API Group {
   std::shared_ptr<comm::Communicator> state_;
 };
 
-/// Meets the job's other ranks and returns the group of all of them. Each call makes an independent group.
+/// Performs the rendezvous with the job's other ranks and returns the group of all ranks. Each call creates an
+/// independent group.
 COLLIGO_API Group init(const Options& options = {});
 
 }  // namespace colligo

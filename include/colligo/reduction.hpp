@@ -33,8 +33,8 @@ struct Reduction {
     /// Sets `out[i]` to `left[i]` combined with `right[i]`, for `count` elements. `out` may be `left` or `right`.
     std::function<void(const void* left, const void* right, void* out, std::size_t count)> combine;
     std::size_t element_size = 0;  ///< In bytes, at most 256.
-    std::string name;              ///< Ranks cannot compare code, so they compare this.
-    Dtype dtype = Dtype::bytes;    ///< That it is for; `bytes` takes any.
+    std::string name;              ///< Compared between ranks, to detect different functions.
+    Dtype dtype = Dtype::bytes;    ///< The dtype that `combine` expects; `bytes` accepts any.
   };
 
   Op op = Op::sum;
@@ -57,7 +57,7 @@ struct Reduction {
   }
 
   /// Reduces elements of type T with `T combine(T left, T right)`; `left` comes from the lower ranks.
-  /// Ranks that give different names disagree.
+  /// Ranks that give different names get a Mismatch.
   template <detail::Plain T, std::invocable<T, T> Combine>
   static Reduction custom(Combine combine, std::string name) {
     static_assert(alignof(T) <= 32, "elements in shared memory are aligned to at most 32 bytes");

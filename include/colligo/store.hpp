@@ -7,7 +7,7 @@
 
 namespace colligo {
 
-/// The key-value store through which ranks meet. Derive from it to meet through a service of your own.
+/// The key-value store for the rendezvous. Derive from it to use a service of your own.
 /// Every method may be called from several threads at once, and throws Timeout rather than exceed `timeout`.
 class COLLIGO_API Store {
  public:
@@ -24,7 +24,7 @@ class COLLIGO_API Store {
   /// Waits for the key to be set. Returns false, instead of throwing, if it is not set in time.
   virtual bool wait(const std::string& key, Duration timeout) = 0;
 
-  /// Where others reach this store, such as "127.0.0.1:41234"; empty if that cannot be said.
+  /// The address at which other processes reach this store, such as "127.0.0.1:41234"; empty if it has none.
   virtual std::string address() const { return {}; }
 };
 
@@ -32,7 +32,7 @@ struct TcpStoreOptions {
   std::string address = "127.0.0.1";
   int port = 0;         ///< A server given 0 takes a free port, which `Store::address()` tells.
   bool serve = false;   ///< Whether this process holds the data. The server runs while the store object lives.
-  std::string token{};  ///< What clients must prove; by default `COLLIGO_TOKEN`.
+  std::string token{};  ///< The secret that authenticates clients; by default `COLLIGO_TOKEN`.
   Duration timeout = std::chrono::minutes(30);  ///< How long a client waits for the server to appear.
 };
 

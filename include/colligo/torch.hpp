@@ -11,7 +11,7 @@ namespace colligo {
 /// Releasing the last reference finishes the queued calls and leaves the group.
 class TorchBackend : public c10d::Backend {
  public:
-  /// Meets the job's other ranks, as `init` does. Each call makes an independent backend.
+  /// Performs the rendezvous, as `init` does. Each call creates an independent backend.
   static c10::intrusive_ptr<TorchBackend> create(const colligo::Options& options = {});
 
  protected:

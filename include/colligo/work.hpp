@@ -34,7 +34,7 @@ class COLLIGO_API Work {
   /// The call's error; null while it runs and after it has succeeded.
   std::exception_ptr error() const;
 
-  /// Waits, then tells what a recv got.
+  /// Waits for a recv, and returns the message's source, size and tag.
   Received received() const;
 
   /// Runs `callback` once the call has succeeded. The result completes after that, with the call's error or the
