@@ -10,7 +10,7 @@
 namespace colligo::comm {
 namespace {
 
-/// Ends the checks. Good calls, which are the ones that must be quick, then build no strings.
+/// Thrown by the first check that fails. Using an exception keeps string handling off the path of a valid call.
 struct Objection {
   std::string text;
 };
@@ -119,13 +119,13 @@ struct Extent {
   bool written;
 };
 
-/// This rank's block of a side, or its single buffer.
+/// Returns the block of `rank` if this side (input or output) has one for each rank, and otherwise its single buffer.
 template <class Void>
 BasicBuffer<Void> own(const BasicBlocks<Void>& blocks, Side side, int rank, int ranks) {
   return side == Side::blocks ? blocks.block(rank, ranks) : blocks.flat;
 }
 
-/// An output may overlap only the input whose place it takes, and that exactly.
+/// Rejects any overlap of an output with another buffer, except that it may coincide exactly with its in-place input.
 [[gnu::noinline]] void check_overlap(const Call& call, Shape shape, int rank, int ranks) {
   std::vector<Extent> extents;
   for (int block = 0; block < ranks; ++block) {

@@ -1,4 +1,4 @@
-// What a rank can tell about a call on its own. Each function returns what is wrong, or nothing.
+// Argument checks that need no communication. Each `check_` function returns an error text, or "" if all is valid.
 #pragma once
 
 #include <colligo/call.hpp>

@@ -1,4 +1,4 @@
-// Which backends this process could use. Asking starts neither MPI nor UCX.
+// Finds which backends this process can load, without initialising MPI or UCX.
 #include <fmt/format.h>
 
 #include <array>

@@ -40,7 +40,8 @@ void add_extents(std::vector<MemberExtent>& extents, const BasicBlocks<Void>& bl
   }
 }
 
-/// Packing reads inputs early and writes outputs late, so no call may depend on another. Each is sound in itself.
+/// Checks that no call's output overlaps a buffer of another call, because packing reads inputs early and writes
+/// outputs late. Each call has already passed `check_call`.
 std::string check_independence(std::span<const Call> calls, int rank) {
   std::vector<MemberExtent> outputs;
   std::vector<MemberExtent> inputs;
@@ -70,21 +71,23 @@ std::string check_independence(std::span<const Call> calls, int rank) {
   return {};
 }
 
-/// Every rank must pack alike, and so may go only by what the signature covers. That leaves out private counts, a
-/// rank's factors, and the code behind a custom reduction's name.
+/// Whether `call` can be packed with others. All ranks must pack identically, so the choice may depend only on what the
+/// signature covers. That excludes calls with counts that only some ranks know, with per-rank factors, or with a custom
+/// reduction, of which only the name is compared.
 bool may_pack(const Call& call) {
   if (is_reduction(call.kind)) return call.reduction.op != Op::premul_sum && call.reduction.op != Op::custom;
   return call.kind == Kind::broadcast || call.kind == Kind::all_gather;
 }
 
-/// Data that only moves is packed as bytes, whatever its dtype.
+/// Whether two calls can share a pack. Calls that do not reduce are packed as bytes, so their dtypes may differ.
 bool alike(const Call& one, const Call& other) {
   if (one.kind != other.kind || (is_rooted(one.kind) && one.root != other.root)) return false;
   return !is_reduction(one.kind) ||
          (one.reduction.op == other.reduction.op && sample_of(one).dtype == sample_of(other).dtype);
 }
 
-/// Of the side that is the same on all ranks, and within which the other lies when the call is in place.
+/// The bytes that `call` takes in a pack: the input of a reduction, and otherwise the output. That side has the same
+/// size on all ranks, and contains the other side when the call is in place.
 std::size_t packed_bytes(const Call& call) {
   return is_reduction(call.kind) ? total_bytes(call.input) : total_bytes(call.output);
 }
@@ -114,7 +117,8 @@ std::size_t Coalescer::count_packable(std::span<const Call> calls) const {
   return count;
 }
 
-/// Makes one call in place on the scratch, whose block r holds each call's block r.
+/// Copies the inputs of `calls` into `scratch_`, runs one in-place call there, and copies the results out. Block r of
+/// the scratch buffer holds block r of every call.
 void Coalescer::run_packed(std::span<const Call> calls) {
   const Call& first = calls.front();
   const bool gathers = first.kind == Kind::all_gather;

@@ -10,19 +10,21 @@
 
 namespace colligo::comm {
 
-/// What is wrong with `calls` on this rank, or nothing.
+/// Returns why `calls` is invalid on this rank, or "" if it is valid.
 std::string check_coalesced(std::span<const Call> calls, int rank, int ranks);
 
-/// Carries out lists of valid calls. Short neighbours that are alike are packed end to end and travel as one call,
-/// which changes no bit: a result does not depend on its offset. Used only by the running collective.
+/// Runs lists of valid calls. Adjacent short calls of the same kind are copied end to end into one buffer, a pack, and
+/// run as one call. Results are bitwise the same, because an element's result does not depend on its offset. Used only
+/// by the running collective.
 class Coalescer {
  public:
   using Run = std::function<void(const Call&)>;
 
-  /// `run` carries out one call.
+  /// `run` executes one call. A call of more than `longest_packed` bytes is not packed.
   Coalescer(Run run, int rank, int ranks, std::size_t longest_packed);
 
-  /// The first call that this hands to `run` touches none of the caller's outputs, so it may bear the list's check.
+  /// Runs `calls` in order. The first call passed to `run_` is a pack or a barrier, which writes none of the caller's
+  /// outputs, so it can carry the signature of the whole list.
   void run(std::span<const Call> calls);
 
  private:

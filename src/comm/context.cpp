@@ -30,7 +30,7 @@ namespace {
 Backend wanted_transport(Backend option) {
   const auto setting = settings::read(settings::transport);
   const Backend wanted = is_transport(option) || !setting ? option : backend_named(*setting);
-  if (is_transport(wanted)) return backend_named(name(wanted));  // Which says what to install.
+  if (is_transport(wanted)) return backend_named(name(wanted));  // If it is missing, the error says what to install.
   if (setting && wanted != Backend::automatic) {
     throw InvalidArgument(fmt::format("{} must be auto, tcp, ucx or mpi, not \"{}\"", settings::transport, *setting));
   }
@@ -63,7 +63,7 @@ Context::Context(Options options, TestHooks test_hooks, const Context* before)
   const auto job = std::make_shared<fault::PeerTable>();
   job->rank = place.rank;
   job->host_timeout = settings::read_seconds(settings::host_timeout, std::chrono::seconds(10));
-  // In a reunion all are known to be at hand.
+  // In a regrow, the survivors and their replacements are all known to be waiting, so a short timeout is enough.
   meeting_timeout_ = before != nullptr ? std::min(timeout, job->host_timeout) : timeout;
   PeerRecord own = PeerRecord::draw(place.rank, place.size, fd_exchange_->name());
   own.machine += test_hooks_.machine;
@@ -108,7 +108,8 @@ void Context::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& record
   }
   local_size_ = static_cast<int>(machines[records[job.rank].machine].size());
 
-  // Ranks that cannot be told apart by their processes, such as threads, are known only within this job.
+  // A rank's id normally identifies its process, so that jobs in one process can share a status registry. If some ranks
+  // share a process (as threads), ids come from the socket names, and each rank gets a private registry.
   const bool distinct = processes.size() == records.size();
   job.registry = distinct ? fault::StatusRegistry::of_this_process() : std::make_shared<fault::StatusRegistry>();
   for (const PeerRecord& record : records) {
@@ -117,7 +118,8 @@ void Context::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& record
   }
 }
 
-/// Only now that the job is known to span hosts does a port open, so the ranks meet again to learn each other's.
+/// Opens a TCP port, and runs a second rendezvous to exchange ports and addresses. No port is opened until the first
+/// rendezvous has shown that the job spans hosts.
 void Context::join_hosts(fault::PeerTable& job, PeerRecord record) {
   record.addresses = bootstrap::local_addresses();
   job.connections = std::make_shared<control::ConnectionManager>(
@@ -158,7 +160,8 @@ void Context::hand_out(const Request& request, const shm::FdMessage& fd_message)
   for (int member = 0; member < rank_map.size(); ++member) {
     const int in_job = rank_map.members[member];
     if (in_job == options_.rank || !rank_map.job->is_local(in_job)) continue;
-    // A member who is gone is passed over: the others find that out together, in the memory that they now share.
+    // Retry only while the member is busy, and skip one that has exited. The other members detect that loss together,
+    // through the segment that they now share.
     while (shm::FdExchange::deliver(rank_map.job->peer_infos[in_job].fd_exchange, rank_map.job->secret, fd_message) ==
            shm::FdExchange::Answer::busy) {
       keep_waiting(request, stopwatch.read(), member);
@@ -167,6 +170,7 @@ void Context::hand_out(const Request& request, const shm::FdMessage& fd_message)
   }
 }
 
+/// Waits for the segment from `founder`, the group rank of the member that creates it.
 shm::FdMessage Context::await(const Request& request, int founder) {
   const fault::RankMap& rank_map = request.rank_map;
   const int sender = rank_map.members[founder];
@@ -176,7 +180,7 @@ shm::FdMessage Context::await(const Request& request, int founder) {
     hang_detector.emplace(
         fault::HangDetector::Config{rank_map, 0, "while forming", *options_.timeout, [](int) { return true; }, false});
   for (bool gone = false;;) {
-    // Once more after the founder has gone, for what it sent before.
+    // After the founder has gone, poll once more without waiting: it may have sent the segment before it left.
     const Duration limit = gone || (hang_detector && hang_detector->busy()) ? Duration::zero() : tick;
     if (auto fd_message = fd_exchange_->collect(rank_map.job->secret, rank_map.context_id, limit))
       return std::move(*fd_message);

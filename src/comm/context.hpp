@@ -24,23 +24,23 @@ namespace colligo::comm {
 
 struct PeerRecord;
 
-/// What tests replace.
+/// Behaviour that tests can override.
 struct TestHooks {
-  /// Ranks that are threads must share one mapping, or a race detector sees nothing.
+  /// Maps a segment. Ranks that are threads must share one mapping, or a race detector cannot see their races.
   std::function<shm::Segment(const Descriptor&)> map = shm::map_memory;
   std::optional<shm::Tuning> tuning{};
-  std::string machine{};  ///< Ranks that give different names take each other for different hosts.
+  std::string machine{};  ///< Ranks with different values treat each other as being on different hosts.
 };
 
 /// What all the groups that descend from one `init` share. Thread-safe.
 class Context {
  public:
-  /// Meets the job's other ranks.
+  /// Performs the rendezvous with the job's other ranks.
   Context(Options options, TestHooks test_hooks) : Context(std::move(options), std::move(test_hooks), nullptr) {}
 
-  /// Meets them again, along with the processes that wait to take the places of lost ones.
+  /// Performs a new rendezvous, of the survivors and the processes that wait in init to replace lost ranks.
   std::shared_ptr<Context> rejoin() const { return std::shared_ptr<Context>(new Context(options_, test_hooks_, this)); }
-  /// The ranks that did so in this rendezvous.
+  /// The ranks that joined as replacements in this context's rendezvous.
   const std::vector<int>& newcomers() const { return newcomers_; }
 
   /// The caller's options, with the rank, size, store and timeout filled in.
@@ -49,7 +49,7 @@ class Context {
   const std::shared_ptr<const fault::PeerTable>& job() const { return job_; }
   fault::ControlService& control_service() { return *control_service_; }
 
-  /// This rank's place among the job's ranks on this host, and their number.
+  /// This rank's index among the job's ranks on this host, and the number of those ranks.
   int local_rank() const { return local_rank_; }
   int local_size() const { return local_size_; }
 
@@ -60,15 +60,16 @@ class Context {
   const std::shared_ptr<trace::TraceWriter>& trace_writer() const { return trace_writer_; }
 
   struct Request {
-    const fault::RankMap& rank_map;  ///< Its key is used once.
+    const fault::RankMap& rank_map;  ///< Its `context_id` identifies the request, and is used only once.
     std::size_t bytes;
-    std::function<void(const shm::Segment&)> prepare;  ///< Called on the rank that makes the memory.
-    std::function<void()> watch{};                     ///< Called while waiting, to throw if there is no point.
-    std::function<bool(int)> deserted{};               ///< Whether that rank of the job, though alive, will not come.
+    std::function<void(const shm::Segment&)> prepare;  ///< Initialises the segment, on the rank that creates it.
+    std::function<void()> watch{};                     ///< Called while waiting. Throws to end the wait.
+    std::function<bool(int)> deserted{};  ///< Whether this job rank has left the parent group, though alive.
   };
 
-  /// Gives all members on this host the same new memory. The one with the lowest rank in the job makes it and does not
-  /// wait for the others, who wait only for that one. The store is not involved, since its host may have finished.
+  /// Returns a new segment that all members on this host share. The member with the lowest job rank creates it and
+  /// sends it without waiting for the others to call; they wait only for that member. The store is not used, because
+  /// the process that serves it may have exited.
   shm::Segment share(const Request& request);
 
  private:
@@ -91,7 +92,7 @@ class Context {
   int local_size_ = 0;
   Backend transport_;
   std::shared_ptr<trace::TraceWriter> trace_writer_;
-  std::shared_ptr<const fault::PeerTable> job_;  // Null until the job has met.
+  std::shared_ptr<const fault::PeerTable> job_;  // Null until the rendezvous is complete.
   std::optional<fault::ControlService> control_service_;
   std::shared_ptr<const fault::FinalizeGuard> finalize_guard_;
 };

@@ -1,4 +1,4 @@
-// How a group comes to be.
+// Group creation: the members on each host share a segment, and then all members compare their settings.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -16,7 +16,7 @@
 namespace colligo::comm {
 namespace {
 
-/// What a member tells the others when they first meet.
+/// The settings that members all-gather when a group is created. `order` is a digest of the member list.
 struct Introduction {
   std::uint64_t order;
   Backend transport;
@@ -35,7 +35,8 @@ void require_unanimous(coll::OpMonitor& op_monitor, const std::vector<Introducti
       {Fault::mismatch, minority(buckets), op_monitor.comm_state().headline(op_monitor.subject(), text)});
 }
 
-/// The job's ranks of a group's members on this host, as the one who made their memory lists them.
+/// The member list in the segment's header: the job ranks of this host's members, in the order of the segment's
+/// creator.
 std::span<std::uint16_t> listed_in(const shm::Segment& memory, std::size_t count) {
   return std::span(shm::Layout(memory.get(), static_cast<int>(count)).header().members).first(count);
 }
@@ -79,8 +80,8 @@ Group Communicator::form_world(const std::shared_ptr<Context>& context) {
 
 void Communicator::CommConfig::watch() const {
   raise_if(parent_error());
-  // Members that could not form the group have gone on to shrink it, and may share no memory with this one. Their
-  // reason gets a moment to show here too.
+  // Stop if other members have failed to create the group and have begun to shrink it. They may share no segment with
+  // this rank, so the control service is asked. Wait `news_delay` first, so that their own error can arrive instead.
   if (context->control_service().disputed_for(context_id) > fault::CommState::news_delay)
     throw Aborted(rank_map().headline("while forming", "other ranks abandoned creating the group"));
 }
@@ -93,7 +94,8 @@ bool Communicator::CommConfig::deserted(int in_job) const {
 shm::Segment Communicator::CommConfig::share_memory() const {
   const fault::RankMap own = rank_map();
   const std::vector<int> locals = locals_of(own);
-  // While it waits for the memory, this rank has no link yet to show. But it is not late.
+  // Register the group while waiting for the segment. It has no `CommState` yet, and without an entry hang detection
+  // would report this rank as late.
   const fault::StatusRegistry::Registration<fault::StatusRegistry::GroupEntry> registration(
       *own.job->registry, {own.job.get(), context_id, [this] {
                              return fault::Progress{context_id, name};
@@ -107,14 +109,15 @@ shm::Segment Communicator::CommConfig::share_memory() const {
         .deserted = [&](int member) { return deserted(member); },
     });
   } catch (const Error& error) {
-    // The parent's failure is numbered as in the parent.
+    // Publish only this group's own errors. The culprits of the parent's error are ranks of the parent, not of `own`.
     if (!parent_error()) own.job->registry->publish_root_cause({own.ids(error.culprits()), error.what()});
     throw;
   }
 }
 
 std::shared_ptr<Communicator> Communicator::create(const CommConfig& config, const shm::Segment& segment) {
-  // This host's members go by the order in the memory, so that no two take one local rank even if they disagree.
+  // Order this host's members as the segment lists them, so that no two take the same local rank even if their own
+  // lists disagree.
   fault::RankMap rank_map = config.rank_map();
   auto listed = listed_in(segment, locals_of(rank_map).size()).begin();
   for (int& member : rank_map.members) {
@@ -132,8 +135,8 @@ Group Communicator::form(const CommConfig& config, const shm::Segment& segment) 
   return Group(state);
 }
 
-/// A member that is lost now leaves the others with a failed group, not with an error: some may have the group
-/// already, and all must shrink the same one.
+/// As `form`, but returns a failed group instead of throwing if a member is lost. Some members may already have the new
+/// group, and all must shrink the same one next.
 Group Communicator::form_regardless(const CommConfig& config) {
   shm::Segment segment;
   std::optional<fault::Failure> failure;
@@ -193,7 +196,7 @@ void Communicator::meet(const CommConfig& config) {
     return fmt::format("transport {}{}", name(other.transport), other.invariant ? ", placement invariant" : "");
   });
 
-  // Once all have come, all of this host have taken their local ranks in the liveness table.
+  // Every member has now arrived, so those on this host have all filled in their entries in the liveness table.
   const shm::Hardware hardware = context_->job()->liveness->hardware();
   const auto tuning =
       context_->test_hooks().tuning.value_or(shm::Tuning::choose(collectives_.primitives().size(), hardware));
@@ -230,7 +233,8 @@ Group Communicator::subgroup(const std::vector<int>& ranks) {
   constexpr std::size_t max_name = 60;
   if (config.name.size() > max_name) config.name = config.name.substr(0, config.name.rfind(',', max_name)) + ",...";
 
-  // The key ignores the order, so that members who disagree on it meet, and are told.
+  // Derive the context id from the sorted members. Ranks that list them in different orders then still find each other,
+  // and get a Mismatch.
   std::vector<int> sorted = config.members;
   std::ranges::sort(sorted);
   Digest set;
@@ -243,7 +247,7 @@ Group Communicator::subgroup(const std::vector<int>& ranks) {
 
   shm::Segment segment;
   if (const auto error = capture_exception([&] { segment = config.share_memory(); })) {
-    // Nobody knows of this attempt, so the next must take its place.
+    // Undo the count. No other member knows of this attempt, so a retry must use the same context id.
     lock.lock();
     --subgroups_[set.value()];
     raise_if(error);

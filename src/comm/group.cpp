@@ -14,7 +14,7 @@
 namespace colligo {
 namespace {
 
-/// A transfer has one buffer for both directions, and only reads it when sending.
+/// Casts away const for `p2p::Transfer`, which has one buffer field for both directions. A send only reads it.
 Buffer outgoing(const ConstBuffer& data) { return {const_cast<void*>(data.data), data.count, data.dtype, data.device}; }
 
 }  // namespace
@@ -43,7 +43,7 @@ std::optional<Group> Group::split(int colour, int key) const {
   };
   std::vector<Choice> choices(size());
   choices[rank()] = {colour, key};
-  // A named reduction rather than an all_gather, which could pair with one of the caller's.
+  // Exchange the choices by a named reduction. An all_gather could match one that another rank's program made.
   const auto merge = [](Choice a, Choice b) { return Choice{a.colour | b.colour, a.key | b.key}; };
   all_reduce(choices, Reduction::custom<Choice>(merge, "Group::split"));
   if (colour < 0) return std::nullopt;
@@ -73,7 +73,7 @@ void Group::run_coalesced(std::span<const Call> calls) const { state_->run_coale
 Work Group::start_coalesced(std::vector<Call> calls) const { return state_->start_coalesced(std::move(calls)); }
 
 std::shared_ptr<void> Group::allocate_elements(std::size_t count, std::size_t element_size) const {
-  // The kernel would grant any size, and kill a process once the pages were touched.
+  // Refuse more than physical memory. The kernel would grant any size, and kill a process once the pages were touched.
   const auto memory = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   if (count > memory / element_size) {
     throw InvalidArgument(state_->comm_state().headline(

@@ -1,4 +1,4 @@
-// Going on without the ranks that are lost, and taking in their replacements.
+// `shrink`, which continues without lost ranks, and `regrow`, which admits their replacements.
 #include <fmt/core.h>
 
 #include <colligo/error.hpp>
@@ -17,25 +17,28 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A member's note in an agreement. One that shrinks gives the number of its last completed call instead.
+// Each member contributes one number, its note, to an agreement. `regrow` contributes one of these, and `shrink` the
+// number of the member's last completed call, which is never negative.
 constexpr std::int64_t has_regrown = -1;
 constexpr std::int64_t has_not_regrown = -2;
 
 enum class Prospect : std::uint8_t { unknown, wait, none, ready, no_store };
 
-/// Whether exactly the ranks that `rank_map` lacks wait in init.
+/// Whether the ranks that are waiting in init are exactly those that `rank_map` lacks.
 bool replacements_wait(Store& store, const fault::RankMap& rank_map) {
   std::vector<int> ranks = rank_map.members;
   for (const PeerRecord& record : waiting(store)) ranks.push_back(record.rank);
   std::ranges::sort(ranks);
   if (std::ranges::adjacent_find(ranks) == ranks.end()) return std::ssize(ranks) == rank_map.job->size();
-  call_again(store);  // One has died while it waited, and has been replaced in turn.
+  // A rank is listed twice: one replacement died while it waited, and was itself replaced. Restart the round to drop
+  // it.
+  call_again(store);
   return false;
 }
 
 }  // namespace
 
-/// One agreement. Throws if the others go on without this rank.
+/// Runs one agreement on who is alive, contributing `note`. Throws Aborted if the decision excludes this rank.
 fault::Decision Communicator::agree_on_survivors(std::int64_t note) {
   fault::Decision decision =
       fault::agree(context_->control_service(), *comm_state_, agreements_, note, *context_->options().timeout);
@@ -98,7 +101,7 @@ std::optional<Group> Communicator::regrow(Duration patience) {
     }
   };
 
-  // A named reduction rather than a broadcast, which could pair with one of the caller's.
+  // Share rank 0's answer by a named reduction. A broadcast could match one that another rank's program made.
   const auto merge =
       Reduction::custom<Prospect>([](Prospect a, Prospect b) { return std::max(a, b); }, "Group::regrow");
   for (;; std::this_thread::sleep_for(tick)) {
@@ -110,7 +113,8 @@ std::optional<Group> Communicator::regrow(Duration patience) {
     comm_state_->check_interrupt();
   }
 
-  // A rank lost meanwhile can leave some with the new group and some without, so they agree on which to go on with.
+  // Try to create the whole group, and then agree on whether every member succeeded. If a rank is lost meanwhile, some
+  // members may have the new group and others not.
   std::optional<Group> whole;
   try {
     whole = form_world(context_->rejoin());

@@ -1,6 +1,7 @@
-// Rendezvous are numbered rounds. Each process draws a ticket in the open round and leaves its peer record under it.
-// The last to come, or the first to give up, closes the round: it opens the next one, and then publishes the peer
-// records. Everyone judges those same peer records, and so all succeed or all throw the same error.
+// A rendezvous is a numbered round in the store. Each process takes a ticket from the open round's counter and stores
+// its peer record under that ticket. The last process to arrive, or the first to give up, closes the round: it opens
+// the next round, and then publishes all the records under the key "cards". Every process validates that same list, so
+// all succeed or all throw the same error.
 #include "comm/rendezvous.hpp"
 
 #include <fmt/format.h>
@@ -22,10 +23,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// One recall gets rid of a claimant that has died. If they go on, the claimants are alive.
+/// How often a process enters a restarted round (see `call_again`). One restart removes a dead process that claims a
+/// rank, so repeated restarts mean that two live processes claim it.
 constexpr int max_recalls = 10;
 
-// Version, rank and size open the line in every release, so that any two releases can name each other.
+// Formats a record as one line. Every release starts the line with version, rank and size, so that any two releases can
+// report a version mismatch.
 std::string write(const PeerRecord& record) {
   return fmt::format("{} {} {} {} {} {} {} {:d} {} [{}] {}\n", record.version, record.rank, record.size, record.machine,
                      record.nonce, record.peer_info.fd_exchange, record.peer_info.pid, record.survivor, record.port,
@@ -61,19 +64,19 @@ class Round {
         number_(store.add("colligo/round", 0, limit())),
         prefix_(fmt::format("colligo/{}/", number_)) {}
 
-  /// Returns whether there is no point in waiting for others.
+  /// Takes a ticket and stores `mine`. Returns true if this process should close the round without waiting.
   bool enter(const PeerRecord& mine) {
     const std::int64_t ticket = add("tickets", 1);
     store_.set(record_key(ticket), write(mine), limit());
     if (ticket >= mine.size) return true;
-    // Ranks that disagree on the size may never reach it.
+    // Close early if the first record has another size, because the tickets might then never reach `mine.size`.
     const auto differs = [&](const PeerRecord& record) { return record.size != mine.size; };
     return ticket > 1 && store_.wait(record_key(1), grace) && std::ranges::any_of(read(fetch(record_key(1))), differs);
   }
 
-  /// Returns whether the round was closed in time.
+  /// Waits for the round to close. Returns false on a timeout or an interrupt.
   bool await(const std::function<bool()>& interrupted) {
-    // Only a caller who wants to be asked makes this more than one request.
+    // Wait in short slices if `interrupted` must be polled, and otherwise in a single request to the store.
     while (!store_.wait(prefix_ + "cards", interrupted ? std::min(5 * tick, deadline_.left()) : deadline_.left())) {
       stopped_ = interrupted && interrupted();
       if (stopped_ || deadline_.passed()) return false;
@@ -89,16 +92,18 @@ class Round {
     return mark == 0 ? std::nullopt : std::optional(static_cast<int>(mark - 1));
   }
 
-  /// Without peer records, all who have come enter the next round.
+  /// Closes the round, unless another process has. If `with_records` is false, publishes an empty list, which makes
+  /// every waiting process enter the next round.
   void close(int rank, bool with_records) {
-    // Those who come second take their marks back, which leaves the closer's.
+    // The first process to add to "closer" wins. The others subtract again, so the counter keeps the winner's rank + 1.
     if (add("closer", rank + 1) != rank + 1) return static_cast<void>(add("closer", -(rank + 1)));
     if (stopped_) add("quitter", rank + 1);
     store_.add("colligo/round", 1, limit());
     store_.set(prefix_ + "cards", with_records ? collect(Deadline(grace)) : "", limit());
   }
 
-  /// `patience` is for a process between its ticket and its peer record.
+  /// Concatenates the records of all tickets. Waits until `patience` for a process that has taken a ticket but has not
+  /// yet stored its record.
   std::string collect(Deadline patience) {
     std::string records;
     for (std::int64_t ticket = 1, drawn = add("tickets", 0); ticket <= drawn; ++ticket) {
@@ -112,20 +117,22 @@ class Round {
     return read(fetch(prefix_ + "cards"));
   }
 
-  /// After a failure: stays a moment for the others to learn of it, in case the store goes with this process.
+  /// After a failure, waits briefly until all `present` processes have seen it too, because this process may be the one
+  /// that serves the store.
   void linger(std::size_t present) noexcept {
     try {
       if (add("informed", 1) == static_cast<std::int64_t>(present)) store_.set(prefix_ + "over", "1", grace);
       store_.wait(prefix_ + "over", 500ms);
     } catch (const std::exception&) {
-      // The store has gone already, and the error that matters is the rendezvous's.
+      // The store has already gone. The caller reports the rendezvous's error, which matters more.
     }
   }
 
  private:
   static constexpr Duration grace = 5s;
 
-  /// A key that is set, or about to be. A `get` that times out does not say whether the store is silent; an `add` does.
+  /// Gets a key that is set, or is about to be. After a timeout, an `add` tests whether the store still answers, which
+  /// the `get` does not reveal; if it does, the `get` is tried once more.
   std::string fetch(const std::string& key) {
     try {
       return store_.get(key, limit());
@@ -135,7 +142,8 @@ class Round {
     }
   }
 
-  /// It was lost halfway, and counts as missing.
+  /// Finishes closing the round for a closer that was lost halfway. Omits the closer's record, so it is reported
+  /// missing.
   void close_for_the_closer() {
     const std::int64_t closer = add("closer", 0) - 1;
     if (store_.add("colligo/round", 0, limit()) == number_) store_.add("colligo/round", 1, limit());
@@ -197,10 +205,10 @@ void judge(std::vector<PeerRecord> records, const PeerRecord& mine, Duration tim
   }
 }
 
-/// Nothing, if the round was called again.
+/// Takes part in one round, and returns the validated records. Returns none if `call_again` restarted the round.
 std::vector<PeerRecord> attend(Round round, const PeerRecord& mine, Duration timeout,
                                const std::function<bool()>& interrupted) {
-  // Whoever gives up closes the round, so that another attempt starts afresh.
+  // A process that gives up also closes the round, so that a later attempt starts in a fresh one.
   if (round.enter(mine) || !round.await(interrupted)) round.close(mine.rank, true);
   if (round.stopped()) throw Aborted("colligo: init: interrupted", {mine.rank});
 
@@ -221,7 +229,8 @@ std::vector<PeerRecord> attend(Round round, const PeerRecord& mine, Duration tim
 }  // namespace
 
 PeerRecord PeerRecord::draw(int rank, int size, const std::string& fd_exchange) {
-  // Host names lie. Abstract sockets are shared by exactly the processes of one kernel and one network namespace.
+  // Identify the machine by boot id and network namespace, because host names are unreliable. Exactly the processes
+  // that share both can reach each other's abstract sockets.
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   struct stat network {};

@@ -10,7 +10,7 @@
 
 namespace colligo::comm {
 
-/// What a process says about itself.
+/// What each process publishes in the store during a rendezvous.
 struct PeerRecord {
   std::string version;
   int rank = 0;
@@ -18,23 +18,24 @@ struct PeerRecord {
   std::string machine;  ///< Equal for processes that can reach each other's descriptor sockets.
   std::string nonce;
   fault::PeerInfo peer_info;
-  bool survivor = false;  ///< It is in the job already, and meets those that replace lost ranks.
-  int port = 0;           ///< With the addresses, only once the job is known to span hosts.
+  bool survivor = false;  ///< The process is already in the job, and has come from `regrow` to admit replacements.
+  int port = 0;           ///< Like `addresses`, set only once the job is known to span hosts.
   std::vector<std::string> addresses{};
 
-  /// This process's.
+  /// Creates this process's record, with a fresh nonce.
   static PeerRecord draw(int rank, int size, const std::string& fd_exchange);
 };
 
-/// Returns everyone's peer record, by rank. Throws, on all who came, an error that names a missing or duplicate rank,
-/// or one with another version or size. A store can host any number of rendezvous, one after another.
+/// Performs a rendezvous, and returns all peer records, sorted by rank. If a rank is missing or duplicate, or has
+/// another version or size, every process that arrived throws an error that names it. A store can host any number of
+/// rendezvous, one after another.
 std::vector<PeerRecord> meet(Store& store, const PeerRecord& mine, Duration timeout,
                              const std::function<bool()>& interrupted);
 
-/// The peer records of those that wait in the rendezvous that is open, by rank. Some of them may have died since.
+/// The records of the processes that are waiting in the open rendezvous, sorted by rank. Some may have died since.
 std::vector<PeerRecord> waiting(Store& store);
 
-/// Starts that rendezvous afresh, which leaves out those that have died.
+/// Restarts the open rendezvous. Live processes enter it again, so the records of dead ones are dropped.
 void call_again(Store& store);
 
 }  // namespace colligo::comm

@@ -28,7 +28,8 @@ TransportSelector::TransportSelector(const Context& context, coll::OpMonitor& op
       key_(key),
       tuning_(shm::Tuning::choose(1, {})),
       default_route_(&add_route(Backend::tcp, open_tcp(0, true))) {
-  // Until the members have compared their lists, only their ranks in the job are common ground.
+  // Start with a topology in which each rank is its own host, sorted by job rank. Members may still disagree on their
+  // ranks in the group, until they have compared their lists.
   const fault::CommState& comm_state = op_monitor.comm_state();
   std::vector<std::vector<int>> singles;
   singles.reserve(comm_state.size());
@@ -47,7 +48,7 @@ TransportSelector::Route& TransportSelector::add_route(Backend transport,
 
 coll::Hierarchy& TransportSelector::build_hierarchy(Route& route) {
   const fault::CommState& comm_state = op_monitor_.comm_state();
-  // With every rank a host of its own, the tree over hosts is the one tree over all ranks.
+  // For `placement_invariant`, treat each rank as its own host. The tree over hosts is then one fixed tree over ranks.
   std::vector<int> hosts = comm_state.members();
   if (!context_.options().placement_invariant) {
     for (int& host : hosts) host = context_.job()->peer_infos[host].host_number;
@@ -66,7 +67,7 @@ std::unique_ptr<transport::Transport> TransportSelector::open_tcp(int purpose, b
   return instance;
 }
 
-/// Throws the same `Lacking` on all ranks if any of them lacks the transport.
+/// Opens UCX or MPI, all-gathers the addresses and connects. If any rank cannot open it, all throw the same `Lacking`.
 std::unique_ptr<transport::Transport> TransportSelector::open_fabric(Backend transport) {
   const fault::CommState& comm_state = op_monitor_.comm_state();
   std::unique_ptr<transport::Transport> instance;
@@ -126,7 +127,8 @@ coll::Hierarchy* TransportSelector::route_for(const Call& call, std::string& ref
   const Backend transport = call.backend.value_or(Backend::automatic);
   const auto known = routes_.find(transport);
   if (!is_transport(transport) || (known != routes_.end() && &known->second == default_route_)) return &default_route();
-  // Ranks that chose different transports would never hear of each other there.
+  // Compare the call on the default route first. Ranks that chose different transports would otherwise wait for each
+  // other until the timeout.
   default_route().agree(call, 0);
   try {
     Route& route = known != routes_.end() ? known->second : add_route(transport, open_fabric(transport));
@@ -145,12 +147,15 @@ void TransportSelector::close() {
   for (auto& entry : routes_) entry.second.net.close();
 }
 
-// News of a rank's end and its last message take different roads, and so do a broken link and the reason for it.
-// Either alone gets a moment for the other to come.
+// Called while `batch` is incomplete: fails the group if a peer is lost or late, and otherwise returns how long to
+// wait.
+//
+// News of a peer's exit travels separately from its last message, and a broken connection may show before the failure
+// that caused it. So either sign starts a grace period, `grace_`, in which the rest can arrive.
 Duration TransportSelector::time_left(transport::Transport& instance, const coll::NetPrimitives::Batch& batch,
                                       bool moved) {
   fault::CommState& comm_state = op_monitor_.comm_state();
-  // Look for trouble first and at the links second: what was sent before a failure may still complete this call.
+  // Read the failure state before polling the transport: data sent before a failure may still complete this call.
   const coll::OpMonitor::Outlook outlook = op_monitor_.outlook();
   if (outlook.failed) instance.progress();
   std::vector<int> missing;
@@ -172,7 +177,8 @@ Duration TransportSelector::time_left(transport::Transport& instance, const coll
 
   if (moved || (silent.empty() && broken == nullptr)) grace_.reset();
   if (!grace_ && (!silent.empty() || broken != nullptr)) grace_ = Clock::now();
-  // A link that breaks with no death behind it mostly means that a failure is on its way, perhaps over many hops.
+  // Wait ten times as long if a connection broke but no peer is known to have gone. That usually means that a failure
+  // report is still in transit, perhaps over many hops.
   if (grace_ && Clock::now() - *grace_ > fault::CommState::news_delay * (silent.empty() ? 10 : 1)) {
     lost.insert(lost.end(), silent.begin(), silent.end());
     if (lost.empty() && broken != nullptr)

@@ -9,32 +9,34 @@
 
 namespace colligo::comm {
 
-/// A group's ways between hosts: a `Hierarchy` over each transport that has been asked for.
-/// Used only by the running collective.
+/// A group's routes between hosts. A route is a transport with a `Hierarchy` on top; there is one for each transport
+/// that the group or a call has asked for. Used only by the running collective.
 class TransportSelector {
  public:
-  /// `key` is the group's.
+  /// `key` is the group's context id.
   TransportSelector(const Context& context, coll::OpMonitor& op_monitor, coll::Collectives& local, std::uint64_t key);
 
-  /// Where the members first meet: each shows all the others `own`. It works even if they number each other
-  /// differently.
+  /// The group's first exchange: all-gathers `own` into `all` over TCP. It works even if the members disagree on their
+  /// ranks in the group.
   void introduce(ConstBuffer own, Buffer all);
 
-  /// Then, all alike: settles on the group's own transport. Returns the transport for sends and receives.
+  /// Makes `transport` the default route, and returns a second instance for sends and receives. All ranks call this
+  /// after `introduce`, with the same choice. If a rank lacks `transport`, throws if `required`, and otherwise keeps
+  /// TCP.
   std::unique_ptr<transport::Transport> settle(Backend transport, bool required, const shm::Tuning& tuning);
 
-  /// The group's own way, on which every call is first compared.
+  /// The route of the group's own transport. Every call's signature is compared on it first.
   coll::Hierarchy& default_route() { return *default_route_->hierarchy; }
   Backend default_transport() const { return default_transport_; }
 
-  /// The way for `call`, if it names another transport. A collective. If a rank lacks that transport, all get null
-  /// and the same `refusal`.
+  /// Returns the route for `call`, and opens it if the call names a new transport. A collective. If any rank lacks that
+  /// transport, all ranks get null and the same `refusal`.
   coll::Hierarchy* route_for(const Call& call, std::string& refusal);
 
-  /// Lets transports do what they owe their peers while this rank waits for something else.
+  /// Makes progress on every transport, for peers that depend on it while this rank waits for something else.
   void progress();
 
-  /// Ends every transfer, for good.
+  /// Ends all transfers. The routes cannot be used afterwards.
   void close();
 
  private:
@@ -43,7 +45,7 @@ class TransportSelector {
         : net(std::move(instance), std::move(wait_policy)) {}
 
     std::optional<coll::Hierarchy> hierarchy;
-    coll::NetPrimitives net;  // Last, so that its transfers end before their buffers go.
+    coll::NetPrimitives net;  // Declared last, so that its transfers end before the buffers of `hierarchy` are freed.
   };
 
   Route& add_route(Backend transport, std::unique_ptr<transport::Transport> instance);
@@ -60,7 +62,7 @@ class TransportSelector {
   std::map<Backend, Route> routes_;
   Route* default_route_;
   Backend default_transport_ = Backend::tcp;
-  std::optional<Clock::time_point> grace_;  // Since when a peer has looked lost.
+  std::optional<Clock::time_point> grace_;  // When a peer first appeared to be lost. See `time_left`.
 };
 
 }  // namespace colligo::comm

@@ -9,7 +9,8 @@
 namespace colligo::comm {
 namespace {
 
-/// Leaves each warning to the first rank that claims it in the `store`, if there is one.
+/// Prints a warning for each misspelt setting, once per process. With a `store`, only the first rank to count a
+/// misspelling there prints it.
 void warn(Store* store, Duration timeout) {
   static std::atomic_flag warned;
   if (warned.test_and_set(std::memory_order_relaxed)) return;  // It guards no data.
@@ -27,7 +28,7 @@ bootstrap::Placement locate_and_warn(const Options& options, Duration timeout) {
     warn(place.store.get(), timeout);
     return place;
   } catch (const Error&) {
-    warn(nullptr, timeout);  // A misspelling may be the very cause.
+    warn(nullptr, timeout);  // A misspelt setting may have caused the error.
     throw;
   }
 }

@@ -4,7 +4,7 @@
 
 namespace colligo::comm {
 
-/// `bootstrap::locate`, and a warning for each misspelt setting: once in a process, and from one rank of a job.
+/// Calls `bootstrap::locate`, and warns of each misspelt setting: once per process, and from only one rank of a job.
 bootstrap::Placement locate_and_warn(const Options& options, Duration timeout);
 
 }  // namespace colligo::comm
