@@ -13,10 +13,10 @@ namespace {
 
 constexpr VendorType raw = VendorType::uint8;
 
-/// How a vendor sees a dtype in a reduction.
+/// The vendor's type for reducing a dtype.
 struct Element {
   VendorType type;
-  Dtype part;  // A complex number is two of these.
+  Dtype part;  // The dtype of one vendor element. A complex number is reduced as two floats.
 };
 
 std::optional<Element> element_of(Dtype dtype) {
@@ -38,7 +38,7 @@ std::optional<Element> element_of(Dtype dtype) {
   }
 }
 
-/// A premultiplied sum counts as a sum here.
+/// The vendor's operation for `op`, if it has one. `premul_sum` maps to sum; `Launch::reduce` adds the factor.
 std::optional<VendorOp> op_of(Dtype dtype, Op op) {
   if (dtype == Dtype::boolean) {
     if (op == Op::sum || op == Op::max || op == Op::bit_or) return VendorOp::max;
@@ -53,16 +53,16 @@ std::optional<VendorOp> op_of(Dtype dtype, Op op) {
   return std::nullopt;
 }
 
-/// The vendors' min and max of floats drop a NaN, so these calls reduce integer keys instead.
+/// Whether the call reduces integer keys (see `KeyConversion`), because the vendors' min and max of floats drop a NaN.
 bool reduces_keys(Dtype dtype, Op op) { return (op == Op::min || op == Op::max) && dtype >= Dtype::float16; }
 
-/// The bits of a float's infinity, at the left of 64.
+/// The bit pattern of infinity in `dtype`, left-aligned in 64 bits.
 std::int64_t infinity_of(Dtype dtype) {
   const int exponent_bits = dtype == Dtype::float16 ? 5 : dtype == Dtype::float64 ? 11 : 8;
   return ((std::int64_t{1} << exponent_bits) - 1) << (63 - exponent_bits);
 }
 
-/// `factor` as one element of a floating-point `dtype`: the product of it and one.
+/// Converts `factor` to one element of the floating-point `dtype`, by having the host's kernel multiply 1 by it.
 std::array<std::byte, 8> scalar_of(double factor, Dtype dtype) {
   static constexpr Float16 half_one{0x3c00};
   static constexpr BFloat16 brain_one{0x3f80};
@@ -88,7 +88,7 @@ bool is_flat(const BasicBlocks<Void>& blocks) {
   return true;
 }
 
-/// One call on its way into the vendor's library.
+/// Translates one `Call` into calls of the vendor's library.
 class Launch {
  public:
   Launch(Adapter& adapter, const Call& call, const Device& stream)
@@ -134,7 +134,7 @@ class Launch {
     if (scaled) check(vendor_.destroy_op(op, comm()));
   }
 
-  /// Gather, scatter and all_to_all, from sends and receives.
+  /// Implements gather, scatter and all_to_all with grouped sends and receives.
   void exchange() const {
     const Shape shape = shape_of(call_, adapter_.rank);
     const auto block = [&](const auto& blocks, Side side, int peer) {
@@ -171,7 +171,8 @@ class Launch {
     for (int rank = 0; rank < adapter_.size; ++rank) reduce_keys(op, input(rank), rank);
   }
 
-  /// Reduces `in` to the output of `root`, or of all ranks, a chunk at a time. A NaN becomes the key that wins.
+  /// Reduces `in` as integer keys, one chunk at a time, into the output of `root`, or of all ranks if there is no root.
+  /// A NaN becomes the extreme key for `op`, so that it propagates.
   void reduce_keys(VendorOp op, const ConstBuffer& in, std::optional<int> root) const {
     using Limits = std::numeric_limits<std::int64_t>;
     constexpr std::size_t chunk_bytes = 8 << 20;
@@ -199,14 +200,14 @@ class Launch {
     }
   }
 
-  /// If `fused`, the vendor runs all that `body` enqueues at once.
+  /// Calls `body(rank)` for each rank. If `fused`, brackets the calls with `group_start` and `group_end`.
   template <class Body>
   void for_each_rank(bool fused, Body body) const {
     if (fused) check(vendor_.group_start());
     try {
       for (int rank = 0; rank < adapter_.size; ++rank) body(rank);
     } catch (...) {
-      if (fused) vendor_.group_end();  // An open group would swallow this thread's later calls.
+      if (fused) vendor_.group_end();  // A group left open would defer this thread's later calls for ever.
       throw;
     }
     if (fused) check(vendor_.group_end());
@@ -233,18 +234,18 @@ bool is_irregular(const Call& call, int rank, int ranks) {
 bool vendor_serves(const Call& call, bool irregular) {
   const ConstBuffer sample = sample_of(call);
   const Op op = call.reduction.op;
-  // On host memory oneCCL cannot group sends, and has 16-bit floats only on some processors.
+  // On host memory oneCCL cannot group sends, and supports 16-bit floats only on some processors.
   const bool on_host = sample.device.type == DeviceType::cpu;
   if (is_reduction(call.kind)) {
     const bool half = sample.dtype == Dtype::float16 || sample.dtype == Dtype::bfloat16;
     if (on_host && half) return false;
-    // oneCCL scales only between GPUs of one host that Xe Link joins, and throws elsewhere.
+    // oneCCL supports avg and premul_sum only between GPUs of one host that Xe Link joins, and throws elsewhere.
     if ((on_host || sample.device.type == DeviceType::xpu) && (op == Op::avg || op == Op::premul_sum)) return false;
     if (reduces_keys(sample.dtype, op) && sample.device.type != DeviceType::cuda) return false;
     return element_of(sample.dtype) && op_of(sample.dtype, op);
   }
   if (call.kind == Kind::broadcast || call.kind == Kind::all_gather) return true;
-  return !on_host && !irregular;  // A receive in place could overtake the send.
+  return !on_host && !irregular;  // In place, a receive could overwrite a block before it has been sent.
 }
 
 void Adapter::launch(const Call& call, bool irregular, const Device& stream) {

@@ -12,8 +12,8 @@
 
 namespace colligo::device {
 
-/// A thread for vendor functions that may never return, so that whoever waits for them can walk away.
-/// Tasks run in order, and must own all that they use.
+/// A thread for vendor functions that may never return. The caller can stop waiting, and the destructor detaches the
+/// thread if it is still busy. Tasks run in order, and must own everything that they use.
 class DetachableWorker {
  public:
   DetachableWorker() : thread_(start_thread("colligo-vendor", [queue = queue_] { queue->serve(); })) {}
@@ -63,7 +63,9 @@ class DetachableWorker {
           error = std::current_exception();
         }
         lock.lock();
-        working = false;  // Before the outcome shows, so that whoever has seen it can join this thread.
+        // Cleared before the future becomes ready, so that a caller who has seen the result joins this thread, and does
+        // not detach it.
+        working = false;
         error ? task.outcome.set_exception(error) : task.outcome.set_value();
       }
     }

@@ -1,4 +1,4 @@
-// All that the library asks of an accelerator. A plugin implements it for each type of device.
+// The interface to an accelerator's driver. A plugin implements it for each type of device.
 #pragma once
 
 #include <colligo/device.hpp>
@@ -29,42 +29,42 @@ struct KeyConversion {
   std::uint32_t from_size;
 };
 
-/// Any thread may call any method, and finds its current device unchanged afterwards. Failures throw Error.
-/// A `Device` names one stream of one device.
+/// Any thread may call any method, and its current device is unchanged afterwards. Failures throw Error. A `Device`
+/// argument names one stream of one device.
 class Driver {
  public:
   virtual ~Driver() = default;
 
   virtual int count() = 0;
-  /// The same text in every process that sees this device, whatever its index there.
+  /// An identifier of the physical device. It is the same in every process, whatever the device's index there.
   virtual std::string identity(int index) = 0;
 
   /// The device whose memory holds `address`, or nothing for host memory. Managed memory counts as on `preferred`.
   virtual std::optional<int> holder(const void* address, int preferred) = 0;
-  /// Whether `address` is known to be out of the host's reach. Unlike the rest, this never starts the driver, so a
-  /// process that only ever passes host memory can still fork.
+  /// Whether `address` is known to be device memory that the host cannot access. Unlike the other methods, this never
+  /// initialises the driver, so a process that passes only host memory can still fork.
   virtual bool hidden_from_host(const void* address) = 0;
   /// Whether the stream is capturing a graph. Throws if using it would spoil the capture of another stream.
   virtual bool capturing(const Device& stream) = 0;
 
-  /// A new in-order stream, which waits for no other unless told to. It closes when the last pointer goes.
+  /// Creates an in-order stream that does not synchronise implicitly with others. Releasing the pointer destroys it.
   virtual std::shared_ptr<void> open_stream(int index) = 0;
-  /// Host memory that copies reach without the host's help. It is never freed, as that would wait for every stream.
+  /// Allocates pinned host memory for asynchronous copies. It is never freed, as that would wait for every stream.
   virtual std::byte* pin(int index, std::size_t bytes) = 0;
 
   /// Enqueues a copy. Either side may be device memory.
   virtual void copy(const Device& stream, void* to, const void* from, std::size_t bytes) = 0;
-  /// The point after the work that `stream` has now.
+  /// Records an event after the work that is now in `stream`.
   virtual Event record(const Device& stream) = 0;
-  /// Makes the stream's later work wait for `event`, without holding the host.
+  /// Makes the stream's later work wait for `event`, without blocking the host.
   virtual void follow(const Device& stream, const Event& event) = 0;
   virtual bool reached(const Event& event) = 0;
 
   /// Runs `body` with the device current, as vendor libraries expect.
   virtual void with_device(int index, const std::function<void()>& body) = 0;
 
-  // Only CUDA's driver has these two. It can compile a kernel from text, and the others would need a toolkit.
-  /// Device memory. Freeing it waits for every stream.
+  // Only the CUDA plugin implements the next two. Its driver can compile a kernel from text; the others need a toolkit.
+  /// Allocates device memory. Freeing it waits for every stream.
   virtual std::shared_ptr<void> allocate(int /*index*/, std::size_t /*bytes*/) {
     throw Error("the driver has no kernels");
   }
@@ -73,7 +73,7 @@ class Driver {
   }
 };
 
-/// `driver->with_device`, or just `body` for host memory, which has no driver.
+/// Runs `body` with the device current. For host memory `driver` is null, and `body` just runs.
 inline void on_device(Driver* driver, int index, const std::function<void()>& body) {
   driver != nullptr ? driver->with_device(index, body) : body();
 }

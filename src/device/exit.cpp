@@ -13,7 +13,7 @@ namespace {
 
 struct Actions {
   ForkGuard fork_guard;
-  std::mutex mutex;  // Held while they run, so that one which is cancelled has either ended or not begun.
+  std::mutex mutex;  // Held while the actions run, so that cancelling one never races with running it.
   std::list<std::function<void()>> list;
   std::set<const Vendor*> vendors;
 };
@@ -32,7 +32,7 @@ void run_actions() {
     try {
       action();
     } catch (const std::exception&) {
-      // The device has failed, and nobody is left to tell.
+      // The device has failed, and at exit there is no caller to report that to.
     }
   }
   exited = true;
@@ -42,7 +42,8 @@ void run_actions() {
 
 std::shared_ptr<void> before_vendor_exits(const Vendor& vendor, std::function<void()> action) {
   const std::lock_guard lock(actions().mutex);
-  // Handlers run in reverse, so this one must be younger than each vendor's own.
+  // Register again for each new vendor. Exit handlers run in reverse order, so `run_actions` then precedes the
+  // vendor's.
   if (actions().vendors.insert(&vendor).second) std::atexit(run_actions);
   const auto place = actions().list.insert(actions().list.end(), std::move(action));
   const auto cancel = [place](void*) {

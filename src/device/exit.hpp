@@ -1,4 +1,5 @@
-// A vendor's library tears itself down when the process exits, before any group that is older than it is destroyed.
+// Exit hooks. A vendor's library tears itself down at exit, before the destructors of static groups that were created
+// before the library started. These hooks let such groups finish their device work first.
 #pragma once
 
 #include <functional>
@@ -8,7 +9,8 @@
 
 namespace colligo::device {
 
-/// Runs `action` at exit, while `vendor`, which has started, still works. Dropping the result cancels that.
+/// Runs `action` at exit, before `vendor` tears itself down. `vendor` must already be initialised. Releasing the
+/// returned pointer cancels the action.
 std::shared_ptr<void> before_vendor_exits(const Vendor& vendor, std::function<void()> action);
 
 /// Whether those actions have run, after which no vendor's library may be called.

@@ -8,7 +8,7 @@
 
 namespace colligo::device {
 
-/// The group, as the device routes see it. Any route for host memory can stand behind the two functions.
+/// What the device routes need from their group: collectives on host memory, over any transport, and the job's shape.
 struct HostGroup {
   fault::CommState& comm_state;
   std::function<void(const Call&)> run;                                     ///< As `coll::Collectives::run`.

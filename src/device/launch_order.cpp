@@ -13,7 +13,7 @@ LaunchOrder& LaunchOrder::of(const Device& device) {
   return (*orders)[{device.type, device.index}];
 }
 
-/// A hold that calls `undo` under the mutex when it ends. The caller must not hold the mutex.
+/// Returns a `Hold` whose release calls `undo` under `mutex_`. The caller must not hold `mutex_`.
 template <class Undo>
 LaunchOrder::Hold LaunchOrder::hold(const void* address, Undo undo) {
   return {address, [this, undo](const void*) {

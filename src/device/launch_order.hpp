@@ -15,24 +15,26 @@ namespace colligo::device {
 /// their own pace, so each call reserves a place when the program makes it, and is launched when that place is first.
 class LaunchOrder {
  public:
-  /// Each of the methods returns a hold, which lasts until its last copy is dropped.
+  /// A token that keeps a reservation or a permission to launch, until its last copy is released.
   using Hold = std::shared_ptr<const void>;
 
   static LaunchOrder& of(const Device& device);
 
-  /// Takes a place for `group`, which is any address that stands for it. Keep it until the launch is over. It is the
-  /// last place, unless `before` is the address in the hold of another.
+  /// Reserves a place for `group`, which is any address that identifies the group. Keep the hold until the launch has
+  /// returned. The place is last in the order, or just before the reservation whose `Hold::get()` is `before`.
   Hold reserve(const void* group, const void* before);
 
-  /// Null until the first place is one of `group`'s, whose own queue orders its calls. Otherwise the group may launch,
-  /// and must keep the hold until the kernel has finished.
+  /// Returns permission to launch if the first place belongs to `group` and no kernel runs alone, and otherwise null.
+  /// The group's own queue orders its calls. Keep the hold until the kernel has finished.
   Hold try_launch(const void* group);
 
-  /// For a kernel that has no place in program order, as that of a message has none. Null unless all kernels have
-  /// finished. Otherwise nothing else is launched during the hold, so this kernel is neither behind nor before another.
+  /// Returns exclusive permission to launch, for a kernel that has no place in program order, such as a message's.
+  /// Returns null if any kernel is unfinished, or if `has_graphs()`. Nothing else is launched during the hold, so this
+  /// kernel cannot block another or be blocked by one.
   Hold try_launch_alone();
 
-  /// Once a kernel has been captured in a graph, the program may launch it at any time, without telling us.
+  /// Records that a kernel has been captured in a graph. The program may then replay it at any time, outside this
+  /// order.
   void note_capture() { has_graphs_ = true; }
   bool has_graphs() const { return has_graphs_; }
 

@@ -24,8 +24,9 @@ void for_each_buffer(const Call& call, int rank, Visit visit) {
   visit_side(call.output, shape.output);
 }
 
-// Drivers reserve addresses in whole regions of 2 MiB, so one answer serves a region. Relaxed: an entry stands alone,
-// and a stale one costs a question or a diagnosis, never a good call.
+// `host_regions` is a direct-mapped cache of the 2 MiB regions known to be host memory. Drivers reserve addresses in
+// whole regions, so one query answers for a region. Accesses are relaxed, because an entry guards no other data. A
+// stale entry costs an extra query or a missed diagnosis, and never refuses a valid call.
 constexpr int region_bits = 21;
 std::array<std::atomic<std::uintptr_t>, 256> host_regions;
 

@@ -1,4 +1,4 @@
-// Whether buffers lie where the caller says. The calls are otherwise valid.
+// Checks that buffers are on the device that the caller names. The calls have passed the other argument checks.
 #pragma once
 
 #include <colligo/call.hpp>
@@ -8,13 +8,13 @@
 
 namespace colligo::device {
 
-/// Sets `refusal` if a buffer that is said to be host memory is not. Takes a few nanoseconds for memory near any that
-/// it has seen before.
+/// Sets `refusal` if a buffer that is given as host memory is device memory. Takes a few nanoseconds if the buffer
+/// starts in a 2 MiB region that has been checked before.
 void check_host_memory(const ConstBuffer& buffer, std::string& refusal);
 void check_host_memory(const Call& call, int rank, std::string& refusal);
 
-/// The driver for buffers that are said to be on a device. Throws Error if it is missing, if there is no such
-/// device, or if a buffer is elsewhere.
+/// Checks buffers that are given as device memory, and returns their driver. Throws Error if the driver is missing, if
+/// there is no such device, or if a buffer is not on it.
 Driver& check_device_memory(const ConstBuffer& buffer);
 Driver& check_device_memory(const Call& call, int rank);
 

@@ -14,7 +14,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// What each side of a message tells the other of its device. It begins an invitation and a proposal.
+/// Describes one side's device to the other. The receiver sends it as an invitation to use the vendor's library. The
+/// sender replies with a proposal, its own `DeviceInfo` and the communicator's id, which the receiver accepts or
+/// declines.
 struct DeviceInfo {
   std::uint64_t identity;
   std::uint32_t type;
@@ -30,7 +32,7 @@ struct DeviceInfo {
   }
 };
 
-/// About how long staging takes for a message, at 5 GB/s, and so how long it is worth waiting for an idle device.
+/// Estimates how long staging a message takes, at 5 GB/s. A sender waits at most this long for both devices to be idle.
 Duration time_to_stage(std::size_t bytes) { return 5ms + std::chrono::nanoseconds(bytes / 5); }
 
 }  // namespace
@@ -39,8 +41,8 @@ Duration time_to_stage(std::size_t bytes) { return 5ms + std::chrono::nanosecond
 struct Messages::Endpoint {
   /// A communicator between this device and one of a peer's.
   struct Pair {
-    std::shared_ptr<VendorComm> comm;  // Made by the first transfer that both ranks have started.
-    std::string id;                    // This rank's own until then, if it has proposed one.
+    std::shared_ptr<VendorComm> comm;  // Created by the first transfer that both ranks have started.
+    std::string id;  // The vendor's unique id. Until `comm` exists, the one that this rank has proposed, if any.
   };
 
   Endpoint(Driver& its_driver, const Device& device)
@@ -55,7 +57,7 @@ struct Messages::Endpoint {
   std::shared_ptr<CopyStreams> streams;
   std::optional<bool> has_library;
   std::map<std::pair<int, std::uint64_t>, Pair> pairs;  // By the peer and its device's identity.
-  std::optional<DetachableWorker> worker;               // Runs the vendor's transfers, of which there is one at a time.
+  std::optional<DetachableWorker> worker;               // Runs the vendor's transfers, one at a time.
 };
 
 class Messages::Message final : public p2p::DeviceBuffer {
@@ -68,7 +70,8 @@ class Messages::Message final : public p2p::DeviceBuffer {
         backend_(backend),
         staged_(endpoint_->driver, buffer, endpoint_->streams, std::move(watchdog)) {}
 
-  // The group has failed if the transfer is still under way, so its watchdog is about to abort it.
+  // Waits briefly for a vendor transfer that is still running. That happens only if the group has failed, so the
+  // transfer is about to be aborted.
   ~Message() override {
     if (transfer_.valid()) poll_briefly([this] { return is_ready(transfer_); });
   }
@@ -90,7 +93,7 @@ class Messages::Message final : public p2p::DeviceBuffer {
   std::optional<std::string> propose(int destination, std::string_view invitation) override {
     const DeviceInfo own = own_info();
     const DeviceInfo theirs = DeviceInfo::from(invitation);
-    // NCCL refuses two ranks on one device, unless the user has arranged for it.
+    // NCCL refuses two ranks on one device by default, so try that only if both ranks named the backend explicitly.
     const bool suits = own.identity != theirs.identity || (own.names_vendor != 0 && theirs.names_vendor != 0);
     if (destination == comm_state_->rank() || own.type != theirs.type || !suits ||
         !may_use_vendor(buffer_.size_bytes())) {
@@ -123,14 +126,16 @@ class Messages::Message final : public p2p::DeviceBuffer {
     if (accepted) return start_transfer(true, buffer_.size_bytes());
     hold_ = nullptr;
     declined_ = true;
-    // Two ranks that propose to each other at once both decline. The higher one then lets the lower one go first.
+    // If two ranks propose to each other at once, both decline. The higher rank backs off, so that the lower goes
+    // first.
     if (comm_state_->rank() > peer_) next_try_ = Deadline(back_off_ *= 2);
   }
 
  private:
   Vendor& library() const { return vendor(vendor_backend(buffer_.device.type)); }
 
-  /// oneCCL is left out, because it could not abort a transfer whose peer is lost.
+  /// Whether this side could move `bytes` through NCCL or RCCL. oneCCL is never used, because it cannot abort a
+  /// transfer whose peer is lost.
   bool may_use_vendor(std::size_t bytes) {
     const DeviceType type = buffer_.device.type;
     if (bytes < least_for_vendor || type == DeviceType::xpu || endpoint_->order.has_graphs()) return false;
@@ -154,7 +159,8 @@ class Messages::Message final : public p2p::DeviceBuffer {
     const auto launch = [sending, data = buffer_.data, bytes](Adapter& adapter, const Device& stream) {
       adapter.launch_message(sending, data, bytes, 1 - adapter.rank, stream);
     };
-    StreamDependency dependency;  // With no event to follow: the buffer is `ready`.
+    // It needs no `ready` event, because the caller's stream has already reached this message.
+    StreamDependency dependency;
     dependency.stream = buffer_.device;
     transfer_ = endpoint_->worker->start([comm_state = comm_state_, comm = pair_->comm, id = pair_->id, launch,
                                           dependency, hold = std::move(hold_),

@@ -13,23 +13,23 @@ namespace colligo::device {
 
 /// A group's sends and receives on device memory. Thread-safe. Nothing is loaded or started until a message needs it.
 ///
-/// Messages are always matched on the host. A long one between two devices then goes through NCCL or RCCL, on a
-/// communicator of its two ranks, if both can launch it alone (see `LaunchOrder`) before staging would have moved it.
-/// Any other is staged.
+/// Messages are always matched on the host. A long message between two devices then goes through NCCL or RCCL, on a
+/// two-rank communicator, if both ranks get `LaunchOrder::try_launch_alone` within the time that staging would take.
+/// Every other message is staged through pinned host memory.
 class Messages {
  public:
   static constexpr std::size_t least_for_vendor = 1 << 20;
 
-  /// `backend` is for messages that name none. With `always_stage` none counts.
+  /// `backend` is the default for messages that name none. `always_stage` overrides both, and stages every message.
   Messages(std::shared_ptr<fault::CommState> comm_state, Backend backend, bool always_stage);
   ~Messages();
 
-  /// What moves a message to or from `buffer`, after the work that its stream has now. Null if the message engine can
-  /// do without, and if it sets `refusal`.
+  /// Returns the object through which the message engine reads or writes `buffer`, after the work that is now in its
+  /// stream. Returns null for host memory and for an empty buffer. For an invalid buffer, also sets `refusal`.
   std::unique_ptr<p2p::DeviceBuffer> open(const Buffer& buffer, std::optional<Backend> backend, const char* subject,
                                           Duration timeout, std::string& refusal);
 
-  /// After the last message has ended: frees the vendor's communicators.
+  /// Frees the vendor's communicators. Call it after the last message has ended.
   void close();
 
  private:

@@ -7,7 +7,7 @@
 
 namespace colligo::device {
 
-/// Pinned host memory from a pool of the process. The pool never frees any, as that would wait for every stream.
+/// Pinned host memory from a process-wide pool. The pool never frees a block, as that would wait for every stream.
 class PinnedBlock {
  public:
   PinnedBlock(Driver& driver, int index, std::size_t bytes);
@@ -16,7 +16,7 @@ class PinnedBlock {
 
   std::byte* data() const { return data_; }
 
-  /// Keeps the block out of the pool, because a copy that does not end may still use it.
+  /// Leaks the block instead of returning it to the pool. For when a stuck copy may still use it.
   void abandon() { data_ = nullptr; }
 
  private:

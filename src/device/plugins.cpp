@@ -26,10 +26,10 @@ std::size_t place_in(const Table& table, Value value) {
   return static_cast<std::size_t>(found - table.begin());
 }
 
-// Takes up the CUDA driver if the process has loaded it since the last look. Other drivers cannot be asked about an
-// address without starting them, so they count only once a call has used them.
+// Loads the CUDA plugin if the process has loaded libcuda since the last check. The other drivers cannot be asked about
+// an address without initialising them, so `hidden_on` asks them only once a call has used them.
 void notice_cuda() {
-  static std::atomic<unsigned long long> objects_seen = 0;  // Relaxed: a stale value costs one more look.
+  static std::atomic<unsigned long long> objects_seen = 0;  // Relaxed: a stale value costs one more scan.
   const auto look = [](dl_phdr_info* object, std::size_t, void* seen) -> int {
     if (object->dlpi_adds == objects_seen.load(std::memory_order_relaxed)) return -1;
     *static_cast<unsigned long long*>(seen) = object->dlpi_adds;
@@ -41,7 +41,7 @@ void notice_cuda() {
   try {
     if (found > 0) driver(DeviceType::cuda);
   } catch (const InvalidArgument&) {
-    // Without the plugin there is nobody to ask.
+    // The plugin cannot be loaded, so addresses go unchecked.
   }
   objects_seen.store(seen, std::memory_order_relaxed);
 }
@@ -52,7 +52,7 @@ Driver& driver(DeviceType type) { return drivers[place_in(device_types, type)].l
 
 Vendor& vendor(Backend backend) {
   const std::size_t place = place_in(vendor_backends, backend);
-  // Only oneCCL is of use without a device.
+  // NCCL and RCCL need their device's driver, so load that first. oneCCL also works on host memory.
   if (backend != Backend::ccl) driver(device_types[place]);
   return vendors[place].load(name(backend));
 }

@@ -18,7 +18,8 @@ bool has_vendor(DeviceType type);
 /// The library that serves a type of device. oneCCL also serves the CPU.
 Backend vendor_backend(DeviceType type);
 
-/// The type of device that alone can reach `address`, as far as the drivers already in the process know; else `cpu`.
+/// If `address` is device memory that the host cannot access, returns the device's type, and otherwise `cpu`. Asks only
+/// the drivers that the process has already loaded.
 DeviceType hidden_on(const void* address);
 
 }  // namespace colligo::device

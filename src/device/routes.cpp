@@ -18,8 +18,8 @@
 namespace colligo::device {
 namespace {
 
-// What a rank tells the others along with its call.
-constexpr std::uint8_t moved_flag = 1;  // Its device is not that of the last call.
+// Flags that each rank sends with its call's signature. `agree` returns their OR over all ranks.
+constexpr std::uint8_t moved_flag = 1;  // The rank's device is not the one in `assignment_`.
 constexpr std::uint8_t irregular_flag = 2;
 constexpr std::uint8_t captured_flag = 4;  // Its stream is capturing a graph...
 constexpr std::uint8_t eager_flag = 8;     // ...or is not.
@@ -89,11 +89,11 @@ std::string Routes::run(const Call& call, StreamDependency& dependency, const st
   } catch (const Aborted&) {
     throw;
   } catch (const Error& error) {
-    watchdog.fail(error.what());  // Which throws the group's failure, if it has one already.
+    watchdog.fail(error.what());  // If the group has already failed, this throws that failure instead.
   }
 }
 
-/// Has the ranks agree on the call, and then takes the route that all of them can take.
+/// Compares the call between ranks, and then runs it on the vendor's library if all ranks can, and otherwise staged.
 std::string Routes::route(const Call& call, StreamDependency& dependency, Watchdog& watchdog) {
   const DeviceId own(dependency.stream.type, dependency.driver != nullptr ? dependency.stream.index : 0);
   std::uint8_t own_flags = dependency.captured ? captured_flag : eager_flag;
@@ -103,7 +103,7 @@ std::string Routes::route(const Call& call, StreamDependency& dependency, Watchd
   if ((flags & captured_flag) != 0 && (flags & eager_flag) != 0) fail_for_partial_capture(dependency.captured);
   if (longest == 0) return {};
 
-  // Every choice from here on rests on what all ranks know alike.
+  // From here on, every branch depends only on values that are equal on all ranks, so all take the same route.
   const bool irregular = (flags & irregular_flag) != 0;
   if (!always_stages(call.backend) && vendor_serves(call, irregular)) {
     if ((flags & moved_flag) != 0) assignment_ = &compare_devices(own, dependency.driver);
@@ -124,16 +124,18 @@ std::string Routes::route(const Call& call, StreamDependency& dependency, Watchd
                        : "staged, because ranks share a device or lack the vendor's library");
     staging = std::make_unique<Staging>(group_, *dependency.driver, own.second);
   }
-  // The host waits, rather than the copies, so that a call that fails leaves none behind a stuck stream.
+  // Wait for the caller's stream on the host. If the copy streams waited instead, a failed call would leave copies
+  // queued behind a stuck stream.
   watchdog.await(*dependency.driver, dependency.ready);
-  // An earlier call of the group's may still be using the same buffers.
+  // Wait for the group's earlier vendor calls, which may still be using the same buffers.
   if (assignment_ != nullptr && assignment_->comm && assignment_->own == own) assignment_->comm->await_calls();
   staging->run(call, longest, watchdog);
   return {};
 }
 
 void Routes::run_on_vendor(const Call& call, bool irregular, StreamDependency& dependency, Watchdog& watchdog) {
-  // This comes before connecting, which also waits for peers and may wait for the device.
+  // Wait for this group's place in the launch order before connecting. Like a kernel, connecting waits for peers, and
+  // it may wait for the device.
   LaunchOrder::Hold hold;
   if (dependency.driver != nullptr) {
     LaunchOrder& order = LaunchOrder::of(dependency.stream);
@@ -152,7 +154,8 @@ void Routes::run_on_vendor(const Call& call, bool irregular, StreamDependency& d
                           .device = dependency.driver != nullptr ? dependency.stream.index : -1};
     log_route(assignment_->own, fmt::format("made by {}", name(backend)));
     comm = std::make_shared<VendorComm>(group_.comm_state, library, dependency.driver, self);
-    // The id travels through the group, which unlike the store notices a lost rank, and outlives its host.
+    // Broadcast the id in the group. Unlike the store, the group detects a lost rank, and works after the process that
+    // served the store has exited.
     std::string id = self.rank == 0 ? comm->make_id(watchdog) : std::string(library.id_bytes, '\0');
     group_.run({.kind = Kind::broadcast, .output = id});
     comm->connect(id, watchdog);
@@ -168,6 +171,7 @@ void Routes::log_route(DeviceId device, std::string_view route) const {
          group_.comm_state.name(), name(device.first), device.second, route);
 }
 
+/// All-gathers each rank's device, and returns the `Assignment` for that combination.
 Routes::Assignment& Routes::compare_devices(DeviceId own, Driver* driver) {
   struct Choice {
     std::uint64_t device;
@@ -190,7 +194,8 @@ Routes::Assignment& Routes::compare_devices(DeviceId own, Driver* driver) {
   return assignment;
 }
 
-/// A rank that ran the call now would wait for a replay on the others.
+/// Fails the group with a Mismatch that lists which ranks capture the call. The ranks that run it now would otherwise
+/// wait until the others replay their graphs.
 void Routes::fail_for_partial_capture(bool captured) {
   std::vector<std::uint8_t> all(group_.size());
   const std::uint8_t own = captured ? 1 : 0;

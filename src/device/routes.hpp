@@ -16,21 +16,22 @@ class VendorComm;
 class Staging;
 class Watchdog;
 
-/// A group's ways to carry out collectives on device memory: staged through the host, or by a vendor's library.
+/// Runs a group's collectives on device memory by one of two routes: staged through the host, or on a vendor's library.
 /// Nothing is loaded, allocated or started until a call needs it.
 class Routes {
  public:
-  /// `backend` is for calls that name none. With `always_stage` none counts.
+  /// `backend` is the default for calls that name none. `always_stage` overrides both, and stages every call.
   Routes(HostGroup group, Backend backend, bool always_stage);
   ~Routes();
 
-  /// Whether `call`, valid or not, comes here. Of calls on host memory only those for oneCCL do.
+  /// Whether this class handles `call`, valid or not: calls on device memory, and calls on host memory for oneCCL.
   bool concern(const Call& call) const {
     if (call.kind == Kind::barrier) return false;
     return sample_of(call).device.type != DeviceType::cpu || call.backend.value_or(backend_) == Backend::ccl;
   }
 
-  /// To be called by whoever makes the call, at once. Settles the call's backend, and its refusal unless it has one.
+  /// Resolves `call.backend`, checks the buffers, and records the stream's position and the place in the launch order.
+  /// Sets `call.refusal` if a check fails and it is not set yet. Call this on the caller's thread, as the call is made.
   StreamDependency admit(Call& call) const;
 
   /// Takes a place for the group in the launch order of `device`.
@@ -38,21 +39,21 @@ class Routes {
     return LaunchOrder::of(device).reserve(this, before);
   }
 
-  /// Carries out a call that was admitted and not refused. If it throws, the group has failed. Returns why all ranks
-  /// refuse the call after all, which is usually nothing.
+  /// Runs a call that `admit` has accepted. If this throws, the group has failed. Returns "", or the reason if all
+  /// ranks refuse the call after comparing it.
   std::string run(const Call& call, StreamDependency& dependency, const std::string& subject, Duration timeout);
 
-  /// After the last call of a group that has failed: how many of the first `returned` calls also finished on the
-  /// device.
+  /// Returns how many of the first `returned` calls also finished on the device. For a failed group, after its last
+  /// call.
   std::int64_t finished_calls(std::int64_t returned);
 
-  /// After the last call: waits until all data has moved, and frees what the routes hold.
+  /// Waits until all data has moved, and frees the routes' resources. Call it after the last call.
   void close();
 
  private:
   using DeviceId = std::pair<DeviceType, int>;
 
-  /// One choice of a device by each rank.
+  /// One mapping of ranks to devices. Each needs a vendor's communicator of its own.
   struct Assignment {
     DeviceId own;
     bool suits_vendor = false;
@@ -68,13 +69,13 @@ class Routes {
   HostGroup group_;
   Backend backend_;
   bool always_stage_;
-  // A job that goes on after a failure must not compute with the output of a call that may yet fail. So there a call
-  // returns only once the device has finished it.
+  // Whether the job continues after a failure. If so, a vendor's call returns only once the device has finished it, so
+  // that no survivor computes with the output of a call that fails later.
   bool survives_failures_;
   std::map<DeviceId, std::unique_ptr<Staging>> stagings_;
   std::map<std::string, Assignment> assignments_;
-  Assignment* assignment_ = nullptr;  // Of the last call that could go to a vendor.
-  std::mutex closing_;                // Held by the two methods that come after the last call.
+  Assignment* assignment_ = nullptr;  // That of the last call that could go to a vendor.
+  std::mutex closing_;                // Serialises `finished_calls` and `close`.
 };
 
 }  // namespace colligo::device

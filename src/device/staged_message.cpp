@@ -3,7 +3,8 @@
 namespace colligo::device {
 namespace {
 
-// Any number of short messages may be waiting for one stream, and each would take a pinned block at once.
+// Limits how many short messages copy at once. Any number may be waiting for one stream, and all would take a pinned
+// block as soon as it became ready.
 constexpr int max_short_copies = 4;
 
 }  // namespace
@@ -56,7 +57,8 @@ ConstBytes StagedMessage::read(std::size_t at) {
 
 void StagedMessage::write(ConstBytes next) {
   while (!next.empty()) {
-    // The frame must be taken now. The wait is short, because that copy follows nothing but other copies.
+    // Block until the piece's previous copy has ended, because the caller cannot keep `next` for later. The wait is
+    // short: that copy is queued only behind other copies.
     poll_until([this] { return reached(last_copy(next_piece_)); }, [] {});
     const ConstBytes part = window(next, 0, piece_bytes - filled_);
     put(pinned(next_piece_) + filled_, part);

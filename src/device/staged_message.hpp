@@ -11,7 +11,7 @@
 
 namespace colligo::device {
 
-/// What the messages of one group share for their copies to and from one device.
+/// The streams on which a group's messages copy to and from one device.
 struct CopyStreams {
   std::shared_ptr<void> to_host;
   std::shared_ptr<void> to_device;
@@ -49,12 +49,12 @@ class StagedMessage {
   Watchdog watchdog_;
   Event ready_;
 
-  std::optional<PinnedBlock> block_;  // Taken on first use, so that messages which only wait hold none.
+  std::optional<PinnedBlock> block_;  // Taken on first use, so that a waiting message pins no memory.
   std::array<Event, 2> copies_;
-  std::size_t next_piece_ = 0;    // The first whose copy has not been enqueued.
+  std::size_t next_piece_ = 0;    // The first piece whose copy has not been enqueued.
   std::size_t filled_ = 0;        // The bytes that `write` has put in that piece.
-  std::vector<std::byte> whole_;  // A short message that waits for the stream.
-  bool counted_ = false;          // In `short_copies`.
+  std::vector<std::byte> whole_;  // A short received message, kept until the stream is ready.
+  bool counted_ = false;          // Whether this message is counted in `short_copies`.
 };
 
 }  // namespace colligo::device

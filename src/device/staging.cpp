@@ -9,9 +9,10 @@
 namespace colligo::device {
 namespace {
 
-// Below this, a step's fixed costs outweigh what overlap saves.
+// The least bytes in a step, which is one call on host memory. Below this, fixed costs outweigh what overlap saves.
 constexpr std::size_t least_step = 256 << 10;
-// Steps that a call is cut into, if they fit. Only the first copy down and the last copy up are not hidden.
+// How many steps a call is cut into, if the slots are large enough. Every copy overlaps with a step, except the first
+// copy to the host and the last copy to the device.
 constexpr std::size_t wanted_steps = 8;
 
 static_assert(Staging::slot_bytes / 2 / shm::max_ranks >= kernels::max_element_size);
@@ -23,8 +24,9 @@ int lanes_for(Kind kind, int ranks) {
 
 }  // namespace
 
-/// Where each block's piece lies in a slot. A slot is divided into lanes, so that the host's call runs in place:
-/// block r takes lane r, and a single buffer takes this rank's own. Only all_to_all needs a second set for output.
+/// Cuts a call into steps, and lays out each step's pieces in a slot. A slot is divided into equal regions, called
+/// lanes, so that the call on host memory runs in place: block r uses lane r, and a single buffer uses this rank's
+/// lane. Only all_to_all needs a second set of lanes, for its output.
 class Staging::Plan {
  public:
   struct Block {
@@ -55,7 +57,7 @@ class Staging::Plan {
     sinks = outputs_ = list(call.output, shape_.output, call.kind == Kind::all_to_all ? ranks : 0);
     if (call.kind == Kind::broadcast && rank == call.root) std::swap(sources, sinks);
 
-    // What a rank sends to itself stays on the device.
+    // Copy the block that this rank sends to itself directly on the device (`kept`), and not back from the host.
     if (!is_reduction(call.kind) && !sources.empty() && !sinks.empty()) {
       const auto source = std::ranges::find(sources, rank, &Block::lane);
       const auto sink = std::ranges::find(sinks, rank, &Block::lane);
@@ -69,8 +71,8 @@ class Staging::Plan {
     host_call_.root = call.root;
   }
 
-  /// Calls `copy(in_slot, on_device, bytes)` for the step's pieces of `blocks`, joining neighbours.
-  /// Returns whether there were any.
+  /// Calls `copy(in_slot, on_device, bytes)` for this step's piece of each of `blocks`. If `may_join`, adjacent pieces
+  /// are merged into one copy. Returns whether there was anything to copy.
   template <class Copy>
   bool for_each_piece(const std::vector<Block>& blocks, std::size_t step, std::byte* slot, Copy copy) const {
     std::byte* in_slot = nullptr;
@@ -109,8 +111,8 @@ class Staging::Plan {
   }
 
   std::size_t steps = 0;
-  std::vector<Block> sources;  // To copy down.
-  std::vector<Block> sinks;    // To copy up.
+  std::vector<Block> sources;  // Copied from the device to the host.
+  std::vector<Block> sinks;    // Copied from the host to the device.
   struct {
     void* to = nullptr;
     const void* from = nullptr;
@@ -125,7 +127,7 @@ class Staging::Plan {
 
   Dtype dtype_;
   Shape shape_;
-  std::size_t piece_ = 0;  // The same on all ranks.
+  std::size_t piece_ = 0;  // The bytes of each block in one step. The same on all ranks.
   std::vector<Block> inputs_;
   std::vector<Block> outputs_;
   Call host_call_;
@@ -141,12 +143,14 @@ Staging::Staging(const HostGroup& group, Driver& driver, int index)
 
 void Staging::run(const Call& call, std::size_t longest, Watchdog& watchdog) {
   Plan plan(call, longest, group_.rank(), group_.size());
-  // Neighbours in a list may be separate allocations, which no one copy may span.
+  // Merge copies only for flat buffers. Adjacent blocks of a list may be separate allocations, which one copy must not
+  // span.
   plan.may_join = call.input.list.empty() && call.output.list.empty();
   try {
     pipeline(plan, watchdog);
   } catch (...) {
-    // These streams hold only copies, which wait for nothing. If even they do not end, the memory stays theirs.
+    // Wait for the enqueued copies before rethrowing. They depend on no other stream, so they should end soon. If they
+    // do not, leak the pinned memory, which they may still use.
     Event down;
     Event up;
     const bool idle = poll_briefly([&] {

@@ -9,10 +9,11 @@
 
 namespace colligo::device {
 
-/// Carries out calls on one device's memory as a series of calls on pinned host memory, each of which covers the
-/// next piece of every block. While the host works on one piece, the next comes down and the last goes up.
+/// Runs a collective on device memory as a pipeline of collectives on pinned host memory. Each step covers the next
+/// piece of every block, in one of `slots` pinned buffers. While the host works on one piece, the next is copied down
+/// (device to host) and the previous one is copied up (host to device).
 ///
-/// Reductions are element-wise, so the pieces change no bit of the result.
+/// Reductions are element-wise, so the result is bitwise the same as that of one whole call.
 class Staging {
  public:
   static constexpr std::size_t slots = 3;
@@ -20,8 +21,8 @@ class Staging {
 
   Staging(const HostGroup& group, Driver& driver, int index);
 
-  /// The ranks have agreed on `call`, whose longest block on any rank has `longest` bytes, and the caller's stream
-  /// has finished with its buffers. Whether this returns or throws, no copy is under way any more.
+  /// Runs `call`, whose longest block on any rank has `longest` bytes. The ranks must have agreed on the call, and the
+  /// caller's stream must have finished with its buffers. Waits for its copies to end, whether it returns or throws.
   void run(const Call& call, std::size_t longest, Watchdog& watchdog);
 
  private:

@@ -8,15 +8,16 @@
 
 namespace colligo::device {
 
-/// Ties a call to its caller's stream, from when it is made until its result is used.
+/// The events that order a call with its caller's stream. Kept from when the call is made until its result is used.
 struct StreamDependency {
   Driver* driver = nullptr;  ///< Null for host memory, and for a call that was refused.
   Device stream;
-  Event ready;                      ///< The work that the stream had when the call was made. Null if `captured`.
-  Event done;                       ///< Set if the data is still moving when the call leaves the group's queue.
-  LaunchOrder::Hold place;          ///< Held until the call has been launched, or has ended without a launch.
-  std::weak_ptr<const void> owner;  ///< The call's, which lasts at least until it leaves the queue.
-  bool blocking = false;            ///< The call runs inside the caller's own blocking call, so may use its stream.
+  Event ready;  ///< Recorded on `stream` when the call was made. Null if `captured`.
+  Event done;   ///< Set if the data is still moving when the call leaves the group's queue.
+  /// The call's place in the launch order, held until it has been launched or has ended without a launch.
+  LaunchOrder::Hold place;
+  std::weak_ptr<const void> owner;  ///< `Call::owner`, which lives at least until the call leaves the queue.
+  bool blocking = false;            ///< The caller is blocked in the call, so it may run directly on `stream`.
   bool captured = false;            ///< The stream is capturing a graph.
 
   /// Makes the stream's later work follow the result. This is left until the caller asks for the result, so that

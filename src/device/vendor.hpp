@@ -8,13 +8,13 @@
 
 namespace colligo::device {
 
-/// The vendors number these alike.
+/// These values are the same in NCCL, RCCL and oneCCL.
 enum class VendorType : int { int8, uint8, int32, uint32, int64, uint64, float16, float32, float64, bfloat16 };
 enum class VendorOp : int { sum, product, max, min, avg };
 inline constexpr int vendor_host_scalar = 1;
 inline constexpr int vendor_in_progress = 7;  ///< The status of a non-blocking call that has not ended.
 
-/// A rank's place in a communicator that is about to be made.
+/// Describes this rank for creating a communicator.
 struct VendorRank {
   int rank = 0;
   int size = 1;
@@ -34,24 +34,25 @@ struct Vendor {
 
   virtual ~Vendor() = default;
 
-  /// The communicator to launch on, and an idle parent from which it was split, if the library has such.
+  /// The communicator to launch on and, if the library supports it, an idle parent from which it was split.
   ///
-  /// NCCL must not abort a blocking communicator while a thread is launching on it, and a launch may block on a lost
-  /// peer. A non-blocking communicator may be aborted, but starts a thread for every launch. So `comm` blocks, and
-  /// shares its resources with `parent`, among them the flag that an abort sets. Aborting `parent` ends the launch.
+  /// The parent exists so that a stuck launch can be aborted. A launch may block on a lost peer, and NCCL forbids
+  /// aborting a blocking communicator while a thread is launching on it. A non-blocking communicator may be aborted,
+  /// but starts a thread for every launch. So `comm` is blocking, and shares its resources with `parent`, including the
+  /// abort flag. Aborting `parent` then makes the launch return.
   struct Comms {
     Comm comm = nullptr;
     Comm parent = nullptr;
   };
 
-  /// What one rank hands to all ranks, so that they find each other in `connect`. Both throw Error, and `connect` may
-  /// block for ever if a rank is lost.
+  /// One rank creates the unique id with `make_id`, and all ranks pass it to `connect`. Both throw Error, and `connect`
+  /// may block for ever if a rank is lost.
   virtual std::string make_id(const VendorRank& self) = 0;
   virtual Comms connect(const VendorRank& self, const std::string& id) = 0;
 
   /// The library's latest warning. It is one text for the whole process, and is never cleared.
   virtual std::string last_error() = 0;
-  /// `status` in words, with `last_error()` unless that is still `earlier_error`, as read before the call.
+  /// Describes `status`. Adds `last_error()` if that differs from `earlier_error`, its value before the failed call.
   virtual std::string explain(int status, const std::string& earlier_error) = 0;
 
   /// Throws Error unless a call on `comm` that returned `status` has succeeded. If the user has made communicators

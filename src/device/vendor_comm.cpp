@@ -15,14 +15,14 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration poll_interval = 1ms;
-constexpr int idle_polls = 100;  // Before the watcher sleeps, and the next launch pays for waking it.
+constexpr int idle_polls = 100;  // Idle polls before the watcher sleeps. The next launch must then wake it.
 
-// A rank that aborts its kernel lets its peers' kernels finish with whatever data they had. So it first fails the
-// group, and then waits this long. A call that is seen to have finished within that time of a failure is therefore
-// valid.
+// How long a rank waits between failing the group and aborting its kernels. An abort lets the peers' kernels finish
+// with incomplete data, which looks like success. With this delay, a call is valid if it is seen to have finished
+// within `abort_delay` of a moment at which the group had not failed.
 constexpr Duration abort_delay = 100ms;
 
-/// For memory that a device may yet use.
+/// Leaks `owner`, for memory that a device may still use.
 void keep_for_ever(std::shared_ptr<const void> owner) {
   static std::mutex mutex;
   static auto* const kept = new std::vector<std::shared_ptr<const void>>;
@@ -38,7 +38,7 @@ VendorComm::VendorComm(fault::CommState& comm_state, Vendor& vendor, Driver* dri
       adapter_{.vendor = &vendor, .driver = driver, .rank = self.rank, .size = self.size},
       stream_(driver != nullptr ? driver->open_stream(self.device) : nullptr) {}
 
-/// Runs `body` with the device current, on a thread that is left behind if the watchdog ends the wait.
+/// Runs `body` on `worker_` with the device current, and waits. If `watchdog` throws, `body` is left running.
 void VendorComm::run_on_worker(Watchdog& watchdog, const std::function<void()>& body) {
   std::future<void> outcome =
       worker_.start([driver = adapter_.driver, index = self_.device, body] { on_device(driver, index, body); });
@@ -63,7 +63,8 @@ void VendorComm::connect(const std::string& id, Watchdog& watchdog) {
     watcher_ = start_thread("colligo-device", [self = shared_from_this()] { self->watch(); });
 }
 
-// A launch may block on its peers. Where no abort can end that, it must not be on this thread.
+// Runs `launch`, which may block on a peer. If the vendor has no abort to end that, runs it on `worker_`, so that this
+// thread can time out.
 void VendorComm::enqueue(const Launch& launch, const Device& stream, const StreamDependency& dependency,
                          Watchdog& watchdog) {
   if (adapter_.vendor->abort != nullptr) {
@@ -73,8 +74,8 @@ void VendorComm::enqueue(const Launch& launch, const Device& stream, const Strea
                            kept = std::pair(dependency.owner.lock(), stream_)]() mutable { launch(adapter, stream); });
 }
 
-/// Lists the call before its launch, so that the watcher also ends a launch that is stuck. The watcher aborts only a
-/// group that has failed, so either it sees `launching_` or this throws.
+/// Adds `call` to `in_flight_` before its launch, so that the watcher can also abort a stuck launch. The watcher aborts
+/// only after the group has failed, so either it sees `launching_`, or this function sees the failure and throws.
 void VendorComm::begin_launch(const std::shared_ptr<InFlight>& call) {
   const std::lock_guard lock(mutex_);
   if (!group_is_sound()) std::rethrow_exception(comm_state_.error());
@@ -83,7 +84,8 @@ void VendorComm::begin_launch(const std::shared_ptr<InFlight>& call) {
   if (watcher_sleeps_) changed_.notify_one();
 }
 
-/// Needs the mutex. Also notes until when no peer can have aborted.
+/// Returns whether the group has not failed. If so, advances `no_abort_before_`, the earliest time at which a peer
+/// could abort its kernels. Needs `mutex_`.
 bool VendorComm::group_is_sound() {
   const Deadline earliest_abort(abort_delay);
   if (comm_state_.failed()) return false;
@@ -103,7 +105,8 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
   if (driver == nullptr) return enqueue(launch, {}, dependency, watchdog);
   if (dependency.captured) return capture(launch, dependency, watchdog);
 
-  // Going from the caller's stream to ours and straight back would only add two gaps. A SYCL queue may be unordered.
+  // Launch a blocking call directly on the caller's stream, which saves two waits between streams. Not with SYCL, where
+  // the caller's queue may be out of order.
   const bool direct = dependency.blocking && dependency.stream.type != DeviceType::xpu;
   const Device stream = direct ? dependency.stream : Device{dependency.stream.type, self_.device, stream_.get()};
   if (!direct && dependency.ready) driver->follow(stream, dependency.ready);
@@ -132,12 +135,12 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
   if (!direct) dependency.done = done;
 }
 
-// This needs no limit of its own, because the watcher aborts a call that does not finish in time.
+// This wait needs no timeout, because the watcher aborts a call that does not finish in time.
 void VendorComm::await_calls() {
   if (!last_done_) return;
   poll_until([&] { return aborted_ || adapter_.driver->reached(last_done_); }, [&] { comm_state_.check_interrupt(); });
   if (aborted_) await_abort();
-  raise_if(comm_state_.error());  // An abort on a peer ends a kernel just as success does.
+  raise_if(comm_state_.error());  // A kernel also finishes when a peer aborts, so check for a failure.
 }
 
 /// Throws the group's failure once the kernels have stopped, so that none writes to a buffer after its call has failed.
@@ -151,7 +154,7 @@ void VendorComm::capture(const Launch& launch, const StreamDependency& dependenc
   if (!adapter_.driver->capturing(dependency.stream)) {
     throw Error("a call that is captured on the per-thread default stream cannot queue behind another call");
   }
-  // The watcher takes a call without a `done` for one that is stuck in its launch, and so applies the timeout.
+  // Track the call during its launch, so that the timeout applies: the watcher treats a null `done` as still launching.
   const auto call = std::make_shared<InFlight>(InFlight{watchdog, nullptr, nullptr, nullptr, {}, false});
   begin_launch(call);
   LaunchOrder::of(dependency.stream).note_capture();
@@ -162,7 +165,7 @@ void VendorComm::capture(const Launch& launch, const StreamDependency& dependenc
     launching_ = false;
     if (!replays_ && !error) {
       replays_ = std::make_shared<Watchdog>(comm_state_, "a captured graph", Duration::max());
-      keep_for_ever(shared_from_this());  // Nothing tells us when the graph is destroyed.
+      keep_for_ever(shared_from_this());  // The graph uses this communicator, and its destruction cannot be observed.
     }
   }
   raise_if(aborted_ ? comm_state_.error() : error);
@@ -186,13 +189,16 @@ void VendorComm::watch() {
   }
 }
 
-/// Returns whether there were or are calls in flight. Aborts the communicator if they cannot finish.
+/// Removes finished calls from `in_flight_`, and aborts the communicator if the oldest cannot finish. Returns whether
+/// any call was in flight, and false after an abort.
 bool VendorComm::retire_finished_calls() {
   for (bool any = false;; any = true) {
-    std::shared_ptr<InFlight> call;  // Outlives the lock: releasing an owner may do anything, even close the group.
+    // Declared before `lock`, so that it is released unlocked: an owner's destructor may do anything, even close the
+    // group.
+    std::shared_ptr<InFlight> call;
     std::unique_lock lock(mutex_);
     if (aborted_ || vendors_have_exited()) return false;
-    if (closed_ && in_flight_.empty()) return any;  // The link may be gone.
+    if (closed_ && in_flight_.empty()) return any;  // `comm_state_` may have been destroyed.
     if (!in_flight_.empty()) call = in_flight_.front();
     group_is_sound();
     const std::shared_ptr<Watchdog> replays = closed_ ? nullptr : replays_;
@@ -224,7 +230,7 @@ bool VendorComm::has_finished(InFlight& call) {
   if (done && driver.reached(done)) return true;
 
   int status = 0;
-  lock.lock();  // Keeps a launch out: asking a non-blocking communicator changes it.
+  lock.lock();  // Excludes a launch, because `async_error` changes the state of a non-blocking communicator.
   if (!launching_ && vendor.async_error != nullptr) vendor.async_error(adapter_.comm, &status);
   lock.unlock();
   if (status != 0 && status != vendor_in_progress) call.watchdog.fail(vendor.explain(status, call.earlier_error));
@@ -233,8 +239,8 @@ bool VendorComm::has_finished(InFlight& call) {
   return false;
 }
 
-/// Tells the user, once, that a call has failed after it returned. The program may never make the call that would
-/// throw.
+/// Records in `first_invalid_`, and warns once, that a call has failed after it returned. The program might never make
+/// another call, which would throw the error.
 void VendorComm::mark_invalid(const InFlight& call) {
   std::unique_lock lock(mutex_);
   if (!call.returns_early || call.watchdog.call() >= first_invalid_) return;
@@ -257,7 +263,8 @@ std::int64_t VendorComm::first_invalid_call() {
   return first_invalid_;
 }
 
-// The group has failed first, so whoever finds a stream freed by the abort also finds the error.
+// Aborts the communicator, and waits briefly for its kernels to stop. The group must already have failed, so that
+// whoever sees a stream unblocked by the abort also sees the error.
 void VendorComm::abort() {
   std::unique_lock lock(mutex_);
   const auto calls = in_flight_;
@@ -265,7 +272,7 @@ void VendorComm::abort() {
   lock.unlock();
   for (const auto& call : calls) mark_invalid(*call);
   lock.lock();
-  in_flight_.clear();  // Only now, because `first_invalid_call` waits for this.
+  in_flight_.clear();  // Only after `mark_invalid`, because `first_invalid_call` waits for an empty list.
   lock.unlock();
   if (replays)
     log_warning(comm_state_.headline({}, "the group has failed, so replays of its captured calls are invalid"));
@@ -284,8 +291,8 @@ void VendorComm::abort() {
   stopped_ = true;
 }
 
-/// Destroys or aborts the vendor's communicators. Either may block on a peer, so it is done on the worker, and the wait
-/// for it is short. A vendor that cannot abort keeps its communicator until the process ends.
+/// Destroys the vendor's communicators if `orderly`, and otherwise aborts them. Either may block on a peer, so it runs
+/// on `worker_`, and this thread waits only briefly. If the vendor cannot abort, they stay until the process ends.
 void VendorComm::release(bool orderly) {
   const auto how = orderly ? adapter_.vendor->destroy : adapter_.vendor->abort;
   if (how == nullptr || !connected() || vendors_have_exited()) return;
@@ -303,13 +310,14 @@ void VendorComm::release(bool orderly) {
   poll_briefly([&] { return is_ready(outcome) || (orderly && peers.troubled()); });
 }
 
-// Peers take a rank that leaves to have done its part, and the shutdown of a static group comes too late to see to it.
+// Waits at exit for the last launched call. Peers assume that a rank which leaves has finished its device work, and a
+// static group shuts down only after the vendor's library has been torn down.
 void VendorComm::finish_before_exit() {
   std::unique_lock lock(mutex_);
   if (in_flight_.empty() || !in_flight_.back()->done) return;
   const std::shared_ptr<InFlight> last = in_flight_.back();
   lock.unlock();
-  keep_for_ever(last);  // Its owner may need an interpreter that has ended.
+  keep_for_ever(last);  // Releasing its owner might need a Python interpreter that has already been finalised.
   poll_until([&] { return last->watchdog.troubled() || adapter_.driver->reached(last->done); }, [] {});
 }
 
@@ -326,7 +334,8 @@ void VendorComm::close() {
 
   const bool orderly = !Watchdog(comm_state_, {}, Duration::max()).troubled();
   if (!replays_) return release(orderly);
-  // NCCL's destroy waits until every graph that holds a call is destroyed, which the program may do at its very end.
+  // Never destroy a communicator with captured calls. NCCL's destroy would wait until every such graph is destroyed,
+  // which the program may do only at its very end.
   if (!orderly) abort();
 }
 

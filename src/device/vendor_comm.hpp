@@ -17,34 +17,35 @@ namespace colligo::device {
 
 /// A vendor's communicator, and the calls that have been launched on it and have not finished.
 ///
-/// A thread watches those calls, and releases their owners as they finish. If one cannot finish, the thread fails the
+/// A watcher thread polls those calls, and releases each `Call::owner` when done. If a call cannot finish, it fails the
 /// group and then aborts the communicator, so that no stream stays stuck.
 class VendorComm : public std::enable_shared_from_this<VendorComm> {
  public:
-  /// Enqueues one call's work on the stream. It may be kept, so it must not refer to its maker's variables.
+  /// Enqueues one call's work on `stream`. It may outlive `run`, so it must not capture by reference.
   using Launch = std::function<void(Adapter& adapter, const Device& stream)>;
 
   /// `driver` is null for host memory.
   VendorComm(fault::CommState& comm_state, Vendor& vendor, Driver* driver, const VendorRank& self);
 
-  /// One rank makes the id, and then all connect with it, once and before all else.
+  /// One rank calls `make_id`, and then every rank calls `connect` with that id, once and before any launch.
   std::string make_id(Watchdog& watchdog);
   void connect(const std::string& id, Watchdog& watchdog);
   bool connected() const { return adapter_.comm != nullptr; }
 
-  /// Launches a call that the ranks have agreed on, and sets `dependency.done`. Keeps `hold` until the call has
-  /// finished. With `to_the_end` it returns only then, and so the call cannot fail after it has returned.
+  /// Launches a call that the ranks have agreed on, and sets `dependency.done` if the caller's stream must wait for it.
+  /// Keeps `hold` until the call has finished on the device. If `to_the_end`, returns only then, so that the call
+  /// cannot fail after it has returned.
   void run(const Launch& launch, StreamDependency& dependency, LaunchOrder::Hold hold, Watchdog& watchdog,
            bool to_the_end);
 
   /// Waits until the device has finished all calls so far. Throws if the group has failed by then.
   void await_calls();
 
-  /// For a group that has failed. Waits for the calls in flight, and returns the number of the first one that returned
-  /// but may not have finished whole. Without such a call the number is larger than any.
+  /// Waits for the calls in flight of a failed group. Returns the sequence number of the first call that returned to
+  /// its caller but may have invalid outputs, or INT64_MAX if there is none.
   std::int64_t first_invalid_call();
 
-  /// Waits for the calls in flight, and frees the vendor's communicator. The link may then be destroyed.
+  /// Waits for the calls in flight, and frees the vendor's communicator. The `CommState` may then be destroyed.
   void close();
 
  private:
@@ -53,7 +54,7 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
     Event ready;
     std::shared_ptr<const void> owner;
     LaunchOrder::Hold hold;
-    std::string earlier_error;  // The vendor's text from before the launch.
+    std::string earlier_error;  // `Vendor::last_error` from before the launch.
     bool returns_early;         // Whether the caller goes on before the call has finished.
     Event done{};               // Null until launched. Guarded by the mutex.
     Watchdog::Inquiry inquiry{};
@@ -82,7 +83,8 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   std::shared_ptr<void> stream_;
   DetachableWorker worker_;
   std::shared_ptr<void> at_exit_;
-  void* last_stream_ = nullptr;  // Of the last launch, which the next must follow. Used only in a call.
+  // The stream of the last launch, which the next launch must follow. Used only by the running call.
+  void* last_stream_ = nullptr;
   Event last_done_;
   std::atomic<bool> aborted_ = false;  // Set after the group has failed, and before the abort frees any stream.
   std::atomic<bool> stopped_ = false;  // Set when the abort has ended the kernels, or has given up on them.
@@ -90,7 +92,8 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::shared_ptr<InFlight>> in_flight_;
-  std::shared_ptr<Watchdog> replays_;  // For all replays of captured calls. Nothing tells us when those run.
+  // Watches for failures on behalf of graph replays, which may run at any time. Null until a call is captured.
+  std::shared_ptr<Watchdog> replays_;
   std::int64_t first_invalid_ = std::numeric_limits<std::int64_t>::max();
   Deadline no_abort_before_{Duration::zero()};
   bool launching_ = false;

@@ -12,7 +12,8 @@ namespace colligo::device {
 using namespace std::chrono_literals;
 
 struct InquiryState {
-  std::shared_ptr<const fault::PeerTable> job;  // Whose registry the hang detector is on. The group may close first.
+  // Keeps alive the registry that `hang_detector` uses, because the group may be closed first.
+  std::shared_ptr<const fault::PeerTable> job;
   Stopwatch stopwatch{};
   std::vector<int> others{};
   std::unique_ptr<fault::HangDetector> hang_detector{};
@@ -36,7 +37,7 @@ Watchdog Watchdog::for_message_with(int peer) const {
   return copy;
 }
 
-// A rank that has left is not among them: it finished its device work first.
+// The needed ranks that have died. A rank that left in good order is not listed: it finished its device work first.
 std::vector<int> Watchdog::dead() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < comm_state_->size(); ++rank) {
@@ -48,7 +49,8 @@ std::vector<int> Watchdog::dead() const {
 void Watchdog::check_own_device() {
   if (deadline_.passed())
     comm_state_->fail(comm_state_->rank_map().late(subject_ + ", on its device", {comm_state_->rank()}, timeout_));
-  if (comm_state_->failed()) check_peers();  // This wait needs no other rank. One that does will notice a death.
+  // A peer's death alone does not end this wait, which needs no peer. A wait that needs the peer will detect it.
+  if (comm_state_->failed()) check_peers();
 }
 
 void Watchdog::check_launch_order() {
@@ -68,7 +70,8 @@ void Watchdog::check_vendor(Inquiry& inquiry) {
   check_peers();
 }
 
-// A vendor does not say whom it waits for, so only a rank that is frozen can be named.
+// Fails the group if a needed rank is frozen. A vendor's library does not say which rank it waits for, so a rank that
+// is merely late cannot be named.
 void Watchdog::look_for_frozen_ranks(Inquiry& inquiry) {
   if (!inquiry) inquiry = std::make_shared<InquiryState>(InquiryState{comm_state_->rank_map().job});
   const Duration lasted = inquiry->stopwatch.read();
@@ -86,7 +89,7 @@ void Watchdog::look_for_frozen_ranks(Inquiry& inquiry) {
 }
 
 void Watchdog::check_peers() {
-  // The grace also lets a rank whose own device is late say so first.
+  // Wait for `grace` before failing. That also lets a rank whose own device is late report itself first.
   if (!end_of_grace_ && troubled()) end_of_grace_.emplace(grace);
   if (!end_of_grace_ || !end_of_grace_->passed()) return;
   if (const std::vector<int> lost = dead(); !lost.empty()) comm_state_->fail(comm_state_->lost(subject_, lost));
@@ -100,7 +103,7 @@ void Watchdog::await(Driver& driver, const Event& event) {
 }
 
 void Watchdog::fail(const std::string& why) {
-  // A dying process's sockets may close a moment before its death shows.
+  // Wait briefly for a death that would explain the error. A dying process's sockets may close before its death shows.
   const Deadline settled(100ms);
   poll_briefly(
       [&] { return comm_state_->size() == 1 || comm_state_->failed() || !dead().empty() || settled.passed(); });

@@ -30,13 +30,13 @@ bool poll_briefly(const std::function<bool()>& ready) noexcept;
 /// Decides when to stop waiting for the device work of one collective or message, and whom to blame.
 class Watchdog {
  public:
-  /// What one wait inside a vendor's library has learnt of the other ranks. Null at first.
+  /// The hang-detection state of one wait inside a vendor's library. Null until `check_vendor` fills it.
   using Inquiry = std::shared_ptr<struct InquiryState>;
 
-  /// How long work may go on once the group has failed or a rank has died. Such work often needs nobody any more.
+  /// How long device work may continue after a failure, a death or the timeout. Often it can finish without its peers.
   static constexpr Duration grace = std::chrono::seconds(1);
 
-  /// For the collective that the rank is in. `subject` is what errors call it.
+  /// Watches the collective that this rank is now in. `subject` names it in error messages.
   Watchdog(fault::CommState& comm_state, std::string subject, Duration timeout)
       : comm_state_(&comm_state),
         call_(comm_state.call()),
@@ -49,21 +49,21 @@ class Watchdog {
 
   std::int64_t call() const { return call_; }
 
-  // Each check fails the group and throws if there is no point in waiting any longer for...
+  // Call one of these while polling. Each fails the group and throws once it is time to stop waiting for...
   void check_own_device();              ///< ...this rank's own device,
   void check_launch_order();            ///< ...an earlier launch of this rank's in another group,
   void check_vendor(Inquiry& inquiry);  ///< ...or a vendor's work, which needs other ranks.
   /// The same as `check_vendor`, without asking whether a rank is frozen.
   void check_peers();
 
-  /// Whether a check would at least begin the grace. Any thread may ask.
+  /// Whether the timeout has passed, the group has failed or a needed rank has died. Thread-safe.
   bool troubled() const { return deadline_.passed() || comm_state_->failed() || !dead().empty(); }
 
-  /// Waits for this rank's own device. A null event has been reached.
+  /// Waits for `event` on this rank's own device. Returns at once if `event` is null.
   void await(Driver& driver, const Event& event);
 
-  /// Fails the group for an error of this rank's device or library, and throws. A death, which is the likelier
-  /// cause, is reported in its place.
+  /// Fails the group for an error from this rank's driver or vendor library, and throws. If a needed rank has died,
+  /// reports that instead, as the likelier cause.
   [[noreturn]] void fail(const std::string& why);
 
  private:
