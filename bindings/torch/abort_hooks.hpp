@@ -25,7 +25,7 @@ class AbortHooks {
     hooks_.erase(id);
   }
 
-  /// A hook may take the interpreter's lock, which a caller of `remove` holds.
+  /// Runs every hook, without holding `mutex_`. A hook may take the GIL, which a caller of `remove` holds.
   void sound() const {
     std::unique_lock lock(mutex_);
     const auto hooks = hooks_;

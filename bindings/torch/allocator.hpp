@@ -17,15 +17,15 @@
 
 namespace colligo::adapter {
 
-/// One for the process, because such memory serves every group, and a tensor may outlive them all.
+/// A caching allocator. There is one per process, because its memory serves every group, and a tensor may outlive them.
 ///
 /// FSDP2 allocates its buffers anew at every step, and each fresh page costs a fault here and on every peer. So freed
-/// blocks are kept, while those in use and those kept come to no more than twice the most that was ever in use.
+/// blocks are kept for reuse, as long as used and kept bytes together stay within twice the peak of used bytes.
 class SharedAllocator final : public c10::Allocator {
  public:
   static SharedAllocator& instance() {
     static auto* allocator = [] {  // Never destroyed, because storages point to it.
-      // The blocks that a forked child inherits are still its parent's.
+      // A forked child starts a new pool, because the blocks that it inherits are still shared with its parent.
       pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
       pool = new Pool;
       return new SharedAllocator;
@@ -41,8 +41,8 @@ class SharedAllocator final : public c10::Allocator {
 
   void copy_data(void* to, const void* from, std::size_t bytes) const override { default_copy_data(to, from, bytes); }
 
-  /// Moves a storage, and so all its views, into a block that is not kept afterwards. One that cannot be resized stays,
-  /// because something else, such as a NumPy array, points into it.
+  /// Moves `storage`, and so all its views, into a new block that bypasses the pool. Skips a storage that cannot be
+  /// resized, because something else, such as a NumPy array, points into it.
   void adopt(c10::StorageImpl& storage) {
     if (storage.allocator() == this || !storage.resizable() || storage.nbytes() == 0) return;
     c10::DataPtr data = lend(fresh(storage.nbytes()), nullptr);
@@ -51,7 +51,7 @@ class SharedAllocator final : public c10::Allocator {
     storage.set_allocator(this);
   }
 
-  /// Gives back the blocks that are kept, and keeps none until the next allocation.
+  /// Frees the kept blocks, and keeps no more until the next allocation.
   void release() { pool->release(); }
 
  private:
@@ -59,7 +59,7 @@ class SharedAllocator final : public c10::Allocator {
 
   class Pool {
    public:
-    /// The smallest kept block that fits without much waste, or an empty one.
+    /// Removes and returns the smallest kept block that fits and wastes at most half of `bytes`, or an empty block.
     Block take(std::size_t bytes) {
       const std::lock_guard lock(mutex_);
       const auto waste = [&](const Block& block) { return block.size() < bytes ? bytes : block.size() - bytes; };
@@ -103,7 +103,7 @@ class SharedAllocator final : public c10::Allocator {
     }
 
     std::mutex mutex_;
-    std::list<Block> kept_;  ///< The last one freed comes first, since the caches may still have it.
+    std::list<Block> kept_;  ///< Most recently freed first, since the CPU's caches may still hold that block.
     std::size_t held_ = 0;   ///< Bytes that are used or kept.
     std::size_t used_ = 0;
     std::size_t most_used_ = 0;

@@ -35,7 +35,7 @@ class Adapter final : public Membership {
 
   explicit Adapter(const CreationArgs& origin) : Membership(origin) {}
 
-  /// Queued calls use the streams, so they finish while those exist.
+  /// Shuts down here, and not in the base class, because queued calls use `streams_` and `message_streams_`.
   ~Adapter() override {
     failure_of([this] { shutdown(); });
   }
@@ -49,17 +49,19 @@ class Adapter final : public Membership {
     return {std::shared_ptr<void>(), &SharedAllocator::instance()};
   }
 
-  /// Torch passes the device's index alone, and the CPU has none.
+  /// True for the CPU only. Torch passes just the device's index, which is negative for the CPU.
   bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
 
   at::Tensor allocateTensor(long size, at::TensorOptions options) override {
-    if (!options.device().is_cpu()) return at::empty({size}, options);  // Such as "cuda", which has no index either.
+    // A plain "cuda" has no index either, so it also passes `supportsTensorAlloc`.
+    if (!options.device().is_cpu()) return at::empty({size}, options);
     return at::detail::empty_generic({size}, &SharedAllocator::instance(), c10::DispatchKeySet(c10::DispatchKey::CPU),
                                      options.dtype().toScalarType(), std::nullopt);
   }
 
-  /// Torch's coalescing manager passes the calls that it can join to the `*_coalesced` methods. The others are not held
-  /// back, since a caller may read their results at once, so a batch only collects their handles.
+  /// Starts collecting the handles of calls, which `endCoalescing` returns as one `Batch`. The calls are not delayed,
+  /// since a caller may read their results at once. Torch's coalescing manager passes those that it can merge to the
+  /// `*_coalesced` methods.
   void startCoalescing() override {
     const std::lock_guard lock(batch_mutex_);
     batching_ = true;
@@ -104,7 +106,7 @@ class Adapter final : public Membership {
                   [](auto& ops, auto& out, auto& in) { ops.all_gather(List(out), in[0]); });
   }
 
-  // Newer versions call this and five others `*_single`, and forward to these names.
+  // Newer versions of torch name this method and five others `*_single`, and forward to the old names.
   Handle _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override {
     return all_gather_each(OpType::_ALLGATHER_BASE, {output}, {input}, options);
   }
@@ -137,7 +139,7 @@ class Adapter final : public Membership {
                   [root = options.rootRank](auto& ops, auto& out, auto& in) { ops.gather(List(out), in[0], root); });
   }
 
-  // Older versions lack this method.
+  // No `override`, because older versions of torch lack this method.
   // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
   Handle gather_into_tensor(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) {
     return submit(Kind::gather, {OpType::GATHER, on_root({{output}}, options.rootRank), {input}}, options,
@@ -180,8 +182,8 @@ class Adapter final : public Membership {
                   [received, sent](auto& ops, auto& out, auto& in) { ops.all_to_all(out[0], in[0], received, sent); });
   }
 
-  /// A rank arrives when its devices have finished the group's earlier collectives, and, on the device that the
-  /// barrier names, the caller's own work.
+  /// A rank enters the barrier once its devices have finished the group's earlier collectives, and the device that
+  /// `options` names has finished the caller's own work.
   Handle barrier(const c10d::BarrierOptions& options) override {
     auto body = [streams = streams_](const TensorOps& ops, const Tensors&, const Tensors&) {
       bool idle = false;
@@ -195,7 +197,7 @@ class Adapter final : public Membership {
     return submit(Kind::barrier, {OpType::BARRIER}, options.device, options.timeout, options.asyncOp, body);
   }
 
-  /// Every call names all the ranks that it missed, on every rank.
+  /// An ordinary barrier is enough: on a timeout, every call already names all missing ranks, on every rank.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
     barrier({.device_ids = {}, .timeout = options.timeout, .device = {}, .asyncOp = false});
   }
@@ -284,19 +286,20 @@ class Adapter final : public Membership {
     const auto line = queue();
     request.title = titles.at(static_cast<std::size_t>(kind));
     const colligo::Backend route =
-        kind == Kind::barrier ? colligo::Backend::shm : route_in_force();  // It launches nothing.
+        kind == Kind::barrier ? colligo::Backend::shm : route_in_force();  // A barrier launches no kernel.
     const Collective::Terms terms{timeout_for(timeout), route, next_sequence_number()};
     std::optional<CallStream> stream;
     if (has_streams(device)) {
       const c10::Stream callers = current_stream(*device);
       const bool captured = is_capturing(callers);
-      // The call must be in the graph, or the caller must hear why not, before the capture ends.
+      // A captured call is made blocking, so that it is in the graph, or has thrown, before the capture ends.
       if (captured) asynchronous = false;
       if (captured) has_graphs = true;
       if (captured && kind == Kind::barrier) body = refusal(kind, "graph capture cannot take a barrier");
       stream.emplace(streams_, callers, asynchronous, captured);
     }
-    // The replay of a graph would overtake a call that has not been launched, and so would C++'s `synchronize`.
+    // Launch before returning, even if asynchronous, where the program could overtake a queued call: by replaying a
+    // graph, or by a device synchronization that does not go through `adapter::synchronize`, as in C++.
     const bool launch_now = stream && may_go_to_vendor(route) && (has_graphs || !interpreter.extends_synchronize);
     auto job =
         c10::make_intrusive<Collective>(line, rank_, std::move(request), std::move(stream), terms, std::move(body));
@@ -333,7 +336,7 @@ class Adapter final : public Membership {
   }
 
   const std::shared_ptr<GroupStreams> streams_ = std::make_shared<GroupStreams>();
-  /// Messages progress apart from collectives.
+  /// Separate from `streams_`, because messages progress independently of collectives.
   const std::shared_ptr<GroupStreams> message_streams_ = std::make_shared<GroupStreams>();
 
   std::mutex batch_mutex_;

@@ -71,7 +71,7 @@ class Batch final : public c10d::Work {
     }
     for (const auto& future : futures) {
       if (future->hasError()) return whole->setError(future->exception_ptr());
-      future->wait();  // Orders the current streams after it.
+      future->wait();  // Makes the current streams wait for the part's device work.
     }
     whole->markCompleted(std::move(value));
   }

@@ -15,10 +15,10 @@ inline bool may_go_to_vendor(Backend route) {
   return route == Backend::automatic || route == Backend::nccl || route == Backend::rccl || route == Backend::ccl;
 }
 
-/// A collective from the moment that torch makes it until its `Work` is dropped.
+/// The `Work` of one collective, which is also its job in the `WorkQueue`.
 class Collective final : public WorkQueue::Job {
  public:
-  /// Gets the tensors as arguments, so that it need not hold them a second time.
+  /// Makes the library's calls. The tensors are arguments, so that the closure holds no second reference to them.
   using Body = std::function<void(const TensorOps& exchange, const Tensors& outputs, const Tensors& inputs)>;
 
   struct Terms {
@@ -36,7 +36,7 @@ class Collective final : public WorkQueue::Job {
 
   std::uint64_t getSequencenumber() const override { return terms_.sequence_number; }
 
-  /// Queues the call. If the caller is going to wait, and it is next, carries it out here.
+  /// Queues the call. If `caller_waits` and the call is next in the queue, runs it on this thread.
   void submit(WorkQueue& queue, bool caller_waits) {
     const auto self = c10::intrusive_ptr<Collective>::unsafe_reclaim_from_nonowning(this);
     queue.check_usable();
@@ -44,19 +44,21 @@ class Collective final : public WorkQueue::Job {
     queue.submit(self, caller_waits);
   }
 
-  /// The other ranks may be inside the call, so it cannot be withdrawn alone.
+  /// Aborts the whole group, because other ranks may already be inside this call.
   void abort() override {
     if (const auto queue = queue_.lock(); queue && !settled()) queue->group().abort("Work.abort() was called");
   }
 
-  /// Waits for a blocking call. Its tensors are the caller's again afterwards, so Ctrl-C cannot leave it running.
+  /// Waits for a blocking call. On Ctrl-C, aborts the group and waits for the call to stop, because the caller may
+  /// reuse the tensors as soon as this returns.
   void see_through(const Group& group) {
     try {
       wait();
     } catch (...) {
       if (settled()) throw;
       group.abort("interrupted");
-      // One that has not begun will find the group failed, and write nothing. Its turn may be far off.
+      // Wait only if the call has begun. Otherwise it may be far back in the queue, and when it runs it will find the
+      // group failed and write nothing.
       if (claimed_.exchange(true)) poll_until(TimeLimit(Duration::max()), tick, [this] { return settled(); });
       throw;
     }
@@ -84,7 +86,8 @@ class Collective final : public WorkQueue::Job {
       } catch (const Error&) {
         throw;
       } catch (const std::exception& error) {
-        // Torch failed between the library's calls, so this rank may be out of step with the others.
+        // Abort the group. Torch threw between two of the library's calls, so this rank may have skipped one that the
+        // other ranks make.
         group.abort(text_of(error));
         throw;
       }
@@ -92,7 +95,7 @@ class Collective final : public WorkQueue::Job {
   }
 
   void help(const TimeLimit& limit) override {
-    // A call cannot be left halfway, so a waiter with a deadline does not take it over.
+    // Run the call on this thread only if the wait has no timeout, because a call cannot be left halfway.
     if (const auto queue = queue_.lock()) queue->help(*this, limit.endless());
   }
 
@@ -105,7 +108,9 @@ class Collective final : public WorkQueue::Job {
   Terms terms_;
   Body body_;
   LaunchPlace place_;
-  std::atomic<bool> claimed_ = false;  ///< The exchanges in `see_through` and `run_body` pair with each other.
+  /// Set when the call begins, or when its caller gives up. The exchanges in `run_body` and `see_through` pair with
+  /// each other.
+  std::atomic<bool> claimed_ = false;
 };
 
 }  // namespace colligo::adapter

@@ -17,9 +17,9 @@ using Clock = std::chrono::steady_clock;
 /// How often a waiting thread looks for Ctrl-C.
 inline constexpr Duration tick = std::chrono::milliseconds(20);
 
-/// What a wait owes to the Python interpreter. A C++ program keeps these defaults.
+/// Hooks through which waits release the GIL and handle signals. A C++ program keeps these defaults, which do nothing.
 struct Interpreter {
-  /// Gives up the interpreter's lock if this thread holds it, and returns what `reacquire` needs.
+  /// Releases the GIL if this thread holds it, and returns what `reacquire` needs.
   void* (*release)() = []() -> void* { return nullptr; };
   void (*reacquire)(void*) = [](void*) {};
   /// Runs pending signal handlers. If one raises, keeps its exception for `rethrow_interrupt` and returns true.
@@ -31,8 +31,8 @@ struct Interpreter {
 
 inline Interpreter interpreter;
 
-/// Every wait happens inside one of these, because the threads that it waits for take the interpreter's lock to run
-/// callbacks and to release tensors. Torch does not always release it first.
+/// Releases the GIL for a scope. Every wait needs one, because the threads that it waits for take the GIL to run
+/// callbacks and to release tensors, and torch does not always release it before calling the backend.
 class GilRelease {
  public:
   GilRelease() : saved_(interpreter.release()) {}
@@ -47,7 +47,7 @@ inline void check_interrupt() {
   if (interpreter.interrupted()) interpreter.rethrow_interrupt();
 }
 
-/// Torch's timeouts reach beyond what nanoseconds can count.
+/// Converts with saturation, because torch's timeouts can exceed the range of `Duration`.
 inline Duration to_duration(std::chrono::milliseconds timeout) {
   return timeout >= std::chrono::floor<std::chrono::milliseconds>(Duration::max()) ? Duration::max() : timeout;
 }
@@ -64,7 +64,7 @@ class TimeLimit {
   Clock::time_point start_ = Clock::now();
 };
 
-/// For what cannot notify: asks `ready` at growing intervals. Returns false if time runs out first.
+/// Polls `ready` at growing intervals, up to `longest_pause`. Returns false if `limit` runs out first.
 template <class Ready>
 bool poll_until(const TimeLimit& limit, Duration longest_pause, Ready ready) {
   for (Duration pause = std::chrono::microseconds(10); !ready(); pause = std::min(2 * pause, longest_pause)) {
@@ -83,7 +83,7 @@ inline std::string text_of(const std::exception& error) {
   return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
 }
 
-/// The error of a call whose time ran out, which torch reports apart from the others.
+/// The error of a call that timed out. It has its own type because torch has a separate result code for timeouts.
 class TimedOut : public c10::DistBackendError {
  public:
   explicit TimedOut(const Timeout& error) : c10::DistBackendError(backend_error(error.what())) {}
@@ -102,7 +102,7 @@ std::exception_ptr failure_of(Step step) {
   }
 }
 
-/// `failure` as one of torch's enumerations, `ErrorType` or `WorkResult`.
+/// Converts `failure` to a value of torch's `ErrorType` or `WorkResult`.
 template <class Verdict>
 Verdict verdict_on(const std::exception_ptr& failure) {
   try {
@@ -117,7 +117,7 @@ Verdict verdict_on(const std::exception_ptr& failure) {
   }
 }
 
-/// Throws `failure`, if there is one, or else the KeyboardInterrupt that caused it.
+/// Throws `failure` if it is set. A pending KeyboardInterrupt, which will have caused it, is thrown in its place.
 inline void raise_if(const std::exception_ptr& failure) {
   if (!failure) return;
   interpreter.rethrow_interrupt();

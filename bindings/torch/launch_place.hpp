@@ -20,7 +20,8 @@ namespace colligo::adapter {
 /// calls that those callbacks make take places just before it.
 class LaunchPlace {
  public:
-  /// For the thread that makes `call`, whose member this is. Only a call that may go to a vendor needs to `reserve`.
+  /// Takes the next place for `call`, which owns this object. Runs on the thread that makes the call. `reserve` also
+  /// reserves the place in the library, which only a call that may go to a vendor's library needs.
   void take(const c10::intrusive_ptr<Operation>& call, const Group& group, const Device& device, bool reserve) {
     pending_.emplace(device.index);
     siblings_ = running != nullptr ? running->children() : outermost();
@@ -35,7 +36,7 @@ class LaunchPlace {
     });
   }
 
-  /// Runs `step`, which carries out the call and runs its callbacks, and then leaves the order.
+  /// Runs `step`, which executes the call and its callbacks, and then releases the place.
   template <class Step>
   void leave_after(Step step) {
     if (!siblings_) return step();
@@ -51,10 +52,10 @@ class LaunchPlace {
   }
 
  private:
-  /// The calls that the program made outside callbacks, or those that the callbacks of one call made.
+  /// A sequence of calls with the same parent: those made outside any callback, or those made by one call's callbacks.
   struct Siblings {
     std::mutex mutex;
-    c10::intrusive_ptr<Operation> last;  ///< Null once it has left.
+    c10::intrusive_ptr<Operation> last;  ///< The latest call. Null once its `leave_after` has ended.
     LaunchPlace* last_place = nullptr;
   };
 
@@ -70,7 +71,8 @@ class LaunchPlace {
     pending_.reset();
   }
 
-  static inline thread_local LaunchPlace* running = nullptr;  ///< Whose callbacks this thread may be in.
+  /// The place whose `leave_after` this thread is in, if any.
+  static inline thread_local LaunchPlace* running = nullptr;
 
   std::shared_ptr<Siblings> siblings_;  ///< Null for a call on the CPU.
   std::shared_ptr<Siblings> children_;

@@ -1,5 +1,5 @@
-// Who is in a backend's group. Every change is a fresh `init` through a store, so it needs nothing of the ranks that
-// it leaves out: they may be dead, frozen or busy.
+// Creating, splitting, shrinking and reconfiguring a backend's group. Every change is a fresh `init` through a store,
+// so the ranks that it leaves out take no part: they may be dead, frozen or busy.
 #pragma once
 
 #include <algorithm>
@@ -21,14 +21,14 @@
 
 namespace colligo::adapter {
 
-/// The half of the backend that begins, changes and ends its group.
+/// The base of `Adapter` that manages the group's lifetime and members.
 class Membership : public TorchBackend {
  public:
-  /// What a backend is made from.
+  /// The constructor's arguments. `meet` performs the rendezvous and fills them in.
   struct CreationArgs {
-    colligo::Options options;        ///< With the rank and the size. Without a timeout, calls have the group's own.
+    colligo::Options options;        ///< Includes the rank and the size. If it has no timeout, calls use the group's.
     std::optional<Group> group;      ///< None while the backend waits for `reconfigure`.
-    std::shared_ptr<Store> commons;  ///< The whole store, where any of the job's processes can meet.
+    std::shared_ptr<Store> commons;  ///< The store without any group's prefix, which all of the job's processes share.
 
     static CreationArgs meet(colligo::Options options, std::shared_ptr<Store> commons = nullptr) {
       const GilRelease blocking;
@@ -56,7 +56,7 @@ class Membership : public TorchBackend {
 
   const std::string getBackendName() const override { return "colligo"; }  // NOLINT(readability-const-return-type)
 
-  /// A new object each time, because torch changes the one that it gets.
+  /// Returns a new object each time, because torch modifies the one that it gets.
   c10::intrusive_ptr<Options> getBackendOptions() override {
     const Duration timeout = timeout_;
     return c10::make_intrusive<Options>(
@@ -88,7 +88,7 @@ class Membership : public TorchBackend {
 
   bool supportsSplitting() const override { return true; }
 
-  /// Torch's `store` is not used, because the parts of two groups may get the same.
+  /// Ignores `store`, because torch may pass the same one for splits of two different groups.
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options) override {
@@ -108,7 +108,7 @@ class Membership : public TorchBackend {
 
     const Group group = queue()->group();
     const std::string without = c10::str("without [", c10::Join(", ", excluded), "]");
-    // Before the meeting, to which a rank that waits in one of this group's calls would never come.
+    // Abort before the new group's rendezvous. A rank that is blocked in a call of this group would never reach it.
     if (flags == abort_first) group.abort("it goes on " + without);
     std::vector<int> ranks;
     for (int rank = 0; rank < size_; ++rank) {
@@ -121,7 +121,7 @@ class Membership : public TorchBackend {
   bool supportsReconfigure() const override { return true; }
   c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }
 
-  /// Complete when it returns. If it throws, the group is as it was.
+  /// Blocks until the new group exists, and returns a completed `Work`. If it throws, the old group is unchanged.
   c10::intrusive_ptr<c10d::Work> reconfigure(const c10d::ReconfigureOptions& request) override {
     std::vector<std::string> handles = in_rank_order(request);
     const auto place = std::ranges::find(handles, handle_);
@@ -143,7 +143,8 @@ class Membership : public TorchBackend {
     rank_ = group.rank();
     size_ = group.size();
     sequence_number_ = 0;
-    // The request's timeout has become the group's own, but is not meant for its calls.
+    // `request.timeout` limits only the rendezvous, but `init` has made it the group's default, so override it for
+    // calls.
     if (request.timeout && timeout_.load() == unset) setTimeout(kBackendDefaultTimeout);
     if (queue) {
       queue->group().abort("it was reconfigured");
@@ -160,7 +161,7 @@ class Membership : public TorchBackend {
 #endif
 
  protected:
-  /// A whole backend, for a part of this group.
+  /// Creates an object of the derived class, for the result of `split` or `shrink`.
   virtual c10::intrusive_ptr<c10d::Backend> make(const CreationArgs& origin) const = 0;
 
   std::shared_ptr<WorkQueue> queue() const {
@@ -203,7 +204,7 @@ class Membership : public TorchBackend {
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
   static constexpr std::string_view handle_version = "colligo/1/";
 
-  /// Handles sort as the ranks with which their backends began, and no two backends have the same.
+  /// Returns a unique handle. It contains `rank`, zero-padded, so that handles sort by their backends' original ranks.
   static std::string draw_handle(int rank) {
     const std::string digits = std::to_string(rank);
     std::random_device random;
@@ -228,13 +229,14 @@ class Membership : public TorchBackend {
   const std::string handle_ = draw_handle(rank_);
 #endif
 
-  const colligo::Options inherited_;  ///< What passes to each part and successor of the group.
+  const colligo::Options inherited_;  ///< The options that pass to groups from `split`, `shrink` and `reconfigure`.
   const std::shared_ptr<Store> commons_;
   const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   std::atomic<Duration> timeout_;
   std::atomic<std::uint64_t> sequence_number_ = 0;
 
-  mutable std::mutex queue_mutex_;  ///< A watchdog may abort, or ask for the error, during `reconfigure`.
+  /// Guards `queue_`, because a watchdog thread may call `abort` or `getError` during `reconfigure`.
+  mutable std::mutex queue_mutex_;
   std::shared_ptr<WorkQueue> queue_;
 };
 

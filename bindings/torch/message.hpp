@@ -10,7 +10,8 @@
 
 namespace colligo::adapter {
 
-/// A send or a recv. The library moves it by itself; it is settled by whoever first notices that it has arrived.
+/// The `Work` of a send or a recv. The library makes progress on it in the background. The first thread that sees it
+/// finished completes the `Work`, in `advance`.
 class Message final : public Operation {
  public:
   Message(const std::shared_ptr<WorkQueue>& queue, Request request, std::optional<CallStream> stream)
@@ -58,7 +59,8 @@ class Message final : public Operation {
         if (stream_) stream_->end();
       });
     });
-    // Before the callbacks, which may wait for anything, and after a failure has been recorded for `synchronize`.
+    // Reset `pending_` after recording the failure, so that `synchronize` finds it, and before `complete` runs the
+    // callbacks, which may block on anything.
     if (failure && stream_) unseen_->record(failure);
     pending_.reset();
     complete(WorkQueue::reported(queue_, std::move(failure)));
@@ -71,7 +73,8 @@ class Message final : public Operation {
     advance();
   }
 
-  /// Not on the library's callback thread: a callback there that waited for another future would wait for itself.
+  /// Has a `WorkQueue` worker call `advance` when the message ends. The library's callback thread must not run the
+  /// future's callbacks: one that waited for another future would block the thread that has to complete it.
   void want_notice() override {
     if (work_.test()) return advance();
     work_.then([message = self()](const colligo::Work&) {

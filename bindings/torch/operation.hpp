@@ -1,4 +1,7 @@
 // What collectives and messages have in common as torch's `Work`: results, errors, the future and the streams.
+//
+// A call is "settled" once its work on the host has ended. A call on a device may still be running there, and may still
+// fail; `over` tells when that has ended too.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -20,7 +23,7 @@ namespace colligo::adapter {
 
 using Future = c10::ivalue::Future;
 
-/// One call of torch's, as the backend got it.
+/// The type and the tensors of one call from torch.
 struct Request {
   c10d::OpType type;
   Tensors outputs{};
@@ -44,7 +47,8 @@ class Operation : public c10d::Work {
   ~Operation() override {
     if (!stream_) return;
     failure_of([&] {
-      const c10::DeviceGuard guard(stream_->stream().device());  // For the future's events; see `Event`.
+      // Destroying the future destroys its events, which needs their device current. See `Event`.
+      const c10::DeviceGuard guard(stream_->stream().device());
       future_.reset();
       if (joined_) return;
       for (const at::Tensor& tensor : outputs_) stream_->protect(tensor);
@@ -67,7 +71,8 @@ class Operation : public c10d::Work {
     return landed_.load(std::memory_order_acquire) ? late_failure_ : nullptr;  // Pairs with the store in `over`.
   }
 
-  /// Without a timeout the host waits for its own part alone, and the caller's stream for the device's.
+  /// Without a timeout, blocks until the call has settled, and makes the current stream wait for the device's work.
+  /// With a timeout, also blocks until the device has finished.
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
     const bool endless = timeout == kNoTimeout;
     if (!settled() || (stream_ && !endless)) {
@@ -85,7 +90,7 @@ class Operation : public c10d::Work {
     return true;
   }
 
-  /// Waits for the host's part alone, and leaves a failure for whoever asks.
+  /// Blocks until the call has settled. Does not throw the call's error, which a later `wait` reports.
   void wait_until_settled() {
     const TimeLimit endless(Duration::max());
     help(endless);
@@ -112,7 +117,8 @@ class Operation : public c10d::Work {
       publish();
       return future_;
     }
-    // First among the callbacks: whoever returns from wait() finds the future complete, and a callback may wait().
+    // Wake waiters in the first callback. A thread that returns from wait() then finds the future complete, and later
+    // callbacks may call wait() themselves.
     future_->addCallback([this](Future&) { wake_waiters(); }, false);
     for (const auto& marker : markers_) future_->addCallback(marker, false);
     lock.unlock();
@@ -120,7 +126,8 @@ class Operation : public c10d::Work {
     return future_;
   }
 
-  /// How the host's part ended. Torch's flight recorder learns through this that a call is over.
+  /// A future of the `WorkResult` with which the call settled. Torch's flight recorder uses it to see that a call
+  /// ended.
   c10::intrusive_ptr<Future> getFutureResult() override {
     std::unique_lock lock(mutex_);
     if (verdict_) return verdict_;
@@ -131,12 +138,12 @@ class Operation : public c10d::Work {
     return verdict_;
   }
 
-  // Older versions lack this method.
+  // No `override`, because older versions of torch lack this method.
   // NOLINTNEXTLINE(modernize-use-override,clang-diagnostic-inconsistent-missing-override)
   bool hasFutureResult() const { return true; }
 
-  /// Has `marker` called after the callbacks that the future has now, and before those that it gets later.
-  /// It may not be called at all if the future is complete already.
+  /// Adds `marker` as a callback, after those that the future has now and before any added later, without creating the
+  /// future. `marker` may never run if the future is already complete or is never created.
   void mark_callbacks(std::function<void(Future&)> marker) {
     const std::lock_guard lock(mutex_);
     if (future_) return future_->addCallback(std::move(marker), false);
@@ -144,18 +151,18 @@ class Operation : public c10d::Work {
   }
 
  protected:
-  /// Gives the call a chance to settle, without blocking.
+  /// Settles the call if it has finished. Never blocks.
   virtual void advance() {}
-  /// Does what a waiting thread can do for the call.
+  /// Makes progress on the call from a thread that waits for it, for at most `limit`.
   virtual void help(const TimeLimit& limit) = 0;
-  /// From now on the call must settle as soon as it can, even if nobody waits for it.
+  /// Arranges for the call to settle as soon as it finishes, even if no thread waits for it.
   virtual void want_notice() {}
-  /// Throws if the device's work may have been cut short after the host's part had succeeded.
+  /// Called once the device has finished. Throws if an abort may have cut its work short after the call had settled.
   virtual void check_landing() const {}
 
   bool settled() const { return settled_.load(std::memory_order_acquire); }  // Pairs with the store in `wake_waiters`.
 
-  /// Called once, when the host's part is over. Runs the future's callbacks.
+  /// Settles the call, and runs the future's callbacks. Called once.
   void complete(std::exception_ptr failure) {
     std::unique_lock lock(mutex_);
     outcome_ = std::move(failure);
@@ -187,7 +194,8 @@ class Operation : public c10d::Work {
     return request.inputs.empty() ? request.outputs : request.inputs;
   }
 
-  /// For a settled call: whether nothing of it is left on the device. An abort frees the stream just as success does.
+  /// Whether a settled call has also ended on the device. An abort unblocks the stream just as success does, so the
+  /// first time that it has, `check_landing` looks for a late failure.
   bool over() const {
     if (!stream_ || Work::exception()) return true;
     if (!stream_->finished()) return false;

@@ -20,13 +20,14 @@ namespace py = pybind11;
 std::atomic<bool> exiting = false;
 thread_local std::exception_ptr pending_interrupt;
 
-/// Python runs signal handlers on this thread alone, also in a forked child.
+/// Python runs signal handlers only on the main thread. This test also holds in a forked child.
 bool on_main_thread() { return gettid() == getpid(); }
 
 void* release_gil() { return Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr; }
 
 void reacquire_gil(void* state) {
-  // A daemon thread that asks for the lock during finalisation is unwound by force, which ends the process.
+  // At exit, park daemon threads for good. Python unwinds one that asks for the GIL during finalisation by force, which
+  // would end the process.
   while (exiting && !on_main_thread() && !WorkQueue::on_duty()) pause();
   if (state != nullptr) PyEval_RestoreThread(static_cast<PyThreadState*>(state));
 }
@@ -43,7 +44,8 @@ void rethrow_interrupt() {
   if (pending_interrupt) std::rethrow_exception(std::exchange(pending_interrupt, nullptr));
 }
 
-/// Runs `step`. Only torch's own bindings know how to raise its errors in Python.
+/// Runs `step`, and raises a DistBackendError as torch's Python class. Only torch's own bindings translate it
+/// otherwise.
 template <class Step>
 auto raising_torchs_errors(Step step) {
   try {
@@ -54,7 +56,8 @@ auto raising_torchs_errors(Step step) {
   }
 }
 
-/// `members` is empty for the default group. One that is `deferred` meets nobody before it is reconfigured.
+/// Creates a backend. `members` is empty for the default group. If `deferred`, the rendezvous waits until
+/// `reconfigure`.
 c10::intrusive_ptr<Adapter> create(const c10::intrusive_ptr<c10d::PrefixStore>& store, const std::vector<int>& members,
                                    int rank, int size, std::chrono::milliseconds timeout, std::string name,
                                    bool placement_invariant, bool deferred) {
@@ -78,12 +81,12 @@ PYBIND11_MODULE(colligo_torch_adapter, module) {
 
   py::class_<Adapter, c10d::Backend, c10::intrusive_ptr<Adapter>>(module, "Backend")
       .def_property_readonly("_local_rank", [](const Adapter& adapter) { return adapter.local_rank(); })
-      .def("get_error", &Adapter::getError)  // Older versions bind this for NCCL alone.
-      // With a `device_id`, torch calls this on the ranks that a new group leaves out. Here only members take part.
+      .def("get_error", &Adapter::getError)  // Older versions of torch bind this only for NCCL.
+      // With a `device_id`, torch calls this on the ranks that a new group leaves out. Colligo needs nothing from them.
       .def("perform_nocolor_split", [](const Adapter&, const py::object& /*device*/) {});
 
   module.def("create", create);
-  // By address, because converting a tensor would take torch's Python headers and library.
+  // Takes the storage's address, because converting a tensor would need torch's Python headers and library.
   module.def("adopt", [](std::uintptr_t storage) {
     SharedAllocator::instance().adopt(*reinterpret_cast<c10::StorageImpl*>(storage));
   });

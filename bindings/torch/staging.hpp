@@ -1,4 +1,4 @@
-// Tensors as buffers. What the library can use where it lies is not copied.
+// Converts tensors to buffers. A tensor is copied only if the library cannot use its memory directly.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -40,20 +40,21 @@ inline bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-/// Like torch's own backends, a call writes to parameters and inference tensors behind autograd's back.
+/// Copies `source` into `destination`, bypassing autograd. Like torch's own backends, a call may thus write to
+/// parameters and inference tensors.
 inline const at::Tensor& filled(const at::Tensor& destination, const at::Tensor& source) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   destination.copy_(source);
   return destination;
 }
 
-/// The buffers of one call, which share a dtype and a device. Its methods throw why a tensor cannot be used.
+/// Makes the buffers of one call, whose tensors share a dtype and a device. Methods throw if a tensor cannot be used.
 class TensorStaging {
  public:
-  /// `reducing` says that the call does arithmetic, for which the narrowest floats are widened.
+  /// `reducing` says that the call does arithmetic, for which 8-bit floats and complex halves are widened to float32.
   TensorStaging(Device device, bool reducing) : device_(device), reducing_(reducing) {}
 
-  /// Returns what keeps the memory of all the buffers that are made from now on.
+  /// Returns a `Call::owner` that keeps alive the storage of every buffer made after this call.
   std::shared_ptr<const void> owner() { return lent_ = std::make_shared<std::vector<c10::Storage>>(); }
 
   /// The tensors' type, if the library does not know it and so cannot compare it between ranks.
@@ -89,7 +90,7 @@ class TensorStaging {
     return std::ranges::any_of(copies_, [](const Copy& copy) { return copy.destination.defined(); });
   }
 
-  /// After the call: puts the results where the caller wants them.
+  /// Copies results from temporary tensors into the caller's. Call it after the library's call has completed.
   void deliver() {
     for (const Copy& copy : copies_) {
       if (copy.destination.defined()) filled(copy.destination, copy.contiguous);
@@ -103,7 +104,7 @@ class TensorStaging {
     at::Tensor destination;  ///< Undefined for an input.
   };
 
-  /// Checks the tensor, and returns whether it can be used where it lies.
+  /// Checks the tensor, and returns whether the library can use its memory without a copy.
   bool admit(const at::Tensor& tensor) {
     TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
                 "only dense tensors are supported here; sparse COO tensors work in all_reduce");
@@ -129,7 +130,7 @@ class TensorStaging {
 
   Buffer view(const at::Tensor& tensor) const {
     const Dtype dtype = dtype_of(tensor.scalar_type());
-    // FSDP frees a tensor's storage and keeps its shape.
+    // Check the storage's size, because FSDP frees a tensor's storage and keeps its shape.
     const std::size_t end = tensor.storage_offset() * tensor.itemsize() + tensor.nbytes();
     TORCH_CHECK(tensor.numel() == 0 || end <= tensor.storage().nbytes(), "a tensor's storage has been freed");
     if (lent_) lent_->push_back(tensor.storage());

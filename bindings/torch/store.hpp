@@ -1,4 +1,4 @@
-// The stores through which groups meet.
+// Stores for the rendezvous: a wrapper of torch's store, and a prefix for each group.
 #pragma once
 
 #include <c10/util/hash.h>
@@ -35,7 +35,8 @@ class TorchStore final : public Store {
     return sum;
   }
 
-  /// Torch's own wait logs a warning when it runs out, and keeps other threads off the connection while it lasts.
+  /// Polls with `check`. Torch's own `wait` logs a warning on a timeout, and blocks other threads' use of the
+  /// connection.
   bool wait(const std::string& key, Duration timeout) override {
     bool found = false;
     use([&] { found = poll_until(TimeLimit(timeout), tick / 4, [&] { return store_->check({key}); }); });
@@ -55,8 +56,8 @@ class TorchStore final : public Store {
   c10::intrusive_ptr<c10d::Store> store_;
 };
 
-/// The part of a store that is kept for one list of members. Torch's prefixes do not tell groups apart: it names them
-/// by counting, so groups that different ranks make at the same point of a program get the same name.
+/// Prefixes keys with a hash of the member list. Torch's own prefixes are not unique: it names groups by a counter, so
+/// different groups that different ranks create at the same point of a program get the same name.
 class PrefixedStore final : public Store {
  public:
   template <class Member>

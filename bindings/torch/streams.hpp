@@ -27,10 +27,12 @@ inline c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-/// What the generic interface lacks in older versions (a stream's handle in 2.10, its capture state in 2.11) is taken
-/// by name from the device's own part of c10, which is loaded by now. That needs no vendor's headers.
+/// Functions that the generic interface lacks in older versions of torch: a stream's handle in 2.10, and its capture
+/// state in 2.11. They are found with `dlsym` in c10's device library, which is already loaded, so no vendor's headers
+/// are needed.
 struct OlderTorch {
-  void* (*handle)(const c10::Stream*);  ///< A method of a class whose one member is the generic stream.
+  /// The device stream class's accessor, called on a `c10::Stream`, which is that class's only member.
+  void* (*handle)(const c10::Stream*);
   int (*capture_state)(void* handle, int* state);
 
   OlderTorch(const char* library, const char* handle_name, const char* capture_name) {
@@ -40,7 +42,7 @@ struct OlderTorch {
     capture_state = reinterpret_cast<decltype(capture_state)>(find(capture_name));
   }
 
-  /// A build of torch has one kind of accelerator.
+  /// The result is cached for all devices, because a build of torch has only one kind of accelerator.
   static const OlderTorch& of(c10::Device device) {
     static const OlderTorch functions = [type = type_of(device)]() -> OlderTorch {
       if (type == DeviceType::xpu) return {"libc10_xpu.so", "_ZNK3c103xpu9XPUStream5queueEv", nullptr};
@@ -73,8 +75,8 @@ bool is_capturing(const Stream& stream) {
   }
 }
 
-/// An event that opens no context on another device. Torch's own makes its device current for each use, and then
-/// restores the thread's device in a way that opens a context there: device 0, on a thread that has chosen none.
+/// Wraps `c10::Event` with a device guard around each use. Without the guard, torch restores the thread's previous
+/// device after each use, and opens a context there: on device 0, for a thread that has chosen none.
 class Event {
  public:
   explicit Event(c10::Device device) : device_(device), event_(std::in_place, device.type()) {}
@@ -106,14 +108,15 @@ class Event {
   std::optional<c10::Event> event_;
 };
 
-/// What a group keeps for each device, for its collectives or for its messages.
+/// A group's own stream and last call on each device. A group has one for collectives and one for messages.
 class GroupStreams {
  public:
   /// The stream for asynchronous calls, taken on first use.
   c10::Stream own(c10::Device device) {
     const std::lock_guard lock(mutex_);
     if (const auto found = own_.find(device); found != own_.end()) return found->second;
-    // Torch hands out the other pool to callbacks and to the caller, whose work would then queue behind ours.
+    // Use the high-priority pool. Torch gives streams of the normal pool to callbacks and to the caller, whose work
+    // could then queue behind a collective.
     const bool high_priority = true;
     const auto stream = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, high_priority);
     return own_.emplace(device, stream).first->second;
@@ -148,11 +151,12 @@ class GroupStreams {
   std::unordered_map<c10::Device, LastCall> last_;
 };
 
-/// Orders one call after what the caller's stream held when it was made, and before what the stream of whoever waits
-/// for it gets afterwards.
+/// The stream on which one call runs. The call follows the work that the caller's stream had when the call was made,
+/// and `join` makes a waiter's stream follow the call.
 class CallStream {
  public:
-  /// A call runs on the caller's stream, unless it is to `overlap` with the caller's later work.
+  /// If `overlap`, the call runs on the group's own stream, beside the caller's later work. Otherwise it runs on
+  /// `callers`.
   CallStream(std::shared_ptr<GroupStreams> group, c10::Stream callers, bool overlap, bool captured)
       : group_(std::move(group)),
         stream_(overlap ? group_->own(callers.device()) : callers),
@@ -165,7 +169,8 @@ class CallStream {
   c10::Stream stream() const { return stream_; }
   Device device() const { return {type_of(stream_.device()), stream_.device_index(), native_handle(stream_)}; }
 
-  // An event of a capture means nothing outside it, nor does any other inside it.
+  // `begin` and `end` bracket the call's work. A captured call is not ordered with the group's other calls, because an
+  // event recorded inside a capture cannot be used outside it, or the reverse.
   void begin() const {
     if (ready_) ready_->block(stream_);
     if (!captured_) group_->follow_last_call(stream_);
@@ -176,14 +181,14 @@ class CallStream {
     if (!captured_) group_->set_last_call(stream_, done_);
   }
 
-  /// These two come after `end`.
+  /// Call `finished` and `join` only after `end`.
   bool finished() const { return captured_ || done_->reached(); }
   void join() const {
     const c10::Stream waiters = current_stream(stream_.device());
     if (waiters != stream_ && (!captured_ || is_capturing(waiters))) done_->block(waiters);
   }
 
-  /// For a call that nobody joined: keeps the caching allocator from reusing `tensor` before the call has finished.
+  /// Keeps the caching allocator from reusing `tensor` before the call has finished. Needed if `join` was never called.
   void protect(const at::Tensor& tensor) const {
     if (!ready_ || tensor.device() != stream_.device() || !tensor.has_storage()) return;
     c10::impl::VirtualGuardImpl(stream_.device_type()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream_);
@@ -193,7 +198,7 @@ class CallStream {
   std::shared_ptr<GroupStreams> group_;
   c10::Stream stream_;
   bool captured_;
-  std::unique_ptr<Event> ready_;  ///< Null on the caller's stream.
+  std::unique_ptr<Event> ready_;  ///< Null if the call runs on the caller's stream.
   std::shared_ptr<Event> done_;
 };
 

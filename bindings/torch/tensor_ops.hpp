@@ -1,4 +1,5 @@
-// Each of torch's collectives as blocking calls of the library, made in the collective's turn.
+// Implements each of torch's collectives with blocking calls of the library, made while it is the `WorkQueue`'s current
+// job.
 #pragma once
 
 #include <algorithm>
@@ -43,12 +44,14 @@ class TensorOps {
   const Group& group() const { return group_; }
   std::optional<Duration> timeout() const { return timeout_; }
 
-  /// Takes the turn, and throws; or has the coalesced call that this is a part of do so.
+  /// Makes a refused call, which uses up a sequence number and throws `reason`. Inside `for_each`, the whole coalesced
+  /// call throws later instead.
   void refuse(Kind kind, const std::string& reason) const {
     make({.kind = kind, .timeout = timeout_, .refusal = reason});
   }
 
-  /// Has the ranks compare something that the library's own check does not see.
+  /// Throws Mismatch unless all ranks pass the same `what`, which becomes the name of an empty custom reduction. This
+  /// covers properties that a call's signature lacks.
   void agree(std::string what) const {
     const auto ignore = [](const void*, const void*, void*, std::size_t) {};
     make({Kind::all_reduce, {}, {}, Reduction::custom({ignore, 1, std::move(what)}), 0, timeout_});
@@ -60,7 +63,7 @@ class TensorOps {
     const std::size_t count = tensors.size();
     if (count < 2 || device_.type != DeviceType::cpu || route_ == Backend::ccl ||
         std::ranges::any_of(tensors, [](const at::Tensor& tensor) { return tensor.is_sparse(); })) {
-      // A rank with more tensors must not pair with another's next call.
+      // Compare the counts first, so that one rank's extra tensors cannot match another rank's next call.
       if (count != 1) agree(c10::str("a coalesced call on ", count, " tensors"));
       for (std::size_t i = 0; i < count; ++i) step(*this, i);
       return;
@@ -161,7 +164,7 @@ class TensorOps {
   }
 
  private:
-  /// Of one coalesced call.
+  /// The calls that `for_each` collects for one `run_coalesced`, and their staging.
   struct Parts {
     std::vector<Call> calls;
     std::vector<TensorStaging> stagings;
@@ -169,12 +172,14 @@ class TensorOps {
 
   void make(Call&& call) const { parts_ ? parts_->calls.push_back(std::move(call)) : group_.run(call); }
 
-  /// Whatever `describe` throws, from a bad argument to a lack of memory, the call still uses up a sequence number.
+  /// Makes the call that `describe` fills in. If `describe` throws, for a bad argument or a lack of memory, the call is
+  /// refused, so that it still uses up a sequence number.
   template <class Describe>
   void run(Kind kind, Describe describe) const {
     TensorStaging staging(device_, kind == Kind::all_reduce || kind == Kind::reduce || kind == Kind::reduce_scatter);
     Call call{.kind = kind, .timeout = timeout_, .backend = route_};
-    // oneCCL cannot abort, so it may use the buffers of a call that has failed. Every other route lets go of them.
+    // Give the call an owner if it may use oneCCL, which cannot abort and so may use the buffers after a failure. Every
+    // other route has stopped using them by then.
     if (route_ == Backend::ccl || device_.type == DeviceType::xpu) call.owner = staging.owner();
     try {
       describe(call, staging);
@@ -213,7 +218,8 @@ class TensorOps {
 
   static bool overlaps(const ConstBuffer& left, const Buffer& right) { return overlaps(left, ConstBuffer(right)); }
 
-  /// The library works in place only within this rank's own block, but torch's backends allow any overlap.
+  /// Whether `one` overlaps `many` other than by being exactly this rank's block. The library supports only that
+  /// overlap, but torch's backends allow any, so the input must then be copied.
   template <class Void>
   bool needs_copy(const ConstBuffer& one, const BasicBlocks<Void>& many) const {
     const auto own = [&](const ConstBuffer& block) { return block.data == one.data && block.count == one.count; };

@@ -1,7 +1,7 @@
-// What `torch.cuda.synchronize()` needs to know of the calls that nobody has waited for.
+// Tracks asynchronous calls that nobody has waited for, on behalf of `torch.cuda.synchronize()`.
 //
-// NCCL's backend launches an asynchronous call at once, so scripts synchronize the device in place of waiting. Ours
-// reaches the device only when the ranks have agreed, and the device alone knows nothing of it until then.
+// NCCL's backend launches an asynchronous call at once, so some scripts synchronize the device instead of waiting.
+// Colligo launches a call only once the ranks have agreed on it, so synchronizing the device alone could miss it.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -25,7 +25,8 @@ class PendingCall {
   static bool any_on(c10::DeviceIndex device) { return count(device) > 0; }
 
  private:
-  /// Lowered after the call's work has been enqueued, which whoever reads zero then waits for on the device.
+  /// Decremented after the call's work has been enqueued. A thread that reads zero in `any_on` can therefore wait for
+  /// that work by synchronizing the device.
   static std::atomic<int>& count(c10::DeviceIndex device) {
     static std::array<std::atomic<int>, 256> counts;
     return counts[static_cast<std::uint8_t>(device)];
@@ -34,7 +35,7 @@ class PendingCall {
   c10::DeviceIndex device_;
 };
 
-/// The failure of a group's device calls, until the program has been told of one. Thread-safe.
+/// Holds the first failure of a group's device calls until the program has seen an error. Thread-safe.
 class UnseenFailure {
  public:
   void note_device_call() {
@@ -47,8 +48,8 @@ class UnseenFailure {
     if (unchecked_ && !first_) first_ = std::move(failure);
   }
 
-  /// What the program has not been told, if anything; it is taken to be told now. A vendor's call can fail after the
-  /// host's part has succeeded, which shows only as `groups_error`.
+  /// Returns the failure that the program has not seen, if any, and marks it as seen. Falls back on `groups_error`,
+  /// because a vendor's call that fails after its launch shows only as the group's error.
   std::exception_ptr take(const std::exception_ptr& groups_error = nullptr) {
     const std::lock_guard lock(mutex_);
     if (!std::exchange(unchecked_, false)) return nullptr;

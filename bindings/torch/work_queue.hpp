@@ -1,10 +1,12 @@
-// The order of a group's collectives, and the threads that carry out the asynchronous ones.
+// Orders a group's collectives, and runs the asynchronous ones on worker threads. One job runs at a time; the thread
+// that runs it holds the "turn", and `pass_turn` lets the next job start.
 //
-// The library's own queue cannot do this. One collective of torch's may be several calls with copies between them, and
-// the callbacks of its future may make collectives (PowerSGD's do) while the main thread makes its next one. If those
-// raced, ranks would pair them differently. So a collective keeps its turn through the callbacks that were attached
-// before the next one was made, and what they call runs at once: the order is that of ProcessGroupNCCL, which runs
-// callbacks as they are attached. Later callbacks run beside the queue, and may wait for anything in it.
+// The library's own queue is not enough. One torch collective may be several library calls with copies between them,
+// and its future's callbacks may make collectives (PowerSGD's do) while the main thread makes its next one. If those
+// raced, ranks would match them in different orders. So a job keeps the turn during the callbacks that were attached
+// before the next collective was made, and collectives from those callbacks run at once. This gives the order of
+// ProcessGroupNCCL, which runs callbacks as they are attached. Later callbacks run after the turn has been passed on,
+// and may wait for any queued job.
 #pragma once
 
 #include <ATen/Parallel.h>
@@ -28,7 +30,7 @@
 
 namespace colligo::adapter {
 
-/// Threads release tensors and run callbacks, which takes the interpreter's lock: never under `mutex_`.
+/// Never release a tensor or run a callback under `mutex_`, because both may take the GIL.
 class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
  public:
   class Job : public Operation {
@@ -41,12 +43,13 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   };
 
   static std::shared_ptr<WorkQueue> open(Group group, std::shared_ptr<const AbortHooks> abort_hooks) {
-    // In a forked child, the first new thread to use torch replaces its thread pool, without a lock, and a second that
-    // comes meanwhile ends the process. A worker and autograd's thread would be two such, so one goes ahead of them.
+    // Initialise torch's thread pool from one new thread now. In a forked child, the first new thread to use torch
+    // replaces the pool without a lock, and a second doing so concurrently ends the process. A worker and autograd's
+    // thread could race in that way.
     std::thread([] { failure_of(at::init_num_threads); }).join();
 
     const auto release = [](const WorkQueue* queue) {
-      if (!queue->forked()) delete queue;  // A forked child has none of its threads to join.
+      if (!queue->forked()) delete queue;  // A forked child leaks the queue, whose threads it does not have.
     };
     std::shared_ptr<WorkQueue> queue(new WorkQueue(std::move(group), std::move(abort_hooks)), release);
     const std::lock_guard lock(registry().mutex);
@@ -55,8 +58,8 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     return queue;
   }
 
-  /// For the end of the process, which no thread of a queue may outlive. A `reason` aborts the groups instead of
-  /// finishing their calls.
+  /// Closes every queue at exit, so that no worker outlives the process's teardown. If `reason` is not empty, aborts
+  /// the groups instead of finishing their calls.
   static void close_all(const std::string& reason = {}) {
     for (auto queues = all(); !queues.empty(); queues.pop_back()) {
       if (!reason.empty()) queues.back()->group().abort(reason);
@@ -74,10 +77,10 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     return queues;
   }
 
-  /// Whether others may be waiting for this thread.
+  /// Whether this thread is a worker or is running a job, so that other threads may be waiting for it.
   static bool on_duty() { return worker_depth > 0; }
 
-  /// Passes on a call's `failure`. If the group has failed, the alarm sounds first: the error may end the process.
+  /// Returns `failure`. If the group has failed, first runs the abort hooks, because the error may end the process.
   static std::exception_ptr reported(const std::weak_ptr<WorkQueue>& where, std::exception_ptr failure) {
     const auto queue = failure ? where.lock() : nullptr;
     if (queue && !queue->forked() && queue->group_.error()) queue->abort_hooks_->sound();
@@ -96,9 +99,10 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     if (in_signal_handler()) throw backend_error("colligo: a collective cannot be made inside another");
   }
 
-  /// Puts the job in line. If the caller is going to wait and the line is empty, carries it out here.
+  /// Queues `job`. If `caller_waits` and no job is ahead of it, runs it on this thread. A job from a callback that
+  /// holds the turn also runs at once.
   void submit(const c10::intrusive_ptr<Job>& job, bool caller_waits) {
-    if (forked()) return job->carry_out(group_);  // The library refuses.
+    if (forked()) return job->carry_out(group_);  // The library throws the error for a forked child.
     if (has_turn()) return job->carry_out(group_);
     std::unique_lock lock(mutex_);
     if (Job* previous = jobs_.empty() ? current_ : jobs_.back().get()) {
@@ -106,14 +110,15 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     }
     if (closed_) {
       lock.unlock();
-      return job->carry_out(group_);  // The library refuses.
+      return job->carry_out(group_);  // The library throws the error for a group that has been shut down.
     }
     jobs_.push_back(job);
     if (caller_waits && is_next(*job)) return run_next(lock);
     rouse();
   }
 
-  /// For a thread that waits for `job`: carries it out if it is next, which saves waking a worker and being woken.
+  /// Called by a thread that waits for `job`. Passes on the turn if this thread holds it. If `may_take_over` and `job`
+  /// is next, runs it here, which saves two thread wake-ups.
   void help(const Job& job, bool may_take_over) {
     if (forked()) throw backend_error("colligo: a forked child cannot use its parent's group");
     if (in_signal_handler()) throw backend_error("colligo: a collective cannot be awaited inside another");
@@ -122,7 +127,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     if (may_take_over && is_next(job)) run_next(lock);
   }
 
-  /// Runs `task` on a worker, beside the collectives.
+  /// Runs `task` on a worker, concurrently with the collectives.
   void post(std::function<void()> task) {
     std::unique_lock lock(mutex_);
     if (closed_) {
@@ -140,7 +145,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     const GilRelease blocking;
     pass_turn();
     drain();
-    group_.shutdown();  // Ends the messages, whose futures make tasks.
+    group_.shutdown();  // This ends pending messages, which may `post` more tasks.
     drain();
 
     std::unique_lock lock(mutex_);
@@ -153,7 +158,8 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     interpreter.rethrow_interrupt();
   }
 
-  /// Marks the stretch of a turn that is spent in the library, where the only foreign code is a signal handler.
+  /// Marks a scope in which this thread is inside the library. The only user code that can run there is a signal
+  /// handler, so `in_signal_handler` can detect a call from one.
   class InLibrary {
    public:
     explicit InLibrary(const Group& group) : outer_(std::exchange(calling, &group)) {}
@@ -165,7 +171,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   };
 
  private:
-  /// Each blocked callback holds a worker, and another is started to keep the line moving, up to this many.
+  /// The limit on workers. A blocked callback occupies its worker, so another is started to keep the queue moving.
   static constexpr std::size_t max_workers = 32;
 
   struct Registry {
@@ -178,7 +184,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     return *one;
   }
 
-  /// How many forks this process is from the one that first asked. Cheaper than asking for its id at every call.
+  /// Counts the forks since the first call, in this process's ancestry. Cheaper than `getpid` on every call.
   static int generation() {
     static int forks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
     return forks;
@@ -193,7 +199,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   // Relaxed, because only this thread ever stores this thread's id.
   bool has_turn() const { return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
 
-  // These three need the lock.
+  // `runnable`, `is_next` and `rouse` need `mutex_`.
   bool runnable() const { return current_ == nullptr && !jobs_.empty(); }
   bool is_next(const Job& job) const { return runnable() && jobs_.front().get() == &job; }
 
@@ -216,7 +222,8 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     quieter_.notify_all();
   }
 
-  /// Unlocks `lock`. A worker goes on to the next job itself, so it need not call another.
+  /// Runs the first job, and returns with `lock` unlocked. A worker passes false for `call_worker`, because it takes
+  /// the next job itself.
   void run_next(std::unique_lock<std::mutex>& lock, bool call_worker = true) {
     const c10::intrusive_ptr<Job> job = std::move(jobs_.front());
     jobs_.pop_front();
@@ -224,7 +231,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
     lock.unlock();
     ++worker_depth;
-    // Only a C++ callback that throws can get here, and the future has nowhere to put that.
+    // `carry_out` throws only if a C++ callback does. The future cannot hold that error, so abort the group.
     if (failure_of([&] { job->carry_out(group_); })) group_.abort("a future's callback threw an exception");
     --worker_depth;
     pass_turn(call_worker);
@@ -232,8 +239,9 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
   void serve() {
     pthread_setname_np(pthread_self(), "colligo-torch");
-    // A batch thread does not take the core from the one that woke it, which goes on with its model, or waits and so
-    // carries the call out itself. A network would lie idle meanwhile, but on one host all is work for the same cores.
+    // On one host, use SCHED_BATCH, so that waking this worker does not preempt the thread that submitted the call.
+    // That thread goes on computing, or waits and runs the call itself. Across hosts the delay would leave the network
+    // idle, but on one host the call needs the same cores anyway.
     if (const sched_param none{}; group_.on_one_host() && sched_getscheduler(0) == SCHED_OTHER) {
       sched_setscheduler(0, SCHED_BATCH, &none);
     }
@@ -274,13 +282,13 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   const std::shared_ptr<const AbortHooks> abort_hooks_;
   const std::shared_ptr<UnseenFailure> unseen_failure_ = std::make_shared<UnseenFailure>();
   const int generation_ = generation();
-  std::atomic<std::thread::id> holder_;  ///< Who has the turn.
+  std::atomic<std::thread::id> holder_;  ///< The thread that holds the turn, if any.
 
   std::mutex mutex_;
   std::condition_variable wanted_;
   std::condition_variable quieter_;
   std::deque<c10::intrusive_ptr<Job>> jobs_;
-  Job* current_ = nullptr;  ///< Whose turn it is.
+  Job* current_ = nullptr;  ///< The job that holds the turn, if any.
   std::deque<std::function<void()>> errands_;
   std::vector<std::thread> workers_;
   std::size_t busy_ = 0;
