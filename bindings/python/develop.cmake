@@ -1,4 +1,4 @@
-# Lays out python/ in the build tree as a wheel would be installed, but of links, so that edits need no install.
+# Lays out python/ in the build tree like an installed wheel, but with symlinks, so that edits need no install.
 set(site ${PROJECT_BINARY_DIR}/python)
 file(GLOB stale ${site}/*.dist-info ${site}/colligo/*)
 list(FILTER stale EXCLUDE REGEX "\\.so$")

@@ -8,7 +8,8 @@ from typing import Any
 from colligo import _arguments, _core
 from colligo._errors import InvalidArgument
 
-# What each `device_type` may turn out to be, best first. In a result, "xpu" is Intel's GPU.
+# The device types that each `device_type` argument allows, best first. As a key, "xpu" means any device; as a
+# candidate, it means Intel's GPU.
 _CANDIDATES = {
     "xpu": ("cuda", "hip", "xpu", "cpu"),
     "cpu": ("cpu",),
@@ -20,9 +21,12 @@ _CANDIDATES = {
 
 
 class Binding:
-    """A rank's choice of device. Drivers load slowly and do not survive a fork, so the default is found late."""
+    """A rank's choice of device.
 
-    _bound_process = 0  # A default binds a process once. A forked child is another process.
+    The default is resolved only on first use, because drivers load slowly and do not survive a fork.
+    """
+
+    _bound_process = 0  # The pid last bound. The default binds each process once, a forked child included.
 
     def __init__(self, device_type: str, index: int | None) -> None:
         if _arguments.text("device_type", device_type) not in _CANDIDATES:
@@ -43,7 +47,7 @@ class Binding:
         return f"{kind}:{self._index}"
 
     def bind(self, local_rank: int, *, cupy: bool = True) -> None:
-        """Makes the device the current one of the libraries that are imported. A default gives way to any choice."""
+        """Makes the device current in torch and CuPy, if imported. The default never overrides the program's choice."""
         named = self._index is not None
         if self._device_type == "cpu" or (Binding._bound_process == os.getpid() and not named):
             return
@@ -52,8 +56,9 @@ class Binding:
             self._bind_cupy(library.cuda, local_rank)
         if torch := sys.modules.get("torch"):
             for module, kinds in ((torch.cuda, ("cuda", "hip")), (torch.xpu, ("xpu",))):
-                # Torch defers this until it starts the device, so a job on host memory never does. Once it has
-                # started, the program may have chosen device 0, or have tensors there.
+                # `_lazy_call` runs when torch initialises the device, so a job on host memory never starts a driver. If
+                # torch has done so already, skip the default: the program may have chosen device 0, or have tensors
+                # there.
                 if named or not module.is_initialized():
                     module._lazy_call(functools.partial(self._bind_torch, module, kinds, local_rank, os.getpid()))
 

@@ -12,14 +12,15 @@ _NO_SYNCHRONISATION = -1
 
 def is_device_array(array: Any) -> bool:
     """Whether an object that also has the buffer protocol is in a device's memory, such as managed memory."""
-    # CuPy reports system memory as the device's, but the driver does not know it. Its buffer waits for the stream.
+    # Use the buffer protocol for CuPy's system memory, which CuPy reports as device memory but the driver does not
+    # know. Exporting that buffer waits for the stream.
     if _library_of(array, "cupy", "ndarray") and getattr(array.data.mem, "identity", None) == "SystemMemory":
         return False
     return array.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED, _ROCM, _ONEAPI)
 
 
 def export(array: Any) -> tuple[object, int, object]:
-    """The array's capsule, and the stream that a call on it follows: its address, and the object that keeps it.
+    """Returns the array's capsule, the address of the stream for its call, and the object that keeps that stream alive.
 
     DLPack orders the producer's earlier work, but not its later work. Running on its own stream does both. The address
     and the object are 0 and None for a producer that cannot be asked for its stream.
@@ -41,7 +42,7 @@ def export(array: Any) -> tuple[object, int, object]:
 
 
 def _export_tensor(torch: Any, tensor: Any) -> tuple[object, int, object]:
-    """Makes the tensor's device the current one meanwhile, because torch exports from no other GPU."""
+    """Exports a torch tensor with its device current, because torch exports only from the current GPU."""
     if tensor.is_neg():  # DLPack has no such flag, and torch drops it.
         raise BufferError("it is a lazily negated view; use resolve_neg()")
     device = tensor.device

@@ -37,6 +37,6 @@ def _finalize() -> None:
     if isinstance(crash, SystemExit):
         crash = None
     if crash is None and _closers:
-        # Other threads may still make calls. This is how multiprocessing waits for them, but only after finalizers.
+        # Join the other threads first, as they may still make calls. multiprocessing does so only after finalizers.
         threading._shutdown()  # type: ignore[attr-defined]
     close_now(crash)

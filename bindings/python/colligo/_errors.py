@@ -17,7 +17,7 @@ class Error(RuntimeError):
 
 
 class InvalidArgument(Error, ValueError):
-    """An argument, option or setting is wrong. The group lives on."""
+    """An argument, option or setting is wrong. The group remains usable."""
 
     __module__ = "colligo"
 
@@ -27,7 +27,7 @@ class WrongType(InvalidArgument, TypeError):
 
 
 class Mismatch(Error):
-    """Ranks made different calls, or disagree at init about who they are."""
+    """Ranks made different calls, or disagree at init about their ranks, the job's size or the version."""
 
     __module__ = "colligo"
 

@@ -97,12 +97,12 @@ class Group:
 
     @property
     def name(self) -> str:
-        """What errors call the group."""
+        """The group's name in error messages."""
         return self._core.name
 
     @property
     def store(self) -> Store:
-        """The store through which the job met."""
+        """The store that init used for the rendezvous."""
         return self._store
 
     @property
@@ -112,16 +112,16 @@ class Group:
 
     @property
     def completed_calls(self) -> list[int]:
-        """Of a group from `shrink`: how many collectives each member had completed in the group before. Else empty."""
+        """After `shrink`: how many collectives each member had completed in the old group. Otherwise empty."""
         return self._core.completed_calls
 
     @property
     def newcomers(self) -> list[int]:
-        """Of a group from `regrow`, and a replacement's from init: the ranks that have just joined. Else empty."""
+        """After `regrow`, or a replacement's init: the ranks that have just joined. Otherwise empty."""
         return self._core.newcomers
 
     def subgroup(self, ranks: Iterable[int]) -> "Group":
-        """The group of `ranks`, numbered in that order. Only they call this."""
+        """Creates the group of `ranks`, numbered in that order. Only the listed ranks call this."""
         numbers = [_arguments.integer("each rank", rank, 0) for rank in ranks]
         return Group(self._core.subgroup(numbers), self._binding, self._store)
 
@@ -134,7 +134,7 @@ class Group:
         return None if core is None else Group(core, self._binding, self._store)
 
     def shrink(self) -> "Group":
-        """The group of the members that are left, in the same order. On `WORLD`, it becomes `WORLD`.
+        """Returns a group of the surviving members, in the same order. On `WORLD`, the result becomes `WORLD`.
 
         All who want to go on call this, usually after an error, and all get the same group. This group fails, if it
         has not already. A member that is lost at the last moment fails the new group's first call.
@@ -146,9 +146,9 @@ class Group:
         return self._successor(self._core.shrink())
 
     def regrow(self, patience: Seconds = 0) -> "Group | None":
-        """A collective that makes the job whole again, if it can. On `WORLD`, the result becomes `WORLD`.
+        """A collective that admits replacements for lost ranks. On `WORLD`, the result becomes `WORLD`.
 
-        If a process waits in init for each of the job's ranks that this group lacks, or comes to within `patience`,
+        Waits up to `patience` until a replacement is waiting in init for each job rank that this group lacks. Then
         returns the whole job as a new group, which is also what their init gives. Otherwise returns None.
         """
         core = self._core.regrow(patience)
@@ -158,7 +158,7 @@ class Group:
         return Group(core, self._binding, self._store)
 
     def shutdown(self) -> None:
-        """Finishes queued collectives and sends, cancels unmatched receives, and leaves. Other groups live on."""
+        """Finishes queued collectives and sends, cancels unmatched receives, and leaves. Other groups stay usable."""
         self._core.shutdown()
 
     def abort(self, reason: str = "") -> None:
@@ -331,7 +331,7 @@ class Group:
     def send(self, data: Array, destination: int, *, tag: int = 0, timeout: Seconds | None = None) -> None:
         """Returns once `data` may be reused, which for a long message is after the receiver has asked for it.
 
-        Messages from one sender with one tag arrive in order, and apart from collectives.
+        Messages from one sender with one tag arrive in order, and independently of collectives.
         """
         self._core.send(data, destination, tag, timeout)
 
@@ -367,7 +367,7 @@ def init(
     device: int | None = None,
     device_type: str = "xpu",
 ) -> Group:
-    """Meets the job's other ranks and returns the group of all of them, independent of `WORLD` and of any other.
+    """Performs the rendezvous and returns a group of all ranks, independent of `WORLD` and of any other group.
 
     Whatever is left out comes from the launcher; without one, the process is rank 0 of 1. Rank 0 serves the store at
     `address` and `port`, unless all ranks bring a `store`. `timeout` limits init and each call: by default
@@ -393,8 +393,8 @@ def init(
 
 
 def _close_groups(crash: BaseException | None) -> None:
-    """Lets the calls in flight finish, as a process does before it ends."""
-    if crash is not None:  # Its peers may never make its queued calls. They will name it as lost.
+    """Shuts down every open group at exit, which lets the calls in flight finish."""
+    if crash is not None:  # Do not wait for calls that peers may never make. They will report this rank as lost.
         return
     for group in list(_open_groups):
         with contextlib.suppress(Error):

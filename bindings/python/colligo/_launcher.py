@@ -27,7 +27,7 @@ def launcher(
 
         @functools.wraps(function)
         def launch(*args: _P.args, **kwargs: _P.kwargs) -> list[_T]:
-            from colligo._ranks import run_ranks  # It would double the time that `import colligo` takes.
+            from colligo._ranks import run_ranks  # A top-level import would double the time of `import colligo`.
 
             def rank_main() -> _T:
                 _world._world._reset()

@@ -1,4 +1,4 @@
-"""The backend that `override_backend` has in force, for every front door of this process.
+"""The backend that `override_backend` has in force in this process, for both the Python API and the torch backend.
 
 It is not per thread, because a framework makes calls on threads of its own (torch's backward pass on a GPU).
 """
@@ -29,7 +29,7 @@ def subscribe(listener: Listener) -> None:
 
 @contextlib.contextmanager
 def in_force(name: str) -> Iterator[None]:
-    """The caller has checked `name`."""
+    """Overrides the backend for a `with` block. The caller has already validated `name`."""
     block = object()
     try:
         with _lock:

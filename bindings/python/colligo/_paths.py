@@ -1,4 +1,4 @@
-"""Where the package keeps its native parts. A build tree has the same layout in links, so nothing is resolved."""
+"""The paths of the package's native parts. Symlinks are not resolved, because a build tree uses them for its layout."""
 
 from pathlib import Path
 

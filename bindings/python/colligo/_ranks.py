@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 
 _PR_SET_PDEATHSIG = 1
 _GRACE = 2.0  # Seconds for the rank that others blame to report an error of its own.
-_POLL = 0.1  # A dead rank's pipe stays open while a child of it lives.
+_POLL = 0.1  # Seconds between liveness checks. EOF is not enough: a dead rank's child may keep its pipe open.
 
 
 class RankTraceback(Exception):
@@ -78,7 +78,7 @@ class _Rank:
             error = pickle.loads(pickled)
         except Exception:
             error = None
-        if not isinstance(error, Exception):  # Raising a rank's SystemExit here would end the caller without a word.
+        if not isinstance(error, Exception):  # Re-raising a rank's SystemExit would end the caller silently.
             error = Error(f"rank {self.rank} failed: {text.splitlines()[-1]}", [self.rank])
         error.__cause__ = RankTraceback(f"on rank {self.rank}\n{text}")
         return _Failure(failed_at, error)
@@ -96,7 +96,8 @@ def run_ranks(size: int, main: Callable[[], _T]) -> list[_T]:
     grace = 0.0
     try:
         ranks.extend(_Rank(rank, size, token, main) for rank in range(size))
-        store = tcp_store(serve=True, token=token)  # Only now, so that no thread of ours is running at a fork.
+        # Start the store after forking, so that its thread does not exist at any fork.
+        store = tcp_store(serve=True, token=token)
         for rank in ranks:
             with contextlib.suppress(OSError):  # Its death is reported below.
                 rank.pipe.send(store.address)
@@ -123,7 +124,7 @@ def _collect(ranks: list[_Rank]) -> list[Any]:
 
 
 def _serve(pipe: Any, parent: int, environment: dict[str, object], main: Callable[[], object]) -> None:
-    """The life of one rank."""
+    """The main function of a rank's process: runs `main`, and sends its result or error to the parent."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
@@ -133,7 +134,8 @@ def _serve(pipe: Any, parent: int, environment: dict[str, object], main: Callabl
         os.environ.update({name: str(value) for name, value in environment.items()}, COLLIGO_STORE=pipe.recv())
         result = main()
         _ending.close_now(None)
-        # Not the pipe's own pickler, with which torch would pass tensors by reference to a process about to end.
+        # Use plain pickle. With the pipe's pickler, torch would share tensors with this process, which is about to
+        # exit.
         report = pickle.dumps(result), None, ""
     except BaseException as error:
         crash, failed_at = error, time.monotonic()

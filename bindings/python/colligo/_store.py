@@ -1,4 +1,4 @@
-"""The key-value stores through which ranks meet."""
+"""The key-value stores for the rendezvous."""
 
 import abc
 import os
@@ -15,7 +15,7 @@ _DEFAULT_TIMEOUT = 1800.0
 
 
 class Store(abc.ABC):
-    """A key-value store. Derive from it to meet through a service of your own.
+    """A key-value store. Derive from it to run the rendezvous through a service of your own.
 
     Methods may be called from several threads at once, and raise TimeoutError (such as `colligo.Timeout`) rather than
     exceed `timeout`. The library passes a subclass keys as str, values as bytes and timeouts as seconds, by position.
@@ -41,7 +41,7 @@ class Store(abc.ABC):
 
     @property
     def address(self) -> str:
-        """Where others reach this store, such as "127.0.0.1:41234"; empty if that cannot be said."""
+        """The address at which other processes reach this store, such as "127.0.0.1:41234"; empty if it has none."""
         return ""
 
 
@@ -100,7 +100,7 @@ def to_core(store: Store | None) -> object:
 
 
 def _interruptibly(operation: Callable[[], _T]) -> _T:
-    """A store's waits know nothing of signals, so the thread that must answer Ctrl-C leaves them to another."""
+    """Runs `operation`, on a helper thread if this is the main one, because a store's waits do not handle Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
         return operation()
     results: list[_T] = []

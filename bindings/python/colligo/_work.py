@@ -25,7 +25,7 @@ class Work:
 
     def __init__(self, core: _core.Work, group: object) -> None:
         self._core = core
-        self._group = group  # A group that is dropped shuts down.
+        self._group = group  # Keeps the group alive, since a dropped group shuts down.
 
     def wait(self, timeout: Seconds | None = None) -> bool:
         """Waits until the call is complete and returns True, or raises its error.

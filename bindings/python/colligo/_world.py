@@ -50,7 +50,7 @@ class _World(Group):
         self._reset()
 
     def _reset(self) -> None:
-        """Also what a forked child does to start a job of its own."""
+        """Returns to the state before init. A forked child also calls this, to start a job of its own."""
         self._joining = threading.Lock()
         self._backend = "auto"
         self._address: tuple[str, int] | None = None
@@ -94,7 +94,7 @@ def init_process_group(
     *,
     timeout: Seconds | None = None,
 ) -> None:
-    """Meets the job's other ranks, and makes `WORLD` their group.
+    """Performs the rendezvous with the job's other ranks, and makes `WORLD` their group.
 
     Whatever is left out comes from the launcher; without one, the process is rank 0 of 1.
 
@@ -111,7 +111,7 @@ def init_process_group(
     Raises:
         TypeError: An argument has the wrong type.
         ValueError: An argument has a wrong value.
-        Error: `WORLD` is initialised already, or the ranks could not meet.
+        Error: `WORLD` is initialised already, or the rendezvous failed.
     """
     address = None if master_ip is None else _arguments.text("master_ip", master_ip)
     size = _arguments.optional_integer("world_size", world_size, 1)

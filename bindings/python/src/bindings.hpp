@@ -13,7 +13,7 @@ void bind_group(nb::module_& module);
 
 using PyStore = Handle<std::shared_ptr<Store>>;
 
-/// The store inside a `_core.Store`, or one that calls the methods of any other object.
+/// Unwraps a `_core.Store`. Wraps any other object in a `Store` that calls its Python methods.
 std::shared_ptr<Store> to_store(nb::handle store);
 
 }  // namespace colligo::python

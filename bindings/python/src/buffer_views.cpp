@@ -32,7 +32,7 @@ struct Description {
 
 using Code = nb::dlpack::dtype_code;
 
-/// Whatever has no arithmetic here (structs, text, 8-bit floats) can still be moved, as bytes.
+/// Maps a DLPack type to a `Dtype`. Types that the library cannot reduce (structs, text, 8-bit floats) become `bytes`.
 Dtype find_dtype(Code code, std::size_t size) {
   using enum Dtype;
   const auto of_that_size = [size](std::initializer_list<Dtype> family) {
@@ -78,7 +78,7 @@ Dtype parse_format(std::string_view format, std::size_t size, const char* argume
   return Dtype::bytes;
 }
 
-/// The size by the shape, where there is one, because CuPy gives `len` in elements.
+/// Computes the size from the shape if there is one, because CuPy gives `len` in elements and not in bytes.
 std::size_t bytes_in(const Py_buffer& view) {
   if (view.shape == nullptr) return static_cast<std::size_t>(view.len);
   Py_ssize_t bytes = view.itemsize;
@@ -148,12 +148,12 @@ Description export_dlpack(nb::handle array, Export& into, const char* argument) 
   const auto* versioned = static_cast<const VersionedTensor*>(open("dltensor_versioned"));
   if (versioned == nullptr || versioned->major != 1) refuse(argument, "exports no tensor of DLPack 0 or 1");
   Description description = describe(versioned->tensor, stream, argument);
-  // Writing to a copy would leave the caller's array as it was.
+  // Treat a copy as read-only too, because writing to it would not change the caller's array.
   description.read_only = (versioned->flags & (VersionedTensor::read_only | VersionedTensor::copied)) != 0;
   return description;
 }
 
-/// NumPy's arrays are not asked, which saves the commonest calls the time.
+/// Whether `array` is in device memory. NumPy arrays, the commonest case, skip the call into Python.
 bool is_device_array(nb::handle array) {
   if (std::string_view(Py_TYPE(array.ptr())->tp_name) == "numpy.ndarray") return false;
   return nb::hasattr(array, "__dlpack_device__") &&
@@ -162,7 +162,8 @@ bool is_device_array(nb::handle array) {
 
 Description export_array(nb::handle array, Export& into, const char* argument) {
   try {
-    // The buffer protocol is the quicker one, but it names no device or stream. DLPack may have a dtype that it lacks.
+    // Prefer the buffer protocol, which is faster, unless the array is on a device: it gives no device or stream. If it
+    // fails, try DLPack, which has more dtypes.
     if (PyObject_CheckBuffer(array.ptr()) != 0 && !is_device_array(array)) {
       if (PyObject_GetBuffer(array.ptr(), &into.view, PyBUF_RECORDS_RO) == 0) return describe(into.view, argument);
       const nb::python_error refusal;

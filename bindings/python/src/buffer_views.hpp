@@ -1,4 +1,4 @@
-// Python's arrays as the library's buffers, through the buffer protocol or DLPack, and never by a copy.
+// Views Python arrays as the library's buffers, through the buffer protocol or DLPack, without copying.
 #pragma once
 
 #include <colligo/buffer.hpp>
@@ -12,36 +12,37 @@ namespace colligo::python {
 
 enum class Access : std::uint8_t { read, write };
 
-/// What keeps one array's memory in place.
+/// The references that keep one array's memory valid.
 struct Export {
   Py_buffer view{};
   nb::object capsule;  // Left unconsumed, so that its own destructor calls the producer's deleter.
-  nb::object stream;   // The producer's own, or None if it cannot be asked for one.
+  nb::object stream;   // The producer's stream, or None if it cannot be asked for one.
 
   ~Export() { PyBuffer_Release(&view); }
 };
 
-/// The memory that one call has borrowed, which stays where it is until the loan ends or is dropped on any thread.
+/// The arrays of one call. Their memory stays valid until `end` is called or this is destroyed, on any thread.
 class BufferViews {
  public:
   BufferViews() = default;
   BufferViews(const BufferViews&) = delete;
   ~BufferViews();
 
-  /// Throws InvalidArgument, naming `argument`, for whatever the library would misread or must not write.
+  /// Returns a view of `array`. Throws InvalidArgument, naming `argument`, if the library would misread the array, or
+  /// if `access` is `write` and the array is read-only.
   Buffer borrow(nb::handle array, Access access, const char* argument);
 
   /// One array of equal blocks, one that `counts` divides, or a list of arrays.
   template <class Void>
   BasicBlocks<Void> borrow_blocks(nb::handle arrays, nb::handle counts, const char* argument);
 
-  /// Gives the memory back now, so that a bytearray can grow as soon as its call has returned. Needs the GIL.
+  /// Releases the arrays now, so that a bytearray can be resized as soon as its call has returned. Needs the GIL.
   void end() { std::exchange(exports_, {}).clear(); }
 
   bool on_device() const { return on_device_; }
-  /// Whether the later work of some array's producer would not follow the call's stream.
+  /// Whether some device array's stream is unknown, so that its producer's later work would not wait for the call.
   bool unordered() const { return unordered_; }
-  /// What keeps the call's stream alive.
+  /// The Python object that keeps the call's stream alive.
   const std::optional<SharedObject>& stream() const { return stream_; }
 
  private:

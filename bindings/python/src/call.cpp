@@ -35,7 +35,7 @@ Reduction to_reduction(nb::handle op, const ConstBlocks& input) {
 
 PreparedReduction PreparedReduction::custom(nb::handle combine, std::size_t element_size, std::string dtype,
                                             std::string name) {
-  // The operands are copies: the function, or a traceback of it, could keep a view of shared memory for too long.
+  // Pass copies of the operands. The function, or a traceback, could keep a view of shared memory after it is reused.
   auto each = [function = SharedObject(combine), element_size](const void* left, const void* right, void* out,
                                                                std::size_t count) {
     const std::size_t size = count * element_size;

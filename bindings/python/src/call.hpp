@@ -10,22 +10,23 @@
 
 namespace colligo::python {
 
-/// A reduction that is more than a name.
+/// A `colligo.Reduction`: an operation with a factor or a function.
 struct PreparedReduction {
   Reduction reduction;
-  std::string dtype{};  ///< What a function takes its operands to be made of.
+  std::string dtype{};  ///< The dtype that a custom function expects. Empty for `premul_sum`.
 
   /// `combine(left, right)` takes and returns bytes.
   static PreparedReduction custom(nb::handle combine, std::size_t element_size, std::string dtype, std::string name);
 };
 
-/// Untyped, so that a wrong one reaches `make_call` and its call still uses up a sequence number.
+/// A collective's arguments, unconverted. A wrong type thus fails in `make_call` and not in nanobind, and the call can
+/// still use up a sequence number.
 struct Arguments {
   Kind kind;
   nb::handle output, input, op, root, timeout, output_counts, input_counts;
 };
 
-/// Throws InvalidArgument if an argument cannot be used. What this rank has no use for is not looked at.
+/// Throws InvalidArgument if an argument cannot be used. Ignores arguments that this rank does not need.
 Call make_call(const Arguments& arguments, const Group& group, BufferViews& views);
 
 /// An all_reduce in place for each of a list of arrays.

@@ -20,11 +20,11 @@ std::optional<Backend> backend_override;  // Guarded by the GIL.
 
 struct PyWork {
   Handle<Work> work;
-  std::optional<SharedObject> stream{};          // The library uses it whenever the result is asked for.
-  mutable std::shared_ptr<BufferViews> views{};  // Null where only the library knows when it may end.
+  std::optional<SharedObject> stream{};          // Keeps the stream alive, as `wait`, `test` and `then` use it.
+  mutable std::shared_ptr<BufferViews> views{};  // Null if only the library knows when to release the arrays.
   bool may_be_abandoned = false;  // After a failure oneCCL may still use the arrays, and the library holds them.
 
-  /// Whether the call is complete. If so, its arrays are the caller's again.
+  /// Returns whether the call is complete, and if so releases its arrays.
   bool test() const {
     if (!work->test()) return false;
     if (const auto over = std::exchange(views, {}); over && !(may_be_abandoned && work->error())) over->end();
@@ -35,7 +35,7 @@ struct PyWork {
     const Duration limit = timeout.is_none() ? Duration::max() : to_duration(timeout);
     const auto wait_unlocked = [&] {
       if (limit < Duration::max()) return work->wait(limit);
-      work->wait();  // This one may carry the call out itself, which saves waking a thread.
+      work->wait();  // Without a timeout, this thread may run the call itself, which saves waking a worker.
       return true;
     };
     try {
@@ -56,8 +56,8 @@ struct PyWork {
 
 enum class Mode : std::uint8_t { blocking, asynchronous };
 
-/// Returns `convert()`. If that fails, the collective still uses up a sequence number, so that the next one cannot pair
-/// with what the other ranks made in its place.
+/// Returns `convert()`. If that throws, makes a refused call and then rethrows. The refused call uses up a sequence
+/// number, so that this rank's next collective cannot match the one that the other ranks are making now.
 template <class Convert>
 auto or_refuse(const Group& group, Kind kind, Mode mode, Convert convert) {
   std::exception_ptr error;
@@ -70,12 +70,13 @@ auto or_refuse(const Group& group, Kind kind, Mode mode, Convert convert) {
   }
   try {
     without_gil([&] { mode == Mode::blocking ? group.run(refused) : void(group.start(refused)); });
-  } catch (const InvalidArgument&) {  // The caller gets the original, which may be a TypeError.
+  } catch (const InvalidArgument&) {  // Rethrow the original error instead, which may be a TypeError.
   }
   std::rethrow_exception(error);
 }
 
-/// A vendor's library only enqueues its work, which a producer with streams of its own would not wait for.
+/// Chooses a call's backend. Arrays whose stream is unknown must be staged, because a vendor's library only enqueues
+/// its work, and their producer would not wait for it.
 std::optional<Backend> backend_for(const BufferViews& views) {
   if (!views.unordered()) return backend_override;
   const Backend asked = backend_override.value_or(Backend::automatic);
@@ -98,7 +99,8 @@ auto collective(const PyGroup& group, int kind, nb::handle output, nb::handle in
   });
   const auto stream = views->stream();
   call.owner = views;
-  if (views->on_device()) views.reset();  // A vendor's library moves the data after the call is complete.
+  // Leave the release to `call.owner`, because a vendor's library may still be moving data after the call is complete.
+  if (views->on_device()) views.reset();
   if constexpr (mode == Mode::blocking) {
     without_gil([&] { group->run(call); });
     if (views) views->end();

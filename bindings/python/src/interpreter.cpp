@@ -10,13 +10,15 @@
 namespace colligo::python {
 namespace {
 
-// A visitor counts itself and then reads `closer`; `prepare_for_exit` writes `closer` and then reads the count.
-// All four are sequentially consistent, so at least one side sees the other.
+// `closer` is the thread that has called `prepare_for_exit`, and `visitors` counts live `FinalizationGuard`s. A guard
+// increments `visitors` and then reads `closer`; `prepare_for_exit` writes `closer` and then reads `visitors`. All four
+// accesses are sequentially consistent, so at least one side sees the other.
 std::atomic<std::thread::id> closer;
 std::atomic<int> visitors;
 thread_local int visits_of_this_thread = 0;
 
-/// While one is admitted, the interpreter does not begin to finalise.
+/// Delays the interpreter's finalisation while it exists. If `admitted()` is false, the exit has already begun, and
+/// this thread must not use the interpreter.
 class FinalizationGuard {
  public:
   FinalizationGuard() {
@@ -32,11 +34,11 @@ class FinalizationGuard {
   bool admitted() const { return !detail::exiting() || closer.load() == std::this_thread::get_id(); }
 };
 
-// The other visitors are threads that a forked child does not have.
+// A forked child has only the forking thread, so it counts only that thread's guards.
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { visitors = visits_of_this_thread; });
 
 std::atomic<GilOwned*> garbage;    // DeleteLater's push pairs with collect's exchange.
-std::atomic<bool> collect_is_due;  // Set by whoever asks the interpreter to collect; cleared before it does.
+std::atomic<bool> collect_is_due;  // Set while a pending call to `collect` is scheduled; cleared just before it runs.
 
 // Where this thread's innermost `without_gil` keeps a signal handler's exception.
 thread_local std::exception_ptr* pending_signal = nullptr;
@@ -70,7 +72,7 @@ void DeleteLater::operator()(GilOwned* owned) const noexcept {
   owned->next = garbage.load();
   while (!garbage.compare_exchange_weak(owned->next, owned)) {
   }
-  // Every call into the library collects as it returns. This covers a program that makes no more of them.
+  // Schedule `collect`, in case the program makes no more calls. Otherwise each `without_gil` collects as it returns.
   const FinalizationGuard guard;
   if (detail::exiting() || collect_is_due.exchange(true)) return;
   const auto run = [](void*) {
@@ -126,7 +128,9 @@ bool interrupted() {
     *pending_signal = std::current_exception();
     return true;
   } catch (const Aborted&) {
-    return visits_of_this_thread > 0;  // The exit waits for a callback, but a daemon thread may sleep on.
+    // The interpreter is exiting. Interrupt a wait inside a callback, which the exit waits for, but let a daemon thread
+    // sleep on.
+    return visits_of_this_thread > 0;
   }
 }
 

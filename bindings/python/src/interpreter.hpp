@@ -1,4 +1,4 @@
-// How the library's threads and the interpreter meet: the GIL, signals, and the interpreter's end.
+// How the library's threads use the interpreter: the GIL, signals and finalisation.
 //
 // The rule that prevents deadlock: whatever may block or join a thread runs without the GIL.
 #pragma once
@@ -40,7 +40,7 @@ class SharedObject {
   std::shared_ptr<GilOwned> reference_;
 };
 
-/// A Python exception on its way through the library, to be raised again as itself.
+/// Carries a Python exception through the library, so that the same object can be raised again.
 class Raised : public Error {
  public:
   explicit Raised(nb::handle value) : Error(nb::repr(value).c_str()), exception_(value) {}
@@ -60,7 +60,7 @@ void run_unlocked(const std::function<void()>& body);
 bool exiting();
 }  // namespace detail
 
-/// Runs `body`, and raises what a signal handler raised meanwhile in place of its result.
+/// Runs `body` with the GIL released. If a signal handler raised meanwhile, throws that exception instead of returning.
 template <class Body>
 auto without_gil(Body body) {
   if constexpr (std::is_void_v<std::invoke_result_t<Body>>) {
@@ -75,10 +75,11 @@ auto without_gil(Body body) {
 /// For `Options::interrupted`: runs Python's signal handlers, and tells whether one raised.
 bool interrupted();
 
-/// Turns the library's threads away from the interpreter, and waits for those that are inside.
+/// Makes `with_gil` throw on all other threads from now on, and waits for those that are already inside it.
 void prepare_for_exit();
 
-/// A handle of the library's inside a Python object. Dropping the last one may drain a queue and join threads.
+/// Holds a library handle in a Python object, and destroys it without the GIL: dropping the last handle may drain a
+/// queue and join threads.
 template <class T>
 class Handle {
  public:
@@ -86,7 +87,8 @@ class Handle {
   Handle(Handle&&) noexcept = default;
 
   ~Handle() {
-    // At exit the groups have been drained, unless the program failed, and then it must not wait for its peers.
+    // At exit, leak the handle. Either the groups have been drained already, or the program has failed and must not
+    // wait for its peers.
     if (detail::exiting()) std::ignore = value_.release();
     if (!value_) return;
     const nb::error_scope pending;

@@ -55,7 +55,7 @@ class StoreInPython : public Store {
   }
 
  private:
-  /// Capped at what `threading` accepts as a timeout.
+  /// Converts `timeout` to seconds, capped at what Python's `threading` accepts.
   static double seconds(Duration timeout) { return std::min(std::chrono::duration<double>(timeout).count(), 1e9); }
 
   void use(const std::function<void(nb::handle)>& body) const {

@@ -1,4 +1,4 @@
-// Python's plain values as the library's. Each error names the argument.
+// Converts Python's ints, timeouts and strings to C++. Each error names the argument.
 #pragma once
 
 #include <colligo/common.hpp>
@@ -21,7 +21,7 @@ class WrongType : public InvalidArgument {
 
 inline bool is_list(nb::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
 
-/// Anything with `__index__`, but a bool.
+/// Accepts anything with `__index__`, except a bool.
 std::int64_t to_integer(nb::handle value, const char* argument, std::int64_t least, std::int64_t most);
 
 inline int to_int(nb::handle value, const char* argument, int least = std::numeric_limits<int>::min()) {
@@ -31,7 +31,7 @@ inline int to_int(nb::handle value, const char* argument, int least = std::numer
 /// Seconds or a timedelta, zero included.
 Duration to_duration(nb::handle timeout, const char* argument = "timeout");
 
-/// As above, but positive, and None is none.
+/// As `to_duration`, but rejects zero, and returns nothing for None.
 std::optional<Duration> to_timeout(nb::handle timeout);
 
 /// The contents of bytes, or of a str as UTF-8.

@@ -48,7 +48,8 @@ def new_store(group: "Group", timeout: timedelta = timedelta(minutes=5)) -> "Sto
     """
     from colligo.torch import _backend
 
-    # The program means to survive failures under any launcher, so its calls on a GPU must not fail after returning.
+    # A program that calls this handles failures, under any launcher. So make GPU calls block until they have finished,
+    # and not fail after returning.
     os.environ.setdefault("COLLIGO_ON_FAILURE", "continue")
     return _backend.serve_store(group, timeout)
 

@@ -15,11 +15,11 @@ from colligo import _override
 from colligo._devices import Binding
 from colligo.torch import _build, _shrinking, _synchronize
 
-_of_the_world = {"placement_invariant": False}  # What a group gets that is given no options of its own.
+_of_the_world = {"placement_invariant": False}  # The default group's options, which other groups inherit.
 
 
 class _Options(Backend.Options):
-    """`dist.split_group` makes a deep copy of its parent's options, which older versions of torch's class cannot."""
+    """Options that can be deep-copied, as `dist.split_group` needs. In older versions, torch's own class cannot be."""
 
     def __init__(self, timeout: timedelta) -> None:
         super().__init__("colligo", timeout)
@@ -39,8 +39,8 @@ def adapter() -> ModuleType:
 
 def create(options: Any, pg_options: object) -> Any:
     """`options` are torch's `_DistributedBackendOptions`."""
-    # Torchrun's store outlives a failed attempt, and with it whatever that left half written. Under `colligo run`
-    # the count is each rank's own, and a replacement must use the same keys as the survivors.
+    # Prefix keys with torchrun's restart count, because its store keeps the keys of a failed attempt. Not under
+    # `colligo run`, where each rank has its own count and a replacement must use the same keys as the survivors.
     attempt = "0" if _under_colligo_run() else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = PrefixStore(attempt, options.store)
     _shrinking.mend()
@@ -50,14 +50,15 @@ def create(options: Any, pg_options: object) -> Any:
     backend = adapter().create(
         store, members, options.group_rank, options.group_size, options.timeout, _name(members), invariant, deferred
     )
-    # A script that was written for a replaced backend keeps its meaning.
+    # Bind a device for the default group, except under COLLIGO_REPLACE: the backend that the script was written for
+    # would not have.
     if not members and not deferred and not os.environ.get("COLLIGO_REPLACE"):
         Binding("xpu", None).bind(backend._local_rank, cupy=False)
     return backend
 
 
 def _under_colligo_run() -> bool:
-    """As the innermost launcher: torchrun, unlike it, gives each rank an error file."""
+    """Whether `colligo run` is the innermost launcher. Only torchrun sets TORCHELASTIC_ERROR_FILE."""
     return "COLLIGO_STORE" in os.environ and "TORCHELASTIC_ERROR_FILE" not in os.environ
 
 
@@ -71,7 +72,7 @@ def _is_placement_invariant(pg_options: object, is_world: bool) -> bool:
 
 
 def _name(members: list[int]) -> str:
-    """Errors number ranks within their group, so its name says which ranks of the world they are."""
+    """Names a group by its members' world ranks, because error messages give ranks within the group."""
     shown = 16
     return ",".join(map(str, members[:shown])) + (",..." if len(members) > shown else "") or "world"
 
@@ -94,7 +95,7 @@ def serve_store(group: colligo.Group, timeout: timedelta) -> Store:
 
 
 def meet_under_launcher(timeout: timedelta) -> tuple[Store, int, int]:
-    """A store, the rank and the size, for a script that expects MPI to know them."""
+    """Returns a store, the rank and the size, for a script that asked for "mpi" and so gave torch none of them."""
     world = colligo.init(timeout=timeout, device_type="cpu")
     try:
         return serve_store(world, timeout), world.rank, world.size

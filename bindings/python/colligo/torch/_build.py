@@ -50,7 +50,7 @@ def unsuitable() -> str | None:
 
 def cached_path() -> Path:
     """Where the adapter for this torch, this Python and this Colligo is kept."""
-    # Sizes tell apart builds of torch that carry one version number, and cost no reading.
+    # Hash the libraries' sizes, which tell apart builds of torch with one version number without reading the files.
     libraries = sorted((Path(torch.__file__).parent / "lib").glob("lib*.so"))
     digest = hashlib.sha256(
         repr(
@@ -89,7 +89,7 @@ def _compile(product: Path) -> None:
         *(f"-isystem{folder}" for folder in [*cpp_extension.include_paths(), python_headers]),
         *("-c", _paths.ADAPTER_SOURCE_DIR / "python.cpp", "-o", compiled),
     )
-    # There is no run path: the libraries are loaded before the adapter is, and it must use those very ones.
+    # Set no rpath. The libraries are loaded before the adapter is, and it must use those same copies.
     _run(
         *("-shared", "-pthread", compiled, "-o", product),
         *(f"-L{folder}" for folder in [_paths.LIBRARY_DIR, *cpp_extension.library_paths()]),

@@ -44,7 +44,7 @@ def ensure(target: Path, make: Callable[[Path], None]) -> None:
 
 
 def _identity(file: Path) -> tuple[int, int] | None:
-    """Tells one version of a file from the next without comparing the clocks of two hosts."""
+    """Returns the inode and mtime, which show whether a file was replaced without comparing two hosts' clocks."""
     try:
         status = file.stat()
     except FileNotFoundError:

@@ -13,12 +13,13 @@ from colligo.torch._name import NAME
 
 
 def register(name: str = NAME) -> None:
-    """Makes the name known. Newer versions of torch call this when a script first uses it."""
+    """Registers the backend with torch. Newer versions of torch call this when a script first uses the name."""
     import torch
 
     devices = ["cpu", "cuda", *(["xpu"] if torch.version.xpu else [])]
     torch.distributed.Backend.register_backend(name, _create, extended_api=True, devices=devices)
-    # Torch's flight recorder doubles the cost of a small call, to explain hangs that Colligo reports by itself.
+    # Opt out of torch's flight recorder unless the user has enabled it. It doubles the cost of a small call, and
+    # Colligo diagnoses hangs itself.
     if not is_recorded():
         getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", {NAME}).add(NAME)
 
@@ -39,7 +40,8 @@ def autoload() -> None:
     finds_entry_points = hasattr(c10d.Backend, "_ensure_backend_registered")
     if replaced or not finds_entry_points:
         register()
-        # Any plugin at all changes how older versions set up "cpu:gloo", so ours is there only once it is used.
+        # Remove the plugin entry until the backend is used, because any plugin changes how older versions of torch set
+        # up "cpu:gloo".
         del c10d.Backend._plugins[NAME.upper()]
         _intercept_new_groups(c10d, replaced)
     if replaced:
@@ -58,12 +60,12 @@ def _create(options: Any, pg_options: object) -> Any:
 
 @functools.cache
 def _close_at_exit() -> None:
-    """Exit handlers run in reverse, so registering early lets the script's own handlers still use their groups."""
+    """Registers the exit handler, once. Handlers run in reverse, so the script's later ones can still use groups."""
     atexit.register(lambda: _close_groups(_ending.uncaught()))
 
 
 def _close_groups(crash: BaseException | None) -> None:
-    """The adapter's threads run Python callbacks and release tensors, so they must end before the interpreter does."""
+    """Stops the adapter's threads before the interpreter ends, because they run callbacks and release tensors."""
     backend = sys.modules.get("colligo.torch._backend")
     if backend is None or not backend.adapter.cache_info().currsize:
         return
@@ -94,7 +96,7 @@ def _translate(backend: str, replaced: set[str]) -> str:
 
 
 def _intercept_new_groups(c10d: Any, replaced: set[str]) -> None:
-    """Every group is made by this one function, before it looks up the name: who registered that does not matter."""
+    """Wraps the one function that creates every group, to replace backend names before torch looks them up."""
     original = c10d._new_process_group_helper
 
     @functools.wraps(original)
@@ -103,7 +105,7 @@ def _intercept_new_groups(c10d: Any, replaced: set[str]) -> None:
         if NAME not in chosen:
             return original(size, rank, members, backend, store, *args, **kwargs)
         register()
-        if size == -1:  # Torch leaves all of this to MPI.
+        if size == -1:  # For "mpi", torch passes no store, rank or size.
             from colligo.torch import _backend
 
             store, rank, size = _backend.meet_under_launcher(kwargs["timeout"])
@@ -116,7 +118,7 @@ def _intercept_new_groups(c10d: Any, replaced: set[str]) -> None:
 
 
 def _allow_monitored_barrier(c10d: Any) -> None:
-    """Older versions refuse every backend but Gloo by name."""
+    """Wraps `monitored_barrier`, which in older versions of torch refuses every backend not named "gloo"."""
     original = c10d.monitored_barrier
 
     @functools.wraps(original)

@@ -42,8 +42,9 @@ def _share_fsdp(module: Any) -> None:
 
 def _share_ddp(ddp: DistributedDataParallel) -> None:
     _host_backend(ddp.process_group)
-    # Torch's own switch reaches every DDP in the process, and no bucket that exists already. So it serves only where
-    # the buckets are new at every step, or where a sparse one keeps the reducer from listing them.
+    # Torch's own switch, DDP_DISABLE_COMM_MEM, affects every DDP in the process, and only buckets created later. So use
+    # it only if the buckets are new at every step, or if a sparse one keeps the reducer from listing them. Otherwise
+    # move the existing buckets.
     embeddings = [module for module in ddp.modules() if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)]
     if getattr(ddp, "lazy_bucket_allocation", False) or any(embedding.sparse for embedding in embeddings):
         os.environ["DDP_DISABLE_COMM_MEM"] = "0"
@@ -54,7 +55,7 @@ def _share_ddp(ddp: DistributedDataParallel) -> None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _move_new_buckets(ddp: DistributedDataParallel, *_: object) -> None:
-    """DDP replaces its buckets in a forward pass, usually the second."""
+    """Moves DDP's buckets into shared memory if they are new. DDP rebuilds them in a forward, usually the second."""
     if ddp in _moved and not any(storage.expired() for storage in _moved[ddp]):  # type: ignore[no-untyped-call]
         return
     with _Buckets() as buckets:
@@ -65,7 +66,7 @@ def _move_new_buckets(ddp: DistributedDataParallel, *_: object) -> None:
 
 
 class _Buckets(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """The reducer shows Python its buckets only as the arguments of `zeros_like`."""
+    """Collects the buckets' storages by intercepting `zeros_like`, the only place where the reducer exposes them."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

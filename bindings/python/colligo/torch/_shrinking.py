@@ -1,4 +1,4 @@
-"""Corrects the group that `dist.shrink_group` builds around a shrunk backend. Other backends' stay as they are."""
+"""Patches `dist.shrink_group` to build a correct group around a Colligo backend. Other backends are unaffected."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,10 @@ def _wrap(name: str, ours: Callable[..., Any]) -> None:
 
 
 def _create(original: Callable[..., Any], backend: Any, ranks: list[int], about: dict[str, Any], *rest: Any) -> Any:
-    """Torch registers the backend for one device alone, and as Gloo or NCCL, to which DDP then casts it."""
+    """Rebuilds the new group with the backend registered as CUSTOM, for all of its devices.
+
+    Torch registers it for only one device, and as Gloo or NCCL, to which DDP would then cast it.
+    """
     draft = original(backend, ranks, about, *rest)
     if backend.name() != NAME:
         return draft
@@ -41,7 +44,10 @@ def _create(original: Callable[..., Any], backend: Any, ranks: list[int], about:
 
 
 def _finalize(original: Callable[..., Any], about: dict[str, Any], excluded: set[int], backend: Any, *rest: Any) -> Any:
-    """Torch takes the excluded for global ranks, which would give calls the wrong root, and forgets its recorder."""
+    """Corrects the new group's rank map, and attaches the flight recorder, which torch omits.
+
+    Torch treats `excluded` as global ranks, which would give calls the wrong root.
+    """
     before = c10d.get_process_group_ranks(about["process_group"])
     group = original(about, excluded, backend, *rest)
     if backend.name() != NAME:

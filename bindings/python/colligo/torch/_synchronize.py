@@ -1,4 +1,4 @@
-"""Makes `torch.cuda.synchronize()` and its kin wait for Colligo's asynchronous calls, as they do for NCCL's."""
+"""Makes `torch.cuda.synchronize()` and its equivalents wait for Colligo's asynchronous calls, as for NCCL's."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import torch
 
 Synchronize = Callable[[int, Callable[[], None]], None]
 
-# The functions in `torch._C` behind the public ones, and where to ask which device is meant if they are not told.
+# Maps each synchronize function in `torch._C` to the function that gives the current device, its default.
 _FUNCTIONS = {
     "_cuda_synchronize": "_cuda_getDevice",
     "_xpu_synchronize": "_xpu_getDevice",
@@ -16,7 +16,10 @@ _FUNCTIONS = {
 
 
 def extend(synchronize: Synchronize) -> None:
-    """The public functions look these up at each call, so this also reaches a script that has imported them already."""
+    """Wraps the functions in `torch._C`.
+
+    The public functions look them up at each call, so this also affects a script that has already imported those.
+    """
     for name, current_device in _FUNCTIONS.items():
         if original := getattr(torch._C, name, None):
             setattr(torch._C, name, _extended(original, current_device, synchronize))
