@@ -29,7 +29,7 @@ def pack(folder: Path, commit: str) -> None:
 
 
 def install(folder: Path) -> None:
-    """Accepts any build of the same torch sources. Colligo's cache would also compare the sizes of torch's files."""
+    """Installs the adapter for any build of the same torch commit. Colligo's cache key also covers library sizes."""
     manifest = json.loads((folder / "manifest.json").read_text())
     if torch.version.git_version != manifest["torch_git_version"]:
         sys.exit(

@@ -72,13 +72,13 @@ def read_manifest() -> dict[str, str]:
 
 
 def copy_pack(scratch: Path) -> Path:
-    """Copies the pack and points the environment at the copy, so that whatever the tests write goes with it."""
+    """Copies the pack into `scratch` and points the environment there, so that all the tests write is removed too."""
     folder = scratch / "pack"
     shutil.copytree(SOURCE, folder)
     for path in [folder, *folder.rglob("*")]:  # The original may be read-only.
         path.chmod(path.stat().st_mode | 0o200)
     (scratch / "tmp").mkdir()
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every case might compile torch's modules again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise every case might compile torch's modules again.
     os.environ.update(
         PYTHONPATH=os.pathsep.join(filter(None, [str(folder / "python"), os.environ.get("PYTHONPATH")])),
         CUPY_CACHE_DIR=str(scratch / "cupy"),
@@ -91,7 +91,7 @@ def copy_pack(scratch: Path) -> Path:
 
 
 def matches(name: str, patterns: list[str] | None) -> bool:
-    """Brackets stand for themselves, since pytest's names have them."""
+    """Whether `name` contains any of `patterns`. Brackets are literal, since pytest's names have them."""
     return not patterns or any(fnmatch.fnmatchcase(name, f"*{each.replace('[', '[[]')}*") for each in patterns)
 
 

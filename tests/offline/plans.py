@@ -1,4 +1,7 @@
-"""What each part runs on each kind of device. Paths are relative to the pack, which has the layout of a checkout."""
+"""What each part runs on each kind of device.
+
+Paths are relative to the pack: the folder that `./dev pack` builds, which has the layout of a checkout.
+"""
 
 import dataclasses
 import os
@@ -93,7 +96,7 @@ def bench(pack: Pack) -> Plan:
     else:
         counts = sorted({1, 2, max(1, len(machine.gpus))})
         native = [device_bench(pack, str(ranks)) for ranks in counts]
-        # Ranks that share a GPU take turns on it, which hides the cost of a call. One rank alone shows that cost.
+        # Include a single rank. Ranks that share a GPU are time-sliced, which hides the cost of a call.
         comparisons = [speed_targets.staged(2), *(speed_targets.vendor(ranks, machine.kind) for ranks in counts)]
     if obstacle := pack.torch_obstacle():
         return Plan(native, notes=[f"torch_bench.py {obstacle}"])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from speed_targets import Comparison
 
-GRACE_SECONDS = 2  # From SIGINT, on which pytest prints where it is and ends its ranks, to SIGKILL.
+GRACE_SECONDS = 2  # Between SIGINT, on which pytest prints a traceback and ends its ranks, and SIGKILL.
 OUTPUT_BYTES = 1 << 20
 
 

@@ -16,7 +16,7 @@ EXCERPT_LINES = 30
 
 @dataclasses.dataclass
 class Section:
-    """What became of one part."""
+    """The results of one part."""
 
     name: str
     measures: bool = False

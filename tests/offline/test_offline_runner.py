@@ -151,7 +151,8 @@ def test_the_limit_of_the_whole_run_holds(pack: FakePack) -> None:
     pack.write("build/tests/device_test", DEVICE_TEST.replace("trap '' INT; ", ""))  # This saves the grace period.
     pack.run("core", "--filter=Other.*", "--jobs=1", "--case-seconds=600", "--seconds=3", status=1)
     report = pack.read("out/report.md")
-    assert "timed out" in report or "not run for lack of time" in report  # On a busy machine, setup uses it up.
+    # On a busy machine, setup alone uses up the limit.
+    assert "timed out" in report or "not run for lack of time" in report
 
 
 def test_a_signal_ends_the_tests_and_leaves_a_report(pack: FakePack) -> None:
