@@ -1,4 +1,4 @@
-// The file that COLLIGO_TRACE asks for. docs/observing.md defines its format, and cli/trace/reader.cpp reads it.
+// The file that COLLIGO_TRACE asks for. cli/trace/reader.cpp reads it, and docs/reference/observing.md defines it.
 #pragma once
 
 #include <cstdint>

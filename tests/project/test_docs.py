@@ -6,12 +6,17 @@ import sys
 import pytest
 from project_support import COMPILER, ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOCS = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.name}-{number}")
+        pytest.param(code, id=f"{name_of(page)}-{number}")
         for page in PAGES
         for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S), 1)
     ]
@@ -36,7 +41,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -46,10 +51,11 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", PAGES[0].read_text())) == {page.name for page in PAGES[1:]}
+    listed = re.findall(r"\((docs/[\w/-]+\.md)\)", (ROOT / "README.md").read_text())
+    assert set(listed) == set(map(name_of, DOCS))
 
 
 def test_the_table_of_settings_is_whole():
     defined = re.findall(r'"(COLLIGO_\w+)"', (ROOT / "src/util/settings.hpp").read_text())
-    listed = re.findall(r"^\| `(COLLIGO_\w+)` \|", (ROOT / "docs/api.md").read_text(), re.M)
+    listed = re.findall(r"^\| `(COLLIGO_\w+)` \|", (ROOT / "docs/reference/api.md").read_text(), re.M)
     assert set(listed) == set(defined) != set()
