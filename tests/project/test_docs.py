@@ -57,5 +57,5 @@ def test_the_readme_lists_every_page():
 
 def test_the_table_of_settings_is_whole():
     defined = re.findall(r'"(COLLIGO_\w+)"', (ROOT / "src/util/settings.hpp").read_text())
-    listed = re.findall(r"^\| `(COLLIGO_\w+)` \|", (ROOT / "docs/reference/api.md").read_text(), re.M)
+    listed = re.findall(r"^\| `(COLLIGO_\w+)` \|", (ROOT / "docs/reference/settings.md").read_text(), re.M)
     assert set(listed) == set(defined) != set()
