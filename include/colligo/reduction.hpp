@@ -61,7 +61,7 @@ struct Reduction {
   template <detail::Plain T, std::invocable<T, T> Combine>
   static Reduction custom(Combine combine, std::string name) {
     static_assert(alignof(T) <= 32, "elements in shared memory are aligned to at most 32 bytes");
-    auto each = [combine](const void* left, const void* right, void* out, std::size_t count) {
+    auto each = [combine = std::move(combine)](const void* left, const void* right, void* out, std::size_t count) {
       for (std::size_t i = 0; i < count; ++i) {
         static_cast<T*>(out)[i] = combine(static_cast<const T*>(left)[i], static_cast<const T*>(right)[i]);
       }

@@ -216,7 +216,7 @@ Scenario::Scenario(std::uint64_t seed, int rank, int ranks, const std::vector<st
   gap();
 
   const bool in_place =
-      !inputs.empty() && !outputs.empty() && random.below(2) == 0 && !(plan.kind == Kind::all_to_all && plan.uneven);
+      !inputs.empty() && !outputs.empty() && random.below(2) == 0 && (plan.kind != Kind::all_to_all || !plan.uneven);
   if (in_place && inputs.size() == outputs.size()) out = in;
   if (in_place && inputs.size() < outputs.size()) in.offsets[0] = out.offsets[rank];
   if (in_place && inputs.size() > outputs.size()) out.offsets[0] = in.offsets[rank];

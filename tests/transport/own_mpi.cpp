@@ -53,7 +53,7 @@ void sum_ranks(const colligo::Group& group) {
 std::optional<colligo::Group> join(colligo::Options options) {
   options.backend = colligo::Backend::mpi;
   try {
-    const colligo::Group group = colligo::init(options);
+    colligo::Group group = colligo::init(options);
     sum_ranks(group);
     std::puts("joined");
     return group;
