@@ -1,6 +1,7 @@
 """Runs clang-tidy on the named C++ files, or on all of them, and remembers those that passed.
 
 Each file is checked alone, not in its unity file. Some checks look only at the main file, and a missing include shows.
+With `--install`, it only installs the Debian packages that it needs.
 """
 
 import functools
@@ -19,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 PASSED = CACHE / "colligo-tidy"
 CLANG_TIDY = "clang-tidy-22"  # Older ones also search the system's headers, which takes three times as long.
+PACKAGES = [CLANG_TIDY, "libclang-rt-22-dev"]  # The second has the sanitizers' headers.
 
 
 def run(*command: str) -> subprocess.CompletedProcess[str]:
@@ -85,6 +87,8 @@ def check(source: Path, flags: list[str], checker: str) -> bool:
 
 
 def main() -> int:
+    if sys.argv[1:] == ["--install"]:
+        return subprocess.call([ROOT / "tools/install-debian", *PACKAGES])
     names = sys.argv[1:] or run("git", "ls-files", "-co", "--exclude-standard", "*.cpp").stdout.splitlines()
     sources = [(ROOT / name).resolve() for name in names]
     known, outside = flags_in_build(), flags_outside_build()
