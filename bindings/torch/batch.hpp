@@ -66,7 +66,7 @@ class Batch final : public c10d::Work {
                              std::size_t next, Tensors value) {
     while (next < futures.size() && futures[next]->completed()) ++next;
     if (next < futures.size()) {
-      const auto awaited = futures[next];
+      const auto& awaited = futures[next];
       return awaited->addCallback([=](Future&) { complete_after(whole, futures, next, value); });
     }
     for (const auto& future : futures) {

@@ -32,7 +32,7 @@ Communicator::Communicator(const CommConfig& config, fault::CommState::Setup set
           comm_state_->rank_map().spans_hosts() ? shm::Tuning{}.longest_packed_afar : shm::Tuning{}.longest_packed),
       callbacks_(std::make_shared<Callbacks>()),
       queue_(std::make_shared<Queue>(comm_state_, callbacks_)),
-      progress_engine_(std::make_shared<ProgressEngine>(comm_state_, callbacks_)),
+      progress_engine_(ProgressEngine::create(comm_state_, callbacks_)),
       completed_calls_(config.completed_calls),
       newcomers_(config.newcomers) {}
 
@@ -220,8 +220,11 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, 
   p2p::Transfer transfer{operation, peer, options.tag, data, options.timeout.value_or(*context_->options().timeout),
                          {}};
   std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
-  if (refusal.empty())
+  if (refusal.empty() && data.device.type == DeviceType::cpu) {
+    device::check_host_memory(data, refusal);
+  } else if (refusal.empty()) {
     transfer.device = device_messages_.open(data, options.backend, subject, transfer.timeout, refusal);
+  }
   if (!refusal.empty()) throw InvalidArgument(comm_state_->headline(subject, refusal));
   return transfer;
 }

@@ -73,15 +73,29 @@ class Completion {
   void publish(std::exception_ptr error, Received received);
   /// Follows `publish`. Hands back the owner, whose release may block or make calls, to be dropped where that is safe.
   std::shared_ptr<const void> start_callbacks();
-  /// After `publish`: whether `start_callbacks` has anything to do.
-  bool has_callbacks_or_owner() const { return owner_.use_count() > 0 || (state_ & has_subscribers) != 0; }
   /// `publish` and `start_callbacks`.
   std::shared_ptr<const void> finish(std::exception_ptr error, Received received = {}) {
     publish(std::move(error), received);
     return start_callbacks();
   }
 
-  /// Pairs with the exchange in `publish`.
+  // A message's completion has two holders, its `Work`s and the engine. Counting them in `state_` lets one atomic
+  // instruction both complete the message and give up the engine's hold.
+  /// Each holder calls this once. Returns true for the second.
+  bool let_go() {
+    return (state_.load(std::memory_order_acquire) & has_one_holder) != 0 ||
+           (state_.fetch_or(has_one_holder) & has_one_holder) != 0;
+  }
+  /// A successful `finish` and then `let_go`, in the usual case: no owner, no callback, and a `Work` that still exists.
+  bool try_publish_and_let_go(Received received) {
+    received_ = received;
+    unsigned usual = 0;
+    if (owner_.use_count() > 0 || !state_.compare_exchange_strong(usual, is_done | has_one_holder)) return false;
+    any_done.notify_without_fence();
+    return true;
+  }
+
+  /// Pairs with the change of `state_` in `publish`.
   bool done() const { return (state_.load(std::memory_order_acquire) & is_done) != 0; }
   const std::exception_ptr& error() const { return error_; }
   Received received() const { return received_; }
@@ -110,6 +124,7 @@ class Completion {
  private:
   static constexpr unsigned is_done = 1;
   static constexpr unsigned has_subscribers = 2;
+  static constexpr unsigned has_one_holder = 4;
 
   ForkGuard fork_guard_;
   bool waiter_may_run_it_ = true;  // A callback is not: its waiter only uses the executor to notice interrupts.

@@ -27,30 +27,43 @@ class BlockingRequest final : public p2p::Request {
   std::atomic<bool> done_ = false;
 };
 
-/// The request of an asynchronous call, in one block with the completion that its `Work` refers to.
+/// The request of an asynchronous call, in one block with the completion that its `Work` refers to. The `Work` may be
+/// dropped before the request ends, so whichever of the two lets go last destroys it.
 class AsyncRequest final : public p2p::Request {
  public:
-  AsyncRequest(p2p::Transfer transfer, std::weak_ptr<Executor> executor, std::shared_ptr<const void> owner)
-      : Request(std::move(transfer)), completion(std::move(executor), std::move(owner)) {}
+  AsyncRequest(p2p::Transfer&& transfer, const std::weak_ptr<Executor>& executor, std::shared_ptr<const void>&& owner)
+      : Request(std::move(transfer)), completion(executor, std::move(owner)) {}
+
+  static void* operator new(std::size_t bytes) { return allocate_block(bytes); }
+  static void operator delete(void* block) { free_block(block, sizeof(AsyncRequest)); }
+
+  void let_go() {
+    if (completion.let_go()) delete this;
+  }
 
   Completion completion;
-  std::shared_ptr<AsyncRequest> self;  ///< Keeps it while the engine has it, since the `Work` may be dropped.
 
  private:
   Next complete() override {
+    if (!error && completion.try_publish_and_let_go(received())) return Next::nothing;
     completion.publish(std::move(error), received());
-    if (completion.has_callbacks_or_owner()) return Next::release;
-    const auto keep_alive = std::move(self);
-    return Next::nothing;
+    return Next::release;
   }
 
   void release() override {
-    const auto keep_alive = std::move(self);
     completion.start_callbacks();
+    let_go();
   }
 };
 
 }  // namespace
+
+std::shared_ptr<ProgressEngine> ProgressEngine::create(const std::shared_ptr<fault::CommState>& comm_state,
+                                                       std::shared_ptr<Callbacks> callbacks) {
+  std::shared_ptr<ProgressEngine> engine(new ProgressEngine(comm_state, std::move(callbacks)));
+  engine->self_ = engine;
+  return engine;
+}
 
 /// Calls `progress` until `done()`. `time_left` is as for `wait_until`, and is also called once a tick while data
 /// moves.
@@ -123,14 +136,14 @@ void ProgressEngine::run_blocking(Post post, Done done) {
   }
 }
 
-Received ProgressEngine::run(p2p::Transfer transfer) {
+Received ProgressEngine::run(p2p::Transfer&& transfer) {
   if (transfer.sending() && messages_.try_send(transfer, true)) return {};
   BlockingRequest request(std::move(transfer));
   run_blocking([&] { messages_.post(request, true); }, [&] { return request.done(); });
   return request.result();
 }
 
-Received ProgressEngine::run(p2p::Transfer send, p2p::Transfer recv) {
+Received ProgressEngine::run(p2p::Transfer&& send, p2p::Transfer&& recv) {
   std::optional<BlockingRequest> sending;
   BlockingRequest receiving(std::move(recv));
   const auto post = [&] {
@@ -145,16 +158,15 @@ Received ProgressEngine::run(p2p::Transfer send, p2p::Transfer recv) {
   return received;
 }
 
-std::shared_ptr<Completion> ProgressEngine::start(p2p::Transfer transfer, std::shared_ptr<const void> owner) {
+std::shared_ptr<Completion> ProgressEngine::start(p2p::Transfer&& transfer, std::shared_ptr<const void>&& owner) {
   if (transfer.sending() && messages_.try_send(transfer, false)) return nullptr;
   const bool on_device = transfer.device != nullptr;
-  auto request = std::allocate_shared<AsyncRequest>(BlockAllocator<AsyncRequest>(), std::move(transfer),
-                                                    weak_from_this(), std::move(owner));
-  request->self = request;
+  auto* const request = new AsyncRequest(std::move(transfer), self_, std::move(owner));
+  std::shared_ptr<Completion> completion(
+      &request->completion, [request](Completion*) { request->let_go(); }, BlockAllocator<Completion>());
   messages_.post(*request, false);
-  Completion* const completion = &request->completion;
   if (!completion->done()) on_device ? run_in_background() : activate_thread();
-  return {std::move(request), completion};
+  return completion;
 }
 
 bool ProgressEngine::wait_and_run(Completion& completion, std::optional<Deadline> deadline) {

@@ -19,8 +19,8 @@ namespace colligo::comm {
 /// callback is registered.
 class ProgressEngine : public Executor, public std::enable_shared_from_this<ProgressEngine> {
  public:
-  ProgressEngine(const std::shared_ptr<fault::CommState>& comm_state, std::shared_ptr<Callbacks> callbacks)
-      : Executor(comm_state, std::move(callbacks)), messages_(*comm_state) {}
+  static std::shared_ptr<ProgressEngine> create(const std::shared_ptr<fault::CommState>& comm_state,
+                                                std::shared_ptr<Callbacks> callbacks);
 
   /// For a group that spans hosts, before the first request. Another thread then listens to `transport` for as long
   /// as the group lives, since packets from the network notify no event count.
@@ -30,11 +30,11 @@ class ProgressEngine : public Executor, public std::enable_shared_from_this<Prog
 
   /// These two return when the transfers have ended, and throw the first error. Their buffers are only borrowed, so an
   /// interrupt aborts the group. So does a recv that is refused beside a send.
-  Received run(p2p::Transfer transfer);
-  Received run(p2p::Transfer send, p2p::Transfer recv);
+  Received run(p2p::Transfer&& transfer);
+  Received run(p2p::Transfer&& send, p2p::Transfer&& recv);
 
   /// Returns null if the transfer has succeeded already.
-  std::shared_ptr<Completion> start(p2p::Transfer transfer, std::shared_ptr<const void> owner);
+  std::shared_ptr<Completion> start(p2p::Transfer&& transfer, std::shared_ptr<const void>&& owner);
 
   std::optional<Received> try_probe(int source, std::int64_t tag) { return messages_.try_probe(source, tag); }
 
@@ -46,6 +46,9 @@ class ProgressEngine : public Executor, public std::enable_shared_from_this<Prog
   void close(const std::exception_ptr& error);
 
  private:
+  ProgressEngine(const std::shared_ptr<fault::CommState>& comm_state, std::shared_ptr<Callbacks> callbacks)
+      : Executor(comm_state, std::move(callbacks)), messages_(*comm_state) {}
+
   template <class Done, class TimeLeft>
   bool progress_until(SpinPolicy spin_policy, bool is_user_thread, Done done, TimeLeft time_left);
   template <class Done, class TimeLeft>
@@ -61,6 +64,7 @@ class ProgressEngine : public Executor, public std::enable_shared_from_this<Prog
   void listen(const EventFd& stop);
 
   p2p::MessageEngine messages_;
+  std::weak_ptr<Executor> self_;  // Converting `weak_from_this()` would cost each request two more atomic instructions.
 
   /// Grows whenever a waiting thread polls. Relaxed, and an increment may be lost: the thread only asks if it changed.
   std::atomic<std::uint32_t> waiter_polls_ = 0;

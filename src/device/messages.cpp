@@ -197,10 +197,6 @@ Messages::~Messages() = default;
 
 std::unique_ptr<p2p::DeviceBuffer> Messages::open(const Buffer& buffer, std::optional<Backend> backend,
                                                   const char* subject, Duration timeout, std::string& refusal) {
-  if (buffer.device.type == DeviceType::cpu) {
-    check_host_memory(buffer, refusal);
-    return nullptr;
-  }
   try {
     Driver& driver = check_device_memory(buffer);
     if (driver.capturing(buffer.device)) {

@@ -137,6 +137,10 @@ CommState::Standing CommState::standing(int rank) const {
 }
 
 bool CommState::gone(int rank, shm::Stage stage) const {
+  if (local_rank(rank) >= 0) {  // Each send asks, so this builds no `Standing`.
+    return rank_map().job->liveness->presence(members()[rank]) > Presence::present ||
+           layout_.member(local_rank(rank)).stage.load(std::memory_order_acquire) >= stage;
+  }
   const Standing now = standing(rank);
   return now.stage >= stage || now.loss.peer_state != PeerState::present;
 }

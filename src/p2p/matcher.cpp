@@ -4,15 +4,21 @@ namespace colligo::p2p {
 
 template <class Item>
 IntrusiveList<Item>& Matcher::Queues<Item>::find_or_create(const Pattern& pattern) {
+  Recent& last = recent_for(pattern);
+  if (last.queue != nullptr && last.pattern == pattern) return *last.queue;
   if (by_pattern.size() >= next_sweep) {
+    recent = {};
     std::erase_if(by_pattern, [](const auto& entry) { return entry.second.empty(); });
     next_sweep = 2 * by_pattern.size() + 256;
   }
-  return by_pattern[pattern];
+  last = {pattern, &by_pattern[pattern]};
+  return *last.queue;
 }
 
 template <class Item>
-Item* Matcher::Queues<Item>::front(const Pattern& pattern) const {
+Item* Matcher::Queues<Item>::front(const Pattern& pattern) {
+  if (const Recent& last = recent_for(pattern); last.queue != nullptr && last.pattern == pattern)
+    return last.queue->front();
   const auto found = by_pattern.find(pattern);
   return found != by_pattern.end() ? found->second.front() : nullptr;
 }

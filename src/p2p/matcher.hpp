@@ -64,10 +64,18 @@ class Matcher {
   template <class Item>
   struct Queues {
     IntrusiveList<Item>& find_or_create(const Pattern& pattern);
-    Item* front(const Pattern& pattern) const;
+    Item* front(const Pattern& pattern);
 
     BlockMap<Pattern, IntrusiveList<Item>, PatternHash> by_pattern;
     std::size_t next_sweep = 0;
+
+    /// The queues that were found last, which spares most messages the table's division and pointer chasing.
+    struct Recent {
+      Pattern pattern;
+      IntrusiveList<Item>* queue;
+    };
+    std::array<Recent, 16> recent{};
+    Recent& recent_for(const Pattern& pattern) { return recent[PatternHash()(pattern) % recent.size()]; }
   };
 
   Queues<Request> posted_;

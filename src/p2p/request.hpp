@@ -31,7 +31,7 @@ struct Transfer {
 /// A transfer in progress. Its maker owns it, and keeps it until `complete` has been called.
 class Request : public Transfer {
  public:
-  explicit Request(Transfer transfer) : Transfer(std::move(transfer)), bytes(buffer.size_bytes()) {}
+  explicit Request(Transfer&& transfer) : Transfer(std::move(transfer)), bytes(buffer.size_bytes()) {}
   virtual ~Request() = default;
 
   enum class Next { nothing, release };  ///< After `nothing` the engine never touches the request again.

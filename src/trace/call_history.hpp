@@ -29,7 +29,7 @@ class CallHistory {
       times.store(times.load(std::memory_order_relaxed) + 1, std::memory_order_release);
       return;
     }
-    last_ = entry;
+    last_ = {entry.what, entry.count, entry.tag};
     Slot& slot = slots_[runs % slots_.size()];
     slot.what.store(entry.what, std::memory_order_release);
     slot.count.store(entry.count, std::memory_order_release);

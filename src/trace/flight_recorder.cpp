@@ -38,10 +38,8 @@ std::uint64_t FlightRecorder::trace(std::int64_t number, const Entry& entry) con
   return trace_writer_->begin_collective(key_, number, entry);
 }
 
-std::uint64_t FlightRecorder::post(std::int64_t after, const Entry& entry, bool blocking) {
-  messages_.add(entry, after, std::exchange(last_posted_after_, after) == after);
-  message_since_.store(true, std::memory_order_relaxed);
-  return trace_writer_ ? trace_writer_->begin_message(key_, entry, blocking) : 0;
+std::uint64_t FlightRecorder::trace_message(Entry entry, bool blocking) const {
+  return trace_writer_->begin_message(key_, entry, blocking);
 }
 
 void FlightRecorder::end(std::uint64_t id, bool succeeded, const Received& received) const {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "trace/call_history.hpp"
@@ -45,7 +46,11 @@ class FlightRecorder {
   }
 
   /// Records a send or recv that was posted after collective number `after` began. Returns the id to pass to `end`.
-  std::uint64_t post(std::int64_t after, const Entry& entry, bool blocking);
+  std::uint64_t post(std::int64_t after, const Entry& entry, bool blocking) {
+    messages_.add(entry, after, std::exchange(last_posted_after_, after) == after);
+    message_since_.store(true, std::memory_order_relaxed);
+    return trace_writer_ ? trace_message(entry, blocking) : 0;
+  }
   void end(std::uint64_t id, bool succeeded, const Received& received = {}) const;
 
   bool in_call() const { return in_call_.load(std::memory_order_relaxed); }
@@ -63,6 +68,7 @@ class FlightRecorder {
   /// Newest first.
   std::vector<Run> runs() const;
   std::uint64_t trace(std::int64_t number, const Entry& entry) const;
+  std::uint64_t trace_message(Entry entry, bool blocking) const;
 
   CallHistory collectives_;
   std::shared_ptr<TraceWriter> trace_writer_;

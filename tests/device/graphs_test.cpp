@@ -59,13 +59,14 @@ TEST_F(Capture, AReplayDoesNotOvertakeAnEarlierAsynchronousCall) {
 TEST_F(Capture, CapturedCallsShareNoScratchMemory) {
   if (platform().type != DeviceType::cuda) GTEST_SKIP() << "only CUDA's GPUs reduce floats as keys";
   on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
-    static thread_local std::set<const void*> scratch;
-    static const auto original = device::vendor(platform().vendor).all_reduce;
+    static thread_local std::set<const void*>* scratch = nullptr;
+    std::set<const void*> seen;
+    scratch = &seen;
+    auto& all_reduce = device::vendor(platform().vendor).all_reduce;
+    static const auto original = all_reduce;
     line_up();
     if (world.rank() == 0) {
-      device::vendor(platform().vendor).all_reduce = [](const void* in, auto... rest) {
-        return scratch.insert(in), original(in, rest...);
-      };
+      all_reduce = [](const void* in, auto... rest) { return scratch->insert(in), original(in, rest...); };
     }
     line_up();
     const Buffer data = gpu.upload(std::vector{1.F + static_cast<float>(world.rank()), -1.F});
@@ -74,7 +75,10 @@ TEST_F(Capture, CapturedCallsShareNoScratchMemory) {
     const Graph graph(gpu, [&] { reduce(), reduce(); });
     graph.replay();
     EXPECT_EQ(gpu.download<float>(data), (std::vector{2.F, -1.F}));
-    EXPECT_TRUE(world.rank() != 0 || scratch.size() == 3);
+    line_up();
+    if (world.rank() != 0) return;
+    all_reduce = original;
+    EXPECT_EQ(seen.size(), 3);
   });
 }
 

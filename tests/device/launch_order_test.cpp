@@ -25,8 +25,8 @@ TEST_F(Vendor, GroupsLaunchInProgramOrder) {
   on_devices(platform().vendor, {}, [](const Group& world, Gpu& gpu) {
     const std::array groups{world, world.subgroup({0, 1}), world.subgroup({1, 0})};
     delay_launches_at_random(world.rank());
-    std::vector<Buffer> buffers;
-    for (std::size_t i = 0; i < 30; ++i) buffers.push_back(gpu.upload(pattern(few + i, world.rank())));
+    std::vector<Buffer> buffers(30);
+    for (std::size_t i = 0; i < buffers.size(); ++i) buffers[i] = gpu.upload(pattern(few + i, world.rank()));
 
     // The first round also connects. Every fifth call blocks, as tensor parallelism's do among FSDP's.
     std::vector<Work> works;
