@@ -26,7 +26,7 @@ class AbortHooks {
   }
 
   /// Runs every hook, without holding `mutex_`. A hook may take the GIL, which a caller of `remove` holds.
-  void sound() const {
+  void run_all() const {
     std::unique_lock lock(mutex_);
     const auto hooks = hooks_;
     lock.unlock();

@@ -287,7 +287,7 @@ class Adapter final : public Membership {
     request.title = titles.at(static_cast<std::size_t>(kind));
     const colligo::Backend route =
         kind == Kind::barrier ? colligo::Backend::shm : route_in_force();  // A barrier launches no kernel.
-    const Collective::Terms terms{timeout_for(timeout), route, next_sequence_number()};
+    const Collective::Parameters parameters{timeout_for(timeout), route, next_sequence_number()};
     std::optional<CallStream> stream;
     if (has_streams(device)) {
       const c10::Stream callers = current_stream(*device);
@@ -301,10 +301,10 @@ class Adapter final : public Membership {
     // Launch before returning, even if asynchronous, where the program could overtake a queued call: by replaying a
     // graph, or by a device synchronization that does not go through `adapter::synchronize`, as in C++.
     const bool launch_now = stream && may_go_to_vendor(route) && (has_graphs || !interpreter.extends_synchronize);
-    auto job =
-        c10::make_intrusive<Collective>(line, rank_, std::move(request), std::move(stream), terms, std::move(body));
+    auto job = c10::make_intrusive<Collective>(line, rank_, std::move(request), std::move(stream), parameters,
+                                               std::move(body));
     job->submit(*line, !asynchronous || launch_now);
-    if (!asynchronous) job->see_through(line->group());
+    if (!asynchronous) job->wait_blocking(line->group());
     if (asynchronous && launch_now) job->wait_until_settled();
     interpreter.rethrow_interrupt();
     return noted(std::move(job));

@@ -21,26 +21,26 @@ class Collective final : public WorkQueue::Job {
   /// Makes the library's calls. The tensors are arguments, so that the closure holds no second reference to them.
   using Body = std::function<void(const TensorOps& exchange, const Tensors& outputs, const Tensors& inputs)>;
 
-  struct Terms {
+  struct Parameters {
     std::optional<Duration> timeout;
     Backend route;
     std::uint64_t sequence_number;
   };
 
   Collective(const std::shared_ptr<WorkQueue>& queue, int rank, Request request, std::optional<CallStream> stream,
-             Terms terms, Body body)
+             Parameters parameters, Body body)
       : Job(rank, std::move(request), std::move(stream), queue->unseen_failure()),
         queue_(queue),
-        terms_(terms),
+        parameters_(parameters),
         body_(std::move(body)) {}
 
-  std::uint64_t getSequencenumber() const override { return terms_.sequence_number; }
+  std::uint64_t getSequencenumber() const override { return parameters_.sequence_number; }
 
   /// Queues the call. If `caller_waits` and the call is next in the queue, runs it on this thread.
   void submit(WorkQueue& queue, bool caller_waits) {
     const auto self = c10::intrusive_ptr<Collective>::unsafe_reclaim_from_nonowning(this);
     queue.check_usable();
-    if (stream_) place_.take(self, queue.group(), device(), may_go_to_vendor(terms_.route));
+    if (stream_) place_.take(self, queue.group(), device(), may_go_to_vendor(parameters_.route));
     queue.submit(self, caller_waits);
   }
 
@@ -51,7 +51,7 @@ class Collective final : public WorkQueue::Job {
 
   /// Waits for a blocking call. On Ctrl-C, aborts the group and waits for the call to stop, because the caller may
   /// reuse the tensors as soon as this returns.
-  void see_through(const Group& group) {
+  void wait_blocking(const Group& group) {
     try {
       wait();
     } catch (...) {
@@ -80,7 +80,7 @@ class Collective final : public WorkQueue::Job {
       try {
         on_stream([&] {
           if (stream_) stream_->begin();
-          body_(TensorOps(group, terms_.timeout, terms_.route, device()), outputs_, inputs_);
+          body_(TensorOps(group, parameters_.timeout, parameters_.route, device()), outputs_, inputs_);
           if (stream_) stream_->end();
         });
       } catch (const Error&) {
@@ -99,16 +99,16 @@ class Collective final : public WorkQueue::Job {
     if (const auto queue = queue_.lock()) queue->help(*this, limit.endless());
   }
 
-  void check_landing() const override {
+  void check_device_result() const override {
     const auto queue = queue_.lock();
     if (const auto error = queue ? queue->group().error() : nullptr) std::rethrow_exception(error);
   }
 
   std::weak_ptr<WorkQueue> queue_;
-  Terms terms_;
+  Parameters parameters_;
   Body body_;
   LaunchPlace place_;
-  /// Set when the call begins, or when its caller gives up. The exchanges in `run_body` and `see_through` pair with
+  /// Set when the call begins, or when its caller gives up. The exchanges in `run_body` and `wait_blocking` pair with
   /// each other.
   std::atomic<bool> claimed_ = false;
 };

@@ -91,7 +91,7 @@ class TimedOut : public c10::DistBackendError {
 
 /// Runs `step`, and returns what it throws as a DistBackendError.
 template <class Step>
-std::exception_ptr failure_of(Step step) {
+std::exception_ptr failure_of(Step&& step) {
   try {
     step();
     return nullptr;
@@ -104,7 +104,7 @@ std::exception_ptr failure_of(Step step) {
 
 /// Converts `failure` to a value of torch's `ErrorType` or `WorkResult`.
 template <class Verdict>
-Verdict verdict_on(const std::exception_ptr& failure) {
+Verdict status_for(const std::exception_ptr& failure) {
   try {
     if (failure) std::rethrow_exception(failure);
     return Verdict::SUCCESS;

@@ -26,19 +26,20 @@ class Membership : public TorchBackend {
  public:
   /// The constructor's arguments. `meet` performs the rendezvous and fills them in.
   struct CreationArgs {
-    colligo::Options options;        ///< Includes the rank and the size. If it has no timeout, calls use the group's.
-    std::optional<Group> group;      ///< None while the backend waits for `reconfigure`.
-    std::shared_ptr<Store> commons;  ///< The store without any group's prefix, which all of the job's processes share.
+    colligo::Options options;    ///< Includes the rank and the size. If it has no timeout, calls use the group's.
+    std::optional<Group> group;  ///< None while the backend waits for `reconfigure`.
+    std::shared_ptr<Store>
+        root_store;  ///< The store without any group's prefix, which all of the job's processes share.
 
-    static CreationArgs meet(colligo::Options options, std::shared_ptr<Store> commons = nullptr) {
+    static CreationArgs meet(colligo::Options options, std::shared_ptr<Store> root_store = nullptr) {
       const GilRelease blocking;
       if (!options.interrupted) options.interrupted = interpreter.interrupted;
       std::optional<Group> group;
       raise_if(failure_of([&] { group = colligo::init(options); }));
       options.rank = group->rank();
       options.size = group->size();
-      if (!commons) commons = group->store();
-      return {std::move(options), std::move(group), std::move(commons)};
+      if (!root_store) root_store = group->store();
+      return {std::move(options), std::move(group), std::move(root_store)};
     }
   };
 
@@ -48,7 +49,7 @@ class Membership : public TorchBackend {
                    .backend = origin.options.backend,
                    .placement_invariant = origin.options.placement_invariant,
                    .interrupted = origin.options.interrupted},
-        commons_(origin.commons),
+        root_store_(origin.root_store),
         timeout_(origin.options.timeout.value_or(unset)),
         queue_(origin.group ? WorkQueue::open(*origin.group, abort_hooks_) : nullptr) {
     c10d::Backend::init();
@@ -83,7 +84,7 @@ class Membership : public TorchBackend {
 
   c10d::ErrorType getError() override {
     const auto queue = queue_if_any();
-    return verdict_on<c10d::ErrorType>(queue ? queue->group().error() : nullptr);
+    return status_for<c10d::ErrorType>(queue ? queue->group().error() : nullptr);
   }
 
   bool supportsSplitting() const override { return true; }
@@ -133,7 +134,7 @@ class Membership : public TorchBackend {
     options.timeout = timeout_for(request.timeout.value_or(c10d::kUnsetTimeout));
     options.name += c10::str(" #", request.uuid);
     handles.push_back(std::to_string(request.uuid));
-    options.store = std::make_shared<PrefixedStore>(commons_, handles);
+    options.store = std::make_shared<PrefixedStore>(root_store_, handles);
     const Group group = CreationArgs::meet(options).group.value();
 
     auto queue = WorkQueue::open(group, abort_hooks_);
@@ -198,7 +199,7 @@ class Membership : public TorchBackend {
     options.store = std::make_shared<PrefixedStore>(queue()->group().store(), ranks);
     options.timeout = timeout_for(given ? given->timeout : c10d::kUnsetTimeout);
     options.name = std::move(name);
-    return make(CreationArgs::meet(std::move(options), commons_));
+    return make(CreationArgs::meet(std::move(options), root_store_));
   }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
@@ -230,7 +231,7 @@ class Membership : public TorchBackend {
 #endif
 
   const colligo::Options inherited_;  ///< The options that pass to groups from `split`, `shrink` and `reconfigure`.
-  const std::shared_ptr<Store> commons_;
+  const std::shared_ptr<Store> root_store_;
   const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   std::atomic<Duration> timeout_;
   std::atomic<std::uint64_t> sequence_number_ = 0;

@@ -27,7 +27,7 @@ class Message final : public Operation {
       work_ = outputs_.empty() ? group.send_async(staging_.read(inputs_[0]), peer, std::move(options))
                                : group.recv_async(staging_.write(outputs_[0]), peer, std::move(options));
     });
-    if (stream_ || staging_.owes_results() || recordFunctionEndCallback_) want_notice();
+    if (stream_ || staging_.owes_results() || recordFunctionEndCallback_) complete_in_background();
   }
 
   int sourceRank() const override {
@@ -75,7 +75,7 @@ class Message final : public Operation {
 
   /// Has a `WorkQueue` worker call `advance` when the message ends. The library's callback thread must not run the
   /// future's callbacks: one that waited for another future would block the thread that has to complete it.
-  void want_notice() override {
+  void complete_in_background() override {
     if (work_.test()) return advance();
     work_.then([message = self()](const colligo::Work&) {
       const auto queue = message->queue_.lock();

@@ -68,7 +68,8 @@ class Operation : public c10d::Work {
 
   std::exception_ptr exception() const override {
     if (auto failure = Work::exception()) return failure;
-    return landed_.load(std::memory_order_acquire) ? late_failure_ : nullptr;  // Pairs with the store in `over`.
+    return device_checked_.load(std::memory_order_acquire) ? late_failure_
+                                                           : nullptr;  // Pairs with the store in `over`.
   }
 
   /// Without a timeout, blocks until the call has settled, and makes the current stream wait for the device's work.
@@ -122,7 +123,7 @@ class Operation : public c10d::Work {
     future_->addCallback([this](Future&) { wake_waiters(); }, false);
     for (const auto& marker : markers_) future_->addCallback(marker, false);
     lock.unlock();
-    want_notice();
+    complete_in_background();
     return future_;
   }
 
@@ -130,12 +131,12 @@ class Operation : public c10d::Work {
   /// ended.
   c10::intrusive_ptr<Future> getFutureResult() override {
     std::unique_lock lock(mutex_);
-    if (verdict_) return verdict_;
-    verdict_ = c10::make_intrusive<Future>(c10::AnyEnumType::get());
+    if (result_future_) return result_future_;
+    result_future_ = c10::make_intrusive<Future>(c10::AnyEnumType::get());
     const bool known = outcome_.has_value();
     lock.unlock();
-    known ? set_result() : want_notice();
-    return verdict_;
+    known ? set_result() : complete_in_background();
+    return result_future_;
   }
 
   // No `override`, because older versions of torch lack this method.
@@ -156,9 +157,9 @@ class Operation : public c10d::Work {
   /// Makes progress on the call from a thread that waits for it, for at most `limit`.
   virtual void help(const TimeLimit& limit) = 0;
   /// Arranges for the call to settle as soon as it finishes, even if no thread waits for it.
-  virtual void want_notice() {}
+  virtual void complete_in_background() {}
   /// Called once the device has finished. Throws if an abort may have cut its work short after the call had settled.
-  virtual void check_landing() const {}
+  virtual void check_device_result() const {}
 
   bool settled() const { return settled_.load(std::memory_order_acquire); }  // Pairs with the store in `wake_waiters`.
 
@@ -167,10 +168,10 @@ class Operation : public c10d::Work {
     std::unique_lock lock(mutex_);
     outcome_ = std::move(failure);
     const bool has_future = static_cast<bool>(future_);
-    const bool has_verdict = static_cast<bool>(verdict_);
+    const bool has_result_future = static_cast<bool>(result_future_);
     lock.unlock();
     has_future ? publish() : wake_waiters();
-    if (has_verdict) set_result();
+    if (has_result_future) set_result();
   }
 
   /// Runs `step` with the call's stream as the current one.
@@ -195,13 +196,13 @@ class Operation : public c10d::Work {
   }
 
   /// Whether a settled call has also ended on the device. An abort unblocks the stream just as success does, so the
-  /// first time that it has, `check_landing` looks for a late failure.
+  /// first time that it has, `check_device_result` looks for a late failure.
   bool over() const {
     if (!stream_ || Work::exception()) return true;
     if (!stream_->finished()) return false;
     std::call_once(device_completion_, [this] {
-      late_failure_ = failure_of([this] { check_landing(); });
-      landed_.store(true, std::memory_order_release);  // Pairs with the load in `exception`.
+      late_failure_ = failure_of([this] { check_device_result(); });
+      device_checked_.store(true, std::memory_order_release);  // Pairs with the load in `exception`.
     });
     return true;
   }
@@ -211,7 +212,9 @@ class Operation : public c10d::Work {
     on_stream([this] { future_->markCompleted(outputs_); });
   }
 
-  void set_result() { verdict_->markCompleted(static_cast<std::int64_t>(verdict_on<c10d::WorkResult>(*outcome_))); }
+  void set_result() {
+    result_future_->markCompleted(static_cast<std::int64_t>(status_for<c10d::WorkResult>(*outcome_)));
+  }
 
   void wake_waiters() {
     finish(*outcome_);
@@ -234,12 +237,12 @@ class Operation : public c10d::Work {
   // Under `mutex_`, and constant once set.
   std::optional<std::exception_ptr> outcome_;
   c10::intrusive_ptr<Future> future_;
-  c10::intrusive_ptr<Future> verdict_;
+  c10::intrusive_ptr<Future> result_future_;
   std::vector<std::function<void(Future&)>> markers_;
 
   mutable std::once_flag device_completion_;
-  mutable std::exception_ptr late_failure_;  ///< Constant once `landed_` is set.
-  mutable std::atomic<bool> landed_ = false;
+  mutable std::exception_ptr late_failure_;  ///< Constant once `device_checked_` is set.
+  mutable std::atomic<bool> device_checked_ = false;
 
   std::atomic<bool> settled_ = false;
   std::atomic<bool> joined_ = false;  ///< A caller's stream has been ordered after the call.

@@ -28,7 +28,7 @@ void* release_gil() { return Py_IsInitialized() && PyGILState_Check() ? PyEval_S
 void reacquire_gil(void* state) {
   // At exit, park daemon threads for good. Python unwinds one that asks for the GIL during finalisation by force, which
   // would end the process.
-  while (exiting && !on_main_thread() && !WorkQueue::on_duty()) pause();
+  while (exiting && !on_main_thread() && !WorkQueue::in_worker_or_callback()) pause();
   if (state != nullptr) PyEval_RestoreThread(static_cast<PyThreadState*>(state));
 }
 
@@ -67,10 +67,10 @@ c10::intrusive_ptr<Adapter> create(const c10::intrusive_ptr<c10d::PrefixStore>& 
                         .timeout = to_duration(timeout),
                         .name = std::move(name),
                         .placement_invariant = placement_invariant};
-  const auto commons = std::make_shared<TorchStore>(store->getUnderlyingNonPrefixStore());
+  const auto root_store = std::make_shared<TorchStore>(store->getUnderlyingNonPrefixStore());
   return raising_torchs_errors([&] {
-    return c10::make_intrusive<Adapter>(deferred ? Adapter::CreationArgs{options, std::nullopt, commons}
-                                                 : Adapter::CreationArgs::meet(options, commons));
+    return c10::make_intrusive<Adapter>(deferred ? Adapter::CreationArgs{options, std::nullopt, root_store}
+                                                 : Adapter::CreationArgs::meet(options, root_store));
   });
 }
 

@@ -55,7 +55,7 @@ class TensorStaging {
   TensorStaging(Device device, bool reducing) : device_(device), reducing_(reducing) {}
 
   /// Returns a `Call::owner` that keeps alive the storage of every buffer made after this call.
-  std::shared_ptr<const void> owner() { return lent_ = std::make_shared<std::vector<c10::Storage>>(); }
+  std::shared_ptr<const void> owner() { return held_storages_ = std::make_shared<std::vector<c10::Storage>>(); }
 
   /// The tensors' type, if the library does not know it and so cannot compare it between ranks.
   std::optional<at::ScalarType> foreign_type() const {
@@ -133,7 +133,7 @@ class TensorStaging {
     // Check the storage's size, because FSDP frees a tensor's storage and keeps its shape.
     const std::size_t end = tensor.storage_offset() * tensor.itemsize() + tensor.nbytes();
     TORCH_CHECK(tensor.numel() == 0 || end <= tensor.storage().nbytes(), "a tensor's storage has been freed");
-    if (lent_) lent_->push_back(tensor.storage());
+    if (held_storages_) held_storages_->push_back(tensor.storage());
     return {tensor.data_ptr(), tensor.nbytes() / size_of(dtype), dtype, device_};
   }
 
@@ -141,7 +141,7 @@ class TensorStaging {
   bool reducing_;
   std::optional<at::ScalarType> type_;
   std::vector<Copy> copies_;
-  std::shared_ptr<std::vector<c10::Storage>> lent_;
+  std::shared_ptr<std::vector<c10::Storage>> held_storages_;
 };
 
 }  // namespace colligo::adapter

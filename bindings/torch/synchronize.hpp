@@ -12,7 +12,7 @@ namespace colligo::adapter {
 /// results.
 inline void synchronize(c10::DeviceIndex device, const std::function<void()>& of_device) {
   // Inside a callback, waiting would deadlock on the callback's own call, or on those queued behind it.
-  if (WorkQueue::on_duty()) return of_device();
+  if (WorkQueue::in_worker_or_callback()) return of_device();
   if (PendingCall::any_on(device)) {
     const GilRelease blocking;
     poll_until(TimeLimit(Duration::max()), tick / 100, [&] { return check_interrupt(), !PendingCall::any_on(device); });

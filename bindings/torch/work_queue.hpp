@@ -78,12 +78,12 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   }
 
   /// Whether this thread is a worker or is running a job, so that other threads may be waiting for it.
-  static bool on_duty() { return worker_depth > 0; }
+  static bool in_worker_or_callback() { return worker_depth > 0; }
 
   /// Returns `failure`. If the group has failed, first runs the abort hooks, because the error may end the process.
   static std::exception_ptr reported(const std::weak_ptr<WorkQueue>& where, std::exception_ptr failure) {
     const auto queue = failure ? where.lock() : nullptr;
-    if (queue && !queue->forked() && queue->group_.error()) queue->abort_hooks_->sound();
+    if (queue && !queue->forked() && queue->group_.error()) queue->abort_hooks_->run_all();
     return failure;
   }
 
@@ -114,7 +114,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     }
     jobs_.push_back(job);
     if (caller_waits && is_next(*job)) return run_next(lock);
-    rouse();
+    wake_workers();
   }
 
   /// Called by a thread that waits for `job`. Passes on the turn if this thread holds it. If `may_take_over` and `job`
@@ -134,8 +134,8 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
       lock.unlock();
       return task();
     }
-    errands_.push_back(std::move(task));
-    rouse();
+    tasks_.push_back(std::move(task));
+    wake_workers();
   }
 
   /// Finishes what is queued, callbacks included, and leaves the group. Ctrl-C aborts it instead.
@@ -199,12 +199,12 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   // Relaxed, because only this thread ever stores this thread's id.
   bool has_turn() const { return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
 
-  // `runnable`, `is_next` and `rouse` need `mutex_`.
+  // `runnable`, `is_next` and `wake_workers` need `mutex_`.
   bool runnable() const { return current_ == nullptr && !jobs_.empty(); }
   bool is_next(const Job& job) const { return runnable() && jobs_.front().get() == &job; }
 
-  void rouse() {
-    const std::size_t needed = errands_.size() + (runnable() ? 1 : 0);
+  void wake_workers() {
+    const std::size_t needed = tasks_.size() + (runnable() ? 1 : 0);
     if (needed == 0 || closed_) return;
     if (workers_.size() - busy_ < needed && workers_.size() < max_workers) {
       workers_.emplace_back([self = shared_from_this()] { self->serve(); });
@@ -218,8 +218,8 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     const std::lock_guard lock(mutex_);
     holder_.store({}, std::memory_order_relaxed);
     current_ = nullptr;
-    if (call_worker) rouse();
-    quieter_.notify_all();
+    if (call_worker) wake_workers();
+    idle_.notify_all();
   }
 
   /// Runs the first job, and returns with `lock` unlocked. A worker passes false for `call_worker`, because it takes
@@ -249,20 +249,20 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     ++worker_depth;
     std::unique_lock lock(mutex_);
     for (;;) {
-      wanted_.wait(lock, [this] { return closed_ || runnable() || !errands_.empty(); });
-      if (!runnable() && errands_.empty()) return;
+      wanted_.wait(lock, [this] { return closed_ || runnable() || !tasks_.empty(); });
+      if (!runnable() && tasks_.empty()) return;
       ++busy_;
       if (runnable()) {
         run_next(lock, false);
       } else {
-        std::function<void()> task = std::move(errands_.front());
-        errands_.pop_front();
+        std::function<void()> task = std::move(tasks_.front());
+        tasks_.pop_front();
         lock.unlock();
         failure_of(std::exchange(task, nullptr));
       }
       lock.lock();
       --busy_;
-      quieter_.notify_all();
+      idle_.notify_all();
     }
   }
 
@@ -270,8 +270,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     const std::size_t own = current_queue == this ? 1 : 0;
     const auto quiet = [&] {
       std::unique_lock lock(mutex_);
-      return quieter_.wait_for(lock, tick,
-                               [&] { return !current_ && jobs_.empty() && errands_.empty() && busy_ <= own; });
+      return idle_.wait_for(lock, tick, [&] { return !current_ && jobs_.empty() && tasks_.empty() && busy_ <= own; });
     };
     while (!quiet()) {
       if (interpreter.interrupted()) group_.abort("interrupted");
@@ -286,10 +285,10 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
   std::mutex mutex_;
   std::condition_variable wanted_;
-  std::condition_variable quieter_;
+  std::condition_variable idle_;
   std::deque<c10::intrusive_ptr<Job>> jobs_;
   Job* current_ = nullptr;  ///< The job that holds the turn, if any.
-  std::deque<std::function<void()>> errands_;
+  std::deque<std::function<void()>> tasks_;
   std::vector<std::thread> workers_;
   std::size_t busy_ = 0;
   bool closed_ = false;

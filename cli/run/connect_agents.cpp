@@ -50,7 +50,7 @@ class PendingAgents {
           throw Timeout(fmt::format("{} did not connect within {:g} s", list(absent()), seconds(timeout)));
       }
     } catch (const std::exception& error) {
-      for (AgentConnection& agent : result_.agents) turn_away(agent.line, error);
+      for (AgentConnection& agent : result_.agents) reject(agent.line, error);
       throw;
     }
     // Raises again the SIGUSR1 and SIGUSR2 that came during the wait, so that they are forwarded to the ranks.
@@ -124,13 +124,13 @@ class PendingAgents {
       if (is_stop(number)) throw Refusal(128 + number, fmt::format("stopped while waiting for {}", list(absent())));
       if (number == SIGUSR1 || number == SIGUSR2) postponed_.push_back(number);
     }
-    check_starters();
+    check_launch_commands();
   }
 
   void admit(ControlConnection line, const AgentHello& hello) {
     const auto refuse = [&](const std::string& why) {
       const InvalidArgument error(why);
-      turn_away(line, error);
+      reject(line, error);
       throw InvalidArgument(error);
     };
     if (hello.nodes != std::ssize(job_.hosts) || hello.node < 0 || hello.node >= hello.nodes) {
@@ -151,14 +151,14 @@ class PendingAgents {
     agent.line = std::move(line);
   }
 
-  static void turn_away(ControlConnection& line, const std::exception& error) {
+  static void reject(ControlConnection& line, const std::exception& error) {
     line.send(fmt::format("say {}", error.what()));
     line.send(fmt::format("end {}", status_for(error)));
   }
 
   /// Throws if a launch command, such as ssh, has exited. Each should run until the job ends, so any exit is a failure,
   /// even with status 0.
-  void check_starters() {
+  void check_launch_commands() {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto launch_command = launch_commands_.find(pid);

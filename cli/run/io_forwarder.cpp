@@ -30,7 +30,7 @@ struct Pipe {
 
 /// Opens a pseudo-terminal if the launcher's stream is a terminal, and otherwise a pipe. On a terminal, programs flush
 /// each line at once.
-Pipe open_transport(const TerminalInfo& terminal_info) {
+Pipe open_pipe(const TerminalInfo& terminal_info) {
   if (terminal_info.terminal) {
     constexpr int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
     Descriptor master(posix_openpt(flags));
@@ -81,7 +81,7 @@ IoForwarder::IoForwarder(const Terminals& terminals)
 }
 
 Descriptor IoForwarder::open(int stream, std::string tag) {
-  Pipe pipe_ends = open_transport(sinks_[stream]);
+  Pipe pipe_ends = open_pipe(sinks_[stream]);
   fcntl(pipe_ends.reader.get(), F_SETFL, O_NONBLOCK);
   const std::lock_guard lock(mutex_);
   opened_.push_back({std::move(pipe_ends.reader), stream, std::move(tag)});

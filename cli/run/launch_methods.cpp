@@ -33,7 +33,7 @@ Words agent_command(Via via, int node, const std::string& invitation) {
 }
 
 /// One srun step that starts an agent on every host, each with all of the job's resources on its node.
-LaunchCommand slurm_starter(const Job& job, const std::string& invitation) {
+LaunchCommand slurm_launch_command(const Job& job, const std::string& invitation) {
   LaunchCommand launch_command{Via::srun, {}, {}};
   Words names;
   for (const Host& host : job.hosts) {
@@ -83,7 +83,7 @@ std::string shell_text(const Words& words) {
 }
 
 std::vector<LaunchCommand> launch_commands_for(const Job& job, const std::string& invitation) {
-  if (!job.hosts.empty() && job.hosts.front().via == Via::srun) return {slurm_starter(job, invitation)};
+  if (!job.hosts.empty() && job.hosts.front().via == Via::srun) return {slurm_launch_command(job, invitation)};
   std::vector<LaunchCommand> launch_commands;
   for (int node = 0; node < std::ssize(job.hosts); ++node) {
     const Host& host = job.hosts[node];

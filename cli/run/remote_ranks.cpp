@@ -19,7 +19,7 @@ using bootstrap::names_loopback;
 using control::Endpoint;
 
 // How long launch commands get to exit before they are killed. Killing srun would mark its step as cancelled.
-constexpr std::chrono::seconds starters_exit(5);
+constexpr std::chrono::seconds launch_commands_exit(5);
 
 /// Each host's MASTER_ADDR: an address of rank 0's host, taken from control connections and so known to work.
 std::vector<std::string> master_addresses(std::vector<AgentConnection>& agents) {
@@ -176,7 +176,7 @@ void RemoteRanks::dismiss(int status) {
 
 void RemoteRanks::release() {
   agents_.clear();
-  end_children(starters_exit);
+  end_children(launch_commands_exit);
 }
 
 }  // namespace colligo::cli

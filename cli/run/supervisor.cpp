@@ -19,7 +19,7 @@ constexpr Duration never = Duration::max();
 constexpr Duration term_to_kill = 2s;
 // The least time from a stop signal to SIGKILL, so that a handler can save its work.
 constexpr Duration signal_to_kill = 10s;
-constexpr Duration last_error = 3s;  // How long to wait for remaining output after a stop signal.
+constexpr Duration output_drain_timeout = 3s;  // How long to wait for remaining output after a stop signal.
 
 class Supervisor {
  public:
@@ -49,7 +49,7 @@ class Supervisor {
     forwarder_.finish();
     // Waits for the output to be written. As in any program, a slow reader can delay that without limit, unless a stop
     // signal comes.
-    while (!forwarder_.done() && attend(Deadline(stop_signal_ ? last_error : never))) {
+    while (!forwarder_.done() && attend(Deadline(stop_signal_ ? output_drain_timeout : never))) {
     }
     ranks_.release();
     if (status_ == 0 && !forwarder_.done()) return 128 + stop_signal_.value_or(0);
@@ -112,7 +112,7 @@ class Supervisor {
       const char* order = status_ != 0 ? "then " : alone_ ? "" : "failed first: it ";
       if (status_ == 0) status_ = shell_status(rank_exit.status);
       const bool our_doing =
-          WIFSIGNALED(rank_exit.status) && (WTERMSIG(rank_exit.status) == stop_signal_ || rank_exit_);
+          WIFSIGNALED(rank_exit.status) && (WTERMSIG(rank_exit.status) == stop_signal_ || escalated_);
       if (!rank_exit.trouble.empty()) {
         say(rank_exit.trouble);
       } else if (!our_doing) {
@@ -130,7 +130,7 @@ class Supervisor {
     report_failures();
     const std::vector<int> left(ranks_.running().begin(), ranks_.running().end());
     say(fmt::format("ending {} with {}", name_ranks(left), signal_name(next_signal_)));
-    rank_exit_ = true;
+    escalated_ = true;
     ranks_.signal(next_signal_);
     schedule(SIGKILL, next_signal_ == SIGKILL ? never : term_to_kill);
   }
@@ -153,7 +153,7 @@ class Supervisor {
   Deadline echoes_end_{never};
   Deadline next_step_{never};
   int next_signal_ = SIGTERM;
-  bool rank_exit_ = false;
+  bool escalated_ = false;
 };
 
 }  // namespace

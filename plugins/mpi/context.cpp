@@ -63,7 +63,7 @@ std::vector<std::uint64_t> MpiContext::ready_communicators() const {
 }
 
 int MpiContext::open_inbox() {
-  if (last_tag_ == highest_tag_) throw Error(fmt::format("this MPI has tags for only {} channels", highest_tag_));
+  if (last_tag_ == highest_tag_) throw Error(fmt::format("this MPI has tags for only {} transports", highest_tag_));
   inboxes_[++last_tag_];
   return last_tag_;
 }

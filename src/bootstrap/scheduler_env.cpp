@@ -47,8 +47,8 @@ std::vector<std::string> slurm_addresses(const std::string& node) {
   }
   // Falls back on the address of srun's host, as a container may have no scontrol. A batch script runs srun on the
   // first node.
-  if (const auto fork_guard = settings::read("SLURM_LAUNCH_NODE_IPADDR"); fork_guard && addresses.size() == 1) {
-    addresses.push_back(*fork_guard);
+  if (const auto launch_address = settings::read("SLURM_LAUNCH_NODE_IPADDR"); launch_address && addresses.size() == 1) {
+    addresses.push_back(*launch_address);
   }
   return addresses;
 }

@@ -24,7 +24,7 @@ Duration OpMonitor::judge(Outlook outlook, std::vector<int> gone, const std::vec
 
   // A rank that died on another host may have finished its part of this call first. So `ended` is reported only if the
   // call fails anyway: a rank that it needs is gone, or a host is cut off.
-  const auto [ended, any_cut_off] = comm_state_.casualties();
+  const auto [ended, any_cut_off] = comm_state_.remote_losses();
   if (!gone.empty() || any_cut_off) {
     gone.insert(gone.end(), ended.begin(), ended.end());
     comm_state_.fail(comm_state_.lost(title(), std::move(gone)));

@@ -11,21 +11,21 @@ namespace colligo::comm {
 namespace {
 
 /// Thrown by the first check that fails. Using an exception keeps string handling off the path of a valid call.
-struct Objection {
+struct ArgumentError {
   std::string text;
 };
 
 template <class... Values>
 [[noreturn, gnu::cold, gnu::noinline]] void object(fmt::format_string<Values...> format, Values&&... values) {
-  throw Objection{fmt::format(format, std::forward<Values>(values)...)};
+  throw ArgumentError{fmt::format(format, std::forward<Values>(values)...)};
 }
 
 template <class Checks>
-std::string objection_to(Checks checks) {
+std::string error_from(Checks checks) {
   try {
     checks();
     return {};
-  } catch (Objection& objection) {
+  } catch (ArgumentError& objection) {
     return std::move(objection.text);
   }
 }
@@ -181,11 +181,11 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
     if (shape.input != Side::unused && shape.output != Side::unused) check_pair(call, shape, rank, ranks);
     if (is_reduction(call.kind)) check_reduction(call, sample.dtype);
   };
-  return objection_to([&] { for_its_kind(call, checks); });
+  return error_from([&] { for_its_kind(call, checks); });
 }
 
 std::string check_message(const ConstBuffer& data, bool sending, int peer, int ranks, const MessageOptions& options) {
-  return objection_to([&] {
+  return error_from([&] {
     check_timeout(options.timeout);
     if (sending || peer != any_source) check_rank(sending ? "destination" : "source", peer, ranks);
     if (sending && options.tag == any_tag) object("a send needs a tag of its own, and not any_tag");
@@ -200,7 +200,7 @@ bool overlap(const ConstBuffer& left, const ConstBuffer& right) {
 }
 
 std::string check_members(const std::vector<int>& members, int rank, int ranks) {
-  return objection_to([&] {
+  return error_from([&] {
     std::vector<bool> listed(ranks);
     for (const int member : members) {
       check_rank("member", member, ranks);

@@ -27,9 +27,9 @@ Communicator::Communicator(const CommConfig& config, fault::CommState::Setup set
                .job_size = *context_->options().size},
               context_->options().backend, context_->options().placement_invariant),
       device_messages_(comm_state_, context_->options().backend, context_->options().placement_invariant),
-      coalescer_(
-          std::bind_front(&Communicator::run_on_host_memory, this), comm_state_->rank(), comm_state_->size(),
-          comm_state_->rank_map().spans_hosts() ? shm::Tuning{}.longest_packed_afar : shm::Tuning{}.longest_packed),
+      coalescer_(std::bind_front(&Communicator::run_on_host_memory, this), comm_state_->rank(), comm_state_->size(),
+                 comm_state_->rank_map().spans_hosts() ? shm::Tuning{}.longest_packed_across_hosts
+                                                       : shm::Tuning{}.longest_packed),
       callbacks_(std::make_shared<Callbacks>()),
       queue_(std::make_shared<Queue>(comm_state_, callbacks_)),
       progress_engine_(ProgressEngine::create(comm_state_, callbacks_)),
@@ -54,7 +54,7 @@ void Communicator::check_not_forked() const {
 
 /// Ties a call to its stream as that is now. Null for the calls that go straight to shared memory.
 std::shared_ptr<device::StreamDependency> Communicator::admit(Call& call) const {
-  if (!routes_.concern(call)) return nullptr;
+  if (!routes_.handles(call)) return nullptr;
   call.refusal = check_call(call, comm_state_->rank(), comm_state_->size());
   return std::make_shared<device::StreamDependency>(routes_.admit(call));
 }
@@ -162,7 +162,7 @@ template <class Perform>
 
 [[gnu::flatten]] void Communicator::run(const Call& call) {
   check_not_forked();
-  if (!routes_.concern(call)) return run(call, nullptr);
+  if (!routes_.handles(call)) return run(call, nullptr);
   Call admitted = call;
   const auto dependency = admit(admitted);
   run(admitted, dependency.get());

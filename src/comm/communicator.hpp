@@ -78,9 +78,9 @@ class Communicator {
 
   static std::shared_ptr<Communicator> create(const CommConfig& config, const shm::Segment& segment);
   static Group form(const CommConfig& config, const shm::Segment& segment);
-  static Group form_regardless(const CommConfig& config);
+  static Group form_even_if_failed(const CommConfig& config);
   static void release(Communicator* state);
-  std::exception_ptr try_to_meet(const CommConfig& config);
+  std::exception_ptr try_handshake(const CommConfig& config);
   std::unique_lock<std::mutex> begin_recovery(const char* subject);
   fault::Decision agree_on_survivors(std::int64_t note);
   void meet(const CommConfig& config);

@@ -64,11 +64,11 @@ Context::Context(Options options, TestHooks test_hooks, const Context* before)
   job->rank = place.rank;
   job->host_timeout = settings::read_seconds(settings::host_timeout, std::chrono::seconds(10));
   // In a regrow, the survivors and their replacements are all known to be waiting, so a short timeout is enough.
-  meeting_timeout_ = before != nullptr ? std::min(timeout, job->host_timeout) : timeout;
+  rendezvous_timeout_ = before != nullptr ? std::min(timeout, job->host_timeout) : timeout;
   PeerRecord own = PeerRecord::draw(place.rank, place.size, fd_exchange_->name());
   own.machine += test_hooks_.machine;
   own.survivor = before != nullptr;
-  const std::vector<PeerRecord> records = meet(*place.store, own, meeting_timeout_, options_.interrupted);
+  const std::vector<PeerRecord> records = meet(*place.store, own, rendezvous_timeout_, options_.interrupted);
   job->fd_exchange = fd_exchange_;
   job->secret = records.front().nonce + token_;
   enrol(*job, records);
@@ -130,7 +130,7 @@ void Context::join_hosts(fault::PeerTable& job, PeerRecord record) {
 
   std::vector<control::PeerAddress> peer_addresses;
   std::vector<int> hosts;
-  for (const PeerRecord& other : meet(*options_.store, record, meeting_timeout_, options_.interrupted)) {
+  for (const PeerRecord& other : meet(*options_.store, record, rendezvous_timeout_, options_.interrupted)) {
     if (other.peer_info.fd_exchange != job.peer_infos[other.rank].fd_exchange) {
       throw PeerLost(fmt::format("colligo: init: rank {} was restarted during init", other.rank), {other.rank});
     }
@@ -150,11 +150,11 @@ shm::Segment Context::share(const Request& request) {
   const shm::FdMessage fd_message{rank_map.context_id, shm::create_memory(request.bytes)};
   shm::Segment segment = test_hooks_.map(fd_message.memory);
   request.prepare(segment);
-  hand_out(request, fd_message);
+  distribute(request, fd_message);
   return segment;
 }
 
-void Context::hand_out(const Request& request, const shm::FdMessage& fd_message) {
+void Context::distribute(const Request& request, const shm::FdMessage& fd_message) {
   const fault::RankMap& rank_map = request.rank_map;
   Stopwatch stopwatch;
   for (int member = 0; member < rank_map.size(); ++member) {
@@ -203,7 +203,7 @@ void Context::keep_waiting(const Request& request, Duration lasted, int member) 
   if (request.watch) request.watch();
   if (options_.interrupted && !on_library_thread() && options_.interrupted())
     throw Aborted(headline(request, "interrupted"));
-  if (const Duration timeout = job_ ? *options_.timeout : meeting_timeout_; lasted >= timeout) {
+  if (const Duration timeout = job_ ? *options_.timeout : rendezvous_timeout_; lasted >= timeout) {
     throw Timeout(headline(request, fmt::format("timed out after {:g} s waiting for {}{}", seconds(timeout),
                                                 request.rank_map.introduce(member),
                                                 job_ ? "" : "; do all ranks run as one user, with one COLLIGO_TOKEN?")),

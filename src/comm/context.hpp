@@ -77,14 +77,14 @@ class Context {
 
   void enrol(fault::PeerTable& job, const std::vector<PeerRecord>& records);
   void join_hosts(fault::PeerTable& job, PeerRecord record);
-  void hand_out(const Request& request, const shm::FdMessage& fd_message);
+  void distribute(const Request& request, const shm::FdMessage& fd_message);
   shm::FdMessage await(const Request& request, int founder);
   void keep_waiting(const Request& request, Duration lasted, int member) const;
   std::string headline(const Request& request, const std::string& text) const;
 
   Options options_;
   TestHooks test_hooks_;
-  Duration meeting_timeout_{};
+  Duration rendezvous_timeout_{};
   std::shared_ptr<shm::FdExchange> fd_exchange_ = std::make_shared<shm::FdExchange>();
   std::string token_;
   std::vector<int> newcomers_;

@@ -81,8 +81,8 @@ Group Communicator::form_world(const std::shared_ptr<Context>& context) {
 void Communicator::CommConfig::watch() const {
   raise_if(parent_error());
   // Stop if other members have failed to create the group and have begun to shrink it. They may share no segment with
-  // this rank, so the control service is asked. Wait `news_delay` first, so that their own error can arrive instead.
-  if (context->control_service().disputed_for(context_id) > fault::CommState::news_delay)
+  // this rank, so the control service is asked. Wait `gossip_delay` first, so that their own error can arrive instead.
+  if (context->control_service().disputed_for(context_id) > fault::CommState::gossip_delay)
     throw Aborted(rank_map().headline("while forming", "other ranks abandoned creating the group"));
 }
 
@@ -128,7 +128,7 @@ std::shared_ptr<Communicator> Communicator::create(const CommConfig& config, con
 
 Group Communicator::form(const CommConfig& config, const shm::Segment& segment) {
   const std::shared_ptr<Communicator> state = create(config, segment);
-  if (const auto error = state->try_to_meet(config)) {
+  if (const auto error = state->try_handshake(config)) {
     raise_if(config.parent_error());
     raise_if(error);
   }
@@ -137,7 +137,7 @@ Group Communicator::form(const CommConfig& config, const shm::Segment& segment) 
 
 /// As `form`, but returns a failed group instead of throwing if a member is lost. Some members may already have the new
 /// group, and all must shrink the same one next.
-Group Communicator::form_regardless(const CommConfig& config) {
+Group Communicator::form_even_if_failed(const CommConfig& config) {
   shm::Segment segment;
   std::optional<fault::Failure> failure;
   try {
@@ -152,12 +152,12 @@ Group Communicator::form_regardless(const CommConfig& config) {
   if (failure) {
     state->comm_state_->report(*failure);
   } else {
-    state->try_to_meet(config);
+    state->try_handshake(config);
   }
   return Group(state);
 }
 
-std::exception_ptr Communicator::try_to_meet(const CommConfig& config) {
+std::exception_ptr Communicator::try_handshake(const CommConfig& config) {
   std::exception_ptr error = capture_exception([&] { meet(config); });
   op_monitor_.deserted = nullptr;
   op_monitor_.watch = [this] {

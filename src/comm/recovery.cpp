@@ -32,7 +32,7 @@ bool replacements_wait(Store& store, const fault::RankMap& rank_map) {
   if (std::ranges::adjacent_find(ranks) == ranks.end()) return std::ssize(ranks) == rank_map.job->size();
   // A rank is listed twice: one replacement died while it waited, and was itself replaced. Restart the round to drop
   // it.
-  call_again(store);
+  restart_rendezvous(store);
   return false;
 }
 
@@ -82,7 +82,7 @@ Group Communicator::shrink() {
   for (const int rank : decision.ranks) left_out.erase(config.members.emplace_back(rank_map.members[rank]));
   if (rank_map.job->heartbeat)
     rank_map.job->heartbeat->with([&](fault::FailureDetector& detector) { detector.bypass(left_out); });
-  return form_regardless(config);
+  return form_even_if_failed(config);
 }
 
 std::optional<Group> Communicator::regrow(Duration patience) {
@@ -123,7 +123,7 @@ std::optional<Group> Communicator::regrow(Duration patience) {
         dynamic_cast<const Aborted*>(&error) != nullptr && error.culprits() == std::vector{rank_map.job->rank};
     if (interrupted) comm_state_->abort("interrupted");
     if (comm_state_->rank() == 0)
-      log_warning(comm_state_->headline("regrow", fmt::format("warning: in vain: {}", error.what())));
+      log_warning(comm_state_->headline("regrow", fmt::format("warning: the attempt failed: {}", error.what())));
   }
   const fault::Decision decision = agree_on_survivors(whole ? has_regrown : has_not_regrown);
   if (std::ranges::count(decision.notes, has_regrown) == std::ssize(decision.notes)) return whole;

@@ -23,8 +23,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// How often a process enters a restarted round (see `call_again`). One restart removes a dead process that claims a
-/// rank, so repeated restarts mean that two live processes claim it.
+/// How often a process enters a restarted round (see `restart_rendezvous`). One restart removes a dead process that
+/// claims a rank, so repeated restarts mean that two live processes claim it.
 constexpr int max_recalls = 10;
 
 // Formats a record as one line. Every release starts the line with version, rank and size, so that any two releases can
@@ -205,7 +205,8 @@ void judge(std::vector<PeerRecord> records, const PeerRecord& mine, Duration tim
   }
 }
 
-/// Takes part in one round, and returns the validated records. Returns none if `call_again` restarted the round.
+/// Takes part in one round, and returns the validated records. Returns none if `restart_rendezvous` restarted the
+/// round.
 std::vector<PeerRecord> attend(Round round, const PeerRecord& mine, Duration timeout,
                                const std::function<bool()>& interrupted) {
   // A process that gives up also closes the round, so that a later attempt starts in a fresh one.
@@ -256,6 +257,6 @@ std::vector<PeerRecord> meet(Store& store, const PeerRecord& mine, Duration time
 
 std::vector<PeerRecord> waiting(Store& store) { return read(Round(store, {}).collect(Deadline(Duration::zero()))); }
 
-void call_again(Store& store) { Round(store, {}).close(0, false); }
+void restart_rendezvous(Store& store) { Round(store, {}).close(0, false); }
 
 }  // namespace colligo::comm

@@ -36,6 +36,6 @@ std::vector<PeerRecord> meet(Store& store, const PeerRecord& mine, Duration time
 std::vector<PeerRecord> waiting(Store& store);
 
 /// Restarts the open rendezvous. Live processes enter it again, so the records of dead ones are dropped.
-void call_again(Store& store);
+void restart_rendezvous(Store& store);
 
 }  // namespace colligo::comm

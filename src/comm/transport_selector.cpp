@@ -13,7 +13,7 @@
 namespace colligo::comm {
 namespace {
 
-struct Lacking {
+struct TransportUnavailable {
   std::string text;
   std::vector<int> ranks;
 };
@@ -62,12 +62,13 @@ std::unique_ptr<transport::Transport> TransportSelector::open_tcp(int purpose, b
   using Mode = transport::TcpTransport::Mode;
   auto instance =
       std::make_unique<transport::TcpTransport>(context_.job()->connections, Digest().add(key_).add(purpose).value(),
-                                                *context_.options().rank, paired ? Mode::paired : Mode::mail);
+                                                *context_.options().rank, paired ? Mode::paired : Mode::messages);
   instance->connect(op_monitor_.comm_state().members());
   return instance;
 }
 
-/// Opens UCX or MPI, all-gathers the addresses and connects. If any rank cannot open it, all throw the same `Lacking`.
+/// Opens UCX or MPI, all-gathers the addresses and connects. If any rank cannot open it, all throw the same
+/// `TransportUnavailable`.
 std::unique_ptr<transport::Transport> TransportSelector::open_fabric(Backend transport) {
   const fault::CommState& comm_state = op_monitor_.comm_state();
   std::unique_ptr<transport::Transport> instance;
@@ -95,7 +96,7 @@ std::unique_ptr<transport::Transport> TransportSelector::open_fabric(Backend tra
     addresses[rank].erase(0, 1);
   }
   if (!lacking.empty()) {
-    throw Lacking{fmt::format("{}: {}", comm_state.introduce(lacking[0]), addresses[lacking[0]]), lacking};
+    throw TransportUnavailable{fmt::format("{}: {}", comm_state.introduce(lacking[0]), addresses[lacking[0]]), lacking};
   }
   instance->connect(addresses, comm_state.rank());
   return instance;
@@ -109,13 +110,13 @@ std::unique_ptr<transport::Transport> TransportSelector::settle(Backend transpor
   build_hierarchy(*default_route_);
   try {
     if (transport != Backend::tcp) {
-      std::unique_ptr<transport::Transport> mail = open_fabric(transport);
+      std::unique_ptr<transport::Transport> messages = open_fabric(transport);
       default_route_ = &add_route(transport, open_fabric(transport));
       default_transport_ = transport;
       build_hierarchy(*default_route_);
-      return mail;
+      return messages;
     }
-  } catch (const Lacking& lacking) {
+  } catch (const TransportUnavailable& lacking) {
     if (required)
       throw InvalidArgument(op_monitor_.comm_state().headline(op_monitor_.subject(), lacking.text), lacking.ranks);
     log_at(LogLevel::info, *context_.options().rank, "falls back from {} to tcp: {}", name(transport), lacking.text);
@@ -133,7 +134,7 @@ coll::Hierarchy* TransportSelector::route_for(const Call& call, std::string& ref
   try {
     Route& route = known != routes_.end() ? known->second : add_route(transport, open_fabric(transport));
     return route.hierarchy ? &*route.hierarchy : &build_hierarchy(route);
-  } catch (const Lacking& lacking) {
+  } catch (const TransportUnavailable& lacking) {
     refusal = lacking.text;
     return nullptr;
   }
@@ -179,10 +180,10 @@ Duration TransportSelector::time_left(transport::Transport& instance, const coll
   if (!grace_ && (!silent.empty() || broken != nullptr)) grace_ = Clock::now();
   // Wait ten times as long if a connection broke but no peer is known to have gone. That usually means that a failure
   // report is still in transit, perhaps over many hops.
-  if (grace_ && Clock::now() - *grace_ > fault::CommState::news_delay * (silent.empty() ? 10 : 1)) {
+  if (grace_ && Clock::now() - *grace_ > fault::CommState::gossip_delay * (silent.empty() ? 10 : 1)) {
     lost.insert(lost.end(), silent.begin(), silent.end());
     if (lost.empty() && broken != nullptr)
-      comm_state.fail(comm_state.severed(op_monitor_.title(), broken->peer, broken->request.reason));
+      comm_state.fail(comm_state.connection_failure(op_monitor_.title(), broken->peer, broken->request.reason));
   }
   return op_monitor_.judge(outlook, std::move(lost), missing);
 }

@@ -68,7 +68,7 @@ class AuthAcceptor {
     for (int round = 0; round < batch && rest_ == Duration::zero(); ++round) {
       if (pollfd queue{listener_, POLLIN, 0}; poll(&queue, 1, 0) == 0) {
         rest_ = Duration::max();
-      } else if (!let_in(proved)) {
+      } else if (!admit_peer(proved)) {
         rest_ = std::chrono::milliseconds(2);
       }
     }
@@ -94,11 +94,11 @@ class AuthAcceptor {
   static constexpr int batch = 32;
 
   /// Accepts one connection and starts its handshake. Returns false if accepting should pause.
-  bool let_in(std::list<PendingClient>& proved) {
+  bool admit_peer(std::list<PendingClient>& proved) {
     if (clients_.size() >= room_ && !make_room()) return false;
     hold_spare();
     Socket socket = accept_();
-    if (!socket && (errno == EMFILE || errno == ENFILE)) return clients_.empty() ? turn_away() : make_room();
+    if (!socket && (errno == EMFILE || errno == ENFILE)) return clients_.empty() ? reject() : make_room();
     if (!socket) return errno == ECONNABORTED;
     const int fd = socket.get();
     clients_.push_back({std::move(socket), ServerHandshake(fd, handshake_config_)});
@@ -109,7 +109,7 @@ class AuthAcceptor {
 
   /// With no descriptor left, closes `spare_` to accept one client, tells it so and disconnects it. Left in the listen
   /// backlog, the client would wait for ever and never learn why.
-  bool turn_away() {
+  bool reject() {
     exhausted_ = true;
     spare_ = {};
     if (const Socket socket = accept_()) ServerHandshake::report_exhaustion(socket.get());

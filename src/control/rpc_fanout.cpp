@@ -69,12 +69,12 @@ void RpcFanout::requeue(int rank, bool behind_many) {
 
 void RpcFanout::launch() {
   std::vector<int> slow;
-  const bool oversubscribed = attempts_.size() >= max_attempts && !queue_.empty();
+  const bool saturated = attempts_.size() >= max_attempts && !queue_.empty();
   attempts_.remove_if([&](const Attempt& attempt) {
     if (now_ - attempt.begun < turn) return false;
-    if (!attempt.spare && oversubscribed) requeue(attempt.rank, true);
-    if (!attempt.spare && !oversubscribed && directory_.rpc_server(attempt.rank).empty()) slow.push_back(attempt.rank);
-    return attempt.spare || oversubscribed;
+    if (!attempt.spare && saturated) requeue(attempt.rank, true);
+    if (!attempt.spare && !saturated && directory_.rpc_server(attempt.rank).empty()) slow.push_back(attempt.rank);
+    return attempt.spare || saturated;
   });
 
   for (std::size_t left = queue_.size(); left > 0 && attempts_.size() < max_attempts; --left, queue_.pop_front()) {

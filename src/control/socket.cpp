@@ -78,7 +78,7 @@ Duration Socket::silence() const {
 
 bool Socket::has_missed_probes() const { return silence() > 1900ms; }
 
-void Socket::be_patient() const {
+void Socket::extend_timeout() const {
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
   set(SOL_SOCKET, SO_KEEPALIVE, 0);
 }

@@ -36,7 +36,7 @@ class Socket {
   /// Whether the latest keepalive probe went unanswered.
   bool has_missed_probes() const;
   /// Undoes `expect_answers`, whose timeout would also end a connection on which the receiver is merely slow.
-  void be_patient() const;
+  void extend_timeout() const;
 
  private:
   int fd_ = -1;

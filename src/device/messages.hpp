@@ -25,7 +25,7 @@ class Messages {
   ~Messages();
 
   /// Returns the object through which the message engine reads or writes `buffer`, after the work that is now in its
-  /// stream. Returns null for host memory and for an empty buffer. For an invalid buffer, also sets `refusal`.
+  /// stream. Returns null for an empty buffer. For an invalid buffer, also sets `refusal`.
   std::unique_ptr<p2p::DeviceBuffer> open(const Buffer& buffer, std::optional<Backend> backend, const char* subject,
                                           Duration timeout, std::string& refusal);
 

@@ -25,7 +25,7 @@ class Routes {
   ~Routes();
 
   /// Whether this class handles `call`, valid or not: calls on device memory, and calls on host memory for oneCCL.
-  bool concern(const Call& call) const {
+  bool handles(const Call& call) const {
     if (call.kind == Kind::barrier) return false;
     return sample_of(call).device.type != DeviceType::cpu || call.backend.value_or(backend_) == Backend::ccl;
   }

@@ -42,8 +42,8 @@ VendorComm::VendorComm(fault::CommState& comm_state, Vendor& vendor, Driver* dri
 void VendorComm::run_on_worker(Watchdog& watchdog, const std::function<void()>& body) {
   std::future<void> outcome =
       worker_.start([driver = adapter_.driver, index = self_.device, body] { on_device(driver, index, body); });
-  Watchdog::Inquiry inquiry;
-  poll_until([&] { return is_ready(outcome); }, [&] { watchdog.check_vendor(inquiry); });
+  Watchdog::HangCheck hang_check;
+  poll_until([&] { return is_ready(outcome); }, [&] { watchdog.check_vendor(hang_check); });
   outcome.get();
 }
 
@@ -78,7 +78,7 @@ void VendorComm::enqueue(const Launch& launch, const Device& stream, const Strea
 /// only after the group has failed, so either it sees `launching_`, or this function sees the failure and throws.
 void VendorComm::begin_launch(const std::shared_ptr<InFlight>& call) {
   const std::lock_guard lock(mutex_);
-  if (!group_is_sound()) std::rethrow_exception(comm_state_.error());
+  if (!check_not_failed()) std::rethrow_exception(comm_state_.error());
   in_flight_.push_back(call);
   launching_ = true;
   if (watcher_sleeps_) changed_.notify_one();
@@ -86,7 +86,7 @@ void VendorComm::begin_launch(const std::shared_ptr<InFlight>& call) {
 
 /// Returns whether the group has not failed. If so, advances `no_abort_before_`, the earliest time at which a peer
 /// could abort its kernels. Needs `mutex_`.
-bool VendorComm::group_is_sound() {
+bool VendorComm::check_not_failed() {
   const Deadline earliest_abort(abort_delay);
   if (comm_state_.failed()) return false;
   no_abort_before_ = earliest_abort;
@@ -99,7 +99,7 @@ bool VendorComm::is_launching() {
 }
 
 void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchOrder::Hold hold, Watchdog& watchdog,
-                     bool to_the_end) {
+                     bool wait_for_device) {
   adapter_.earlier_error = adapter_.vendor->last_error();
   Driver* driver = adapter_.driver;
   if (driver == nullptr) return enqueue(launch, {}, dependency, watchdog);
@@ -113,7 +113,7 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
   if (last_done_ && stream.stream != last_stream_) driver->follow(stream, last_done_);
 
   const auto call = std::make_shared<InFlight>(InFlight{watchdog, dependency.ready, dependency.owner.lock(),
-                                                        std::move(hold), adapter_.earlier_error, !to_the_end});
+                                                        std::move(hold), adapter_.earlier_error, !wait_for_device});
   begin_launch(call);
   Event done;
   const std::exception_ptr error = capture_exception([&] {
@@ -131,7 +131,7 @@ void VendorComm::run(const Launch& launch, StreamDependency& dependency, LaunchO
   raise_if(error);
   last_done_ = done;
   last_stream_ = stream.stream;
-  if (to_the_end) return await_calls();
+  if (wait_for_device) return await_calls();
   if (!direct) dependency.done = done;
 }
 
@@ -200,7 +200,7 @@ bool VendorComm::retire_finished_calls() {
     if (aborted_ || vendors_have_exited()) return false;
     if (closed_ && in_flight_.empty()) return any;  // `comm_state_` may have been destroyed.
     if (!in_flight_.empty()) call = in_flight_.front();
-    group_is_sound();
+    check_not_failed();
     const std::shared_ptr<Watchdog> replays = closed_ ? nullptr : replays_;
     lock.unlock();
     try {
@@ -213,7 +213,7 @@ bool VendorComm::retire_finished_calls() {
       return false;
     }
     lock.lock();
-    const bool valid = group_is_sound() || !no_abort_before_.passed();
+    const bool valid = check_not_failed() || !no_abort_before_.passed();
     lock.unlock();
     if (!valid) mark_invalid(*call);
     lock.lock();
@@ -235,7 +235,7 @@ bool VendorComm::has_finished(InFlight& call) {
   lock.unlock();
   if (status != 0 && status != vendor_in_progress) call.watchdog.fail(vendor.explain(status, call.earlier_error));
   const bool started = !call.ready || driver.reached(call.ready);
-  started ? call.watchdog.check_vendor(call.inquiry) : call.watchdog.check_own_device();
+  started ? call.watchdog.check_vendor(call.hang_check) : call.watchdog.check_own_device();
   return false;
 }
 
@@ -277,7 +277,7 @@ void VendorComm::abort() {
   if (replays)
     log_warning(comm_state_.headline({}, "the group has failed, so replays of its captured calls are invalid"));
   std::this_thread::sleep_for(abort_delay +
-                              (comm_state_.rank_map().spans_hosts() ? fault::CommState::news_delay : 0ms));
+                              (comm_state_.rank_map().spans_hosts() ? fault::CommState::gossip_delay : 0ms));
   aborted_ = true;
   release(false);
 
@@ -307,7 +307,7 @@ void VendorComm::release(bool orderly) {
     self->adapter_.keys.reset();  // Only now, because freeing device memory waits for all kernels.
   });
   const Watchdog peers(comm_state_, {}, Duration::max());
-  poll_briefly([&] { return is_ready(outcome) || (orderly && peers.troubled()); });
+  poll_briefly([&] { return is_ready(outcome) || (orderly && peers.has_cause_to_stop()); });
 }
 
 // Waits at exit for the last launched call. Peers assume that a rank which leaves has finished its device work, and a
@@ -318,7 +318,7 @@ void VendorComm::finish_before_exit() {
   const std::shared_ptr<InFlight> last = in_flight_.back();
   lock.unlock();
   keep_for_ever(last);  // Releasing its owner might need a Python interpreter that has already been finalised.
-  poll_until([&] { return last->watchdog.troubled() || adapter_.driver->reached(last->done); }, [] {});
+  poll_until([&] { return last->watchdog.has_cause_to_stop() || adapter_.driver->reached(last->done); }, [] {});
 }
 
 void VendorComm::close() {
@@ -332,7 +332,7 @@ void VendorComm::close() {
   at_exit_.reset();
   if (aborted_) return;
 
-  const bool orderly = !Watchdog(comm_state_, {}, Duration::max()).troubled();
+  const bool orderly = !Watchdog(comm_state_, {}, Duration::max()).has_cause_to_stop();
   if (!replays_) return release(orderly);
   // Never destroy a communicator with captured calls. NCCL's destroy would wait until every such graph is destroyed,
   // which the program may do only at its very end.

@@ -33,10 +33,10 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   bool connected() const { return adapter_.comm != nullptr; }
 
   /// Launches a call that the ranks have agreed on, and sets `dependency.done` if the caller's stream must wait for it.
-  /// Keeps `hold` until the call has finished on the device. If `to_the_end`, returns only then, so that the call
+  /// Keeps `hold` until the call has finished on the device. If `wait_for_device`, returns only then, so that the call
   /// cannot fail after it has returned.
   void run(const Launch& launch, StreamDependency& dependency, LaunchOrder::Hold hold, Watchdog& watchdog,
-           bool to_the_end);
+           bool wait_for_device);
 
   /// Waits until the device has finished all calls so far. Throws if the group has failed by then.
   void await_calls();
@@ -57,14 +57,14 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
     std::string earlier_error;  // `Vendor::last_error` from before the launch.
     bool returns_early;         // Whether the caller goes on before the call has finished.
     Event done{};               // Null until launched. Guarded by the mutex.
-    Watchdog::Inquiry inquiry{};
+    Watchdog::HangCheck hang_check{};
   };
 
   void run_on_worker(Watchdog& watchdog, const std::function<void()>& body);
   void enqueue(const Launch& launch, const Device& stream, const StreamDependency& dependency, Watchdog& watchdog);
   void capture(const Launch& launch, const StreamDependency& dependency, Watchdog& watchdog);
   void begin_launch(const std::shared_ptr<InFlight>& call);
-  bool group_is_sound();
+  bool check_not_failed();
   bool is_launching();
   [[noreturn]] void await_abort();
 

@@ -11,7 +11,7 @@ namespace colligo::device {
 
 using namespace std::chrono_literals;
 
-struct InquiryState {
+struct HangCheckState {
   // Keeps alive the registry that `hang_detector` uses, because the group may be closed first.
   std::shared_ptr<const fault::PeerTable> job;
   Stopwatch stopwatch{};
@@ -64,33 +64,33 @@ void Watchdog::check_launch_order() {
   comm_state_->fail({Fault::timeout, {comm_state_->rank()}, comm_state_->headline(subject_, text)});
 }
 
-void Watchdog::check_vendor(Inquiry& inquiry) {
+void Watchdog::check_vendor(HangCheck& hang_check) {
   comm_state_->check_interrupt();
-  if (comm_state_->size() > 1 && !comm_state_->failed()) look_for_frozen_ranks(inquiry);
+  if (comm_state_->size() > 1 && !comm_state_->failed()) look_for_frozen_ranks(hang_check);
   check_peers();
 }
 
 // Fails the group if a needed rank is frozen. A vendor's library does not say which rank it waits for, so a rank that
 // is merely late cannot be named.
-void Watchdog::look_for_frozen_ranks(Inquiry& inquiry) {
-  if (!inquiry) inquiry = std::make_shared<InquiryState>(InquiryState{comm_state_->rank_map().job});
-  const Duration lasted = inquiry->stopwatch.read();
+void Watchdog::look_for_frozen_ranks(HangCheck& hang_check) {
+  if (!hang_check) hang_check = std::make_shared<HangCheckState>(HangCheckState{comm_state_->rank_map().job});
+  const Duration lasted = hang_check->stopwatch.read();
   if (lasted < fault::HangDetector::threshold) return;
-  if (!inquiry->hang_detector) {
-    inquiry->hang_detector = std::make_unique<fault::HangDetector>(
+  if (!hang_check->hang_detector) {
+    hang_check->hang_detector = std::make_unique<fault::HangDetector>(
         fault::HangDetector::Config{comm_state_->rank_map(), call_, subject_, timeout_});
     for (int rank = 0; rank < comm_state_->size(); ++rank) {
-      if (needs(rank)) inquiry->others.push_back(rank);
+      if (needs(rank)) hang_check->others.push_back(rank);
     }
   }
   const auto failure =
-      inquiry->hang_detector->poll_once({.lasted = lasted, .missing = inquiry->others, .attended = false});
+      hang_check->hang_detector->poll_once({.lasted = lasted, .missing = hang_check->others, .attended = false});
   if (failure && failure->fault == Fault::unresponsive) comm_state_->fail(*failure);
 }
 
 void Watchdog::check_peers() {
   // Wait for `grace` before failing. That also lets a rank whose own device is late report itself first.
-  if (!end_of_grace_ && troubled()) end_of_grace_.emplace(grace);
+  if (!end_of_grace_ && has_cause_to_stop()) end_of_grace_.emplace(grace);
   if (!end_of_grace_ || !end_of_grace_->passed()) return;
   if (const std::vector<int> lost = dead(); !lost.empty()) comm_state_->fail(comm_state_->lost(subject_, lost));
   const std::string text = fmt::format("timed out after {:g} s inside the vendor's library", seconds(timeout_));

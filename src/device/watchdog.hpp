@@ -31,7 +31,7 @@ bool poll_briefly(const std::function<bool()>& ready) noexcept;
 class Watchdog {
  public:
   /// The hang-detection state of one wait inside a vendor's library. Null until `check_vendor` fills it.
-  using Inquiry = std::shared_ptr<struct InquiryState>;
+  using HangCheck = std::shared_ptr<struct HangCheckState>;
 
   /// How long device work may continue after a failure, a death or the timeout. Often it can finish without its peers.
   static constexpr Duration grace = std::chrono::seconds(1);
@@ -50,14 +50,14 @@ class Watchdog {
   std::int64_t call() const { return call_; }
 
   // Call one of these while polling. Each fails the group and throws once it is time to stop waiting for...
-  void check_own_device();              ///< ...this rank's own device,
-  void check_launch_order();            ///< ...an earlier launch of this rank's in another group,
-  void check_vendor(Inquiry& inquiry);  ///< ...or a vendor's work, which needs other ranks.
+  void check_own_device();                   ///< ...this rank's own device,
+  void check_launch_order();                 ///< ...an earlier launch of this rank's in another group,
+  void check_vendor(HangCheck& hang_check);  ///< ...or a vendor's work, which needs other ranks.
   /// The same as `check_vendor`, without asking whether a rank is frozen.
   void check_peers();
 
   /// Whether the timeout has passed, the group has failed or a needed rank has died. Thread-safe.
-  bool troubled() const { return deadline_.passed() || comm_state_->failed() || !dead().empty(); }
+  bool has_cause_to_stop() const { return deadline_.passed() || comm_state_->failed() || !dead().empty(); }
 
   /// Waits for `event` on this rank's own device. Returns at once if `event` is null.
   void await(Driver& driver, const Event& event);
@@ -69,7 +69,7 @@ class Watchdog {
  private:
   bool needs(int rank) const { return rank != comm_state_->rank() && peer_.value_or(rank) == rank; }
   std::vector<int> dead() const;
-  void look_for_frozen_ranks(Inquiry& inquiry);
+  void look_for_frozen_ranks(HangCheck& hang_check);
 
   fault::CommState* comm_state_;
   std::int64_t call_;

@@ -124,7 +124,7 @@ void CommState::abort(const std::string& why) {
   report({Fault::aborted, {rank()}, headline({}, text)});
 }
 
-CommState::Standing CommState::standing(int rank) const {
+CommState::PeerStatus CommState::peer_status(int rank) const {
   // Read the process's state before its stage. If it shut the group down and then exited, the stage will show that.
   Loss loss = rank_map().job->loss(members()[rank]);
   if (local_rank(rank) >= 0)
@@ -132,26 +132,27 @@ CommState::Standing CommState::standing(int rank) const {
   return heartbeat_->with([&](const FailureDetector& detector) {
     const auto& stages = detector.group(rank_map().context_id).stages;
     const auto stage = stages.find(members()[rank]);
-    return Standing{stage == stages.end() ? shm::Stage::open : static_cast<shm::Stage>(stage->second), std::move(loss)};
+    return PeerStatus{stage == stages.end() ? shm::Stage::open : static_cast<shm::Stage>(stage->second),
+                      std::move(loss)};
   });
 }
 
 bool CommState::gone(int rank, shm::Stage stage) const {
-  if (local_rank(rank) >= 0) {  // Each send asks, so this builds no `Standing`.
+  if (local_rank(rank) >= 0) {  // Each send asks, so this builds no `PeerStatus`.
     return rank_map().job->liveness->presence(members()[rank]) > Presence::present ||
            layout_.member(local_rank(rank)).stage.load(std::memory_order_acquire) >= stage;
   }
-  const Standing now = standing(rank);
+  const PeerStatus now = peer_status(rank);
   return now.stage >= stage || now.loss.peer_state != PeerState::present;
 }
 
 bool CommState::died(int rank) const {
-  const Standing now = standing(rank);
+  const PeerStatus now = peer_status(rank);
   return now.stage == shm::Stage::open && now.loss.peer_state > PeerState::left;
 }
 
-CommState::Casualties CommState::casualties() const {
-  Casualties found;
+CommState::RemoteLosses CommState::remote_losses() const {
+  RemoteLosses found;
   if (heartbeat_ == nullptr ||
       heartbeat_->with([](const FailureDetector& detector) { return detector.losses().empty(); })) {
     return found;
@@ -168,20 +169,20 @@ Failure CommState::lost(const std::string& subject, std::vector<int> ranks) cons
   // Find out whether a whole host has stopped answering. A refused connection shows that the host is up, while a
   // timeout or a missing route does not.
   const bool silence = std::ranges::any_of(ranks, [this](int rank) {
-    const Loss loss = standing(rank).loss;
+    const Loss loss = peer_status(rank).loss;
     const auto says = [&](int error) {
       return loss.reason.find(std::generic_category().message(error)) != std::string::npos;
     };
     return loss.peer_state == PeerState::cut_off ||
            (loss.peer_state == PeerState::unreachable && (says(ETIMEDOUT) || says(EHOSTUNREACH)));
   });
-  if (silence) std::ranges::copy(casualties().ended, std::back_inserter(ranks));  // Name all ranks of the lost host.
+  if (silence) std::ranges::copy(remote_losses().ended, std::back_inserter(ranks));  // Name all ranks of the lost host.
 
   std::string text;
   std::string cause;
   std::vector<int> culprits;
   for (const int rank : ascending_set(std::move(ranks))) {
-    const Standing now = standing(rank);
+    const PeerStatus now = peer_status(rank);
     const std::string how = !died(rank)                                     ? "has left the group"
                             : now.loss.peer_state == PeerState::died        ? "has died or exited"
                             : now.loss.peer_state == PeerState::unreachable ? "has died, or " + now.loss.reason
@@ -200,7 +201,7 @@ Failure CommState::lost(const std::string& subject, std::vector<int> ranks) cons
           headline(subject, text + cause)};
 }
 
-Failure CommState::severed(const std::string& subject, int other, const std::string& reason) const {
+Failure CommState::connection_failure(const std::string& subject, int other, const std::string& reason) const {
   const std::string text = fmt::format("{}, seen from host {}: {}", introduce(other),
                                        rank_map().job->peer_infos[members()[rank()]].host, reason);
   return {Fault::peer_lost, {other}, headline(subject, text)};

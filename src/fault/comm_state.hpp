@@ -32,7 +32,7 @@ class CommState {
 
   /// The skew allowed between a remote rank's last message and the notice that it has ended. They travel on different
   /// connections, so either may arrive first.
-  static constexpr Duration news_delay = std::chrono::milliseconds(400);
+  static constexpr Duration gossip_delay = std::chrono::milliseconds(400);
 
   explicit CommState(Setup setup);
   ~CommState();
@@ -84,20 +84,20 @@ class CommState {
   bool gone(int rank, shm::Stage stage = shm::Stage::closing) const;
   /// Whether `rank` has ended without shutting the group down.
   bool died(int rank) const;
-  bool cut_off(int rank) const { return standing(rank).loss.peer_state == transport::PeerState::cut_off; }
+  bool cut_off(int rank) const { return peer_status(rank).loss.peer_state == transport::PeerState::cut_off; }
 
-  struct Casualties {
+  struct RemoteLosses {
     std::vector<int> ended;
     bool any_cut_off = false;
   };
   /// For a group that spans hosts: the members that are known to have died or been cut off.
-  Casualties casualties() const;
+  RemoteLosses remote_losses() const;
 
   /// Builds the failure of the call `subject`, which needs `ranks` that have died or left.
   Failure lost(const std::string& subject, std::vector<int> ranks) const;
   /// Builds the failure of the call `subject` when the connection to `rank` has broken, but `rank` is not known to be
   /// gone.
-  Failure severed(const std::string& subject, int rank, const std::string& reason) const;
+  Failure connection_failure(const std::string& subject, int rank, const std::string& reason) const;
   /// Tells all members that this rank's shutdown has reached `stage`.
   void advance(shm::Stage stage);
 
@@ -110,12 +110,12 @@ class CommState {
   void set_oversubscribed(bool oversubscribed) { oversubscribed_.store(oversubscribed, std::memory_order_relaxed); }
 
  private:
-  struct Standing {
+  struct PeerStatus {
     shm::Stage stage;
     Loss loss;
   };
 
-  Standing standing(int rank) const;
+  PeerStatus peer_status(int rank) const;
   void record(const Failure& failure);
   void spread() const;
   void wake_everyone() const;

@@ -21,21 +21,21 @@ FailureDetector::FailureDetector(int rank, std::vector<int> hosts)
   std::iota(ring_.begin(), ring_.end(), 0);
   std::ranges::stable_sort(ring_, {}, [&](int member) { return hosts_[member]; });
   std::rotate(ring_.begin(), std::ranges::find(ring_, rank_), ring_.end());
-  mend_links();
+  reconnect_neighbours();
 }
 
 /// Connects to the ranks 1 and sqrt(n) places ahead in the ring, skipping any that are lost or bypassed.
-void FailureDetector::mend_links() {
+void FailureDetector::reconnect_neighbours() {
   const auto far = static_cast<std::size_t>(std::ceil(std::sqrt(ring_.size())));
   for (std::size_t place : {std::size_t{1}, far}) {
     while (place < ring_.size() && (losses_.contains(ring_[place]) || bypassed_.contains(ring_[place]))) ++place;
-    if (place < ring_.size()) befriend(ring_[place]);
+    if (place < ring_.size()) add_neighbour(ring_[place]);
   }
 }
 
 /// Adds `rank` as a neighbour, and sends it all known bulletins and losses, which it may have missed. Bulletins go
 /// first, so that it learns of a failure before the exits that the failure caused.
-void FailureDetector::befriend(int rank) {
+void FailureDetector::add_neighbour(int rank) {
   if (losses_.contains(rank) || !neighbours_.insert(rank).second) return;
   outgoing_.push_back({rank, {}});
   for (const auto& [key, text] : bulletins_)
@@ -81,7 +81,7 @@ void FailureDetector::hear(int neighbour, const GossipMessage& gossip) {
   const auto group = groups_.find(gossip.key);
   Membership* const mine = group == groups_.end() ? nullptr : &group->second;
   switch (gossip.type) {
-    case hello: return befriend(neighbour);
+    case hello: return add_neighbour(neighbour);
     case loss:
       if (gossip.number <= static_cast<int>(transport::PeerState::present) ||
           gossip.number > static_cast<int>(transport::PeerState::cut_off))
@@ -94,7 +94,7 @@ void FailureDetector::hear(int neighbour, const GossipMessage& gossip) {
       }
       if (!note_loss(gossip.rank, {static_cast<transport::PeerState>(gossip.number), gossip.text})) return;
       flood(gossip, neighbour);
-      return mend_links();
+      return reconnect_neighbours();
     case GossipMessage::Type::bulletin:
       if (note_bulletin(gossip.key, gossip.text)) flood(gossip, neighbour);
       return;
@@ -132,7 +132,7 @@ void FailureDetector::set_last_error(const std::string& text) {
 
 void FailureDetector::bypass(const std::set<int>& ranks) {
   bypassed_.insert(ranks.begin(), ranks.end());
-  mend_links();
+  reconnect_neighbours();
 }
 
 std::vector<FailureDetector::Outgoing> FailureDetector::take_outgoing() { return std::exchange(outgoing_, {}); }

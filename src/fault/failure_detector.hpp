@@ -92,8 +92,8 @@ class FailureDetector {
   void flood(const GossipMessage& gossip, int except);
   bool note_loss(int rank, const Loss& loss);
   bool note_bulletin(std::uint64_t key, const std::string& text);
-  void befriend(int rank);
-  void mend_links();
+  void add_neighbour(int rank);
+  void reconnect_neighbours();
 
   int rank_;
   std::vector<int> hosts_;

@@ -21,9 +21,9 @@ constexpr std::size_t max_gossip = 512 << 10;  // Fits a Paxos decision for the 
 Heartbeat::Heartbeat(const std::shared_ptr<control::ConnectionManager>& connections, int rank,
                      const std::vector<int>& hosts)
     : detector_(rank, hosts),
-      letters_(std::make_unique<transport::TcpTransport>(connections, transport_key, rank,
-                                                         transport::TcpTransport::Mode::watchful),
-               max_gossip) {
+      eager_buffers_(std::make_unique<transport::TcpTransport>(connections, transport_key, rank,
+                                                               transport::TcpTransport::Mode::heartbeats),
+                     max_gossip) {
   std::vector<int> everyone(hosts.size());
   std::iota(everyone.begin(), everyone.end(), 0);
   transport().connect(std::move(everyone));
@@ -41,7 +41,7 @@ Heartbeat::~Heartbeat() {
 
 void Heartbeat::await_links(Duration limit) {
   const auto greeted = [this](int rank) {
-    return letters_.dispatched(rank) > 0 || !letters_.send_trouble(rank).empty();
+    return eager_buffers_.dispatched(rank) > 0 || !eager_buffers_.send_error(rank).empty();
   };
   const auto linked = [&](const FailureDetector& detector) {
     return std::ranges::all_of(detector.neighbours(), greeted);
@@ -53,12 +53,12 @@ void Heartbeat::await_links(Duration limit) {
 
 void Heartbeat::post(int to, const GossipMessage& gossip) {
   const std::string bytes = pack(gossip);
-  letters_.watch(to);
-  letters_.post(to, bytes.size(), [&](std::byte* room) { std::memcpy(room, bytes.data(), bytes.size()); });
+  eager_buffers_.watch(to);
+  eager_buffers_.post(to, bytes.size(), [&](std::byte* room) { std::memcpy(room, bytes.data(), bytes.size()); });
 }
 
 void Heartbeat::flush() noexcept {
-  for (const auto& letter : detector_.take_outgoing()) post(letter.to, letter.gossip);
+  for (const auto& message_buffer : detector_.take_outgoing()) post(message_buffer.to, message_buffer.gossip);
 }
 
 /// Declares cut off every neighbour whose connection has timed out or is about to, and queues a message that tells it
@@ -69,12 +69,12 @@ void Heartbeat::give_up_fading_links() {
   flush();
   std::set<int> fading = detector_.neighbours();
   std::erase_if(fading, [this](int rank) {
-    return transport().peer_state(rank) != PeerState::cut_off && !transport().is_fading(rank);
+    return transport().peer_state(rank) != PeerState::cut_off && !transport().is_ending(rank);
   });
   for (const int rank : fading)
     post(rank, {.type = GossipMessage::Type::loss, .rank = rank, .number = static_cast<int>(PeerState::cut_off)});
   for (const int rank : fading) {
-    const std::string& trouble = letters_.recv_trouble(rank);
+    const std::string& trouble = eager_buffers_.recv_error(rank);
     detector_.lose(rank, {PeerState::cut_off, trouble.empty() ? "is cut off: it has stopped answering" : trouble});
   }
 }
@@ -82,13 +82,14 @@ void Heartbeat::give_up_fading_links() {
 void Heartbeat::listen() {
   // Messages are handled only after `progress` returns, because handling one may post others.
   std::vector<std::pair<int, GossipMessage>> heard;
-  const auto keep = [&](int peer, std::span<const std::byte> letter) {
-    const auto gossip = unpack<GossipMessage>({reinterpret_cast<const char*>(letter.data()), letter.size()});
+  const auto keep = [&](int peer, std::span<const std::byte> message_buffer) {
+    const auto gossip =
+        unpack<GossipMessage>({reinterpret_cast<const char*>(message_buffer.data()), message_buffer.size()});
     if (gossip) heard.emplace_back(peer, *gossip);
   };
   for (bool news = true; news;) {
     flush();
-    news = letters_.progress(keep);
+    news = eager_buffers_.progress(keep);
     for (const auto& entry : std::exchange(heard, {})) {
       const GossipMessage& gossip = entry.second;
       if (gossip.type == GossipMessage::Type::loss && gossip.number == static_cast<int>(PeerState::cut_off))
@@ -98,7 +99,7 @@ void Heartbeat::listen() {
         detector_.hear(entry.first, gossip);
     }
     for (const int neighbour : std::set(detector_.neighbours())) {
-      const std::string& trouble = letters_.recv_trouble(neighbour);
+      const std::string& trouble = eager_buffers_.recv_error(neighbour);
       if (trouble.empty()) continue;
       if (transport().peer_state(neighbour) == PeerState::cut_off) give_up_fading_links();
       detector_.lose(neighbour, {transport().peer_state(neighbour), trouble});

@@ -43,7 +43,9 @@ class Heartbeat {
     std::lock_guard<std::mutex> lock;
   };
 
-  transport::TcpTransport& transport() const { return static_cast<transport::TcpTransport&>(letters_.transport()); }
+  transport::TcpTransport& transport() const {
+    return static_cast<transport::TcpTransport&>(eager_buffers_.transport());
+  }
   void flush() noexcept;
   void post(int to, const GossipMessage& gossip);
   void give_up_fading_links();
@@ -52,7 +54,7 @@ class Heartbeat {
 
   std::mutex mutex_;
   FailureDetector detector_;
-  transport::EagerBuffers letters_;
+  transport::EagerBuffers eager_buffers_;
   bool stopping_ = false;
   EventFd stop_;
   EventCount served_;

@@ -33,7 +33,7 @@ std::vector<std::string> ask(const std::vector<std::string>& clerks, Topic topic
   return answers;
 }
 
-std::vector<std::string> clerks_of_this_user() {
+std::vector<std::string> control_sockets_of_this_user() {
   const std::string mark = " @" + rpc_server_name("");
   std::set<std::string> names;
   std::ifstream table("/proc/net/unix");
@@ -72,7 +72,7 @@ JobStatus mark_stragglers(JobStatus ranks) {
 
 std::vector<JobSummary> running_jobs() {
   std::vector<JobSummary> jobs;
-  for (const std::string& answer : ask(clerks_of_this_user(), Topic::job)) {
+  for (const std::string& answer : ask(control_sockets_of_this_user(), Topic::job)) {
     const auto part = unpack<JobSummary>(answer);
     if (!part || part->locals.empty()) continue;
     const auto job = std::ranges::find(jobs, part->name, &JobSummary::name);

@@ -30,7 +30,7 @@ class Connection {
   /// the sender copies the next one in, so even a short message is cut into a few.
   std::size_t fragment_size(std::size_t bytes) const {
     if (!local_) return max_payload();
-    return std::min(std::clamp<std::size_t>(round_up(bytes / 4, shm::line), 4 << 10, 32 << 10), max_payload());
+    return std::min(std::clamp<std::size_t>(round_up(bytes / 4, shm::line), 8 << 10, 32 << 10), max_payload());
   }
 
   /// Whether `bytes`, at most `max_payload()`, can be sent now: in one packet, or in packets of `fragment` bytes.

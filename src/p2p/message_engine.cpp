@@ -16,7 +16,7 @@ MessageEngine::MessageEngine(fault::CommState& comm_state)
 
 void MessageEngine::tune(const shm::Tuning& tuning) {
   const Lock lock(lock_);
-  protocol_.set_least_owned(tuning.least_claimed);
+  protocol_.set_least_owned(tuning.least_owned);
 }
 
 void MessageEngine::connect(std::unique_ptr<transport::Transport> transport) {

@@ -37,13 +37,13 @@ void RequestMonitor::check(bool blocked) {
 bool RequestMonitor::is_lost(int rank, bool as_receiver) {
   auto& network = protocol_.network();
   const bool remote = comm_state_.local_rank(rank) < 0 && network;
-  const bool send_failed = remote && !network->send_trouble(rank).empty();
+  const bool send_failed = remote && !network->send_error(rank).empty();
   const bool gone = comm_state_.gone(rank, as_receiver ? shm::Stage::closing : shm::Stage::left);
   if (!send_failed && !gone) return false;
   if (!remote || comm_state_.cut_off(rank)) return true;
-  const Deadline& due = drain_deadlines_.try_emplace(rank, fault::CommState::news_delay).first->second;
+  const Deadline& due = drain_deadlines_.try_emplace(rank, fault::CommState::gossip_delay).first->second;
   // Connecting to a silent host fails a little before the heartbeat does, which alone can say that it is cut off.
-  constexpr Duration time_for_heartbeat = 9 * fault::CommState::news_delay;
+  constexpr Duration time_for_heartbeat = 9 * fault::CommState::gossip_delay;
   if (!gone && Clock::now() < due.at() + time_for_heartbeat) return false;
   return due.passed() && (as_receiver || !network->transport().hears(rank));
 }
@@ -53,7 +53,7 @@ fault::Failure RequestMonitor::loss_of(const Request& request, const std::vector
   const std::string subject = request.subject(comm_state_.rank());
   if (request.peer != any_source) {
     if (comm_state_.gone(request.peer)) return comm_state_.lost(subject, {request.peer});
-    return comm_state_.severed(subject, request.peer, protocol_.network()->send_trouble(request.peer));
+    return comm_state_.connection_failure(subject, request.peer, protocol_.network()->send_error(request.peer));
   }
   std::vector<int> dead = others;
   std::erase_if(dead, [&](int rank) { return !comm_state_.died(rank); });

@@ -3,12 +3,12 @@
 namespace colligo::transport {
 
 std::uint64_t EagerBuffers::post(int peer, std::size_t length, const std::function<void(std::byte*)>& fill) {
-  Letter fresh(length);
+  EagerBuffer fresh(length);
   fill(fresh.data.get());
   Peer& state = peers_[peer];
-  Letter& letter = state.outgoing.emplace_back(std::move(fresh));
-  outgoing_bytes_ += length + sizeof letter;
-  transport_->send(peer, {letter.data.get(), length}, letter.request);
+  EagerBuffer& message_buffer = state.outgoing.emplace_back(std::move(fresh));
+  outgoing_bytes_ += length + sizeof message_buffer;
+  transport_->send(peer, {message_buffer.data.get(), length}, message_buffer.request);
   reap(state);
   return ++state.posted;
 }
@@ -16,17 +16,17 @@ std::uint64_t EagerBuffers::post(int peer, std::size_t length, const std::functi
 bool EagerBuffers::reap(Peer& peer) {
   bool any = false;
   for (; !peer.outgoing.empty() && peer.outgoing.front().request.state != Request::State::pending; any = true) {
-    const Letter& letter = peer.outgoing.front();
-    if (letter.request.state == Request::State::broken) peer.send_trouble = letter.request.reason;
-    if (peer.send_trouble.empty()) ++peer.dispatched;
-    outgoing_bytes_ -= letter.length + sizeof letter;
+    const EagerBuffer& message_buffer = peer.outgoing.front();
+    if (message_buffer.request.state == Request::State::broken) peer.send_error = message_buffer.request.reason;
+    if (peer.send_error.empty()) ++peer.dispatched;
+    outgoing_bytes_ -= message_buffer.length + sizeof message_buffer;
     peer.outgoing.pop_front();
   }
   return any;
 }
 
 void EagerBuffers::expect(int index, Peer& peer) {
-  peer.incoming = std::make_unique<Letter>(max_length_);
+  peer.incoming = std::make_unique<EagerBuffer>(max_length_);
   transport_->recv(index, {peer.incoming->data.get(), max_length_}, peer.incoming->request);
 }
 
@@ -38,14 +38,14 @@ bool EagerBuffers::progress(const Reader& read) {
   }
   for (auto& [index, peer] : peers_) {
     if (reap(peer)) moved = true;
-    if (peer.watched && !peer.incoming && peer.recv_trouble.empty()) expect(index, peer);
+    if (peer.watched && !peer.incoming && peer.recv_error.empty()) expect(index, peer);
     if (!peer.incoming || peer.incoming->request.state == Request::State::pending) continue;
-    const std::unique_ptr<Letter> letter = std::move(peer.incoming);
-    if (letter->request.state == Request::State::done) {
-      read(index, {letter->data.get(), letter->request.bytes});
+    const std::unique_ptr<EagerBuffer> message_buffer = std::move(peer.incoming);
+    if (message_buffer->request.state == Request::State::done) {
+      read(index, {message_buffer->data.get(), message_buffer->request.bytes});
       moved = true;
-    } else if (peer.recv_trouble.empty()) {
-      peer.recv_trouble = letter->request.reason;
+    } else if (peer.recv_error.empty()) {
+      peer.recv_error = message_buffer->request.reason;
       moved = true;
     }
   }

@@ -13,7 +13,7 @@ namespace colligo::transport {
 /// thread at a time.
 class EagerBuffers {
  public:
-  using Reader = std::function<void(int peer, std::span<const std::byte> letter)>;
+  using Reader = std::function<void(int peer, std::span<const std::byte> message_buffer)>;
 
   EagerBuffers(std::unique_ptr<Transport> transport, std::size_t max_length)
       : max_length_(max_length), transport_(std::move(transport)) {}
@@ -30,12 +30,12 @@ class EagerBuffers {
   /// How many of the messages posted to `peer` will arrive even if this process ends now.
   std::uint64_t dispatched(int peer) { return peers_[peer].dispatched; }
 
-  /// Keeps a recv posted for `peer` from now on, so that `recv_trouble` reports when the connection ends.
+  /// Keeps a recv posted for `peer` from now on, so that `recv_error` reports when the connection ends.
   void watch(int peer) { peers_[peer].watched = true; }
 
   /// Why sending to, or receiving from, `peer` has failed. Empty if it has not.
-  const std::string& send_trouble(int peer) { return peers_[peer].send_trouble; }
-  const std::string& recv_trouble(int peer) { return peers_[peer].recv_trouble; }
+  const std::string& send_error(int peer) { return peers_[peer].send_error; }
+  const std::string& recv_error(int peer) { return peers_[peer].recv_error; }
 
   /// Progresses the transport, and calls `read` for each message that has arrived. Returns whether anything happened.
   bool progress(const Reader& read);
@@ -43,8 +43,8 @@ class EagerBuffers {
  private:
   static constexpr std::size_t max_outgoing_bytes = 512 << 10;
 
-  struct Letter {
-    explicit Letter(std::size_t size) : data(std::make_unique_for_overwrite<std::byte[]>(size)), length(size) {}
+  struct EagerBuffer {
+    explicit EagerBuffer(std::size_t size) : data(std::make_unique_for_overwrite<std::byte[]>(size)), length(size) {}
 
     std::unique_ptr<std::byte[]> data;
     std::size_t length;
@@ -52,12 +52,12 @@ class EagerBuffers {
   };
 
   struct Peer {
-    std::deque<Letter> outgoing;
-    std::unique_ptr<Letter> incoming;
+    std::deque<EagerBuffer> outgoing;
+    std::unique_ptr<EagerBuffer> incoming;
     std::uint64_t posted = 0;
     std::uint64_t dispatched = 0;
     bool watched = false;
-    std::string send_trouble, recv_trouble;
+    std::string send_error, recv_error;
   };
 
   bool reap(Peer& peer);

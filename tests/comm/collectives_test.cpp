@@ -26,7 +26,7 @@ shm::Tuning tiny(std::size_t whole, std::size_t carried, std::size_t joined, std
   return {.chunk = 256,
           .least_piece = 64,
           .longest_whole = whole,
-          .least_claimed = 1,
+          .least_owned = 1,
           .longest_carried = carried,
           .longest_joined = joined,
           .longest_hopping = hopping,
@@ -37,7 +37,7 @@ const shm::Tuning in_pieces = tiny(0, 0, 0, 0);
 
 TEST_P(Ranks, MatchTheReferenceWhenEveryVectorIsReducedWhole) {
   const shm::Tuning tuning{
-      .chunk = 256, .least_piece = 64, .longest_whole = SIZE_MAX, .least_claimed = 1, .longest_carried = 200'000};
+      .chunk = 256, .least_piece = 64, .longest_whole = SIZE_MAX, .least_owned = 1, .longest_carried = 200'000};
   on_ranks({.size = GetParam(), .tuning = tuning},
            [](const Group& world) { run_scenarios(world, 10'000ULL * world.size(), 300, short_sizes); });
 }
@@ -63,7 +63,7 @@ TEST_P(Ranks, MatchTheReferenceOnAllocatedBuffers) {
   shm::Tuning tuning = shm::Tuning::choose(GetParam(), {.own_cores = 2 + GetParam() % 3 * 2, .core_cache = 0});
   tuning.chunk = tuning.least_piece = 5000;
   tuning.least_zero_copy = 16;
-  tuning.least_claimed = 1;
+  tuning.least_owned = 1;
   tuning.least_for_threads = tuning.least_streamed = 20'000;
   tuning.least_share = 1000;
   on_ranks({.size = GetParam(), .tuning = tuning}, [](const Group& world) {

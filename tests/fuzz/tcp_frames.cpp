@@ -39,10 +39,11 @@ std::vector<std::shared_ptr<control::ConnectionManager>> two_ranks() {
 void check(std::string_view input) {
   static const auto boards = two_ranks();
   static std::uint64_t key = 0;
-  auto transport = std::make_unique<transport::TcpTransport>(boards[0], ++key, 0, transport::TcpTransport::Mode::mail);
+  auto transport =
+      std::make_unique<transport::TcpTransport>(boards[0], ++key, 0, transport::TcpTransport::Mode::messages);
   transport->connect(std::vector{0, 1});
-  transport::EagerBuffers letters(std::move(transport), longest);
-  letters.watch(1);
+  transport::EagerBuffers eager_buffers(std::move(transport), longest);
+  eager_buffers.watch(1);
 
   const auto accept_queue = boards[1]->open(key);
   boards[1]->dial(0, key, accept_queue, false);
@@ -54,16 +55,16 @@ void check(std::string_view input) {
 
   const std::size_t piece = 1 + take_byte(input);
   std::vector<std::string> heard;
-  const auto hear = [&](int, std::span<const std::byte> letter) {
-    heard.emplace_back(reinterpret_cast<const char*>(letter.data()), letter.size());
+  const auto hear = [&](int, std::span<const std::byte> message_buffer) {
+    heard.emplace_back(reinterpret_cast<const char*>(message_buffer.data()), message_buffer.size());
   };
   for (std::size_t at = 0; at < input.size(); at += piece) {
     send(socket.get(), &input[at], std::min(piece, input.size() - at), MSG_NOSIGNAL);
-    letters.progress(hear);
+    eager_buffers.progress(hear);
   }
   shutdown(socket.get(), SHUT_WR);
-  while (letters.recv_trouble(1).empty()) {
-    if (!letters.progress(hear)) std::this_thread::yield();
+  while (eager_buffers.recv_error(1).empty()) {
+    if (!eager_buffers.progress(hear)) std::this_thread::yield();
   }
   require(heard == messages_in(input), "exactly the whole messages before the first bad one arrive");
 }

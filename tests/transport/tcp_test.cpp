@@ -44,7 +44,7 @@ class Tcp : public testing::Test {
     for (const auto& registry : boards) registry->set_peer_addresses(peer_addresses);
   }
 
-  std::unique_ptr<TcpTransport> open(int rank, Mode mode = Mode::mail) {
+  std::unique_ptr<TcpTransport> open(int rank, Mode mode = Mode::messages) {
     auto transport = std::make_unique<TcpTransport>(boards[rank], key, rank, mode);
     transport->connect({0, 1, 2});
     return transport;
@@ -116,12 +116,13 @@ TEST_F(Tcp, AStreamThatEndsAnywhereInAMessageGoesQuiet) {
   for (std::size_t length = 0; length < message.size(); ++length) {
     boards.clear();
     start();
-    EagerBuffers letters(open(0), 100);
-    letters.watch(1);
+    EagerBuffers eager_buffers(open(0), 100);
+    eager_buffers.watch(1);
     send(dial_by_hand(1).get(), message.data(), length, 0);
     const auto nothing = [](int, auto) { ADD_FAILURE() << "a torn message was delivered"; };
-    EXPECT_TRUE(eventually([&] { return !letters.progress(nothing) && !letters.recv_trouble(1).empty(); })) << length;
-    EXPECT_FALSE(letters.transport().hears(1));
+    EXPECT_TRUE(eventually([&] { return !eager_buffers.progress(nothing) && !eager_buffers.recv_error(1).empty(); }))
+        << length;
+    EXPECT_FALSE(eager_buffers.transport().hears(1));
   }
 }
 
@@ -136,8 +137,8 @@ TEST_F(Tcp, ABusyPeerHidesNoOther) {
 
 TEST_F(Tcp, AReaderThatIsStoppedForLongIsNotCutOff) {
   start();
-  const auto reader = open(0, Mode::watchful);
-  const auto writer = open(1, Mode::watchful);
+  const auto reader = open(0, Mode::heartbeats);
+  const auto writer = open(1, Mode::heartbeats);
   const std::vector<std::byte> message(Transport::max_message);
   Request request;
   writer->send(0, message, request);

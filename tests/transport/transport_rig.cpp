@@ -41,7 +41,7 @@ Backend tested_transport() { return backend_named(settings::read("TEST_TRANSPORT
 
 std::unique_ptr<transport::Transport> End::open_tcp(const std::string& key) {
   return std::make_unique<transport::TcpTransport>(connections_, Digest().add(key).value(), rank,
-                                                   transport::TcpTransport::Mode::mail);
+                                                   transport::TcpTransport::Mode::messages);
 }
 
 void End::start_connections() {

@@ -42,7 +42,7 @@ class CopyEngine {
 
   /// Call after reading a lane that no other rank reads. May destroy its contents; see `take_line_ownership`.
   void finish(ConstBytes lane) const {
-    if (lane.size() >= tuning_.least_claimed && !sharing_) shm::take_line_ownership(lane);
+    if (lane.size() >= tuning_.least_owned && !sharing_) shm::take_line_ownership(lane);
   }
 
   void reduce(Dtype dtype, const Reduction& reduction, const kernels::Operands& operands) {

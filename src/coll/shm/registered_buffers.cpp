@@ -6,11 +6,11 @@
 namespace colligo::coll {
 
 bool RegisteredBuffers::try_zero_copy(const Buffers& buffers, const std::function<void()>& use) {
-  bool zero_copy = possible_ && write_offers(buffers);
+  bool zero_copy = possible_ && write_descriptors(buffers);
   offered_ = true;
   exposed_ = buffers.output;
   try {
-    zero_copy = zero_copy && exchange_offers() && map_heaps(buffers.signature);
+    zero_copy = zero_copy && exchange_descriptors() && map_heaps(buffers.signature);
   } catch (const Disagreement&) {
     exposed_ = {};  // All ranks throw this, before any has written to an output.
     throw;
@@ -34,7 +34,7 @@ void RegisteredBuffers::close() {
 
 /// Begins a step, and writes this rank's `BufferOffsets` to each peer's lane. Returns false, without beginning the
 /// step, if a buffer is not in the heap.
-bool RegisteredBuffers::write_offers(const Buffers& buffers) {
+bool RegisteredBuffers::write_descriptors(const Buffers& buffers) {
   BufferOffsets& own = peer_offsets_[primitives_.rank()] = {.factor = buffers.factor};
   const auto locate = [&](ConstBytes bytes, std::uint64_t& offset) {
     if (bytes.empty()) return true;
@@ -58,7 +58,7 @@ bool RegisteredBuffers::write_offers(const Buffers& buffers) {
   return true;
 }
 
-bool RegisteredBuffers::exchange_offers() {
+bool RegisteredBuffers::exchange_descriptors() {
   if (!primitives_.propose()) return false;
   for (int distance = 1; distance < primitives_.size(); ++distance) {
     const int peer = primitives_.after(distance);

@@ -63,8 +63,8 @@ class RegisteredBuffers {
     std::size_t size = 0;
   };
 
-  bool write_offers(const Buffers& buffers);
-  bool exchange_offers();
+  bool write_descriptors(const Buffers& buffers);
+  bool exchange_descriptors();
   bool map_heaps(Signature signature);
   std::uint64_t key_of(int lender) const;
   std::optional<shm::FdMessage> collect(int lender) const;

@@ -31,7 +31,7 @@ struct Tuning {
   /// The shortest output that is written with non-temporal stores, because it would only flush the caches.
   std::size_t least_streamed = SIZE_MAX;
   /// The shortest lane or packet payload on which its only reader calls `take_line_ownership`.
-  std::size_t least_claimed = SIZE_MAX;
+  std::size_t least_owned = SIZE_MAX;
   /// The longest coalesced call that is packed with its neighbours: copying it twice must beat the step that it saves.
   std::size_t longest_packed = 4 << 10;
 
@@ -54,7 +54,7 @@ struct Tuning {
   /// The longest block that is sent by Bruck's algorithm, which needs fewer connections than direct sends.
   std::size_t longest_hopping = 1 << 10;
   /// Replaces `longest_packed` for a group that spans hosts.
-  std::size_t longest_packed_afar = 64 << 10;
+  std::size_t longest_packed_across_hosts = 64 << 10;
   /// Bytes that each rail (see `Topology`) carries in one chunk of the pipeline.
   std::size_t rail_chunk = 512 << 10;
 
@@ -70,7 +70,7 @@ struct Tuning {
               .least_piece = 64 << 10,
               .longest_whole = 16 << 10,
               .least_streamed = streamed,
-              .least_claimed = claimed};
+              .least_owned = claimed};
     }
     // Two logical cores may share a physical one, and a few threads saturate the memory bandwidth.
     const int copy_threads = std::clamp(hardware.own_cores / 2, 1, 4);
@@ -80,7 +80,7 @@ struct Tuning {
             .least_piece = 16 << 10,
             .longest_whole = (32UL << 10) / ranks,
             .least_streamed = streamed,
-            .least_claimed = claimed,
+            .least_owned = claimed,
             .copy_threads = copy_threads,
             .fan_in = ranks >= 32 ? 8 : 0};
   }

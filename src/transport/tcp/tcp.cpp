@@ -60,7 +60,7 @@ void TcpTransport::connect(const std::vector<std::string>& addresses, int /*self
 void TcpTransport::need_link(int peer, Peer& state, bool sending) {
   const bool dials = mode_ == Mode::paired ? rank_ < ranks_[peer] : sending;
   if (dials && !std::exchange(state.dialled, true))
-    connections_->dial(ranks_[peer], key_, accept_queue_, mode_ == Mode::watchful);
+    connections_->dial(ranks_[peer], key_, accept_queue_, mode_ == Mode::heartbeats);
 }
 
 void TcpTransport::admit(control::ConnectionManager::Arrival arrival) {
@@ -76,8 +76,8 @@ void TcpTransport::admit(control::ConnectionManager::Arrival arrival) {
   }
   // Only a socket that this end never writes gets the host timeout. On a socket that it writes, the timeout would also
   // fire when the reading process is merely stopped.
-  mode_ == Mode::watchful && !arrival.dialled ? arrival.socket.expect_answers(connections_->host_timeout())
-                                              : arrival.socket.be_patient();
+  mode_ == Mode::heartbeats && !arrival.dialled ? arrival.socket.expect_answers(connections_->host_timeout())
+                                                : arrival.socket.extend_timeout();
 
   const std::uint64_t directions = mode_ == Mode::paired ? outbound | inbound : arrival.dialled ? outbound : inbound;
   const auto socket = std::make_shared<control::Socket>(std::move(arrival.socket));
@@ -122,7 +122,7 @@ bool TcpTransport::hears(int peer) {
   return (state.has_spoken && state.in_ended.empty()) || !state.unread.empty();
 }
 
-bool TcpTransport::is_fading(int peer) {
+bool TcpTransport::is_ending(int peer) {
   using namespace std::chrono_literals;
   const auto& socket = peers_[peer].in;
   return socket && socket->has_missed_probes() && socket->silence() > connections_->host_timeout() - 2500ms;
@@ -163,7 +163,7 @@ std::string TcpTransport::note_end(Peer& peer, int error) const {
   // A close or a reset shows that the peer's host is up, so the process has died. The exception is a reset after missed
   // keepalive probes: the peer's kernel dropped the connection during a network partition.
   const bool reset = error == ECONNRESET || error == EPIPE;
-  const bool was_silent = reset && mode_ == Mode::watchful && peer.in && peer.in->has_missed_probes();
+  const bool was_silent = reset && mode_ == Mode::heartbeats && peer.in && peer.in->has_missed_probes();
   const bool answered = error == 0 || (reset && !was_silent);
   peer.peer_state = answered ? PeerState::died : PeerState::cut_off;
   return answered ? "has closed its connection" : "is cut off: " + std::generic_category().message(error);

@@ -19,8 +19,8 @@ class TcpTransport final : public Transport {
     paired,  ///< One socket carries both directions, and the lower rank connects. Both ends must always post.
     /// One socket for each direction, and the sender connects. The sender's socket never holds unread data, so its exit
     /// closes the connection cleanly, without a reset.
-    mail,
-    watchful  ///< Like `mail`, and a connection also ends if the other host stops answering keepalive probes.
+    messages,
+    heartbeats  ///< Like `messages`, and a connection also ends if the other host stops answering keepalive probes.
   };
 
   /// `key` is the same on all peers, and unique among the job's transports. `rank` is this process's rank in the job.
@@ -40,8 +40,8 @@ class TcpTransport final : public Transport {
 
   /// After a recv has failed: the peer's state, as inferred from how the connection ended.
   PeerState peer_state(int peer) { return peers_[peer].peer_state; }
-  /// Whether the `watchful` connection from `peer` has missed keepalive probes and is close to the host timeout.
-  bool is_fading(int peer);
+  /// Whether the `heartbeats` connection from `peer` has missed keepalive probes and is close to the host timeout.
+  bool is_ending(int peer);
 
  private:
   struct Send {
