@@ -81,10 +81,9 @@ class RingWriter : public RingEndpoint {
     ++cell_position_;
   }
 
-  /// Takes the lines that the next messages will probably use away from the reader's cache, off their critical path.
+  /// Takes the lines that another payload of this length would use out of the reader's cache, ahead of that send.
   void prefetch(std::size_t length) const {
-    constexpr std::size_t most = 4 << 10;
-    prefetch_for_writing(&cell(cell_position_ + 4));  // The reader is about to poll the next one.
+    constexpr std::size_t most = 16 << 10;
     if (length <= sizeof(RingCell::payload)) return;
     for (std::size_t at = 0; at < std::min(length, most); at += line) {
       prefetch_for_writing(payloads_ + ((byte_position_ + at) & (capacity_ - 1)));
