@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import model_work
 from parts import COLLIGO
 from race import Record
-from targets import NO_EXCHANGE, SHARED_BUCKETS
+from summary import NO_EXCHANGE, SHARED_BUCKETS
 
 # DDP settles its buckets in its second step.
 WARM_UP_STEPS = 2

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from parts import COLLIGO
 from race import Record
-from targets import MODELS, SHARED_BUCKETS, speedup
+from summary import MODELS, SHARED_BUCKETS, speedup
 from text import size_text, time_text
 
 INK = "#7d8590"

@@ -1,11 +1,11 @@
-"""Turns the results of compare.py into Markdown: a block for the machine, the targets and each part."""
+"""Turns the results of compare.py into Markdown: a block for the machine, the summary and each part."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 
 from parts import COLLIGO, FAMILIES, MESSAGE_OPS
 from race import Record
-from targets import MPI_TITLES, NO_EXCHANGE, mean_speedup, outcomes, speedup
+from summary import MPI_TITLES, NO_EXCHANGE, figures, mean_speedup, speedup
 from text import size_text, table, time_text
 
 Column = Callable[[Record], float | None]
@@ -144,17 +144,7 @@ TABLES: dict[str, Callable[[Record], str]] = {
 
 
 def summary(parts: Record) -> str:
-    rows = [
-        [
-            each.case,
-            f"{'at least' if each.is_speedup else 'at most'} {each.target:.{3 if each.target > 1 else 2}g}x",
-            ratio_text(each.measured),
-            "met" if each.met else "**missed**",
-        ]
-        for each in outcomes(parts)
-        if each.measured is not None
-    ]
-    return table(["case", "target", "measured", ""], rows)
+    return table(["case", "ratio"], [[case, ratio_text(ratio)] for case, ratio in figures(parts) if ratio is not None])
 
 
 def blocks(results: Record) -> dict[str, str]:
@@ -163,7 +153,7 @@ def blocks(results: Record) -> dict[str, str]:
     return {
         "machine": f"{machine['processor']}, {machine['cores']} cores, Linux {machine['kernel']}.\n{versions}.",
         **{name: write(parts[name]) for name, write in TABLES.items() if name in parts},
-        "targets": summary(parts),
+        "summary": summary(parts),
     }
 
 

@@ -115,13 +115,13 @@ def test_a_stored_report_of_version_1_is_read(module: Importer, root: Path) -> N
     ]
 
 
-def test_a_cost_meets_its_target_from_below(module):
+def test_the_summary_has_the_geometric_mean_of_each_part_that_ran(module):
     parts = {
         "floor": {"cells": [cell("all_reduce", 32, {"Colligo": us, "floor": 2.0}) for us in (2.0, 8.0)]},
         "bfloat16": {"cells": [cell("all_reduce", 1 << 20, {"bfloat16": 11.0, "float32": 10.0})]},
     }
-    measured = [(each.measured, each.met) for each in module("targets").outcomes(parts) if each.measured]
-    assert measured == [(pytest.approx(2), False), (pytest.approx(1.1), True)]
+    measured = [each.ratio for each in module("summary").figures(parts) if each.ratio]
+    assert measured == pytest.approx([2, 1.1])
 
 
 def test_contenders_take_turns_and_are_judged_by_their_best_variants_median(module):
@@ -146,7 +146,7 @@ def test_the_manual_has_a_place_for_every_block(module, root):
     report = module("report")
     assert report.TABLES.keys() == module("parts").PARTS.keys()
     page = (root / "docs" / "performance.md").read_text()
-    names = ["machine", "targets", *report.TABLES, *report.PLOTS]
+    names = ["machine", "summary", *report.TABLES, *report.PLOTS]
     once = report.filled(page, {name: f"(old {name})" for name in names})
     twice = report.filled(once, {name: f"(new {name})" for name in names})
     assert all(twice.count(f"(new {name})") == 1 for name in names)

@@ -145,7 +145,9 @@ def test_the_rank_at_the_end_of_a_chain_of_waits_is_charged(tmp_path):
 def test_a_recv_with_any_tag_is_paired_by_the_tag_that_it_got(tmp_path):
     assert act("send:1:5 send:1:-6", "any:0 any:0", COLLIGO_TRACE=tmp_path).returncode == 0
     rows = [row for row in merge(tmp_path)[1]["rank 1"] if row["name"].startswith("recv")]
-    assert [(row["name"], row["args"]["tag"]) for row in rows] == [("recv int32[3] from 0, any tag", t) for t in (5, -6)]
+    assert [(row["name"], row["args"]["tag"]) for row in rows] == [
+        ("recv int32[3] from 0, any tag", t) for t in (5, -6)
+    ]
 
 
 def test_only_a_call_that_blocks_counts_as_waiting(tmp_path):
