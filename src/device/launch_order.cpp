@@ -38,9 +38,14 @@ LaunchOrder::Hold LaunchOrder::try_launch(const void* group) {
   return hold(this, [this] { --running_; });
 }
 
+LaunchOrder::Hold LaunchOrder::note_graphs() {
+  ++groups_with_graphs_;
+  return hold(this, [this] { --groups_with_graphs_; });
+}
+
 LaunchOrder::Hold LaunchOrder::try_launch_alone() {
   std::unique_lock lock(mutex_);
-  if (exclusive_ || running_ > 0 || has_graphs_) return nullptr;
+  if (exclusive_ || running_ > 0 || has_graphs()) return nullptr;
   exclusive_ = true;
   lock.unlock();
   return hold(this, [this] { exclusive_ = false; });

@@ -35,8 +35,8 @@ class LaunchOrder {
 
   /// Records that a kernel has been captured in a graph. The program may then replay it at any time, outside this
   /// order.
-  void note_capture() { has_graphs_ = true; }
-  bool has_graphs() const { return has_graphs_; }
+  Hold note_graphs();
+  bool has_graphs() const { return groups_with_graphs_ > 0; }
 
  private:
   template <class Undo>
@@ -46,7 +46,7 @@ class LaunchOrder {
   std::list<const void*> places_;
   int running_ = 0;
   bool exclusive_ = false;
-  std::atomic<bool> has_graphs_ = false;  // Guards no data.
+  std::atomic<int> groups_with_graphs_ = 0;  // Guards no data.
 };
 
 }  // namespace colligo::device

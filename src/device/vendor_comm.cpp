@@ -157,7 +157,7 @@ void VendorComm::capture(const Launch& launch, const StreamDependency& dependenc
   // Track the call during its launch, so that the timeout applies: the watcher treats a null `done` as still launching.
   const auto call = std::make_shared<InFlight>(InFlight{watchdog, nullptr, nullptr, nullptr, {}, false});
   begin_launch(call);
-  LaunchOrder::of(dependency.stream).note_capture();
+  if (!graphs_) graphs_ = LaunchOrder::of(dependency.stream).note_graphs();
   const std::exception_ptr error = capture_exception([&] { enqueue(launch, dependency.stream, dependency, watchdog); });
   {
     const std::lock_guard lock(mutex_);
@@ -330,6 +330,7 @@ void VendorComm::close() {
   finish_thread(watcher_);
   poll_until([this] { return !retire_finished_calls(); }, [] {});
   at_exit_.reset();
+  graphs_.reset();
   if (aborted_) return;
 
   const bool orderly = !Watchdog(comm_state_, {}, Duration::max()).has_cause_to_stop();

@@ -83,6 +83,7 @@ class VendorComm : public std::enable_shared_from_this<VendorComm> {
   std::shared_ptr<void> stream_;
   DetachableWorker worker_;
   std::shared_ptr<void> at_exit_;
+  LaunchOrder::Hold graphs_;  // From the first captured call until `close`.
   // The stream of the last launch, which the next launch must follow. Used only by the running call.
   void* last_stream_ = nullptr;
   Event last_done_;

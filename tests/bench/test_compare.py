@@ -42,9 +42,9 @@ def test_each_cell_is_held_against_its_own_fastest_mpi(module):
     ]
     parts = {"speed": {"cells": cells}}
     assert module("report").summary(parts).splitlines()[2:] == [
-        "| all_reduce, reduce_scatter: speedup over the best MPI | at least 1.7x | 2.00x | met |",
-        "| all_gather, all_to_all, broadcast: speedup over the best MPI | at least 1.25x | 1.20x | **missed** |",
-        "| the worst of those 3 cells (reduce_scatter, 4 MiB) | at least 0.95x | 0.50x | **missed** |",
+        "| all_reduce, reduce_scatter: speedup over the best MPI | 2.00x |",
+        "| all_gather, all_to_all, broadcast: speedup over the best MPI | 1.20x |",
+        "| the worst of those 3 cells (reduce_scatter, 4 MiB) | 0.50x |",
     ]
     assert "| reduce_scatter | 4 MiB | 4,000 | 9,000 | 2,000 | failed | 0.50x |" in module("report").speed(
         parts["speed"]
@@ -63,10 +63,10 @@ def test_messages_are_summed_up_by_their_mean_and_their_worst_cell(module: Impor
         "halo": {"cells": [cell("halo", 32, {"Colligo": 1.0, "Open MPI": 3.0})]},
     }
     assert module("report").summary(parts).splitlines()[2:] == [
-        "| ping_pong, exchange, stream: speedup over the best MPI | at least 1.2x | 2.00x | met |",
-        "| the worst of those 3 cells (exchange, 1 KiB) | at least 0.85x | 0.50x | **missed** |",
-        "| asynchronous all_reduce, awaited at once: over the best MPI | at least 1x | 0.50x | **missed** |",
-        "| halo exchange with 8 ranks on 2 cores: over Open MPI | at least 2x | 3.00x | met |",
+        "| ping_pong, exchange, stream: speedup over the best MPI | 2.00x |",
+        "| the worst of those 3 cells (exchange, 1 KiB) | 0.50x |",
+        "| asynchronous all_reduce, awaited at once: over the best MPI | 0.50x |",
+        "| halo exchange with 8 ranks on 2 cores: over Open MPI | 3.00x |",
     ]
     table = module("report").messages(parts["messages"])
     assert "| exchange | 0.50x | 0.75x | 0.50x |" in table

@@ -1,6 +1,7 @@
 """What version 0.1.0 stored, in the folder v1, is still read whole and written alike."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def test_a_trace(tmp_path):
     calls = sorted(event["name"] for event in events if event["ph"] == "X" and "args" in event)
     collectives = ["forming", "all_reduce int32[5] sum", "barrier"]
     assert calls == sorted([*collectives, *collectives, "recv int32[3] from 1, tag 9", "send int32[3] to 0, tag 9"])
-    assert "rank 1" in result.stdout and "2.50 s" in result.stdout
+    assert re.search(r"made the others wait:\n +rank 1 +2.5 s", result.stdout)
 
 
 def test_a_file_store(tmp_path):
