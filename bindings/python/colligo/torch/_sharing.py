@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from colligo.torch import _backend
-from colligo.torch._hooks import NAME
+from colligo.torch._name import NAME
 
 _moved: "weakref.WeakKeyDictionary[DistributedDataParallel, list[StorageWeakRef]]" = weakref.WeakKeyDictionary()
 
