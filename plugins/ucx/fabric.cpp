@@ -104,6 +104,7 @@ class Ucx final : public transport::UcxFabric {
     }
     fork_guard_.emplace();
     std::atexit([] { instance().leave(); });
+    loaded = this;
   }
 
   std::unique_ptr<transport::Transport> open(const std::vector<std::string>& devices) override {
@@ -117,6 +118,16 @@ class Ucx final : public transport::UcxFabric {
     workers_.push_back(worker);
     start_background_progress(worker);
     return std::make_unique<UcxTransport>(*functions_, std::move(worker), must_copy_all(*functions_, list));
+  }
+
+  /// Keeps every thread out of UCX for good. UCX's own destructors are about to free its tables, and a thread that is
+  /// still moving a call would crash the process. This runs after all exit handlers, which may need those threads.
+  [[gnu::destructor]] static void lock_for_good() {
+    if (loaded == nullptr || loaded->fork_guard_->forked()) return;
+    loaded->mutex_.lock();
+    for (const auto& known : loaded->workers_) {
+      if (const auto worker = known.lock()) loaded->locked_workers_.emplace_back(worker)->mutex.lock();
+    }
   }
 
  private:
@@ -145,6 +156,8 @@ class Ucx final : public transport::UcxFabric {
   std::optional<UcxFunctions> functions_;
   std::map<std::string, ucp_context_h> contexts_;  // By device list. Contexts are slow to create, so they are kept.
   std::vector<std::weak_ptr<Worker>> workers_;
+  std::vector<std::shared_ptr<Worker>> locked_workers_;
+  static inline Ucx* loaded = nullptr;  // The instance, once UCX has been loaded.
 };
 
 }  // namespace
