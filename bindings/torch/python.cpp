@@ -81,6 +81,7 @@ PYBIND11_MODULE(colligo_torch_adapter, module) {
 
   py::class_<Adapter, c10d::Backend, c10::intrusive_ptr<Adapter>>(module, "Backend")
       .def_property_readonly("_local_rank", [](const Adapter& adapter) { return adapter.local_rank(); })
+      .def_property_readonly("_timeout", [](Adapter& adapter) { return adapter.getBackendOptions()->timeout; })
       .def("get_error", &Adapter::getError)  // Older versions of torch bind this only for NCCL.
       // With a `device_id`, torch calls this on the ranks that a new group leaves out. Colligo needs nothing from them.
       .def("perform_nocolor_split", [](const Adapter&, const py::object& /*device*/) {});

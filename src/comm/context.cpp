@@ -124,6 +124,7 @@ void Context::join_hosts(fault::PeerTable& job, PeerRecord record) {
   record.addresses = bootstrap::local_addresses();
   job.connections = std::make_shared<control::ConnectionManager>(
       control::ConnectionManager::Setup{record.rank, job.name(), job.secret, job.host_timeout});
+  control_service_->listen(*job.connections);
   record.port = job.connections->port();
   log_at(LogLevel::info, record.rank, "listens for other hosts on port {} at {}", record.port,
          fmt::join(record.addresses, ", "));

@@ -110,7 +110,8 @@ shm::Segment Communicator::CommConfig::share_memory() const {
     });
   } catch (const Error& error) {
     // Publish only this group's own errors. The culprits of the parent's error are ranks of the parent, not of `own`.
-    if (!parent_error()) own.job->registry->publish_root_cause({own.ids(error.culprits()), error.what()});
+    const bool unresponsive = fault::Failure::of(error).fault == Fault::unresponsive;
+    if (!parent_error()) own.job->registry->publish_root_cause({own.ids(error.culprits()), error.what(), unresponsive});
     throw;
   }
 }

@@ -120,6 +120,7 @@ struct ConnectionManager::Dial {
   std::list<Attempt> attempts{};
   Deadline next_attempt{0s};
   int redials = 0;
+  bool timed_out = false;
   std::string failures{};
 
   /// Whether to try another address. None is tried once an attempt has answered the server's challenge and so may be
@@ -279,7 +280,12 @@ bool ConnectionManager::poll_once(Dial& dial) {
       continue;
     }
     const bool patient = dial.persistent && outcome == ClientHandshake::Outcome::exhausted;
-    if (attempt->crowded_out(outcome) && (patient || ++dial.redials * redial_pause < setup_.host_timeout)) {
+    // An outage that the heartbeat's connections survive can outlast a connect, whose retransmissions are further
+    // apart. So an address that has worked gets a second attempt, and the heartbeat decides whether the host is lost.
+    const auto route = routes_.find(peer_address.host);
+    const bool outage = attempt->error == ETIMEDOUT && !dial.persistent && route != routes_.end() &&
+                        route->second == attempt->address && !std::exchange(dial.timed_out, true);
+    if (outage || (attempt->crowded_out(outcome) && (patient || ++dial.redials * redial_pause < setup_.host_timeout))) {
       dial.untried.push_front(attempt->address);
       dial.next_attempt = Deadline(patient ? head_start : redial_pause);
     } else {

@@ -90,7 +90,9 @@ std::exception_ptr CommState::error() const {
 void CommState::publish_root_cause() const {
   StatusRegistry& registry = *rank_map().job->registry;
   if (registry.has_root_cause()) return;
-  if (const auto first = failure()) registry.publish_root_cause({rank_map().ids(first->culprits), first->text});
+  if (const auto first = failure()) {
+    registry.publish_root_cause({rank_map().ids(first->culprits), first->text, first->fault == Fault::unresponsive});
+  }
 }
 
 void CommState::record(const Failure& failure) {
@@ -180,6 +182,7 @@ Failure CommState::lost(const std::string& subject, std::vector<int> ranks) cons
 
   std::string text;
   std::string cause;
+  bool unresponsive = silence;
   std::vector<int> culprits;
   for (const int rank : ascending_set(std::move(ranks))) {
     const PeerStatus now = peer_status(rank);
@@ -196,8 +199,9 @@ Failure CommState::lost(const std::string& subject, std::vector<int> ranks) cons
                                    : std::vector<int>();
     std::ranges::copy(others.empty() ? std::vector{rank} : others, std::back_inserter(culprits));
     if (root_cause) cause = "\n  after " + root_cause->text;
+    if (root_cause && !others.empty() && root_cause->unresponsive) unresponsive = true;
   }
-  return {silence ? Fault::unresponsive : Fault::peer_lost, ascending_set(std::move(culprits)),
+  return {unresponsive ? Fault::unresponsive : Fault::peer_lost, ascending_set(std::move(culprits)),
           headline(subject, text + cause)};
 }
 

@@ -14,13 +14,16 @@ ControlService::ControlService(const std::string& fd_exchange, int rank, int siz
       rpc_server_(rpc_server_name(fd_exchange),
                   {std::bind_front(&ControlService::answer, this), [this] { return tidy(); }}) {}
 
+void ControlService::listen(control::ConnectionManager& connections) {
+  rpc_server_.attend(connections.open(control::rpc_key));
+}
+
 void ControlService::serve(const std::shared_ptr<const PeerTable>& job) {
   {
     const std::lock_guard lock(mutex_);
     job_ = job;
   }
   registration_.emplace(*job->registry, StatusRegistry::JobEntry{job, [this] { rpc_server_.wake_up(); }});
-  if (job->connections) rpc_server_.attend(job->connections->open(control::rpc_key));
 }
 
 std::shared_ptr<const PeerTable> ControlService::job() {

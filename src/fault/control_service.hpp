@@ -18,6 +18,8 @@ class ControlService {
   /// Starts serving before the rendezvous, so that `colligo status` also sees a rank that is waiting in `init`.
   ControlService(const std::string& fd_exchange, int rank, int size);
 
+  /// Also answers other hosts. This comes before `serve`, or a rank that waits in `init` would seem frozen to them.
+  void listen(control::ConnectionManager& connections);
   void serve(const std::shared_ptr<const PeerTable>& job);
 
   /// Returns `action(acceptor)`, with this rank's acceptor in agreement `number` of `group`.

@@ -51,8 +51,9 @@ struct Wait {
 struct RootCause {
   std::vector<Id> culprits;
   std::string text;
+  bool unresponsive = false;  ///< Whether the culprits were frozen or cut off.
 
-  static auto fields(auto& self) { return std::tie(self.culprits, self.text); }
+  static auto fields(auto& self) { return std::tie(self.culprits, self.text, self.unresponsive); }
 };
 
 struct RankSnapshot {

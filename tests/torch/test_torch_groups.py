@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 from torch_ranks import FORK, backend_of, on_ranks, run_ranks
 from waiting import eventually
@@ -68,11 +69,19 @@ def test_groups_of_a_world_that_is_bound_to_a_device(rank):
             check(group, [0, 2])
 
 
-@on_ranks(2, timeout=77)
-def test_a_backends_options_can_be_copied_as_split_group_does(rank):
+@on_ranks(4, timeout=77)
+def test_split_group_and_a_mesh_in_a_world_that_is_bound_to_a_gpu(rank, monkeypatch):
+    """Older versions take this path only with a GPU, which CPU tensors never touch."""
     options = copy.deepcopy(backend_of().options)
     assert (options.backend, options._timeout) == ("colligo", timedelta(seconds=77))
-    check(dist.group.WORLD.split_group([0, 1], opts=options, group_name="both"), [0, 1])
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
+    check(dist.split_group(split_ranks=[[0, 3], [1, 2]]), [0, 3] if rank in (0, 3) else [1, 2])
+    mesh = init_device_mesh("cpu", (2, 2))
+    check(mesh.get_group(0), [rank % 2, rank % 2 + 2])
+    check(mesh.get_group(1), [rank // 2 * 2, rank // 2 * 2 + 1])
 
 
 @on_ranks(2, backend="cpu:colligo")

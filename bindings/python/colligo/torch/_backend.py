@@ -33,7 +33,7 @@ def adapter() -> ModuleType:
     module = _build.load()
     _override.subscribe(module.override_route)
     _synchronize.extend(module.synchronize)
-    module.Backend.options = property(lambda self: _Options(super(module.Backend, self).options._timeout))
+    module.Backend.options = property(lambda self: _Options(self._timeout))
     return module
 
 
