@@ -138,8 +138,7 @@ class Launch {
   void exchange() const {
     const Shape shape = shape_of(call_, adapter_.rank);
     const auto block = [&](const auto& blocks, Side side, int peer) {
-      if (side == Side::blocks) return blocks.block(peer, adapter_.size);
-      return side == Side::single && peer == call_.root ? blocks.flat : decltype(blocks.flat)();
+      return block_for(blocks, side, call_.root, peer, adapter_.size);
     };
     const ConstBuffer kept = block(call_.input, shape.input, adapter_.rank);
     void* home = block(call_.output, shape.output, adapter_.rank).data;

@@ -253,13 +253,12 @@ void VendorComm::mark_invalid(const InFlight& call) {
 }
 
 std::int64_t VendorComm::first_invalid_call() {
-  std::unique_lock lock(mutex_, std::defer_lock);
   const auto is_known = [&] {
     const std::lock_guard guard(mutex_);
     return in_flight_.empty();
   };
   poll_until([&] { return aborted_ || vendors_have_exited() || is_known(); }, [] {});
-  lock.lock();
+  const std::lock_guard guard(mutex_);
   return first_invalid_;
 }
 

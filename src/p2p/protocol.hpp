@@ -96,6 +96,7 @@ class Protocol {
   // send.cpp
   bool may_send_eagerly(Peer& peer, std::size_t bytes) const;
   std::uint64_t send_eagerly(Peer& peer, const Transfer& send, ConstBytes message);
+  bool is_credit_due(const Peer& peer) const;
   bool has_output(const Peer& peer) const;
   bool flush(Peer& peer);
   bool send_control(Peer& peer);

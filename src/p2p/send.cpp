@@ -39,9 +39,12 @@ std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstByte
   return last;
 }
 
+/// Whether enough of `peer`'s credit has accumulated to be worth a packet of its own.
+bool Protocol::is_credit_due(const Peer& peer) const { return peer.credit_to_return > credit_limit_ / 4; }
+
 bool Protocol::has_output(const Peer& peer) const {
   return !peer.unsent.empty() || !peer.sending_data.empty() || !peer.cts_to_send.empty() ||
-         !peer.awaiting_dispatch.empty() || !peer.control.empty() || peer.credit_to_return > credit_limit_ / 4;
+         !peer.awaiting_dispatch.empty() || !peer.control.empty() || is_credit_due(peer);
 }
 
 /// Writes packets for `peer` while there is room, the short and urgent ones first. Returns whether anything happened.
@@ -67,7 +70,7 @@ bool Protocol::flush(Peer& peer) {
 // Each of the next four takes one step, and returns false if it has nothing to do or cannot do it yet.
 
 bool Protocol::send_control(Peer& peer) {
-  if (peer.credit_to_return > credit_limit_ / 4 && peer.connection.has_room(0)) {
+  if (is_credit_due(peer) && peer.connection.has_room(0)) {
     peer.connection.send({.type = Packet::Type::credit, .bytes = std::exchange(peer.credit_to_return, 0)}, {});
     return true;
   }
