@@ -209,6 +209,13 @@ void ConnectionManager::dial(int rank, std::uint64_t key, const std::shared_ptr<
   event_fd_.notify();
 }
 
+bool ConnectionManager::has_arrivals(AcceptQueue& accept_queue) {
+  // `serve` holds `mutex_` from welcoming a caller until it has delivered the connection.
+  const std::lock_guard lock(mutex_);
+  const std::lock_guard queue_lock(accept_queue.mutex_);
+  return !accept_queue.arrivals_.empty();
+}
+
 void ConnectionManager::deliver(const std::weak_ptr<AcceptQueue>& accept_queue, Arrival arrival) {
   if (arrival.socket) {
     arrival.socket.set(IPPROTO_TCP, TCP_NODELAY, 1);

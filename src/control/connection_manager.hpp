@@ -79,6 +79,9 @@ class ConnectionManager {
   /// Creates the accept queue for `key`. Connections that arrived for `key` earlier are moved to it.
   std::shared_ptr<AcceptQueue> open(std::uint64_t key);
 
+  /// Whether `accept_queue` holds arrivals. Every connection whose caller has been welcomed by now is counted.
+  bool has_arrivals(AcceptQueue& accept_queue);
+
   /// Connects, in the background, to the accept queue that `rank` has for `key`. The connection or the failure is
   /// delivered to `accept_queue`; destroying that queue cancels the dial. A `persistent` dial waits for a free
   /// descriptor instead of failing.

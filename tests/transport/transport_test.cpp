@@ -141,6 +141,14 @@ TEST(Transport, OnlyMembersTakePart) {
   });
 }
 
+TEST(Transport, AFirstMessageArrivesThoughItsSenderClosesAtOnce) {
+  on_ends(2, [](End& end) {
+    // TCP connects on the first send, so its close can race with the accept. The other transports are slow to open.
+    const int rounds = tested_transport() == Backend::tcp ? 300 : 2;
+    for (int round = 0; round < rounds; ++round) pass_around(*end.open(), end.rank, end.size, round);
+  });
+}
+
 TEST(Transport, SeededTrafficArrivesInOrder) {
   on_ends(3, [](End& end) {
     constexpr int count = 150;

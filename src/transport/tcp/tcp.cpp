@@ -255,7 +255,10 @@ bool TcpTransport::read(Peer& peer) {
   // outbound connection has ended.
   const std::string& ended = peer.linked ? peer.in_ended : peer.out_ended;
   if (!peer.in_ended.empty()) peer.in.reset();
-  if (ended.empty() || !break_all(peer.recvs, ended)) return moved;
+  if (ended.empty() || peer.recvs.empty()) return moved;
+  // The peer may have connected, sent and closed before its connection was admitted here. `progress` admits it first.
+  if (!peer.linked && connections_->has_arrivals(*accept_queue_)) return moved;
+  break_all(peer.recvs, ended);
   peer.unread = {};  // Drop the truncated message.
   return true;
 }
