@@ -11,9 +11,9 @@
 namespace colligo::comm {
 
 Communicator::Communicator(const CommConfig& config, fault::CommState::Setup setup)
-    : context_(config.context),
+    : runtime_(config.runtime),
       comm_state_(std::make_shared<fault::CommState>(std::move(setup))),
-      registry_(*context_->job()->registry),
+      registry_(*runtime_->job()->registry),
       op_monitor_(*comm_state_),
       collectives_(op_monitor_),
       routes_({.comm_state = *comm_state_,
@@ -22,11 +22,11 @@ Communicator::Communicator(const CommConfig& config, fault::CommState::Setup set
                    [this](const Call& call, std::uint8_t flags) {
                      return route_ != nullptr ? route_->agree(call, flags) : collectives_.agree(call, flags);
                    },
-               .local_rank = context_->local_rank(),
-               .local_size = context_->local_size(),
-               .job_size = *context_->options().size},
-              context_->options().backend, context_->options().placement_invariant),
-      device_messages_(comm_state_, context_->options().backend, context_->options().placement_invariant),
+               .local_rank = runtime_->local_rank(),
+               .local_size = runtime_->local_size(),
+               .job_size = *runtime_->options().size},
+              runtime_->options().backend, runtime_->options().placement_invariant),
+      device_messages_(comm_state_, runtime_->options().backend, runtime_->options().placement_invariant),
       coalescer_(std::bind_front(&Communicator::run_on_host_memory, this), comm_state_->rank(), comm_state_->size(),
                  comm_state_->rank_map().spans_hosts() ? shm::Tuning{}.longest_packed_across_hosts
                                                        : shm::Tuning{}.longest_packed),
@@ -87,7 +87,7 @@ void Communicator::carry_out(const Calls& calls, const Call& first, std::string&
 
 /// Returns the call's timeout. One that is not positive is refused, but still needs a limit for its turn.
 inline Duration Communicator::begin_collective(std::optional<Kind> kind, std::optional<Duration> timeout) {
-  const Duration limit = timeout > Duration::zero() ? *timeout : *context_->options().timeout;
+  const Duration limit = timeout > Duration::zero() ? *timeout : *runtime_->options().timeout;
   op_monitor_.begin(kind, limit);
   if (comm_state_->failed()) {
     comm_state_->publish_root_cause();
@@ -217,7 +217,7 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, 
   static constexpr std::array names{"send", "recv", "probe"};
   const char* const subject = names[static_cast<std::size_t>(operation)];
   check_not_forked();
-  p2p::Transfer transfer{operation, peer, options.tag, data, options.timeout.value_or(*context_->options().timeout),
+  p2p::Transfer transfer{operation, peer, options.tag, data, options.timeout.value_or(*runtime_->options().timeout),
                          {}};
   std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
   if (refusal.empty() && data.device.type == DeviceType::cpu) {
@@ -256,7 +256,7 @@ void Communicator::shutdown() {
   {
     const std::lock_guard lock(mutex_);
     if (!std::exchange(shut_down_, true)) {
-      log_at(LogLevel::debug, *context_->options().rank, "group {:?} shuts down", comm_state_->name());
+      log_at(LogLevel::debug, *runtime_->options().rank, "group {:?} shuts down", comm_state_->name());
     }
   }
   const auto error = std::make_exception_ptr(Aborted(comm_state_->headline({}, "the group has been shut down")));

@@ -8,9 +8,9 @@
 
 #include "coll/shm/collectives.hpp"
 #include "comm/coalesced.hpp"
-#include "comm/context.hpp"
 #include "comm/progress_engine.hpp"
 #include "comm/queue.hpp"
+#include "comm/runtime.hpp"
 #include "comm/transport_selector.hpp"
 #include "device/messages.hpp"
 #include "device/routes.hpp"
@@ -24,7 +24,7 @@ Group init(const Options& options, TestHooks test_hooks);
 class Communicator {
  public:
   struct CommConfig {
-    std::shared_ptr<Context> context;
+    std::shared_ptr<Runtime> runtime;
     std::string name;
     std::uint64_t context_id;  ///< Equal on all members, and different for each of the job's groups.
     std::vector<int> members;  ///< Their ranks in the job.
@@ -32,7 +32,7 @@ class Communicator {
     std::vector<std::int64_t> completed_calls{};  ///< Only of a shrunk group.
     std::vector<int> newcomers{};
 
-    fault::RankMap rank_map() const { return {context->job(), name, context_id, members}; }
+    fault::RankMap rank_map() const { return {runtime->job(), name, context_id, members}; }
     /// Throws if there is no point in waiting for the members.
     void watch() const;
     /// A member who found the parent failed will not come.
@@ -44,9 +44,9 @@ class Communicator {
   };
 
   /// Waits for all of the job's ranks, and returns the first handle.
-  static Group form_world(const std::shared_ptr<Context>& context);
+  static Group form_world(const std::shared_ptr<Runtime>& runtime);
 
-  const Context& context() const { return *context_; }
+  const Runtime& runtime() const { return *runtime_; }
   const fault::CommState& comm_state() const { return *comm_state_; }
   bool forked() const { return fork_guard_.forked(); }
 
@@ -100,7 +100,7 @@ class Communicator {
   void run_queued(Perform perform_it);
 
   ForkGuard fork_guard_;
-  std::shared_ptr<Context> context_;
+  std::shared_ptr<Runtime> runtime_;
   std::shared_ptr<fault::CommState> comm_state_;
   fault::StatusRegistry& registry_;
   coll::OpMonitor op_monitor_;

@@ -67,14 +67,14 @@ void place_near_readers(const fault::CommState& comm_state) {
 }  // namespace
 
 Group init(const Options& options, TestHooks test_hooks) {
-  return Communicator::form_world(std::make_shared<Context>(options, std::move(test_hooks)));
+  return Communicator::form_world(std::make_shared<Runtime>(options, std::move(test_hooks)));
 }
 
-Group Communicator::form_world(const std::shared_ptr<Context>& context) {
-  CommConfig config{context, context->options().name, Digest().add(context->job()->name()).value(),
-                    std::vector<int>(context->job()->size())};
+Group Communicator::form_world(const std::shared_ptr<Runtime>& runtime) {
+  CommConfig config{runtime, runtime->options().name, Digest().add(runtime->job()->name()).value(),
+                    std::vector<int>(runtime->job()->size())};
   std::iota(config.members.begin(), config.members.end(), 0);
-  config.newcomers = context->newcomers();
+  config.newcomers = runtime->newcomers();
   return form(config, config.share_memory());
 }
 
@@ -82,7 +82,7 @@ void Communicator::CommConfig::watch() const {
   raise_if(parent_error());
   // Stop if other members have failed to create the group and have begun to shrink it. They may share no segment with
   // this rank, so the control service is asked. Wait `gossip_delay` first, so that their own error can arrive instead.
-  if (context->control_service().disputed_for(context_id) > fault::CommState::gossip_delay)
+  if (runtime->control_service().disputed_for(context_id) > fault::CommState::gossip_delay)
     throw Aborted(rank_map().headline("while forming", "other ranks abandoned creating the group"));
 }
 
@@ -101,7 +101,7 @@ shm::Segment Communicator::CommConfig::share_memory() const {
                              return fault::Progress{context_id, name};
                            }});
   try {
-    return context->share({
+    return runtime->share({
         .rank_map = own,
         .bytes = bytes_for(locals),
         .prepare = [&](const shm::Segment& memory) { list(locals, memory); },
@@ -124,7 +124,7 @@ std::shared_ptr<Communicator> Communicator::create(const CommConfig& config, con
   for (int& member : rank_map.members) {
     if (rank_map.job->is_local(member)) member = *listed++;
   }
-  return {new Communicator(config, {std::move(rank_map), segment, config.context->options().interrupted}), release};
+  return {new Communicator(config, {std::move(rank_map), segment, config.runtime->options().interrupted}), release};
 }
 
 Group Communicator::form(const CommConfig& config, const shm::Segment& segment) {
@@ -171,8 +171,8 @@ std::exception_ptr Communicator::try_handshake(const CommConfig& config) {
 
 void Communicator::meet(const CommConfig& config) {
   const bool spans_hosts = comm_state_->rank_map().spans_hosts();
-  op_monitor_.begin(Kind::barrier, *context_->options().timeout);
-  comm_state_->recorder().trace_to(context_->trace_writer(), config.context_id, comm_state_->name(),
+  op_monitor_.begin(Kind::barrier, *runtime_->options().timeout);
+  comm_state_->recorder().trace_to(runtime_->trace_writer(), config.context_id, comm_state_->name(),
                                    comm_state_->members());
   auto span = comm_state_->recorder().begin(0, trace::Entry::forming());
   op_monitor_.watch = [&] { config.watch(); };
@@ -180,12 +180,12 @@ void Communicator::meet(const CommConfig& config) {
 
   Digest order;
   for (const int member : config.members) order.add(member);
-  const Backend wanted = context_->transport();
-  const std::array own{Introduction{order.value(), wanted, context_->options().placement_invariant,
+  const Backend wanted = runtime_->transport();
+  const std::array own{Introduction{order.value(), wanted, runtime_->options().placement_invariant,
                                     spans_hosts && wanted == Backend::automatic && transport::has_rdma()}};
   std::vector<Introduction> all(comm_state_->size());
   if (spans_hosts) {
-    selector_.emplace(*context_, op_monitor_, collectives_, config.context_id).introduce(own, all);
+    selector_.emplace(*runtime_, op_monitor_, collectives_, config.context_id).introduce(own, all);
   } else {
     collectives_.run({Kind::all_gather, all, own});
   }
@@ -198,23 +198,24 @@ void Communicator::meet(const CommConfig& config) {
   });
 
   // Every member has now arrived, so those on this host have all filled in their entries in the liveness table.
-  const shm::Hardware hardware = context_->job()->liveness->hardware();
+  const shm::Hardware hardware = runtime_->job()->liveness->hardware();
   const auto tuning =
-      context_->test_hooks().tuning.value_or(shm::Tuning::choose(collectives_.primitives().size(), hardware));
+      runtime_->test_hooks().tuning.value_or(shm::Tuning::choose(collectives_.primitives().size(), hardware));
   comm_state_->set_oversubscribed(hardware.oversubscribed);
   place_near_readers(*comm_state_);
   collectives_.tune(tuning);
   progress_engine_->tune(tuning);
   // A subgroup nearly always chooses as the whole job did.
   const LogLevel level = config.parent != nullptr ? LogLevel::debug : LogLevel::info;
-  log_at(level, *context_->options().rank, "group {:?} has {} ranks, {} of them here in shared memory{}", config.name,
+  log_at(level, *runtime_->options().rank, "group {:?} has {} ranks, {} of them here in shared memory{}", config.name,
          comm_state_->size(), comm_state_->locals().size(),
          hardware.oversubscribed ? ", on fewer cores than ranks" : "");
   if (selector_) {
     const Backend best = std::ranges::all_of(all, &Introduction::rdma) ? Backend::ucx : Backend::tcp;
     const bool chosen = wanted != Backend::automatic;
-    progress_engine_->connect(selector_->settle(chosen ? wanted : best, chosen, tuning));
-    log_at(level, *context_->options().rank, "group {:?} uses {} between hosts", config.name,
+    selector_->settle(chosen ? wanted : best, chosen, tuning);
+    progress_engine_->connect(selector_->open_for_messages());
+    log_at(level, *runtime_->options().rank, "group {:?} uses {} between hosts", config.name,
            name(selector_->default_transport()));
   }
 }
@@ -226,7 +227,7 @@ Group Communicator::subgroup(const std::vector<int>& ranks) {
   }
   raise_if(comm_state_->error());
 
-  CommConfig config{context_, {}, 0, {}, comm_state_.get()};
+  CommConfig config{runtime_, {}, 0, {}, comm_state_.get()};
   for (const int rank : ranks) {
     config.members.push_back(comm_state_->members()[rank]);
     config.name += fmt::format("{}{}", config.name.empty() ? "" : ",", config.members.back());

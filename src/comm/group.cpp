@@ -29,9 +29,9 @@ int Group::rank() const { return state_->comm_state().rank(); }
 int Group::size() const { return state_->comm_state().size(); }
 const std::vector<int>& Group::members() const { return state_->comm_state().members(); }
 const std::string& Group::name() const { return state_->comm_state().name(); }
-std::shared_ptr<Store> Group::store() const { return state_->context().options().store; }
+std::shared_ptr<Store> Group::store() const { return state_->runtime().options().store; }
 
-int Group::local_rank() const { return state_->context().local_rank(); }
+int Group::local_rank() const { return state_->runtime().local_rank(); }
 bool Group::on_one_host() const { return std::ssize(state_->comm_state().locals()) == size(); }
 
 Group Group::subgroup(const std::vector<int>& ranks) const { return state_->subgroup(ranks); }

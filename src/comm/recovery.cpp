@@ -41,7 +41,7 @@ bool replacements_wait(Store& store, const fault::RankMap& rank_map) {
 /// Runs one agreement on who is alive, contributing `note`. Throws Aborted if the decision excludes this rank.
 fault::Decision Communicator::agree_on_survivors(std::int64_t note) {
   fault::Decision decision =
-      fault::agree(context_->control_service(), *comm_state_, agreements_, note, *context_->options().timeout);
+      fault::agree(runtime_->control_service(), *comm_state_, agreements_, note, *runtime_->options().timeout);
   if (!std::ranges::binary_search(decision.ranks, comm_state_->rank())) {
     const std::string text = fmt::format("{} is excluded: {} went on without it",
                                          comm_state_->introduce(comm_state_->rank()), name_ranks(decision.ranks));
@@ -76,7 +76,7 @@ Group Communicator::shrink() {
   shrunk_ = true;
 
   const fault::RankMap& rank_map = comm_state_->rank_map();
-  CommConfig config{context_, rank_map.name, Digest().add(rank_map.context_id).add("shrunk").value(), {}};
+  CommConfig config{runtime_, rank_map.name, Digest().add(rank_map.context_id).add("shrunk").value(), {}};
   config.completed_calls = decision.notes;
   std::set<int> left_out(rank_map.members.begin(), rank_map.members.end());
   for (const int rank : decision.ranks) left_out.erase(config.members.emplace_back(rank_map.members[rank]));
@@ -93,7 +93,7 @@ std::optional<Group> Communicator::regrow(Duration patience) {
   const auto look = [&] {
     try {
       if (rank_map.size() == rank_map.job->size()) return Prospect::none;
-      if (replacements_wait(*context_->options().store, rank_map)) return Prospect::ready;
+      if (replacements_wait(*runtime_->options().store, rank_map)) return Prospect::ready;
       return deadline.passed() ? Prospect::none : Prospect::wait;
     } catch (const Error& error) {
       trouble += fmt::format(": {}", error.what());
@@ -117,7 +117,7 @@ std::optional<Group> Communicator::regrow(Duration patience) {
   // members may have the new group and others not.
   std::optional<Group> whole;
   try {
-    whole = form_world(context_->rejoin());
+    whole = form_world(runtime_->rejoin());
   } catch (const Error& error) {
     const bool interrupted =
         dynamic_cast<const Aborted*>(&error) != nullptr && error.culprits() == std::vector{rank_map.job->rank};
@@ -129,7 +129,7 @@ std::optional<Group> Communicator::regrow(Duration patience) {
   if (std::ranges::count(decision.notes, has_regrown) == std::ssize(decision.notes)) return whole;
   if (whole) whole->abort("not all of the job could join");
   raise_if(comm_state_->error());
-  context_->job()->registry->go_on();
+  runtime_->job()->registry->go_on();
   return std::nullopt;
 }
 

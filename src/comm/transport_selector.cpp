@@ -20,9 +20,9 @@ struct TransportUnavailable {
 
 }  // namespace
 
-TransportSelector::TransportSelector(const Context& context, coll::OpMonitor& op_monitor, coll::Collectives& local,
+TransportSelector::TransportSelector(const Runtime& runtime, coll::OpMonitor& op_monitor, coll::Collectives& local,
                                      std::uint64_t key)
-    : context_(context),
+    : runtime_(runtime),
       op_monitor_(op_monitor),
       local_(local),
       key_(key),
@@ -50,8 +50,8 @@ coll::Hierarchy& TransportSelector::build_hierarchy(Route& route) {
   const fault::CommState& comm_state = op_monitor_.comm_state();
   // For `placement_invariant`, treat each rank as its own host. The tree over hosts is then one fixed tree over ranks.
   std::vector<int> hosts = comm_state.members();
-  if (!context_.options().placement_invariant) {
-    for (int& host : hosts) host = context_.job()->peer_infos[host].host_number;
+  if (!runtime_.options().placement_invariant) {
+    for (int& host : hosts) host = runtime_.job()->peer_infos[host].host_number;
   }
   coll::Topology topology = coll::Topology::of(hosts, comm_state.rank());
   coll::Collectives* const local = topology.alone() ? nullptr : &local_;
@@ -61,8 +61,8 @@ coll::Hierarchy& TransportSelector::build_hierarchy(Route& route) {
 std::unique_ptr<transport::Transport> TransportSelector::open_tcp(int purpose, bool paired) const {
   using Mode = transport::TcpTransport::Mode;
   auto instance =
-      std::make_unique<transport::TcpTransport>(context_.job()->connections, Digest().add(key_).add(purpose).value(),
-                                                *context_.options().rank, paired ? Mode::paired : Mode::messages);
+      std::make_unique<transport::TcpTransport>(runtime_.job()->connections, Digest().add(key_).add(purpose).value(),
+                                                *runtime_.options().rank, paired ? Mode::paired : Mode::messages);
   instance->connect(op_monitor_.comm_state().members());
   return instance;
 }
@@ -75,7 +75,7 @@ std::unique_ptr<transport::Transport> TransportSelector::open_fabric(Backend tra
   std::string own;
   try {
     instance =
-        transport::open_transport(transport, {*context_.options().timeout, context_.job()->connections->reached_at()});
+        transport::open_transport(transport, {*runtime_.options().timeout, runtime_.job()->connections->reached_at()});
     own = fmt::format("+{}", instance->address());
   } catch (const Error& error) {
     own = fmt::format("-{}", error.what());
@@ -104,24 +104,28 @@ std::unique_ptr<transport::Transport> TransportSelector::open_fabric(Backend tra
 
 void TransportSelector::introduce(ConstBuffer own, Buffer all) { default_route().run({Kind::all_gather, all, own}); }
 
-std::unique_ptr<transport::Transport> TransportSelector::settle(Backend transport, bool required,
-                                                                const shm::Tuning& tuning) {
+void TransportSelector::settle(Backend transport, bool required, const shm::Tuning& tuning) {
   tuning_ = tuning;
   build_hierarchy(*default_route_);
   try {
     if (transport != Backend::tcp) {
-      std::unique_ptr<transport::Transport> messages = open_fabric(transport);
       default_route_ = &add_route(transport, open_fabric(transport));
       default_transport_ = transport;
       build_hierarchy(*default_route_);
-      return messages;
     }
   } catch (const TransportUnavailable& lacking) {
     if (required)
       throw InvalidArgument(op_monitor_.comm_state().headline(op_monitor_.subject(), lacking.text), lacking.ranks);
-    log_at(LogLevel::info, *context_.options().rank, "falls back from {} to tcp: {}", name(transport), lacking.text);
+    log_at(LogLevel::info, *runtime_.options().rank, "falls back from {} to tcp: {}", name(transport), lacking.text);
   }
-  return open_tcp(1, false);
+}
+
+std::unique_ptr<transport::Transport> TransportSelector::open_for_messages() {
+  try {
+    return default_transport_ == Backend::tcp ? open_tcp(1, false) : open_fabric(default_transport_);
+  } catch (const TransportUnavailable& lacking) {
+    throw Error(op_monitor_.comm_state().headline(op_monitor_.subject(), lacking.text), lacking.ranks);
+  }
 }
 
 coll::Hierarchy* TransportSelector::route_for(const Call& call, std::string& refusal) {

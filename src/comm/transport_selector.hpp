@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "coll/hier/hierarchy.hpp"
-#include "comm/context.hpp"
+#include "comm/runtime.hpp"
 
 namespace colligo::comm {
 
@@ -14,16 +14,18 @@ namespace colligo::comm {
 class TransportSelector {
  public:
   /// `key` is the group's context id.
-  TransportSelector(const Context& context, coll::OpMonitor& op_monitor, coll::Collectives& local, std::uint64_t key);
+  TransportSelector(const Runtime& runtime, coll::OpMonitor& op_monitor, coll::Collectives& local, std::uint64_t key);
 
   /// The group's first exchange: all-gathers `own` into `all` over TCP. It works even if the members disagree on their
   /// ranks in the group.
   void introduce(ConstBuffer own, Buffer all);
 
-  /// Makes `transport` the default route, and returns a second instance for sends and receives. All ranks call this
-  /// after `introduce`, with the same choice. If a rank lacks `transport`, throws if `required`, and otherwise keeps
-  /// TCP.
-  std::unique_ptr<transport::Transport> settle(Backend transport, bool required, const shm::Tuning& tuning);
+  /// Makes `transport` the default route. All ranks call this after `introduce`, with the same choice. If a rank lacks
+  /// `transport`, throws if `required`, and otherwise keeps TCP.
+  void settle(Backend transport, bool required, const shm::Tuning& tuning);
+
+  /// A collective, after `settle`. Opens another instance of the default transport, for sends and receives.
+  std::unique_ptr<transport::Transport> open_for_messages();
 
   /// The route of the group's own transport. Every call's signature is compared on it first.
   coll::Hierarchy& default_route() { return *default_route_->hierarchy; }
@@ -54,7 +56,7 @@ class TransportSelector {
   std::unique_ptr<transport::Transport> open_fabric(Backend transport);
   Duration time_left(transport::Transport& instance, const coll::NetPrimitives::Batch& batch, bool moved);
 
-  const Context& context_;
+  const Runtime& runtime_;
   coll::OpMonitor& op_monitor_;
   coll::Collectives& local_;
   std::uint64_t key_;

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/context.hpp"
+#include "comm/runtime.hpp"
 
 namespace colligo::test {
 

@@ -33,14 +33,14 @@ struct TestHooks {
 };
 
 /// What all the groups that descend from one `init` share. Thread-safe.
-class Context {
+class Runtime {
  public:
   /// Performs the rendezvous with the job's other ranks.
-  Context(Options options, TestHooks test_hooks) : Context(std::move(options), std::move(test_hooks), nullptr) {}
+  Runtime(Options options, TestHooks test_hooks) : Runtime(std::move(options), std::move(test_hooks), nullptr) {}
 
   /// Performs a new rendezvous, of the survivors and the processes that wait in init to replace lost ranks.
-  std::shared_ptr<Context> rejoin() const { return std::shared_ptr<Context>(new Context(options_, test_hooks_, this)); }
-  /// The ranks that joined as replacements in this context's rendezvous.
+  std::shared_ptr<Runtime> rejoin() const { return std::shared_ptr<Runtime>(new Runtime(options_, test_hooks_, this)); }
+  /// The ranks that joined as replacements in this runtime's rendezvous.
   const std::vector<int>& newcomers() const { return newcomers_; }
 
   /// The caller's options, with the rank, size, store and timeout filled in.
@@ -73,7 +73,7 @@ class Context {
   shm::Segment share(const Request& request);
 
  private:
-  Context(Options options, TestHooks test_hooks, const Context* before);
+  Runtime(Options options, TestHooks test_hooks, const Runtime* before);
 
   void enrol(fault::PeerTable& job, const std::vector<PeerRecord>& records);
   void join_hosts(fault::PeerTable& job, PeerRecord record);

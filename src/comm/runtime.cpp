@@ -1,4 +1,4 @@
-#include "comm/context.hpp"
+#include "comm/runtime.hpp"
 
 #include <fmt/format.h>
 
@@ -9,11 +9,9 @@
 
 #include "bootstrap/addresses.hpp"
 #include "bootstrap/placement.hpp"
-#include "bootstrap/secondary_failure.hpp"
 #include "comm/rendezvous.hpp"
 #include "comm/warnings.hpp"
 #include "fault/finalize_guard.hpp"
-#include "fault/hang_detector.hpp"
 #include "fault/heartbeat.hpp"
 #include "trace/trace_writer.hpp"
 #include "transport/shm/layout.hpp"
@@ -39,7 +37,7 @@ Backend wanted_transport(Backend option) {
 
 }  // namespace
 
-Context::Context(Options options, TestHooks test_hooks, const Context* before)
+Runtime::Runtime(Options options, TestHooks test_hooks, const Runtime* before)
     : options_(std::move(options)), test_hooks_(std::move(test_hooks)), transport_(wanted_transport(options_.backend)) {
   read_log_level();
   if (!options_.timeout) options_.timeout = settings::default_timeout();
@@ -89,7 +87,7 @@ Context::Context(Options options, TestHooks test_hooks, const Context* before)
   finalize_guard_ = std::make_shared<const fault::FinalizeGuard>(*job_->liveness, job_->heartbeat.get());
 }
 
-void Context::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& records) {
+void Runtime::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& records) {
   const bool reunion = std::ranges::any_of(records, &PeerRecord::survivor);
   std::map<std::string, std::vector<int>> machines;
   std::set<fault::Id> processes;
@@ -120,7 +118,7 @@ void Context::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& record
 
 /// Opens a TCP port, and runs a second rendezvous to exchange ports and addresses. No port is opened until the first
 /// rendezvous has shown that the job spans hosts.
-void Context::join_hosts(fault::PeerTable& job, PeerRecord record) {
+void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
   record.addresses = bootstrap::local_addresses();
   job.connections = std::make_shared<control::ConnectionManager>(
       control::ConnectionManager::Setup{record.rank, job.name(), job.secret, job.host_timeout});
@@ -140,80 +138,6 @@ void Context::join_hosts(fault::PeerTable& job, PeerRecord record) {
   }
   job.connections->set_peer_addresses(std::move(peer_addresses));
   job.heartbeat = std::make_shared<fault::Heartbeat>(job.connections, record.rank, hosts);
-}
-
-shm::Segment Context::share(const Request& request) {
-  const fault::RankMap& rank_map = request.rank_map;
-  const auto first = std::ranges::min_element(rank_map.members, {},
-                                              [&](int rank) { return std::pair(!rank_map.job->is_local(rank), rank); });
-  if (*first != options_.rank) return test_hooks_.map(await(request, rank_map.rank_of(*first)).memory);
-
-  const shm::FdMessage fd_message{rank_map.context_id, shm::create_memory(request.bytes)};
-  shm::Segment segment = test_hooks_.map(fd_message.memory);
-  request.prepare(segment);
-  distribute(request, fd_message);
-  return segment;
-}
-
-void Context::distribute(const Request& request, const shm::FdMessage& fd_message) {
-  const fault::RankMap& rank_map = request.rank_map;
-  Stopwatch stopwatch;
-  for (int member = 0; member < rank_map.size(); ++member) {
-    const int in_job = rank_map.members[member];
-    if (in_job == options_.rank || !rank_map.job->is_local(in_job)) continue;
-    // Retry only while the member is busy, and skip one that has exited. The other members detect that loss together,
-    // through the segment that they now share.
-    while (shm::FdExchange::deliver(rank_map.job->peer_infos[in_job].fd_exchange, rank_map.job->secret, fd_message) ==
-           shm::FdExchange::Answer::busy) {
-      keep_waiting(request, stopwatch.read(), member);
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-  }
-}
-
-/// Waits for the segment from `founder`, the group rank of the member that creates it.
-shm::FdMessage Context::await(const Request& request, int founder) {
-  const fault::RankMap& rank_map = request.rank_map;
-  const int sender = rank_map.members[founder];
-  Stopwatch stopwatch;
-  std::optional<fault::HangDetector> hang_detector;
-  if (job_)
-    hang_detector.emplace(
-        fault::HangDetector::Config{rank_map, 0, "while forming", *options_.timeout, [](int) { return true; }, false});
-  for (bool gone = false;;) {
-    // After the founder has gone, poll once more without waiting: it may have sent the segment before it left.
-    const Duration limit = gone || (hang_detector && hang_detector->busy()) ? Duration::zero() : tick;
-    if (auto fd_message = fd_exchange_->collect(rank_map.job->secret, rank_map.context_id, limit))
-      return std::move(*fd_message);
-    if (gone) {
-      bootstrap::report_secondary_failure();
-      throw PeerLost(headline(request, rank_map.introduce(founder) + " has died or left"), {founder});
-    }
-    keep_waiting(request, hang_detector ? Duration::zero() : stopwatch.read(), founder);
-    if (hang_detector) {
-      const auto failure = hang_detector->poll_once({stopwatch.read(), {founder}, true, std::chrono::milliseconds(1)});
-      if (failure) std::rethrow_exception(failure->error());
-    }
-    gone = job_ ? job_->loss(sender).peer_state != transport::PeerState::present
-                : !shm::FdExchange::answers(rank_map.job->peer_infos[sender].fd_exchange);
-    gone = gone || (request.deserted && request.deserted(sender));
-  }
-}
-
-void Context::keep_waiting(const Request& request, Duration lasted, int member) const {
-  if (request.watch) request.watch();
-  if (options_.interrupted && !on_library_thread() && options_.interrupted())
-    throw Aborted(headline(request, "interrupted"));
-  if (const Duration timeout = job_ ? *options_.timeout : rendezvous_timeout_; lasted >= timeout) {
-    throw Timeout(headline(request, fmt::format("timed out after {:g} s waiting for {}{}", seconds(timeout),
-                                                request.rank_map.introduce(member),
-                                                job_ ? "" : "; do all ranks run as one user, with one COLLIGO_TOKEN?")),
-                  {member});
-  }
-}
-
-std::string Context::headline(const Request& request, const std::string& text) const {
-  return job_ ? request.rank_map.headline("while forming", text) : "colligo: init: " + text;
 }
 
 }  // namespace colligo::comm
