@@ -32,7 +32,7 @@ Communicator::Communicator(const CommConfig& config, fault::CommState::Setup set
                                                        : shm::Tuning{}.longest_packed),
       callbacks_(std::make_shared<Callbacks>()),
       queue_(std::make_shared<Queue>(comm_state_, callbacks_)),
-      progress_engine_(ProgressEngine::create(comm_state_, callbacks_)),
+      messages_(Messages::open(runtime_->progress_engine, comm_state_, callbacks_)),
       completed_calls_(config.completed_calls),
       newcomers_(config.newcomers) {}
 
@@ -232,9 +232,9 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, 
 Work Communicator::start(p2p::Operation operation, const Buffer& data, int peer, MessageOptions& options) {
   check_not_forked();
   try {
-    return Work(progress_engine_->start(admit(operation, data, peer, options), std::move(options.owner)));
+    return Work(messages_->start(admit(operation, data, peer, options), std::move(options.owner)));
   } catch (const InvalidArgument&) {
-    const auto refused = std::make_shared<Completion>(progress_engine_);
+    const auto refused = std::make_shared<Completion>(messages_);
     refused->finish(std::current_exception());
     return Work(refused);
   }
@@ -266,7 +266,7 @@ void Communicator::shutdown() {
     if (selector_) selector_->close();
     collectives_.close();
   });
-  progress_engine_->close(error);
+  messages_->close(error);
   device_messages_.close();
   callbacks_->close();
 }

@@ -8,7 +8,7 @@
 
 #include "coll/shm/collectives.hpp"
 #include "comm/coalesced.hpp"
-#include "comm/progress_engine.hpp"
+#include "comm/messages.hpp"
 #include "comm/queue.hpp"
 #include "comm/runtime.hpp"
 #include "comm/transport_selector.hpp"
@@ -31,6 +31,7 @@ class Communicator {
     const fault::CommState* parent = nullptr;
     std::vector<std::int64_t> completed_calls{};  ///< Only of a shrunk group.
     std::vector<int> newcomers{};
+    bool first = false;  ///< Whether it is the runtime's first group, which sets up what the later ones share.
 
     fault::RankMap rank_map() const { return {runtime->job(), name, context_id, members}; }
     /// Throws if there is no point in waiting for the members.
@@ -39,8 +40,8 @@ class Communicator {
     std::exception_ptr parent_error() const { return parent != nullptr ? parent->error() : nullptr; }
     /// Nor will one who has left it.
     bool deserted(int in_job) const;
-    /// The memory of the members on this host.
-    shm::Segment share_memory() const;
+    /// The memory of the members on this host: a `shm::Layout`, and then `extra` bytes.
+    shm::Segment share_memory(std::size_t extra = 0) const;
   };
 
   /// Waits for all of the job's ranks, and returns the first handle.
@@ -60,7 +61,7 @@ class Communicator {
 
   /// Checks the arguments of a message, and ties it to its stream if it has one. Throws InvalidArgument.
   p2p::Transfer admit(p2p::Operation operation, const Buffer& data, int peer, const MessageOptions& options);
-  ProgressEngine& messages() const { return *progress_engine_; }
+  Messages& messages() const { return *messages_; }
   /// Takes the owner out of `options`.
   Work start(p2p::Operation operation, const Buffer& data, int peer, MessageOptions& options);
 
@@ -83,7 +84,8 @@ class Communicator {
   std::exception_ptr try_handshake(const CommConfig& config);
   std::unique_lock<std::mutex> begin_recovery(const char* subject);
   fault::Decision agree_on_survivors(std::int64_t note);
-  void meet(const CommConfig& config);
+  void handshake(const CommConfig& config);
+  void set_up_messages(const shm::Tuning& tuning);
   void check_not_forked() const;
   std::shared_ptr<device::StreamDependency> admit(Call& call) const;
   void perform(const Call& call, device::StreamDependency* dependency);
@@ -114,7 +116,7 @@ class Communicator {
   // Shared with their threads, because the last handle may be released on one of those.
   std::shared_ptr<Callbacks> callbacks_;
   std::shared_ptr<Queue> queue_;
-  std::shared_ptr<ProgressEngine> progress_engine_;
+  std::shared_ptr<Messages> messages_;
 
   std::mutex mutex_;
   std::map<std::uint64_t, std::uint64_t> subgroups_;  // How often each set of members has been asked for.

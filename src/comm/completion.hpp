@@ -25,6 +25,9 @@ std::string text_of(const std::exception_ptr& error);
 /// Whatever carries calls out. A thread that waits for a call does the work itself, which saves two context switches.
 class Executor {
  public:
+  /// How often an executor's own thread checks for calls that their makers were expected to wait for, and have not.
+  static constexpr Duration check_interval = std::chrono::milliseconds(1);
+
   Executor(std::shared_ptr<fault::CommState> comm_state, std::shared_ptr<Callbacks> callbacks)
       : comm_state_(std::move(comm_state)), callbacks_(std::move(callbacks)) {}
   virtual ~Executor() = default;
@@ -37,9 +40,8 @@ class Executor {
   virtual void poll() {}
   /// Says that a result is wanted soon, though no thread is going to `wait_and_run`.
   virtual void run_in_background() = 0;
-
-  /// The threads that are in `wait_any` for its calls. Only for the diagnosis of hangs.
-  std::atomic<int> passive_waiters = 0;
+  /// Counts the threads that are in `wait_any` for its calls. Only for the diagnosis of hangs.
+  virtual void count_passive_waiters(int /*change*/) {}
 
   const std::shared_ptr<Callbacks>& callbacks() const { return callbacks_; }
   /// The group's policy, unless the deadline is too near for it.
@@ -48,9 +50,6 @@ class Executor {
   Duration time_left(std::optional<Deadline> deadline) const;
 
  protected:
-  /// How often an executor's own thread checks for calls that their makers were expected to wait for, and have not.
-  static constexpr Duration check_interval = std::chrono::milliseconds(1);
-
   fault::CommState& comm_state() const { return *comm_state_; }
   /// A shutdown cannot be left halfway, so an interrupt aborts the calls that it is waiting for.
   Duration time_left_to_close() const;

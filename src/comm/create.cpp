@@ -19,6 +19,7 @@ namespace {
 /// The settings that members all-gather when a group is created. `order` is a digest of the member list.
 struct Introduction {
   std::uint64_t order;
+  std::uint32_t message_context;
   Backend transport;
   bool invariant;
   bool rdma;
@@ -55,13 +56,13 @@ std::size_t bytes_for(const std::vector<int>& locals) {
   return shm::Layout(nullptr, static_cast<int>(locals.size())).bytes();
 }
 
-/// Asks for this rank's rings and slots to be on the NUMA node of their readers.
-void place_near_readers(const fault::CommState& comm_state) {
+/// Asks for this rank's part of `layout` to be on the NUMA node of its readers.
+void place_near_readers(const auto& layout, const fault::CommState& comm_state) {
   std::vector<int> nodes;
   for (const int rank : comm_state.locals())
     nodes.push_back(comm_state.rank_map().job->liveness->node(comm_state.members()[rank]));
-  std::ranges::for_each(shm::placements(comm_state.layout(), nodes, comm_state.local_rank(comm_state.rank())),
-                        shm::prefer);
+  if (const auto placement = shm::placement_of(layout, nodes, comm_state.local_rank(comm_state.rank())))
+    shm::prefer(*placement);
 }
 
 }  // namespace
@@ -75,7 +76,11 @@ Group Communicator::form_world(const std::shared_ptr<Runtime>& runtime) {
                     std::vector<int>(runtime->job()->size())};
   std::iota(config.members.begin(), config.members.end(), 0);
   config.newcomers = runtime->newcomers();
-  return form(config, config.share_memory());
+  config.first = true;
+  const shm::Segment segment = config.share_memory(shm::RingLayout(nullptr, runtime->local_size()).bytes());
+  const shm::Segment rings(segment, segment.get() + shm::Layout(nullptr, runtime->local_size()).bytes());
+  runtime->progress_engine = std::make_shared<ProgressEngine>(*runtime->job(), rings);
+  return form(config, segment);
 }
 
 void Communicator::CommConfig::watch() const {
@@ -91,7 +96,7 @@ bool Communicator::CommConfig::deserted(int in_job) const {
   return parent->gone(static_cast<int>(std::ranges::find(parent->members(), in_job) - parent->members().begin()));
 }
 
-shm::Segment Communicator::CommConfig::share_memory() const {
+shm::Segment Communicator::CommConfig::share_memory(std::size_t extra) const {
   const fault::RankMap own = rank_map();
   const std::vector<int> locals = locals_of(own);
   // Register the group while waiting for the segment. It has no `CommState` yet, and without an entry hang detection
@@ -103,7 +108,7 @@ shm::Segment Communicator::CommConfig::share_memory() const {
   try {
     return runtime->share({
         .rank_map = own,
-        .bytes = bytes_for(locals),
+        .bytes = bytes_for(locals) + extra,
         .prepare = [&](const shm::Segment& memory) { list(locals, memory); },
         .watch = [&] { watch(); },
         .deserted = [&](int member) { return deserted(member); },
@@ -124,7 +129,9 @@ std::shared_ptr<Communicator> Communicator::create(const CommConfig& config, con
   for (int& member : rank_map.members) {
     if (rank_map.job->is_local(member)) member = *listed++;
   }
-  return {new Communicator(config, {std::move(rank_map), segment, config.runtime->options().interrupted}), release};
+  fault::CommState::Setup setup{std::move(rank_map), segment, config.runtime->options().interrupted,
+                                config.runtime->progress_engine->messages().failure_notifier()};
+  return {new Communicator(config, std::move(setup)), release};
 }
 
 Group Communicator::form(const CommConfig& config, const shm::Segment& segment) {
@@ -159,7 +166,7 @@ Group Communicator::form_even_if_failed(const CommConfig& config) {
 }
 
 std::exception_ptr Communicator::try_handshake(const CommConfig& config) {
-  std::exception_ptr error = capture_exception([&] { meet(config); });
+  std::exception_ptr error = capture_exception([&] { handshake(config); });
   op_monitor_.deserted = nullptr;
   op_monitor_.watch = [this] {
     if (selector_) selector_->progress();
@@ -169,7 +176,7 @@ std::exception_ptr Communicator::try_handshake(const CommConfig& config) {
   return error;
 }
 
-void Communicator::meet(const CommConfig& config) {
+void Communicator::handshake(const CommConfig& config) {
   const bool spans_hosts = comm_state_->rank_map().spans_hosts();
   op_monitor_.begin(Kind::barrier, *runtime_->options().timeout);
   comm_state_->recorder().trace_to(runtime_->trace_writer(), config.context_id, comm_state_->name(),
@@ -181,7 +188,8 @@ void Communicator::meet(const CommConfig& config) {
   Digest order;
   for (const int member : config.members) order.add(member);
   const Backend wanted = runtime_->transport();
-  const std::array own{Introduction{order.value(), wanted, runtime_->options().placement_invariant,
+  const std::array own{Introduction{order.value(), messages_->context_id(), wanted,
+                                    runtime_->options().placement_invariant,
                                     spans_hosts && wanted == Backend::automatic && transport::has_rdma()}};
   std::vector<Introduction> all(comm_state_->size());
   if (spans_hosts) {
@@ -197,14 +205,17 @@ void Communicator::meet(const CommConfig& config) {
     return fmt::format("transport {}{}", name(other.transport), other.invariant ? ", placement invariant" : "");
   });
 
+  std::vector<std::uint32_t> message_contexts(all.size());
+  std::ranges::transform(all, message_contexts.begin(), &Introduction::message_context);
+  messages_->connect(std::move(message_contexts));
+
   // Every member has now arrived, so those on this host have all filled in their entries in the liveness table.
   const shm::Hardware hardware = runtime_->job()->liveness->hardware();
   const auto tuning =
       runtime_->test_hooks().tuning.value_or(shm::Tuning::choose(collectives_.primitives().size(), hardware));
   comm_state_->set_oversubscribed(hardware.oversubscribed);
-  place_near_readers(*comm_state_);
+  place_near_readers(comm_state_->layout(), *comm_state_);
   collectives_.tune(tuning);
-  progress_engine_->tune(tuning);
   // A subgroup nearly always chooses as the whole job did.
   const LogLevel level = config.parent != nullptr ? LogLevel::debug : LogLevel::info;
   log_at(level, *runtime_->options().rank, "group {:?} has {} ranks, {} of them here in shared memory{}", config.name,
@@ -214,10 +225,19 @@ void Communicator::meet(const CommConfig& config) {
     const Backend best = std::ranges::all_of(all, &Introduction::rdma) ? Backend::ucx : Backend::tcp;
     const bool chosen = wanted != Backend::automatic;
     selector_->settle(chosen ? wanted : best, chosen, tuning);
-    progress_engine_->connect(selector_->open_for_messages());
     log_at(level, *runtime_->options().rank, "group {:?} uses {} between hosts", config.name,
            name(selector_->default_transport()));
   }
+  if (config.first) set_up_messages(tuning);
+}
+
+/// Sets up the runtime's engine for messages. This group has all of the job's ranks, in order.
+void Communicator::set_up_messages(const shm::Tuning& tuning) {
+  ProgressEngine& engine = *runtime_->progress_engine;
+  place_near_readers(engine.messages().layout(), *comm_state_);
+  engine.messages().tune(tuning);
+  engine.set_spin(comm_state_->spin_policy().spin);
+  if (selector_) engine.connect(selector_->open_for_messages());
 }
 
 Group Communicator::subgroup(const std::vector<int>& ranks) {

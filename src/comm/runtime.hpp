@@ -22,6 +22,7 @@ class TraceWriter;
 
 namespace colligo::comm {
 
+class ProgressEngine;
 struct PeerRecord;
 
 /// Behaviour that tests can override.
@@ -32,7 +33,8 @@ struct TestHooks {
   std::string machine{};  ///< Ranks with different values treat each other as being on different hosts.
 };
 
-/// What all the groups that descend from one `init` share. Thread-safe.
+/// What all the groups that descend from one `init` share: the peer table, failure detection, connections and the
+/// engine for messages. Thread-safe.
 class Runtime {
  public:
   /// Performs the rendezvous with the job's other ranks.
@@ -55,6 +57,9 @@ class Runtime {
 
   /// The transport that was asked for, or `automatic`.
   Backend transport() const { return transport_; }
+
+  /// Set when the first group is created, whose segment also holds the rings.
+  std::shared_ptr<ProgressEngine> progress_engine;
 
   /// Null unless the user wants a trace.
   const std::shared_ptr<trace::TraceWriter>& trace_writer() const { return trace_writer_; }

@@ -84,10 +84,10 @@ std::size_t wait_any(std::span<const Work> works) {
       return executors.empty() ? Duration::max() : executors.front()->time_left(std::nullopt);
     };
     const SpinPolicy policy = executors.empty() ? SpinPolicy() : executors.front()->spin_policy(std::nullopt);
-    for (const auto& executor : executors) ++executor->passive_waiters;
+    for (const auto& executor : executors) executor->count_passive_waiters(1);
     const auto interrupt =
         capture_exception([&] { wait_until(comm::Completion::any_done, policy, poll, before_sleep); });
-    for (const auto& executor : executors) --executor->passive_waiters;
+    for (const auto& executor : executors) executor->count_passive_waiters(-1);
     raise_if(interrupt);
   }
   const auto first = std::ranges::find_if(works, is_done);

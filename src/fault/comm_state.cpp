@@ -213,7 +213,7 @@ Failure CommState::connection_failure(const std::string& subject, int other, con
 
 void CommState::advance(shm::Stage stage) {
   layout_.member(local_rank(rank())).stage.store(stage, std::memory_order_release);
-  wake_everyone();
+  layout_.header().step_done.notify();
   if (heartbeat_ == nullptr) return;
   spread();  // Send any failure first, so that peers see the cause before the shutdown.
   heartbeat_->with(
@@ -235,7 +235,7 @@ SpinPolicy CommState::spin_policy() const {
 
 void CommState::wake_everyone() const {
   layout_.header().step_done.notify();
-  for (int local_rank = 0; local_rank < std::ssize(locals_); ++local_rank) layout_.member(local_rank).packets.notify();
+  for (const int rank : locals_) setup_.wake_messages(members()[rank]);
 }
 
 }  // namespace colligo::fault

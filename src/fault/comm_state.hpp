@@ -28,6 +28,8 @@ class CommState {
     RankMap rank_map;
     shm::Segment segment;  ///< Shared by the members on this host.
     std::function<bool()> interrupted;
+    /// Wakes the message waits of a member on this host, given its rank in the job.
+    std::function<void(int)> wake_messages;
   };
 
   /// The skew allowed between a remote rank's last message and the notice that it has ended. They travel on different

@@ -8,19 +8,20 @@
 
 namespace colligo::p2p {
 
-/// The ordered way for packets to and from one peer: two rings if it is on this host, and otherwise the network.
+/// The ordered way for all groups' packets to and from one of the job's ranks: two rings if it is on this host, and
+/// otherwise the network.
 class Connection {
  public:
   /// The longest packet on the network, header included.
   static constexpr std::size_t max_network_packet = 128 << 10;
 
-  Connection(const shm::Layout& layout, int own_local_rank, int peers_local_rank)
+  Connection(const shm::RingLayout& layout, int own_local_rank, int peers_local_rank)
       : local_(Local{{layout, own_local_rank, peers_local_rank},
                      {layout, peers_local_rank, own_local_rank},
-                     &layout.member(peers_local_rank)}) {}
+                     &layout.wakeups(peers_local_rank)}) {}
 
-  /// `network` is empty before the group has connected, and after it has disconnected.
-  Connection(std::optional<transport::EagerBuffers>& network, int peer) : network_(&network), peer_(peer) {}
+  /// `network` is empty before the job has connected, and after it has disconnected.
+  Connection(std::optional<transport::EagerBuffers>& network, int in_job) : network_(&network), peer_(in_job) {}
 
   bool is_local() const { return local_.has_value(); }
 
@@ -54,12 +55,35 @@ class Connection {
 
   /// Wakes the peer's threads that sleep in a wait. Call it after sending, and after making room.
   void notify() const {
-    if (local_) local_->control->packets.notify();
+    if (local_) local_->wakeups->packets.notify();
   }
 
   /// Wakes the peer's progress thread, because this rank is waiting for packets that only the peer can send.
   void ask_for_progress() const {
-    if (local_) local_->control->progress_wanted.notify();
+    if (local_) local_->wakeups->progress_wanted.notify();
+  }
+
+  /// Has that thread empty the ring, even if the peer has no request pending.
+  void ask_for_room() const {
+    if (local_) local_->wakeups->unparked.notify();
+  }
+
+  // These three are only for a peer on another host.
+  /// Why sending has failed. Empty if it has not.
+  std::string send_error() const { return *network_ ? (*network_)->send_error(peer_) : ""; }
+  /// Starts to find out when all that the peer has sent so far has arrived. Returns a number for `has_arrived`.
+  std::uint64_t ping() {
+    if (!hears()) return 0;
+    send({.type = Packet::Type::ping, .bytes = ++pings_}, {});
+    return pings_;
+  }
+  bool has_arrived(std::uint64_t ping) const { return pongs_ >= ping || !hears(); }
+
+  /// Takes a `ping` or a `pong`.
+  void receive(const Packet& packet) {
+    check_wire(!local_);
+    if (packet.type == Packet::Type::pong) pongs_ = packet.bytes;
+    if (packet.type == Packet::Type::ping) send({.type = Packet::Type::pong, .bytes = packet.bytes}, {});
   }
 
   // Only for a local peer. Packets from the network arrive through `EagerBuffers::progress`.
@@ -70,12 +94,16 @@ class Connection {
   struct Local {
     shm::RingWriter out;
     shm::RingReader in;
-    shm::RankControl* control;
+    shm::Wakeups* wakeups;
   };
+
+  bool hears() const { return *network_ && (*network_)->transport().hears(peer_); }
 
   std::optional<Local> local_;
   std::optional<transport::EagerBuffers>* network_ = nullptr;
   int peer_ = 0;
+  std::uint64_t pings_ = 0;
+  std::uint64_t pongs_ = 0;
 };
 
 }  // namespace colligo::p2p

@@ -53,13 +53,12 @@ void Matcher::take_all_posted(IntrusiveList<Request>& out) {
   posted_count_ = {};
 }
 
-Unexpected& Matcher::add_unexpected(int source, const Packet& packet) {
-  auto* const message =
-      new (allocate_block(sizeof(Unexpected) + Unexpected::capacity(packet))) Unexpected(source, packet);
+Unexpected& Matcher::add_unexpected(const Packet& packet, std::uint64_t rts) {
+  auto* const message = new (allocate_block(sizeof(Unexpected) + Unexpected::capacity(packet))) Unexpected(packet, rts);
   ++unexpected_count_;
   // The queue of all messages comes first, so that the destructor finds this one even if a later step throws.
   for (int wildcards = 3; wildcards >= 0; --wildcards) {
-    unexpected_.find_or_create(Pattern{source, packet.tag}.with(wildcards)).push_back(message->links[wildcards]);
+    unexpected_.find_or_create(Pattern{packet.source, packet.tag}.with(wildcards)).push_back(message->links[wildcards]);
   }
   return *message;
 }

@@ -10,13 +10,13 @@ namespace colligo::p2p {
 
 /// A message that arrived before its recv was posted. An eager one's data follows it in memory.
 struct Unexpected {
-  Unexpected(int from, const Packet& first) : source(from), packet(first) {}
+  Unexpected(const Packet& first, std::uint64_t number) : packet(first), rts(number) {}
 
   Bytes data() { return {reinterpret_cast<std::byte*>(this + 1), capacity(packet)}; }
   static std::size_t capacity(const Packet& first) { return first.type == Packet::Type::eager ? first.bytes : 0; }
 
-  int source;
   Packet packet;
+  std::uint64_t rts;       ///< Its number, if `packet` is an RTS.
   std::size_t filled = 0;  ///< How much of the data has arrived.
   std::array<ListLink<Unexpected>, 4> links{ListLink(this), ListLink(this), ListLink(this), ListLink(this)};
 };
@@ -38,7 +38,7 @@ class Matcher {
   /// Removes and returns all posted receives, in `out`.
   void take_all_posted(IntrusiveList<Request>& out);
 
-  Unexpected& add_unexpected(int source, const Packet& packet);
+  Unexpected& add_unexpected(const Packet& packet, std::uint64_t rts);
   /// The message for that recv, or null.
   Unexpected* find_unexpected(int source, std::int64_t tag);
   void erase(Unexpected& message);

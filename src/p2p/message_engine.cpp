@@ -3,16 +3,45 @@
 #include <colligo/error.hpp>
 
 namespace colligo::p2p {
+namespace {
 
-MessageEngine::MessageEngine(fault::CommState& comm_state)
-    : comm_state_(comm_state),
-      control_(comm_state.layout().member(comm_state.local_rank(comm_state.rank()))),
-      protocol_({comm_state.rank(), comm_state.size(), comm_state.locals(), comm_state.layout(),
-                 [&comm_state](const Request& request, const std::string& why) {
-                   const std::string text = comm_state.headline(request.subject(comm_state.rank()), why);
-                   return std::make_exception_ptr(InvalidArgument(text));
-                 }}),
-      monitor_(comm_state, protocol_) {}
+std::vector<int> local_ranks_of(const fault::PeerTable& job) {
+  std::vector<int> locals;
+  for (int rank = 0; rank < job.size(); ++rank) {
+    if (job.is_local(rank)) locals.push_back(rank);
+  }
+  return locals;
+}
+
+int index_in(const std::vector<int>& ascending, int rank) {
+  return static_cast<int>(std::ranges::lower_bound(ascending, rank) - ascending.begin());
+}
+
+}  // namespace
+
+std::exception_ptr MessageEngine::GroupContext::refusal(const Request& request, const std::string& why) {
+  return std::make_exception_ptr(InvalidArgument(comm_state_.headline(request.subject(comm_state_.rank()), why)));
+}
+
+std::exception_ptr MessageEngine::GroupContext::abort(const std::string& why) {
+  comm_state_.abort(why);
+  return comm_state_.error();
+}
+
+MessageEngine::MessageEngine(const fault::PeerTable& job, shm::Segment rings)
+    : rings_(std::move(rings)),
+      locals_(local_ranks_of(job)),
+      layout_(rings_.get(), static_cast<int>(locals_.size())),
+      wakeups_(layout_.wakeups(index_in(locals_, job.rank))),
+      protocol_({job.rank, job.size(), locals_, layout_}) {}
+
+std::function<void(int)> MessageEngine::failure_notifier() const {
+  return [rings = rings_, locals = locals_, layout = layout_](int in_job) {
+    shm::Wakeups& theirs = layout.wakeups(index_in(locals, in_job));
+    theirs.failures.fetch_add(1, std::memory_order_release);
+    theirs.packets.notify();
+  };
+}
 
 void MessageEngine::tune(const shm::Tuning& tuning) {
   const Lock lock(lock_);
@@ -34,25 +63,50 @@ void MessageEngine::disconnect() {
   protocol_.network().reset();
 }
 
+void MessageEngine::open(GroupContext& context) {
+  const Lock lock(lock_);
+  protocol_.open(context);
+}
+
+void MessageEngine::connect(GroupContext& context, std::vector<std::uint32_t> ids) {
+  const Lock lock(lock_);
+  Protocol::connect(context, std::move(ids));
+}
+
+void MessageEngine::close(GroupContext& context) {
+  const Lock lock(lock_);
+  protocol_.close(context);
+}
+
+template <class Action>
+void MessageEngine::for_each_context(Action action) {
+  for (const auto& entry : protocol_.contexts()) action(static_cast<GroupContext&>(*entry.second));
+}
+
+void MessageEngine::end_if_failed(GroupContext& context) {
+  if (context.pending().empty() || !context.comm_state_.failed()) return;
+  protocol_.progress();  // What peers sent before the failure still arrives.
+  protocol_.fail(context, context.comm_state_.error());
+}
+
 /// Runs `action` on the protocol, and then completes the requests that have ended. Needs the lock.
 template <class Action>
 void MessageEngine::step(Action action) {
-  // Asked before the action, so that what peers sent before the failure still arrives.
-  const bool failed = comm_state_.failed();
   try {
     action();
-    if (failed && !protocol_.failed()) protocol_.progress();
-  } catch (const std::exception& error) {
-    comm_state_.abort(error.what());
-    protocol_.fail(closed_ = comm_state_.error());
+    if (const std::uint32_t failures = wakeups_.failures.load(std::memory_order_acquire); failures != failures_seen_) {
+      failures_seen_ = failures;
+      for_each_context([this](GroupContext& context) { end_if_failed(context); });
+    }
+  } catch (const std::exception& error) {  // From a connection, which any group may be using.
+    for_each_context([&](GroupContext& context) { protocol_.fail(context, context.abort(error.what())); });
   }
-  if (failed) protocol_.fail(closed_ = comm_state_.error());
   if (!protocol_.ended().empty()) complete_ended();
 
-  busy_.store(!protocol_.pending().empty() || !to_release_.empty(), std::memory_order_relaxed);
+  busy_.store(protocol_.has_pending() || !to_release_.empty(), std::memory_order_relaxed);
   if (protocol_.awaits_device() != awaits_device_.load(std::memory_order_relaxed)) {
     awaits_device_.store(protocol_.awaits_device(), std::memory_order_relaxed);
-    if (protocol_.awaits_device()) wakeup().notify();  // Whoever sleeps must now sleep less.
+    if (protocol_.awaits_device()) wakeups_.packets.notify();  // Whoever sleeps must now sleep less.
   }
 }
 
@@ -64,59 +118,70 @@ void MessageEngine::run(Action action) {
   if (to_release_.empty()) return;
   IntrusiveList<Request> own;
   while (Request* request = to_release_.front()) own.push_back(request->in_queue);
-  busy_.store(!protocol_.pending().empty(), std::memory_order_relaxed);
+  busy_.store(protocol_.has_pending(), std::memory_order_relaxed);
   lock.unlock();
   while (Request* request = own.pop_front()) request->release();
 }
 
 void MessageEngine::complete_ended() {
   while (Request* request = protocol_.ended().pop_front()) {
+    auto& context = static_cast<GroupContext&>(*request->context);
+    fault::CommState& comm_state = context.comm_state_;
     request->device.reset();
-    monitor_.forget(*request);
-    if (request->error && comm_state_.failed()) comm_state_.publish_root_cause();
-    if (request->trace_id != 0) comm_state_.recorder().end(request->trace_id, !request->error, request->received());
+    context.monitor_.forget(*request);
+    if (request->error && comm_state.failed()) comm_state.publish_root_cause();
+    if (request->trace_id != 0) comm_state.recorder().end(request->trace_id, !request->error, request->received());
     if (request->complete() == Request::Next::release) to_release_.push_back(request->in_queue);
   }
   // Another thread may be waiting for one of them. It takes the lock between `arm` and its sleep, so no fence is
   // needed.
-  wakeup().notify_without_fence();
+  wakeups_.packets.notify_without_fence();
 }
 
-std::uint64_t MessageEngine::record(const Transfer& transfer, bool blocking) {
+std::uint64_t MessageEngine::record(GroupContext& context, const Transfer& transfer, bool blocking) {
   if (transfer.operation == Operation::probe) return 0;
   const auto entry = trace::Entry::of_message(transfer.sending(), transfer.buffer, transfer.peer, transfer.tag);
-  return comm_state_.recorder().post(comm_state_.call(), entry, blocking);
+  return context.comm_state_.recorder().post(context.comm_state_.call(), entry, blocking);
 }
 
-bool MessageEngine::try_send(const Transfer& send, bool blocking) {
+bool MessageEngine::try_send(GroupContext& context, const Transfer& send, bool blocking) {
+  fault::CommState& comm_state = context.comm_state_;
   const Lock lock(lock_);
-  if (closed_ || comm_state_.failed() || !protocol_.can_send_now(send) || comm_state_.gone(send.peer)) return false;
-  const std::uint64_t trace_id = record(send, blocking);
-  protocol_.send_now(send);
-  if (trace_id != 0) comm_state_.recorder().end(trace_id, true);
+  if (context.closed_ || comm_state.failed()) return false;
+  Peer* const peer = protocol_.can_send_now(context, send);
+  if (peer == nullptr || comm_state.gone(send.peer)) return false;
+  const std::uint64_t trace_id = record(context, send, blocking);
+  Protocol::send_now(*peer, send);
+  if (trace_id != 0) comm_state.recorder().end(trace_id, true);
   return true;
 }
 
-void MessageEngine::post(Request& request, bool blocking) {
-  run([&] {
-    protocol_.add(request);  // First, so that it is ended whatever throws.
-    if (!comm_state_.failed()) request.trace_id = record(request, blocking);
+void MessageEngine::post(GroupContext& context, Request& request, bool blocking) {
+  fault::CommState& comm_state = context.comm_state_;
+  const auto start = [&] {
+    if (!comm_state.failed()) request.trace_id = record(context, request, blocking);
     // A short message would otherwise vanish into the ring of a rank that will never read it.
-    if (request.sending() && !closed_ && comm_state_.gone(request.peer)) {
-      comm_state_.report(comm_state_.lost(request.subject(comm_state_.rank()), {request.peer}));
+    if (request.sending() && !context.closed_ && comm_state.gone(request.peer)) {
+      comm_state.report(comm_state.lost(request.subject(comm_state.rank()), {request.peer}));
     }
-    if (closed_ || comm_state_.failed()) return protocol_.end(request, closed_ ? closed_ : comm_state_.error());
-    protocol_.start(request);
+    context.closed_ || comm_state.failed() ? protocol_.end(request, context.error()) : protocol_.start(request);
+    return true;
+  };
+  run([&] {
+    protocol_.add(context, request);  // First, so that it is ended whatever throws.
+    protocol_.serve(context, start);
+    // Not only this send's: credit, room or a CTS may have come that earlier sends are waiting for.
+    if (request.sending()) protocol_.progress();
   });
 }
 
-std::optional<Received> MessageEngine::try_probe(int source, std::int64_t tag) {
+std::optional<Received> MessageEngine::try_probe(GroupContext& context, int source, std::int64_t tag) {
   std::optional<Received> found;
   std::exception_ptr error;
   run([&] {
     protocol_.progress();
-    error = closed_ ? closed_ : comm_state_.error();
-    found = protocol_.peek(source, tag);
+    error = context.error();
+    found = Protocol::peek(context, source, tag);
   });
   if (error) std::rethrow_exception(error);
   return found;
@@ -134,8 +199,17 @@ bool MessageEngine::try_progress() {
   return lock && !to_release_.empty();
 }
 
-void MessageEngine::check_requests(bool blocked) {
-  run([&] { monitor_.check(blocked); });
+void MessageEngine::check_requests(const GroupContext* awaited) {
+  run([&] {
+    if (!protocol_.has_pending() || !next_check_.passed()) return;
+    next_check_ = Deadline(tick);
+    for_each_context([&](GroupContext& context) {
+      end_if_failed(context);  // The rank that reported the failure may have died before it told this one.
+      if (context.pending().empty()) return;
+      protocol_.serve(context,
+                      [&] { return context.monitor_.check(&context == awaited || context.waiters > 0), true; });
+    });
+  });
 }
 
 void MessageEngine::ask_peers_for_progress() {
@@ -143,20 +217,29 @@ void MessageEngine::ask_peers_for_progress() {
   protocol_.ask_peers_for_progress();
 }
 
-bool MessageEngine::has_pending(bool receives_only) {
+void MessageEngine::end_requests(GroupContext& context) {
+  run([&] { end_if_failed(context); });
+}
+
+bool MessageEngine::has_pending() {
+  const Lock lock(lock_);
+  return protocol_.has_pending() || !to_release_.empty();
+}
+
+bool MessageEngine::has_pending(const GroupContext& context, bool receives_only) {
   const Lock lock(lock_);
   if (!to_release_.empty()) return true;
-  for (const Request& request : protocol_.pending()) {
+  for (const Request& request : context.pending()) {
     if (!receives_only || !request.sending()) return true;
   }
   return false;
 }
 
-void MessageEngine::close(const std::exception_ptr& error) {
+void MessageEngine::cancel(GroupContext& context, const std::exception_ptr& error) {
   run([&] {
+    if (!context.closed_) context.closed_ = context.comm_state_.failed() ? context.comm_state_.error() : error;
     protocol_.progress();
-    if (!closed_) closed_ = error;
-    protocol_.cancel_unmatched(error);
+    protocol_.cancel_unmatched(context, context.closed_);
   });
 }
 

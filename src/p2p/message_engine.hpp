@@ -5,22 +5,52 @@
 #include "fault/comm_state.hpp"
 #include "p2p/protocol.hpp"
 #include "p2p/request_monitor.hpp"
+#include "transport/shm/segment.hpp"
 #include "transport/shm/tuning.hpp"
 #include "util/spin_lock.hpp"
 
 namespace colligo::p2p {
 
-/// One rank's sends and receives in one group: the `Protocol` behind a lock, tied to the group's failure and its trace.
+/// One rank's sends and receives in all groups of a job: the `Protocol` behind a lock, tied to the groups' failures and
+/// traces.
 ///
 /// It has no thread and never waits for a peer. For as long as it is `busy`, someone must call `progress` whenever
-/// `wakeup` is notified and once a `poll_interval`, and `check_requests` once a `tick`.
+/// `wakeups().packets` is notified and once a `poll_interval`, and `check_requests` once a `tick`.
 class MessageEngine {
  public:
-  explicit MessageEngine(fault::CommState& comm_state);
+  /// The context of one group.
+  class GroupContext final : public Context {
+   public:
+    GroupContext(MessageEngine& engine, fault::CommState& comm_state)
+        : Context(comm_state.rank(), comm_state.members()),
+          comm_state_(comm_state),
+          monitor_(comm_state, engine.protocol_, *this) {}
 
-  EventCount& wakeup() const { return control_.packets; }
-  /// Notified by peers that are waiting for this rank to call `progress`.
-  EventCount& progress_wanted() const { return control_.progress_wanted; }
+    /// The program's threads that sleep until one of its requests ends. Only for the diagnosis of hangs.
+    std::atomic<int> waiters = 0;
+
+   private:
+    friend MessageEngine;
+
+    std::exception_ptr refusal(const Request& request, const std::string& why) override;
+    std::exception_ptr abort(const std::string& why) override;
+    /// What new requests fail with, or null.
+    std::exception_ptr error() const {
+      return closed_ ? closed_ : comm_state_.failed() ? comm_state_.error() : nullptr;
+    }
+
+    fault::CommState& comm_state_;
+    RequestMonitor monitor_;
+    std::exception_ptr closed_;
+  };
+
+  /// `rings` has the `shm::RingLayout` of the job's ranks on this host.
+  MessageEngine(const fault::PeerTable& job, shm::Segment rings);
+
+  const shm::RingLayout& layout() const { return layout_; }
+  shm::Wakeups& wakeups() const { return wakeups_; }
+  /// Returns a function that tells a rank on this host, given its rank in the job, that one of its groups has failed.
+  std::function<void(int)> failure_notifier() const;
 
   /// These two may be out of date, unless this thread was the last to use the engine.
   bool busy() const { return busy_.load(std::memory_order_relaxed); }
@@ -30,31 +60,39 @@ class MessageEngine {
 
   void tune(const shm::Tuning& tuning);
 
-  /// The way to members on other hosts. `progress` is also due when the result of `arm` says so.
+  /// The way to ranks on other hosts. `progress` is also due when the result of `arm` says so.
   void connect(std::unique_ptr<transport::Transport> transport);
   int arm();
   void disconnect();
 
-  /// Sends a short message to a rank on this host with no request, if that can be done at once.
-  bool try_send(const Transfer& send, bool blocking);
-  /// `blocking` is for the trace.
-  void post(Request& request, bool blocking);
-  /// The message that a recv would match now, if any. Throws if the group has failed or has been shut down.
-  std::optional<Received> try_probe(int source, std::int64_t tag);
+  /// See `Protocol`.
+  void open(GroupContext& context);
+  void connect(GroupContext& context, std::vector<std::uint32_t> ids);
+  void close(GroupContext& context);
+  /// Ends the context's receives that have no message yet, and its later requests, with `error`.
+  void cancel(GroupContext& context, const std::exception_ptr& error);
 
-  /// Moves what can be moved now, and returns whether anything did. Once the group has failed, it ends all requests.
+  /// Sends a short message to a rank on this host with no request, if that can be done at once.
+  bool try_send(GroupContext& context, const Transfer& send, bool blocking);
+  /// `blocking` is for the trace.
+  void post(GroupContext& context, Request& request, bool blocking);
+  /// The message that a recv would match now, if any. Throws if the group has failed or has been shut down.
+  std::optional<Received> try_probe(GroupContext& context, int source, std::int64_t tag);
+
+  /// Moves what can be moved now, and returns whether anything did. It ends the requests of groups that have failed.
   bool progress();
   /// The same for a caller that must not block. It does nothing while another thread is in the engine, and releases no
   /// request. Returns whether `progress` is due for that.
   bool try_progress();
-  /// See `RequestMonitor::check`.
-  void check_requests(bool blocked);
+  /// Looks for lost ranks and timeouts, at most once a `tick`. `awaited` is the context that the caller waits on.
+  void check_requests(const GroupContext* awaited);
   void ask_peers_for_progress();
+  /// Ends the requests of `context`, which has failed.
+  void end_requests(GroupContext& context);
 
-  /// Whether any request is pending, or with `receives_only` any but a send.
-  bool has_pending(bool receives_only = false);
-  /// Ends the receives that have no message yet, and every later request, with `error`.
-  void close(const std::exception_ptr& error);
+  bool has_pending();
+  /// Whether any of its requests is pending, or with `receives_only` any but a send.
+  bool has_pending(const GroupContext& context, bool receives_only);
 
  private:
   using Lock = std::unique_lock<SpinLock>;
@@ -63,16 +101,21 @@ class MessageEngine {
   void step(Action action);
   template <class Action>
   void run(Action action);
+  template <class Action>
+  void for_each_context(Action action);
+  void end_if_failed(GroupContext& context);
   void complete_ended();
-  std::uint64_t record(const Transfer& transfer, bool blocking);
+  static std::uint64_t record(GroupContext& context, const Transfer& transfer, bool blocking);
 
-  fault::CommState& comm_state_;
-  shm::RankControl& control_;
+  shm::Segment rings_;
+  std::vector<int> locals_;
+  shm::RingLayout layout_;
+  shm::Wakeups& wakeups_;
   SpinLock lock_;
   Protocol protocol_;
-  RequestMonitor monitor_;
   IntrusiveList<Request> to_release_;
-  std::exception_ptr closed_;
+  std::uint32_t failures_seen_ = 0;
+  Deadline next_check_{Duration::zero()};
   // Written under the lock. Relaxed: they guard no data.
   std::atomic<bool> busy_ = false;
   std::atomic<bool> awaits_device_ = false;

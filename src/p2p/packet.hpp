@@ -11,17 +11,19 @@ struct Packet {
     eager,     ///< A short message, with all or the first part of its data.
     fragment,  ///< The next part of the last eager message.
     rts,       ///< Ready to send: announces a message whose data stays with the sender.
-    cts,       ///< Clear to send: asks for the data of the RTS `id`. Its payload is from `DeviceBuffer::invite`.
+    cts,       ///< Clear to send: asks for the data of RTS number `bytes`. Its payload is from `DeviceBuffer::invite`.
     data,      ///< The next bytes for the oldest CTS that has not got all of its own.
     credit,    ///< Returns `bytes` of credit, for eager messages that have been received.
     propose,   ///< In place of `data`, asks to move that message through a vendor's library.
     answer,    ///< Accepts the proposal if `bytes` is 1, and declines it if 0.
+    ping,      ///< Belongs to no context. Asks for a `pong` with the same `bytes`.
+    pong,      ///< Shows that all which its sender had sent before the `ping` has arrived.
   };
 
   Type type = Type::eager;
   Dtype dtype = Dtype::bytes;
-  std::uint16_t unused = 0;
-  std::uint32_t id = 0;
+  std::uint16_t source = 0;   ///< The sender's rank in the group.
+  std::uint32_t context = 0;  ///< The id of the receiver's `Context` for the group.
   std::int64_t tag = 0;
   std::uint64_t bytes = 0;  ///< Of the whole message.
 };

@@ -1,40 +1,81 @@
-// The life of a request, and the progress loop. send.cpp writes packets, and receive.cpp reads them.
+// The life of a context and of a request, and the progress loop. send.cpp writes packets, and receive.cpp reads them.
 #include "p2p/protocol.hpp"
 
 #include <algorithm>
+#include <colligo/error.hpp>
 #include <cstring>
 
 namespace colligo::p2p {
+namespace {
 
-Protocol::Protocol(Setup setup)
-    : setup_(std::move(setup)), credit_limit_(std::min(512 << 10, (2 << 20) / setup_.size)), by_rank_(setup_.size) {
-  const auto own = static_cast<int>(std::ranges::find(setup_.locals, setup_.rank) - setup_.locals.begin());
-  for (int local_rank = 0; local_rank < std::ssize(setup_.locals); ++local_rank) {
-    const int rank = setup_.locals[local_rank];
-    by_rank_[rank] = peers_.emplace_back(new Peer{rank, {setup_.layout, own, local_rank}}).get();
+bool is_in_rendezvous(const Peer& peer) { return !peer.awaiting_cts.empty() || !peer.receiving_data.empty(); }
+
+}  // namespace
+
+Protocol::Protocol(const Setup& setup) : ring_cells_(setup.layout.ring_cells()), connections_(setup.size) {
+  const auto own = static_cast<int>(std::ranges::find(setup.locals, setup.rank) - setup.locals.begin());
+  for (int local_rank = 0; local_rank < std::ssize(setup.locals); ++local_rank) {
+    auto& connection = connections_[setup.locals[local_rank]];
+    connection = std::make_unique<Connection>(setup.layout, own, local_rank);
+    locals_.push_back(connection.get());
   }
 }
 
-Protocol::Peer& Protocol::peer_of(int rank) {
-  Peer*& peer = by_rank_[rank];
-  if (peer == nullptr) peer = peers_.emplace_back(new Peer{rank, {network_, rank}}).get();
+Connection& Protocol::connection(int in_job) {
+  auto& connection = connections_[in_job];
+  if (!connection) connection = std::make_unique<Connection>(network_, in_job);
+  return *connection;
+}
+
+void Protocol::open(Context& context) {
+  if (last_id_ == UINT32_MAX) throw Error("colligo: a job cannot make more than 4,294,967,295 groups");
+  context.id_ = ++last_id_;
+  contexts_.emplace(context.id_, &context);
+}
+
+void Protocol::close(Context& context) {
+  fail(context, nullptr);
+  for (const auto& peer : context.peers_) {
+    if (peer) peer->in_active.unlink();
+  }
+  contexts_.erase(context.id_);
+  recent_ = nullptr;
+}
+
+void Protocol::connect(Context& context, std::vector<std::uint32_t> ids) {
+  context.remote_ids_ = std::move(ids);
+  for (const auto& peer : context.peers_) {  // A member that was quicker may have sent already.
+    if (peer) peer->remote_context = context.remote_ids_[peer->rank];
+  }
+}
+
+Peer& Protocol::peer_of(Context& context, int rank) {
+  std::unique_ptr<Peer>& peer = context.peers_[rank];
+  if (peer) [[likely]]
+    return *peer;
+  peer.reset(new Peer{context, connection(context.members_[rank]), rank, static_cast<std::uint16_t>(context.rank_),
+                      context.remote_ids_.empty() ? 0 : context.remote_ids_[rank]});
   return *peer;
 }
 
-void Protocol::add(Request& request) {
+void Protocol::add(Context& context, Request& request) {
+  request.context = &context;
   request.serial = next_serial_++;
-  pending_.push_back(request.in_pending);
+  context.pending_.push_back(request.in_pending);
+  ++pending_count_;
 }
 
 void Protocol::start(Request& request) {
   if (!request.sending()) return post_recv(request);
-  peer_of(request.peer).unsent.push_back(request.in_queue);
-  progress();  // Not only this send's: credit, room or a CTS may have come that earlier sends are waiting for.
+  Peer& peer = peer_of(*request.context, request.peer);
+  peer.unsent.push_back(request.in_queue);
+  active_.push_back(peer.in_active);
 }
 
 void Protocol::end(Request& request, std::exception_ptr error) {
   request.error = std::move(error);
   request.in_pending.unlink();
+  --pending_count_;
   ended_.push_back(request.in_queue);
 }
 
@@ -44,31 +85,40 @@ bool Protocol::progress() {
     Packet packet;
     check_wire(bytes.size() >= sizeof packet);
     std::memcpy(&packet, bytes.data(), sizeof packet);
-    if (!failed_) receive(peer_of(source), packet, bytes.subspan(sizeof packet));
+    dispatch(connection(source), packet, bytes.subspan(sizeof packet));
   });
-  if (failed_) return moved;
-
-  const std::size_t locals = setup_.locals.size();
-  for (std::size_t step = 0, index = first_polled_; step < locals; ++step) {
-    Peer& peer = *peers_[index];
-    index = index + 1 < locals ? index + 1 : 0;
-    if (!peer.connection.reader().has_packet() || !drain(peer)) continue;
+  for (std::size_t step = 0, index = first_polled_; step < locals_.size(); ++step) {
+    Connection& local = *locals_[index];
+    index = index + 1 < locals_.size() ? index + 1 : 0;
+    if (!local.reader().has_packet() || !drain(local)) continue;
     moved = true;
     first_polled_ = index;
   }
-  for (const auto& peer : peers_) {
-    if (has_output(*peer) && flush(*peer)) moved = true;
-  }
+  if (!active_.empty() && flush_all()) moved = true;
   if (!on_device_.empty() && end_device_transfers()) moved = true;
   return moved;
 }
 
-void Protocol::ask_peers_for_progress() {
-  for (const auto& peer : peers_) {
-    if (!peer->unsent.empty() || !peer->awaiting_cts.empty() || !peer->sending_data.empty() ||
-        !peer->receiving_data.empty()) {
-      peer->connection.ask_for_progress();
+bool Protocol::flush_all() {
+  Peer* first_served = nullptr;
+  for (auto next = active_.begin(); next != active_.end();) {
+    Peer& peer = *next;
+    ++next;
+    if (peer.context.failed_ || !has_output(peer)) {
+      if (peer.context.failed_ || !is_in_rendezvous(peer)) peer.in_active.unlink();
+    } else if (serve(peer.context, [&] { return flush(peer); }) && first_served == nullptr) {
+      first_served = &peer;
     }
+  }
+  // Take turns, or one group's long messages would use all the room in a connection that others share.
+  if (first_served != nullptr) active_.push_back(first_served->in_active);
+  return first_served != nullptr;
+}
+
+void Protocol::ask_peers_for_progress() {
+  for (const Peer& peer : active_) {
+    if (has_output(peer) || is_in_rendezvous(peer)) peer.connection.ask_for_progress();
+    if (has_output(peer)) peer.connection.ask_for_room();
   }
 }
 
@@ -85,26 +135,29 @@ void Protocol::leave_to_device(Request& request) {
 }
 
 bool Protocol::end_device_transfers() {
+  // Work from a second list, because one failure may end any number of the requests.
+  Queue unasked;
+  while (Request* request = on_device_.front()) unasked.push_back(request->in_queue);
   bool any = false;
-  for (auto next = on_device_.begin(); next != on_device_.end();) {
-    Request& request = *next;
-    ++next;
-    if (!note_device_answer(request.device->finished())) continue;
-    end(request);
-    any = true;
+  while (Request* request = unasked.front()) {
+    on_device_.push_back(request->in_queue);
+    const auto end_if_finished = [&] {
+      return note_device_answer(request->device->finished()) && (end(*request), true);
+    };
+    if (serve(*request->context, end_if_finished)) any = true;
   }
   return any;
 }
 
-void Protocol::cancel_unmatched(const std::exception_ptr& error) {
+void Protocol::cancel_unmatched(Context& context, const std::exception_ptr& error) {
   Queue unmatched;
-  matcher_.take_all_posted(unmatched);
+  context.matcher_.take_all_posted(unmatched);
   while (Request* recv = unmatched.front()) end(*recv, error);
 }
 
-void Protocol::fail(const std::exception_ptr& error) {
-  failed_ = true;
-  while (Request* request = pending_.front()) end(*request, error);
+void Protocol::fail(Context& context, const std::exception_ptr& error) {
+  context.failed_ = true;
+  while (Request* request = context.pending_.front()) end(*request, error);
 }
 
 }  // namespace colligo::p2p

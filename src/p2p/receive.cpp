@@ -22,38 +22,57 @@ bool same_type(const Buffer& buffer, const Packet& message) {
 }  // namespace
 
 void Protocol::post_recv(Request& recv) {
-  Unexpected* const message = matcher_.find_unexpected(recv.peer, recv.tag);
-  if (message == nullptr) return matcher_.post(recv);
-  Peer& peer = peer_of(message->source);
-  if (!match(recv, peer, message->packet)) return;
+  Matcher& matcher = recv.context->matcher_;
+  Unexpected* const message = matcher.find_unexpected(recv.peer, recv.tag);
+  if (message == nullptr) return matcher.post(recv);
+  Peer& peer = peer_of(*recv.context, message->packet.source);
+  if (!match(recv, peer, message->packet, message->rts)) return;
   if (message->packet.type == Packet::Type::eager && !fill(recv, message->data().first(message->filled), true)) {
     peer.eager_unexpected = nullptr;
     peer.eager_recv = &recv;
   }
-  matcher_.erase(*message);
+  matcher.erase(*message);
   if (has_output(peer)) flush(peer);
 }
 
-std::optional<Received> Protocol::peek(int source, std::int64_t tag) {
-  const Unexpected* const message = matcher_.find_unexpected(source, tag);
+std::optional<Received> Protocol::peek(Context& context, int source, std::int64_t tag) {
+  const Unexpected* const message = context.matcher_.find_unexpected(source, tag);
   if (message == nullptr) return std::nullopt;
-  return Received{message->source, message->packet.bytes, message->packet.tag};
+  return Received{message->packet.source, message->packet.bytes, message->packet.tag};
 }
 
 /// Reads what a local peer has written, and returns whether there was anything. It stops once the last request has
 /// ended: a later message is cheaper to read from the ring when its recv has been posted.
-bool Protocol::drain(Peer& peer) {
-  shm::RingReader& ring = peer.connection.reader();
+bool Protocol::drain(Connection& connection) {
+  shm::RingReader& ring = connection.reader();
   std::size_t packets = 0;
-  for (; packets < setup_.layout.ring_cells() && (!pending_.empty() || ended_.empty()) && ring.has_packet();
-       ++packets) {
+  for (; packets < ring_cells_ && (has_pending() || ended_.empty()) && ring.has_packet(); ++packets) {
     Packet packet;
     const ConstBytes payload = ring.read(packet);
-    receive(peer, packet, payload);
+    dispatch(connection, packet, payload);
     if (payload.size() >= least_owned_) shm::take_line_ownership(payload);
-    if (ring.free_read_packets()) peer.connection.notify();
+    if (ring.free_read_packets()) connection.notify();
   }
   return packets > 0;
+}
+
+/// Gives a packet to its context, or drops it if that has failed or closed.
+void Protocol::dispatch(Connection& connection, const Packet& packet, ConstBytes payload) {
+  if (recent_ == nullptr || recent_->id_ != packet.context) {
+    if (packet.context == 0) return connection.receive(packet);
+    const auto found = contexts_.find(packet.context);
+    if (found == contexts_.end()) return;
+    recent_ = found->second;
+  }
+  Context& context = *recent_;
+  if (context.failed_) return;
+  serve(context, [&] {
+    check_wire(packet.source < context.peers_.size());
+    Peer& peer = peer_of(context, packet.source);
+    check_wire(&peer.connection == &connection);
+    receive(peer, packet, payload);
+    return true;
+  });
 }
 
 void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
@@ -68,8 +87,8 @@ void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
       peer.credit_used -= packet.bytes;
       return;
     case Packet::Type::cts: {
-      const auto rts = sends_by_id_.extract(packet.id);
-      check_wire(!rts.empty() && rts.mapped()->peer == peer.rank);
+      const auto rts = peer.awaiting_cts.extract(packet.bytes);
+      check_wire(!rts.empty());
       rts.mapped()->invitation = text;
       return peer.sending_data.push_back(rts.mapped()->in_queue);
     }
@@ -91,6 +110,8 @@ void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
       if (packet.bytes != 0) leave_to_device(*send);
       return;
     }
+    case Packet::Type::ping:
+    case Packet::Type::pong: break;
   }
   check_wire(false);
 }
@@ -101,14 +122,16 @@ void Protocol::receive_message(Peer& peer, const Packet& packet, ConstBytes payl
   check_wire(packet.tag != any_tag && packet.dtype <= Dtype::complex128);
   check_wire(peer.eager_recv == nullptr && peer.eager_unexpected == nullptr);
   check_wire(!eager || packet.bytes <= peer.connection.max_payload());
+  const std::uint64_t rts = eager ? 0 : peer.rts_received++;
+  Matcher& matcher = peer.context.matcher_;
   for (;;) {
-    Request* const recv = matcher_.take_posted(peer.rank, packet.tag);
+    Request* const recv = matcher.take_posted(peer.rank, packet.tag);
     if (recv == nullptr) break;
-    if (!match(*recv, peer, packet)) continue;
+    if (!match(*recv, peer, packet, rts)) continue;
     if (eager && !fill(*recv, payload, true)) peer.eager_recv = recv;
     return;
   }
-  Unexpected& message = matcher_.add_unexpected(peer.rank, packet);
+  Unexpected& message = matcher.add_unexpected(packet, rts);
   if (!eager) return;
   peer.eager_unexpected = &message;
   receive_fragment(peer, payload);
@@ -128,16 +151,16 @@ void Protocol::receive_fragment(Peer& peer, ConstBytes payload) {
 
 /// Gives the message that begins with `packet` to `recv`. Returns false if the message stays for the next recv: `recv`
 /// is a probe or cannot hold it, and has ended.
-bool Protocol::match(Request& recv, Peer& peer, const Packet& packet) {
+bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, std::uint64_t rts) {
   const bool probe = recv.operation == Operation::probe;
   if (!probe && (!same_type(recv.buffer, packet) || packet.bytes > recv.bytes)) {
-    end(recv, setup_.refusal(recv, why_it_does_not_fit(recv.buffer, packet, peer.rank)));
+    end(recv, peer.context.refusal(recv, why_it_does_not_fit(recv.buffer, packet, peer.rank)));
     return false;
   }
   recv.peer = peer.rank;
   recv.tag = packet.tag;
   recv.bytes = packet.bytes;
-  recv.id = packet.id;
+  recv.rts = rts;
   if (probe) {
     end(recv);
   } else if (packet.type == Packet::Type::rts) {
@@ -145,6 +168,7 @@ bool Protocol::match(Request& recv, Peer& peer, const Packet& packet) {
   } else {
     peer.credit_to_return += cost_of(packet.bytes);
   }
+  if (!peer.cts_to_send.empty() || is_credit_due(peer)) active_.push_back(peer.in_active);
   return !probe;
 }
 

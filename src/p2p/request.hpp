@@ -11,6 +11,8 @@
 
 namespace colligo::p2p {
 
+class Context;
+
 enum class Operation : std::uint8_t { send, recv, probe };
 
 /// The arguments of a send, recv or probe, once they have been checked.
@@ -46,12 +48,13 @@ class Request : public Transfer {
   std::exception_ptr error;
 
   // The rest is the engine's.
+  Context* context = nullptr;
   ListLink<Request> in_queue{this};    ///< The queue for its present stage.
-  ListLink<Request> in_pending{this};  ///< All requests that have not ended.
+  ListLink<Request> in_pending{this};  ///< Its context's requests that have not ended.
   std::uint64_t serial = 0;            ///< Counts the requests in the order of their posting.
   std::size_t bytes;                   ///< Of the message, once known.
   std::size_t moved = 0;
-  std::uint32_t id = 0;           ///< Of its RTS.
+  std::uint64_t rts = 0;          ///< The number of the RTS that a recv has matched.
   bool on_device = false;         ///< It needs no more packets, and waits only for its `DeviceBuffer`.
   bool proposed = false;          ///< A send's proposal to use a vendor's library awaits its answer.
   std::string invitation;         ///< The receiver's, while a send may still go through such a library.

@@ -5,13 +5,10 @@
 namespace colligo::p2p {
 
 void RequestMonitor::check(bool blocked) {
-  if (protocol_.pending().empty() || !next_check_.passed()) return;
-  next_check_ = Deadline(tick);
-
   // Look for lost ranks first and for packets second, because what a rank sent before it went still counts.
   // A request that is on its device has a watchdog of its own, and its peer may rightly have left.
   std::set<std::pair<int, bool>> needed;  // The peer, and whether it is needed as a receiver.
-  for (const Request& request : protocol_.pending()) {
+  for (const Request& request : pending_) {
     if (!request.on_device) needed.emplace(request.peer, request.sending());
   }
   std::vector<int> others;
@@ -26,7 +23,7 @@ void RequestMonitor::check(bool blocked) {
   });
   protocol_.progress();
 
-  for (const Request& request : protocol_.pending()) {
+  for (const Request& request : pending_) {
     if (!request.on_device && lost.contains({request.peer, request.sending()}))
       return comm_state_.report(loss_of(request, others));
   }
@@ -35,17 +32,20 @@ void RequestMonitor::check(bool blocked) {
 
 /// Whether there is no point in waiting for `rank` to receive, or to send.
 bool RequestMonitor::is_lost(int rank, bool as_receiver) {
-  auto& network = protocol_.network();
-  const bool remote = comm_state_.local_rank(rank) < 0 && network;
-  const bool send_failed = remote && !network->send_error(rank).empty();
+  Connection& connection = protocol_.connection(comm_state_.members()[rank]);
+  const bool remote = !connection.is_local();
+  const bool send_failed = remote && !connection.send_error().empty();
   const bool gone = comm_state_.gone(rank, as_receiver ? shm::Stage::closing : shm::Stage::left);
   if (!send_failed && !gone) return false;
   if (!remote || comm_state_.cut_off(rank)) return true;
-  const Deadline& due = drain_deadlines_.try_emplace(rank, fault::CommState::gossip_delay).first->second;
+  auto& [due, ping] = drains_[rank];
   // Connecting to a silent host fails a little before the heartbeat does, which alone can say that it is cut off.
   constexpr Duration time_for_heartbeat = 9 * fault::CommState::gossip_delay;
   if (!gone && Clock::now() < due.at() + time_for_heartbeat) return false;
-  return due.passed() && (as_receiver || !network->transport().hears(rank));
+  if (!due.passed() || as_receiver) return due.passed();
+  // A rank that has left this group keeps its connection open for its other groups.
+  if (!ping) ping = connection.ping();
+  return connection.has_arrived(*ping);
 }
 
 /// The peer of `request` is lost. For a recv from any source, that is all the `others`.
@@ -53,7 +53,8 @@ fault::Failure RequestMonitor::loss_of(const Request& request, const std::vector
   const std::string subject = request.subject(comm_state_.rank());
   if (request.peer != any_source) {
     if (comm_state_.gone(request.peer)) return comm_state_.lost(subject, {request.peer});
-    return comm_state_.connection_failure(subject, request.peer, protocol_.network()->send_error(request.peer));
+    const Connection& connection = protocol_.connection(comm_state_.members()[request.peer]);
+    return comm_state_.connection_failure(subject, request.peer, connection.send_error());
   }
   std::vector<int> dead = others;
   std::erase_if(dead, [&](int rank) { return !comm_state_.died(rank); });
@@ -68,7 +69,7 @@ void RequestMonitor::look_for_hangs(const std::vector<int>& others, bool blocked
   const auto time_left = [&](const Request& request) { return request.timeout - age(request); };
 
   std::map<int, const Request*> most_urgent;
-  for (Request& request : protocol_.pending()) {
+  for (Request& request : pending_) {
     if (request.on_device) continue;
     if (!request.began) request.began = now;
     const Request*& first = most_urgent[request.peer];
@@ -93,8 +94,7 @@ void RequestMonitor::look_for_hangs(const std::vector<int>& others, bool blocked
                                                       : others;
     const auto failure = detector.poll_once({age(request), missing, blocked, std::chrono::microseconds(200)});
     if (!failure) continue;
-    // A rank that ended without awaiting_dispatch may just have finished, so it is blamed only now that nothing has
-    // come.
+    // A rank that ended without sending may just have finished, so it is blamed only now that nothing has come.
     const bool deaths = any && std::ranges::any_of(others, [this](int rank) { return comm_state_.died(rank); });
     return comm_state_.report(deaths ? loss_of(request, others) : *failure);
   }

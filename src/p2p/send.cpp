@@ -8,19 +8,19 @@ ConstBytes bytes_in(const std::string& text) { return std::as_bytes(std::span(te
 
 }  // namespace
 
-bool Protocol::may_send_eagerly(Peer& peer, std::size_t bytes) const {
-  return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= credit_limit_;
+bool Protocol::may_send_eagerly(const Peer& peer, std::size_t bytes) {
+  return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= peer.context.credit_limit_;
 }
 
-bool Protocol::can_send_now(const Transfer& send) {
-  Peer& peer = peer_of(send.peer);
+Peer* Protocol::can_send_now(Context& context, const Transfer& send) {
+  Peer& peer = peer_of(context, send.peer);
   const std::size_t bytes = send.buffer.size_bytes();
-  return !send.device && peer.connection.is_local() && peer.unsent.empty() && may_send_eagerly(peer, bytes) &&
-         peer.connection.has_room(bytes, peer.connection.fragment_size(bytes));
+  const bool can = !send.device && peer.connection.is_local() && peer.unsent.empty() && may_send_eagerly(peer, bytes) &&
+                   peer.connection.has_room(bytes, peer.connection.fragment_size(bytes));
+  return can ? &peer : nullptr;
 }
 
-void Protocol::send_now(const Transfer& send) {
-  Peer& peer = *by_rank_[send.peer];
+void Protocol::send_now(Peer& peer, const Transfer& send) {
   send_eagerly(peer, send, bytes_of(send.buffer));
   peer.connection.notify();
   peer.connection.writer().prefetch(send.buffer.size_bytes());
@@ -30,19 +30,19 @@ void Protocol::send_now(const Transfer& send) {
 std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstBytes message) {
   const std::size_t fragment = peer.connection.fragment_size(message.size());
   Packet packet{.type = Packet::Type::eager, .dtype = send.buffer.dtype, .tag = send.tag, .bytes = message.size()};
-  std::uint64_t last = peer.connection.send(packet, window(message, 0, fragment));
+  std::uint64_t last = peer.send(packet, window(message, 0, fragment));
   packet.type = Packet::Type::fragment;
   for (std::size_t at = fragment; at < message.size(); at += fragment) {
-    last = peer.connection.send(packet, window(message, at, fragment));
+    last = peer.send(packet, window(message, at, fragment));
   }
   peer.credit_used += cost_of(message.size());
   return last;
 }
 
 /// Whether enough of `peer`'s credit has accumulated to be worth a packet of its own.
-bool Protocol::is_credit_due(const Peer& peer) const { return peer.credit_to_return > credit_limit_ / 4; }
+bool Protocol::is_credit_due(const Peer& peer) { return peer.credit_to_return > peer.context.credit_limit_ / 4; }
 
-bool Protocol::has_output(const Peer& peer) const {
+bool Protocol::has_output(const Peer& peer) {
   return !peer.unsent.empty() || !peer.sending_data.empty() || !peer.cts_to_send.empty() ||
          !peer.awaiting_dispatch.empty() || !peer.control.empty() || is_credit_due(peer);
 }
@@ -71,11 +71,11 @@ bool Protocol::flush(Peer& peer) {
 
 bool Protocol::send_control(Peer& peer) {
   if (is_credit_due(peer) && peer.connection.has_room(0)) {
-    peer.connection.send({.type = Packet::Type::credit, .bytes = std::exchange(peer.credit_to_return, 0)}, {});
+    peer.send({.type = Packet::Type::credit, .bytes = std::exchange(peer.credit_to_return, 0)});
     return true;
   }
   if (peer.control.empty() || !peer.connection.has_room(peer.control.front().second.size())) return false;
-  peer.connection.send(peer.control.front().first, bytes_in(peer.control.front().second));
+  peer.send(peer.control.front().first, bytes_in(peer.control.front().second));
   peer.control.pop_front();
   return true;
 }
@@ -85,7 +85,7 @@ bool Protocol::send_cts(Peer& peer) {
   if (recv == nullptr || (recv->device && !note_device_answer(recv->device->ready()))) return false;
   const std::string invitation = recv->device ? recv->device->invite(recv->bytes) : "";
   if (!peer.connection.has_room(invitation.size())) return false;
-  peer.connection.send({.type = Packet::Type::cts, .id = recv->id}, bytes_in(invitation));
+  peer.send({.type = Packet::Type::cts, .bytes = recv->rts}, bytes_in(invitation));
   peer.receiving_data.push_back(recv->in_queue);
   return true;
 }
@@ -102,9 +102,9 @@ bool Protocol::start_send(Peer& peer) {
     return true;
   }
   if (!peer.connection.has_room(0)) return false;
-  while (!sends_by_id_.try_emplace(send->id = next_id_++, send).second) continue;  // The ids wrap around.
-  peer.connection.send({Packet::Type::rts, send->buffer.dtype, 0, send->id, send->tag, send->bytes}, {});
-  peer.awaiting_cts.push_back(send->in_queue);
+  peer.awaiting_cts.emplace(peer.rts_sent++, send);
+  send->in_queue.unlink();
+  peer.send({.type = Packet::Type::rts, .dtype = send->buffer.dtype, .tag = send->tag, .bytes = send->bytes});
   return true;
 }
 
@@ -113,7 +113,7 @@ bool Protocol::send_data(Peer& peer) {
   if (send == nullptr || !negotiate_route(peer, *send)) return false;
   const ConstBytes next = next_bytes(*send, peer.connection.fragment_size(send->bytes));
   if ((next.empty() && send->bytes > 0) || !peer.connection.has_room(next.size())) return false;
-  send->last_packet = peer.connection.send({.type = Packet::Type::data}, next);
+  send->last_packet = peer.send({.type = Packet::Type::data}, next);
   send->moved += next.size();
   if (send->moved == send->bytes) peer.awaiting_dispatch.push_back(send->in_queue);
   return true;

@@ -85,26 +85,29 @@ TEST(LargeHost, TheTreeBlamesNobodyWhoOnlyWaits) {
 TEST(LargeHost, MemorySitsWithItsReaders) {
   const shm::Segment memory = shm::map_memory(shm::create_memory(shm::Layout(nullptr, 3).bytes()));
   const shm::Layout layout(memory.get(), 3);
-  const auto node_at = [&](const std::vector<int>& nodes, int local_rank, const void* address) {
-    for (const auto& [bytes, node] : shm::placements(layout, nodes, local_rank)) {
-      if (address >= bytes.data() && address < bytes.data() + bytes.size()) return node;
-    }
-    return -1;
+  const shm::Segment ring_memory = shm::map_memory(shm::create_memory(shm::RingLayout(nullptr, 3).bytes()));
+  const shm::RingLayout rings(ring_memory.get(), 3);
+  const auto node_at = [](const auto& within, const std::vector<int>& nodes, int local_rank, const void* address) {
+    const auto placement = shm::placement_of(within, nodes, local_rank);
+    if (!placement) return -1;
+    const auto [bytes, node] = *placement;
+    return address >= bytes.data() && address < bytes.data() + bytes.size() ? node : -1;
   };
-  EXPECT_TRUE(shm::placements(layout, {4, 4, 4}, 1).empty());
-  EXPECT_EQ(node_at({4, 7, 4}, 1, layout.ring(2, 1)), 7);
-  EXPECT_EQ(node_at({4, 7, 4}, 1, layout.ring(1, 2)), -1);
-  EXPECT_EQ(node_at({4, 7, 4}, 1, &layout.slot(1, 1).post), 4);
-  EXPECT_EQ(node_at({4, 7, 4}, 0, &layout.slot(0, 1).post), -1);
-  EXPECT_EQ(node_at({4, -1, 4}, 1, layout.ring(2, 1)), -1);
+  EXPECT_FALSE(shm::placement_of(layout, {4, 4, 4}, 1));
+  EXPECT_FALSE(shm::placement_of(rings, {4, 4, 4}, 1));
+  EXPECT_EQ(node_at(rings, {4, 7, 4}, 1, rings.ring(2, 1)), 7);
+  EXPECT_EQ(node_at(rings, {4, 7, 4}, 1, rings.ring(1, 2)), -1);
+  EXPECT_EQ(node_at(layout, {4, 7, 4}, 1, &layout.slot(1, 1).post), 4);
+  EXPECT_EQ(node_at(layout, {4, 7, 4}, 0, &layout.slot(0, 1).post), -1);
+  EXPECT_EQ(node_at(rings, {4, -1, 4}, 1, rings.ring(2, 1)), -1);
 
   // The kernel takes the wish, where it knows of nodes at all.
   cpu_set_t core{};
   CPU_SET(sched_getcpu(), &core);
   const int node = shm::node_of(core);
-  if (node >= 0) shm::prefer({{layout.ring(0, 1), layout.ring_capacity()}, node});
+  if (node >= 0) shm::prefer({{rings.ring(0, 1), rings.ring_capacity()}, node});
   int policy = MPOL_DEFAULT;
-  const bool known = syscall(SYS_get_mempolicy, &policy, nullptr, 0, layout.ring(0, 1), MPOL_F_ADDR) == 0;
+  const bool known = syscall(SYS_get_mempolicy, &policy, nullptr, 0, rings.ring(0, 1), MPOL_F_ADDR) == 0;
   EXPECT_EQ(policy, known && node >= 0 ? MPOL_PREFERRED : MPOL_DEFAULT);
 }
 

@@ -46,7 +46,9 @@ TEST(Matcher, AgreesWithASearchOfTwoListsInOrder) {
       if (random() % 10 < (step / 500 % 2 == 0 ? 2 : 8)) {  // Now one list grows, and now the other.
         const void* expected = take_first(posted, source, tag);
         ASSERT_EQ(matcher.take_posted(source, tag), expected);
-        if (expected == nullptr) unexpected.push_back({source, tag, &matcher.add_unexpected(source, {.tag = tag})});
+        if (expected == nullptr)
+          unexpected.push_back(
+              {source, tag, &matcher.add_unexpected({.source = static_cast<std::uint16_t>(source), .tag = tag}, 0)});
         continue;
       }
       if (random() % 4 == 0) source = any_source;

@@ -170,10 +170,10 @@ TEST(Resources, AThousandGroupsLeakNothing) {
     for (int i = 0; i < 1000; ++i) use_one();
     EXPECT_EQ(collector(), before);
     EXPECT_LT(heap_bytes(), heap + 16'000) << "16 bytes for each group";
-    // A joined thread takes a moment to leave the list. What stays is this one, the one that shows it is alive, and the
-    // RPC server.
-    for (int i = 0; i < 1000 && entries("/proc/self/task") > 3; ++i) std::this_thread::sleep_for(1ms);
-    EXPECT_EQ(entries("/proc/self/task"), 3);
+    // A joined thread takes a moment to leave the list. What stays is this one, the one that shows it is alive, the
+    // RPC server and the progress thread.
+    for (int i = 0; i < 1000 && entries("/proc/self/task") > 4; ++i) std::this_thread::sleep_for(1ms);
+    EXPECT_EQ(entries("/proc/self/task"), 4);
   });
 }
 

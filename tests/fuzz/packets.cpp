@@ -19,6 +19,16 @@ struct OwningRequest final : p2p::Request {
   std::vector<std::int16_t> data;
 };
 
+struct PlainContext final : p2p::Context {
+  using Context::Context;
+  std::exception_ptr refusal(const p2p::Request&, const std::string& why) override {
+    return std::make_exception_ptr(Error(why));
+  }
+  std::exception_ptr abort(const std::string& why) override { return error = std::make_exception_ptr(Error(why)); }
+
+  std::exception_ptr error;
+};
+
 std::size_t take_length(std::string_view& input) {
   constexpr std::array<std::size_t, 8> lengths{0, 2, 32, 34, 4096, 8192, 128 << 10, 140'000};
   return lengths[take_byte(input) % lengths.size()];
@@ -27,14 +37,19 @@ std::size_t take_length(std::string_view& input) {
 }  // namespace
 
 void check(std::string_view input) {
-  const std::size_t bytes = shm::Layout(nullptr, 2).bytes();
+  const std::size_t bytes = shm::RingLayout(nullptr, 2).bytes();
   const auto unmap = [bytes](void* address) { munmap(address, bytes); };
   const std::shared_ptr<void> memory(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
                                      unmap);
-  const shm::Layout layout(static_cast<std::byte*>(memory.get()), 2);
-  const auto refusal = [](const p2p::Request&, const std::string& why) { return std::make_exception_ptr(Error(why)); };
+  const shm::RingLayout layout(static_cast<std::byte*>(memory.get()), 2);
   std::list<OwningRequest> requests;
-  p2p::Protocol protocol({0, 2, {0, 1}, layout, refusal});
+  const std::vector members{0, 1};
+  std::array<PlainContext, 2> contexts{PlainContext(0, members), PlainContext(0, members)};
+  p2p::Protocol protocol({0, 2, members, layout});
+  for (PlainContext& context : contexts) {
+    protocol.open(context);
+    p2p::Protocol::connect(context, {context.id(), context.id()});
+  }
   p2p::Connection peer(layout, 1, 0);
   static const std::vector<std::byte> payload(peer.max_payload());
 
@@ -42,9 +57,10 @@ void check(std::string_view input) {
     const unsigned choice = take_byte(input);
     const std::int64_t tag = choice / 4 % 3 == 2 ? any_tag : choice / 4 % 3;
     if (choice % 4 == 3) {
-      const p2p::Packet packet{.type = static_cast<p2p::Packet::Type>(take_byte(input) % 9),
+      const p2p::Packet packet{.type = static_cast<p2p::Packet::Type>(take_byte(input) % 11),
                                .dtype = static_cast<Dtype>(take_byte(input) % 17),
-                               .id = take_byte(input) % 4,
+                               .source = static_cast<std::uint16_t>(take_byte(input) % 3),
+                               .context = take_byte(input) % 4,
                                .tag = tag,
                                .bytes = take_length(input)};
       const ConstBytes data = window(ConstBytes(payload), 0, take_length(input));
@@ -56,8 +72,10 @@ void check(std::string_view input) {
       const std::size_t length = take_length(input);
       p2p::Request& request =
           requests.emplace_back(operation, with, sending ? 0 : tag, std::vector<std::int16_t>(length / 2));
-      protocol.add(request);
-      protocol.start(request);
+      PlainContext& context = contexts[choice / 32 % 2];
+      protocol.add(context, request);
+      const auto start = [&] { return protocol.start(request), true; };
+      context.error ? protocol.end(request, context.error) : void(protocol.serve(context, start));
     }
     protocol.progress();
     while (const p2p::Request* request = protocol.ended().pop_front()) {

@@ -1,11 +1,10 @@
-// The layout of a group's shared-memory segment. It starts zeroed. Rings shrink as ranks are added, so its size is
-// roughly linear in the number of ranks. Step, post, slot and lane are defined in coll/shm/primitives.hpp.
+// The layout of a group's shared-memory segment. It starts zeroed, and takes memory only where it is touched. Step,
+// post, slot and lane are defined in coll/shm/primitives.hpp.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <bit>
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
@@ -56,8 +55,6 @@ struct Report {
 };
 
 struct alignas(page) RankControl {
-  alignas(apart) EventCount packets;          ///< The member's threads sleep here while they wait for messages.
-  alignas(apart) EventCount progress_wanted;  ///< The member's progress thread sleeps here between polls.
   alignas(apart) std::atomic<Stage> stage;  ///< Stored with release, after the member's last post; loaded with acquire.
   Report report;
 };
@@ -119,31 +116,12 @@ struct alignas(page) Slot {
   std::array<std::byte, capacity> large;
 };
 
-/// One packet in a ring; see ring.hpp.
-struct alignas(line) RingCell {
-  std::atomic<std::uint32_t> sequence;  ///< Stored with release, after the rest and the payload; loaded with acquire.
-  std::uint32_t length;                 ///< Of the payload.
-  std::array<std::byte, 24> header;
-  std::array<std::byte, 32> payload;
-};
-
-/// How much of a ring its reader has finished with. Both only grow. Stored with release; the writer acquires.
-struct alignas(apart) RingCounters {
-  std::atomic<std::uint64_t> cells_freed;
-  std::atomic<std::uint64_t> bytes_freed;
-  /// Set by the writer before its first packet. Polling an unused ring would commit a page for each pair of ranks.
-  std::atomic<bool> used;  // Relaxed: the cell's sequence number publishes the packet.
-};
-
 class Layout {
  public:
   Layout(std::byte* start, int ranks) : start_(start), ranks_(ranks) {}
 
-  std::size_t ring_capacity() const { return std::bit_floor(std::min<std::size_t>(512 << 10, (2 << 20) / ranks_)); }
-  std::size_t ring_cells() const { return ring_capacity() / sizeof(RingCell); }
-  /// A ring is `ring_capacity()` bytes for payloads, and then its cells.
-  std::size_t ring_bytes() const { return ring_capacity() + ring_cells() * sizeof(RingCell); }
-  std::size_t bytes() const { return rings_at() + ranks_ * ranks_ * ring_bytes(); }
+  /// A whole number of pages.
+  std::size_t bytes() const { return tree_at() + round_up(2 * tree_nodes() * sizeof(TreeNode), page); }
 
   SegmentHeader& header() const { return *at<SegmentHeader>(0); }
   RankControl& member(int rank) const { return at<RankControl>(page)[rank]; }
@@ -151,8 +129,6 @@ class Layout {
   Slot& slot(int rank, std::uint32_t step) const { return at<Slot>(slots_at())[2 * rank + static_cast<int>(step % 2)]; }
   /// There are two trees, for even and odd steps.
   TreeNode* tree(std::uint32_t step) const { return at<TreeNode>(tree_at()) + step % 2 * tree_nodes(); }
-  RingCounters& counters(int from, int to) const { return at<RingCounters>(counters_at())[to * ranks_ + from]; }
-  std::byte* ring(int from, int to) const { return start_ + rings_at() + (to * ranks_ + from) * ring_bytes(); }
 
  private:
   template <class T>
@@ -162,13 +138,11 @@ class Layout {
   std::size_t slots_at() const { return page + ranks_ * sizeof(RankControl); }
   std::size_t tree_at() const { return slots_at() + 2 * ranks_ * sizeof(Slot); }
   std::size_t tree_nodes() const { return 2 * ranks_; }
-  std::size_t counters_at() const { return tree_at() + round_up(2 * tree_nodes() * sizeof(TreeNode), page); }
-  std::size_t rings_at() const { return counters_at() + round_up(ranks_ * ranks_ * sizeof(RingCounters), page); }
 
   std::byte* start_;
   std::size_t ranks_;
 };
 
-static_assert(sizeof(SlotHeader) == line && sizeof(RingCell) == line && sizeof(SegmentHeader) <= page);
+static_assert(sizeof(SlotHeader) == line && sizeof(SegmentHeader) <= page);
 
 }  // namespace colligo::shm

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <bitset>
-#include <set>
 
 #include "transport/shm/heap.hpp"
 
@@ -27,22 +26,20 @@ int node_of(const cpu_set_t& cores) {
   return static_cast<int>(node);
 }
 
-std::vector<NumaPlacement> placements(const Layout& layout, const std::vector<int>& nodes, int local_rank) {
-  std::set<int> others;
-  for (int other = 0; other < std::ssize(nodes); ++other) {
-    if (other != local_rank) others.insert(nodes[other]);
-  }
+std::optional<NumaPlacement> placement_of(const RingLayout& layout, const std::vector<int>& nodes, int local_rank) {
   const int own = nodes[local_rank];
-  if (others.empty() || others == std::set{own}) return {};
+  if (own < 0 || std::ranges::count(nodes, own) == std::ssize(nodes)) return std::nullopt;
+  return NumaPlacement{{layout.ring(0, local_rank), nodes.size() * layout.ring_bytes()}, own};
+}
 
-  std::vector<NumaPlacement> wanted;
-  if (own >= 0) wanted.push_back({{layout.ring(0, local_rank), nodes.size() * layout.ring_bytes()}, own});
-  // Place this rank's slots on their readers' node, if all readers are on one. With two ranks the slots swap owners at
-  // each step, so they are left where they are.
-  if (others.size() == 1 && *others.begin() >= 0 && nodes.size() > 2) {
-    wanted.push_back({std::as_writable_bytes(std::span(&layout.slot(local_rank, 0), 2)), *others.begin()});
-  }
-  return wanted;
+std::optional<NumaPlacement> placement_of(const Layout& layout, const std::vector<int>& nodes, int local_rank) {
+  // The slots move only if all their readers are on one other node. With two ranks the slots swap owners at each step,
+  // so they are left where they are.
+  if (nodes.size() <= 2) return std::nullopt;
+  const int readers = nodes[local_rank == 0 ? 1 : 0];
+  const bool all_others = readers != nodes[local_rank] && std::ranges::count(nodes, readers) == std::ssize(nodes) - 1;
+  if (readers < 0 || !all_others) return std::nullopt;
+  return NumaPlacement{std::as_writable_bytes(std::span(&layout.slot(local_rank, 0), 2)), readers};
 }
 
 void prefer(const NumaPlacement& placement) {

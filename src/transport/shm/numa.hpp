@@ -4,9 +4,10 @@
 
 #include <sched.h>
 
+#include <optional>
 #include <vector>
 
-#include "transport/shm/layout.hpp"
+#include "transport/shm/ring_layout.hpp"
 
 namespace colligo::shm {
 
@@ -18,9 +19,11 @@ struct NumaPlacement {
   int node;
 };
 
-/// The preferred nodes for the incoming rings and the slots of `local_rank`, given each local rank's node. Empty if all
-/// ranks are on the same node.
-std::vector<NumaPlacement> placements(const Layout& layout, const std::vector<int>& nodes, int local_rank);
+/// The preferred node for the incoming rings of `local_rank`, given each local rank's node. Nothing if it has none, or
+/// if all ranks are on the same node.
+std::optional<NumaPlacement> placement_of(const RingLayout& layout, const std::vector<int>& nodes, int local_rank);
+/// The same for its slots.
+std::optional<NumaPlacement> placement_of(const Layout& layout, const std::vector<int>& nodes, int local_rank);
 
 /// Sets the preferred node with `mbind`, and ignores failure. Affects only pages that have not been touched yet.
 void prefer(const NumaPlacement& placement);

@@ -8,14 +8,14 @@
 #include <cstring>
 #include <utility>
 
-#include "transport/shm/layout.hpp"
+#include "transport/shm/ring_layout.hpp"
 
 namespace colligo::shm {
 
 /// What the two ends have in common. Each keeps its own position, and they find a payload by the same rule.
 class RingEndpoint {
  public:
-  RingEndpoint(const Layout& layout, int from, int to)
+  RingEndpoint(const RingLayout& layout, int from, int to)
       : counters_(&layout.counters(from, to)),
         payloads_(layout.ring(from, to)),
         cells_(reinterpret_cast<RingCell*>(payloads_ + layout.ring_capacity())),
