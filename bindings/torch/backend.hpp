@@ -75,7 +75,8 @@ class Adapter final : public Membership {
 
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     if (tensors.size() != 1) return refuse(Kind::broadcast, options, one_tensor);
-    return submit(Kind::broadcast, {OpType::BROADCAST, tensors}, options,
+    return submit(Kind::broadcast,
+                  {.type = OpType::BROADCAST, .outputs = tensors, .writes_outputs = rank_ != options.rootRank}, options,
                   [root = options.rootRank](auto& ops, auto& out, auto&) { ops.broadcast(out[0], root); });
   }
 
@@ -94,7 +95,8 @@ class Adapter final : public Membership {
 
   Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     if (tensors.size() != 1) return refuse(Kind::reduce, options, one_tensor);
-    return submit(Kind::reduce, {OpType::REDUCE, tensors}, options,
+    return submit(Kind::reduce,
+                  {.type = OpType::REDUCE, .outputs = tensors, .writes_outputs = rank_ == options.rootRank}, options,
                   [op = options.reduceOp, root = options.rootRank](auto& ops, auto& out, auto&) {
                     ops.reduce(out[0], op, root);
                   });
@@ -287,7 +289,8 @@ class Adapter final : public Membership {
     request.title = titles.at(static_cast<std::size_t>(kind));
     const colligo::Backend route =
         kind == Kind::barrier ? colligo::Backend::shm : route_in_force();  // A barrier launches no kernel.
-    const Collective::Parameters parameters{timeout_for(timeout), route, next_sequence_number()};
+    const Collective::Parameters parameters{timeout_for(timeout), route, next_sequence_number(), kind,
+                                            request.writes_outputs};
     std::optional<CallStream> stream;
     if (has_streams(device)) {
       const c10::Stream callers = current_stream(*device);

@@ -25,6 +25,8 @@ class Collective final : public WorkQueue::Job {
     std::optional<Duration> timeout;
     Backend route;
     std::uint64_t sequence_number;
+    Kind kind;
+    bool writes_outputs;
   };
 
   Collective(const std::shared_ptr<WorkQueue>& queue, int rank, Request request, std::optional<CallStream> stream,
@@ -41,6 +43,7 @@ class Collective final : public WorkQueue::Job {
     const auto self = c10::intrusive_ptr<Collective>::unsafe_reclaim_from_nonowning(this);
     queue.check_usable();
     if (stream_) place_.take(self, queue.group(), device(), may_go_to_vendor(parameters_.route));
+    if (!stream_ && !caller_waits) claim_tensors(queue.group());
     queue.submit(self, caller_waits);
   }
 
@@ -65,9 +68,33 @@ class Collective final : public WorkQueue::Job {
   }
 
  private:
+  /// Keeps messages and other groups' calls off the tensors until this call has run. A tensor with gaps is left out,
+  /// since another one may lie in them.
+  void claim_tensors(const Group& group) {
+    const auto add = [](std::vector<ConstBuffer>& buffers, const Tensors& tensors) {
+      for (const at::Tensor& tensor : tensors) {
+        const bool dense = tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided &&
+                           tensor.has_storage() && !tensor.is_nested() && tensor.is_non_overlapping_and_dense();
+        if (dense) buffers.emplace_back(tensor.const_data_ptr(), tensor.nbytes(), Dtype::bytes);
+      }
+    };
+    try {
+      std::vector<ConstBuffer> written;
+      std::vector<ConstBuffer> read;
+      add(parameters_.writes_outputs ? written : read, outputs_);
+      add(read, inputs_);
+      claim_ = group.claim(written, read);
+    } catch (const std::exception& error) {
+      body_ = [kind = parameters_.kind, why = text_of(error)](const TensorOps& ops, auto&, auto&) {
+        ops.refuse(kind, why);
+      };
+    }
+  }
+
   void carry_out(const Group& group) override {
     place_.leave_after([&] {
       auto failure = run_body(group);
+      claim_.reset();
       if (failure && stream_) unseen_->record(failure);
       complete(WorkQueue::reported(queue_, std::move(failure)));
     });
@@ -108,6 +135,7 @@ class Collective final : public WorkQueue::Job {
   Parameters parameters_;
   Body body_;
   LaunchPlace place_;
+  std::shared_ptr<const void> claim_;
   /// Set when the call begins, or when its caller gives up. The exchanges in `run_body` and `wait_blocking` pair with
   /// each other.
   std::atomic<bool> claimed_ = false;

@@ -1,5 +1,5 @@
-// Creating, splitting, shrinking and reconfiguring a backend's group. Every change is a fresh `init` through a store,
-// so the ranks that it leaves out take no part: they may be dead, frozen or busy.
+// Creating, splitting, shrinking and reconfiguring a backend's group. The ranks that a change leaves out take no part:
+// they may be dead, frozen or busy. Only `reconfigure` needs a store, because it may add processes.
 #pragma once
 
 #include <algorithm>
@@ -66,6 +66,22 @@ class Membership : public TorchBackend {
 
   void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = to_duration(timeout); }
 
+  /// Whether it has a group, of which `part` can make another.
+  bool has_members() const { return queue_if_any() != nullptr; }
+
+  /// Creates the group of `ranks`, which include this one, on this group's runtime.
+  CreationArgs part(const std::vector<int>& ranks, const GroupOptions& options) const {
+    const GilRelease blocking;
+    CreationArgs origin{inherited_, std::nullopt, root_store_};
+    raise_if(failure_of([&] { origin.group = queue()->group().new_group(ranks, options); }));
+    origin.options.rank = origin.group->rank();
+    origin.options.size = origin.group->size();
+    origin.options.name = options.name;
+    origin.options.timeout = options.timeout;
+    origin.options.placement_invariant = options.placement_invariant.value_or(inherited_.placement_invariant);
+    return origin;
+  }
+
   int local_rank() const { return queue()->group().local_rank(); }
 
   void setSequenceNumberForGroup() override {}  // Every rank counts from 0.
@@ -95,7 +111,8 @@ class Membership : public TorchBackend {
                                           const c10::intrusive_ptr<Options>& options) override {
     for (const int rank : ranks) check_rank("split", rank);
     if (std::ranges::count(ranks, rank_) == 0) return nullptr;
-    return part(ranks, options, c10::str("ranks [", c10::Join(", ", ranks), "] of ", queue()->group().name()));
+    const std::string name = c10::str("ranks [", c10::Join(", ", ranks), "] of ", queue()->group().name());
+    return make(part(ranks, {.name = name, .timeout = timeout_in(options)}));
   }
 
   bool supportsShrinking() const override { return true; }
@@ -109,13 +126,14 @@ class Membership : public TorchBackend {
 
     const Group group = queue()->group();
     const std::string without = c10::str("without [", c10::Join(", ", excluded), "]");
-    // Abort before the new group's rendezvous. A rank that is blocked in a call of this group would never reach it.
+    // Abort first. A rank that is blocked in a call of this group would never join the new one.
     if (flags == abort_first) group.abort("it goes on " + without);
     std::vector<int> ranks;
     for (int rank = 0; rank < size_; ++rank) {
       if (std::ranges::count(excluded, rank) == 0) ranks.push_back(rank);
     }
-    return part(ranks, options, group.name() + " " + without);
+    return make(
+        part(ranks, {.name = group.name() + " " + without, .timeout = timeout_in(options), .others_are_lost = true}));
   }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
@@ -191,15 +209,8 @@ class Membership : public TorchBackend {
     throw backend_error(c10::str("colligo: ", call, ": rank ", rank, " is out of range for a group of ", size_));
   }
 
-  c10::intrusive_ptr<c10d::Backend> part(const std::vector<int>& ranks, const c10::intrusive_ptr<Options>& given,
-                                         std::string name) const {
-    colligo::Options options = inherited_;
-    options.rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
-    options.size = static_cast<int>(ranks.size());
-    options.store = std::make_shared<PrefixedStore>(queue()->group().store(), ranks);
-    options.timeout = timeout_for(given ? given->timeout : c10d::kUnsetTimeout);
-    options.name = std::move(name);
-    return make(CreationArgs::meet(std::move(options), root_store_));
+  std::optional<Duration> timeout_in(const c10::intrusive_ptr<Options>& given) const {
+    return timeout_for(given ? given->timeout : c10d::kUnsetTimeout);
   }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE

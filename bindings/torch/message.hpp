@@ -73,13 +73,12 @@ class Message final : public Operation {
     advance();
   }
 
-  /// Has a `WorkQueue` worker call `advance` when the message ends. The library's callback thread must not run the
-  /// future's callbacks: one that waited for another future would block the thread that has to complete it.
+  /// Has `advance` called when the message ends. The future's callbacks must not take turns with the group's others:
+  /// one that waited for another future would hold up the callback that has to complete it.
   void complete_in_background() override {
-    if (work_.test()) return advance();
-    work_.then([message = self()](const colligo::Work&) {
-      const auto queue = message->queue_.lock();
-      queue ? queue->post([message] { message->advance(); }) : message->advance();
+    work_.then_unordered([message = self()](const colligo::Work&) mutable {
+      const WorkQueue::Running running;
+      std::exchange(message, {})->advance();
     });
   }
 

@@ -29,6 +29,7 @@ struct Request {
   Tensors outputs{};
   Tensors inputs{};             ///< Empty where the outputs are the inputs too.
   const char* title = nullptr;  ///< For the profiler.
+  bool writes_outputs = true;   ///< False on the root of a broadcast, and on the other ranks of a reduce.
 };
 
 class Operation : public c10d::Work {
@@ -45,6 +46,16 @@ class Operation : public c10d::Work {
   }
 
   ~Operation() override {
+    // Pass an error that nobody has asked for to the library, which prints those of a dropped `Work`.
+    if (const auto failure = asked_ || future_ || result_future_ ? nullptr : Work::exception()) {
+      colligo::Work().then([&] {
+        try {
+          std::rethrow_exception(failure);
+        } catch (const std::exception& error) {
+          throw Error(text_of(error));
+        }
+      });
+    }
     if (!stream_) return;
     failure_of([&] {
       // Destroying the future destroys its events, which needs their device current. See `Event`.
@@ -67,7 +78,7 @@ class Operation : public c10d::Work {
   }
 
   std::exception_ptr exception() const override {
-    if (auto failure = Work::exception()) return failure;
+    if (auto failure = Work::exception()) return asked_ = true, failure;
     return device_checked_.load(std::memory_order_acquire) ? late_failure_
                                                            : nullptr;  // Pairs with the store in `over`.
   }
@@ -244,6 +255,7 @@ class Operation : public c10d::Work {
   mutable std::exception_ptr late_failure_;  ///< Constant once `device_checked_` is set.
   mutable std::atomic<bool> device_checked_ = false;
 
+  mutable std::atomic<bool> asked_ = false;  ///< Whether `exception` has returned the error. Guards no data.
   std::atomic<bool> settled_ = false;
   std::atomic<bool> joined_ = false;  ///< A caller's stream has been ordered after the call.
 };

@@ -74,6 +74,14 @@ c10::intrusive_ptr<Adapter> create(const c10::intrusive_ptr<c10d::PrefixStore>& 
   });
 }
 
+/// Creates the backend of a group whose `members` are ranks of `world`. It needs no store.
+c10::intrusive_ptr<Adapter> create_within(const Adapter& world, const std::vector<int>& members,
+                                          std::chrono::milliseconds timeout, std::string name,
+                                          bool placement_invariant) {
+  const GroupOptions options{std::move(name), to_duration(timeout), placement_invariant};
+  return raising_torchs_errors([&] { return c10::make_intrusive<Adapter>(world.part(members, options)); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(colligo_torch_adapter, module) {
@@ -81,12 +89,14 @@ PYBIND11_MODULE(colligo_torch_adapter, module) {
 
   py::class_<Adapter, c10d::Backend, c10::intrusive_ptr<Adapter>>(module, "Backend")
       .def_property_readonly("_local_rank", [](const Adapter& adapter) { return adapter.local_rank(); })
+      .def_property_readonly("_has_members", [](const Adapter& adapter) { return adapter.has_members(); })
       .def_property_readonly("_timeout", [](Adapter& adapter) { return adapter.getBackendOptions()->timeout; })
       .def("get_error", &Adapter::getError)  // Older versions of torch bind this only for NCCL.
       // With a `device_id`, torch calls this on the ranks that a new group leaves out. Colligo needs nothing from them.
       .def("perform_nocolor_split", [](const Adapter&, const py::object& /*device*/) {});
 
   module.def("create", create);
+  module.def("create_within", create_within);
   // Takes the storage's address, because converting a tensor would need torch's Python headers and library.
   module.def("adopt", [](std::uintptr_t storage) {
     SharedAllocator::instance().adopt(*reinterpret_cast<c10::StorageImpl*>(storage));

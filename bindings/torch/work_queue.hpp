@@ -1,23 +1,20 @@
-// Orders a group's collectives, and runs the asynchronous ones on worker threads. One job runs at a time; the thread
-// that runs it holds the "turn", and `pass_turn` lets the next job start.
+// Puts torch's collectives in the group's queue, each as one task: a torch collective may be several of the library's
+// calls, with copies between them.
 //
-// The library's own queue is not enough. One torch collective may be several library calls with copies between them,
-// and its future's callbacks may make collectives (PowerSGD's do) while the main thread makes its next one. If those
-// raced, ranks would match them in different orders. So a job keeps the turn during the callbacks that were attached
-// before the next collective was made, and collectives from those callbacks run at once. This gives the order of
-// ProcessGroupNCCL, which runs callbacks as they are attached. Later callbacks run after the turn has been passed on,
+// A future's callbacks may make collectives (PowerSGD's do) while the main thread makes its next one. If those raced,
+// ranks would match them in different orders. So a job keeps its place during the callbacks that were attached before
+// the next collective was made, and collectives from those callbacks run at once. This gives the order of
+// ProcessGroupNCCL, which runs callbacks as they are attached. Later callbacks run after the job has left its place,
 // and may wait for any queued job.
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <sched.h>
 
 #include <atomic>
 #include <colligo/group.hpp>
-#include <condition_variable>
-#include <deque>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -40,6 +37,8 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
    private:
     friend WorkQueue;
     virtual void carry_out(const Group& group) = 0;
+
+    std::atomic<std::uint64_t> ticket_ = 0;  ///< From `Group::enqueue`. Guards no data.
   };
 
   static std::shared_ptr<WorkQueue> open(Group group, std::shared_ptr<const AbortHooks> abort_hooks) {
@@ -77,7 +76,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     return queues;
   }
 
-  /// Whether this thread is a worker or is running a job, so that other threads may be waiting for it.
+  /// Whether this thread is running a job or a message's callbacks, so that other threads may be waiting for it.
   static bool in_worker_or_callback() { return worker_depth > 0; }
 
   /// Returns `failure`. If the group has failed, first runs the abort hooks, because the error may end the process.
@@ -100,42 +99,30 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   }
 
   /// Queues `job`. If `caller_waits` and no job is ahead of it, runs it on this thread. A job from a callback that
-  /// holds the turn also runs at once.
+  /// holds a place also runs at once.
   void submit(const c10::intrusive_ptr<Job>& job, bool caller_waits) {
-    if (forked()) return job->carry_out(group_);  // The library throws the error for a forked child.
-    if (has_turn()) return job->carry_out(group_);
+    if (forked() || holds_place()) return job->carry_out(group_);  // In a forked child, the library throws.
     std::unique_lock lock(mutex_);
-    if (Job* previous = jobs_.empty() ? current_ : jobs_.back().get()) {
-      previous->mark_callbacks([this](Future&) { pass_turn(); });
-    }
-    if (closed_) {
-      lock.unlock();
-      return job->carry_out(group_);  // The library throws the error for a group that has been shut down.
-    }
-    jobs_.push_back(job);
-    if (caller_waits && is_next(*job)) return run_next(lock);
-    wake_workers();
+    const c10::intrusive_ptr<Job> previous = std::exchange(last_, job);
+    if (previous) previous->mark_callbacks([this](Future&) { leave_place(); });
+    lock.unlock();
+    auto task = [self = shared_from_this(), own = job, caller = std::this_thread::get_id()]() mutable {
+      const Running running;
+      if (!helping && std::this_thread::get_id() != caller) self->lower_priority();
+      std::exchange(self, nullptr)->run(std::move(own));
+    };
+    job->ticket_ = group_.enqueue(std::move(task), caller_waits);
   }
 
-  /// Called by a thread that waits for `job`. Passes on the turn if this thread holds it. If `may_take_over` and `job`
-  /// is next, runs it here, which saves two thread wake-ups.
+  /// Called by a thread that waits for `job`. Leaves the place that this thread holds, if any. If `may_take_over` and
+  /// `job` is next, runs it here, which saves two thread wake-ups.
   void help(const Job& job, bool may_take_over) {
     if (forked()) throw backend_error("colligo: a forked child cannot use its parent's group");
     if (in_signal_handler()) throw backend_error("colligo: a collective cannot be awaited inside another");
-    pass_turn();
-    std::unique_lock lock(mutex_);
-    if (may_take_over && is_next(job)) run_next(lock);
-  }
-
-  /// Runs `task` on a worker, concurrently with the collectives.
-  void post(std::function<void()> task) {
-    std::unique_lock lock(mutex_);
-    if (closed_) {
-      lock.unlock();
-      return task();
-    }
-    tasks_.push_back(std::move(task));
-    wake_workers();
+    leave_place();
+    if (!may_take_over) return;
+    const auto restore = c10::make_scope_exit([outer = std::exchange(helping, true)] { helping = outer; });
+    group_.run_if_next(job.ticket_);
   }
 
   /// Finishes what is queued, callbacks included, and leaves the group. Ctrl-C aborts it instead.
@@ -143,20 +130,21 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     if (forked()) return;
     if (in_signal_handler()) return group_.abort("shut down in the middle of a call");
     const GilRelease blocking;
-    pass_turn();
-    drain();
-    group_.shutdown();  // This ends pending messages, which may `post` more tasks.
-    drain();
-
-    std::unique_lock lock(mutex_);
-    closed_ = true;
+    leave_place();
+    {
+      const auto restore = c10::make_scope_exit([outer = std::exchange(helping, true)] { helping = outer; });
+      group_.shutdown();
+    }
     unseen_failure_->take();
-    std::vector<std::thread> workers = std::exchange(workers_, {});
-    lock.unlock();
-    wanted_.notify_all();
-    for (std::thread& worker : workers) worker.get_id() == std::this_thread::get_id() ? worker.detach() : worker.join();
     interpreter.rethrow_interrupt();
   }
+
+  /// Marks a scope for `in_worker_or_callback`.
+  struct Running {
+    Running() { ++worker_depth; }
+    Running(const Running&) = delete;
+    ~Running() { --worker_depth; }
+  };
 
   /// Marks a scope in which this thread is inside the library. The only user code that can run there is a signal
   /// handler, so `in_signal_handler` can detect a call from one.
@@ -171,9 +159,6 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   };
 
  private:
-  /// The limit on workers. A blocked callback occupies its worker, so another is started to keep the queue moving.
-  static constexpr std::size_t max_workers = 32;
-
   struct Registry {
     std::mutex mutex;
     std::vector<std::weak_ptr<WorkQueue>> queues;
@@ -191,107 +176,46 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   }
 
   static inline thread_local const Group* calling = nullptr;
-  static inline thread_local const WorkQueue* current_queue = nullptr;
+  static inline thread_local bool helping = false;  ///< Whether this thread is the program's, and may run a job.
   static inline thread_local int worker_depth = 0;
 
   bool in_signal_handler() const { return calling == &group_; }
 
   // Relaxed, because only this thread ever stores this thread's id.
-  bool has_turn() const { return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
+  bool holds_place() const { return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
 
-  // `runnable`, `is_next` and `wake_workers` need `mutex_`.
-  bool runnable() const { return current_ == nullptr && !jobs_.empty(); }
-  bool is_next(const Job& job) const { return runnable() && jobs_.front().get() == &job; }
-
-  void wake_workers() {
-    const std::size_t needed = tasks_.size() + (runnable() ? 1 : 0);
-    if (needed == 0 || closed_) return;
-    if (workers_.size() - busy_ < needed && workers_.size() < max_workers) {
-      workers_.emplace_back([self = shared_from_this()] { self->serve(); });
-    } else {
-      wanted_.notify_one();
-    }
-  }
-
-  void pass_turn(bool call_worker = true) {
-    if (!has_turn()) return;
-    const std::lock_guard lock(mutex_);
+  void leave_place() {
+    if (!holds_place()) return;
     holder_.store({}, std::memory_order_relaxed);
-    current_ = nullptr;
-    if (call_worker) wake_workers();
-    idle_.notify_all();
+    group_.leave_place();
   }
 
-  /// Runs the first job, and returns with `lock` unlocked. A worker passes false for `call_worker`, because it takes
-  /// the next job itself.
-  void run_next(std::unique_lock<std::mutex>& lock, bool call_worker = true) {
-    const c10::intrusive_ptr<Job> job = std::move(jobs_.front());
-    jobs_.pop_front();
-    current_ = job.get();
+  /// On one host, gives this worker SCHED_BATCH, so that waking it does not preempt the thread that submitted the call.
+  /// That thread goes on computing, or waits and runs the call itself. Across hosts the delay would leave the network
+  /// idle, but on one host the call needs the same cores anyway.
+  void lower_priority() const {
+    static thread_local bool done = false;
+    if (std::exchange(done, true) || !group_.on_one_host()) return;
+    if (const sched_param none{}; sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &none);
+  }
+
+  void run(c10::intrusive_ptr<Job> job) {
     holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
-    lock.unlock();
-    ++worker_depth;
     // `carry_out` throws only if a C++ callback does. The future cannot hold that error, so abort the group.
     if (failure_of([&] { job->carry_out(group_); })) group_.abort("a future's callback threw an exception");
-    --worker_depth;
-    pass_turn(call_worker);
-  }
-
-  void serve() {
-    pthread_setname_np(pthread_self(), "colligo-torch");
-    // On one host, use SCHED_BATCH, so that waking this worker does not preempt the thread that submitted the call.
-    // That thread goes on computing, or waits and runs the call itself. Across hosts the delay would leave the network
-    // idle, but on one host the call needs the same cores anyway.
-    if (const sched_param none{}; group_.on_one_host() && sched_getscheduler(0) == SCHED_OTHER) {
-      sched_setscheduler(0, SCHED_BATCH, &none);
-    }
-    current_queue = this;
-    ++worker_depth;
-    std::unique_lock lock(mutex_);
-    for (;;) {
-      wanted_.wait(lock, [this] { return closed_ || runnable() || !tasks_.empty(); });
-      if (!runnable() && tasks_.empty()) return;
-      ++busy_;
-      if (runnable()) {
-        run_next(lock, false);
-      } else {
-        std::function<void()> task = std::move(tasks_.front());
-        tasks_.pop_front();
-        lock.unlock();
-        failure_of(std::exchange(task, nullptr));
-      }
-      lock.lock();
-      --busy_;
-      idle_.notify_all();
-    }
-  }
-
-  void drain() {
-    const std::size_t own = current_queue == this ? 1 : 0;
-    const auto quiet = [&] {
-      std::unique_lock lock(mutex_);
-      return idle_.wait_for(lock, tick, [&] { return !current_ && jobs_.empty() && tasks_.empty() && busy_ <= own; });
-    };
-    while (!quiet()) {
-      if (interpreter.interrupted()) group_.abort("interrupted");
-    }
+    if (holds_place()) holder_.store({}, std::memory_order_relaxed);
+    const std::lock_guard lock(mutex_);
+    if (last_ == job) last_.reset();
   }
 
   const Group group_;
   const std::shared_ptr<const AbortHooks> abort_hooks_;
   const std::shared_ptr<UnseenFailure> unseen_failure_ = std::make_shared<UnseenFailure>();
   const int generation_ = generation();
-  std::atomic<std::thread::id> holder_;  ///< The thread that holds the turn, if any.
+  std::atomic<std::thread::id> holder_;  ///< The thread that holds a job's place, if any.
 
   std::mutex mutex_;
-  std::condition_variable wanted_;
-  std::condition_variable idle_;
-  std::deque<c10::intrusive_ptr<Job>> jobs_;
-  Job* current_ = nullptr;  ///< The job that holds the turn, if any.
-  std::deque<std::function<void()>> tasks_;
-  std::vector<std::thread> workers_;
-  std::size_t busy_ = 0;
-  bool closed_ = false;
+  c10::intrusive_ptr<Job> last_;  ///< The latest job, until it has ended.
 };
 
 }  // namespace colligo::adapter

@@ -39,6 +39,15 @@ struct Options {
   std::function<bool()> interrupted{};
 };
 
+/// The options of `Group::new_group`. Unset fields are as in the group that it is called on.
+struct GroupOptions {
+  std::string name{};  ///< By default the members' ranks in the job.
+  std::optional<Duration> timeout{};
+  std::optional<bool> placement_invariant{};
+  /// Whether the ranks that are left out may be dead or frozen, so that news of failures must take other routes.
+  bool others_are_lost = false;
+};
+
 /// Ranks that communicate. A handle: copies refer to the same group, which shuts down when the last one goes.
 ///
 /// All members make the same collectives in the same order. Every method may be called from any thread; a group's
@@ -61,6 +70,8 @@ class COLLIGO_API Group {
 
   /// Creates the group of `ranks`, numbered in that order. Only the listed ranks call this.
   Group subgroup(const std::vector<int>& ranks) const;
+  /// As `subgroup`, but needs only the listed processes, and so also works after this group has failed.
+  Group new_group(const std::vector<int>& ranks, const GroupOptions& options = {}) const;
   /// A collective that groups the ranks of equal `colour`, ordered by `key` and then by rank.
   /// A negative colour joins no group.
   std::optional<Group> split(int colour, int key = 0) const;
@@ -90,6 +101,18 @@ class COLLIGO_API Group {
 
   void run(const Call& call) const;
   Work start(Call call) const;
+
+  /// For a binding whose one operation is several calls: queues `task` as if it were a collective. When its turn comes
+  /// it runs on a thread of the group's, or on this one if `run_if_next` and nothing is ahead of it. Its own
+  /// collectives then run at once, and later ones wait until it returns or calls `leave_place`. If it throws, the group
+  /// is aborted. Returns a ticket, with which a thread that would otherwise wait for the task can run it.
+  std::uint64_t enqueue(std::function<void()> task, bool run_if_next) const;
+  void run_if_next(std::uint64_t ticket) const;
+  void leave_place() const;
+
+  /// For such a task: marks host memory as in use by this group's collectives, until the result is released. Throws
+  /// InvalidArgument if it would race with a message or another group's call that is in flight.
+  std::shared_ptr<const void> claim(std::span<const ConstBuffer> written, std::span<const ConstBuffer> read) const;
 
   /// Reserves a place in the launch order of `device`, for a binding that queues calls itself and makes them later on
   /// another thread. The group's calls on `device` are launched as if they were made now, or just before the earlier

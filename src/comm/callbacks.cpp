@@ -1,86 +1,94 @@
 #include "comm/callbacks.hpp"
 
-#include <atomic>
 #include <colligo/error.hpp>
-#include <utility>
-#include <vector>
-
-#include "util/process.hpp"
 
 namespace colligo::comm {
-
-/// One run of a callback.
-struct Callbacks::Activation {
-  Activation(std::size_t index, std::shared_ptr<const Activation> ancestor)
-      : worker(index), parent(std::move(ancestor)) {}
-
-  std::size_t worker;
-  std::shared_ptr<const Activation> parent;
-  std::atomic<bool> running = true;  // Guards no data: a stale "true" only costs a worker.
-};
-
 namespace {
 
-thread_local std::shared_ptr<Callbacks::Activation> current;
+// On a thread of a `Callbacks`: that object, and the callback that the thread has taken from it.
+thread_local Callbacks* serving = nullptr;
+thread_local const Activation* served = nullptr;
 
 }  // namespace
 
-Callbacks::Task::Task(std::function<void()> work) : body(std::move(work)), parent(current) {}
+bool Callbacks::may_start(const Task& task) const {
+  if (!task.activation) return concurrent_ < max_concurrent;
+  return std::ranges::all_of(exclusive_,
+                             [&](const Activation* other) { return task.activation->descends_from(other); });
+}
+
+std::list<Callbacks::Task>::iterator Callbacks::next_task() {
+  return std::ranges::find_if(tasks_, [this](const Task& task) { return may_start(task); });
+}
+
+/// Returns false if there is no idle thread, and none can be started.
+bool Callbacks::wake_thread() {
+  if (idle_threads_ > 0) return posted_.notify_one(), true;
+  if (closed_) return false;
+  try {
+    threads_.start("colligo-notify", [self = shared_from_this()] { self->serve(); });
+  } catch (const Error&) {
+    return false;
+  }
+  ++idle_threads_;
+  return true;
+}
 
 void Callbacks::post(Task task) {
-  while (task.parent && !task.parent->running) task.parent = task.parent->parent;
-  const std::size_t index = task.parent ? task.parent->worker + 1 : 0;
-
   std::unique_lock lock(mutex_);
-  if (closed_ || !open(index)) {
+  if (closed_ || (may_start(task) && !wake_thread())) {
     lock.unlock();
     return task.body();
   }
-  workers_[index].tasks.push_back(std::move(task));
-  workers_[index].posted.notify_one();
+  if (!task.activation) ++waiting_concurrent_;
+  tasks_.push_back(std::move(task));
 }
 
-bool Callbacks::open(std::size_t index) {
-  while (workers_.size() <= index) workers_.emplace_back();
-  OnDemandThread& thread = workers_[index].thread;
-  try {
-    if (!thread.running()) {
-      thread.start("colligo-notify", [self = shared_from_this(), index] { self->serve(index); });
-    }
-    return true;
-  } catch (const Error&) {
-    return false;  // Out of threads: the callback still runs.
-  }
+void Callbacks::let_later_ones_start() {
+  if (serving == nullptr) return;
+  const std::lock_guard lock(serving->mutex_);
+  if (std::erase(serving->exclusive_, served) > 0 && !serving->tasks_.empty()) serving->wake_thread();
 }
 
-void Callbacks::serve(std::size_t index) {
+void Callbacks::serve() {
+  serving = this;
   std::unique_lock lock(mutex_);
-  Worker& worker = workers_[index];
-  for (;; lock.lock()) {
-    worker.posted.wait_for(lock, OnDemandThread::idle_limit, [&] { return closed_ || !worker.tasks.empty(); });
-    if (worker.tasks.empty()) return worker.thread.retire();
-    const Task task = std::move(worker.tasks.front());
-    worker.tasks.pop_front();
-    lock.unlock();
+  for (;;) {
+    auto next = tasks_.end();
+    posted_.wait_for(lock, OnDemandThreads::idle_limit,
+                     [&] { return (next = next_task()) != tasks_.end() || closed_; });
+    --idle_threads_;
+    if (next == tasks_.end())
+      return threads_.retire();  // A task that must wait is left to the thread that it waits for.
 
-    current = std::make_shared<Activation>(index, task.parent);
-    task.body();
-    std::exchange(current, nullptr)->running = false;
+    Task task = std::move(*next);
+    tasks_.erase(next);
+    served = task.activation.get();
+    if (served != nullptr) {
+      exclusive_.push_back(served);
+    } else {
+      --waiting_concurrent_;
+      ++concurrent_;
+    }
+    // Several posts may have counted on this one thread. A lone running callback has no descendants yet, so only
+    // concurrent callbacks could start beside it; that spares the usual case a search of all that wait.
+    const bool lone = served != nullptr && exclusive_.size() == 1 && waiting_concurrent_ == 0;
+    if (!lone && next_task() != tasks_.end()) wake_thread();
+    lock.unlock();
+    std::exchange(task.body, nullptr)();
+    lock.lock();
+    served != nullptr ? void(std::erase(exclusive_, served)) : void(--concurrent_);
+    ++idle_threads_;
   }
 }
 
 void Callbacks::close() {
-  std::vector<std::thread> threads;
-  {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-    for (Worker& worker : workers_) {
-      worker.posted.notify_one();
-      if (std::thread thread = worker.thread.release(); thread.joinable()) threads.push_back(std::move(thread));
-    }
-  }
-  // A callback may be waiting for the library thread that closes, so that one must not wait for callbacks.
-  for (std::thread& thread : threads) on_library_thread() ? thread.detach() : thread.join();
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  std::list<std::thread> threads = threads_.release();
+  lock.unlock();
+  posted_.notify_all();
+  OnDemandThreads::finish(std::move(threads));
 }
 
 }  // namespace colligo::comm

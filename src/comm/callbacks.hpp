@@ -1,48 +1,54 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 
-#include "util/on_demand_thread.hpp"
+#include "comm/activation.hpp"
+#include "util/on_demand_threads.hpp"
 
 namespace colligo::comm {
 
-/// Runs a group's callbacks away from the threads that move its data, so that one which blocks holds up no call.
+/// Runs a group's callbacks away from the threads that move its data. Thread-safe.
 ///
-/// They run in order, in one worker. But a callback may wait for one that it registered itself, which must then not
-/// queue behind it: while its parent runs, a callback takes the next worker. Each worker is a thread, started on need.
+/// They run one at a time, in the order posted. But a callback may wait for one that it attached itself, so a callback
+/// never waits for its ancestors, and gets another thread.
 class Callbacks : public std::enable_shared_from_this<Callbacks> {
  public:
-  struct Activation;
-
   struct Task {
-    /// Notes the callback, if any, that this thread is running.
-    explicit Task(std::function<void()> work);
-
     std::function<void()> body;  ///< Does not throw.
-    std::shared_ptr<const Activation> parent;
+    /// Null for a callback that may run beside any other.
+    std::shared_ptr<const Activation> activation;
   };
 
   void post(Task task);
+
+  /// If this thread is running a callback, lets later ones start beside it, because it is about to wait for one of
+  /// them.
+  static void let_later_ones_start();
 
   /// Finishes the tasks that were posted. Later ones run on the thread that posts them.
   void close();
 
  private:
-  struct Worker {
-    std::deque<Task> tasks;
-    std::condition_variable posted;
-    OnDemandThread thread;
-  };
+  /// The limit on callbacks without an activation that run at once. Each takes a thread.
+  static constexpr std::size_t max_concurrent = 32;
 
-  bool open(std::size_t index);
-  void serve(std::size_t index);
+  bool may_start(const Task& task) const;
+  std::list<Task>::iterator next_task();
+  bool wake_thread();
+  void serve();
 
   std::mutex mutex_;
-  std::deque<Worker> workers_;
+  std::condition_variable posted_;
+  std::list<Task> tasks_;
+  std::vector<const Activation*> exclusive_;  // The running callbacks that later ones must wait for.
+  std::size_t concurrent_ = 0;                // The callbacks without an activation that are running...
+  std::size_t waiting_concurrent_ = 0;        // ...and those in `tasks_`.
+  OnDemandThreads threads_;
+  int idle_threads_ = 0;
   bool closed_ = false;
 };
 

@@ -6,6 +6,7 @@
 #include "comm/arguments.hpp"
 #include "device/memory.hpp"
 #include "util/block_cache.hpp"
+#include "util/digest.hpp"
 #include "util/log.hpp"
 
 namespace colligo::comm {
@@ -25,8 +26,8 @@ Communicator::Communicator(const CommConfig& config, fault::CommState::Setup set
                .local_rank = runtime_->local_rank(),
                .local_size = runtime_->local_size(),
                .job_size = *runtime_->options().size},
-              runtime_->options().backend, runtime_->options().placement_invariant),
-      device_messages_(comm_state_, runtime_->options().backend, runtime_->options().placement_invariant),
+              runtime_->options().backend, comm_state_->placement_invariant()),
+      device_messages_(comm_state_, runtime_->options().backend, comm_state_->placement_invariant()),
       coalescer_(std::bind_front(&Communicator::run_on_host_memory, this), comm_state_->rank(), comm_state_->size(),
                  comm_state_->rank_map().spans_hosts() ? shm::Tuning{}.longest_packed_across_hosts
                                                        : shm::Tuning{}.longest_packed),
@@ -63,10 +64,27 @@ void Communicator::run_on_host_memory(const Call& call) {
   route_ != nullptr ? route_->run(call) : collectives_.run(call);
 }
 
+bool Communicator::overlaps_a_call_in_flight(const Call& call) const {
+  return BufferClaim::any() && !CallClaims::are_free(call, comm_state_->rank(), queue_.get());
+}
+
+/// For a call from a callback that has no place in this group's order. On another rank the same callback may run
+/// earlier or later, and its call would pair with a different one. So such a call pairs only with its like: the ranks
+/// first exchange a signature that no other call has. If they differ, `refusal` explains this rank's side.
+[[gnu::cold, gnu::noinline]] void Communicator::check_all_are_unordered(std::string& refusal) {
+  refusal = "it comes from a callback that has no place in this group's order, unlike other ranks' calls";
+  if (selector_) route_ = &selector_->default_route();
+  (route_ != nullptr ? route_->signature_override() : op_monitor_.signature_override)
+      .set({Digest().add("unordered").value()});
+  run_on_host_memory({});
+  refusal.clear();
+}
+
 template <class Calls, class Body>
-void Communicator::carry_out(const Calls& calls, const Call& first, std::string& refusal, Body body) {
+void Communicator::carry_out(const Calls& calls, const Call& first, std::string& refusal, bool unordered, Body body) {
   try {
     if (!refusal.empty()) return selector_ ? selector_->default_route().refuse() : collectives_.refuse();
+    if (unordered) check_all_are_unordered(refusal);
     if (selector_) route_ = selector_->route_for(first, refusal);
     if (refusal.empty()) body();
   } catch (const coll::Disagreement&) {
@@ -87,7 +105,7 @@ void Communicator::carry_out(const Calls& calls, const Call& first, std::string&
 
 /// Returns the call's timeout. One that is not positive is refused, but still needs a limit for its turn.
 inline Duration Communicator::begin_collective(std::optional<Kind> kind, std::optional<Duration> timeout) {
-  const Duration limit = timeout > Duration::zero() ? *timeout : *runtime_->options().timeout;
+  const Duration limit = timeout > Duration::zero() ? *timeout : comm_state_->timeout();
   op_monitor_.begin(kind, limit);
   if (comm_state_->failed()) {
     comm_state_->publish_root_cause();
@@ -100,10 +118,11 @@ inline Duration Communicator::begin_collective(std::optional<Kind> kind, std::op
 
 /// `calls` is one call or a coalesced list, which `body` carries out unless it is refused. `first` picks the transport.
 template <class Calls, class Body>
-void Communicator::finish_collective(const Calls& calls, const Call& first, std::string& refusal, Body body) {
+void Communicator::finish_collective(const Calls& calls, const Call& first, std::string& refusal, bool unordered,
+                                     Body body) {
   auto span = comm_state_->recorder().begin(comm_state_->call(), trace::Entry::of(calls, !refusal.empty()));
   try {
-    carry_out(calls, first, refusal, body);
+    carry_out(calls, first, refusal, unordered, body);
   } catch (const abi::__forced_unwind&) {
     give_up(std::make_exception_ptr(Error("its thread was ended")));
     throw;
@@ -118,19 +137,19 @@ void Communicator::finish_collective(const Calls& calls, const Call& first, std:
 }
 
 /// One collective, in its turn.
-void Communicator::perform(const Call& call, device::StreamDependency* dependency) {
+void Communicator::perform(const Call& call, device::StreamDependency* dependency, bool unordered) {
   const Duration timeout = begin_collective(call.kind, call.timeout);
   std::string refusal =
       dependency != nullptr ? call.refusal : check_call(call, comm_state_->rank(), comm_state_->size());
   if (refusal.empty() && dependency == nullptr) device::check_host_memory(call, comm_state_->rank(), refusal);
-  finish_collective(call, call, refusal, [&] {
+  finish_collective(call, call, refusal, unordered, [&] {
     if (dependency == nullptr) return run_on_host_memory(call);
     refusal = routes_.run(call, *dependency, op_monitor_.subject(), timeout);
   });
 }
 
 /// A coalesced list, in its turn. Its first exchange compares all of it.
-void Communicator::perform(std::span<const Call> calls) {
+void Communicator::perform(std::span<const Call> calls, bool unordered) {
   const Call barrier;
   const Call& first = calls.empty() ? barrier : calls.front();
   begin_collective(std::nullopt, first.timeout);
@@ -138,7 +157,7 @@ void Communicator::perform(std::span<const Call> calls) {
   // The check allocates, and even a failure of that must take the turn.
   if (capture_exception([&] { refusal = check_coalesced(calls, comm_state_->rank(), comm_state_->size()); }))
     refusal = "out of memory";
-  finish_collective(calls, first, refusal, [&] {
+  finish_collective(calls, first, refusal, unordered, [&] {
     (route_ != nullptr ? route_->signature_override() : op_monitor_.signature_override)
         .set(coll::sign(calls, comm_state_->rank(), comm_state_->size()));
     coalescer_.run(calls);
@@ -162,25 +181,33 @@ template <class Perform>
 
 [[gnu::flatten]] void Communicator::run(const Call& call) {
   check_not_forked();
-  if (!routes_.handles(call)) return run(call, nullptr);
+  if (!routes_.handles(call) && !overlaps_a_call_in_flight(call)) return run(call, nullptr);
   Call admitted = call;
+  if (call.refusal.empty() && overlaps_a_call_in_flight(call)) admitted.refusal = BufferClaim::refusal;
   const auto dependency = admit(admitted);
   run(admitted, dependency.get());
-  dependency->join();
+  if (dependency) dependency->join();
 }
 
 void Communicator::run(const Call& call, device::StreamDependency* dependency) {
+  const bool unordered = is_unordered();
   const auto at_once = [&] {
     if (dependency != nullptr) dependency->blocking = true;
-    perform(call, dependency);
+    perform(call, dependency, unordered);
   };
-  if (!queue_->try_run(at_once)) run_queued([&] { perform(call, dependency); });
+  if (!queue_->try_run(at_once)) run_queued([&] { perform(call, dependency, unordered); });
 }
 
 Work Communicator::start(Call call) {
   check_not_forked();
+  const bool refused_by_binding = !call.refusal.empty();
+  CallClaims claims;
+  if (!refused_by_binding && !claims.acquire(call, comm_state_->rank(), queue_.get()))
+    call.refusal = BufferClaim::refusal;
   const auto dependency = admit(call);
   const auto completion = std::allocate_shared<Completion>(BlockAllocator<Completion>(), queue_, std::move(call.owner));
+  completion->claims() = std::move(claims);
+  if (refused_by_binding) completion->never_print_error();
   completion->set_dependency(dependency);
   if (dependency && dependency->captured) {  // It must be in the graph before the caller ends the capture.
     completion->finish(capture_exception([&] { run(call, dependency.get()); }));
@@ -191,25 +218,49 @@ Work Communicator::start(Call call) {
   constexpr std::size_t most_for_brief_call = 16 << 10;
   const bool brief =
       !dependency && !selector_ && total_bytes(call.input) + total_bytes(call.output) <= most_for_brief_call;
-  queue_->push([this, call = std::move(call), dependency] { perform(call, dependency.get()); }, completion, brief);
+  queue_->push([this, call = std::move(call), dependency,
+                unordered = is_unordered()] { perform(call, dependency.get(), unordered); },
+               completion, brief);
   if (launch_now && !queue_->inside_collective()) completion->wait(std::nullopt);
   return Work(completion);
 }
 
 void Communicator::run_coalesced(std::span<const Call> calls) {
   check_not_forked();
-  const auto perform_all = [&] { perform(calls); };
+  std::vector<Call> refused;
+  if (std::ranges::any_of(calls, std::bind_front(&Communicator::overlaps_a_call_in_flight, this))) {
+    refused.assign(calls.begin(), calls.end());
+    refused.front().refusal = BufferClaim::refusal;
+    calls = refused;
+  }
+  const auto perform_all = [&, unordered = is_unordered()] { perform(calls, unordered); };
   if (!queue_->try_run(perform_all)) run_queued(perform_all);
 }
 
 Work Communicator::start_coalesced(std::vector<Call> calls) {
   check_not_forked();
+  CallClaims claims;
+  const auto acquire = [&](const Call& call) { return claims.acquire(call, comm_state_->rank(), queue_.get()); };
+  if (!std::ranges::all_of(calls, acquire)) calls.front().refusal = BufferClaim::refusal;
   // The list holds its calls' owners, and the completion holds the list.
   auto list = std::make_shared<const std::vector<Call>>(std::move(calls));
   const std::span<const Call> view = *list;
   const auto completion = std::make_shared<Completion>(queue_, std::move(list));
-  queue_->push([this, view] { perform(view); }, completion);
+  completion->claims() = std::move(claims);
+  queue_->push([this, view, unordered = is_unordered()] { perform(view, unordered); }, completion);
   return Work(completion);
+}
+
+std::shared_ptr<const void> Communicator::claim(std::span<const ConstBuffer> written,
+                                                std::span<const ConstBuffer> read) const {
+  const auto claims = std::make_shared<CallClaims>();
+  const auto acquire = [&](std::span<const ConstBuffer> buffers, bool writes) {
+    return std::ranges::all_of(buffers, [&](const ConstBuffer& buffer) {
+      return claims->acquire({buffer, writes, queue_.get()});
+    });
+  };
+  if (!acquire(written, true) || !acquire(read, false)) throw InvalidArgument(BufferClaim::refusal);
+  return claims;
 }
 
 p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, int peer,
@@ -217,8 +268,7 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, 
   static constexpr std::array names{"send", "recv", "probe"};
   const char* const subject = names[static_cast<std::size_t>(operation)];
   check_not_forked();
-  p2p::Transfer transfer{operation, peer, options.tag, data, options.timeout.value_or(*runtime_->options().timeout),
-                         {}};
+  p2p::Transfer transfer{operation, peer, options.tag, data, options.timeout.value_or(comm_state_->timeout()), {}};
   std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
   if (refusal.empty() && data.device.type == DeviceType::cpu) {
     device::check_host_memory(data, refusal);
@@ -259,14 +309,14 @@ void Communicator::shutdown() {
       log_at(LogLevel::debug, *runtime_->options().rank, "group {:?} shuts down", comm_state_->name());
     }
   }
-  const auto error = std::make_exception_ptr(Aborted(comm_state_->headline({}, "the group has been shut down")));
-  queue_->close(error);
+  const std::string text = comm_state_->headline({}, "the group has been shut down");
+  queue_->close(std::make_exception_ptr(Aborted(text)));
   routes_.close();
   std::call_once(closed_, [this] {
     if (selector_) selector_->close();
     collectives_.close();
   });
-  messages_->close(error);
+  messages_->close(std::make_exception_ptr(Cancelled(text)));
   device_messages_.close();
   callbacks_->close();
 }

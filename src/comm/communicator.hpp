@@ -28,7 +28,9 @@ class Communicator {
     std::string name;
     std::uint64_t context_id;  ///< Equal on all members, and different for each of the job's groups.
     std::vector<int> members;  ///< Their ranks in the job.
-    const fault::CommState* parent = nullptr;
+    Duration timeout;
+    bool placement_invariant;
+    const fault::CommState* parent = nullptr;     ///< The group whose failure ends the wait for the members, if any.
     std::vector<std::int64_t> completed_calls{};  ///< Only of a shrunk group.
     std::vector<int> newcomers{};
     bool first = false;  ///< Whether it is the runtime's first group, which sets up what the later ones share.
@@ -56,6 +58,9 @@ class Communicator {
   std::shared_ptr<const void> reserve_launch(const Device& device, const void* before) const {
     return routes_.reserve_launch(device, before);
   }
+  /// A copy, because a task may drop the last handle to its group.
+  std::shared_ptr<Queue> queue() const { return check_not_forked(), queue_; }
+  std::shared_ptr<const void> claim(std::span<const ConstBuffer> written, std::span<const ConstBuffer> read) const;
   void run_coalesced(std::span<const Call> calls);
   Work start_coalesced(std::vector<Call> calls);
 
@@ -65,7 +70,10 @@ class Communicator {
   /// Takes the owner out of `options`.
   Work start(p2p::Operation operation, const Buffer& data, int peer, MessageOptions& options);
 
-  Group subgroup(const std::vector<int>& ranks);
+  Group subgroup(const std::vector<int>& ranks) { return form_part(ranks, {}, comm_state_.get()); }
+  Group new_group(const std::vector<int>& ranks, const GroupOptions& options) {
+    return form_part(ranks, options, nullptr);
+  }
   Group shrink();
   std::optional<Group> regrow(Duration patience);
   const std::vector<std::int64_t>& completed_calls() const { return completed_calls_; }
@@ -80,6 +88,8 @@ class Communicator {
   static std::shared_ptr<Communicator> create(const CommConfig& config, const shm::Segment& segment);
   static Group form(const CommConfig& config, const shm::Segment& segment);
   static Group form_even_if_failed(const CommConfig& config);
+  Group form_part(const std::vector<int>& ranks, const GroupOptions& options, const fault::CommState* parent);
+  void bypass_all_but(const std::vector<int>& members) const;
   static void release(Communicator* state);
   std::exception_ptr try_handshake(const CommConfig& config);
   std::unique_lock<std::mutex> begin_recovery(const char* subject);
@@ -88,13 +98,16 @@ class Communicator {
   void set_up_messages(const shm::Tuning& tuning);
   void check_not_forked() const;
   std::shared_ptr<device::StreamDependency> admit(Call& call) const;
-  void perform(const Call& call, device::StreamDependency* dependency);
-  void perform(std::span<const Call> calls);
+  void perform(const Call& call, device::StreamDependency* dependency, bool unordered);
+  void perform(std::span<const Call> calls, bool unordered);
   Duration begin_collective(std::optional<Kind> kind, std::optional<Duration> timeout);
   template <class Calls, class Body>
-  void finish_collective(const Calls& calls, const Call& first, std::string& refusal, Body body);
+  void finish_collective(const Calls& calls, const Call& first, std::string& refusal, bool unordered, Body body);
   template <class Calls, class Body>
-  void carry_out(const Calls& calls, const Call& first, std::string& refusal, Body body);
+  void carry_out(const Calls& calls, const Call& first, std::string& refusal, bool unordered, Body body);
+  void check_all_are_unordered(std::string& refusal);
+  bool is_unordered() const { return Activation::is_unordered(queue_.get()); }
+  bool overlaps_a_call_in_flight(const Call& call) const;
   void run_on_host_memory(const Call& call);
   void give_up(const std::exception_ptr& error);
   void run(const Call& call, device::StreamDependency* dependency);

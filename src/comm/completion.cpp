@@ -20,7 +20,7 @@ std::string text_of(const std::exception_ptr& error) {
   }
 }
 
-bool Executor::wait_passively(Completion& completion, std::optional<Deadline> deadline) const {
+bool Executor::wait_passively(Completion& completion, std::optional<Deadline> deadline) {
   // No spinning: the thread that does the work may need this core.
   return wait_until(
       completion.wakeup(), {}, [&] { return completion.done(); }, [&] { return time_left(deadline); });
@@ -49,7 +49,9 @@ std::shared_ptr<Completion> Completion::successor() const {
 
 void Completion::publish(std::exception_ptr error, Received received) {
   error_ = std::move(error);
+  if (error_ && prints_error_) unseen_.emplace(error_);
   received_ = received;
+  claims_.release();
   if (dependency_) dependency_->place.reset();
   state_ += is_done;
   wakeup_.notify_without_fence();
@@ -87,16 +89,27 @@ bool Completion::wait(std::optional<Deadline> deadline) {
       wakeup_, {}, [&] { return done(); }, [&] { return left_of(deadline); });
 }
 
-void Completion::subscribe(std::function<void()> callback) {
-  if (done()) return callback();
-  const std::shared_ptr<Executor> runner = executor();
+void Completion::subscribe(std::function<void()> callback, bool ordered) {
+  const bool at_once = done();
+  const std::shared_ptr<Executor> runner = at_once ? executor_.lock() : executor();
+  Callbacks::Task task{std::move(callback), nullptr};
+  if (ordered) {
+    const auto activation = Activation::of_callback(runner ? runner->order() : nullptr);
+    if (at_once) return activation->run(task.body);
+    if (runner) runner->reserve_place(*activation);
+    task.activation = activation;
+    task.body = [activation, body = std::move(task.body), where = executor_] {
+      activation->run(body);
+      if (const auto executor = where.lock()) executor->release_place(*activation);
+    };
+  }
   std::unique_lock lock(lock_);
   // Either `start_callbacks` sees this flag and then takes the lock, or this sees that it is too late.
   const bool too_late = (state_.fetch_or(has_subscribers) & is_done) != 0;
-  if (!too_late) subscribers_.emplace_back(std::exchange(callback, nullptr));
+  if (!too_late) subscribers_.push_back(std::exchange(task, {}));
   if (!too_late && runner) callbacks_ = runner->callbacks();
   lock.unlock();
-  if (too_late) return callback();
+  if (too_late) return task.body();
   if (runner && waiter_may_run_it_) runner->run_in_background();
 }
 

@@ -7,7 +7,9 @@
 #include <optional>
 #include <vector>
 
+#include "comm/buffer_claims.hpp"
 #include "comm/callbacks.hpp"
+#include "comm/unseen_error.hpp"
 #include "device/stream_dependency.hpp"
 #include "fault/comm_state.hpp"
 #include "util/exceptions.hpp"
@@ -35,11 +37,15 @@ class Executor {
   /// Waits until `completion` is done, or returns false at the deadline. Throws Aborted if interrupted.
   virtual bool wait_and_run(Completion& completion, std::optional<Deadline> deadline) = 0;
   /// The same, without helping.
-  bool wait_passively(Completion& completion, std::optional<Deadline> deadline) const;
+  virtual bool wait_passively(Completion& completion, std::optional<Deadline> deadline);
   /// Does what can be done without waiting.
   virtual void poll() {}
   /// Says that a result is wanted soon, though no thread is going to `wait_and_run`.
   virtual void run_in_background() = 0;
+  /// The queue in which callbacks on its calls hold places, if there is one. See `Queue`.
+  virtual const Queue* order() const { return nullptr; }
+  virtual void reserve_place(const Activation& /*callback*/) {}
+  virtual void release_place(const Activation& /*holder*/) {}
   /// Counts the threads that are in `wait_any` for its calls. Only for the diagnosis of hangs.
   virtual void count_passive_waiters(int /*change*/) {}
 
@@ -96,8 +102,17 @@ class Completion {
 
   /// Pairs with the change of `state_` in `publish`.
   bool done() const { return (state_.load(std::memory_order_acquire) & is_done) != 0; }
-  const std::exception_ptr& error() const { return error_; }
+  /// An error for which nobody has asked is printed.
+  const std::exception_ptr& error() const {
+    if (unseen_) unseen_->see();
+    return error_;
+  }
+  /// For a call whose maker has raised its error already. Set before the call is queued.
+  void never_print_error() { prints_error_ = false; }
   Received received() const { return received_; }
+
+  /// The memory of a collective. Acquired before the call is queued, and released just before it is done.
+  CallClaims& claims() { return claims_; }
 
   /// For a call on device memory. Set before the call is queued.
   void set_dependency(std::shared_ptr<device::StreamDependency> dependency) { dependency_ = std::move(dependency); }
@@ -117,8 +132,9 @@ class Completion {
   /// Returns `done()`.
   bool wait(std::optional<Deadline> deadline);
 
-  /// Runs `callback`, which must not throw, when done.
-  void subscribe(std::function<void()> callback);
+  /// Runs `callback`, which must not throw, when done. Unless `ordered`, it has no place among the group's calls or its
+  /// other callbacks.
+  void subscribe(std::function<void()> callback, bool ordered);
 
  private:
   static constexpr unsigned is_done = 1;
@@ -127,12 +143,15 @@ class Completion {
 
   ForkGuard fork_guard_;
   bool waiter_may_run_it_ = true;  // A callback is not: its waiter only uses the executor to notice interrupts.
+  bool prints_error_ = true;
   std::atomic<unsigned> state_ = 0;
   EventCount wakeup_;
   std::weak_ptr<Executor> executor_;
   std::shared_ptr<const void> owner_;
   std::shared_ptr<device::StreamDependency> dependency_;
+  CallClaims claims_;
   std::exception_ptr error_;
+  std::optional<UnseenError> unseen_;
   Received received_;
 
   SpinLock lock_;  // Guards the rest.

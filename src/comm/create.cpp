@@ -72,8 +72,12 @@ Group init(const Options& options, TestHooks test_hooks) {
 }
 
 Group Communicator::form_world(const std::shared_ptr<Runtime>& runtime) {
-  CommConfig config{runtime, runtime->options().name, Digest().add(runtime->job()->name()).value(),
-                    std::vector<int>(runtime->job()->size())};
+  CommConfig config{runtime,
+                    runtime->options().name,
+                    Digest().add(runtime->job()->name()).value(),
+                    std::vector<int>(runtime->job()->size()),
+                    *runtime->options().timeout,
+                    runtime->options().placement_invariant};
   std::iota(config.members.begin(), config.members.end(), 0);
   config.newcomers = runtime->newcomers();
   config.first = true;
@@ -112,6 +116,7 @@ shm::Segment Communicator::CommConfig::share_memory(std::size_t extra) const {
         .prepare = [&](const shm::Segment& memory) { list(locals, memory); },
         .watch = [&] { watch(); },
         .deserted = [&](int member) { return deserted(member); },
+        .timeout = timeout,
     });
   } catch (const Error& error) {
     // Publish only this group's own errors. The culprits of the parent's error are ranks of the parent, not of `own`.
@@ -129,7 +134,11 @@ std::shared_ptr<Communicator> Communicator::create(const CommConfig& config, con
   for (int& member : rank_map.members) {
     if (rank_map.job->is_local(member)) member = *listed++;
   }
-  fault::CommState::Setup setup{std::move(rank_map), segment, config.runtime->options().interrupted,
+  fault::CommState::Setup setup{std::move(rank_map),
+                                segment,
+                                config.runtime->options().interrupted,
+                                config.timeout,
+                                config.placement_invariant,
                                 config.runtime->progress_engine->messages().failure_notifier()};
   return {new Communicator(config, std::move(setup)), release};
 }
@@ -178,7 +187,7 @@ std::exception_ptr Communicator::try_handshake(const CommConfig& config) {
 
 void Communicator::handshake(const CommConfig& config) {
   const bool spans_hosts = comm_state_->rank_map().spans_hosts();
-  op_monitor_.begin(Kind::barrier, *runtime_->options().timeout);
+  op_monitor_.begin(Kind::barrier, config.timeout);
   comm_state_->recorder().trace_to(runtime_->trace_writer(), config.context_id, comm_state_->name(),
                                    comm_state_->members());
   auto span = comm_state_->recorder().begin(0, trace::Entry::forming());
@@ -188,8 +197,7 @@ void Communicator::handshake(const CommConfig& config) {
   Digest order;
   for (const int member : config.members) order.add(member);
   const Backend wanted = runtime_->transport();
-  const std::array own{Introduction{order.value(), messages_->context_id(), wanted,
-                                    runtime_->options().placement_invariant,
+  const std::array own{Introduction{order.value(), messages_->context_id(), wanted, config.placement_invariant,
                                     spans_hosts && wanted == Backend::automatic && transport::has_rdma()}};
   std::vector<Introduction> all(comm_state_->size());
   if (spans_hosts) {
@@ -217,7 +225,7 @@ void Communicator::handshake(const CommConfig& config) {
   place_near_readers(comm_state_->layout(), *comm_state_);
   collectives_.tune(tuning);
   // A subgroup nearly always chooses as the whole job did.
-  const LogLevel level = config.parent != nullptr ? LogLevel::debug : LogLevel::info;
+  const LogLevel level = config.first || !config.completed_calls.empty() ? LogLevel::info : LogLevel::debug;
   log_at(level, *runtime_->options().rank, "group {:?} has {} ranks, {} of them here in shared memory{}", config.name,
          comm_state_->size(), comm_state_->locals().size(),
          hardware.oversubscribed ? ", on fewer cores than ranks" : "");
@@ -240,20 +248,33 @@ void Communicator::set_up_messages(const shm::Tuning& tuning) {
   if (selector_) engine.connect(selector_->open_for_messages());
 }
 
-Group Communicator::subgroup(const std::vector<int>& ranks) {
+/// Creates the group of `ranks`. `parent` is this group's state if its failure is to end the attempt, and otherwise
+/// null.
+Group Communicator::form_part(const std::vector<int>& ranks, const GroupOptions& options,
+                              const fault::CommState* parent) {
   check_not_forked();
   if (const std::string refusal = check_members(ranks, comm_state_->rank(), comm_state_->size()); !refusal.empty()) {
     throw InvalidArgument(comm_state_->headline("subgroup", refusal));
   }
-  raise_if(comm_state_->error());
-
-  CommConfig config{runtime_, {}, 0, {}, comm_state_.get()};
+  if (options.timeout && *options.timeout <= Duration::zero()) {
+    throw InvalidArgument(comm_state_->headline("subgroup", "the timeout must be positive"));
+  }
+  CommConfig config{runtime_,
+                    {},
+                    0,
+                    {},
+                    options.timeout.value_or(comm_state_->timeout()),
+                    options.placement_invariant.value_or(comm_state_->placement_invariant()),
+                    parent};
+  raise_if(config.parent_error());
   for (const int rank : ranks) {
     config.members.push_back(comm_state_->members()[rank]);
     config.name += fmt::format("{}{}", config.name.empty() ? "" : ",", config.members.back());
   }
   constexpr std::size_t max_name = 60;
   if (config.name.size() > max_name) config.name = config.name.substr(0, config.name.rfind(',', max_name)) + ",...";
+  if (!options.name.empty()) config.name = options.name;
+  if (options.others_are_lost) bypass_all_but(config.members);
 
   // Derive the context id from the sorted members. Ranks that list them in different orders then still find each other,
   // and get a Mismatch.
@@ -262,6 +283,7 @@ Group Communicator::subgroup(const std::vector<int>& ranks) {
   Digest set;
   set.add(comm_state_->rank_map().context_id);
   for (const int member : sorted) set.add(member);
+  set.add(options.name);  // Groups with different names never pair.
   std::unique_lock lock(mutex_);
   if (shut_down_) throw Aborted(comm_state_->headline("subgroup", "the group has been shut down"));
   config.context_id = Digest(set).add(subgroups_[set.value()]++).value();

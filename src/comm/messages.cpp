@@ -5,6 +5,8 @@
 namespace colligo::comm {
 namespace {
 
+Access access_of(const p2p::Transfer& transfer) { return {transfer.buffer, !transfer.sending(), nullptr}; }
+
 /// The request of a blocking call, on its caller's stack.
 class BlockingRequest final : public p2p::Request {
  public:
@@ -31,7 +33,7 @@ class BlockingRequest final : public p2p::Request {
 class AsyncRequest final : public p2p::Request {
  public:
   AsyncRequest(p2p::Transfer&& transfer, const std::weak_ptr<Executor>& executor, std::shared_ptr<const void>&& owner)
-      : Request(std::move(transfer)), completion(executor, std::move(owner)) {}
+      : Request(std::move(transfer)), completion(executor, std::move(owner)), claim(access_of(*this)) {}
 
   static void* operator new(std::size_t bytes) { return allocate_block(bytes); }
   static void operator delete(void* block) { free_block(block, sizeof(AsyncRequest)); }
@@ -41,9 +43,11 @@ class AsyncRequest final : public p2p::Request {
   }
 
   Completion completion;
+  BufferClaim claim;
 
  private:
   Next complete() override {
+    claim.release();
     if (!error && completion.try_publish_and_let_go(received())) return Next::nothing;
     completion.publish(std::move(error), received());
     return Next::release;
@@ -72,6 +76,14 @@ void Messages::end_all_requests(const std::string& reason) {
   messages_.end_requests(context_);
 }
 
+void Messages::refuse_overlap(const p2p::Transfer& transfer) const {
+  throw InvalidArgument(comm_state().headline(transfer.subject(comm_state().rank()), BufferClaim::refusal));
+}
+
+inline void Messages::check_buffer_is_free(const p2p::Transfer& transfer) const {
+  if (BufferClaim::any() && !BufferClaim::is_free(access_of(transfer))) refuse_overlap(transfer);
+}
+
 template <class Post, class Done>
 void Messages::run_blocking(Post post, Done done) {
   try {
@@ -84,6 +96,7 @@ void Messages::run_blocking(Post post, Done done) {
 }
 
 Received Messages::run(p2p::Transfer&& transfer) {
+  check_buffer_is_free(transfer);
   if (transfer.sending() && messages_.try_send(context_, transfer, true)) return {};
   BlockingRequest request(std::move(transfer));
   run_blocking([&] { messages_.post(context_, request, true); }, [&] { return request.done(); });
@@ -91,6 +104,8 @@ Received Messages::run(p2p::Transfer&& transfer) {
 }
 
 Received Messages::run(p2p::Transfer&& send, p2p::Transfer&& recv) {
+  check_buffer_is_free(send);
+  check_buffer_is_free(recv);
   std::optional<BlockingRequest> sending;
   BlockingRequest receiving(std::move(recv));
   const auto post = [&] {
@@ -106,9 +121,13 @@ Received Messages::run(p2p::Transfer&& send, p2p::Transfer&& recv) {
 }
 
 std::shared_ptr<Completion> Messages::start(p2p::Transfer&& transfer, std::shared_ptr<const void>&& owner) {
-  if (transfer.sending() && messages_.try_send(context_, transfer, false)) return nullptr;
+  if (transfer.sending()) {
+    check_buffer_is_free(transfer);
+    if (messages_.try_send(context_, transfer, false)) return nullptr;
+  }
   const bool on_device = transfer.device != nullptr;
   auto* const request = new AsyncRequest(std::move(transfer), self_, std::move(owner));
+  if (!request->claim.acquire()) refuse_overlap(*std::unique_ptr<AsyncRequest>(request));
   std::shared_ptr<Completion> completion(
       &request->completion, [request](Completion*) { request->let_go(); }, BlockAllocator<Completion>());
   messages_.post(context_, *request, false);

@@ -22,7 +22,8 @@ class Messages : public Executor {
   Received run(p2p::Transfer&& transfer);
   Received run(p2p::Transfer&& send, p2p::Transfer&& recv);
 
-  /// Returns null if the transfer has succeeded already.
+  /// Returns null if the transfer has succeeded already. All three throw InvalidArgument if a call in flight is using
+  /// the buffer.
   std::shared_ptr<Completion> start(p2p::Transfer&& transfer, std::shared_ptr<const void>&& owner);
 
   std::optional<Received> try_probe(int source, std::int64_t tag) { return messages_.try_probe(context_, source, tag); }
@@ -45,6 +46,8 @@ class Messages : public Executor {
 
   template <class Post, class Done>
   void run_blocking(Post post, Done done);
+  void check_buffer_is_free(const p2p::Transfer& transfer) const;
+  [[noreturn]] void refuse_overlap(const p2p::Transfer& transfer) const;
   void end_all_requests(const std::string& reason);
 
   std::shared_ptr<ProgressEngine> engine_;

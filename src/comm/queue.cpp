@@ -1,87 +1,238 @@
 #include "comm/queue.hpp"
 
+#include <fmt/core.h>
+
 #include <colligo/error.hpp>
+
+#include "fault/hang_detector.hpp"
+#include "util/log.hpp"
 
 namespace colligo::comm {
 
-/// Makes the runner give up the queue under the mutex. Otherwise the closing thread could see that there is no runner,
-/// and destroy the queue while `release` still reads it.
-void Queue::expect_close() {
-  const std::lock_guard lock(mutex_);
-  contended_ = true;
+/// The place before which this thread's calls are queued. Without one, that is the end.
+Queue::Entries::iterator Queue::own_place() {
+  auto place = entries_.end();
+  Activation::any_of_lineage([&](const Activation& activation) {
+    if (const auto found = places_.find(&activation); found != places_.end()) place = found->second;
+    return place != entries_.end();
+  });
+  return place;
 }
 
-void Queue::wake_next(bool still_runner) {
-  const std::lock_guard lock(mutex_);
-  if (still_runner) runner_ = std::thread::id();
-  if (!tasks_.empty()) wanted_.notify_one();
+/// Returns the end if the queue is closed. The calls of those who hold a place still count as earlier ones.
+Queue::Entries::iterator Queue::insert(Entry entry) {
+  const auto place = own_place();
+  if (closed_ && place == entries_.end()) return place;
+  contended_ = true;
+  return entries_.insert(place, std::move(entry));
+}
+
+void Queue::erase(Entries::iterator entry) {
+  if (entry->holder != nullptr) places_.erase(entry->holder);
+  entries_.erase(entry);
+  ++progress_;
+  contended_ = !entries_.empty() || closed_;
   if (closed_) idle_.notify();
 }
 
-void Queue::push(std::function<void()> body, std::shared_ptr<Completion> completion, bool brief) {
-  std::unique_lock lock(mutex_);
-  if (closed_) {
-    lock.unlock();
-    completion->finish(comm_state().failed() ? comm_state().error() : closed_);
-    return;
-  }
+/// Throws Error if there is no free worker, and none can be started.
+void Queue::need_worker() {
+  if (free_workers_ > 0 || drained_) return;
   try {
-    if (!worker_.running()) worker_.start("colligo-work", [self = shared_from_this()] { self->serve(); });
+    workers_.start("colligo-work", [self = shared_from_this()] { self->serve(); });
+    ++free_workers_;
   } catch (const Error& error) {
     comm_state().abort(error.what());  // Or this rank's next call would pair with the peers' present one.
     throw;
   }
-  tasks_.push_back({std::move(body), std::move(completion)});
+}
+
+void Queue::wake_worker() {
+  if (available() && !capture_exception([this] { need_worker(); })) wanted_.notify_one();
+}
+
+/// Makes the runner give up the queue under the mutex. Otherwise the closing thread could see that there is no runner,
+/// and destroy the queue while `release` still reads it.
+void Queue::expect_close() {
+  const Lock lock(mutex_);
   contended_ = true;
+}
+
+bool Queue::try_claim_in_place() {
+  const Lock lock(mutex_);
+  return !entries_.empty() && own_place() == entries_.begin() && claim();
+}
+
+void Queue::wake_next(bool still_runner) {
+  const Lock lock(mutex_);
+  if (still_runner) runner_ = std::thread::id();
+  ++progress_;
+  wake_worker();
+  if (closed_) idle_.notify();
+}
+
+void Queue::push(std::function<void()> body, std::shared_ptr<Completion> completion, bool brief) {
+  Lock lock(mutex_);
+  need_worker();
+  if (closed_ && own_place() == entries_.end()) {
+    lock.unlock();
+    completion->finish(comm_state().failed() ? comm_state().error() : closed_);
+    return;
+  }
+  insert({std::move(body), std::move(completion)});
   brief_calls_ = brief_calls_ || brief;
   const bool wanted = available() && !(brief && checking_);
   lock.unlock();
   if (wanted) wanted_.notify_one();
 }
 
-void Queue::run_in_background() {
-  const std::lock_guard lock(mutex_);
-  if (available()) wanted_.notify_one();
+std::uint64_t Queue::enqueue(std::function<void()> task, bool run_if_next) {
+  Lock lock(mutex_);
+  if (closed_ && own_place() == entries_.end()) {
+    lock.unlock();
+    task();  // Its calls fail, which is how it learns of the shutdown.
+    return 0;
+  }
+  if (!run_if_next) need_worker();
+  const std::uint64_t ticket = ++last_ticket_;
+  const auto entry = insert({.body = std::move(task), .ticket = ticket});
+  run_if_next&& entry == entries_.begin() && available() ? run_task(lock, false) : wake_worker();
+  return ticket;
 }
 
-/// Runs the next queued collective, unless `awaited` has completed. Running a later one could deadlock, because a peer
-/// may be waiting for this thread's next call. The `done()` check and `claim()` cannot race with completion: while
-/// tasks are queued, the runner gives up the queue only under `mutex_`.
-bool Queue::run_next(const Completion* awaited) {
-  std::unique_lock lock(mutex_);
-  if (tasks_.empty() || (awaited != nullptr && awaited->done()) || !claim()) return false;
-  const Task task = std::move(tasks_.front());
-  tasks_.pop_front();
-  contended_ = !tasks_.empty() || closed_;
+void Queue::run_if_next(std::uint64_t ticket) {
+  Lock lock(mutex_);
+  if (available() && !entries_.front().completion && entries_.front().ticket == ticket) run_task(lock, false);
+}
+
+void Queue::reserve_place(const Activation& callback) {
+  const Lock lock(mutex_);
+  if (const auto place = insert({.holder = &callback, .attached_by = callback.parent()}); place != entries_.end())
+    places_.emplace(&callback, place);
+}
+
+void Queue::release_place(const Activation& holder) {
+  const Lock lock(mutex_);
+  const auto place = places_.find(&holder);
+  if (place == places_.end()) return;
+  erase(place->second);
+  wake_worker();
+}
+
+void Queue::leave_place() {
+  const Lock lock(mutex_);
+  const auto place = own_place();
+  if (place == entries_.end()) return;
+  erase(place);
+  wake_worker();
+}
+
+void Queue::run_in_background() {
+  const Lock lock(mutex_);
+  wake_worker();
+}
+
+/// Runs the collective that is `available`, and returns with `lock` unlocked. Returns false if a blocking caller, which
+/// is about to see that it is not next, has claimed the queue.
+bool Queue::run_collective(Lock& lock) {
+  if (!claim()) return lock.unlock(), false;
+  const Entry entry = std::move(entries_.front());
+  erase(entries_.begin());
   lock.unlock();
 
   std::shared_ptr<const void> owner;  // Outlives the guard: releasing it may block, or even make a call.
   const RunGuard guard{*this};
   std::exception_ptr error;
   try {
-    error = capture_exception(task.body);
+    error = capture_exception(entry.body);
   } catch (const abi::__forced_unwind&) {
-    task.completion->finish(comm_state().error());
+    entry.completion->finish(comm_state().error());
     throw;
   }
-  owner = task.completion->finish(error);
+  owner = entry.completion->finish(error);
   return true;
 }
 
+/// Runs the task that is `available`. `lock` is locked before and after.
+void Queue::run_task(Lock& lock, bool on_worker) {
+  const std::shared_ptr<Activation> activation = Activation::of_task();
+  places_.emplace(activation.get(), entries_.begin());
+  entries_.front().holder = activation.get();
+  std::function<void()> task = std::exchange(entries_.front().body, nullptr);
+  if (on_worker) --free_workers_;
+  if (on_worker) checking_ = false;
+  lock.unlock();
+
+  const auto error = capture_exception([&] { activation->run(task); });
+  if (error) comm_state().abort(text_of(error));  // It may have skipped a call that the other ranks make.
+  task = nullptr;
+
+  lock.lock();
+  if (on_worker) ++free_workers_;
+  if (const auto place = places_.find(activation.get()); place != places_.end()) erase(place->second);
+  if (!on_worker) wake_worker();
+}
+
+/// Runs the entry that is `available`. `lock` is locked before and after.
+void Queue::run_first(Lock& lock, bool on_worker) {
+  if (!entries_.front().completion) return run_task(lock, on_worker);
+  run_collective(lock);
+  lock.lock();
+}
+
+/// Runs the next queued collective, unless `awaited` has completed. Running a later one could deadlock, because a peer
+/// may be waiting for this thread's next call. The `done()` check and `claim()` cannot race with completion: while
+/// there are entries, the runner gives up the queue only under `mutex_`.
+bool Queue::run_next(const Completion* awaited) {
+  Lock lock(mutex_);
+  if (!available() || !entries_.front().completion || (awaited != nullptr && awaited->done())) return false;
+  return run_collective(lock);
+}
+
 void Queue::serve() {
-  std::unique_lock lock(mutex_);
-  for (;;) {
-    if (available()) {
-      lock.unlock();
-      run_next();
-      lock.lock();
-      continue;
+  for (Lock lock(mutex_); !drained_;) {
+    if (!available()) {
+      const bool checking = checking_ = std::exchange(brief_calls_, false);
+      const Duration limit = checking ? check_interval : Duration(OnDemandThreads::idle_limit);
+      if (wanted_.wait_for(lock, limit) == std::cv_status::no_timeout || checking || available()) continue;
+      --free_workers_;
+      return workers_.retire();
     }
-    if (closed_ && tasks_.empty()) return;
-    checking_ = std::exchange(brief_calls_, false);
-    const Duration limit = checking_ ? check_interval : Duration(OnDemandThread::idle_limit);
-    const bool timed_out = wanted_.wait_for(lock, limit) == std::cv_status::timeout;
-    if (timed_out && !checking_ && tasks_.empty()) return worker_.retire();
+    run_first(lock, true);
+  }
+}
+
+/// For a thread that is about to sleep: keeps the place at the front of the queue from holding it up for good.
+void Queue::check_place(HoldUp& hold_up, const Completion* awaited) {
+  Lock lock(mutex_);
+  const auto is_held = [this] { return !entries_.empty() && entries_.front().holder != nullptr && !has_runner(); };
+  // A failed group has no order to keep. Its tasks still run one at a time.
+  while (is_held() && entries_.front().ticket == 0 && comm_state().failed()) erase(entries_.begin());
+  if (is_held() && own_place() == entries_.begin() && awaited != nullptr && !awaited->done()) {
+    erase(entries_.begin());  // Nothing is ahead of this thread's own place, so it is waiting for a later call.
+    Activation::lose_order();
+  }
+  wake_worker();
+  if (!is_held() || std::exchange(hold_up.progress, progress_) != progress_) hold_up.stopwatch.reset();
+  if (!is_held()) return;
+  if (!hold_up.stopwatch) hold_up.stopwatch.emplace();
+  const Duration lasted = hold_up.stopwatch->read();
+  // This thread's callback may have been posted before the one that holds the place, which could then never start.
+  const auto attached_it = [this](const Activation& own) { return entries_.front().attached_by == &own; };
+  if (!Activation::any_of_lineage(attached_it)) Callbacks::let_later_ones_start();
+  if (entries_.size() == 1 && awaited != nullptr) return;  // No call is held up.
+  lock.unlock();
+
+  const std::string text = fmt::format("for a callback on {}, which comes before its later calls and has not returned",
+                                       comm_state().introduce(comm_state().rank()));
+  const Duration timeout = comm_state().timeout();
+  if (lasted >= timeout) {
+    const std::string headline =
+        comm_state().headline({}, fmt::format("timed out after {:g} s waiting {}", seconds(timeout), text));
+    comm_state().report({Fault::timeout, {comm_state().rank()}, headline});
+  } else if (lasted >= fault::time_to_warn(timeout) && !std::exchange(hold_up.warned, true)) {
+    log_warning(
+        comm_state().headline({}, fmt::format("warning: still waiting after {:.1f} s {}", seconds(lasted), text)));
   }
 }
 
@@ -94,21 +245,35 @@ bool Queue::wait_and_run(Completion& completion, std::optional<Deadline> deadlin
   return wait_passively(completion, deadline);
 }
 
+bool Queue::wait_passively(Completion& completion, std::optional<Deadline> deadline) {
+  HoldUp hold_up;
+  return wait_until(
+      completion.wakeup(), {}, [&] { return completion.done(); },
+      [&] { return check_place(hold_up, &completion), time_left(deadline); });
+}
+
 void Queue::close(const std::exception_ptr& error) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (!closed_) closed_ = error;
   contended_ = true;
-  std::thread worker = worker_.release();
+  while (own_place() != entries_.end()) erase(own_place());
   lock.unlock();
+  Callbacks::let_later_ones_start();
 
   const auto drained = [this] {
-    while (run_next()) continue;
-    const std::lock_guard guard(mutex_);
-    return tasks_.empty() && runner_.load() == std::thread::id();
+    Lock guard(mutex_);
+    while (available()) run_first(guard, false);
+    return entries_.empty() && !has_runner();
   };
-  wait_until(idle_, {}, drained, [this] { return time_left_to_close(); });
-  wanted_.notify_one();
-  finish_thread(worker);
+  HoldUp hold_up;
+  wait_until(idle_, {}, drained, [&] { return check_place(hold_up, nullptr), time_left_to_close(); });
+
+  lock.lock();
+  drained_ = true;
+  std::list<std::thread> workers = workers_.release();
+  lock.unlock();
+  wanted_.notify_all();
+  OnDemandThreads::finish(std::move(workers));
 }
 
 }  // namespace colligo::comm

@@ -41,7 +41,7 @@ bool replacements_wait(Store& store, const fault::RankMap& rank_map) {
 /// Runs one agreement on who is alive, contributing `note`. Throws Aborted if the decision excludes this rank.
 fault::Decision Communicator::agree_on_survivors(std::int64_t note) {
   fault::Decision decision =
-      fault::agree(runtime_->control_service(), *comm_state_, agreements_, note, *runtime_->options().timeout);
+      fault::agree(runtime_->control_service(), *comm_state_, agreements_, note, comm_state_->timeout());
   if (!std::ranges::binary_search(decision.ranks, comm_state_->rank())) {
     const std::string text = fmt::format("{} is excluded: {} went on without it",
                                          comm_state_->introduce(comm_state_->rank()), name_ranks(decision.ranks));
@@ -63,6 +63,15 @@ std::unique_lock<std::mutex> Communicator::begin_recovery(const char* subject) {
   return lock;
 }
 
+/// Has the failure detector route its gossip around this group's ranks that are not among `members`.
+void Communicator::bypass_all_but(const std::vector<int>& members) const {
+  const fault::RankMap& rank_map = comm_state_->rank_map();
+  if (!rank_map.job->heartbeat) return;
+  std::set<int> left_out(rank_map.members.begin(), rank_map.members.end());
+  for (const int member : members) left_out.erase(member);
+  rank_map.job->heartbeat->with([&](fault::FailureDetector& detector) { detector.bypass(left_out); });
+}
+
 Group Communicator::shrink() {
   const auto lock = begin_recovery("shrink");
   comm_state_->abort("it is shrinking the group");
@@ -76,12 +85,11 @@ Group Communicator::shrink() {
   shrunk_ = true;
 
   const fault::RankMap& rank_map = comm_state_->rank_map();
-  CommConfig config{runtime_, rank_map.name, Digest().add(rank_map.context_id).add("shrunk").value(), {}};
+  CommConfig config{runtime_, rank_map.name,          Digest().add(rank_map.context_id).add("shrunk").value(),
+                    {},       comm_state_->timeout(), comm_state_->placement_invariant()};
   config.completed_calls = decision.notes;
-  std::set<int> left_out(rank_map.members.begin(), rank_map.members.end());
-  for (const int rank : decision.ranks) left_out.erase(config.members.emplace_back(rank_map.members[rank]));
-  if (rank_map.job->heartbeat)
-    rank_map.job->heartbeat->with([&](fault::FailureDetector& detector) { detector.bypass(left_out); });
+  for (const int rank : decision.ranks) config.members.push_back(rank_map.members[rank]);
+  bypass_all_but(config.members);
   return form_even_if_failed(config);
 }
 

@@ -70,6 +70,7 @@ class Runtime {
     std::function<void(const shm::Segment&)> prepare;  ///< Initialises the segment, on the rank that creates it.
     std::function<void()> watch{};                     ///< Called while waiting. Throws to end the wait.
     std::function<bool(int)> deserted{};  ///< Whether this job rank has left the parent group, though alive.
+    std::optional<Duration> timeout{};    ///< By default that of `init`.
   };
 
   /// Returns a new segment that all members on this host share. The member with the lowest job rank creates it and

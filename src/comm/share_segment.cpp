@@ -49,8 +49,8 @@ shm::FdMessage Runtime::await(const Request& request, int founder) {
   Stopwatch stopwatch;
   std::optional<fault::HangDetector> hang_detector;
   if (job_)
-    hang_detector.emplace(
-        fault::HangDetector::Config{rank_map, 0, "while forming", *options_.timeout, [](int) { return true; }, false});
+    hang_detector.emplace(fault::HangDetector::Config{
+        rank_map, 0, "while forming", request.timeout.value_or(*options_.timeout), [](int) { return true; }, false});
   for (bool gone = false;;) {
     // After the founder has gone, poll once more without waiting: it may have sent the segment before it left.
     const Duration limit = gone || (hang_detector && hang_detector->busy()) ? Duration::zero() : tick;
@@ -75,7 +75,8 @@ void Runtime::keep_waiting(const Request& request, Duration lasted, int member) 
   if (request.watch) request.watch();
   if (options_.interrupted && !on_library_thread() && options_.interrupted())
     throw Aborted(headline(request, "interrupted"));
-  if (const Duration timeout = job_ ? *options_.timeout : rendezvous_timeout_; lasted >= timeout) {
+  if (const Duration timeout = job_ ? request.timeout.value_or(*options_.timeout) : rendezvous_timeout_;
+      lasted >= timeout) {
     throw Timeout(headline(request, fmt::format("timed out after {:g} s waiting for {}{}", seconds(timeout),
                                                 request.rank_map.introduce(member),
                                                 job_ ? "" : "; do all ranks run as one user, with one COLLIGO_TOKEN?")),

@@ -39,7 +39,13 @@ Work Work::then(std::function<void()> callback) const {
   });
 }
 
-Work Work::then(std::function<void(const Work&)> callback) const {
+Work Work::then(std::function<void(const Work&)> callback) const { return attach(std::move(callback), true); }
+
+Work Work::then_unordered(std::function<void(const Work&)> callback) const {
+  return attach(std::move(callback), false);
+}
+
+Work Work::attach(std::function<void(const Work&)> callback, bool ordered) const {
   const auto next =
       completion_ ? completion_->successor() : std::make_shared<comm::Completion>(std::weak_ptr<comm::Executor>());
   auto task = [work = *this, next, callback = std::move(callback)]() mutable {
@@ -49,7 +55,9 @@ Work Work::then(std::function<void(const Work&)> callback) const {
     next->finish(error, work.completion_ ? work.completion_->received() : Received{});
   };
   if (completion_) {
-    completion_->subscribe(std::move(task));
+    completion_->subscribe(std::move(task), ordered);
+  } else if (ordered) {  // It may be a send that was quick on this rank, and is slower on another.
+    comm::Activation::of_callback(nullptr)->run(task);
   } else {
     task();
   }

@@ -28,6 +28,8 @@ class CommState {
     RankMap rank_map;
     shm::Segment segment;  ///< Shared by the members on this host.
     std::function<bool()> interrupted;
+    Duration timeout;  ///< Of a call that gives none.
+    bool placement_invariant;
     /// Wakes the message waits of a member on this host, given its rank in the job.
     std::function<void(int)> wake_messages;
   };
@@ -43,6 +45,8 @@ class CommState {
   const RankMap& rank_map() const { return setup_.rank_map; }
   const std::string& name() const { return rank_map().name; }
   const std::vector<int>& members() const { return rank_map().members; }
+  Duration timeout() const { return setup_.timeout; }
+  bool placement_invariant() const { return setup_.placement_invariant; }
   int rank() const { return rank_; }
   int size() const { return rank_map().size(); }
 

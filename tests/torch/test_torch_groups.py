@@ -1,9 +1,11 @@
+import contextlib
 import copy
 import gc
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -133,6 +135,66 @@ def test_a_destroyed_group_leaves_no_thread_or_descriptor(rank):
     for _ in range(5):
         use_a_group()
     eventually(lambda: resources() <= before)
+
+
+@on_ranks(2)
+def test_a_thousand_idle_groups_have_as_many_threads_and_descriptors_as_ten(rank):
+    groups = []
+
+    def use_new_groups(count):
+        for step in range(count):
+            groups.append(group := dist.new_group())
+            received = dist.irecv(theirs := torch.zeros(1), 1 - rank, group).get_future()
+            summed = dist.all_reduce(torch.tensor([step + rank]), group=group, async_op=True).get_future()
+            summed.then(lambda done, group=group: dist.send(done.value()[0] + 0.5 * rank, 1 - rank, group)).wait()
+            received.wait()
+            assert theirs.item() == 2 * step + 1 + 0.5 * (1 - rank)
+
+    def resources():
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+    def is_idle():
+        with contextlib.suppress(OSError):  # A thread may end while it is being looked at.
+            names = {(task / "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()}
+            return not names & {"colligo-work", "colligo-notify"}
+
+    use_new_groups(10)
+    eventually(is_idle)
+    before = resources()
+    use_new_groups(990)
+    eventually(lambda: resources() <= before)
+    assert resources()[1] == before[1]
+
+
+@on_ranks(2)
+def test_a_group_with_a_store_of_its_own_spans_worlds(rank, tmp_path):
+    dist.destroy_process_group()
+    dist.init_process_group("colligo", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.FileStore(str(tmp_path / "both"), 2)
+    group, _ = dist.distributed_c10d._new_process_group_helper(
+        2, rank, [0, 1], "colligo", store, "both", timeout=timedelta(minutes=1)
+    )
+    group.allreduce([tensor := torch.tensor([rank + 1])]).wait()
+    assert tensor.item() == 3
+
+
+@on_ranks(2)
+def test_a_tensor_in_flight_is_refused_by_messages_and_other_groups(rank):
+    other, signal = dist.new_group(), dist.new_group()
+    tensor = torch.arange(6) + rank
+    if rank == 1:
+        dist.barrier(signal)
+    works = [dist.all_reduce(tensor, async_op=True) for _ in range(2)]
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="another call in flight"):
+            dist.recv(tensor[2:4], 1)
+    racing = dist.all_reduce(tensor if rank == 0 else tensor.clone(), group=other, async_op=True)
+    if rank == 0:
+        dist.barrier(signal)
+    with pytest.raises(dist.DistBackendError, match="another call in flight"):
+        racing.wait()
+    works[1].wait()
+    assert tensor.tolist() == [4 * i + 2 for i in range(6)]
 
 
 @on_ranks()

@@ -57,6 +57,30 @@ def test_the_default_group_shrinks_after_a_death(flags, victim):
 
 
 @FLAGS
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_groups_are_made_without_the_rank_that_serves_the_store(flags, number):
+    def body(rank):
+        port = [0]
+        if rank == 0:
+            store = dist.TCPStore("127.0.0.1", 0, 4, True, LONG, wait_for_workers=False)
+            port = [store.port]
+        dist.broadcast_object_list(port)
+        dist.destroy_process_group()
+        if rank > 0:
+            store = dist.TCPStore("127.0.0.1", port[0], 4, False, LONG)
+        dist.init_process_group("colligo", store=store, rank=rank, world_size=4, timeout=LONG)
+
+        leave_at_barrier(rank, 0, number)
+        dist.shrink_group([0], shrink_flags=flags)
+        check(rank, [1, 2, 3])
+        pair = dist.new_group([0, 2])
+        if rank != 2:
+            check(rank, [1, 3], pair)
+
+    run_ranks(body, 4, victims=[0])
+
+
+@FLAGS
 @on_ranks(victims=[1])
 def test_a_frozen_rank_is_left_behind(rank, flags):
     leave_at_barrier(rank, 1, signal.SIGSTOP)
@@ -112,7 +136,7 @@ def test_a_subgroup_shrinks_twice_by_its_own_ranks_and_spares_the_world(rank):
 def test_a_shrink_names_a_rank_that_does_not_come_and_can_be_tried_again(rank):
     if rank == 0:
         dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
-        with pytest.raises(dist.DistBackendError, match="rank 1 of 2 did not arrive"):
+        with pytest.raises(dist.DistBackendError, match="timed out after 0.3 s waiting for rank 1"):
             dist.shrink_group([2])
         dist.group.WORLD.set_timeout(LONG)
         dist.shrink_group([1, 2])
