@@ -14,11 +14,13 @@ struct UnseenErrors {
   ForkGuard fork_guard;
   std::mutex mutex;
   std::map<const UnseenError*, std::exception_ptr> all;
-  std::string known;  // The last that was seen or printed. A group's failure ends all its calls, and is shown once.
+  // A group's failure ends all its calls, and is shown only once. These are the last errors that were.
+  std::string printed;
+  std::string seen;
 
   void print(const std::exception_ptr& error) {
     const std::string text = text_of(error);
-    if (std::exchange(known, text) == text) return;
+    if (text == seen || std::exchange(printed, text) == text) return;
     log_warning("colligo: warning: nobody waited for a call or a callback that failed: " + text);
   }
 };
@@ -49,6 +51,7 @@ UnseenError::UnseenError(const std::exception_ptr& error) {
     UnseenErrors& errors = unseen_errors();
     const std::lock_guard lock(errors.mutex);
     errors.all.emplace(this, error);
+    errors.seen.clear();  // It may have been seen only by a callback that passes it on to this one.
   }
 }
 
@@ -61,7 +64,7 @@ UnseenError::~UnseenError() {
 void UnseenError::see() const {
   UnseenErrors& errors = unseen_errors();
   const std::lock_guard lock(errors.mutex);
-  if (const auto own = errors.all.extract(this)) errors.known = text_of(own.mapped());
+  if (const auto own = errors.all.extract(this)) errors.seen = text_of(own.mapped());
 }
 
 }  // namespace colligo::comm

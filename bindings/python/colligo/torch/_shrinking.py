@@ -25,12 +25,14 @@ def _wrap(name: str, ours: Callable[..., Any]) -> None:
 def _create(original: Callable[..., Any], backend: Any, ranks: list[int], about: dict[str, Any], *rest: Any) -> Any:
     """Rebuilds the new group with the backend registered as CUSTOM, for all of its devices.
 
-    Torch registers it for only one device, and as Gloo or NCCL, to which DDP would then cast it.
+    Torch registers it for only one device, and as Gloo or NCCL, to which DDP would then cast it. It also opens a new
+    connection to the store, whose server may be the rank that was lost.
     """
-    draft = original(backend, ranks, about, *rest)
     if backend.name() != NAME:
-        return draft
-    group = c10d.ProcessGroup(draft.get_group_store(), backend.rank(), backend.size())
+        return original(backend, ranks, about, *rest)
+    draft = original(backend, ranks, {**about, "store": torch.distributed.HashStore()}, *rest)
+    store = c10d.PrefixStore(f"{draft.group_name}/", about["store"])
+    group = c10d.ProcessGroup(store, backend.rank(), backend.size())
     kind = c10d.ProcessGroup.BackendType.CUSTOM
     for device, name in c10d.BackendConfig(about["backend_config"]).get_device_backend_map().items():
         if name == NAME:
