@@ -87,6 +87,7 @@ std::optional<FdMessage> FdExchange::collect(const std::string& secret, std::uin
 }
 
 std::optional<FdMessage> FdExchange::take(const std::string& secret, std::uint64_t key) {
+  const StandardStreamsGuard guard;
   // Reads one packet from `caller`. Returns true if the connection can be closed, whether the packet was valid or not.
   const auto hear = [&](const Descriptor& caller) {
     Packet packet(0, std::string(secret.size(), '\0'));

@@ -10,6 +10,7 @@
 namespace colligo::shm {
 
 Descriptor create_memory(std::size_t bytes) {
+  const StandardStreamsGuard guard;
   Descriptor memory(checked(memfd_create("colligo", MFD_CLOEXEC), "create shared memory"));
   grow_memory(memory, bytes, bytes);
   return memory;
