@@ -8,9 +8,10 @@
 #include <algorithm>
 #include <colligo/group.hpp>
 #include <cstring>
-#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <utility>
 
 #include "work_queue.hpp"
@@ -25,7 +26,7 @@ class SharedAllocator final : public c10::Allocator {
  public:
   static SharedAllocator& instance() {
     static auto* allocator = [] {  // Never destroyed, because storages point to it.
-      // A forked child starts a new pool, because the blocks that it inherits are still shared with its parent.
+      // A forked child starts a new pool, because the blocks that it inherits are ordinary memory.
       pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
       pool = new Pool;
       return new SharedAllocator;
@@ -62,11 +63,9 @@ class SharedAllocator final : public c10::Allocator {
     /// Removes and returns the smallest kept block that fits and wastes at most half of `bytes`, or an empty block.
     Block take(std::size_t bytes) {
       const std::lock_guard lock(mutex_);
-      const auto waste = [&](const Block& block) { return block.size() < bytes ? bytes : block.size() - bytes; };
-      const auto best = std::ranges::min_element(kept_, {}, waste);
-      if (best == kept_.end() || waste(*best) > bytes / 2) return {};
-      Block block = std::move(*best);
-      kept_.erase(best);
+      const auto best = by_size_.lower_bound({bytes, 0});
+      if (best == by_size_.end() || best->first - bytes > bytes / 2) return {};
+      Block block = remove(kept_.find(best->second));
       count_as_used(block);
       return block;
     }
@@ -82,7 +81,8 @@ class SharedAllocator final : public c10::Allocator {
     void keep(Block block) {
       const std::lock_guard lock(mutex_);
       used_ -= block.size();
-      kept_.push_front(std::move(block));
+      by_size_.emplace(block.size(), --age_);
+      kept_.emplace(age_, std::move(block));
       trim();
     }
 
@@ -99,12 +99,20 @@ class SharedAllocator final : public c10::Allocator {
     }
 
     void trim() {
-      for (; held_ > 2 * most_used_ && !kept_.empty(); kept_.pop_back()) held_ -= kept_.back().size();
+      while (held_ > 2 * most_used_ && !kept_.empty()) held_ -= remove(std::prev(kept_.end())).size();
+    }
+
+    Block remove(std::map<std::uint64_t, Block>::iterator kept) {
+      by_size_.erase({kept->second.size(), kept->first});
+      return std::move(kept_.extract(kept).mapped());
     }
 
     std::mutex mutex_;
-    std::list<Block> kept_;  ///< Most recently freed first, since the CPU's caches may still hold that block.
-    std::size_t held_ = 0;   ///< Bytes that are used or kept.
+    /// By age: most recently freed first, since the CPU's caches may still hold that block.
+    std::map<std::uint64_t, Block> kept_;
+    std::set<std::pair<std::size_t, std::uint64_t>> by_size_;  ///< The size and age of each kept block.
+    std::uint64_t age_ = UINT64_MAX;                           ///< Of the block that was freed last.
+    std::size_t held_ = 0;                                     ///< Bytes that are used or kept.
     std::size_t used_ = 0;
     std::size_t most_used_ = 0;
   };

@@ -118,6 +118,50 @@ TEST(Allocate, AForkedChildLeavesItsParentsMemoryAlone) {
   });
 }
 
+TEST(Allocate, AForkedChildKeepsWhatTheArraysHeldAtTheFork) {
+  on_ranks({.size = 1}, [](const Group& world) {
+    const std::vector<std::int32_t> expected = pattern(5000, 1);
+    std::array arrays{world.allocate<std::int32_t>(5000), world.allocate<std::int32_t>(5000)};
+    for (const auto& array : arrays) std::ranges::copy(expected, array.begin());
+    const auto sparse = world.allocate<std::int32_t>(16 * long_count);
+    sparse[long_count] = 5;
+    const std::size_t resident = bytes_in_heap();
+    std::array<int, 2> go{};
+    ASSERT_EQ(pipe(go.data()), 0);
+
+    const pid_t child = fork();
+    char signal = 0;
+    if (child == 0) {
+      const bool kept = read(go[0], &signal, 1) == 1 && std::ranges::equal(arrays[0], expected) &&
+                        std::ranges::equal(arrays[1], expected) && sparse[0] == 0 && sparse[long_count] == 5;
+      _exit(kept ? 0 : 1);
+    }
+    EXPECT_EQ(bytes_in_heap(), resident) << "the fork touched no new page";
+    arrays[1] = {};
+    arrays[1] = world.allocate<std::int32_t>(5000);
+    for (const auto& array : arrays) std::ranges::fill(array, 42);
+    sparse[0] = 42;
+    ASSERT_EQ(write(go[1], &signal, 1), 1);
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+  });
+}
+
+TEST(Allocate, MergesFreedNeighboursAndReusesThem) {
+  on_ranks({.size = 1}, [](const Group& world) {
+    const std::size_t page = getpagesize();
+    const auto offset_of = [](const Array<std::byte>& array) { return shm::heap::find(array).value().offset; };
+    std::vector<Array<std::byte>> pages(6);
+    for (auto& array : pages) array = world.allocate<std::byte>(page);
+    const std::size_t second = offset_of(pages[1]);
+    const std::size_t end = offset_of(pages[5]) + page;
+    for (const int freed : {1, 3, 2}) pages[freed] = {};
+    EXPECT_EQ(offset_of(world.allocate<std::byte>(4 * page)), end);
+    EXPECT_EQ(offset_of(world.allocate<std::byte>(3 * page)), second);
+  });
+}
+
 #ifndef __SANITIZE_ADDRESS__  // The sanitizers need descriptors of their own.
 TEST(RegisteredBuffers, AreDoneWithoutIfARankCannotMapItsPeers) {
   on_ranks({.size = 3}, [](const Group& world) {

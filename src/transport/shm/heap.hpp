@@ -1,7 +1,7 @@
 // The memory behind `Group::allocate`: one file for each process, which its peers map too.
 //
 // The heap belongs to the process, not to a group, because torch runs a separate `init` for each group and may pass one
-// tensor to several. Thread-safe.
+// tensor to several. A forked child gets a private copy of each allocation, as it was at the fork. Thread-safe.
 #pragma once
 
 #include <memory>
