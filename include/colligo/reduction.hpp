@@ -16,7 +16,7 @@ enum class Op : std::uint8_t {
   product,
   min,         ///< Not for complex numbers.
   max,         ///< Not for complex numbers.
-  avg,         ///< Floating point and complex.
+  avg,         ///< Not for bool. Integers are summed, and then divided toward zero.
   premul_sum,  ///< Floating point and complex; see `Reduction::premul_sum`.
   bit_and,     ///< Integers and bool.
   bit_or,      ///< Integers and bool.

@@ -14,7 +14,7 @@ using Kernel = std::size_t (*)(const Operands& operands, std::size_t first);
 inline constexpr std::size_t dtype_count = static_cast<std::size_t>(Dtype::complex128) + 1;
 inline constexpr std::size_t built_in_op_count = static_cast<std::size_t>(Op::custom);
 
-/// By dtype, then op. Null where the dtype lacks the op.
+/// By dtype, then op. Null where the dtype lacks the op, and for avg of integers, which uses the kernel for sum.
 using KernelTable = std::array<std::array<Kernel, built_in_op_count>, dtype_count>;
 
 /// Between a 16-bit float and float32. `Operands::bytes` counts the narrow side.

@@ -41,7 +41,7 @@ TEST(Arguments, AreRefusedByNameAndTheGroupLivesOn) {
     refused("is null", [&] { world.all_reduce(Buffer(nullptr, 4, Dtype::int8)); });
     refused("unknown dtype", [&] { world.broadcast(Buffer(ints.data(), 4, Dtype{99}), 0); });
     refused("bit_xor is not defined for float32", [&] { world.all_reduce(floats, Op::bit_xor); });
-    refused("avg is not defined for int32", [&] { world.all_reduce(ints, Op::avg); });
+    refused("premul_sum is not defined for int32", [&] { world.all_reduce(ints, Reduction::premul_sum(2)); });
     refused("max is not defined for complex64", [&] { world.all_reduce(complexes, Op::max); });
     refused("sum is not defined for bytes", [&] { world.all_reduce(bytes); });
     refused("has no function", [&] { world.all_reduce(ints, Op::custom); });

@@ -5,6 +5,7 @@
 #include "device/rig.hpp"
 #include "kernels/reference.hpp"
 #include "support/scenario.hpp"
+#include "util/shape.hpp"
 
 namespace colligo::test {
 namespace {
@@ -30,7 +31,7 @@ void run_scenarios(Backend backend, int ranks, int count, const std::vector<std:
       Scenario scenario(seed, world.rank(), ranks, sizes, exact ? Values::any : Values::in_any_order, hosts_of(world));
       Call call = scenario.call();
       // A vendor multiplies by the inverse, which only a power of two has exactly.
-      if (!exact && call.reduction.op == Op::avg && ranks == 3) continue;
+      if (!exact && call.reduction.op == Op::avg && sample_of(call).dtype >= Dtype::float16 && ranks == 3) continue;
 
       const Gpu& gpu = (seed + world.rank()) % 3 == 0 ? default_stream : own_stream;
       const std::span<std::byte> memory = scenario.memory();

@@ -305,7 +305,8 @@ TEST(Kernels, EachDtypeHasTheDocumentedOps) {
     for (std::size_t op = 0; op <= built_in_op_count + 1; ++op) {
       if (supports(dtype, static_cast<Op>(op))) ops.append(name(static_cast<Op>(op))).append(" ");
     }
-    const char* expected = "sum product min max bit_and bit_or bit_xor custom ";
+    const char* expected = "sum product min max avg bit_and bit_or bit_xor custom ";
+    if (dtype == Dtype::boolean) expected = "sum product min max bit_and bit_or bit_xor custom ";
     if (dtype == Dtype::bytes) expected = "custom ";
     if (name(dtype).find("float") != std::string::npos) expected = "sum product min max avg premul_sum custom ";
     if (name(dtype).starts_with("complex")) expected = "sum product avg premul_sum custom ";

@@ -44,6 +44,7 @@ bool apply(Op op, bool a, bool b) {
 template <std::integral T>
 T apply(Op op, T a, T b) {
   switch (op) {
+    case Op::avg:
     case Op::sum: return static_cast<T>(static_cast<std::uint64_t>(a) + static_cast<std::uint64_t>(b));
     case Op::product: return static_cast<T>(static_cast<std::uint64_t>(a) * static_cast<std::uint64_t>(b));
     case Op::min: return std::min(a, b);
@@ -94,6 +95,10 @@ Bytes reduce_as(Dtype dtype, Op op, const std::vector<Bytes>& sources, const std
     T result = tree<T>(op, leaf, 0, sources.size());
     if constexpr (!std::is_void_v<Real>) {
       if (op == Op::avg) result /= static_cast<Real>(sources.size());
+    } else if constexpr (std::is_signed_v<T>) {
+      if (op == Op::avg) result = static_cast<T>(std::int64_t{result} / std::ssize(sources));
+    } else {
+      if (op == Op::avg) result = static_cast<T>(std::uint64_t{result} / sources.size());
     }
     if constexpr (half) {
       put(out, i, narrow(dtype, result));

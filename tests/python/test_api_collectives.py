@@ -20,7 +20,7 @@ OPS = {
     "product": (np.multiply, DTYPES),
     "min": (np.minimum, INTEGERS + FLOATS),
     "max": (np.maximum, INTEGERS + FLOATS),
-    "avg": (np.add, FLOATS),
+    "avg": (np.add, INTEGERS + FLOATS),
     "bit_and": (np.bitwise_and, ["bool", *INTEGERS]),
     "bit_or": (np.bitwise_or, ["bool", *INTEGERS]),
     "bit_xor": (np.bitwise_xor, ["bool", *INTEGERS]),
@@ -68,6 +68,8 @@ class Case:
     def reduced(self, size, receiver=0):
         wide = "float32" if self.dtype == "float16" else self.dtype
         total = tree(OPS[self.op][0], [self.block(sender, receiver).astype(wide) for sender in range(size)])
+        if self.op == "avg" and self.dtype in INTEGERS:
+            return (total - np.fmod(total, size)) // size
         return (total / total.dtype.type(size) if self.op == "avg" else total).astype(self.dtype)
 
     def blocks(self, parts):

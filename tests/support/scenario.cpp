@@ -34,6 +34,7 @@ std::vector<Op> ops_of(Dtype dtype) {
   using enum Op;
   if (dtype >= Dtype::complex64) return {sum, product, avg, premul_sum};
   if (dtype >= Dtype::float16) return {sum, sum, product, min, max, avg, premul_sum};
+  if (dtype != Dtype::boolean) return {sum, product, min, max, avg, bit_and, bit_or, bit_xor};
   return {sum, product, min, max, bit_and, bit_or, bit_xor};
 }
 
@@ -67,6 +68,7 @@ void divide(Bytes& data, int divisor) {
 /// The contract across hosts: each host's tree, then the tree of hosts by their lowest ranks, and one rounding.
 Bytes reduce_by_host(Dtype dtype, Op op, std::vector<Bytes> blocks, const std::vector<double>& factors,
                      const std::vector<int>& hosts) {
+  if (dtype < Dtype::float16) return reference::reduce(dtype, op, blocks, factors);  // Integers ignore the order.
   const bool half = dtype == Dtype::float16 || dtype == Dtype::bfloat16;
   const std::size_t count = blocks[0].size() / size_of(dtype);
   for (Bytes& block : blocks) {

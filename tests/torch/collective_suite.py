@@ -24,7 +24,7 @@ OPS = {
     "PRODUCT": (lambda stack: stack.prod(0), [torch.bool, *INTEGERS, *FLOATS, *FLOAT8]),
     "MIN": (lambda stack: stack.amin(0), [torch.bool, *INTEGERS, *FLOATS, *FLOAT8]),
     "MAX": (lambda stack: stack.amax(0), [torch.bool, *INTEGERS, *FLOATS, *FLOAT8]),
-    "AVG": (lambda stack: stack.sum(0) / len(stack), [*FLOATS, *FLOAT8, *COMPLEX]),
+    "AVG": (lambda stack: stack.sum(0) / len(stack), [*INTEGERS, *FLOATS, *FLOAT8, *COMPLEX]),
     "PREMUL_SUM": (lambda stack: stack.sum(0) * FACTOR, [*FLOATS, *FLOAT8]),
     "BAND": (lambda stack: fold(torch.bitwise_and, stack), [torch.bool, *INTEGERS]),
     "BOR": (lambda stack: fold(torch.bitwise_or, stack), [torch.bool, *INTEGERS]),

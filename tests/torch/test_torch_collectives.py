@@ -252,7 +252,7 @@ def freed():
 
 REFUSED = {
     "bit_and is not defined for float32": lambda: dist.all_reduce(torch.ones(2), dist.ReduceOp.BAND),
-    "avg is not defined for int64": lambda: dist.all_reduce(torch.ones(2).long(), dist.ReduceOp.AVG),
+    "avg is not defined for bool": lambda: dist.all_reduce(torch.ones(2).bool(), dist.ReduceOp.AVG),
     "output list has 2 tensors for 3 ranks": lambda: dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1)),
     "do not divide among 3 ranks": lambda: dist.all_gather_into_tensor(torch.ones(7), torch.ones(2)),
     "too short": lambda: dist.reduce_scatter_tensor(torch.ones(1), torch.ones(6)),
