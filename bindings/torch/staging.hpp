@@ -4,7 +4,9 @@
 #include <ATen/ATen.h>
 #include <ATen/MemoryOverlap.h>
 
+#include <algorithm>
 #include <colligo/buffer.hpp>
+#include <forward_list>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,6 +37,14 @@ inline Dtype dtype_of(at::ScalarType type) {
   }
 }
 
+/// Whether ranks should compare the tensor's shape. `torch.distributed` passes a complex tensor as pairs of reals, and
+/// a flat one must stay flat.
+inline bool has_shape(const at::Tensor& tensor) {
+  if (tensor.dim() < 2) return false;
+  if (tensor.size(-1) != 2 || tensor.is_complex() || !tensor.is_view() || !tensor._base().is_complex()) return true;
+  return std::count_if(tensor.sizes().begin(), tensor.sizes().end(), [](std::int64_t size) { return size > 1; }) > 2;
+}
+
 /// Whether the library can use the tensor's own memory.
 inline bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
@@ -54,23 +64,24 @@ class TensorStaging {
   /// `reducing` says that the call does arithmetic, for which 8-bit floats and complex halves are widened to float32.
   TensorStaging(Device device, bool reducing) : device_(device), reducing_(reducing) {}
 
+  // Buffers point into `descriptions_`, which a move keeps in place and a copy would not.
+  TensorStaging(TensorStaging&&) = default;
+  TensorStaging& operator=(TensorStaging&&) = default;
+
   /// Returns a `Call::owner` that keeps alive the storage of every buffer made after this call.
   std::shared_ptr<const void> owner() { return held_storages_ = std::make_shared<std::vector<c10::Storage>>(); }
 
-  /// The tensors' type, if the library does not know it and so cannot compare it between ranks.
-  std::optional<at::ScalarType> foreign_type() const {
-    return type_ && dtype_of(*type_) == Dtype::bytes ? type_ : std::nullopt;
+  ConstBuffer read(const at::Tensor& tensor, bool from_copy = false) { return read_only(tensor, from_copy); }
+
+  /// As `read`, for the root of a broadcast, whose buffer is the call's output.
+  Buffer read_only(const at::Tensor& tensor, bool from_copy = false) {
+    return view(admit(tensor) && !from_copy ? tensor : filled(stand_in(tensor, false), tensor), tensor);
   }
 
-  ConstBuffer read(const at::Tensor& tensor, bool from_copy = false) {
-    if (admit(tensor) && !from_copy) return view(tensor);
-    return view(filled(stand_in(tensor, false), tensor));
-  }
-
-  Buffer write(const at::Tensor& tensor) { return view(admit(tensor) ? tensor : stand_in(tensor, true)); }
+  Buffer write(const at::Tensor& tensor) { return view(admit(tensor) ? tensor : stand_in(tensor, true), tensor); }
 
   Buffer update(const at::Tensor& tensor) {
-    return view(admit(tensor) ? tensor : filled(stand_in(tensor, true), tensor));
+    return view(admit(tensor) ? tensor : filled(stand_in(tensor, true), tensor), tensor);
   }
 
   ConstBlocks read(std::span<const at::Tensor> tensors, bool from_copy = false) {
@@ -104,9 +115,16 @@ class TensorStaging {
     at::Tensor destination;  ///< Undefined for an input.
   };
 
+  /// A buffer's `Metadata`. It has its own copy of the sizes, because the caller may reshape a tensor in flight.
+  struct Description {
+    at::DimVector sizes;
+    Metadata metadata;
+  };
+
   /// Checks the tensor, and returns whether the library can use its memory without a copy.
   bool admit(const at::Tensor& tensor) {
-    TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+    TORCH_CHECK(!tensor.is_quantized(), "quantised tensors cannot be sent; send int_repr() and the scale instead");
+    TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(),
                 "only dense tensors are supported here; sparse COO tensors work in all_reduce");
     const bool on_host = device_.type == DeviceType::cpu;
     TORCH_CHECK(on_host ? tensor.is_cpu() : !tensor.is_cpu() && tensor.get_device() == device_.index,
@@ -128,19 +146,30 @@ class TensorStaging {
     return copies_.back().contiguous;
   }
 
-  Buffer view(const at::Tensor& tensor) const {
+  /// The memory of `tensor`, which is `original` or its stand-in, with the type and shape of `original`.
+  Buffer view(const at::Tensor& tensor, const at::Tensor& original) {
     const Dtype dtype = dtype_of(tensor.scalar_type());
     // Check the storage's size, because FSDP frees a tensor's storage and keeps its shape.
     const std::size_t end = tensor.storage_offset() * tensor.itemsize() + tensor.nbytes();
     TORCH_CHECK(tensor.numel() == 0 || end <= tensor.storage().nbytes(), "a tensor's storage has been freed");
     if (held_storages_) held_storages_->push_back(tensor.storage());
-    return {tensor.data_ptr(), tensor.nbytes() / size_of(dtype), dtype, device_};
+    Buffer buffer(tensor.data_ptr(), tensor.nbytes() / size_of(dtype), dtype, device_);
+    if (dtype == Dtype::bytes) buffer.grain = static_cast<std::uint32_t>(tensor.itemsize());
+    const bool shaped = has_shape(original);
+    const bool named = dtype_of(original.scalar_type()) == Dtype::bytes;
+    if (!shaped && !named) return buffer;
+    auto& [sizes, metadata] = descriptions_.emplace_front();
+    if (shaped) sizes = original.sizes();
+    metadata = {{sizes.data(), sizes.size()}, named ? c10::toString(original.scalar_type()) : ""};
+    buffer.metadata = &metadata;
+    return buffer;
   }
 
   Device device_;
   bool reducing_;
   std::optional<at::ScalarType> type_;
   std::vector<Copy> copies_;
+  std::forward_list<Description> descriptions_;
   std::shared_ptr<std::vector<c10::Storage>> held_storages_;
 };
 

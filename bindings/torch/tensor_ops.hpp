@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
 
+#include "dispatch.hpp"
 #include "gil_release.hpp"
 #include "staging.hpp"
 
@@ -82,12 +83,7 @@ class TensorOps {
   void broadcast(const at::Tensor& tensor, std::int64_t root) const {
     run(Kind::broadcast, [&](Call& call, TensorStaging& staging) {
       call.root = checked_root(root);
-      if (root != group_.rank()) {
-        call.output = staging.write(tensor);
-      } else {
-        const ConstBuffer source = staging.read(tensor);
-        call.output = Buffer(const_cast<void*>(source.data), source.count, source.dtype, source.device);
-      }
+      call.output = root == group_.rank() ? staging.read_only(tensor) : staging.write(tensor);
     });
   }
 
@@ -186,7 +182,6 @@ class TensorOps {
     } catch (const std::exception& error) {
       return refuse(kind, text_of(error));
     }
-    if (const auto type = staging.foreign_type()) agree(c10::str(name(kind), " of ", *type));
     make(std::move(call));
     parts_ ? parts_->stagings.push_back(std::move(staging)) : staging.deliver();
   }
@@ -257,7 +252,7 @@ class TensorOps {
     std::int64_t total = 0;
     for (const std::int64_t split : splits) {
       TORCH_CHECK(split >= 0 && split <= rows, "the ", what, " has ", rows, " rows, but a split size of ", split);
-      counts.push_back(split == 0 ? 0 : buffer.count / rows * split);
+      counts.push_back(split == 0 ? 0 : buffer.count / buffer.grain / rows * split);
       total += split;
     }
     TORCH_CHECK(total == rows, "the ", what, " has ", rows, " rows, but its split sizes add up to ", total);
@@ -268,8 +263,8 @@ class TensorOps {
   void all_reduce_sparse(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const bool average = op.op_ == c10d::ReduceOp::AVG;
-    if (op.op_ != c10d::ReduceOp::SUM && !(average && tensor.is_floating_point())) {
-      return refuse(Kind::all_reduce, "sparse tensors support only SUM, and AVG of floating point");
+    if (op.op_ != c10d::ReduceOp::SUM && !(average && tensor.scalar_type() != at::kBool)) {
+      return refuse(Kind::all_reduce, "sparse tensors support only SUM, and AVG of numbers");
     }
     agree(c10::str(average ? "avg" : "sum", " of sparse ", tensor.scalar_type(), tensor.sizes(), " with ",
                    tensor.sparse_dim(), " sparse dimensions"));
@@ -287,11 +282,14 @@ class TensorOps {
       all_gather(List(parts), rows);
       return all;
     };
+    const std::optional<std::string_view> truncate = "trunc";
     const at::Tensor indices = gather_rows(mine._indices().t()).t();
     const at::Tensor values = gather_rows(mine._values());
     const at::Tensor sum = at::_sparse_coo_tensor_unsafe(indices, values, tensor.sizes(), tensor.options()).coalesce();
+    if (average)
+      sum._values().div_(group_.size(), at::isIntegralType(sum.scalar_type(), false) ? truncate : std::nullopt);
     // On a device, coalescing waits for the stream, so nothing still reads the memory that this frees.
-    tensor.copy_(average ? sum.div(group_.size()) : sum);
+    tensor.copy_(sum);
   }
 
   const Group& group_;

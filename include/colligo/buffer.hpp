@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <iterator>
 #include <span>
+#include <string_view>
 #include <type_traits>
 #include <vector>
 
@@ -70,6 +71,14 @@ inline constexpr Dtype dtype_of = [] {
   return Dtype::bytes;
 }();
 
+/// What an array knows beyond its dtype and count, for ranks to compare. A view, which must outlive the call too.
+struct Metadata {
+  /// The dimensions in C order, or none. They multiply to the number of elements, or of structs.
+  std::span<const std::int64_t> shape{};
+  /// The name of an element type that `Dtype` lacks, such as "float8_e5m2", or none.
+  std::string_view type{};
+};
+
 template <class Void>
 struct BasicBuffer;
 
@@ -97,10 +106,11 @@ struct BasicBuffer {
   Void* data = nullptr;
   std::size_t count = 0;
   Dtype dtype = Dtype::bytes;
-  /// For a buffer of structs, whose `count` is in bytes: the size of one struct. A block boundary never splits a
-  /// struct.
+  /// For a buffer of structs, whose `count` is in bytes: the size of one struct. Ranks compare it, and a block boundary
+  /// never splits a struct.
   std::uint32_t grain = 1;
   Device device;
+  const Metadata* metadata = nullptr;
 
   BasicBuffer() = default;
   BasicBuffer(Void* start, std::size_t elements, Dtype type, Device where = {})
@@ -117,11 +127,12 @@ struct BasicBuffer {
   requires std::is_const_v<Void> BasicBuffer(const BasicBuffer<Mutable>& other)
       : BasicBuffer(other.data, other.count, other.dtype, other.device) {
     grain = other.grain;
+    metadata = other.metadata;
   }
 
   std::size_t size_bytes() const { return count * size_of(dtype); }
 
-  /// `elements` elements of the dtype, starting with element `first`. Unchecked.
+  /// `elements` elements of the dtype, starting with element `first`, without grain or metadata. Unchecked.
   BasicBuffer slice(std::size_t first, std::size_t elements) const {
     return {reinterpret_cast<Void*>(reinterpret_cast<std::uintptr_t>(data) + first * size_of(dtype)), elements, dtype,
             device};

@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <optional>
 
+#include "coll/operands.hpp"
 #include "coll/signature.hpp"
 #include "util/rank_format.hpp"
 #include "util/shape.hpp"
@@ -16,18 +18,48 @@ using Run = std::function<void(const Call&)>;
 constexpr std::size_t max_lines = 12;
 constexpr std::size_t max_description = 400;
 
-struct Statement {
-  bool refused;
-  std::int64_t coalesced;  // How many calls, or -1 for a single one.
-  std::uint64_t digest;
-  std::array<char, max_description + 4> description;
+/// A string that can be sent. Longer text is cut short.
+class Text {
+ public:
+  Text() = default;
+  explicit Text(std::string_view text) {
+    const std::string cut = std::string(clip(text, max_description)) + (text.size() > max_description ? "..." : "");
+    cut.copy(letters_.data(), cut.size());
+  }
+
+  std::string_view view() const { return letters_.data(); }
+
+ private:
+  std::array<char, max_description + 4> letters_{};
 };
 
-/// The first sender whose element count differs from what a rank expects. `from` is -1 if there is none.
-struct Complaint {
-  std::int64_t from = -1;
-  std::uint64_t sent = 0;
-  std::uint64_t expected = 0;
+/// A rank's call, apart from its element types and shapes.
+struct Statement {
+  bool refused = false;
+  bool has_metadata = false;    // Whether those count in its signature.
+  std::int64_t coalesced = -1;  // How many calls, or -1 for a single one.
+  std::uint64_t digest = 0;
+  Text description;
+};
+
+struct TypeClaim {
+  Dtype dtype;
+  std::uint32_t grain;
+  Text name;
+
+  ElementType value() const { return {dtype, grain, name.view()}; }
+  std::string text() const { return "of " + value().text(); }
+};
+
+struct ShapeClaim {
+  ShapeClaim() = default;
+  explicit ShapeClaim(const Operand& operand) : shape(operand.shape()), description(operand.text()) {}
+
+  BlockShape shape;
+  Text description;
+
+  const BlockShape& value() const { return shape; }
+  std::string text() const { return fmt::format("with {}", description.view()); }
 };
 
 struct Account {
@@ -42,95 +74,220 @@ std::vector<T> gather_all(const Run& run, const T& mine, int ranks) {
   return all;
 }
 
-Statement statement_of(bool refused, std::int64_t coalesced, std::uint64_t digest, std::string text) {
-  if (text.size() > max_description) text = std::string(clip(text, max_description)) + "...";
-  Statement statement{refused, coalesced, digest, {}};
-  text.copy(statement.description.data(), text.size());
-  return statement;
+/// `calls` is one call or a coalesced list.
+template <class Calls>
+Statement signed_statement(const fault::CommState& comm_state, const Calls& calls, std::int64_t coalesced,
+                           std::string_view text) {
+  const Signature whole = sign(calls, comm_state.rank(), comm_state.size());
+  const Signature bare = sign(without_metadata(calls), comm_state.rank(), comm_state.size());
+  return {false, whole != bare, coalesced, bare.digest, Text(text)};
 }
 
 Statement statement_of(const fault::CommState& comm_state, const Call& call, const std::string& refusal) {
-  if (!refusal.empty()) return statement_of(true, -1, 0, fmt::format("{} refused: {}", name(call.kind), refusal));
-  return statement_of(false, -1, sign(call, comm_state.rank(), comm_state.size()).digest,
-                      describe(call, comm_state.size()));
+  if (refusal.empty()) return signed_statement(comm_state, call, -1, describe(call, comm_state.size()));
+  return {.refused = true, .description = Text(fmt::format("{} refused: {}", name(call.kind), refusal))};
 }
 
 Statement statement_of(const fault::CommState& comm_state, std::span<const Call> calls, const std::string& refusal) {
-  if (!refusal.empty()) return statement_of(true, -1, 0, fmt::format("coalesced, refused: {}", refusal));
-  return statement_of(false, std::ssize(calls), sign(calls, comm_state.rank(), comm_state.size()).digest,
-                      describe(calls, comm_state.size(), max_description));
+  if (!refusal.empty()) return {.refused = true, .description = Text("coalesced, refused: " + refusal)};
+  return signed_statement(comm_state, calls, std::ssize(calls), describe(calls, comm_state.size(), max_description));
 }
 
 std::vector<RanksByValue> buckets_of(const std::vector<Statement>& statements) {
   std::vector<RanksByValue> buckets;
   for (int rank = 0; rank < std::ssize(statements); ++rank) {
-    add_rank(buckets, fmt::format("{} {}", statements[rank].digest, statements[rank].description.data()), rank);
+    add_rank(buckets, fmt::format("{} {}", statements[rank].digest, statements[rank].description.view()), rank);
   }
   return buckets;
 }
 
-/// Explains a mismatch in which the ranks made different calls. Blames the ranks whose call was refused, or else the
-/// minority.
-Account contrast_calls(const fault::CommState& comm_state, const std::vector<Statement>& statements,
-                       const std::vector<RanksByValue>& buckets) {
-  Account account;
-  for (int rank = 0; rank < comm_state.size(); ++rank) {
-    if (statements[rank].refused) account.culprits.push_back(rank);
-  }
-  if (account.culprits.empty()) account.culprits = minority(buckets);
-
+/// Gives each bucket a line, with `text(rank)` for its first rank. A lone culprit's line also says where it runs.
+template <class TextOf>
+Account tabulate(const fault::CommState& comm_state, const std::vector<RanksByValue>& buckets,
+                 std::vector<int> culprits, TextOf text) {
+  Account account{std::move(culprits), {}};
   std::size_t width = 0;
   for (const RanksByValue& bucket : buckets) width = std::max(width, name_ranks(bucket.ranks).size());
   for (const auto& [view, ranks] : buckets) {
     const bool lone_culprit = ranks.size() == 1 && std::ranges::binary_search(account.culprits, ranks.front());
-    account.lines.push_back(fmt::format("{:{}}  {}{}", name_ranks(ranks), width,
-                                        statements[ranks.front()].description.data(),
+    account.lines.push_back(fmt::format("{:{}}  {}{}", name_ranks(ranks), width, text(ranks.front()),
                                         lone_culprit ? "    " + comm_state.rank_map().whereabouts(ranks.front()) : ""));
   }
   return account;
 }
 
-/// Explains a mismatch in which the ranks made the same call, but send and receive counts differ. Blames the ranks that
-/// are involved in the most differing pairs. The root is not blamed if its counts match those of any peer.
-Account contrast_counts(const Run& run, const Call& call, int rank, int ranks) {
-  std::vector<std::uint64_t> sent(ranks);
-  for (int peer = 0; peer < ranks; ++peer) sent[peer] = traffic(call, rank, peer, ranks).sent;
-  run({.kind = Kind::all_to_all, .output = sent, .input = sent});
-
-  std::vector<int> disputes(ranks);
-  Complaint first;
-  for (int from = ranks - 1; from >= 0; --from) {
-    const std::uint64_t expected = traffic(call, rank, from, ranks).expected;
-    if (sent[from] == expected) continue;
-    ++disputes[from];
-    ++disputes[rank];
-    first = {from, sent[from], expected};
-  }
-  run({.kind = Kind::all_reduce, .output = disputes, .input = disputes});
-  const std::vector<Complaint> complaints = gather_all(run, first, ranks);
-
-  Account account;
-  if (is_rooted(call.kind) && disputes[call.root] < ranks - 1) disputes[call.root] = 0;
-  const int most = std::ranges::max(disputes);
-  for (int to = 0; to < ranks; ++to) {
-    if (disputes[to] == most) account.culprits.push_back(to);
-    const Complaint& complaint = complaints[to];
-    if (complaint.from < 0) continue;
-    account.lines.push_back(fmt::format("{}: rank {} sends {} elements to rank {}, which expects {}",
-                                        describe(call, ranks), complaint.from, complaint.sent, to, complaint.expected));
-  }
-  return account;
-}
-
-Account contrast(const Run& run, const fault::CommState& comm_state, const Call& call, const std::string& refusal) {
-  const std::vector<Statement> statements = gather_all(run, statement_of(comm_state, call, refusal), comm_state.size());
+/// Explains a mismatch in which the ranks made different calls. Blames the ranks whose call was refused, or else the
+/// minority.
+Account contrast_calls(const fault::CommState& comm_state, const std::vector<Statement>& statements) {
   const std::vector<RanksByValue> buckets = buckets_of(statements);
-  return buckets.size() > 1 ? contrast_calls(comm_state, statements, buckets)
-                            : contrast_counts(run, call, comm_state.rank(), comm_state.size());
+  std::vector<int> culprits;
+  for (int rank = 0; rank < comm_state.size(); ++rank) {
+    if (statements[rank].refused) culprits.push_back(rank);
+  }
+  if (culprits.empty()) culprits = minority(buckets);
+  return tabulate(comm_state, buckets, culprits, [&](int rank) { return statements[rank].description.view(); });
 }
 
-/// Returns the index of the first call on which the ranks' coalesced lists differ. The lists are equally long.
-std::size_t first_dispute(const Run& run, std::span<const Call> calls, int rank, int ranks) {
+/// The ranks that are in the most disputes, given the number for each. None if there is no dispute.
+std::vector<int> most_disputed(const std::vector<int>& disputes) {
+  std::vector<int> ranks;
+  const int most = std::ranges::max(disputes);
+  for (int rank = 0; most > 0 && rank < std::ssize(disputes); ++rank) {
+    if (disputes[rank] == most) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+/// Compares the details of a call that all ranks made with the same kind, dtype, op, root and shared counts. Each
+/// method is a collective, and returns the same on all ranks: the explanation of a mismatch, or nothing.
+class Comparison {
+ public:
+  Comparison(const Run& run, const fault::CommState& comm_state, const Call& call)
+      : run_(run),
+        comm_state_(comm_state),
+        call_(call),
+        rank_(comm_state.rank()),
+        ranks_(comm_state.size()),
+        operands_(call, rank_, ranks_) {}
+
+  std::optional<Account> counts() const {
+    if (!has_private_counts(call_.kind)) return std::nullopt;
+    std::vector<std::uint64_t> sent(ranks_);
+    for (int peer = 0; peer < ranks_; ++peer) sent[peer] = traffic(call_, rank_, peer, ranks_).sent;
+    run_({.kind = Kind::all_to_all, .output = sent, .input = sent});
+
+    std::vector<Dispute> disputes;
+    for (int from = 0; from < ranks_; ++from) {
+      const std::uint64_t expected = traffic(call_, rank_, from, ranks_).expected;
+      if (sent[from] == expected) continue;
+      disputes.push_back(
+          {from, rank_,
+           fmt::format("rank {} sends {} elements to rank {}, which expects {}", from, sent[from], rank_, expected)});
+    }
+    return collect(disputes);
+  }
+
+  std::optional<Account> types() const {
+    const ElementType type = operands_.type();
+    return all_against_all(TypeClaim{type.dtype, type.grain, Text(abbreviate(type.name))});
+  }
+
+  std::optional<Account> shapes() const {
+    std::array uniform{operands_.uniform()};
+    run_({Kind::all_reduce, uniform, uniform, Op::min});
+    if (uniform[0]) return all_against_all(ShapeClaim(operands_.representative()));
+    return has_private_counts(call_.kind) ? private_shapes() : shared_shapes();
+  }
+
+ private:
+  struct Dispute {
+    int one;
+    int other;
+    std::string text;
+  };
+
+  /// Compares one claim of each rank's with every other. Blames the ranks that conflict with the most others.
+  template <class Claim>
+  std::optional<Account> all_against_all(const Claim& own) const {
+    const std::vector<Claim> claims = gather_all(run_, own, ranks_);
+    std::vector<RanksByValue> buckets;
+    for (int rank = 0; rank < ranks_; ++rank) add_rank(buckets, claims[rank].text(), rank);
+    std::vector<int> disputes(ranks_);
+    for (int rank = 0; rank < ranks_; ++rank) {
+      for (const RanksByValue& bucket : buckets) {
+        if (compatible(claims[rank].value(), claims[bucket.ranks.front()].value())) continue;
+        disputes[rank] += static_cast<int>(bucket.ranks.size());
+      }
+    }
+    const std::vector<int> culprits = most_disputed(disputes);
+    if (culprits.empty()) return std::nullopt;
+    return tabulate(comm_state_, buckets, culprits,
+                    [&](int rank) { return fmt::format("{} {}", describe(call_, ranks_), claims[rank].text()); });
+  }
+
+  /// Sends each peer the shape of `operand(peer)`, and returns what the peers sent.
+  template <class OperandOf>
+  std::vector<ShapeClaim> exchange_shapes(OperandOf operand) const {
+    std::vector<ShapeClaim> claims(ranks_);
+    for (int peer = 0; peer < ranks_; ++peer) claims[peer] = ShapeClaim(operand(peer));
+    run_({.kind = Kind::all_to_all, .output = claims, .input = claims});
+    return claims;
+  }
+
+  /// For a gather, scatter or all_to_all: each receiver compares what it expects with what is sent.
+  std::optional<Account> private_shapes() const {
+    const std::vector<ShapeClaim> sent = exchange_shapes([&](int peer) { return operands_.sent(peer); });
+    std::vector<Dispute> disputes;
+    for (int from = 0; from < ranks_; ++from) {
+      const Operand expected = operands_.expected(from);
+      if (from == rank_ || compatible(sent[from].shape, expected.shape())) continue;
+      disputes.push_back({from, rank_,
+                          fmt::format("rank {} sends {} to rank {}, which expects {}", from,
+                                      sent[from].description.view(), rank_, expected.text())});
+    }
+    return collect(disputes);
+  }
+
+  /// For an all_gather or reduce_scatter: each rank compares the shapes that all ranks give its block.
+  std::optional<Account> shared_shapes() const {
+    const bool gathers = call_.kind == Kind::all_gather;
+    std::vector<ShapeClaim> claims =
+        exchange_shapes([&](int peer) { return gathers ? operands_.output(peer) : operands_.input(peer); });
+    const ShapeClaim own(gathers ? operands_.input(rank_) : operands_.output(rank_));
+    if (own.shape.dimensions > 0) claims[rank_] = own;
+    int reference = rank_;
+    for (int peer = 0; claims[reference].shape.dimensions == 0 && peer < ranks_; ++peer) reference = peer;
+
+    std::vector<Dispute> disputes;
+    for (int peer = 0; peer < ranks_; ++peer) {
+      if (compatible(claims[reference].shape, claims[peer].shape)) continue;
+      disputes.push_back({reference, peer,
+                          fmt::format("for block {}, rank {} has {}, and rank {} {}", rank_, reference,
+                                      claims[reference].description.view(), peer, claims[peer].description.view())});
+    }
+    return collect(disputes);
+  }
+
+  /// Merges the disputes that each rank has found, and shows the first of each rank's. Blames the ranks that are in the
+  /// most. The root is not blamed if it agrees with any peer.
+  std::optional<Account> collect(const std::vector<Dispute>& found) const {
+    std::vector<int> disputes(ranks_);
+    for (const Dispute& dispute : found) {
+      ++disputes[dispute.one];
+      ++disputes[dispute.other];
+    }
+    run_({.kind = Kind::all_reduce, .output = disputes, .input = disputes});
+    if (is_rooted(call_.kind) && disputes[call_.root] < ranks_ - 1) disputes[call_.root] = 0;
+    Account account{most_disputed(disputes), {}};
+    if (account.culprits.empty()) return std::nullopt;
+    for (const Text& text : gather_all(run_, Text(found.empty() ? "" : found.front().text), ranks_)) {
+      if (!text.view().empty()) account.lines.push_back(fmt::format("{}: {}", describe(call_, ranks_), text.view()));
+    }
+    return account;
+  }
+
+  const Run& run_;
+  const fault::CommState& comm_state_;
+  const Call& call_;
+  int rank_;
+  int ranks_;
+  Operands operands_;
+};
+
+/// Explains why the ranks' calls do not match. Returns nothing if only their metadata differs, and that matches.
+std::optional<Account> contrast(const Run& run, const fault::CommState& comm_state, const Call& call,
+                                const std::string& refusal) {
+  const std::vector<Statement> statements = gather_all(run, statement_of(comm_state, call, refusal), comm_state.size());
+  if (buckets_of(statements).size() > 1) return contrast_calls(comm_state, statements);
+  const Comparison comparison(run, comm_state, call);
+  if (auto account = comparison.counts()) return account;
+  if (std::ranges::none_of(statements, &Statement::has_metadata)) return contrast_calls(comm_state, statements);
+  if (auto account = comparison.types()) return account;
+  return comparison.shapes();
+}
+
+/// Returns the indices of the calls whose signatures differ between the ranks' coalesced lists, which are equally long.
+std::vector<std::size_t> disputed_calls(const Run& run, std::span<const Call> calls, int rank, int ranks) {
   std::vector<std::uint64_t> least;
   std::vector<std::uint64_t> balances;
   for (const Call& call : calls) {
@@ -142,39 +299,47 @@ std::size_t first_dispute(const Run& run, std::span<const Call> calls, int rank,
   run({Kind::all_reduce, greatest, least, Op::max});
   run({Kind::all_reduce, least, least, Op::min});
   run({Kind::all_reduce, balances, balances, Op::sum});
-  std::size_t member = 0;
-  while (member + 1 < calls.size() && least[member] == greatest[member] && balances[member] == 0) ++member;
-  return member;
+  std::vector<std::size_t> members;
+  for (std::size_t member = 0; member < calls.size(); ++member) {
+    if (least[member] != greatest[member] || balances[member] != 0) members.push_back(member);
+  }
+  return members;
 }
 
-fault::Failure failure_of(const OpMonitor& op_monitor, std::string text, Account account) {
+[[noreturn]] void fail(const OpMonitor& op_monitor, std::string text, Account account) {
   if (account.lines.size() > max_lines) {
     account.lines.resize(max_lines);
     account.lines.emplace_back("...");
   }
   for (const std::string& entry : account.lines) text += "\n  " + entry;
-  return {Fault::mismatch, std::move(account.culprits), op_monitor.comm_state().headline(op_monitor.subject(), text)};
+  fault::CommState& comm_state = op_monitor.comm_state();
+  comm_state.fail({Fault::mismatch, std::move(account.culprits), comm_state.headline(op_monitor.subject(), text)});
 }
 
 }  // namespace
 
-fault::Failure explain_mismatch(const Run& run, const OpMonitor& op_monitor, const Call& call,
-                                const std::string& refusal) {
-  return failure_of(op_monitor, "ranks disagree", contrast(run, op_monitor.comm_state(), call, refusal));
+void confirm_mismatch(const Run& run, const OpMonitor& op_monitor, const Call& call, const std::string& refusal) {
+  if (auto account = contrast(run, op_monitor.comm_state(), call, refusal)) {
+    fail(op_monitor, "ranks disagree", std::move(*account));
+  }
 }
 
-fault::Failure explain_mismatch(const Run& run, const OpMonitor& op_monitor, std::span<const Call> calls,
-                                const std::string& refusal) {
+void confirm_mismatch(const Run& run, const OpMonitor& op_monitor, std::span<const Call> calls,
+                      const std::string& refusal) {
   const fault::CommState& comm_state = op_monitor.comm_state();
   const std::vector<Statement> statements =
       gather_all(run, statement_of(comm_state, calls, refusal), comm_state.size());
   const auto as_long = [&](const Statement& statement) { return statement.coalesced == std::ssize(calls); };
-  if (calls.empty() || !std::ranges::all_of(statements, as_long)) {
-    return failure_of(op_monitor, "ranks disagree", contrast_calls(comm_state, statements, buckets_of(statements)));
+  std::vector<std::size_t> members;
+  if (std::ranges::all_of(statements, as_long))
+    members = disputed_calls(run, calls, comm_state.rank(), comm_state.size());
+  if (members.empty()) fail(op_monitor, "ranks disagree", contrast_calls(comm_state, statements));
+  for (const std::size_t member : members) {
+    if (auto account = contrast(run, comm_state, calls[member], {})) {
+      fail(op_monitor, fmt::format("ranks disagree about calls[{}] of {} coalesced", member, calls.size()),
+           std::move(*account));
+    }
   }
-  const std::size_t member = first_dispute(run, calls, comm_state.rank(), comm_state.size());
-  return failure_of(op_monitor, fmt::format("ranks disagree about calls[{}] of {} coalesced", member, calls.size()),
-                    contrast(run, comm_state, calls[member], {}));
 }
 
 }  // namespace colligo::coll

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "coll/operands.hpp"
 #include "util/digest.hpp"
 #include "util/shape.hpp"
 
@@ -33,6 +34,58 @@ Backend backend_of(const Call& call, DeviceType memory) {
   return has_choice ? backend : Backend::automatic;
 }
 
+/// Hashes the shapes of the blocks that all ranks know, to the same value however equal blocks were passed.
+std::uint64_t hash_shared_shapes(const Operands& operands, Kind kind, int ranks) {
+  if (operands.uniform()) return operands.representative().shape().hash();
+  Digest all;
+  std::uint64_t first = 0;
+  bool equal = true;
+  for (int block = 0; block < ranks; ++block) {
+    const std::uint64_t hash =
+        (kind == Kind::all_gather ? operands.output(block) : operands.input(block)).shape().hash();
+    if (block == 0) first = hash;
+    equal = equal && hash == first;
+    all.add(hash);
+  }
+  return equal ? first : all.value();
+}
+
+/// The shapes' share of the count checksum.
+std::uint64_t sum_private_shapes(const Operands& operands, int rank, int ranks) {
+  const bool uniform = operands.uniform();
+  const std::uint64_t common = uniform ? operands.representative().shape().hash() : 0;
+  const auto term = [&](std::uint64_t from, std::uint64_t to, Operand operand, const Operand& opposite) {
+    // A block of a flat buffer matches any shape. Expect rows like those of this rank's other buffer, as is usual.
+    if (!uniform && operand.is_cut && BlockShape::whole(operand.array).dimensions == 0) operand.array = opposite.array;
+    const std::uint64_t hash = operand.count == 0 ? 0 : uniform ? common : operand.shape().hash();
+    return hash == 0 ? 0 : Digest().add(hash).add(from << 32 | to).value();
+  };
+  std::uint64_t sum = 0;
+  for (int peer = 0; peer < ranks; ++peer) {
+    if (peer == rank) continue;
+    sum += term(rank, peer, operands.sent(peer), operands.output(rank)) -
+           term(peer, rank, operands.expected(peer), operands.input(rank));
+  }
+  return sum;
+}
+
+/// Adds the element type and the shapes. Plain elements in flat buffers add nothing, with or without metadata.
+[[gnu::noinline]] Signature add_metadata(Signature signature, const Call& call, int rank, int ranks) {
+  const Operands operands(call, rank, ranks);
+  if (const ElementType type = operands.type(); type.refined()) {
+    signature.digest += Digest().add(type.name).add(type.grain).value();
+  }
+  bool shaped = false;
+  operands.for_each_array([&](const ConstBuffer& array) { shaped = shaped || array.metadata != nullptr; });
+  if (!shaped) return signature;
+  if (has_private_counts(call.kind)) {
+    signature.count_checksum += sum_private_shapes(operands, rank, ranks);
+  } else {
+    signature.digest += hash_shared_shapes(operands, call.kind, ranks);
+  }
+  return signature;
+}
+
 Signature signature_of(const Call& call, int rank, int ranks) {
   const ConstBuffer sample = sample_of(call);
   const bool reduces = is_reduction(call.kind);
@@ -62,7 +115,8 @@ Signature signature_of(const Call& call, int rank, int ranks) {
       count_checksum += hash(rank, peer, sent) - hash(peer, rank, expected);
     }
   }
-  return {digest.value(), count_checksum};
+  const Signature signature{digest.value(), count_checksum};
+  return may_have_metadata(call) ? add_metadata(signature, call, rank, ranks) : signature;
 }
 
 }  // namespace

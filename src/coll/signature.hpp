@@ -11,9 +11,14 @@
 namespace colligo::coll {
 
 /// Ranks agree if their digests are equal and their count checksums add up to zero.
+///
+/// It also covers element types and shapes. Those can match without being equal, as a flat buffer matches any shape, so
+/// signatures that differ do not prove a mismatch: `confirm_mismatch` decides.
 struct Signature {
   std::uint64_t digest = 0;          ///< A hash of the arguments that must be equal on all ranks.
-  std::uint64_t count_checksum = 0;  ///< The sum of hashes of the counts sent, minus that of the counts expected.
+  std::uint64_t count_checksum = 0;  ///< The sum of hashes of the blocks sent, minus that of the blocks expected.
+
+  bool operator==(const Signature&) const = default;
 };
 
 /// The signature of every call that was refused for its arguments.

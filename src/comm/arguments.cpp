@@ -1,9 +1,10 @@
 #include "comm/arguments.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
+#include "coll/operands.hpp"
 #include "kernels/reduce.hpp"
 #include "util/shape.hpp"
 
@@ -166,6 +167,38 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
   check_overlap(call, shape, rank, ranks);
 }
 
+void check_shape(const ConstBuffer& array) {
+  if (array.metadata == nullptr || array.metadata->shape.empty()) return;
+  const std::span<const std::int64_t> shape = array.metadata->shape;
+  std::size_t count = std::max(array.grain, 1U);
+  bool fits = true;
+  for (const std::int64_t length : shape) fits = fits && length >= 0 && !__builtin_mul_overflow(count, length, &count);
+  if (!fits || count != array.count) {
+    object("the shape ({}) does not fit a buffer of {} elements", fmt::join(shape, ", "),
+           array.count / std::max(array.grain, 1U));
+  }
+}
+
+/// Checks that this rank's own buffers match each other in element type and shape.
+[[gnu::noinline]] void check_metadata(const Call& call, int rank, int ranks) {
+  const coll::Operands operands(call, rank, ranks);
+  const ElementType type = operands.type();
+  operands.for_each_array([&](const ConstBuffer& array) {
+    check_shape(array);
+    if (!type.refined() || compatible(ElementType::of(array), type)) return;
+    object("the buffers differ in dtype: one has {}, another {}", type.text(), ElementType::of(array).text());
+  });
+  const coll::Operand input = operands.input(rank);
+  const coll::Operand output = operands.output(rank);
+  if (input.array.metadata == nullptr || output.array.metadata == nullptr) return;
+  if (input.array.metadata == output.array.metadata) return;
+  const BlockShape from = input.shape();
+  const BlockShape to = output.shape();
+  if (from.dimensions > 1 && to.dimensions > 1 && !compatible(from, to)) {
+    object("the input has {}, but the output {}", input.text(), output.text());
+  }
+}
+
 }  // namespace
 
 [[gnu::flatten]] std::string check_call(const Call& call, int rank, int ranks) {
@@ -180,6 +213,7 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
     check_side(call.output, shape.output, "output", sample, ranks);
     if (shape.input != Side::unused && shape.output != Side::unused) check_pair(call, shape, rank, ranks);
     if (is_reduction(call.kind)) check_reduction(call, sample.dtype);
+    if (coll::may_have_metadata(call)) check_metadata(call, rank, ranks);
   };
   return error_from([&] { for_its_kind(call, checks); });
 }
@@ -190,6 +224,7 @@ std::string check_message(const ConstBuffer& data, bool sending, int peer, int r
     if (sending || peer != any_source) check_rank(sending ? "destination" : "source", peer, ranks);
     if (sending && options.tag == any_tag) object("a send needs a tag of its own, and not any_tag");
     check_buffer(data, "buffer");
+    check_shape(data);
   });
 }
 

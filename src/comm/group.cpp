@@ -15,11 +15,17 @@ namespace colligo {
 namespace {
 
 /// Casts away const for `p2p::Transfer`, which has one buffer field for both directions. A send only reads it.
-Buffer outgoing(const ConstBuffer& data) { return {const_cast<void*>(data.data), data.count, data.dtype, data.device}; }
+Buffer outgoing(const ConstBuffer& data) {
+  Buffer buffer(const_cast<void*>(data.data), data.count, data.dtype, data.device);
+  buffer.grain = data.grain;
+  buffer.metadata = data.metadata;
+  return buffer;
+}
 
 }  // namespace
 
 Group init(const Options& options) {
+  const StandardStreamsGuard guard;  // For the descriptors that other libraries open.
   Group world = comm::init(options, {});
   if (world.size() > 1) bootstrap::declare_joined();
   return world;

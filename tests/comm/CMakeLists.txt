@@ -1,8 +1,8 @@
 # What also runs with ranks as threads, what needs real processes, and what is too large for a sanitizer.
 colligo_test(group_test arguments_test.cpp coalesced_test.cpp collectives_test.cpp matching_test.cpp messages_test.cpp
-             mismatch_test.cpp subgroups_test.cpp work_test.cpp LABELS asan tsan arm)
+             metadata_test.cpp mismatch_test.cpp subgroups_test.cpp work_test.cpp LABELS asan tsan arm)
 colligo_test(process_test allocate_test.cpp blame_test.cpp faults_test.cpp init_test.cpp large_host_test.cpp
-             recovery_test.cpp LABELS asan)
+             recovery_test.cpp standard_streams_test.cpp LABELS asan)
 colligo_test(scale_test scale_test.cpp)
 set_tests_properties(scale_test PROPERTIES RUN_SERIAL ON) # Its many ranks would starve tests that have short timeouts.
 foreach(test group_test process_test scale_test)

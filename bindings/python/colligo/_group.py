@@ -44,7 +44,7 @@ class Group:
     in seconds instead of the group's.
 
     An array is anything contiguous in C order with the buffer protocol or DLPack. It is never copied, and ranks compare
-    its dtype and its count, not its shape. Where a call takes a block for each rank, give one array of equal blocks,
+    its dtype and its shape. Where a call takes a block for each rank, give one array of equal blocks,
     one array with the `counts` of its blocks, or a list of arrays.
     """
 
@@ -342,7 +342,7 @@ class Group:
     def recv(self, data: Array, source: int | None = None, *, tag: int = 0, timeout: Seconds | None = None) -> Received:
         """Receives into `data`, from any rank if `source` is None.
 
-        A message that is too long or has another dtype raises InvalidArgument, and stays for the next recv.
+        A message that is too long or has another dtype or shape raises InvalidArgument, and stays for the next recv.
         """
         return Received(*self._core.recv(data, source, tag, timeout))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-from colligo import _arguments, _core
+from colligo import _arguments, _core, _fingerprint, _formats
 from colligo._errors import InvalidArgument
 
 
@@ -27,7 +27,8 @@ class Reduction(_core.Reduction):
         the combined elements. It may run on any thread. If it raises, the call fails, and the group with it.
 
         `dtype` is the NumPy dtype of one element, of at most 256 bytes: `("f8", (2, 2))` for matrices, say.
-        Ranks cannot compare code, so they compare `name`, which is by default the function's.
+        Ranks compare `dtype`, and the function's name and code, but not the values that it refers to. If `name` is
+        given, they compare that instead of the function.
         """
         import numpy
 
@@ -41,8 +42,12 @@ class Reduction(_core.Reduction):
                 raise InvalidArgument(f"combine returned the shape {result.shape} for operands of {operands[0].shape}")
             return result.astype(element.base, casting="same_kind", copy=False).tobytes()
 
-        name = getattr(combine, "__name__", type(combine).__name__) if name is None else _arguments.text("name", name)
-        return cls(on_bytes, element.itemsize, element.base.name, name)
+        base = element.base
+        type_name = base.name if base.names is None else _formats.type_name(memoryview(numpy.empty(0, base)).format)
+        name = _fingerprint.label(combine) if name is None else _arguments.text("name", name)
+        if len(element.shape) > 1:  # The element's size does not tell 2x3 from 3x2.
+            name += f" of {element.shape}"
+        return cls(on_bytes, element.itemsize, type_name, name)
 
 
 Op: TypeAlias = Literal["sum", "product", "min", "max", "avg", "bit_and", "bit_or", "bit_xor"] | Reduction

@@ -1,9 +1,12 @@
 #include "buffer_views.hpp"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 
+#include <array>
 #include <bit>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "values.hpp"
@@ -21,6 +24,8 @@ struct Description {
   void* data = nullptr;
   std::size_t bytes = 0;
   Dtype dtype = Dtype::bytes;
+  std::size_t element_size = 1;
+  Metadata metadata{};
   Device device{};
   bool in_c_order = true;
   bool read_only = false;
@@ -78,6 +83,14 @@ Dtype parse_format(std::string_view format, std::size_t size, const char* argume
   return Dtype::bytes;
 }
 
+/// Names the type that `format` describes. The names are kept for ever, because finding one is slow. Needs the GIL.
+std::string_view type_name(const std::string& format) {
+  static auto& names = *new std::unordered_map<std::string, std::string>;
+  if (const auto found = names.find(format); found != names.end()) return found->second;
+  auto text = nb::cast<std::string>(nb::module_::import_("colligo._formats").attr("type_name")(format));
+  return names.emplace(format, std::move(text)).first->second;
+}
+
 /// Computes the size from the shape if there is one, because CuPy gives `len` in elements and not in bytes.
 std::size_t bytes_in(const Py_buffer& view) {
   if (view.shape == nullptr) return static_cast<std::size_t>(view.len);
@@ -87,9 +100,15 @@ std::size_t bytes_in(const Py_buffer& view) {
 }
 
 Description describe(const Py_buffer& view, const char* argument) {
+  static_assert(std::same_as<Py_ssize_t, std::int64_t>);
+  const char* const format = view.format != nullptr ? view.format : "B";
+  const Dtype dtype = parse_format(format, view.itemsize, argument);
   return {.data = view.buf,
           .bytes = bytes_in(view),
-          .dtype = parse_format(view.format != nullptr ? view.format : "B", view.itemsize, argument),
+          .dtype = dtype,
+          .element_size = static_cast<std::size_t>(view.itemsize),
+          .metadata = {{view.shape, view.shape != nullptr ? static_cast<std::size_t>(view.ndim) : 0},
+                       dtype == Dtype::bytes ? type_name(format) : ""},
           .in_c_order = PyBuffer_IsContiguous(&view, 'C') != 0,
           .read_only = view.readonly != 0};
 }
@@ -107,6 +126,22 @@ Device find_device(nb::dlpack::device device, void* stream, const char* argument
   }
 }
 
+/// Names a DLPack type that `Dtype` lacks.
+std::string_view type_name(nb::dlpack::dtype type) {
+  // In the order of DLDataTypeCode.
+  static constexpr std::array names{"int",           "uint",
+                                    "float",         "opaque handle",
+                                    "bfloat",        "complex",
+                                    "bool",          "float8_e3m4",
+                                    "float8_e4m3",   "float8_e4m3b11fnuz",
+                                    "float8_e4m3fn", "float8_e4m3fnuz",
+                                    "float8_e5m2",   "float8_e5m2fnuz",
+                                    "float8_e8m0fnu"};
+  if (type.code < names.size()) return names.at(type.code);
+  static auto& others = *new std::unordered_map<int, std::string>;  // Guarded by the GIL.
+  return others.try_emplace(type.code, "DLPack type " + std::to_string(type.code)).first->second;
+}
+
 Description describe(const nb::dlpack::dltensor& tensor, void* stream, const char* argument) {
   if (tensor.dtype.bits % 8 != 0) refuse(argument, "has elements that are not whole bytes");
   const std::size_t size = std::size_t{tensor.dtype.bits} / 8 * tensor.dtype.lanes;
@@ -116,9 +151,14 @@ Description describe(const nb::dlpack::dltensor& tensor, void* stream, const cha
     if (tensor.strides != nullptr && tensor.shape[axis] != 1 && tensor.strides[axis] != count) in_c_order = false;
     count *= tensor.shape[axis];
   }
+  const Dtype dtype = find_dtype(Code{tensor.dtype.code}, tensor.dtype.bits / 8);
   return {.data = static_cast<char*>(tensor.data) + tensor.byte_offset,
           .bytes = static_cast<std::size_t>(count) * size,
-          .dtype = find_dtype(Code{tensor.dtype.code}, tensor.dtype.bits / 8),
+          .dtype = dtype,
+          .element_size = std::size_t{tensor.dtype.bits} / 8,
+          // The shape of a tensor of vectors does not count its elements.
+          .metadata = {{tensor.shape, tensor.dtype.lanes == 1 ? static_cast<std::size_t>(tensor.ndim) : 0},
+                       dtype == Dtype::bytes ? type_name(tensor.dtype) : ""},
           .device = find_device(tensor.device, stream, argument),
           .in_c_order = in_c_order || count == 0};
 }
@@ -206,7 +246,13 @@ Buffer BufferViews::borrow(nb::handle array, Access access, const char* argument
   }
   if (!found.in_c_order) refuse(argument, "is not contiguous in C order; use a contiguous copy of it");
   if (found.read_only && access == Access::write) refuse(argument, "is read-only, and the call writes it");
-  return {found.data, found.bytes / size_of(found.dtype), found.dtype, found.device};
+  Buffer buffer(found.data, found.bytes / size_of(found.dtype), found.dtype, found.device);
+  if (found.dtype == Dtype::bytes)
+    buffer.grain = static_cast<std::uint32_t>(std::max<std::size_t>(found.element_size, 1));
+  Metadata& metadata = exports_.front().metadata = found.metadata;
+  if (metadata.shape.size() < 2 || found.bytes == 0) metadata.shape = {};
+  if (!metadata.shape.empty() || !metadata.type.empty()) buffer.metadata = &metadata;
+  return buffer;
 }
 
 template <class Void>
@@ -215,7 +261,7 @@ BasicBlocks<Void> BufferViews::borrow_blocks(nb::handle arrays, nb::handle count
   if (!is_list(arrays)) {
     const BasicBuffer<Void> flat = borrow(arrays, access, argument);
     if (counts.is_none()) return flat;
-    return {flat, to_counts(counts, flat.count, argument)};
+    return {flat, to_counts(counts, flat.count / flat.grain, argument)};
   }
   if (!counts.is_none()) refuse(argument, "is a list, whose arrays give their own counts");
   BasicBlocks<Void> blocks;

@@ -17,6 +17,7 @@ struct Export {
   Py_buffer view{};
   nb::object capsule;  // Left unconsumed, so that its own destructor calls the producer's deleter.
   nb::object stream;   // The producer's stream, or None if it cannot be asked for one.
+  Metadata metadata;
 
   ~Export() { PyBuffer_Release(&view); }
 };

@@ -24,9 +24,13 @@ Reduction to_reduction(nb::handle op, const ConstBlocks& input) {
   if (std::string_view text; nb::try_cast(op, text)) return op_named(text);
   if (!nb::isinstance<PreparedReduction>(op)) throw WrongType("op", "a str or a colligo.Reduction", op);
   const auto& prepared = nb::cast<const PreparedReduction&>(op);
-  const Dtype dtype = input.list.empty() ? input.flat.dtype : input.list.front().dtype;
-  if (!prepared.dtype.empty() && dtype != Dtype::bytes && name(dtype) != prepared.dtype) {
-    throw InvalidArgument("the reduction is for " + prepared.dtype + ", but the array is " + std::string(name(dtype)));
+  const ConstBuffer& array = input.list.empty() || input.flat.count > 0 ? input.flat : input.list.front();
+  const bool named = array.metadata != nullptr && !array.metadata->type.empty();
+  const std::string_view type = named ? array.metadata->type : name(array.dtype);
+  // Other types in bytes may be read as any dtype: NumPy has none for 8-bit floats.
+  const bool comparable = array.dtype != Dtype::bytes || (type.starts_with('{') && prepared.dtype.starts_with('{'));
+  if (!prepared.dtype.empty() && comparable && type != prepared.dtype) {
+    throw InvalidArgument("the reduction is for " + prepared.dtype + ", but the array is " + std::string(type));
   }
   return prepared.reduction;
 }

@@ -13,7 +13,7 @@ namespace colligo::python {
 /// A `colligo.Reduction`: an operation with a factor or a function.
 struct PreparedReduction {
   Reduction reduction;
-  std::string dtype{};  ///< The dtype that a custom function expects. Empty for `premul_sum`.
+  std::string dtype{};  ///< The name of the type that a custom function expects. Empty for `premul_sum`.
 
   /// `combine(left, right)` takes and returns bytes.
   static PreparedReduction custom(nb::handle combine, std::size_t element_size, std::string dtype, std::string name);
