@@ -1,2 +1,2 @@
-target_sources(colligo_core PRIVATE matcher.cpp message_engine.cpp protocol.cpp receive.cpp request.cpp
-                                    request_monitor.cpp send.cpp)
+target_sources(colligo_core PRIVATE description.cpp matcher.cpp message_engine.cpp protocol.cpp receive.cpp
+                                    request.cpp request_monitor.cpp send.cpp)

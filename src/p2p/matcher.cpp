@@ -70,7 +70,9 @@ Unexpected* Matcher::find_unexpected(int source, std::int64_t tag) {
 void Matcher::erase(Unexpected& message) {
   for (ListLink<Unexpected>& link : message.links) link.unlink();
   --unexpected_count_;
-  free_block(&message, sizeof(Unexpected) + Unexpected::capacity(message.packet));
+  const std::size_t size = sizeof(Unexpected) + Unexpected::capacity(message.packet);
+  std::destroy_at(&message);
+  free_block(&message, size);
 }
 
 }  // namespace colligo::p2p

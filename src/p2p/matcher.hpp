@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "p2p/description.hpp"
 #include "p2p/packet.hpp"
 #include "p2p/request.hpp"
 #include "util/block_cache.hpp"
@@ -16,8 +17,9 @@ struct Unexpected {
   static std::size_t capacity(const Packet& first) { return first.type == Packet::Type::eager ? first.bytes : 0; }
 
   Packet packet;
-  std::uint64_t rts;       ///< Its number, if `packet` is an RTS.
-  std::size_t filled = 0;  ///< How much of the data has arrived.
+  std::uint64_t rts;                                 ///< Its number, if `packet` is an RTS.
+  std::size_t filled = 0;                            ///< How much of the data has arrived.
+  std::shared_ptr<const Description> description{};  ///< If `packet` is described.
   std::array<ListLink<Unexpected>, 4> links{ListLink(this), ListLink(this), ListLink(this), ListLink(this)};
 };
 

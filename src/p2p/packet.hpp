@@ -16,14 +16,16 @@ struct Packet {
     credit,    ///< Returns `bytes` of credit, for eager messages that have been received.
     propose,   ///< In place of `data`, asks to move that message through a vendor's library.
     answer,    ///< Accepts the proposal if `bytes` is 1, and declines it if 0.
+    describe,  ///< Its payload is the `Description` of the later messages that are `described`.
     ping,      ///< Belongs to no context. Asks for a `pong` with the same `bytes`.
     pong,      ///< Shows that all which its sender had sent before the `ping` has arrived.
   };
 
   Type type = Type::eager;
   Dtype dtype = Dtype::bytes;
-  std::uint16_t source = 0;   ///< The sender's rank in the group.
-  std::uint32_t context = 0;  ///< The id of the receiver's `Context` for the group.
+  bool described : 1 = false;     ///< Whether the last `describe` applies to this message.
+  std::uint16_t source : 15 = 0;  ///< The sender's rank in the group. A job has at most 2^15.
+  std::uint32_t context = 0;      ///< The id of the receiver's `Context` for the group.
   std::int64_t tag = 0;
   std::uint64_t bytes = 0;  ///< Of the whole message.
 };

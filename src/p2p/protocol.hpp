@@ -42,7 +42,8 @@ class Protocol {
   static void connect(Context& context, std::vector<std::uint32_t> ids);
   const std::unordered_map<std::uint32_t, Context*>& contexts() const { return contexts_; }
 
-  /// The peer to which `send_now` can send all of it, which then needs no request. Otherwise null.
+  /// The peer to which `send_now` can send all of it, which then needs no request. Otherwise null. May send the
+  /// message's description ahead.
   Peer* can_send_now(Context& context, const Transfer& send);
   static void send_now(Peer& peer, const Transfer& send);
 
@@ -91,6 +92,7 @@ class Protocol {
 
   // send.cpp
   static bool may_send_eagerly(const Peer& peer, std::size_t bytes);
+  static bool describe(Peer& peer, const Buffer& buffer);
   static std::uint64_t send_eagerly(Peer& peer, const Transfer& send, ConstBytes message);
   static bool is_credit_due(const Peer& peer);
   static bool has_output(const Peer& peer);
@@ -109,7 +111,7 @@ class Protocol {
   void receive(Peer& peer, const Packet& packet, ConstBytes payload);
   void receive_message(Peer& peer, const Packet& packet, ConstBytes payload);
   void receive_fragment(Peer& peer, ConstBytes payload);
-  bool match(Request& recv, Peer& peer, const Packet& packet, std::uint64_t rts);
+  bool match(Request& recv, Peer& peer, const Packet& packet, const Description* description, std::uint64_t rts);
   bool fill(Request& recv, ConstBytes next, bool eager);
 
   /// What an eager message costs in credit: its data, and the receiver's bookkeeping.

@@ -6,17 +6,9 @@
 namespace colligo::p2p {
 namespace {
 
-bool same_type(const Buffer& buffer, const Packet& message) {
-  return message.dtype == buffer.dtype || message.dtype == Dtype::bytes || buffer.dtype == Dtype::bytes;
-}
-
-[[gnu::cold]] std::string why_it_does_not_fit(const Buffer& buffer, const Packet& message, int source) {
-  if (!same_type(buffer, message)) {
-    return fmt::format("the message from rank {} is {}, but the buffer is {}", source, name(message.dtype),
-                       name(buffer.dtype));
-  }
-  return fmt::format("the message from rank {} is longer than the buffer: {} bytes for {}", source, message.bytes,
-                     buffer.size_bytes());
+/// The usual case, which needs no `why_it_does_not_fit`.
+bool plainly_fits(const Request& recv, const Packet& message) {
+  return !message.described && message.dtype == recv.buffer.dtype && message.bytes <= recv.bytes;
 }
 
 }  // namespace
@@ -26,7 +18,7 @@ void Protocol::post_recv(Request& recv) {
   Unexpected* const message = matcher.find_unexpected(recv.peer, recv.tag);
   if (message == nullptr) return matcher.post(recv);
   Peer& peer = peer_of(*recv.context, message->packet.source);
-  if (!match(recv, peer, message->packet, message->rts)) return;
+  if (!match(recv, peer, message->packet, message->description.get(), message->rts)) return;
   if (message->packet.type == Packet::Type::eager && !fill(recv, message->data().first(message->filled), true)) {
     peer.eager_unexpected = nullptr;
     peer.eager_recv = &recv;
@@ -110,6 +102,7 @@ void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
       if (packet.bytes != 0) leave_to_device(*send);
       return;
     }
+    case Packet::Type::describe: peer.description_received = Description::decode(text); return;
     case Packet::Type::ping:
     case Packet::Type::pong: break;
   }
@@ -122,16 +115,19 @@ void Protocol::receive_message(Peer& peer, const Packet& packet, ConstBytes payl
   check_wire(packet.tag != any_tag && packet.dtype <= Dtype::complex128);
   check_wire(peer.eager_recv == nullptr && peer.eager_unexpected == nullptr);
   check_wire(!eager || packet.bytes <= peer.connection.max_payload());
+  check_wire(!packet.described || peer.description_received != nullptr);
+  const Description* const description = packet.described ? peer.description_received.get() : nullptr;
   const std::uint64_t rts = eager ? 0 : peer.rts_received++;
   Matcher& matcher = peer.context.matcher_;
   for (;;) {
     Request* const recv = matcher.take_posted(peer.rank, packet.tag);
     if (recv == nullptr) break;
-    if (!match(*recv, peer, packet, rts)) continue;
+    if (!match(*recv, peer, packet, description, rts)) continue;
     if (eager && !fill(*recv, payload, true)) peer.eager_recv = recv;
     return;
   }
   Unexpected& message = matcher.add_unexpected(packet, rts);
+  if (packet.described) message.description = peer.description_received;
   if (!eager) return;
   peer.eager_unexpected = &message;
   receive_fragment(peer, payload);
@@ -151,11 +147,14 @@ void Protocol::receive_fragment(Peer& peer, ConstBytes payload) {
 
 /// Gives the message that begins with `packet` to `recv`. Returns false if the message stays for the next recv: `recv`
 /// is a probe or cannot hold it, and has ended.
-bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, std::uint64_t rts) {
+bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Description* description,
+                     std::uint64_t rts) {
   const bool probe = recv.operation == Operation::probe;
-  if (!probe && (!same_type(recv.buffer, packet) || packet.bytes > recv.bytes)) {
-    end(recv, peer.context.refusal(recv, why_it_does_not_fit(recv.buffer, packet, peer.rank)));
-    return false;
+  if (!probe && !plainly_fits(recv, packet)) {
+    if (const std::string why = why_it_does_not_fit(recv.buffer, packet, description); !why.empty()) {
+      end(recv, peer.context.refusal(recv, fmt::format("the message from rank {} {}", peer.rank, why)));
+      return false;
+    }
   }
   recv.peer = peer.rank;
   recv.tag = packet.tag;

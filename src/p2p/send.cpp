@@ -6,7 +6,30 @@ namespace {
 
 ConstBytes bytes_in(const std::string& text) { return std::as_bytes(std::span(text)); }
 
+/// The first packet of a message.
+Packet first_packet(Packet::Type type, const Transfer& send) {
+  return {.type = type,
+          .dtype = send.buffer.dtype,
+          .described = Description::is_needed(send.buffer),
+          .tag = send.tag,
+          .bytes = send.buffer.size_bytes()};
+}
+
+bool lacks_description(const Peer& peer, const Buffer& buffer) {
+  return Description::is_needed(buffer) && !(peer.description_sent && peer.description_sent->describes(buffer));
+}
+
 }  // namespace
+
+/// Sends the description of `buffer`, and returns whether there was room.
+[[gnu::noinline]] bool Protocol::describe(Peer& peer, const Buffer& buffer) {
+  Description description = Description::of(buffer);
+  const std::string payload = description.encode();
+  if (!peer.connection.has_room(payload.size())) return false;
+  peer.send({.type = Packet::Type::describe}, bytes_in(payload));
+  peer.description_sent = std::move(description);
+  return true;
+}
 
 bool Protocol::may_send_eagerly(const Peer& peer, std::size_t bytes) {
   return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= peer.context.credit_limit_;
@@ -16,6 +39,7 @@ Peer* Protocol::can_send_now(Context& context, const Transfer& send) {
   Peer& peer = peer_of(context, send.peer);
   const std::size_t bytes = send.buffer.size_bytes();
   const bool can = !send.device && peer.connection.is_local() && peer.unsent.empty() && may_send_eagerly(peer, bytes) &&
+                   (!lacks_description(peer, send.buffer) || describe(peer, send.buffer)) &&
                    peer.connection.has_room(bytes, peer.connection.fragment_size(bytes));
   return can ? &peer : nullptr;
 }
@@ -29,7 +53,7 @@ void Protocol::send_now(Peer& peer, const Transfer& send) {
 /// Needs credit and room for the whole message. Returns the number of its last packet.
 std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstBytes message) {
   const std::size_t fragment = peer.connection.fragment_size(message.size());
-  Packet packet{.type = Packet::Type::eager, .dtype = send.buffer.dtype, .tag = send.tag, .bytes = message.size()};
+  Packet packet = first_packet(Packet::Type::eager, send);
   std::uint64_t last = peer.send(packet, window(message, 0, fragment));
   packet.type = Packet::Type::fragment;
   for (std::size_t at = fragment; at < message.size(); at += fragment) {
@@ -93,6 +117,7 @@ bool Protocol::send_cts(Peer& peer) {
 bool Protocol::start_send(Peer& peer) {
   Request* const send = peer.unsent.front();
   if (send == nullptr) return false;
+  if (lacks_description(peer, send->buffer)) return describe(peer, send->buffer);
   if (may_send_eagerly(peer, send->bytes)) {
     const ConstBytes message = next_bytes(*send, send->bytes);
     if (message.size() < send->bytes) return false;
@@ -104,7 +129,7 @@ bool Protocol::start_send(Peer& peer) {
   if (!peer.connection.has_room(0)) return false;
   peer.awaiting_cts.emplace(peer.rts_sent++, send);
   send->in_queue.unlink();
-  peer.send({.type = Packet::Type::rts, .dtype = send->buffer.dtype, .tag = send->tag, .bytes = send->bytes});
+  peer.send(first_packet(Packet::Type::rts, *send));
   return true;
 }
 

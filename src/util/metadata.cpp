@@ -31,6 +31,7 @@ std::string ElementType::text() const {
 
 bool compatible(const ElementType& one, const ElementType& other) {
   if (one.plain_bytes() || other.plain_bytes()) return true;
+  if ((one.dtype == Dtype::uint8 && other.grain > 1) || (other.dtype == Dtype::uint8 && one.grain > 1)) return true;
   if (one.dtype != other.dtype || one.grain != other.grain) return false;
   return one.name == other.name || (one.dtype == Dtype::bytes && (one.name.empty() || other.name.empty()));
 }

@@ -26,7 +26,8 @@ struct ElementType {
   std::string text() const;
 };
 
-/// Plain bytes match any type. A struct without a name, as in C++, matches any type in bytes that has its size.
+/// Plain bytes match any type, and uint8 matches any struct, as Python's `bytes` and C++'s byte vectors have that
+/// dtype. A struct without a name, as in C++, matches any type in bytes that has its size.
 bool compatible(const ElementType& one, const ElementType& other);
 
 inline constexpr std::size_t max_type_name = 240;

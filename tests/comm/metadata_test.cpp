@@ -227,6 +227,56 @@ TEST(Shapes, OfOneRanksOwnBuffersAreChecked) {
   });
 }
 
+TEST(Shapes, OfMessagesAreComparedAndAMisfitStays) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    for (const std::int64_t rows : {2, 200'000}) {
+      Arrays arrays;
+      // All are sent before any is received, and they are received in reverse. Each must keep its own shape.
+      const std::array<Lengths, 5> shapes{{{rows, 3}, {3, rows}, {3 * rows}, {3, 1, rows}, {rows, 3}}};
+      std::vector<Work> sends;
+      for (int tag = 0; world.rank() == 0 && tag < 5; ++tag) {
+        sends.push_back(world.send_async(arrays.make(shapes.at(tag), tag), 1, {.tag = tag}));
+      }
+      world.barrier();
+      wait_all(sends);
+      if (world.rank() == 0) continue;
+      const auto receive = [&](int tag, const Lengths& shape) {
+        const Buffer buffer = arrays.make(shape, 9);
+        world.recv(buffer, 0, {.tag = tag});
+        EXPECT_EQ(values(buffer)[3 * rows - 1], 1000 * tag + 3 * rows - 1);
+      };
+      const std::string tall = "(" + std::to_string(rows) + ", 3)";
+      const std::string wide = "(3, " + std::to_string(rows) + ")";
+      EXPECT_TRUE(throws(
+          [&] {
+            receive(4, {3, rows});
+          },
+          "InvalidArgument", {}, "has shape " + tall + ", but the buffer has shape " + wide));
+      EXPECT_TRUE(throws([&] { receive(4, {rows, 4}); }, "InvalidArgument", {}, "has shape " + tall));
+      receive(4, {rows + 5, 3});
+      receive(3, {3, rows});
+      receive(2, {3, rows});
+      EXPECT_TRUE(throws([&] { receive(1, {rows, 3}); }, "InvalidArgument", {}, "has shape " + wide));
+      receive(1, {4 * rows});
+      receive(0, {2, rows, 3});
+    }
+  });
+}
+
+TEST(Shapes, OfManyMessagesThatFillTheConnectionStayInStep) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    Arrays arrays;
+    std::vector<Work> works;
+    std::vector<Buffer> buffers;
+    for (int i = 0; i < 12'000; ++i) {
+      const Buffer buffer = buffers.emplace_back(arrays.make({2, 2 + i / 2 % 7}, world.rank() == 0 ? i : 0));
+      works.push_back(world.rank() == 0 ? world.send_async(buffer, 1) : world.recv_async(buffer, 0));
+    }
+    wait_all(works);
+    for (int i = 0; i < 12'000; ++i) ASSERT_EQ(values(buffers[i])[3], 1000 * i + 3);
+  });
+}
+
 struct Pair {
   std::int32_t first, second;
 };
@@ -250,6 +300,27 @@ TEST(ElementTypes, StructsOfAnotherSizeOrNameAreAMismatch) {
     Buffer named(pairs);
     named.metadata = &metadata;
     EXPECT_TRUE(throws([&] { world.broadcast(named, 0); }, "Mismatch", {1}, "of xxx"));
+  });
+}
+
+TEST(ElementTypes, OfMessagesAreComparedUnlessOneSideIsPlainBytes) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    std::array<Pair, 3> pairs{{{1, 2}, {3, 4}, {5, 6}}};
+    const std::array expected{1, 2, 3, 4, 5, 6};
+    if (world.rank() == 0) {
+      world.send(pairs, 1);
+      world.send(std::as_bytes(std::span(pairs)), 1);
+      return world.send(expected, 1);
+    }
+    std::array<Triple, 2> triples{};
+    std::array<int, 6> numbers{};
+    EXPECT_TRUE(throws([&] { world.recv(triples); }, "InvalidArgument", {}, "is 8-byte structs, but the buffer is 12"));
+    EXPECT_TRUE(throws([&] { world.recv(numbers); }, "InvalidArgument", {}, "but the buffer is int32"));
+    world.recv(std::as_writable_bytes(std::span(numbers)));
+    EXPECT_EQ(numbers, expected);
+    world.recv(triples);
+    EXPECT_EQ(triples[1].third, 6);
+    EXPECT_TRUE(throws([&] { world.recv(pairs); }, "InvalidArgument", {}, "is int32, but the buffer is 8-byte"));
   });
 }
 

@@ -71,6 +71,19 @@ TEST_P(Route, ACallLongerThanAllPinnedMemoryIsRight) {
   });
 }
 
+TEST_P(Route, AShapeMatchesAFlatBufferButNotAnotherShape) {
+  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
+    Buffer data = gpu.upload(pattern(600, world.rank()));
+    const std::array<std::int64_t, 2> shape{20 + 10 * world.rank(), 30 - 10 * world.rank()};
+    const Metadata metadata{shape};
+    if (world.rank() == 0) data.metadata = &metadata;
+    world.all_reduce_async(data).wait();
+    EXPECT_TRUE(gpu.download(data) == sum_of_patterns(600, 2));
+    data.metadata = &metadata;
+    EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "Mismatch", {0, 1}, "with shape (30, 20)"));
+  });
+}
+
 TEST_P(Route, TheBlocksOfAListMayBeSeparateAllocations) {
   constexpr std::size_t count = 128;  // Allocations of this size tend to be neighbours.
   on_devices(GetParam(), {.size = 3}, [](const Group& world, Gpu& gpu) {

@@ -57,13 +57,18 @@ void check(std::string_view input) {
     const unsigned choice = take_byte(input);
     const std::int64_t tag = choice / 4 % 3 == 2 ? any_tag : choice / 4 % 3;
     if (choice % 4 == 3) {
-      const p2p::Packet packet{.type = static_cast<p2p::Packet::Type>(take_byte(input) % 11),
+      const p2p::Packet packet{.type = static_cast<p2p::Packet::Type>(take_byte(input) % 12),
                                .dtype = static_cast<Dtype>(take_byte(input) % 17),
+                               .described = choice >= 128,
                                .source = static_cast<std::uint16_t>(take_byte(input) % 3),
                                .context = take_byte(input) % 4,
                                .tag = tag,
                                .bytes = take_length(input)};
-      const ConstBytes data = window(ConstBytes(payload), 0, take_length(input));
+      const std::string description =
+          p2p::Description{take_byte(input) % 3, {take_byte(input), take_byte(input)}}.encode();
+      const ConstBytes data = packet.type == p2p::Packet::Type::describe && !packet.described
+                                  ? std::as_bytes(std::span(description))
+                                  : window(ConstBytes(payload), 0, take_length(input));
       if (peer.has_room(data.size())) peer.send(packet, data);
     } else {
       const auto operation = static_cast<p2p::Operation>(choice % 4);

@@ -93,6 +93,38 @@ def test_types_that_travel_as_bytes_are_compared() -> None:
     on_ranks(2, rank_main)
 
 
+def test_messages_compare_types_and_shapes() -> None:
+    def rank_main(world: Group) -> None:
+        others = [
+            (np.ones(2), np.zeros(1, np.longdouble), "longdouble"),
+            (np.array(["abcd"]), np.zeros(4, "f4"), "float32"),
+            (np.ones((2, 3)), np.zeros((3, 2)), r"\(2, 3\), but the buffer has shape \(3, 2\)"),
+        ]
+        for sent, misfit, word in different_types() + others:
+            if world.rank == 0:
+                world.send(sent, 1)
+                continue
+            with pytest.raises(colligo.InvalidArgument, match=word):
+                world.recv(misfit, 0)
+            assert world.recv(sent, 0).source == 0
+
+    on_ranks(2, rank_main)
+
+
+def test_a_message_of_records_matches_a_bytearray() -> None:
+    def rank_main(world: Group) -> bytes:
+        data: Any = np.array([(1, 2)], [("x", "u1"), ("y", "u1")]) if world.rank == 0 else bytearray(2)
+        if world.rank == 0:
+            world.send(data, 1)
+            world.recv(data, 1)
+        else:
+            world.recv(data, 0)
+            world.send(data[::-1], 0)
+        return bytes(data)
+
+    assert on_ranks(2, rank_main) == [b"\2\1", b"\1\2"]
+
+
 def test_one_record_type_matches_however_it_is_exported() -> None:
     class Record(ctypes.Structure):
         _fields_ = (("step", ctypes.c_int32), ("count", ctypes.c_long), ("flag", ctypes.c_bool))
@@ -182,7 +214,7 @@ def test_the_same_code_is_one_reduction_wherever_it_lies() -> None:
 def test_a_reduction_of_records_refuses_other_records() -> None:
     def rank_main(world: Group) -> None:
         reduction = Reduction.custom(lambda a, b: a, [("loss", "f4"), ("step", "i4")])
-        with pytest.raises(colligo.InvalidArgument, match="is for {loss: float32, step: int32}, but"):
+        with pytest.raises(colligo.InvalidArgument, match=r"is for \{loss: float32, step: int32\}, but"):
             world.all_reduce(np.zeros(2, [("step", "i4"), ("loss", "f4")]), reduction)
 
     on_ranks(2, rank_main)

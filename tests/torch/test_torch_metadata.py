@@ -46,6 +46,23 @@ def test_widened_float8_is_not_float32(rank: int) -> None:
         dist.all_reduce(torch.ones(4).to(torch.float8_e5m2 if rank else torch.float32))
 
 
+@on_ranks(2)
+def test_messages_compare_shapes_and_kinds_of_float8(rank: int) -> None:
+    values = torch.arange(6.0).view(2, 3)
+    for sent, misfit, word in [
+        (values, torch.empty(3, 2), r"shape \(2, 3\), but the buffer has shape \(3, 2\)"),
+        (values.to(torch.float8_e5m2), torch.empty(2, 3, dtype=torch.float8_e4m3fn), "Float8_e5m2, but.*e4m3fn"),
+        (values.to(torch.float8_e5m2), torch.empty(2, 3, dtype=torch.uint8), "Float8_e5m2, but.*uint8"),
+    ]:
+        if rank == 0:
+            dist.send(sent, 1)
+            continue
+        with pytest.raises(dist.DistBackendError, match=word):
+            dist.recv(misfit, 0)
+        dist.recv(flat := torch.empty(6, dtype=sent.dtype), 0)
+        assert flat.float().tolist() == [0, 1, 2, 3, 4, 5]
+
+
 class ViewCase(Case):
     """The ranks but the first pass their values as lazily negated or conjugated views."""
 

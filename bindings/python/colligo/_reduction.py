@@ -43,7 +43,7 @@ class Reduction(_core.Reduction):
             return result.astype(element.base, casting="same_kind", copy=False).tobytes()
 
         base = element.base
-        type_name = base.name if base.names is None else _formats.type_name(memoryview(numpy.empty(0, base)).format)
+        type_name = base.name if base.names is None else _formats.type_name(numpy.empty(0, base).data.format)
         name = _fingerprint.label(combine) if name is None else _arguments.text("name", name)
         if len(element.shape) > 1:  # The element's size does not tell 2x3 from 3x2.
             name += f" of {element.shape}"
