@@ -322,7 +322,9 @@ class Server::Loop {
   std::thread thread_;
 };
 
-Server::Server(Options options) try : loop_(std::make_unique<Loop>(std::move(options))) {
+Server::Server(Options options) try {
+  const StandardStreamsGuard guard;  // For Asio's descriptors.
+  loop_ = std::make_unique<Loop>(std::move(options));
 } catch (const std::system_error& error) {
   throw Error(std::string("cannot serve the store: ") + error.what());
 }

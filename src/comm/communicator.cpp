@@ -3,6 +3,7 @@
 #include <colligo/error.hpp>
 
 #include "coll/mismatch.hpp"
+#include "coll/operands.hpp"
 #include "comm/arguments.hpp"
 #include "device/memory.hpp"
 #include "util/block_cache.hpp"
@@ -86,11 +87,11 @@ void Communicator::carry_out(const Calls& calls, const Call& first, std::string&
     if (!refusal.empty()) return selector_ ? selector_->default_route().refuse() : collectives_.refuse();
     if (unordered) check_all_are_unordered(refusal);
     if (selector_) route_ = selector_->route_for(first, refusal);
-    if (refusal.empty()) body();
+    if (refusal.empty()) body(calls);
   } catch (const coll::Disagreement&) {
     if (selector_) route_ = &selector_->default_route();
-    comm_state_->fail(
-        coll::explain_mismatch(std::bind_front(&Communicator::run_on_host_memory, this), op_monitor_, calls, refusal));
+    coll::confirm_mismatch(std::bind_front(&Communicator::run_on_host_memory, this), op_monitor_, calls, refusal);
+    carry_out<Calls>(coll::without_metadata(calls), first, refusal, false, body);
   }
 }
 
@@ -142,9 +143,9 @@ void Communicator::perform(const Call& call, device::StreamDependency* dependenc
   std::string refusal =
       dependency != nullptr ? call.refusal : check_call(call, comm_state_->rank(), comm_state_->size());
   if (refusal.empty() && dependency == nullptr) device::check_host_memory(call, comm_state_->rank(), refusal);
-  finish_collective(call, call, refusal, unordered, [&] {
-    if (dependency == nullptr) return run_on_host_memory(call);
-    refusal = routes_.run(call, *dependency, op_monitor_.subject(), timeout);
+  finish_collective(call, call, refusal, unordered, [&](const Call& made) {
+    if (dependency == nullptr) return run_on_host_memory(made);
+    refusal = routes_.run(made, *dependency, op_monitor_.subject(), timeout);
   });
 }
 
@@ -157,10 +158,10 @@ void Communicator::perform(std::span<const Call> calls, bool unordered) {
   // The check allocates, and even a failure of that must take the turn.
   if (capture_exception([&] { refusal = check_coalesced(calls, comm_state_->rank(), comm_state_->size()); }))
     refusal = "out of memory";
-  finish_collective(calls, first, refusal, unordered, [&] {
+  finish_collective(calls, first, refusal, unordered, [&](std::span<const Call> made) {
     (route_ != nullptr ? route_->signature_override() : op_monitor_.signature_override)
-        .set(coll::sign(calls, comm_state_->rank(), comm_state_->size()));
-    coalescer_.run(calls);
+        .set(coll::sign(made, comm_state_->rank(), comm_state_->size()));
+    coalescer_.run(made);
   });
 }
 

@@ -10,6 +10,8 @@
 #include <mutex>
 #include <vector>
 
+#include "util/descriptor.hpp"
+
 namespace colligo::control {
 namespace {
 
@@ -41,7 +43,7 @@ OpenSockets& open_sockets() {
 Socket::Socket(const std::function<int()>& open) {
   OpenSockets& sockets = open_sockets();
   const std::lock_guard lock(sockets.mutex);
-  fd_ = open();
+  fd_ = above_standard_streams(open());
   if (fd_ < 0) return;
   sockets.open.resize(std::max<std::size_t>(sockets.open.size(), fd_ + 1));
   sockets.open[fd_] = true;

@@ -34,12 +34,14 @@ struct Peer {
   Queue awaiting_dispatch{};  ///< Until the network has taken the last packet.
   std::size_t credit_used = 0;
   std::uint64_t rts_sent = 0;
+  std::optional<Description> description_sent{};
 
   // The stages of a recv that has matched an RTS.
   Queue cts_to_send{};
   Queue receiving_data{};
   std::size_t credit_to_return = 0;
   std::uint64_t rts_received = 0;
+  std::shared_ptr<const Description> description_received{};
 
   // While the fragments of an eager message arrive, one of these takes them.
   Request* eager_recv = nullptr;

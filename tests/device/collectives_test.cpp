@@ -5,6 +5,7 @@
 #include "device/rig.hpp"
 #include "kernels/reference.hpp"
 #include "support/scenario.hpp"
+#include "util/shape.hpp"
 
 namespace colligo::test {
 namespace {
@@ -30,7 +31,7 @@ void run_scenarios(Backend backend, int ranks, int count, const std::vector<std:
       Scenario scenario(seed, world.rank(), ranks, sizes, exact ? Values::any : Values::in_any_order, hosts_of(world));
       Call call = scenario.call();
       // A vendor multiplies by the inverse, which only a power of two has exactly.
-      if (!exact && call.reduction.op == Op::avg && ranks == 3) continue;
+      if (!exact && call.reduction.op == Op::avg && sample_of(call).dtype >= Dtype::float16 && ranks == 3) continue;
 
       const Gpu& gpu = (seed + world.rank()) % 3 == 0 ? default_stream : own_stream;
       const std::span<std::byte> memory = scenario.memory();
@@ -67,6 +68,19 @@ TEST_P(Route, ACallLongerThanAllPinnedMemoryIsRight) {
     const Buffer data = gpu.upload(pattern(count, world.rank()));
     world.all_reduce(data);
     EXPECT_TRUE(gpu.download(data) == sum_of_patterns(count, 2));
+  });
+}
+
+TEST_P(Route, AShapeMatchesAFlatBufferButNotAnotherShape) {
+  on_devices(GetParam(), {}, [](const Group& world, Gpu& gpu) {
+    Buffer data = gpu.upload(pattern(600, world.rank()));
+    const std::array<std::int64_t, 2> shape{20 + 10 * world.rank(), 30 - 10 * world.rank()};
+    const Metadata metadata{shape};
+    if (world.rank() == 0) data.metadata = &metadata;
+    world.all_reduce_async(data).wait();
+    EXPECT_TRUE(gpu.download(data) == sum_of_patterns(600, 2));
+    data.metadata = &metadata;
+    EXPECT_TRUE(throws([&] { world.all_reduce(data); }, "Mismatch", {0, 1}, "with shape (30, 20)"));
   });
 }
 
