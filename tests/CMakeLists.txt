@@ -23,6 +23,6 @@ add_custom_target(asan_tests)
 add_custom_target(tsan_tests)
 add_custom_target(arm_tests)
 
-foreach(folder support trace kernels bootstrap fault transport comm device cli chaos)
+foreach(folder support trace kernels control bootstrap fault transport comm device cli chaos)
   add_subdirectory(${folder})
 endforeach()

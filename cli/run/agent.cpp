@@ -4,9 +4,11 @@
 #include <fmt/core.h>
 
 #include <iostream>
+#include <mutex>
 
 #include "bootstrap/backoff.hpp"
 #include "bootstrap/socket_store.hpp"
+#include "control/connector.hpp"
 #include "run/launch_methods.hpp"
 #include "run/local_ranks.hpp"
 #include "run/processes.hpp"
@@ -17,8 +19,8 @@
 namespace colligo::cli {
 namespace {
 
-using control::ClientHandshake;
 using control::Endpoint;
+using Type = ControlMessage::Type;
 
 /// What an agent reads from the bootstrap store, or derives from that.
 struct AgentConfig {
@@ -26,10 +28,10 @@ struct AgentConfig {
   Endpoint launcher;
   std::string token;
 
-  AgentConfig(const std::shared_ptr<Store>& bootstrap_store, const std::string& pass)
+  AgentConfig(const std::shared_ptr<Store>& bootstrap_store, const std::string& bootstrap_token)
       : spec(LaunchSpec::read(bootstrap_store->get(launch_spec_key, settings::default_timeout()))),
         launcher(bootstrap::launchers_store_address(bootstrap_store->address(), "").endpoints.front()),
-        token(spec.token(pass)) {}
+        token(spec.token(bootstrap_token)) {}
 };
 
 /// Copies the launcher's environment into this process, except for variables that describe a host or a login session.
@@ -68,85 +70,89 @@ class Agent {
     assignment_.run_id = config.spec.run_id;
     if (node == 0) master_port_ = reserve_port(Endpoint::anywhere(0));
     for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
-      if (is_carried(stream, node, via)) streams_[stream] = std::move(connect(stream).socket());
+      if (is_carried(stream, node, via)) streams_[stream] = connect(stream).release();
     }
-    line_ = connect(AgentHello::line);
-    line_.watch();
+    control_ = ControlConnection(connect(AgentHello::control));
+    control_.watch();
   }
 
   [[noreturn]] void run() {
     while (!status_) {
-      attend();
-      if (!status_ && line_.loss()) abandon(*line_.loss());
+      handle_next_signal();
+      if (!status_ && control_.loss()) abandon(*control_.loss());
     }
     if (!started_) _exit(copy_ ? status_.value_or(1) : 0);
     if (local_ranks_) local_ranks_->dismiss(0);
     forwarder_.finish();
-    while (!forwarder_.done() && !hurried_ && (copy_ || !line_.loss())) attend();
+    while (!forwarder_.done() && !hurried_ && (copy_ || !control_.loss())) handle_next_signal();
     if (copy_) _exit(status_ == 0 && forwarder_.failed() ? 1 : status_.value_or(1));
     // Ends the output streams, and stays until the launcher has read them and disconnects. If this process exited now,
     // the kernel could drop the data that is still unsent.
     for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) shutdown(stream, SHUT_WR);
-    while (!line_.loss() && !hurried_) attend();
+    while (!control_.loss() && !hurried_) handle_next_signal();
     _exit(0);
   }
 
  private:
-  ControlConnection connect(int stream) const {
+  control::Socket connect(int stream) const {
     const Endpoint place = config_.launcher.at_port(config_.spec.control_port);
-    const std::string action = fmt::format("connect from host {} to the launcher at {}", host_name(), place.text());
     const int port = master_port_ ? Endpoint::bound_to(master_port_).port() : 0;
     const AgentHello hello{stream, assignment_.node, assignment_.nodes, job_.ranks, port, host_name()};
-    const control::HandshakeConfig handshake_config = control_handshake(assignment_.token);
-    const Deadline deadline(std::chrono::minutes(5));  // The launcher may still be starting other hosts.
-    for (const bootstrap::Backoff backoff;; backoff.pause(deadline)) {
-      Descriptor socket = place.connect(Deadline(std::chrono::minutes(1)));
-      if (!socket) throw_errno(action);
-      ClientHandshake call(socket.get(), handshake_config, hello.write());
-      auto outcome = ClientHandshake::Outcome::pending;
-      while (outcome == ClientHandshake::Outcome::pending && control::await(socket, POLLIN, deadline))
-        outcome = call.advance();
-      if (outcome == ClientHandshake::Outcome::admitted) return ControlConnection(std::move(socket));
-      if (outcome != ClientHandshake::Outcome::closed || deadline.passed()) {
-        throw Error(fmt::format("cannot {}: {}", action, describe(outcome)));
-      }
-    }
+    const auto retry = [backoff = bootstrap::Backoff()](const control::Connector::Route& route) {
+      using Outcome = control::ClientHandshake::Outcome;
+      return route.error == Outcome::closed || route.error == Outcome::evicted ? std::optional(backoff.next())
+                                                                               : std::nullopt;
+    };
+    control::Strand strand;
+    const std::lock_guard lock(strand);
+    control::Connector connector(strand, {.handshake_config = control_handshake(assignment_.token),
+                                          .note = hello.write(),
+                                          .connect_limit = std::chrono::minutes(1),
+                                          .retry = retry});
+    connector.add(place);
+    strand.wait(Deadline(std::chrono::minutes(5)), [&] { return connector.done(); });
+    if (auto* const route = connector.connected()) return std::move(route->socket);
+    const std::error_code error = connector.routes().front().error;
+    throw Error(fmt::format("cannot connect from host {} to the launcher at {}: {}", host_name(), place.text(),
+                            error ? error.message() : "no answer"));
   }
 
-  void attend() {
+  void handle_next_signal() {
     const siginfo_t info = signals_.next(Deadline(Duration::max()));
     if (info.si_signo == SIGIO) {
-      while (auto words = line_.receive()) obey(*words);
+      while (const auto message = control_.receive()) handle(*message);
     } else if (is_stop(info.si_signo)) {
       stop(info.si_signo);
     } else if (local_ranks_ && info.si_signo == SIGCHLD) {
       for (const RankExit& rank_exit : local_ranks_->collect(info.si_pid)) {
-        line_.send(fmt::format("ended {} {} {} {:d}", rank_exit.rank, rank_exit.pid, rank_exit.status,
-                               rank_exit.secondary_failure));
+        control_.send(
+            {Type::rank_exit, {rank_exit.rank, rank_exit.pid, rank_exit.status, rank_exit.secondary_failure}});
       }
     } else if (local_ranks_) {
       local_ranks_->signal(info.si_signo);
     }
   }
 
-  void obey(std::istream& words) {
-    const auto verb = take<std::string>(words);
-    if (verb == "go") {
-      words >> assignment_.first_rank >> assignment_.size >> assignment_.master_port >> assignment_.master_address;
+  void handle(const ControlMessage& message) {
+    const auto& [type, numbers, text] = message;
+    if (type == Type::start) {
+      assignment_.first_rank = numbers[0];
+      assignment_.size = numbers[1];
+      assignment_.master_port = numbers[2];
+      assignment_.master_address = text;
       start();
-    } else if (verb == "signal" && local_ranks_) {
-      local_ranks_->signal(take<int>(words));
-    } else if (verb == "replace" && local_ranks_) {
-      const auto rank = take<int>(words);
-      local_ranks_->replace(rank, take<int>(words));
-    } else if (verb == "look" && local_ranks_) {
-      line_.send(fmt::format("stalled {:d}", local_ranks_->stalled(take<bool>(words))));
-    } else if (verb == "cull" && local_ranks_) {
-      local_ranks_->kill_stalled(take<bool>(words));
-    } else if (verb == "say" && copy_) {
-      say(take_rest(words));
-    } else if (verb == "end") {
-      status_ = take<int>(words);
+    } else if (type == Type::signal && local_ranks_) {
+      local_ranks_->signal(numbers[0]);
+    } else if (type == Type::replace && local_ranks_) {
+      local_ranks_->replace(numbers[0], numbers[1]);
+    } else if (type == Type::check_stalled && local_ranks_) {
+      control_.send({Type::stalled, {local_ranks_->stalled(numbers[0] != 0)}});
+    } else if (type == Type::kill_stalled && local_ranks_) {
+      local_ranks_->kill_stalled(numbers[0] != 0);
+    } else if (type == Type::print && copy_) {
+      say(text);
+    } else if (type == Type::end) {
+      status_ = numbers[0];
     }
   }
 
@@ -167,7 +173,7 @@ class Agent {
       local_ranks_.emplace(job_, assignment_, spawner_, forwarder_);
     } catch (const std::exception& error) {
       kill_children();
-      line_.send(fmt::format("failed {} {}", status_for(error), error.what()));
+      control_.send({Type::start_failed, {status_for(error)}, error.what()});
     }
     forwarder_.start([] { kill(getpid(), SIGCHLD); });
     started_ = true;
@@ -179,7 +185,7 @@ class Agent {
     if (!started_) _exit(128 + number);
     if (!echoes_end_) {
       echoes_end_.emplace(signal_echo);
-      line_.send(fmt::format("stop {}", number));
+      control_.send({Type::stop, {number}});
     } else if (echoes_end_->passed() && local_ranks_) {
       local_ranks_->signal(SIGKILL);
     }
@@ -207,7 +213,7 @@ class Agent {
   NodeAssignment assignment_;
   Descriptor master_port_;
   std::array<Descriptor, 3> streams_;
-  ControlConnection line_;
+  ControlConnection control_;
   bool started_ = false;
   std::optional<LocalRanks> local_ranks_;  // Missing if the ranks could not be started.
   std::optional<int> status_;
@@ -215,9 +221,12 @@ class Agent {
   bool hurried_ = false;  // A stop signal came after the job ended, so do not wait for the remaining output.
 };
 
-std::string receive_pass(Via via, const std::string& invitation) {
+std::string receive_bootstrap_token(Via via, const std::string& invitation) {
   if (via == Via::pbsdsh) return pbs_pass(invitation);
-  return via == Via::ssh ? take<std::string>(std::cin) : settings::read(settings::token).value_or("");
+  if (via != Via::ssh) return settings::read(settings::token).value_or("");
+  std::string token;
+  std::cin >> token;
+  return token;
 }
 
 }  // namespace
@@ -225,7 +234,7 @@ std::string receive_pass(Via via, const std::string& invitation) {
 int run_agent(Via via, int node, const std::string& invitation) {
   fill_standard_streams();
   const auto store_address =
-      bootstrap::invited_store_address(invitation, "the launcher", receive_pass(via, invitation));
+      bootstrap::invited_store_address(invitation, "the launcher", receive_bootstrap_token(via, invitation));
   const AgentConfig config(bootstrap::join(store_address, -1, settings::default_timeout(), {}), store_address.token);
   if (via == Via::ssh || via == Via::pbsdsh) adopt(config.spec.environment);
   Job job = config.spec.job;

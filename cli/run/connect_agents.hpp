@@ -16,8 +16,8 @@ struct AgentConnection {
   std::string name;
   int ranks = 0;
   int master_port = 0;
-  ControlConnection line{};
-  std::array<Descriptor, 3> streams{};  ///< The sockets of the standard streams that pass through the launcher.
+  ControlConnection connection{};
+  std::array<control::Socket, 3> streams{};  ///< The sockets of the standard streams that pass through the launcher.
 };
 
 struct ConnectedAgents {

@@ -2,26 +2,20 @@
 //
 // An agent connects to the launcher's bootstrap store and reads the `LaunchSpec` from it. The agent then opens a
 // control connection, and one connection for each standard stream that passes through the launcher. Each starts with
-// the handshake, whose note is an `AgentHello`. The control connection then carries these messages, one to a line:
-//   to the agent:     go FIRST_RANK SIZE MASTER_PORT MASTER_ADDR | signal NUMBER | say TEXT | end STATUS
-//                     | replace RANK COUNT | look IS_BROKEN | cull IS_BROKEN
-//   to the launcher:  ended RANK PID WAIT_STATUS IS_SECONDARY_FAILURE | failed STATUS TEXT | stop SIGNAL
-//                     | stalled IS_STALLED
-// `look` calls `Ranks::stalled` on the agent, which replies with `stalled`. `cull` calls `Ranks::kill_stalled`.
+// the handshake, whose note is an `AgentHello`. The control connection then carries `ControlMessage`s.
 #pragma once
 
 #include <optional>
-#include <sstream>
 #include <string>
 
+#include "control/framed_socket.hpp"
 #include "control/handshake.hpp"
 #include "run/io_forwarder.hpp"
 #include "run/job.hpp"
-#include "util/descriptor.hpp"
 
 namespace colligo::cli {
 
-inline constexpr const char* launch_spec_key = "colligo/orders";
+inline constexpr const char* launch_spec_key = "colligo/launch-spec";
 
 struct LaunchSpec {
   std::string run_id;
@@ -34,18 +28,25 @@ struct LaunchSpec {
   Environment environment{};
   Terminals terminals{};
 
-  /// Derives the job's token from `pass`, the bootstrap store's token, so that it is never sent over the network.
-  std::string token(const std::string& pass) const;
+  /// Derives the job's token from the bootstrap store's, so that it is never sent over the network.
+  std::string token(const std::string& bootstrap_token) const;
 
   std::string write() const;
   /// Throws InvalidArgument if another version of Colligo wrote `text`.
   static LaunchSpec read(const std::string& text);
+
+  static auto fields(auto& self) {
+    auto& job = self.job;
+    return std::tie(self.run_id, self.store_port, self.control_port, self.folder, self.environment, self.terminals,
+                    job.command, job.environment, job.bind, job.cpus, job.tag, job.hosts, job.on_failure,
+                    job.max_restarts);
+  }
 };
 
 struct AgentHello {
-  static constexpr int line = 3;  ///< The value of `stream` that marks the control connection.
+  static constexpr int control = 3;  ///< The value of `stream` that marks the control connection.
 
-  int stream = line;
+  int stream = control;
   int node = 0;
   int nodes = 0;
   int ranks = 0;
@@ -54,6 +55,35 @@ struct AgentHello {
 
   std::string write() const;
   static AgentHello read(const std::string& text);
+
+  static auto fields(auto& self) {
+    return std::tie(self.stream, self.node, self.nodes, self.ranks, self.master_port, self.host);
+  }
+};
+
+struct ControlMessage {
+  /// Each comment lists the `numbers`, and then the `text`.
+  enum class Type : std::uint8_t {
+    // To the agent.
+    start,          ///< First rank, size, MASTER_PORT; MASTER_ADDR.
+    signal,         ///< The signal.
+    print,          ///< None; a line for the user.
+    end,            ///< The job's exit status.
+    replace,        ///< The arguments of `Ranks::replace`.
+    check_stalled,  ///< The argument of `Ranks::stalled`. The agent replies with `stalled`.
+    kill_stalled,   ///< The argument of `Ranks::kill_stalled`.
+    // To the launcher.
+    rank_exit,     ///< Rank, pid, wait status, whether it is a secondary failure.
+    start_failed,  ///< An exit status; the error.
+    stop,          ///< The signal that the agent got.
+    stalled,       ///< The result of `Ranks::stalled`.
+  };
+
+  Type type = Type::start;
+  std::array<int, 4> numbers{};
+  std::string text{};
+
+  static auto fields(auto& self) { return std::tie(self.type, self.numbers, self.text); }
 };
 
 inline control::HandshakeConfig control_handshake(const std::string& token) { return {"launcher", token}; }
@@ -65,44 +95,30 @@ inline bool is_carried(int stream, int node, Via via) {
 
 /// Makes the kernel end a connection whose other host has been silent for COLLIGO_HOST_TIMEOUT. Do not use it on the
 /// writing end of a standard stream: the reader may pause for any time, which would also trigger the timeout.
-void keep_alive(const Descriptor& socket);
+void keep_alive(const control::Socket& socket);
 
-/// A connection between the launcher and an agent. Each message is a short line of text.
+/// A connection between the launcher and an agent.
 class ControlConnection {
  public:
   ControlConnection() = default;
-  explicit ControlConnection(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit ControlConnection(control::Socket socket);
 
   /// From now on, this process gets SIGIO when data arrives or the connection is lost. It also raises one SIGIO now,
   /// for data that has already arrived.
   void watch();
 
-  /// Sends one message. It reports no error: `receive` detects a lost connection.
-  void send(std::string text);
+  /// Sends one message, with its text cut to one short line. It reports no error: `receive` detects a lost connection.
+  void send(ControlMessage message);
   /// The next message, if one has arrived whole. Does not block.
-  std::optional<std::istringstream> receive();
+  std::optional<ControlMessage> receive();
   /// Why the connection was lost, once `receive` has detected that.
   const std::optional<std::string>& loss() const { return loss_; }
 
-  Descriptor& socket() { return socket_; }
+  const control::Socket& socket() const { return socket_.socket(); }
 
  private:
-  Descriptor socket_;
-  std::string received_;
+  control::FramedSocket socket_;
   std::optional<std::string> loss_;
 };
-
-template <class Value>
-Value take(std::istream& words) {
-  Value value{};
-  words >> value;
-  return value;
-}
-
-inline std::string take_rest(std::istream& words) {
-  std::string rest;
-  std::getline(words >> std::ws, rest);
-  return rest;
-}
 
 }  // namespace colligo::cli

@@ -22,15 +22,15 @@ class RemoteRanks final : public Ranks {
 
  private:
   std::size_t node_of(int rank) const;
-  void hear(std::size_t node, std::vector<RankExit>& exits);
+  void receive(std::size_t node, std::vector<RankExit>& exits);
   /// Removes the ranks of host `node` from `running_`, and returns them.
-  std::vector<int> strike(std::size_t node);
+  std::vector<int> remove_host(std::size_t node);
 
   std::shared_ptr<Store> store_;
   std::vector<AgentConnection> agents_;
   std::vector<int> first_ranks_{0};  // Each host's first rank, followed by the job's size.
   std::vector<std::size_t> copies_;  // The hosts that run a copy started by the user, and print their own output.
-  std::set<std::size_t> stalled_;    // The hosts whose last reply to `look` was that their ranks are stalled.
+  std::set<std::size_t> stalled_;    // The hosts whose last reply to `check_stalled` was that their ranks are stalled.
   bool asked_to_stop_ = false;
 };
 

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "bootstrap/backoff.hpp"
+#include "bootstrap/client.hpp"
 #include "bootstrap/server.hpp"
 #include "bootstrap/store_connector.hpp"
 #include "util/settings.hpp"
@@ -19,6 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 using wire::Message;
 using wire::Verb;
+using GiveUp = StoreConnector::GiveUp;
 
 class SocketStore final : public Store {
  public:
@@ -32,8 +34,7 @@ class SocketStore final : public Store {
 
   explicit SocketStore(Parts parts) : parts_(std::make_unique<Parts>(std::move(parts))) {}
   ~SocketStore() override {
-    // Leaks `parts_` in a forked child, which has no server thread to join and must not shut down the parent's
-    // connections.
+    // Leaks `parts_` in a forked child, which has neither the parent's control thread nor its sockets.
     if (fork_guard_.forked()) std::ignore = parts_.release();
   }
 
@@ -77,10 +78,10 @@ class SocketStore final : public Store {
   std::optional<Message> ask(Message request, Duration timeout) {
     try {
       return parts_->client->ask(std::move(request), access_deadline(timeout));
-    } catch (const Client::Closed&) {
+    } catch (const std::system_error& error) {
+      if (error.code() == std::errc::bad_message)
+        throw Error(fmt::format("{} sent a malformed reply", parts_->name), parts_->culprits);
       throw PeerLost(fmt::format("lost {}: its process has ended or closed it", parts_->name), parts_->culprits);
-    } catch (const wire::Garbage&) {
-      throw Error(fmt::format("{} sent a malformed reply", parts_->name), parts_->culprits);
     }
   }
 
@@ -107,7 +108,7 @@ Descriptor listen_at(const StoreAddress& store_address) {
 }
 
 /// Splits `store_address` into one candidate for each of its ports, in order, as reached from the server's own host.
-std::vector<StoreAddress> berths(const StoreAddress& store_address) {
+std::vector<StoreAddress> candidates(const StoreAddress& store_address) {
   if (store_address.ports.empty()) return {store_address};
   std::vector<StoreAddress> all;
   all.reserve(store_address.ports.size());
@@ -118,50 +119,31 @@ std::vector<StoreAddress> berths(const StoreAddress& store_address) {
 
 std::vector<int> server_of(int rank) { return rank < 0 ? std::vector<int>() : std::vector{0}; }
 
-/// Connects to a store that another process serves.
-class ConnectAttempt : public StoreConnector {
- public:
-  ConnectAttempt(const StoreAddress& store_address, int rank)
-      : StoreConnector(store_address, rank), name_(store_address.name), rank_(rank) {}
+std::shared_ptr<Store> store_at(StoreConnector::Result result, const StoreAddress& store_address, int rank) {
+  return std::make_shared<SocketStore>(SocketStore::Parts{store_address.name, rank < 0 ? result.endpoint.text() : "",
+                                                          server_of(rank),
+                                                          std::make_unique<Client>(std::move(result.socket))});
+}
 
-  /// Retries until connected. Returns null once `enough` is true, or once `timeout` has passed and every address has
-  /// been tried. At the latest it gives up at `access_deadline(timeout)`.
-  std::shared_ptr<Store> attempt(Duration timeout, const std::function<bool()>& interrupted,
-                                 bool (StoreConnector::*enough)() const) {
-    const Deadline deadline(timeout);
-    const Deadline last_chance = access_deadline(timeout);
-    do {
-      if (auto admission = advance(20ms)) {
-        return std::make_shared<SocketStore>(SocketStore::Parts{name_, rank_ < 0 ? admission->endpoint.text() : "",
-                                                                server_of(rank_), std::move(admission->client)});
-      }
-      if (interrupted && interrupted()) throw Aborted(fmt::format("interrupted while waiting for {}", name_));
-    } while (!(this->*enough)() && !(deadline.passed() && tried_all()) && !last_chance.passed());
-    return nullptr;
-  }
-
-  [[noreturn]] void throw_late(Duration timeout) const {
-    throw Timeout(fmt::format("{} did not appear within {:g} s:{}", name_, seconds(timeout), account()),
-                  server_of(rank_));
-  }
-
- private:
-  std::string name_;
-  int rank_;
-};
+[[noreturn]] void throw_late(const StoreConnector::Result& result, const StoreAddress& store_address, int rank,
+                             Duration timeout) {
+  throw Timeout(
+      fmt::format("{} did not appear within {:g} s:{}", store_address.name, seconds(timeout), result.failures),
+      server_of(rank));
+}
 
 }  // namespace
 
 std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks) {
   std::array<int, 2> ends{};
   checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), "open a socket");
-  Descriptor near(ends[0]);
-  Descriptor far(ends[1]);
+  control::Socket near{Descriptor(ends[0])};
+  control::Socket far{Descriptor(ends[1])};
   // A store for a single init soon stops listening, so it reports no address.
   std::string address = listener && ranks == 0 ? control::Endpoint::bound_to(listener).text() : "";
   auto client = std::make_unique<Client>(std::move(near));
   auto server = std::make_unique<Server>(
-      Server::Options{std::move(listener), std::move(far), store_address.handshake_config(), ranks});
+      Server::Options{control::Socket(std::move(listener)), std::move(far), store_address.handshake_config(), ranks});
   return std::make_shared<SocketStore>(SocketStore::Parts{
       store_address.name, std::move(address), server_of(ranks > 0 ? 0 : -1), std::move(client), std::move(server)});
 }
@@ -170,21 +152,20 @@ std::shared_ptr<Store> private_store() { return serve({{}, "this process's store
 
 std::shared_ptr<Store> join(const StoreAddress& store_address, int rank, Duration timeout,
                             const std::function<bool()>& interrupted) {
-  ConnectAttempt attempt(store_address, rank);
-  if (auto store = attempt.attempt(timeout, interrupted, &StoreConnector::hopeless)) return store;
-  if (!attempt.hopeless()) attempt.throw_late(timeout);
+  auto result = StoreConnector(store_address, rank).connect(timeout, interrupted, GiveUp::if_gone);
+  if (result.socket) return store_at(std::move(result), store_address, rank);
+  if (!result.gave_up) throw_late(result, store_address, rank, timeout);
   throw PeerLost(
-      fmt::format("{} is gone, or cannot be reached from {}:{}", store_address.name, host_name(), attempt.account()),
+      fmt::format("{} is gone, or cannot be reached from {}:{}", store_address.name, host_name(), result.failures),
       server_of(rank));
 }
 
 std::shared_ptr<Store> wait_for(const StoreAddress& store_address, int rank, Duration timeout,
                                 const std::function<bool()>& interrupted) {
-  ConnectAttempt attempt(store_address, rank);
-  if (auto store = attempt.attempt(timeout, interrupted, &StoreConnector::nameless)) return store;
-  if (!attempt.nameless()) attempt.throw_late(timeout);
-  throw InvalidArgument(
-      fmt::format("{} cannot be found from {}:{}", store_address.name, host_name(), attempt.account()));
+  auto result = StoreConnector(store_address, rank).connect(timeout, interrupted, GiveUp::if_unresolved);
+  if (result.socket) return store_at(std::move(result), store_address, rank);
+  if (!result.gave_up) throw_late(result, store_address, rank, timeout);
+  throw InvalidArgument(fmt::format("{} cannot be found from {}:{}", store_address.name, host_name(), result.failures));
 }
 
 std::shared_ptr<Store> meet(const StoreAddress& store_address, int rank, int size, Duration timeout,
@@ -192,22 +173,22 @@ std::shared_ptr<Store> meet(const StoreAddress& store_address, int rank, int siz
   if (rank != 0) return wait_for(store_address, rank, timeout, interrupted);
   // Rank 0 serves at the first free candidate address. If one is in use, tries to connect to it: the holder may be a
   // duplicate rank 0 of this job, or an earlier init's server that is about to close. If it is neither, a long wait
-  // will not help, so this gives up after `fair_chance`.
+  // will not help, so this gives up after `in_use_limit`.
   const Deadline deadline(timeout);
-  const Duration fair_chance = std::min<Duration>(timeout, 3s);
-  Deadline patience(fair_chance);
+  const Duration in_use_limit = std::min<Duration>(timeout, 3s);
+  Deadline in_use_deadline(in_use_limit);
   for (const Backoff backoff;; backoff.pause(deadline)) {
     bool put_off = false;
-    for (const StoreAddress& berth : berths(store_address)) {
-      if (Descriptor listener = listen_at(berth)) return serve(store_address, std::move(listener), size);
-      ConnectAttempt attempt(berth, rank);
-      if (auto store = attempt.attempt(fair_chance, interrupted, &StoreConnector::tried_all)) return store;
-      put_off = attempt.put_off();
-      if (put_off && deadline.passed()) attempt.throw_late(timeout);
+    for (const StoreAddress& candidate : candidates(store_address)) {
+      if (Descriptor listener = listen_at(candidate)) return serve(store_address, std::move(listener), size);
+      auto result = StoreConnector(candidate, rank).connect(in_use_limit, interrupted, GiveUp::after_one_round);
+      if (result.socket) return store_at(std::move(result), store_address, rank);
+      put_off = result.put_off;
+      if (put_off && deadline.passed()) throw_late(result, store_address, rank, timeout);
       if (put_off) break;
     }
-    if (put_off) patience = Deadline(fair_chance);
-    if (!put_off && patience.passed()) throw_in_use(store_address);
+    if (put_off) in_use_deadline = Deadline(in_use_limit);
+    if (!put_off && in_use_deadline.passed()) throw_in_use(store_address);
   }
 }
 

@@ -1,46 +1,72 @@
 #include "bootstrap/store_connector.hpp"
 
 #include <fmt/core.h>
-#include <poll.h>
 #include <sys/syscall.h>
 
-#include <cerrno>
 #include <colligo/error.hpp>
-#include <system_error>
+#include <mutex>
+
+#include "bootstrap/entries.hpp"
 
 namespace colligo::bootstrap {
 namespace {
 
 using namespace std::chrono_literals;
+using Outcome = control::ClientHandshake::Outcome;
 
-constexpr Duration head_start = 5ms;     // Delay between addresses, so that usually only one is connected.
-constexpr Duration connect_limit = 5s;   // Then reconnects, instead of waiting out TCP's backoff.
 constexpr Duration silence_limit = 20s;  // Until then, a silent server may only be overloaded.
 constexpr Duration naming_limit = 60s;
 constexpr Duration exhaustion_limit = 2s;
+
+/// Whether an attempt has failed, and the next has not connected. An eviction by an overloaded server does not count.
+bool has_failed(const control::Connector::Route& route) {
+  return route.error && route.error != Outcome::evicted && !route.handshake;
+}
 
 }  // namespace
 
 StoreConnector::StoreConnector(const StoreAddress& store_address, int rank)
     : store_address_(store_address),
-      rank_(rank),
+      unresolved_(store_address.hosts),
       backoff_(store_address.hosts.empty() ? 20ms : 500ms),
-      unresolved_(store_address.hosts) {
-  for (const control::Endpoint& endpoint : store_address.endpoints) add_route(endpoint);
+      connector_(strand_, {.handshake_config = store_address.handshake_config(),
+                           .note = fmt::format("{} {}/{}", rank, host_name(), syscall(SYS_gettid)),
+                           .head_start = 5ms,
+                           .connect_limit = 5s,  // Then reconnects, instead of waiting out TCP's backoff.
+                           .retry = std::bind_front(&StoreConnector::retry, this)}) {}
+
+StoreConnector::Result StoreConnector::connect(Duration timeout, const std::function<bool()>& interrupted,
+                                               GiveUp give_up) {
+  const Deadline deadline(timeout);
+  const Deadline latest = access_deadline(timeout);
+  const auto is_over = [&] {
+    const bool late = latest.passed() || (deadline.passed() && holds(GiveUp::after_one_round));
+    return connector_.connected() != nullptr || error_ || late || holds(give_up);
+  };
+  for (std::vector<control::Endpoint> endpoints = store_address_.endpoints;; endpoints.clear()) {
+    // `resolve` and `interrupted` may block, so they run without the lock, which the control thread needs.
+    std::ranges::copy(resolve(), std::back_inserter(endpoints));
+    std::unique_lock lock(strand_);
+    for (const control::Endpoint& endpoint : endpoints) connector_.add(endpoint);
+    const bool over = strand_.wait(Deadline(20ms), is_over);
+    if (Route* const route = connector_.connected()) return {std::move(route->socket), route->endpoint};
+    if (error_) std::rethrow_exception(error_);
+    Result result{.gave_up = holds(give_up), .put_off = put_off_, .failures = over ? failures() : ""};
+    lock.unlock();
+    if (interrupted && interrupted()) throw Aborted("interrupted while waiting for " + store_address_.name);
+    if (over) return result;
+  }
 }
 
-void StoreConnector::add_route(const control::Endpoint& endpoint) {
-  const auto same = [&](const Route& route) { return route.endpoint.text() == endpoint.text(); };
-  if (std::ranges::none_of(routes_, same)) routes_.push_back({endpoint, start_ + head_start * std::ssize(routes_)});
-}
-
-void StoreConnector::resolve() {
-  if (!next_lookup_.passed()) return;
+/// Returns the endpoints of the host names that resolve for the first time.
+std::vector<control::Endpoint> StoreConnector::resolve() {
+  std::vector<control::Endpoint> found;
+  if (!next_lookup_.passed()) return found;
   std::erase_if(unresolved_, [&](const std::string& host) {
     try {
       const std::vector<control::Endpoint> endpoints = control::Endpoint::resolve(host, 0);
       for (const int port : store_address_.ports) {
-        for (const control::Endpoint& endpoint : endpoints) add_route(endpoint.at_port(port));
+        for (const control::Endpoint& endpoint : endpoints) found.push_back(endpoint.at_port(port));
       }
       return true;
     } catch (const InvalidArgument&) {
@@ -48,107 +74,56 @@ void StoreConnector::resolve() {
     }
   });
   next_lookup_ = Deadline(2s);
+  return found;
 }
 
-std::optional<StoreConnector::Admission> StoreConnector::advance(Duration slice) {
-  resolve();
-  std::vector<pollfd> watched;
-  for (Route& route : routes_) {
-    if (!route.socket && Clock::now() >= route.due) dial(route);
-    if (route.call) {
-      watched.push_back({route.socket.get(), POLLIN, 0});
-    } else {
-      watched.push_back({route.socket.get(), POLLOUT, 0});
-      slice = std::min<Duration>(slice, route.due - Clock::now());
-    }
+std::optional<Duration> StoreConnector::retry(const Route& route) try {
+  const std::error_code error = route.error;
+  check_not_fatal(error);
+  put_off_ = put_off_ || error == Outcome::later;
+  const bool busy = error == Outcome::later || error == Outcome::evicted || error == Outcome::exhausted ||
+                    error == std::errc::resource_unavailable_try_again;
+  const bool silent = error == Outcome::closed || error == std::errc::timed_out;
+  if (busy || (silent && Clock::now() < start_ + silence_limit)) {
+    dead_ends_.erase(&route);
+  } else {
+    dead_ends_.insert(&route);
   }
-  control::await(watched, Deadline(slice));
-  for (std::size_t i = 0; i < routes_.size(); ++i) {
-    Route& route = routes_[i];
-    if (watched[i].revents == 0) {
-      if (route.socket && !route.call && Clock::now() >= route.due) fail(route, ETIMEDOUT);
-    } else if (!route.call) {
-      greet(route);
-    } else if (admitted(route)) {
-      return Admission{std::make_unique<Client>(std::move(route.socket)), route.endpoint};
-    }
-  }
+  return backoff_.next();
+} catch (const std::exception&) {
+  error_ = std::current_exception();
   return std::nullopt;
 }
 
-void StoreConnector::dial(Route& route) {
-  route.socket = route.endpoint.dial();
-  if (!route.socket) return fail(route, errno);
-  route.due = Clock::now() + connect_limit;
+void StoreConnector::check_not_fatal(std::error_code error) {
+  const std::string& name = store_address_.name;
+  if (error == Outcome::exhausted && !exhaustion_) exhaustion_.emplace(exhaustion_limit);
+  if (error == Outcome::exhausted && exhaustion_->passed())
+    throw Error(fmt::format("cannot join {}: {}", name, error.message()));
+  if (error == Outcome::refused)
+    throw InvalidArgument(fmt::format("{} refused this process: {}", name, error.message()));
+  if (error == Outcome::other_user) throw Error("another user holds the place of " + name);
+  if (error == Outcome::foreign && store_address_.job.empty())
+    throw Error("another program holds the place of " + name);
+  if (control::lacks_descriptors(error)) throw Error("cannot open a socket: " + error.message());
 }
 
-void StoreConnector::greet(Route& route) {
-  if (const int code = route.endpoint.outcome(route.socket); code != 0) return fail(route, code);
-  if (control::peer_is_other_user(route.socket))
-    throw Error(fmt::format("another user holds the place of {}", store_address_.name));
-  route.call.emplace(route.socket.get(), handshake_config_,
-                     fmt::format("{} {}/{}", rank_, host_name(), syscall(SYS_gettid)));
+bool StoreConnector::holds(GiveUp give_up) const {
+  const std::list<Route>& routes = connector_.routes();
+  if (give_up == GiveUp::after_one_round) return std::ranges::all_of(routes, has_failed);
+  if (give_up == GiveUp::if_gone) return dead_ends_.size() == routes.size();
+  return routes.empty() && Clock::now() > start_ + naming_limit;
 }
 
-bool StoreConnector::admitted(Route& route) {
-  using Outcome = control::ClientHandshake::Outcome;
-  const Outcome outcome = route.call ? route.call->advance() : Outcome::pending;
-  switch (outcome) {
-    case Outcome::pending: return false;
-    case Outcome::admitted: return true;
-    case Outcome::refused:
-      throw InvalidArgument(
-          fmt::format("{} refused this process: {}", store_address_.name, control::describe(outcome)));
-    case Outcome::later:
-      put_off_ = true;
-      fail(route, "rank 0 is still in an earlier init", false);
-      return false;
-    case Outcome::closed:
-      // An overloaded server evicts slow clients. If this was the right server, retries without recording a failure.
-      if (route.call->answered()) {
-        fail(route, "", false);
-      } else {
-        fail(route, control::describe(outcome), Clock::now() > start_ + silence_limit);
-      }
-      return false;
-    case Outcome::exhausted:
-      if (!exhaustion_) exhaustion_.emplace(exhaustion_limit);
-      if (exhaustion_->passed())
-        throw Error(fmt::format("cannot join {}: {}", store_address_.name, control::describe(outcome)));
-      fail(route, control::describe(outcome), false);
-      return false;
-    case Outcome::foreign:
-      if (store_address_.job.empty())
-        throw Error(fmt::format("another program holds the place of {}", store_address_.name));
-      [[fallthrough]];
-    default: fail(route, control::describe(outcome), true); return false;
-  }
-}
-
-void StoreConnector::fail(Route& route, std::string why, bool dead_end) {
-  route = {route.endpoint, Clock::now() + backoff_.next(), {}, {}, std::move(why), dead_end};
-}
-
-void StoreConnector::fail(Route& route, int code) {
-  const bool busy = code == EAGAIN || (code == ETIMEDOUT && Clock::now() < start_ + silence_limit);
-  fail(route, std::generic_category().message(code), !busy);
-}
-
-bool StoreConnector::tried_all() const {
-  return std::ranges::none_of(routes_, [](const Route& route) { return route.failure.empty() || route.call; });
-}
-
-bool StoreConnector::hopeless() const { return std::ranges::all_of(routes_, &Route::dead_end); }
-
-bool StoreConnector::nameless() const { return routes_.empty() && Clock::now() > start_ + naming_limit; }
-
-std::string StoreConnector::account() const {
+std::string StoreConnector::failures() const {
   std::string text;
-  for (const Route& route : routes_) {
+  for (const Route& route : connector_.routes()) {
     const std::string place = route.endpoint.text();
-    const std::string why = route.failure.empty() ? "no answer" : route.failure;
-    text += fmt::format("\n  {}: {}", place.empty() ? "its socket" : place,
-                        route.call ? "something listens there but does not answer" : why);
+    const std::string why = route.handshake                 ? "something listens there but does not answer"
+                            : !has_failed(route)            ? "no answer"
+                            : route.error == Outcome::later ? "rank 0 is still in an earlier init"
+                                                            : route.error.message();
+    text += fmt::format("\n  {}: {}", place.empty() ? "its socket" : place, why);
   }
   for (const std::string& name : unresolved_) text += fmt::format("\n  {}: the name resolves to no address", name);
   return text;

@@ -7,17 +7,19 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <thread>
 #include <vector>
 
+#include "control/event_loop.hpp"
 #include "control/socket.hpp"
 #include "util/event_fd.hpp"
 
 namespace colligo::control {
 
 struct HandshakeConfig;
-template <class Socket>
 class AuthAcceptor;
+
+/// The key of the RPC servers' accept queues.
+inline constexpr std::uint64_t rpc_key = 1;
 
 /// Where a rank may be reached. Which of the addresses works is found by trying them.
 struct PeerAddress {
@@ -26,7 +28,7 @@ struct PeerAddress {
   std::vector<std::string> addresses;
 };
 
-/// Makes and accepts all of a rank's TCP connections, on a thread of its own. Thread-safe.
+/// Makes and accepts all of a rank's TCP connections, on the control thread. Thread-safe.
 ///
 /// Each connection starts with the handshake, in which the server identifies its job and rank. If an address leads to
 /// some other process, the client reveals nothing to it and tries the next address.
@@ -45,6 +47,8 @@ class ConnectionManager {
     Socket socket;           ///< Empty if the dial failed.
     std::string failure;     ///< Each address tried, and what happened.
     bool own_fault = false;  ///< The dial failed because this process ran out of descriptors.
+    /// Why the dial failed. If the addresses failed in different ways, one that `is_silence` is preferred.
+    std::error_code error{};
   };
 
   /// Receives the accepted connections for one key, and the results of dials. A key identifies a user of the manager,
@@ -79,7 +83,7 @@ class ConnectionManager {
   /// Creates the accept queue for `key`. Connections that arrived for `key` earlier are moved to it.
   std::shared_ptr<AcceptQueue> open(std::uint64_t key);
 
-  /// Whether `accept_queue` holds arrivals. Every connection whose caller has been welcomed by now is counted.
+  /// Whether `accept_queue` holds arrivals. Every connection whose client has been admitted by now is counted.
   bool has_arrivals(AcceptQueue& accept_queue);
 
   /// Connects, in the background, to the accept queue that `rank` has for `key`. The connection or the failure is
@@ -88,33 +92,25 @@ class ConnectionManager {
   void dial(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue, bool persistent);
 
  private:
-  struct Attempt;
   struct Dial;
 
-  void serve();
-  void admit_callers();
-  bool poll_once(Dial& dial);
-  bool start_attempts(Dial& dial);
   HandshakeConfig handshake_config_of(int rank) const;
   void deliver(std::uint64_t key, Arrival arrival);
   void deliver(const std::weak_ptr<AcceptQueue>& accept_queue, Arrival arrival);
 
   Setup setup_;
-  Socket listener_;
   int port_ = 0;
-  EventFd event_fd_;
-  std::mutex mutex_;  // Guards all below.
+  Strand strand_;  // Guards all below.
   std::vector<PeerAddress> peer_addresses_;
   std::string reached_at_;
-  std::map<int, std::string> routes_;  // The address that has worked for each host.
+  std::map<int, std::string> known_addresses_;  // The address that has worked for each host.
   std::map<std::uint64_t, std::weak_ptr<AcceptQueue>> accept_queues_;
   std::list<std::pair<std::uint64_t, Arrival>> early_;
   // The latest keys whose accept queues were destroyed. Connections for them are dropped.
   std::deque<std::uint64_t> closed_;
   std::list<Dial> dials_;
-  std::unique_ptr<AuthAcceptor<Socket>> auth_acceptor_;
-  bool stopping_ = false;
-  std::thread thread_;
+  Event sweep_;  // Destroys the dials that are done or cancelled.
+  std::unique_ptr<AuthAcceptor> acceptor_;
 };
 
 }  // namespace colligo::control

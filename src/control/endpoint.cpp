@@ -31,23 +31,34 @@ Descriptor failure(Descriptor& socket, int code) {
 
 }  // namespace
 
-std::vector<Endpoint> Endpoint::resolve(const std::string& host, int port) {
+/// Appends the results of getaddrinfo to `found`, and returns its status.
+int Endpoint::look_up(const std::string& host, int port, int flags, std::vector<Endpoint>& found) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
-  hints.ai_flags = AI_NUMERICSERV;
-  const std::string name = host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+  hints.ai_flags = AI_NUMERICSERV | flags;
   addrinfo* first = nullptr;
-  if (const int code = getaddrinfo(name.c_str(), std::to_string(port).c_str(), &hints, &first); code != 0) {
-    throw InvalidArgument(fmt::format("cannot resolve the address \"{}\": {}", host, gai_strerror(code)));
-  }
+  const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first);
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
-  std::vector<Endpoint> endpoints;
   for (const addrinfo* info = first; info != nullptr; info = info->ai_next) {
-    Endpoint& endpoint = endpoints.emplace_back();
+    Endpoint& endpoint = found.emplace_back();
     std::memcpy(&endpoint.storage_, info->ai_addr, info->ai_addrlen);
     endpoint.size_ = info->ai_addrlen;
   }
-  return endpoints;
+  return status;
+}
+
+std::vector<Endpoint> Endpoint::resolve(const std::string& host, int port) {
+  const std::string name = host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+  std::vector<Endpoint> found;
+  if (const int status = look_up(name, port, 0, found); status != 0) {
+    throw InvalidArgument(fmt::format("cannot resolve the address \"{}\": {}", host, gai_strerror(status)));
+  }
+  return found;
+}
+
+std::optional<Endpoint> Endpoint::parse(const std::string& address, int port) {
+  std::vector<Endpoint> found;
+  return look_up(address, port, AI_NUMERICHOST, found) == 0 ? std::optional(found.front()) : std::nullopt;
 }
 
 Endpoint Endpoint::abstract(std::string_view name) {
@@ -84,7 +95,6 @@ Endpoint Endpoint::bound_to(const Descriptor& socket) {
 
 Descriptor Endpoint::open() const {
   Descriptor socket(::socket(storage_.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!socket && errno != EAFNOSUPPORT) throw_errno("open a socket");
   if (socket && storage_.ss_family != AF_UNIX) {
     const int on = 1;  // Accepted sockets inherit both options.
     setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
@@ -97,6 +107,7 @@ Descriptor Endpoint::open() const {
 
 Descriptor Endpoint::bind() const {
   Descriptor socket = open();
+  if (!socket && errno != EAFNOSUPPORT) throw_errno("open a socket");
   if (socket && ::bind(socket.get(), address(), size_) < 0) return failure(socket, errno);
   return socket;
 }
@@ -113,18 +124,16 @@ Descriptor Endpoint::dial() const {
   return socket;
 }
 
-int Endpoint::outcome(const Descriptor& socket) const {
-  if (const int code = socket_option(socket, SO_ERROR); code != 0) return code;
+std::error_code Endpoint::outcome(const Descriptor& socket) const {
+  const int code = socket_option(socket, SO_ERROR);
   // Detects a TCP self-connect: if no server listens yet, the kernel may pick the target port as the local port, and
   // connect the socket to itself.
-  return storage_.ss_family != AF_UNIX && bound_to(socket).text() == text() ? ECONNREFUSED : 0;
+  const bool to_itself = code == 0 && storage_.ss_family != AF_UNIX && bound_to(socket) == *this;
+  return {to_itself ? ECONNREFUSED : code, std::generic_category()};
 }
 
-Descriptor Endpoint::connect(const Deadline& deadline) const {
-  Descriptor socket = dial();
-  if (!socket) return socket;
-  const int code = await(socket, POLLOUT, deadline) ? outcome(socket) : ETIMEDOUT;
-  return code == 0 ? std::move(socket) : failure(socket, code);
+bool Endpoint::operator==(const Endpoint& other) const {
+  return size_ == other.size_ && std::memcmp(address(), other.address(), size_) == 0;
 }
 
 std::string Endpoint::host() const {
@@ -165,11 +174,6 @@ bool await(std::span<pollfd> watched, const Deadline& deadline) {
 
 bool peer_is_other_user(const Descriptor& socket) {
   return socket_option(socket, SO_DOMAIN) == AF_UNIX && !is_same_user(socket.get());
-}
-
-Descriptor accept_caller(int listener) {
-  Descriptor socket(accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-  return socket && peer_is_other_user(socket) ? failure(socket, ECONNABORTED) : std::move(socket);
 }
 
 }  // namespace colligo::control

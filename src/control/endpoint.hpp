@@ -4,9 +4,11 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <vector>
 
 #include "util/deadline.hpp"
@@ -20,6 +22,8 @@ class Endpoint {
  public:
   /// Every address of `host`. Throws InvalidArgument if it has none.
   static std::vector<Endpoint> resolve(const std::string& host, int port);
+  /// The endpoint at a numeric `address`, if it is one. Never blocks.
+  static std::optional<Endpoint> parse(const std::string& address, int port);
   /// A name in Linux's abstract namespace, which vanishes with its socket.
   static Endpoint abstract(std::string_view name);
   /// Every interface, in IPv4 and, if this host has it, IPv6.
@@ -32,17 +36,18 @@ class Endpoint {
   // These return no descriptor, and set errno, if they fail.
   Descriptor bind() const;
   Descriptor listen() const;
-  Descriptor connect(const Deadline& deadline) const;
-  Descriptor dial() const;  ///< Starts to connect. Once the socket is writable, `outcome` gives 0 or an errno.
-  int outcome(const Descriptor& socket) const;
+  Descriptor dial() const;  ///< Starts to connect. Once the socket is writable, `outcome` gives the result.
+  std::error_code outcome(const Descriptor& socket) const;
 
   /// "127.0.0.1" or "::1"; empty unless TCP.
   std::string host() const;
   /// "127.0.0.1:80" or "[::1]:80"; empty unless TCP.
   std::string text() const;
   int port() const;
+  bool operator==(const Endpoint& other) const;
 
  private:
+  static int look_up(const std::string& host, int port, int flags, std::vector<Endpoint>& found);
   Descriptor open() const;
   const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&storage_); }
   sockaddr* address() { return reinterpret_cast<sockaddr*>(&storage_); }
@@ -57,8 +62,5 @@ bool await(std::span<pollfd> watched, const Deadline& deadline);
 
 /// Whether this is a Unix socket whose other end belongs to another user.
 bool peer_is_other_user(const Descriptor& socket);
-
-/// Accepts a connection. Returns no descriptor, and sets errno, if none is pending or it is another user's.
-Descriptor accept_caller(int listener);
 
 }  // namespace colligo::control

@@ -15,7 +15,7 @@ namespace colligo::control {
 namespace {
 
 constexpr std::string_view protocol = "colligo";
-constexpr std::string_view hello = "colligo1";
+constexpr std::string_view hello = "colligo2";
 // Sent in place of a challenge by a server that is out of descriptors.
 constexpr std::string_view exhaustion = "colligo-";
 
@@ -25,8 +25,8 @@ constexpr std::size_t challenge_bytes = hello.size() + place_bytes + nonce_bytes
 constexpr std::size_t claim_bytes = nonce_bytes + 1 + max_note_bytes;  // The size of an answer without its proof.
 constexpr std::size_t decision_bytes = 1 + hmac_bytes;
 
-constexpr char welcome = '+';
-constexpr char come_back = '~';
+constexpr char admission = '+';
+constexpr char postponement = '~';
 constexpr char refusal = '-';
 
 std::string nonce() {
@@ -35,7 +35,7 @@ std::string nonce() {
   return bytes;
 }
 
-std::string greeting(const HandshakeConfig& handshake_config) {
+std::string challenge_prefix(const HandshakeConfig& handshake_config) {
   return std::string(hello) + hmac("", handshake_config.place).substr(0, place_bytes);
 }
 
@@ -62,106 +62,120 @@ std::string proof(const HandshakeConfig& handshake_config, char label, const std
   return hmac(handshake_config.secret, label + transcript);
 }
 
-/// Sends `words` in one call, since a handshake is far shorter than any socket buffer. A failure also shows at the next
+/// Sends `bytes` in one call, since a handshake is far shorter than any socket buffer. A failure also shows at the next
 /// read.
-bool say(int socket, std::string_view words) {
-  return send(socket, words.data(), words.size(), MSG_NOSIGNAL) == std::ssize(words);
+bool send_bytes(int socket, std::string_view bytes) {
+  return send(socket, bytes.data(), bytes.size(), MSG_NOSIGNAL) == std::ssize(bytes);
 }
 
-/// Appends what has arrived to `heard`, up to `length` bytes in all, without blocking. Returns false, with errno set or
-/// 0, if the connection has ended.
-bool hear(int socket, std::string& heard, std::size_t length) {
-  std::string more(length - heard.size(), '\0');
+/// Appends what has arrived to `received`, up to `length` bytes in all, without blocking. Returns false, with errno set
+/// or 0, if the connection has ended.
+bool receive_bytes(int socket, std::string& received, std::size_t length) {
+  std::string more(length - received.size(), '\0');
   errno = 0;
   const ssize_t count = recv(socket, more.data(), more.size(), MSG_DONTWAIT);
-  if (count > 0) heard.append(more, 0, count);
+  if (count > 0) received.append(more, 0, count);
   return count > 0 || errno == EAGAIN;
 }
 
 /// Whether one string is a prefix of the other.
-bool agree(std::string_view one, std::string_view other) { return one.starts_with(other) || other.starts_with(one); }
+bool share_prefix(std::string_view one, std::string_view other) {
+  return one.starts_with(other) || other.starts_with(one);
+}
+
+struct HandshakeCategory final : std::error_category {
+  const char* name() const noexcept override { return "handshake"; }
+
+  std::string message(int code) const override {
+    using enum ClientHandshake::Outcome;
+    switch (static_cast<ClientHandshake::Outcome>(code)) {
+      case later: return "it is not ready";
+      case refused: return "its token is different; COLLIGO_TOKEN must be the same on all ranks";
+      case elsewhere: return "another job is there";
+      case other_version: return "another version of Colligo is there";
+      case foreign: return "another program is there";
+      case impostor: return "what answers there does not know the job's token";
+      case exhausted: return "its process has run out of descriptors; see ulimit -n";
+      case closed:
+      case evicted: return "the connection was closed";
+      case other_user: return "another user is there";
+      default: return "no answer";
+    }
+  }
+};
 
 }  // namespace
 
 ClientHandshake::ClientHandshake(int socket, const HandshakeConfig& handshake_config, std::string_view note)
     : socket_(socket), handshake_config_(&handshake_config), note_(note.substr(0, max_note_bytes)) {
-  if (!say(socket_, hello) && errno != EPIPE) error_ = errno;
+  if (!send_bytes(socket_, hello) && errno != EPIPE) error_ = errno;
 }
 
 ClientHandshake::Outcome ClientHandshake::advance() {
-  if (!hear(socket_, heard_, answered() ? decision_bytes : challenge_bytes)) {
+  if (!receive_bytes(socket_, received_, answered() ? decision_bytes : challenge_bytes)) {
     if (error_ == 0) error_ = errno;
     return Outcome::closed;
   }
   if (!answered()) return answer();
-  if (heard_.size() < decision_bytes) return Outcome::pending;
-  const char decision = heard_.front();
+  if (received_.size() < decision_bytes) return Outcome::pending;
+  const char decision = received_.front();
   if (decision == refusal) return Outcome::refused;
-  if (decision != welcome && decision != come_back) return Outcome::impostor;
-  if (!same_secret(heard_.substr(1), proof(*handshake_config_, decision, transcript_))) return Outcome::impostor;
-  return decision == welcome ? Outcome::admitted : Outcome::later;
+  if (decision != admission && decision != postponement) return Outcome::impostor;
+  if (!same_secret(received_.substr(1), proof(*handshake_config_, decision, transcript_))) return Outcome::impostor;
+  return decision == admission ? Outcome::admitted : Outcome::later;
 }
 
 ClientHandshake::Outcome ClientHandshake::answer() {
-  if (!agree(heard_, protocol)) return Outcome::foreign;
-  if (heard_.starts_with(exhaustion)) return Outcome::exhausted;
-  if (!agree(heard_, hello)) return Outcome::other_version;
-  if (heard_.size() < challenge_bytes) return Outcome::pending;
-  if (!heard_.starts_with(greeting(*handshake_config_))) return Outcome::elsewhere;
+  if (!share_prefix(received_, protocol)) return Outcome::foreign;
+  if (received_.starts_with(exhaustion)) return Outcome::exhausted;
+  if (!share_prefix(received_, hello)) return Outcome::other_version;
+  if (received_.size() < challenge_bytes) return Outcome::pending;
+  if (!received_.starts_with(challenge_prefix(*handshake_config_))) return Outcome::elsewhere;
 
   std::string claim = nonce() + static_cast<char>(note_.size()) + note_;
   claim.resize(claim_bytes);
-  transcript_ = std::exchange(heard_, {}) + claim + bound_end(socket_, *handshake_config_, getpeername);
-  say(socket_, claim + proof(*handshake_config_, '?', transcript_));
+  transcript_ = std::exchange(received_, {}) + claim + bound_end(socket_, *handshake_config_, getpeername);
+  send_bytes(socket_, claim + proof(*handshake_config_, '?', transcript_));
   return Outcome::pending;
 }
 
-const char* describe(ClientHandshake::Outcome outcome) {
-  switch (outcome) {
-    case ClientHandshake::Outcome::later: return "it is not ready";
-    case ClientHandshake::Outcome::refused:
-      return "its token is different; COLLIGO_TOKEN must be the same on all ranks";
-    case ClientHandshake::Outcome::elsewhere: return "another job is there";
-    case ClientHandshake::Outcome::other_version: return "another version of Colligo is there";
-    case ClientHandshake::Outcome::foreign: return "another program is there";
-    case ClientHandshake::Outcome::impostor: return "what answers there does not know the job's token";
-    case ClientHandshake::Outcome::exhausted: return "its process has run out of descriptors; see ulimit -n";
-    case ClientHandshake::Outcome::closed: return "the connection was closed";
-    default: return "no answer";
-  }
+std::error_code make_error_code(ClientHandshake::Outcome outcome) {
+  static const auto* const category =
+      new HandshakeCategory;  // Never destroyed: threads use it while the process exits.
+  return {static_cast<int>(outcome), *category};
 }
 
 ServerHandshake::ServerHandshake(int socket, const HandshakeConfig& handshake_config)
-    : socket_(socket), handshake_config_(&handshake_config), transcript_(greeting(handshake_config) + nonce()) {
-  say(socket_, transcript_);
+    : socket_(socket), handshake_config_(&handshake_config), transcript_(challenge_prefix(handshake_config) + nonce()) {
+  send_bytes(socket_, transcript_);
 }
 
-void ServerHandshake::report_exhaustion(int socket) { say(socket, exhaustion); }
+void ServerHandshake::report_exhaustion(int socket) { send_bytes(socket, exhaustion); }
 
 ServerHandshake::Outcome ServerHandshake::advance() {
   constexpr std::size_t length = hello.size() + claim_bytes + hmac_bytes;
-  if (!hear(socket_, heard_, length) || !agree(heard_, hello)) return Outcome::failed;
-  if (heard_.size() < length) return Outcome::pending;
-  transcript_ += heard_.substr(hello.size(), claim_bytes) + bound_end(socket_, *handshake_config_, getsockname);
-  if (same_secret(heard_.substr(length - hmac_bytes), proof(*handshake_config_, '?', transcript_)))
+  if (!receive_bytes(socket_, received_, length) || !share_prefix(received_, hello)) return Outcome::failed;
+  if (received_.size() < length) return Outcome::pending;
+  transcript_ += received_.substr(hello.size(), claim_bytes) + bound_end(socket_, *handshake_config_, getsockname);
+  if (same_secret(received_.substr(length - hmac_bytes), proof(*handshake_config_, '?', transcript_)))
     return Outcome::proved;
-  say(socket_, std::string(decision_bytes, refusal));
+  send_bytes(socket_, std::string(decision_bytes, refusal));
   return Outcome::failed;
 }
 
-bool ServerHandshake::sent_hello() const { return heard_.size() >= hello.size(); }
+bool ServerHandshake::sent_hello() const { return received_.size() >= hello.size(); }
 
 std::string ServerHandshake::note() const {
   constexpr std::size_t at = hello.size() + nonce_bytes;
-  return heard_.substr(at + 1, static_cast<unsigned char>(heard_[at]));
+  return received_.substr(at + 1, static_cast<unsigned char>(received_[at]));
 }
 
-bool ServerHandshake::admit() const { return conclude(welcome); }
+bool ServerHandshake::admit() const { return conclude(admission); }
 
-void ServerHandshake::put_off() const { conclude(come_back); }
+void ServerHandshake::put_off() const { conclude(postponement); }
 
 bool ServerHandshake::conclude(char decision) const {
-  return say(socket_, decision + proof(*handshake_config_, decision, transcript_));
+  return send_bytes(socket_, decision + proof(*handshake_config_, decision, transcript_));
 }
 
 }  // namespace colligo::control

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 namespace colligo::control {
 
@@ -32,6 +33,7 @@ inline constexpr std::size_t max_note_bytes = 255;
 /// The client's side, on a connected non-blocking socket.
 class ClientHandshake {
  public:
+  /// Each failure converts to a std::error_code, whose message explains it.
   enum class Outcome : std::uint8_t {
     pending,  ///< Call `advance` again when the socket is readable.
     admitted,
@@ -42,7 +44,10 @@ class ClientHandshake {
     foreign,    ///< The server is some other program.
     impostor,   ///< The server replied without a valid proof of the secret.
     exhausted,  ///< The server has run out of descriptors.
-    closed,     ///< The connection ended, perhaps by eviction. `error()` is the errno, if there was one.
+    closed,     ///< The connection ended, and `error()` may say why.
+    // Only a `Connector` reports these two.
+    evicted,     ///< The right server closed the connection after this client's answer.
+    other_user,  ///< The server, on a Unix socket, belongs to another user.
   };
 
   /// Sends the hello. `handshake_config` must outlive this object.
@@ -51,7 +56,7 @@ class ClientHandshake {
   Outcome advance();
   /// Whether the challenge named the expected `place`, and this client has sent its answer.
   bool answered() const { return !transcript_.empty(); }
-  int error() const { return error_; }
+  std::error_code error() const { return {error_, std::generic_category()}; }
 
  private:
   Outcome answer();
@@ -59,13 +64,12 @@ class ClientHandshake {
   int socket_;
   const HandshakeConfig* handshake_config_;
   std::string note_;
-  std::string heard_;
+  std::string received_;
   std::string transcript_;
   int error_ = 0;
 };
 
-/// Explains a failed handshake, for the client's error message.
-const char* describe(ClientHandshake::Outcome outcome);
+std::error_code make_error_code(ClientHandshake::Outcome outcome);
 
 /// The server's side.
 class ServerHandshake {
@@ -92,7 +96,10 @@ class ServerHandshake {
   int socket_;
   const HandshakeConfig* handshake_config_;
   std::string transcript_;
-  std::string heard_;
+  std::string received_;
 };
 
 }  // namespace colligo::control
+
+template <>
+struct std::is_error_code_enum<colligo::control::ClientHandshake::Outcome> : std::true_type {};

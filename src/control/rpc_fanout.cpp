@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <colligo/error.hpp>
 
+#include "control/endpoint.hpp"
 #include "util/wait.hpp"
 
 namespace colligo::control {
@@ -17,70 +18,73 @@ constexpr Duration pause_after_failure = 50ms;
 /// The time slice of an attempt. If all `max_attempts` are in use and ranks are queued, an older attempt is dropped and
 /// its rank requeued. Otherwise a slow attempt to another host gets a spare attempt beside it. The spare is restarted
 /// after each slice, because TCP backs off exponentially when it retransmits a lost packet.
-constexpr Duration turn = 250ms;
+constexpr Duration time_slice = 250ms;
 
 }  // namespace
 
 void RpcFanout::ask(int rank) {
-  if (debts_.try_emplace(rank).second) queue_.push_back(rank);
+  if (pending_.try_emplace(rank).second) queue_.push_back(rank);
 }
 
 void RpcFanout::forget(int rank) {
-  debts_.erase(rank);
+  pending_.erase(rank);
   attempts_.remove_if([rank](const Attempt& attempt) { return attempt.rank == rank; });
 }
 
 std::map<int, Duration> RpcFanout::silences() const {
   std::map<int, Duration> all;
-  for (const auto& [rank, debt] : debts_) all.emplace_hint(all.end(), rank, debt.silence(now_));
+  for (const auto& [rank, pending] : pending_) all.emplace_hint(all.end(), rank, pending.silence(now_));
   return all;
 }
 
 void RpcFanout::open(Attempt& attempt, Socket socket) const {
   attempt.accept_queue.reset();
-  if (socket) attempt.rpc.emplace(std::move(socket), max_answer).say(question_);
+  attempt.connection = {std::move(socket), max_answer};
+  if (attempt.connection.socket()) attempt.connection.send(request_);
 }
 
 void RpcFanout::begin(int rank, bool spare) {
-  Debt& debt = debts_[rank];
-  if (!debt.since) debt.since = now_;
+  PendingRequest& pending = pending_[rank];
+  if (!pending.since) pending.since = now_;
   Attempt& attempt = attempts_.emplace_back(Attempt{.rank = rank, .begun = now_, .spare = spare});
-  // If this process is out of descriptors, resets `debt.since`, so that the time does not count as the peer's silence.
+  // If this process is out of descriptors, resets `pending.since`, so that the time does not count as the peer's
+  // silence.
   try {
     if (const std::string rpc_server = directory_.rpc_server(rank); !rpc_server.empty()) {
-      Socket socket = connect_locally(rpc_server);
-      if (!socket && (errno == EMFILE || errno == ENFILE)) debt.since.reset();
-      open(attempt, std::move(socket));
+      // A Unix socket connects at once, and its user id stands in for the handshake.
+      Socket socket([&] { return Endpoint::abstract(rpc_server).dial(); });
+      if (!socket && lacks_descriptors(last_error())) pending.since.reset();
+      if (socket && !peer_is_other_user(socket)) open(attempt, std::move(socket));
     } else {
       attempt.accept_queue = std::make_shared<ConnectionManager::AcceptQueue>();
       directory_.connections->dial(rank, rpc_key, attempt.accept_queue, false);
     }
   } catch (const Error&) {
-    debt.since.reset();
+    pending.since.reset();
   }
 }
 
 void RpcFanout::requeue(int rank, bool behind_many) {
   queue_.push_back(rank);
   if (!behind_many) return;
-  Debt& debt = debts_[rank];
-  debt = {debt.silence(std::max(now_, debt.retry)), std::nullopt, debt.retry};
+  PendingRequest& pending = pending_[rank];
+  pending = {pending.silence(std::max(now_, pending.retry)), std::nullopt, pending.retry};
 }
 
 void RpcFanout::launch() {
   std::vector<int> slow;
   const bool saturated = attempts_.size() >= max_attempts && !queue_.empty();
   attempts_.remove_if([&](const Attempt& attempt) {
-    if (now_ - attempt.begun < turn) return false;
+    if (now_ - attempt.begun < time_slice) return false;
     if (!attempt.spare && saturated) requeue(attempt.rank, true);
     if (!attempt.spare && !saturated && directory_.rpc_server(attempt.rank).empty()) slow.push_back(attempt.rank);
     return attempt.spare || saturated;
   });
 
   for (std::size_t left = queue_.size(); left > 0 && attempts_.size() < max_attempts; --left, queue_.pop_front()) {
-    const auto debt = debts_.find(queue_.front());
-    if (debt == debts_.end()) continue;
-    debt->second.retry <= now_ ? begin(debt->first, false) : queue_.push_back(debt->first);
+    const auto pending = pending_.find(queue_.front());
+    if (pending == pending_.end()) continue;
+    pending->second.retry <= now_ ? begin(pending->first, false) : queue_.push_back(pending->first);
   }
   for (const int rank : slow) {
     if (attempts_.size() < max_attempts && std::ranges::count(attempts_, rank, &Attempt::rank) == 1) begin(rank, true);
@@ -89,42 +93,44 @@ void RpcFanout::launch() {
 
 /// Advances `attempt`, and adds its response to `answers` if that is complete. Returns whether the attempt is over.
 bool RpcFanout::poll_once(Attempt& attempt, std::vector<Answer>& answers) {
-  const auto debt = debts_.find(attempt.rank);
-  if (debt == debts_.end()) return true;
+  const auto pending = pending_.find(attempt.rank);
+  if (pending == pending_.end()) return true;
   if (attempt.accept_queue) {
     std::vector<ConnectionManager::Arrival> arrivals = attempt.accept_queue->take();
     if (arrivals.empty()) return false;
-    if (arrivals.front().own_fault) debt->second.since.reset();
+    if (arrivals.front().own_fault) pending->second.since.reset();
     open(attempt, std::move(arrivals.front().socket));
   }
-  if (attempt.rpc && attempt.rpc->flush()) {
-    if (const auto answer = attempt.rpc->listen()) {
+  if (FramedSocket& connection = attempt.connection; connection.socket()) {
+    connection.flush();
+    if (const auto answer = connection.receive()) {
       answers.push_back({attempt.rank, std::string(*answer)});
-      debts_.erase(debt);
+      pending_.erase(pending);
       return true;
     }
+    if (!connection.error()) return false;
   }
-  if (attempt.rpc && !attempt.rpc->broken()) return false;
-  debt->second.retry = now_ + pause_after_failure;
+  pending->second.retry = now_ + pause_after_failure;
   if (!attempt.spare) requeue(attempt.rank, queue_.size() >= max_attempts);
   return true;
 }
 
 std::vector<RpcFanout::Answer> RpcFanout::advance(Duration limit) {
   std::vector<Answer> answers;
-  for (const Deadline end(limit > Duration::zero() ? limit + 2us * std::ssize(debts_) : limit);;) {
+  for (const Deadline end(limit > Duration::zero() ? limit + 2us * std::ssize(pending_) : limit);;) {
     const std::size_t before = answers.size();
     now_ = stopwatch_.read();
     launch();
     attempts_.remove_if([&](Attempt& attempt) { return poll_once(attempt, answers); });
     for (std::size_t i = before; i < answers.size(); ++i) forget(answers[i].rank);
-    if (debts_.empty() || end.passed()) return answers;
+    if (pending_.empty() || end.passed()) return answers;
     if (answers.size() > before) continue;
 
     std::vector<pollfd> watched;
     for (const Attempt& attempt : attempts_) {
-      watched.push_back(attempt.accept_queue ? pollfd{attempt.accept_queue->descriptor(), POLLIN, 0}
-                                             : attempt.rpc->interest());
+      watched.push_back(attempt.accept_queue
+                            ? pollfd{attempt.accept_queue->descriptor(), POLLIN, 0}
+                            : pollfd{attempt.connection.socket().get(), attempt.connection.events(), 0});
     }
     sleep_on(watched, std::min(end.left(), tick));
   }

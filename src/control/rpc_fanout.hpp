@@ -6,13 +6,14 @@
 #include <map>
 
 #include "control/connection_manager.hpp"
-#include "control/rpc_connection.hpp"
+#include "control/framed_socket.hpp"
 #include "util/stopwatch.hpp"
 
 namespace colligo::control {
 
 /// Sends one request to the RPC servers of many ranks, a few at a time, and retries until each has answered. Each rank
-/// is contacted directly, so a silent rank cannot hide the answer of another. Not thread-safe.
+/// is contacted directly, so a silent rank cannot hide the answer of another. It works on the caller's thread,
+/// inside `advance`, so a rank's silence is never judged while its answer lies unread. Not thread-safe.
 class RpcFanout {
  public:
   struct Directory {
@@ -26,8 +27,8 @@ class RpcFanout {
     std::string bytes;
   };
 
-  RpcFanout(Directory directory, std::string question)
-      : directory_(std::move(directory)), question_(std::move(question)) {}
+  RpcFanout(Directory directory, std::string request)
+      : directory_(std::move(directory)), request_(std::move(request)) {}
 
   /// Queues the request for `rank`, unless one is already outstanding.
   void ask(int rank);
@@ -46,11 +47,11 @@ class RpcFanout {
     int rank;
     Duration begun;
     std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue{};  // Set while the connection is being made.
-    std::optional<RpcConnection> rpc{};
+    FramedSocket connection{};
     bool spare = false;
   };
 
-  struct Debt {
+  struct PendingRequest {
     Duration earlier{};  // The silence accumulated before the rank was last requeued.
     std::optional<Duration> since{};
     Duration retry{};
@@ -65,10 +66,10 @@ class RpcFanout {
   bool poll_once(Attempt& attempt, std::vector<Answer>& answers);
 
   Directory directory_;
-  std::string question_;
+  std::string request_;
   Stopwatch stopwatch_;
   Duration now_{};
-  std::map<int, Debt> debts_;
+  std::map<int, PendingRequest> pending_;
   std::deque<int> queue_;
   std::list<Attempt> attempts_;
 };

@@ -2,57 +2,54 @@
 
 #include <functional>
 #include <list>
-#include <thread>
 
+#include "control/auth_acceptor.hpp"
 #include "control/connection_manager.hpp"
-#include "control/rpc_connection.hpp"
+#include "control/framed_socket.hpp"
 
 namespace colligo::control {
 
-/// Answers requests in order of arrival, on a thread of its own, so that it responds whatever the program is doing. It
-/// serves this user's processes on this host through a Unix socket, and other hosts through the connection manager.
+/// Answers one request on each connection. It runs on the control thread, so it responds whatever the program is doing.
+/// It serves this user's processes on this host through a Unix socket, and other hosts through the connection manager.
 /// Thread-safe.
 class RpcServer {
  public:
-  static constexpr std::size_t max_question = 512 << 10;
-  static constexpr std::size_t max_callers = 64;  ///< Beyond this the oldest client is dropped. A genuine one retries.
+  static constexpr std::size_t max_request = 512 << 10;
+  static constexpr std::size_t max_clients = 64;  ///< Beyond this the oldest client is dropped. A genuine one retries.
 
   struct Handlers {
     /// Returns the response to a request, or nullopt if the request is invalid.
     std::function<std::optional<std::string>(std::string_view)> answer;
-    /// Does periodic work before each sleep of the server's thread. Returns the longest that the thread may sleep.
+    /// Does periodic work. Returns the longest time until its next call, which also follows each request.
     std::function<Duration()> tidy;
   };
 
   /// `name` is that of an abstract Unix socket.
   RpcServer(const std::string& name, Handlers handlers);
-  ~RpcServer();
+  ~RpcServer() { strand_.stop(); }
 
-  /// From now on, also serves the connections that arrive at `accept_queue`.
+  /// From now on, also serves the connections that arrive at `accept_queue`. Called once.
   void attend(std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue);
 
-  /// Wakes the server's thread, so that it calls `Handlers::tidy` again.
-  void wake_up() const { event_fd_.notify(); }
+  /// Has `Handlers::tidy` called soon. Takes no lock.
+  void wake_up() const { tidy_.notify(); }
 
  private:
-  struct Caller {
-    RpcConnection rpc;
-    bool answered = false;
+  struct Client {
+    FramedSocket socket;
+    Event event{};
   };
 
-  void serve();
   void admit(Socket socket);
-  bool is_done_with(Caller& caller) const;
-  bool accept_callers();
+  bool serve(Client& client);
 
+  Strand strand_;
   Handlers handlers_;
-  Socket listener_;
-  EventFd event_fd_;
-  std::list<Caller> callers_;
-  std::mutex mutex_;  // Guards the two below.
+  std::list<Client> clients_;
   std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue_;
-  bool stopping_ = false;
-  std::thread thread_;
+  Event arrivals_;
+  Event tidy_;
+  std::optional<AuthAcceptor> acceptor_;
 };
 
 }  // namespace colligo::control

@@ -38,27 +38,29 @@ OpenSockets& open_sockets() {
 
 }  // namespace
 
-Socket::Socket(const std::function<int()>& open) {
+Socket::Socket(const std::function<Descriptor()>& open) {
   OpenSockets& sockets = open_sockets();
   const std::lock_guard lock(sockets.mutex);
   fd_ = open();
-  if (fd_ < 0) return;
-  sockets.open.resize(std::max<std::size_t>(sockets.open.size(), fd_ + 1));
-  sockets.open[fd_] = true;
+  if (!fd_) return;
+  sockets.open.resize(std::max<std::size_t>(sockets.open.size(), get() + 1));
+  sockets.open[get()] = true;
 }
 
 Socket::~Socket() {
-  if (fd_ < 0) return;
+  if (!fd_) return;
   const std::lock_guard lock(open_sockets().mutex);
-  open_sockets().open[fd_] = false;
-  close(fd_);
+  open_sockets().open[get()] = false;
+  fd_ = {};
 }
 
-Socket Socket::stream(int family) {
-  return Socket([family] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+Descriptor Socket::release() {
+  const std::lock_guard lock(open_sockets().mutex);
+  if (fd_) open_sockets().open[get()] = false;
+  return std::move(fd_);
 }
 
-void Socket::set(int level, int option, int value) const { setsockopt(fd_, level, option, &value, sizeof value); }
+void Socket::set(int level, int option, int value) const { setsockopt(get(), level, option, &value, sizeof value); }
 
 void Socket::expect_answers(Duration limit) const {
   // Subtracts a margin from `limit`: the kernel checks the timeout only when it probes, up to a second late.
@@ -72,7 +74,7 @@ void Socket::expect_answers(Duration limit) const {
 Duration Socket::silence() const {
   tcp_info info{};
   socklen_t length = sizeof info;
-  getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &length);
+  getsockopt(get(), IPPROTO_TCP, TCP_INFO, &info, &length);
   return std::chrono::milliseconds(info.tcpi_last_ack_recv);
 }
 

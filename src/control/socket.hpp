@@ -1,8 +1,12 @@
 #pragma once
 
+#include <cerrno>
 #include <colligo/common.hpp>
 #include <functional>
+#include <system_error>
 #include <utility>
+
+#include "util/descriptor.hpp"
 
 namespace colligo::control {
 
@@ -10,20 +14,22 @@ namespace colligo::control {
 class Socket {
  public:
   Socket() = default;
-  /// Calls `open` and owns the descriptor that it returns. Empty, with errno set, if that is negative.
-  explicit Socket(const std::function<int()>& open);
-  Socket(Socket&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  /// Calls `open`, while no thread can fork, and owns the descriptor that it returns. Keeps the errno that `open` set.
+  explicit Socket(const std::function<Descriptor()>& open);
+  explicit Socket(Descriptor fd) : Socket([&] { return std::move(fd); }) {}
+  Socket(Socket&&) noexcept = default;
   Socket& operator=(Socket other) noexcept {
     std::swap(fd_, other.fd_);
     return *this;
   }
   ~Socket();
 
-  /// A non-blocking stream socket of `family`.
-  static Socket stream(int family);
+  /// Gives up the descriptor, which a forked child then keeps open.
+  Descriptor release();
 
-  int get() const { return fd_; }
-  explicit operator bool() const { return fd_ >= 0; }
+  int get() const { return fd_.get(); }
+  explicit operator bool() const { return static_cast<bool>(fd_); }
+  operator const Descriptor&() const { return fd_; }
 
   void set(int level, int option, int value) const;
 
@@ -39,7 +45,18 @@ class Socket {
   void extend_timeout() const;
 
  private:
-  int fd_ = -1;
+  Descriptor fd_;
 };
+
+inline std::error_code last_error() { return {errno, std::generic_category()}; }
+
+inline bool lacks_descriptors(std::error_code error) {
+  return error == std::errc::too_many_files_open || error == std::errc::too_many_files_open_in_system;
+}
+
+/// Whether a connect failed without a word from the other host. A refusal, by contrast, shows that the host is up.
+inline bool is_silence(std::error_code error) {
+  return error == std::errc::timed_out || error == std::errc::host_unreachable;
+}
 
 }  // namespace colligo::control

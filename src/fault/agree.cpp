@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 using transport::PeerState;
 
 /// How long to wait for an answer from a rank that is probably lost, such as one that the group's failure blames.
-constexpr Duration last_chance = 100ms;
+constexpr Duration suspect_timeout = 100ms;
 constexpr Duration time_per_ping = 1ms;
 
 class AgreementRound {
@@ -66,14 +66,14 @@ class AgreementRound {
     return control_service_.with_acceptor(rank_map_.context_id, number_, action);
   }
 
-  std::uint64_t news_key() const { return Digest().add(rank_map_.context_id).add(number_).add("verdict").value(); }
+  std::uint64_t decision_key() const { return Digest().add(rank_map_.context_id).add(number_).add("decision").value(); }
 
   /// Records `decision` in this rank's acceptor. Across hosts, also sends it over the heartbeat connections. They are
   /// ordered, so a stopped rank that resumes reads the decision before it sees its peers exit. Otherwise it would think
   /// that it is the only survivor and continue alone.
   void adopt(const Decision& decision) {
     if (rank_map_.spans_hosts() && !std::exchange(announced_, true)) {
-      job_.heartbeat->with([&](FailureDetector& detector) { detector.announce(news_key(), pack(decision)); });
+      job_.heartbeat->with([&](FailureDetector& detector) { detector.announce(decision_key(), pack(decision)); });
     }
     own_acceptor([&](Acceptor& acceptor) { acceptor.hear({PaxosMessage::Type::decide, 0, decision}); });
   }
@@ -82,8 +82,8 @@ class AgreementRound {
     auto known = own_acceptor(
         [](const Acceptor& acceptor) { return acceptor.decided ? std::optional(acceptor.decision) : std::nullopt; });
     if (!known && job_.heartbeat) {
-      known =
-          unpack<Decision>(job_.heartbeat->with([&](const auto& detector) { return detector.bulletin(news_key()); }));
+      known = unpack<Decision>(
+          job_.heartbeat->with([&](const auto& detector) { return detector.bulletin(decision_key()); }));
     }
     if (known) adopt(*known);
     return known;
@@ -151,10 +151,10 @@ class AgreementRound {
       if (decision()) return no_ballot;
       const Proposer::Outcome outcome = proposer.close(dead);
       if (outcome == Proposer::Outcome::outbid) return proposer.rival();
-      if (outcome == Proposer::Outcome::no_majority) strand(proposer.supporters(), dead);
+      if (outcome == Proposer::Outcome::no_majority) fail_without_majority(proposer.supporters(), dead);
     }
     adopt(proposer.paxos_message().decision);
-    proclaim(proposer.paxos_message());
+    send_decision(proposer.paxos_message());
     return no_ballot;
   }
 
@@ -168,7 +168,7 @@ class AgreementRound {
       if (peer_state(rank) == PeerState::present) votes.ask(rank_map_.members[rank]);
     }
 
-    for (Duration next_call{}; !proposer.settled() && !decision();) {
+    for (Duration next_request{}; !proposer.settled() && !decision();) {
       for (const auto& answer : votes.advance(stopwatch_.read() < 1s ? 1ms : tick)) {
         const int rank = ranks_.at(answer.rank);
         const auto acceptor = unpack<Acceptor>(answer.bytes);
@@ -183,14 +183,14 @@ class AgreementRound {
 
       // Stop waiting for a suspect early only if the supporters are a quorum of the whole group, with no dead rank
       // discounted. Otherwise the suspect may know of an earlier decision, so it gets the full time to answer.
-      const bool sure = is_quorum(rank_map_.size(), proposer.supporters(), {});
+      const bool has_quorum = is_quorum(rank_map_.size(), proposer.supporters(), {});
       std::vector<int> missing;
       for (const auto& [member, silence] : votes.silences()) {
         const int rank = ranks_.at(member);
         if (silence >= job_.longest_silence()) given_up_.insert(rank);
-        const bool hopeless = given_up_.contains(rank) || (sure && suspects_.contains(rank));
+        const bool presumed_lost = given_up_.contains(rank) || (has_quorum && suspects_.contains(rank));
         if (peer_state(rank) != PeerState::present) votes.forget(member);
-        if (peer_state(rank) != PeerState::present || (hopeless && silence >= last_chance)) {
+        if (peer_state(rank) != PeerState::present || (presumed_lost && silence >= suspect_timeout)) {
           absent.erase(rank);
         } else if (!absent.contains(rank)) {
           missing.push_back(rank);
@@ -205,9 +205,9 @@ class AgreementRound {
         log_warning(rank_map_.headline("shrink",
                                        fmt::format("warning: still waiting after {:.1f} s for {}", seconds(now), who)));
       }
-      if (now < next_call) continue;
+      if (now < next_request) continue;
       for (const int rank : absent) votes.ask(rank_map_.members[rank]);
-      next_call = now + std::clamp<Duration>(now / 8, 1ms, 250ms);
+      next_request = now + std::clamp<Duration>(now / 8, 1ms, 250ms);
     }
 
     for (int rank = 0; rank < rank_map_.size(); ++rank) {
@@ -217,20 +217,21 @@ class AgreementRound {
   }
 
   /// Sends the decision to the ranks on this host. A stopped rank finds it queued at its RPC server when it resumes.
-  void proclaim(const PaxosMessage& decide) {
-    control::RpcFanout news = fanout(decide);
-    for (const int rank : comm_state_.locals()) news.ask(rank_map_.members[rank]);
-    while (!news.silences().empty()) {
-      news.advance(1ms);
-      for (const auto& [member, silence] : news.silences()) {
+  void send_decision(const PaxosMessage& decide) {
+    control::RpcFanout requests = fanout(decide);
+    for (const int rank : comm_state_.locals()) requests.ask(rank_map_.members[rank]);
+    while (!requests.silences().empty()) {
+      requests.advance(1ms);
+      for (const auto& [member, silence] : requests.silences()) {
         const int rank = ranks_.at(member);
-        const bool goes_on = std::ranges::binary_search(decide.decision.ranks, rank);
-        if (peer_state(rank) != PeerState::present || silence > (goes_on ? last_chance : 0ms)) news.forget(member);
+        const bool survives = std::ranges::binary_search(decide.decision.ranks, rank);
+        if (peer_state(rank) != PeerState::present || silence > (survives ? suspect_timeout : 0ms))
+          requests.forget(member);
       }
     }
   }
 
-  [[noreturn]] void strand(const std::set<int>& supporters, const std::set<int>& dead) {
+  [[noreturn]] void fail_without_majority(const std::set<int>& supporters, const std::set<int>& dead) {
     std::vector<int> silent;
     for (int rank = 0; rank < rank_map_.size(); ++rank) {
       if (!supporters.contains(rank) && !dead.contains(rank)) silent.push_back(rank);

@@ -11,7 +11,12 @@ namespace {
 using enum GossipMessage::Type;
 
 GossipMessage loss_gossip(int rank, const Loss& what) {
-  return {.type = loss, .rank = rank, .number = static_cast<int>(what.peer_state), .text = what.reason};
+  const int error = what.error.category() == std::generic_category() ? what.error.value() : 0;
+  return {.type = loss, .rank = rank, .number = static_cast<int>(what.peer_state), .text = what.reason, .error = error};
+}
+
+Loss loss_in(const GossipMessage& gossip) {
+  return {static_cast<transport::PeerState>(gossip.number), gossip.text, {gossip.error, std::generic_category()}};
 }
 
 }  // namespace
@@ -92,21 +97,21 @@ void FailureDetector::hear(int neighbour, const GossipMessage& gossip) {
           gossip.number == static_cast<int>(transport::PeerState::cut_off)) {
         return lose(neighbour, {transport::PeerState::cut_off, "is cut off: it has lost touch with this host"});
       }
-      if (!note_loss(gossip.rank, {static_cast<transport::PeerState>(gossip.number), gossip.text})) return;
+      if (!note_loss(gossip.rank, loss_in(gossip))) return;
       flood(gossip, neighbour);
       return reconnect_neighbours();
     case GossipMessage::Type::bulletin:
       if (note_bulletin(gossip.key, gossip.text)) flood(gossip, neighbour);
       return;
     case stage:
-    case words: break;
+    case GossipMessage::Type::last_error: break;
     default: return;
   }
 
   if (gossip.serial <= serials_[gossip.rank]) return;
   serials_[gossip.rank] = gossip.serial;
   flood(gossip, neighbour);
-  if (gossip.type == words) words_[gossip.rank] = gossip.text;
+  if (gossip.type == GossipMessage::Type::last_error) last_errors_[gossip.rank] = gossip.text;
   if (gossip.type == stage && mine != nullptr) mine->stages[gossip.rank] = gossip.number;
 }
 
@@ -126,8 +131,8 @@ void FailureDetector::advance(std::uint64_t key, std::int64_t reached) {
 }
 
 void FailureDetector::set_last_error(const std::string& text) {
-  if (std::exchange(words_[rank_], text) == text) return;
-  flood({.type = words, .rank = rank_, .serial = ++serials_[rank_], .text = text}, rank_);
+  if (std::exchange(last_errors_[rank_], text) == text) return;
+  flood({.type = GossipMessage::Type::last_error, .rank = rank_, .serial = ++serials_[rank_], .text = text}, rank_);
 }
 
 void FailureDetector::bypass(const std::set<int>& ranks) {

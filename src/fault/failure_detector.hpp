@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <system_error>
 #include <tuple>
 #include <vector>
 
@@ -17,26 +18,28 @@ namespace colligo::fault {
 struct Loss {
   transport::PeerState peer_state = transport::PeerState::present;
   std::string reason;
+  std::error_code error{};  ///< If `unreachable`: the system error of the failed connect, if there was one.
 };
 
 struct GossipMessage {
   enum class Type : std::uint8_t {
-    hello,     ///< Makes the sender a neighbour.
-    loss,      ///< Rank `rank` is lost; `number` is its `PeerState`.
-    bulletin,  ///< A write-once value for `key`: a group's failure, or a Paxos decision.
-    stage,     ///< Rank `rank` has reached stage `number` of its shutdown of group `key`.
-    words,     ///< `text` is the last error of `rank`, to be reported if that rank goes missing.
+    hello,       ///< Makes the sender a neighbour.
+    loss,        ///< Rank `rank` is lost; `number` is its `PeerState`.
+    bulletin,    ///< A write-once value for `key`: a group's failure, or a Paxos decision.
+    stage,       ///< Rank `rank` has reached stage `number` of its shutdown of group `key`.
+    last_error,  ///< `text` is the last error of `rank`, to be reported if that rank goes missing.
   };
 
   Type type = Type::hello;
   int rank = 0;
-  std::uint64_t serial = 0;  ///< Numbers the `stage` and `words` messages of `rank`, to drop duplicates.
+  std::uint64_t serial = 0;  ///< Numbers the `stage` and `last_error` messages of `rank`, to drop duplicates.
   std::uint64_t key = 0;
   std::int64_t number = 0;
   std::string text{};
+  int error = 0;  ///< The errno of a `loss`.
 
   static auto fields(auto& self) {
-    return std::tie(self.type, self.rank, self.serial, self.key, self.number, self.text);
+    return std::tie(self.type, self.rank, self.serial, self.key, self.number, self.text, self.error);
   }
 };
 
@@ -82,7 +85,7 @@ class FailureDetector {
   const std::map<int, Loss>& losses() const { return losses_; }
   /// Each returns an empty string if none has been received.
   std::string bulletin(std::uint64_t key) const { return bulletins_.contains(key) ? bulletins_.at(key) : ""; }
-  std::string last_error(int rank) const { return words_.contains(rank) ? words_.at(rank) : ""; }
+  std::string last_error(int rank) const { return last_errors_.contains(rank) ? last_errors_.at(rank) : ""; }
   const Membership& group(std::uint64_t key) const { return groups_.at(key); }
 
   /// Removes and returns the messages to send, in order.
@@ -103,7 +106,7 @@ class FailureDetector {
   std::map<std::uint64_t, std::string> bulletins_;  // Also of groups that this rank has yet to join.
   std::map<std::uint64_t, Membership> groups_;
   std::map<int, std::uint64_t> serials_;
-  std::map<int, std::string> words_;
+  std::map<int, std::string> last_errors_;
   std::set<int> bypassed_;
   std::vector<Outgoing> outgoing_;
 };

@@ -2,17 +2,16 @@
 
 #include <memory>
 #include <mutex>
-#include <thread>
 
+#include "control/event_loop.hpp"
 #include "fault/failure_detector.hpp"
 #include "transport/eager_buffers.hpp"
 #include "transport/tcp/tcp.hpp"
-#include "util/event_fd.hpp"
 #include "util/wait.hpp"
 
 namespace colligo::fault {
 
-/// Runs a `FailureDetector` over TCP, on a thread of its own, whatever transport carries the data. Thread-safe.
+/// Runs a `FailureDetector` over TCP, on the control thread, whatever transport carries the data. Thread-safe.
 ///
 /// It sends no periodic messages. The kernel closes the connections of a process that ends, and sends TCP keepalive
 /// probes on idle ones.
@@ -36,11 +35,11 @@ class Heartbeat {
 
  private:
   struct Access {
-    explicit Access(Heartbeat& owner) : heartbeat(owner), lock(owner.mutex_) {}
+    explicit Access(Heartbeat& owner) : heartbeat(owner), lock(owner.strand_) {}
     ~Access() { heartbeat.flush(); }
 
     Heartbeat& heartbeat;
-    std::lock_guard<std::mutex> lock;
+    std::lock_guard<control::Strand> lock;
   };
 
   transport::TcpTransport& transport() const {
@@ -48,17 +47,14 @@ class Heartbeat {
   }
   void flush() noexcept;
   void post(int to, const GossipMessage& gossip);
-  void give_up_fading_links();
-  void listen();
+  void cut_off_silent_neighbours();
+  void receive();
   void serve();
 
-  std::mutex mutex_;
+  control::Strand strand_;
   FailureDetector detector_;
   transport::EagerBuffers eager_buffers_;
-  bool stopping_ = false;
-  EventFd stop_;
-  EventCount served_;
-  std::thread thread_;
+  control::Event event_;
 };
 
 }  // namespace colligo::fault

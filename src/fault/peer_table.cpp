@@ -33,11 +33,11 @@ std::optional<RootCause> PeerTable::root_cause(int other) const {
       heartbeat->with([&](const FailureDetector& detector) { return detector.last_error(other); }));
 }
 
-control::RpcFanout PeerTable::fanout(std::string question) const {
+control::RpcFanout PeerTable::fanout(std::string request) const {
   const auto rpc_server = [this](int other) {
     return is_local(other) ? rpc_server_name(peer_infos[other].fd_exchange) : "";
   };
-  return {{rpc_server, connections}, std::move(question)};
+  return {{rpc_server, connections}, std::move(request)};
 }
 
 }  // namespace colligo::fault

@@ -49,8 +49,8 @@ struct PeerTable {
   /// request, this adds up to `host_timeout`.
   Duration longest_silence() const { return host_timeout * 7 / 10; }
 
-  /// Creates a client that sends `question` to ranks of this job. It must not outlive this table.
-  control::RpcFanout fanout(std::string question) const;
+  /// Creates a client that sends `request` to ranks of this job. It must not outlive this table.
+  control::RpcFanout fanout(std::string request) const;
 };
 
 }  // namespace colligo::fault

@@ -3,6 +3,7 @@
 
 #include <colligo/common.hpp>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,10 +17,20 @@ namespace colligo {
 namespace serialize {
 
 /// A struct is serialisable if it lists its members:
-/// `static auto fields(auto& self) { return std::tie(self.a, self.b); }`.
+/// `static auto fields(auto& self) { return std::tie(self.a, self.b); }`. A function `fields` in the struct's namespace
+/// serves too. Pairs, tuples and arrays are their own lists.
+template <class T>
+auto fields(T& value) -> decltype(T::fields(value)) {
+  return T::fields(value);
+}
+template <class T, std::size_t = std::tuple_size<T>::value>
+T& fields(T& value) {
+  return value;
+}
+
 template <class T>
 concept Listed = requires(T& value) {
-  T::fields(value);
+  fields(value);
 };
 
 template <class T>
@@ -44,6 +55,10 @@ struct Writer {
     (*this)(list.size());
     for (const T& item : list) (*this)(item);
   }
+  template <class Key, class T>
+  void operator()(const std::map<Key, T>& map) {
+    (*this)(std::vector<std::pair<Key, T>>(map.begin(), map.end()));
+  }
   template <class T>
   void operator()(const std::optional<T>& maybe) {
     (*this)(maybe.has_value());
@@ -51,7 +66,7 @@ struct Writer {
   }
   template <Listed T>
   void operator()(const T& value) {
-    std::apply([this](const auto&... field) { ((*this)(field), ...); }, T::fields(value));
+    std::apply([this](const auto&... field) { ((*this)(field), ...); }, fields(value));
   }
 
   std::string bytes;
@@ -81,13 +96,17 @@ struct Reader {
   void operator()(std::vector<T>& list) {
     for (auto count = next<std::size_t>(); count > 0; --count) list.push_back(next<T>());
   }
+  template <class Key, class T>
+  void operator()(std::map<Key, T>& map) {
+    for (auto count = next<std::size_t>(); count > 0; --count) map.insert(next<std::pair<Key, T>>());
+  }
   template <class T>
   void operator()(std::optional<T>& maybe) {
     if (next<bool>()) maybe = next<T>();
   }
   template <Listed T>
   void operator()(T& value) {
-    std::apply([this](auto&... field) { ((*this)(field), ...); }, T::fields(value));
+    std::apply([this](auto&... field) { ((*this)(field), ...); }, fields(value));
   }
 
   template <class T>

@@ -36,9 +36,9 @@ struct Wire {
   Descriptor far;
 
   Wire() {
-    near = control::Endpoint::bound_to(listener).connect(Deadline(ample));
+    near = connect_to(control::Endpoint::bound_to(listener));
     control::await(listener, POLLIN, Deadline(ample));
-    far = control::accept_caller(listener.get());
+    far = Descriptor(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK));
   }
 };
 
@@ -101,7 +101,7 @@ TEST(Handshake, SaysWhatDiffers) {
         .outcome;
   };
   EXPECT_EQ(challenged_with("SSH-2.0\r\n"), Outcome::foreign);
-  EXPECT_EQ(challenged_with("colligo2"), Outcome::other_version);
+  EXPECT_EQ(challenged_with("colligo1"), Outcome::other_version);
 }
 
 TEST(Handshake, FailsIfAnyByteIsChanged) {

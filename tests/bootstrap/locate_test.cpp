@@ -214,7 +214,7 @@ TEST(Locate, KeepsUsersApart) {
   Process stranger([&] {
     ASSERT_EQ(seteuid(65534), 0);
     expect_error<Error>("another user", [&] { meet(store_address, 1, 2, ample, {}); });
-    EXPECT_TRUE(control::await(place.connect(Deadline(ample)), POLLRDHUP, Deadline(ample)));
+    EXPECT_TRUE(control::await(connect_to(place), POLLRDHUP, Deadline(ample)));
   });
   stranger.join();
   meet(store_address, 1, 2, ample, {})->set("over", "", ample);

@@ -12,6 +12,7 @@
 #include "bootstrap/socket_store.hpp"
 #include "bootstrap/support.hpp"
 #include "bootstrap/wire.hpp"
+#include "util/serialize.hpp"
 
 namespace colligo::bootstrap {
 namespace {
@@ -192,14 +193,16 @@ TEST(TcpStore, RefusesBadOptions) {
 }
 
 Descriptor dial(const Store& server, std::string_view bytes) {
-  Descriptor socket = control::Endpoint::resolve("127.0.0.1", port_of(server)).front().connect(Deadline(ample));
+  Descriptor socket = connect_to(control::Endpoint::resolve("127.0.0.1", port_of(server)).front());
   EXPECT_EQ(send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
   return socket;
 }
 
+std::string length_field(std::uint32_t length) { return {reinterpret_cast<const char*>(&length), sizeof length}; }
+
 std::string encode(const std::vector<wire::Message>& messages) {
   std::string bytes;
-  for (const auto& message : messages) wire::append(bytes, message);
+  for (const auto& message : messages) bytes += length_field(pack(message).size()) + pack(message);
   return bytes;
 }
 
@@ -207,13 +210,14 @@ TEST(TcpStore, DropsBadConnectionsAndCarriesOn) {
   const auto server = tcp_store({.serve = true, .token = "secret"});
   const auto client = tcp_store({.port = port_of(*server), .token = "secret"});
   const wire::Message set{.verb = wire::Verb::set, .key = "intruder"};
-  const wire::Header oversized{.value_bytes = max_value_bytes + 1};
-  const std::string too_long(reinterpret_cast<const char*>(&oversized), sizeof oversized);
+  const std::string too_long = length_field(wire::max_message_bytes + 1);
+  const std::string long_key = encode({{.key = std::string(max_key_bytes + 1, 'k')}});
   for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), encode({set})}) {
     EXPECT_TRUE(control::await(dial(*server, bytes), POLLRDHUP, Deadline(ample)));
   }
   const control::HandshakeConfig known = StoreAddress{{}, "", "secret"}.handshake_config();
-  for (const std::string& bytes : {too_long, encode({{.verb = wire::Verb::refused}, set})}) {
+  for (const std::string& bytes :
+       {too_long, long_key, length_field(1) + "?", encode({{.verb = wire::Verb::refused}, set})}) {
     const Descriptor socket = dial(*server, "");
     control::ClientHandshake call(socket.get(), known, "-1");
     auto outcome = control::ClientHandshake::Outcome::pending;

@@ -61,6 +61,13 @@ struct ReservedPort {
   int number = control::Endpoint::bound_to(socket).port();
 };
 
+/// A connection that has not begun the handshake.
+inline Descriptor connect_to(const control::Endpoint& endpoint) {
+  Descriptor socket = endpoint.dial();
+  EXPECT_TRUE(control::await(socket, POLLOUT, Deadline(ample)));
+  return socket;
+}
+
 /// Expects `action` to throw a `Kind` whose message has `text`, and returns its culprits.
 template <class Kind>
 std::vector<int> expect_error(const std::string& text, const std::function<void()>& action) {

@@ -16,7 +16,9 @@ import pytest
 from launching import PATIENCE, finish, numbers, one_host, sh
 from waiting import eventually
 
-KNOCK = b"colligo1"
+HELLO = b"colligo2"
+SET, GET, DONE = 0, 2, 4
+SPEC_KEY = b"colligo/launch-spec"
 HELD = '[ "$RANK" = 0 ] && echo "$COLLIGO_STORE $COLLIGO_TOKEN"; until [ -e go ]; do sleep 0.01; done; exec "$@"'
 FEW_DESCRIPTORS = [*sh('ulimit -n 256; exec "$@"'), "sh"]
 
@@ -61,20 +63,35 @@ def receive(connection, length=1 << 30):
 
 def shake_hands(connection, token):
     """Returns the verdict, and the one that a listener with this token gives to a caller whom it admits."""
-    connection.sendall(KNOCK)
+    connection.sendall(HELLO)
     challenge = receive(connection, 40)
     claim = os.urandom(16) + b"\x05-1 me".ljust(256, b"\0")
     connection.sendall(claim + hmac.digest(token, b"?" + challenge + claim, "sha256"))
     return receive(connection, 33), b"+" + hmac.digest(token, b"+" + challenge + claim, "sha256")
 
 
-def plant(port, token, key, value):
-    """Sets a key, as a process of the job that has a bug might."""
+def varint(number):
+    """A number that is not negative, as the serialiser writes it: doubled, seven bits to a byte, the lowest first."""
+    bits, encoded = 2 * number, b""
+    while bits >= 0x80:
+        bits, encoded = bits >> 7, encoded + bytes([bits & 0x7F | 0x80])
+    return encoded + bytes([bits])
+
+
+def ask(port, token, verb, key, value=b""):
+    """Makes one request of a store, and returns the value in its reply."""
     with call(port) as connection:
         verdict, welcome = shake_hands(connection, token)
         assert verdict == welcome
-        connection.sendall(struct.pack("<IIIIq", 0, 0, len(key), len(value), 0) + key + value)
-        assert len(receive(connection, 24)) == 24
+        request = varint(0) + varint(verb) + varint(10**11) + varint(len(key)) + key + varint(len(value)) + value
+        connection.sendall(struct.pack("<I", len(request)) + request)
+        reply = receive(connection, *struct.unpack("<I", receive(connection, 4)))
+    return re.fullmatch(b"\0" + varint(DONE) + b"\0\0[\x80-\xff]*.(.*)", reply, re.DOTALL)[1]
+
+
+def plant(port, token, key, value):
+    """Sets a key, as a process of the job that has a bug might."""
+    assert ask(port, token, SET, key, value) == b""
 
 
 @pytest.fixture
@@ -89,10 +106,10 @@ def pester():
             assert shake_hands(connection, b"a guess")[0] == b"-" * 33
             assert receive(connection) == b""
         noise = random.Random(port).randbytes(1 << 20)
-        for words in [b"GET / HTTP/1.1\r\n\r\n", noise, KNOCK + noise, b"\xff" * 24, KNOCK + b"\xff" * 1000]:
+        for words in [b"GET / HTTP/1.1\r\n\r\n", noise, HELLO + noise, b"\xff" * 24, HELLO + b"\xff" * 1000]:
             with call(port, words) as connection:
                 assert receive(connection)[40:] in (b"", b"-" * 33)
-        idle.extend(call(port, KNOCK if count % 10 == 0 else KNOCK[: count % 3]) for count in range(1000))
+        idle.extend(call(port, HELLO if count % 10 == 0 else HELLO[: count % 3]) for count in range(1000))
 
     yield pester
     for connection in idle:
@@ -126,7 +143,7 @@ def test_ranks_meet_in_a_store_that_is_besieged(start, init_again, tmp_path, pes
     with call(port) as connection:  # Even with the token, a length beyond the limit ends the connection.
         verdict, welcome = shake_hands(connection, token)
         assert verdict == welcome
-        connection.sendall(struct.pack("<IIIIq", 0, 0, 1, 0xFFFFFFFF, 0))
+        connection.sendall(struct.pack("<I", (16 << 20) + (5 << 10)))
         assert receive(connection) == b""
     pester(port)
     (tmp_path / "go").touch()
@@ -148,7 +165,7 @@ def test_a_card_that_fits_no_job_is_refused(start, init_again, tmp_path, place):
 
 @pytest.fixture
 def gathering(colligo_command, init_again):
-    """The first of two copies, its bootstrap port, the orders there, and a way to start the second."""
+    """The first of two copies, its bootstrap port, the spec there, and a way to start the second."""
     with socket.socket() as reserved, contextlib.ExitStack() as stack:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
@@ -165,28 +182,24 @@ def gathering(colligo_command, init_again):
 
         first = copy(0)
         eventually(lambda: len(ports(first)) == 3)  # Two stores, and the agents' control port.
-        with call(bootstrap) as connection:
-            verdict, welcome = shake_hands(connection, b"a pass")
-            assert verdict == welcome
-            connection.sendall(struct.pack("<IIIIq", 0, 2, 14, 0, 10**11) + b"colligo/orders")
-            orders = receive(connection, struct.unpack("<IIIIq", receive(connection, 24))[3])
-        eventually(lambda: len(family(first.pid)) >= 4)  # Its agent starts a guard once it has read the orders.
-        yield first, bootstrap, orders, lambda: copy(1)
+        spec = ask(bootstrap, b"a pass", GET, SPEC_KEY)
+        eventually(lambda: len(family(first.pid)) >= 4)  # Its agent starts a guard once it has read the spec.
+        yield first, bootstrap, spec, lambda: copy(1)
 
 
 def test_hosts_gather_at_a_launcher_that_is_besieged(gathering, pester):
-    first, _, orders, second = gathering
+    first, _, spec, second = gathering
     for port in ports(first):
         pester(port)
     for node, (status, output, errors) in enumerate(map(finish, [first, second()])):
         token, sums = output.splitlines()
         assert (status, sums, errors) == (0, f"{node}/2 1 3 5", "")
-        assert b"init_again" in orders and token.encode() not in orders and b"a pass" not in orders
+        assert b"init_again" in spec and token.encode() not in spec and b"a pass" not in spec
 
 
-def test_orders_that_are_cut_short_are_refused(gathering):
-    _, bootstrap, orders, second = gathering
-    for length in range(20, len(orders) - 2, 23):
-        plant(bootstrap, b"a pass", b"colligo/orders", orders[:length])
+def test_a_launch_spec_that_is_cut_short_is_refused(gathering):
+    _, bootstrap, spec, second = gathering
+    for length in range(20, len(spec) - 2, 23):
+        plant(bootstrap, b"a pass", SPEC_KEY, spec[:length])
         status, _, errors = finish(second())
         assert (status, "malformed" in errors) == (1, True), errors

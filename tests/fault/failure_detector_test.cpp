@@ -9,13 +9,13 @@
 namespace colligo::fault {
 namespace {
 
-/// Monitors whose letters arrive in a seeded order, though in order on each link.
+/// Detectors whose messages arrive in a seeded order, though in order on each link.
 class Job {
  public:
   Job(const std::vector<int>& hosts, unsigned seed)
       : told(hosts.size()), frozen(hosts.size()), ended_(hosts.size()), random_(seed) {
     for (int rank = 0; rank < std::ssize(hosts); ++rank) {
-      monitors.emplace_back(rank, hosts).join(key, {[this, rank](const std::string& text) { told[rank] += text; }});
+      detectors.emplace_back(rank, hosts).join(key, {[this, rank](const std::string& text) { told[rank] += text; }});
     }
     settle();
   }
@@ -25,37 +25,37 @@ class Job {
   void settle() {
     for (bool any = true; any;) {
       any = false;
-      for (int rank = 0; rank < std::ssize(monitors); ++rank) collect(rank);
+      for (int rank = 0; rank < std::ssize(detectors); ++rank) collect(rank);
       std::vector<std::pair<int, int>> busy;
-      for (const auto& [link, letters] : links_) {
-        if (!letters.empty() && !frozen[link.second] && alive(link.second)) busy.push_back(link);
+      for (const auto& [link, messages] : links_) {
+        if (!messages.empty() && !frozen[link.second] && alive(link.second)) busy.push_back(link);
       }
       std::ranges::shuffle(busy, random_);
       for (const auto& link : busy) {
-        monitors[link.second].hear(link.first, links_[link].front());
+        detectors[link.second].hear(link.first, links_[link].front());
         links_[link].pop_front();
         any = true;
       }
-      for (int rank = 0; rank < std::ssize(monitors); ++rank) any = notice_ends(rank) || any;
+      for (int rank = 0; rank < std::ssize(detectors); ++rank) any = notice_ends(rank) || any;
     }
   }
 
   bool alive(int rank) const { return ended_[rank] == transport::PeerState::present; }
 
   static constexpr std::uint64_t key = 9;
-  std::deque<FailureDetector> monitors;
+  std::deque<FailureDetector> detectors;
   std::vector<std::string> told;
   std::vector<bool> frozen;
 
  private:
   void collect(int rank) {
-    for (const auto& [to, gossip] : monitors[rank].take_outgoing()) links_[{rank, to}].push_back(gossip);
+    for (const auto& [to, gossip] : detectors[rank].take_outgoing()) links_[{rank, to}].push_back(gossip);
   }
 
   bool notice_ends(int rank) {
-    for (const int other : monitors[rank].neighbours()) {
+    for (const int other : detectors[rank].neighbours()) {
       if (!alive(rank) || alive(other) || !links_[{other, rank}].empty()) continue;
-      monitors[rank].lose(other, {ended_[other], ""});
+      detectors[rank].lose(other, {ended_[other], ""});
       return true;
     }
     return false;
@@ -75,9 +75,9 @@ std::vector<int> interleaved(int ranks, int hosts) {
 TEST(FailureDetector, EachRankKeepsAtMostFourLinksInAJobOfAnySize) {
   for (const int ranks : {2, 3, 5, 17, 100, 1500}) {
     Job job(interleaved(ranks, 2), ranks);
-    job.monitors[1].announce(Job::key, "x");
+    job.detectors[1].announce(Job::key, "x");
     job.settle();
-    for (const FailureDetector& detector : job.monitors) EXPECT_LE(detector.neighbours().size(), 4);
+    for (const FailureDetector& detector : job.detectors) EXPECT_LE(detector.neighbours().size(), 4);
     EXPECT_EQ(job.told, std::vector<std::string>(ranks, "x"));
   }
 }
@@ -92,13 +92,13 @@ TEST(FailureDetector, SurvivorsLearnOfExactlyTheDeadAndStayInTouch) {
       if (rank != speaker && random() % 4 != 0) job.end(rank, transport::PeerState::died);
     }
     job.settle();
-    job.monitors[speaker].announce(Job::key, "x");
+    job.detectors[speaker].announce(Job::key, "x");
     job.settle();
     for (int rank = 0; rank < ranks; ++rank) {
       if (!job.alive(rank)) continue;
       EXPECT_EQ(job.told[rank], "x") << "seed " << seed;
       for (int other = 0; other < ranks; ++other)
-        EXPECT_NE(job.monitors[rank].losses().contains(other), job.alive(other));
+        EXPECT_NE(job.detectors[rank].losses().contains(other), job.alive(other));
     }
   }
 }
@@ -107,11 +107,11 @@ TEST(FailureDetector, AFailureIsHeardBeforeItsReportersExit) {
   for (unsigned seed = 0; seed < 20; ++seed) {
     Job job(interleaved(30, 4), seed);
     for (int rank = 0; rank < 30; ++rank) {
-      job.monitors[rank].join(Job::key, {[&job, rank](const std::string&) {
-                                job.told[rank] = std::to_string(job.monitors[rank].losses().size());
-                              }});
+      job.detectors[rank].join(Job::key, {[&job, rank](const std::string&) {
+                                 job.told[rank] = std::to_string(job.detectors[rank].losses().size());
+                               }});
     }
-    job.monitors[seed].announce(Job::key, "x");
+    job.detectors[seed].announce(Job::key, "x");
     job.end(static_cast<int>(seed), transport::PeerState::died);
     job.settle();
     EXPECT_EQ(job.told, std::vector<std::string>(30, "0"));
@@ -124,21 +124,28 @@ TEST(FailureDetector, NewsGetsPastFrozenRanksThatAreBypassed) {
   for (int rank = 0; rank < 50; ++rank) {
     if (rank % 25 != 0) job.frozen[*frozen.insert(rank).first] = true;
   }
-  for (const int rank : {0, 25}) job.monitors[rank].bypass(frozen);
-  job.monitors[0].announce(Job::key, "x");
-  job.monitors[25].set_last_error("y");
+  for (const int rank : {0, 25}) job.detectors[rank].bypass(frozen);
+  job.detectors[0].announce(Job::key, "x");
+  job.detectors[25].set_last_error("y");
   job.settle();
   EXPECT_EQ(job.told[25], "x");
-  EXPECT_EQ(job.monitors[0].last_error(25), "y");
+  EXPECT_EQ(job.detectors[0].last_error(25), "y");
 }
 
 TEST(FailureDetector, AHostThatIsGivenUpLearnsOfItIfTheWayOpensAgain) {
   Job job({0, 0, 1, 1}, 1);
-  job.monitors[0].lose(2, {transport::PeerState::cut_off, "silent"});
+  job.detectors[0].lose(2, {transport::PeerState::cut_off, "silent"});
   job.settle();
   for (const int rank : {0, 1}) job.end(rank, transport::PeerState::died);
   job.settle();
-  for (const int rank : {0, 1}) EXPECT_EQ(job.monitors[3].losses().at(rank).peer_state, transport::PeerState::cut_off);
+  for (const int rank : {0, 1}) EXPECT_EQ(job.detectors[3].losses().at(rank).peer_state, transport::PeerState::cut_off);
+}
+
+TEST(FailureDetector, ALossCarriesItsErrorCodeToEveryRank) {
+  Job job({0, 1, 2, 3, 4}, 1);
+  job.detectors[0].lose(1, {transport::PeerState::unreachable, "", std::make_error_code(std::errc::host_unreachable)});
+  job.settle();
+  for (const int rank : {0, 2, 3, 4}) EXPECT_EQ(job.detectors[rank].losses().at(1).error, std::errc::host_unreachable);
 }
 
 TEST(FailureDetector, ACutOffHostTakesAllOfItsRanksAlong) {

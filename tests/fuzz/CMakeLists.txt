@@ -1,7 +1,8 @@
 # Only what the parsers need is compiled.
 set(sources p2p/matcher p2p/protocol p2p/receive p2p/send util/block_cache util/wait
             util/descriptor util/hmac util/names util/process util/rank_format util/settings control/connection_manager
-            control/endpoint control/handshake control/socket bootstrap/client bootstrap/entries bootstrap/file_store
+            control/auth_acceptor control/connector control/endpoint control/event_loop control/framed_socket
+            control/handshake control/socket bootstrap/client bootstrap/entries bootstrap/file_store
             bootstrap/hosts bootstrap/server transport/eager_buffers transport/tcp/tcp fault/diagnosis
             fault/failure_detector fault/paxos comm/rendezvous ../cli/run/cores ../cli/run/protocol)
 list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")

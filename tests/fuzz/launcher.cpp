@@ -1,4 +1,4 @@
-// Orders, greetings and lines, between the launcher and an agent.
+// Launch specs, hellos and control messages, between the launcher and an agent.
 #include "fuzz.hpp"
 #include "run/protocol.hpp"
 
@@ -17,17 +17,17 @@ void read_twice(const std::string& text) {
 void check(std::string_view input) {
   const unsigned choice = take_byte(input);
   if (choice % 3 == 0) {
-    // In place of the end of sound orders, so that their late fields are reached too.
-    const std::string sound = cli::LaunchSpec().write();
-    return read_twice<cli::LaunchSpec>(sound.substr(0, choice / 3).append(input));
+    // In place of the end of a valid spec, so that its late fields are reached too.
+    auto [written_by, spec] = unpack<std::pair<std::string, std::string>>(cli::LaunchSpec().write()).value();
+    return read_twice<cli::LaunchSpec>(pack(std::pair(written_by, spec.substr(0, choice / 3).append(input))));
   }
   if (choice % 3 == 1) return read_twice<cli::AgentHello>(std::string(input));
   Pair pair;
   pair.say_last(input);
-  cli::ControlConnection line(std::move(pair.near));
-  std::string heard;
-  while (const auto words = line.receive()) heard += words->str() + '\n';
-  require(line.loss() && input.starts_with(heard), "lines arrive whole, and then their end");
+  cli::ControlConnection connection{control::Socket(std::move(pair.near))};
+  std::size_t received = 0;
+  while (const auto message = connection.receive()) received += sizeof(std::uint32_t) + pack(*message).size();
+  require(connection.loss() && received <= input.size(), "messages arrive whole, and then their end");
 }
 
 }  // namespace colligo::fuzz

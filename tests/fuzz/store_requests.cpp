@@ -20,7 +20,9 @@ std::string requests_from(std::string_view input) {
     const unsigned length = take_byte(input) % 24;
     request.value = input.substr(0, length);
     input.remove_prefix(request.value.size());
-    wire::append(bytes, request);
+    const std::string packed = pack(request);
+    const auto size = static_cast<std::uint32_t>(packed.size());
+    bytes.append(reinterpret_cast<const char*>(&size), sizeof size).append(packed);
   }
   return bytes;
 }
@@ -28,32 +30,29 @@ std::string requests_from(std::string_view input) {
 void serve(std::string_view bytes) {
   Pair pair;
   pair.say_last(bytes);
-  const bootstrap::Server server({{}, std::move(pair.near), {}});
-  wire::Parser parser;
-  std::array<char, 4096> buffer;
-  for (pollfd ready{pair.far.get(), POLLIN, 0}; poll(&ready, 1, -1) != 0;) {
-    const ssize_t count = recv(ready.fd, buffer.data(), buffer.size(), 0);
-    if (count == 0 || (count < 0 && errno != EAGAIN)) break;
-    if (count > 0) parser.feed({buffer.data(), static_cast<std::size_t>(count)});
+  const bootstrap::Server server({{}, control::Socket(std::move(pair.near)), {}});
+  control::FramedSocket far(control::Socket(std::move(pair.far)), wire::max_message_bytes);
+  const std::size_t shortest_request = sizeof(std::uint32_t) + pack(wire::Message()).size();
+  std::size_t replies = 0;
+  for (pollfd ready{far.socket().get(), POLLIN, 0}; !far.error(); poll(&ready, 1, -1)) {
+    while (const auto reply = far.receive<wire::Message>()) {
+      require(reply->verb >= wire::Verb::done && reply->verb <= wire::Verb::refused, "a server only replies");
+      require(++replies * shortest_request <= bytes.size(), "a request gets at most one reply");
+    }
   }
-  for (std::size_t replies = 1; const auto reply = parser.next(); ++replies) {
-    require(reply->verb >= wire::Verb::done && reply->verb <= wire::Verb::refused, "a server only replies");
-    require(replies * sizeof(wire::Header) <= bytes.size(), "a request gets at most one reply");
-  }
+  require(far.error() == std::errc::connection_reset, "a server's replies are well formed");
 }
 
 void ask(std::string_view bytes) try {
   Pair pair;
   pair.say_last(bytes);
-  bootstrap::Client client(std::move(pair.near));
+  bootstrap::Client client{control::Socket(std::move(pair.near))};
   for (std::uint32_t id = 0; id < 8; ++id) {
     const auto reply = client.ask({}, Deadline(Duration::max()));
     require(reply && reply->id == id, "a request gets its own reply");
   }
-} catch (const bootstrap::Client::Closed&) {
+} catch (const std::system_error&) {
   // Refused.
-} catch (const wire::Garbage&) {
-  // Likewise.
 }
 
 }  // namespace

@@ -78,10 +78,10 @@ TEST_F(Tcp, AnotherJobOrTokenIsRefusedByName) {
 
 TEST_F(Tcp, IdleAndGarbledCallersKeepNobodyOut) {
   start();
-  std::vector<control::Socket> strangers;
+  std::vector<Descriptor> strangers;
   for (int i = 0; i < 300; ++i) {
     const sockaddr_in address{AF_INET, htons(boards[0]->port()), {htonl(INADDR_LOOPBACK)}, {}};
-    const control::Socket& stranger = strangers.emplace_back([] { return socket(AF_INET, SOCK_STREAM, 0); });
+    const Descriptor& stranger = strangers.emplace_back(socket(AF_INET, SOCK_STREAM, 0));
     ASSERT_EQ(connect(stranger.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
     if (i % 10 == 0) send(stranger.get(), "GET / HTTP/1.1\r\n\r\n", 18, MSG_NOSIGNAL);
   }
@@ -99,8 +99,8 @@ TEST_F(Tcp, ACallerThatHadToMakeRoomCallsAgain) {
   const control::HandshakeConfig handshake_config{"rank 0 of job", "s",
                                                   control::HandshakeConfig::Binding::address_and_port};
   for (int round = 0; round < 5; ++round) {
-    Descriptor caller;
-    ASSERT_TRUE(eventually([&] { return static_cast<bool>(caller = control::accept_caller(listener.get())); }));
+    ASSERT_TRUE(control::await(listener, POLLIN, Deadline(30s)));
+    const Descriptor caller(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK));
     control::ServerHandshake handshake(caller.get(), handshake_config);
     if (round < 2) continue;
     ASSERT_TRUE(eventually([&] { return handshake.advance() == control::ServerHandshake::Outcome::proved; }));
@@ -153,7 +153,7 @@ TEST_F(Tcp, ALackOfDescriptorsIsNotBlamedOnThePeer) {
   const auto transport = open(0);
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
-  const int first_free = control::Socket::stream(AF_INET).get();
+  const int first_free = Descriptor(socket(AF_INET, SOCK_STREAM, 0)).get();
   const rlimit full{static_cast<rlim_t>(first_free), limit.rlim_max};
   setrlimit(RLIMIT_NOFILE, &full);
   Request request;
@@ -178,7 +178,7 @@ TEST_F(Tcp, ACallerLearnsThatThePeerLacksDescriptors) {
   auto outcome = control::ClientHandshake::Outcome::pending;
   eventually([&] { return (outcome = call.advance()) != control::ClientHandshake::Outcome::pending; });
   setrlimit(RLIMIT_NOFILE, &limit);
-  EXPECT_THAT(describe(outcome), HasSubstr("ulimit -n"));
+  EXPECT_THAT(make_error_code(outcome).message(), HasSubstr("ulimit -n"));
   EXPECT_EQ(outcome_of_send(*open(1), 0).state, Request::State::done);
 }
 #endif

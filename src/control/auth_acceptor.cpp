@@ -1,0 +1,102 @@
+#include "control/auth_acceptor.hpp"
+
+#include <sys/eventfd.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+
+#include "control/endpoint.hpp"
+
+namespace colligo::control {
+
+AuthAcceptor::AuthAcceptor(Strand& strand, Socket listener, Options options)
+    : strand_(strand),
+      listener_(std::move(listener)),
+      options_(std::move(options)),
+      event_(strand, [this] { accept_some(); }) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  max_clients_ = std::clamp<rlim_t>(limit.rlim_cur / 16, 4, 256);
+  hold_spare();
+  event_.watch(listener_.get(), POLLIN);
+}
+
+void AuthAcceptor::close() {
+  event_ = {};
+  if (listener_) shutdown(listener_.get(), SHUT_RDWR);  // Stops listening even if a new child still has a copy.
+  listener_ = {};
+  spare_ = {};
+  clients_.clear();
+}
+
+void AuthAcceptor::accept_some() {
+  event_.watch(listener_.get(), POLLIN);
+  // The batch is bounded, so that a flood does not hold up the other events.
+  for (int count = 0; count < 32 && listener_ && await(listener_, POLLIN, Deadline({})); ++count) {
+    if (accept_one()) continue;
+    event_.unwatch();
+    return event_.schedule(std::chrono::milliseconds(2));
+  }
+}
+
+/// Accepts one connection and starts its handshake. Returns false if accepting should pause.
+bool AuthAcceptor::accept_one() {
+  if (clients_.size() >= max_clients_ && !make_room()) return false;
+  hold_spare();
+  Socket socket = accept();
+  if (!socket && lacks_descriptors(last_error())) return clients_.empty() ? reject() : make_room();
+  if (!socket) return errno == ECONNABORTED;
+  if (peer_is_other_user(socket)) return true;
+  if (!options_.handshake_config) {
+    options_.on_accept(std::move(socket), {});
+    return true;
+  }
+  const int fd = socket.get();
+  const auto client = clients_.insert(clients_.end(), {std::move(socket), {fd, *options_.handshake_config}});
+  client->event = Event(strand_, [this, client] { advance(client); });
+  client->event.watch(fd, POLLIN);
+  advance(client);
+  return true;
+}
+
+Socket AuthAcceptor::accept() const {
+  return Socket(
+      [this] { return Descriptor(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)); });
+}
+
+/// With no descriptor left, closes `spare_` to accept one client, tells it so and disconnects it. Left in the listen
+/// backlog, the client would wait for ever and never learn why.
+bool AuthAcceptor::reject() {
+  if (!options_.handshake_config) return false;
+  exhausted_ = true;
+  spare_ = {};
+  if (const Socket socket = accept()) ServerHandshake::report_exhaustion(socket.get());
+  hold_spare();
+  return false;
+}
+
+void AuthAcceptor::hold_spare() {
+  if (!spare_ && options_.handshake_config) spare_ = Descriptor(eventfd(0, EFD_CLOEXEC));
+}
+
+bool AuthAcceptor::make_room() {
+  auto client = std::ranges::find_if(clients_, [](const PendingClient& one) { return !one.handshake.sent_hello(); });
+  if (client == clients_.end() && !clients_.empty() && clients_.front().expiry.passed()) client = clients_.begin();
+  if (client == clients_.end()) return false;
+  clients_.erase(client);
+  return true;
+}
+
+void AuthAcceptor::advance(std::list<PendingClient>::iterator pending) {
+  const ServerHandshake::Outcome outcome = pending->handshake.advance();
+  if (outcome == ServerHandshake::Outcome::pending) return;
+  pending->event = {};
+  PendingClient client = std::move(*pending);
+  clients_.erase(pending);
+  if (outcome == ServerHandshake::Outcome::failed) return;
+  const std::string note = client.handshake.note();
+  if (!options_.is_expected(note)) return client.handshake.put_off();
+  if (client.handshake.admit()) options_.on_accept(std::move(client.socket), note);
+}
+
+}  // namespace colligo::control

@@ -1,0 +1,112 @@
+// The connector against the acceptor, and the codes of its failures. All on loopback.
+#include "control/connector.hpp"
+
+#include <mutex>
+
+#include "bootstrap/support.hpp"
+#include "control/auth_acceptor.hpp"
+#include "control/connection_manager.hpp"
+
+namespace colligo::control {
+namespace {
+
+using namespace std::chrono_literals;
+using bootstrap::ample;
+using bootstrap::ReservedPort;
+using Outcome = ClientHandshake::Outcome;
+
+Endpoint on_loopback(int port) { return *Endpoint::parse(loopback, port); }
+
+/// A listener whose backlog is full, so that the kernel ignores attempts to connect.
+struct SilentPort : ReservedPort {
+  SilentPort() {
+    listen(socket.get(), 0);
+    filler = bootstrap::connect_to(on_loopback(number));
+    await(socket, POLLIN, Deadline(ample));
+  }
+  Descriptor filler;
+};
+
+class Connecting : public testing::Test {
+ protected:
+  Endpoint serve(const HandshakeConfig& handshake_config, bool expected = true) {
+    Socket listener(on_loopback(0).listen());
+    const Endpoint endpoint = Endpoint::bound_to(listener);
+    const auto keep = [this](Socket, const std::string& note) { admitted.push_back(note); };
+    acceptors.emplace_back(strand, std::move(listener),
+                           AuthAcceptor::Options{handshake_config, keep, [=](const auto&) { return expected; }});
+    return endpoint;
+  }
+
+  Connector& connect(const std::vector<Endpoint>& endpoints, Duration head_start, Duration limit = ample) {
+    connector.emplace(strand, Connector::Options{.handshake_config = ours,
+                                                 .note = "me",
+                                                 .head_start = head_start,
+                                                 .connect_limit = limit,
+                                                 .retry = [](const auto&) { return std::nullopt; }});
+    for (const Endpoint& endpoint : endpoints) connector->add(endpoint);
+    EXPECT_TRUE(strand.wait(Deadline(ample), [&] { return connector->done(); }));
+    return *connector;
+  }
+
+  const HandshakeConfig ours{"place", "secret"};
+  Strand strand;
+  std::lock_guard<Strand> lock{strand};
+  std::vector<std::string> admitted;
+  std::list<AuthAcceptor> acceptors;
+  std::optional<Connector> connector;
+};
+
+TEST_F(Connecting, GivesEachAddressItsOwnCode) {
+  const ReservedPort closed;
+  const Connector& result = connect({on_loopback(closed.number), serve({"place", "another secret"}),
+                                     serve({"another place", "secret"}), serve(ours, false)},
+                                    ample);
+  std::vector<std::error_code> errors;
+  for (const Connector::Route& route : result.routes()) errors.push_back(route.error);
+  EXPECT_THAT(errors, testing::ElementsAre(std::make_error_code(std::errc::connection_refused), Outcome::refused,
+                                           Outcome::elsewhere, Outcome::later));
+  EXPECT_EQ(result.connected(), nullptr);
+  EXPECT_TRUE(admitted.empty());
+}
+
+TEST_F(Connecting, TimesOutWhereNothingAnswers) {
+  const SilentPort silent;
+  EXPECT_EQ(connect({on_loopback(silent.number)}, ample, 20ms).routes().front().error, std::errc::timed_out);
+}
+
+TEST_F(Connecting, IsNotHeldUpByAddressesThatStaySilent) {
+  const SilentPort silent;
+  const Descriptor mute = on_loopback(0).listen();
+  const Endpoint right = serve(ours);
+  const Connector& result = connect({on_loopback(silent.number), Endpoint::bound_to(mute), right}, 1ms);
+  ASSERT_NE(result.connected(), nullptr);
+  EXPECT_EQ(result.connected()->endpoint, right);
+  for (const Connector::Route& route : result.routes()) EXPECT_EQ(!!route.socket, &route == result.connected());
+}
+
+TEST_F(Connecting, IsAdmittedOnceThoughEveryAddressWorks) {
+  const std::vector endpoints{serve(ours), serve(ours), serve(ours), serve(ours)};
+  constexpr std::size_t rounds = 50;
+  for (std::size_t round = 0; round < rounds; ++round) ASSERT_NE(connect(endpoints, 1us).connected(), nullptr);
+  strand.wait(Deadline(20ms), [] { return false; });
+  EXPECT_EQ(admitted, std::vector<std::string>(rounds, "me"));
+}
+
+TEST(ConnectionManager, AFailedDialCarriesTheCodeOfSilenceIfAnyAddressWasSilent) {
+  const SilentPort silent;
+  const auto error_of = [&](const std::vector<std::string>& addresses) {
+    ConnectionManager connections({0, "job", "secret", 1s});
+    connections.set_peer_addresses({{}, {1, silent.number, addresses}});
+    const auto accept_queue = connections.open(5);
+    connections.dial(1, 5, accept_queue, false);
+    pollfd arrived{accept_queue->descriptor(), POLLIN, 0};
+    await({&arrived, 1}, Deadline(ample));
+    return accept_queue->take().at(0).error;
+  };
+  EXPECT_EQ(error_of({"127.0.0.2"}), std::errc::connection_refused);
+  EXPECT_EQ(error_of({"127.0.0.2", loopback, "127.0.0.3"}), std::errc::timed_out);
+}
+
+}  // namespace
+}  // namespace colligo::control
