@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 
 #include <colligo/error.hpp>
 #include <csignal>
@@ -56,17 +54,7 @@ LaunchSpec LaunchSpec::read(const std::string& text) {
 std::string AgentHello::write() const { return pack(*this); }
 AgentHello AgentHello::read(const std::string& text) { return unpack_or_throw<AgentHello>(text); }
 
-void keep_alive(const control::Socket& socket) {
-  constexpr int probes = 4;
-  const auto pause = std::clamp<std::int64_t>(host_timeout() / std::chrono::seconds(probes + 1), 1, 3600);
-  socket.set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  socket.set(IPPROTO_TCP, TCP_KEEPIDLE, static_cast<int>(pause));
-  socket.set(IPPROTO_TCP, TCP_KEEPINTVL, static_cast<int>(pause));
-  // Uses TCP_USER_TIMEOUT and not a count of probes, because no probe is sent while any data is unacknowledged, even
-  // the last bytes of the handshake.
-  const auto limit = std::min<std::int64_t>(host_timeout() / std::chrono::milliseconds(1), INT32_MAX);
-  socket.set(IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit));
-}
+void keep_alive(const control::Socket& socket) { socket.expect_answers(host_timeout() + control::probe_margin); }
 
 ControlConnection::ControlConnection(control::Socket socket) : socket_(std::move(socket), max_text_bytes + 32) {}
 

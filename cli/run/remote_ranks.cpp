@@ -9,6 +9,7 @@
 #include "bootstrap/hosts.hpp"
 #include "control/endpoint.hpp"
 #include "run/processes.hpp"
+#include "util/event_fd.hpp"
 #include "util/process.hpp"
 #include "util/rank_format.hpp"
 
@@ -87,7 +88,7 @@ std::vector<RankExit> RemoteRanks::collect(pid_t /*earliest*/) {
   std::vector<pollfd> watched;
   watched.reserve(agents_.size());
   for (AgentConnection& agent : agents_) watched.push_back({agent.connection.socket().get(), POLLIN, 0});
-  control::await(watched, Deadline(Duration::zero()));
+  sleep_on(watched, Duration::zero());
   std::vector<RankExit> exits;
   for (std::size_t node = 0; node < agents_.size(); ++node) {
     if (watched[node].revents != 0) receive(node, exits);

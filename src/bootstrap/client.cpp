@@ -15,7 +15,7 @@ std::optional<wire::Message> Client::ask(wire::Message request, const Deadline& 
   request.id = next_id_++;
   const auto slot = awaited_.try_emplace(request.id).first;
   socket_.send(pack(request));
-  event_.watch(socket_.socket().get(), socket_.events());
+  event_.watch(socket_.interest());
   if (!strand_.wait(deadline, [&] { return slot->second || socket_.error(); })) {
     advance();        // If this process was suspended, the reply may be there but unread.
     event_.notify();  // Wakes the threads whose replies came with it.
@@ -30,7 +30,7 @@ void Client::advance() {
   while (auto reply = socket_.receive<wire::Message>()) {
     if (const auto slot = awaited_.find(reply->id); slot != awaited_.end()) slot->second = std::move(reply);
   }
-  socket_.error() ? event_.unwatch() : event_.watch(socket_.socket().get(), socket_.events());
+  socket_.error() ? event_.unwatch() : event_.watch(socket_.interest());
 }
 
 }  // namespace colligo::bootstrap

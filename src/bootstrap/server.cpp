@@ -120,7 +120,7 @@ void Server::flush(Peer& peer) {
     const Reply& next = peer.replies.front();
     peer.socket.send(pack(Message{next.id, next.verb, next.number, {}, next.value ? *next.value : std::string()}));
   }
-  peer.event.watch(peer.socket.socket().get(), peer.socket.events());
+  peer.event.watch(peer.socket.interest());
 }
 
 }  // namespace colligo::bootstrap

@@ -13,6 +13,8 @@
 #include <cstring>
 #include <memory>
 
+#include "util/event_fd.hpp"
+
 namespace colligo::control {
 namespace {
 
@@ -21,12 +23,6 @@ int socket_option(const Descriptor& socket, int name) {
   socklen_t size = sizeof value;
   checked(getsockopt(socket.get(), SOL_SOCKET, name, &value, &size), "read a socket's state");
   return value;
-}
-
-Descriptor failure(Descriptor& socket, int code) {
-  socket = {};
-  errno = code;
-  return {};
 }
 
 }  // namespace
@@ -108,20 +104,18 @@ Descriptor Endpoint::open() const {
 Descriptor Endpoint::bind() const {
   Descriptor socket = open();
   if (!socket && errno != EAFNOSUPPORT) throw_errno("open a socket");
-  if (socket && ::bind(socket.get(), address(), size_) < 0) return failure(socket, errno);
-  return socket;
+  return socket && ::bind(socket.get(), address(), size_) == 0 ? std::move(socket) : Descriptor();
 }
 
 Descriptor Endpoint::listen() const {
   Descriptor socket = bind();
-  if (socket && ::listen(socket.get(), SOMAXCONN) < 0) return failure(socket, errno);
-  return socket;
+  return socket && ::listen(socket.get(), SOMAXCONN) == 0 ? std::move(socket) : Descriptor();
 }
 
 Descriptor Endpoint::dial() const {
   Descriptor socket = open();
-  if (socket && ::connect(socket.get(), address(), size_) < 0 && errno != EINPROGRESS) return failure(socket, errno);
-  return socket;
+  const bool started = socket && (::connect(socket.get(), address(), size_) == 0 || errno == EINPROGRESS);
+  return started ? std::move(socket) : Descriptor();
 }
 
 std::error_code Endpoint::outcome(const Descriptor& socket) const {
@@ -159,15 +153,8 @@ int Endpoint::port() const {
 }
 
 bool await(const Descriptor& socket, short events, const Deadline& deadline) {
-  pollfd watched{socket.get(), events, 0};
-  return await({&watched, 1}, deadline);
-}
-
-bool await(std::span<pollfd> watched, const Deadline& deadline) {
-  for (;;) {
-    const auto left = deadline.left().count();
-    const timespec timeout{left / 1'000'000'000, left % 1'000'000'000};
-    const int ready = ppoll(watched.data(), watched.size(), &timeout, nullptr);
+  for (pollfd watched{socket.get(), events, 0};;) {
+    const int ready = sleep_on({&watched, 1}, deadline.left());
     if (ready >= 0 || errno != EINTR) return checked(ready, "wait for a socket") > 0;
   }
 }

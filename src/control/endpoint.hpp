@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -58,7 +57,6 @@ class Endpoint {
 
 /// Polls `socket`. Returns true if one of `events` or an error occurs before the deadline.
 bool await(const Descriptor& socket, short events, const Deadline& deadline);
-bool await(std::span<pollfd> watched, const Deadline& deadline);
 
 /// Whether this is a Unix socket whose other end belongs to another user.
 bool peer_is_other_user(const Descriptor& socket);

@@ -2,7 +2,6 @@
 // own non-blocking I/O, so that a message is in the kernel by the time that the call which sends it returns.
 #include "control/event_loop.hpp"
 
-#include <poll.h>
 #include <pthread.h>
 
 #include <asio/executor_work_guard.hpp>
@@ -125,13 +124,13 @@ Event::~Event() {
   state_->timer.cancel();
 }
 
-void Event::watch(int fd, int events) {
-  if (fd == state_->descriptor.native_handle() && events == state_->events) return;
+void Event::watch(pollfd interest) {
+  if (interest.fd == state_->descriptor.native_handle() && interest.events == state_->events) return;
   unwatch();
-  state_->descriptor.assign(fd);
-  state_->events = events;
-  if ((events & POLLIN) != 0) state_->wait_for(asio::posix::descriptor_base::wait_read);
-  if ((events & POLLOUT) != 0) state_->wait_for(asio::posix::descriptor_base::wait_write);
+  state_->descriptor.assign(interest.fd);
+  state_->events = interest.events;
+  if ((interest.events & POLLIN) != 0) state_->wait_for(asio::posix::descriptor_base::wait_read);
+  if ((interest.events & POLLOUT) != 0) state_->wait_for(asio::posix::descriptor_base::wait_write);
 }
 
 void Event::unwatch() {

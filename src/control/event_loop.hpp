@@ -2,6 +2,8 @@
 // forked child starts its own. Actions must not block, because each delays all others.
 #pragma once
 
+#include <poll.h>
+
 #include <functional>
 #include <memory>
 
@@ -50,9 +52,10 @@ class Event {
 
   explicit operator bool() const { return state_ != nullptr; }
 
-  /// Runs the action whenever `fd` is ready for one of `events`, POLLIN and POLLOUT, until the next `watch` or
-  /// `unwatch`. `fd` must stay open for that long, and no other event may watch it.
-  void watch(int fd, int events);
+  /// Runs the action whenever the descriptor is ready for one of the events, POLLIN and POLLOUT, until the next `watch`
+  /// or `unwatch`. The descriptor must stay open for that long, and no other event may watch it.
+  void watch(pollfd interest);
+  void watch(int fd, short events) { watch({fd, events, 0}); }
   void unwatch();
   /// Runs the action once, after `delay`. Replaces the previous `schedule`.
   void schedule(Duration delay);

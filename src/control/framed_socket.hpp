@@ -43,8 +43,8 @@ class FramedSocket {
   std::error_code error() const { return error_; }
 
   const Socket& socket() const { return socket_; }
-  /// The events to poll for, in order to call `flush` and `receive`.
-  short events() const { return sending() ? POLLIN | POLLOUT : POLLIN; }
+  /// What to poll for, in order to call `flush` and `receive`.
+  pollfd interest() const { return {socket_.get(), sending() ? short{POLLIN | POLLOUT} : short{POLLIN}, 0}; }
 
  private:
   Socket socket_;

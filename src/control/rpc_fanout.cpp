@@ -128,9 +128,8 @@ std::vector<RpcFanout::Answer> RpcFanout::advance(Duration limit) {
 
     std::vector<pollfd> watched;
     for (const Attempt& attempt : attempts_) {
-      watched.push_back(attempt.accept_queue
-                            ? pollfd{attempt.accept_queue->descriptor(), POLLIN, 0}
-                            : pollfd{attempt.connection.socket().get(), attempt.connection.events(), 0});
+      watched.push_back(attempt.accept_queue ? pollfd{attempt.accept_queue->descriptor(), POLLIN, 0}
+                                             : attempt.connection.interest());
     }
     sleep_on(watched, std::min(end.left(), tick));
   }

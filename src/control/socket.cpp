@@ -63,8 +63,7 @@ Descriptor Socket::release() {
 void Socket::set(int level, int option, int value) const { setsockopt(get(), level, option, &value, sizeof value); }
 
 void Socket::expect_answers(Duration limit) const {
-  // Subtracts a margin from `limit`: the kernel checks the timeout only when it probes, up to a second late.
-  const auto silence = std::clamp<Duration>(limit - 1500ms, 1s, 24h);
+  const auto silence = std::clamp<Duration>(limit - probe_margin, 1s, 24h);
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(silence / 1ms));
   set(IPPROTO_TCP, TCP_KEEPIDLE, 1);
   set(IPPROTO_TCP, TCP_KEEPINTVL, 1);

@@ -10,6 +10,9 @@
 
 namespace colligo::control {
 
+/// The kernel checks a connection's timeout only when it probes, so it may end the connection up to this much later.
+inline constexpr Duration probe_margin = std::chrono::milliseconds(1500);
+
 /// Owns a socket. A forked child closes its copy at once, so that the connection ends when this process does.
 class Socket {
  public:

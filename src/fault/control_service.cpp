@@ -7,10 +7,10 @@
 namespace colligo::fault {
 
 ControlService::ControlService(const std::string& fd_exchange, int rank, int size)
-    : summary_in_init_{.name = fd_exchange,
-                       .size = size,
-                       .met = false,
-                       .locals = {{rank, getpid(), rpc_server_name(fd_exchange)}}},
+    : unmet_{.name = fd_exchange,
+             .size = size,
+             .met = false,
+             .locals = {{rank, getpid(), rpc_server_name(fd_exchange)}}},
       rpc_server_(rpc_server_name(fd_exchange),
                   {std::bind_front(&ControlService::answer, this), [this] { return tidy(); }}) {}
 
@@ -37,34 +37,33 @@ Duration ControlService::disputed_for(std::uint64_t group) {
   return first == agreements_.end() ? Duration::zero() : Clock::now() - first->second.since;
 }
 
-std::optional<std::string> ControlService::vote(const RpcRequest& request, int job_size) {
+std::optional<std::string> ControlService::vote(const RpcRequest& question, int job_size) {
   constexpr std::ptrdiff_t max_unjoined = 1024;
-  const Decision& decision = request.paxos_message.decision;
+  const Decision& decision = question.paxos_message.decision;
   if (std::ssize(decision.ranks) > job_size || decision.notes.size() != decision.ranks.size()) return std::nullopt;
 
   const std::lock_guard lock(mutex_);
-  const std::pair key(request.group, request.number);
+  const std::pair key(question.group, question.number);
   const auto unjoined = [](const auto& entry) { return !entry.second.acceptor.note; };
   if (!agreements_.contains(key) && std::ranges::count_if(agreements_, unjoined) >= max_unjoined) return std::nullopt;
   Acceptor& acceptor = agreements_[key].acceptor;
-  acceptor.hear(request.paxos_message);
+  acceptor.hear(question.paxos_message);
   if (acceptor.decided) wakeup_.notify();
-  return pack(acceptor.answer_to(request.paxos_message));
+  return pack(acceptor.answer_to(question.paxos_message));
 }
 
 std::optional<std::string> ControlService::answer(std::string_view bytes) {
   using Topic = RpcRequest::Topic;
-  const auto request = unpack<RpcRequest>(bytes);
+  const auto question = unpack<RpcRequest>(bytes);
   const auto own = job();
-  if (!request) return std::nullopt;
-  if (!own && request->topic == Topic::snapshot) return pack(RankSnapshot());
-  if (!own) return request->topic == Topic::job ? std::optional(pack(summary_in_init_)) : std::nullopt;
+  if (!question) return std::nullopt;
+  if (!own && question->topic == Topic::snapshot) return pack(RankSnapshot());
+  if (!own) return question->topic == Topic::job ? std::optional(pack(unmet_)) : std::nullopt;
 
-  switch (request->topic) {
+  switch (question->topic) {
     case Topic::job: {
       const bool widest = own->registry->widest(own) == own;
-      return pack(
-          JobSummary{own->name(), own->size(), true, widest ? summary_in_init_.locals : std::vector<LocalRank>()});
+      return pack(JobSummary{own->name(), own->size(), true, widest ? unmet_.locals : std::vector<LocalRank>()});
     }
     case Topic::status: {
       if (!collector_) collector_.emplace(own);
@@ -72,8 +71,8 @@ std::optional<std::string> ControlService::answer(std::string_view bytes) {
       if (result) collector_.reset();
       return pack(result);
     }
-    case Topic::snapshot: return pack(own->registry->show(request->group, request->number, request->asker));
-    case Topic::paxos_message: return vote(*request, own->size());
+    case Topic::snapshot: return pack(own->registry->show(question->group, question->number, question->asker));
+    case Topic::paxos_message: return vote(*question, own->size());
   }
   return std::nullopt;
 }

@@ -41,12 +41,12 @@ class ControlService {
     Clock::time_point since = Clock::now();
   };
 
-  std::optional<std::string> vote(const RpcRequest& request, int job_size);
+  std::optional<std::string> vote(const RpcRequest& question, int job_size);
   std::optional<std::string> answer(std::string_view bytes);
   std::shared_ptr<const PeerTable> job();
   Duration tidy();
 
-  JobSummary summary_in_init_;
+  JobSummary unmet_;
   EventCount wakeup_;
   std::optional<StatusCollector> collector_;  // Used only on the control thread.
   std::mutex mutex_;                          // Guards the two below.

@@ -24,10 +24,11 @@ class EventFd {
   Descriptor event_{checked(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "create an event")};
 };
 
-/// Sleeps until one of `watched` is ready, and at most for `limit`. Negative descriptors are ignored.
-inline void sleep_on(std::span<pollfd> watched, Duration limit) {
+/// Sleeps until one of `watched` is ready, and at most for `limit`. Negative descriptors are ignored. Returns
+/// the result of poll.
+inline int sleep_on(std::span<pollfd> watched, Duration limit) {
   const timespec timeout{.tv_sec = limit.count() / std::nano::den, .tv_nsec = limit.count() % std::nano::den};
-  ppoll(watched.data(), watched.size(), &timeout, nullptr);
+  return ppoll(watched.data(), watched.size(), &timeout, nullptr);
 }
 
 }  // namespace colligo

@@ -101,7 +101,7 @@ TEST(ConnectionManager, AFailedDialCarriesTheCodeOfSilenceIfAnyAddressWasSilent)
     const auto accept_queue = connections.open(5);
     connections.dial(1, 5, accept_queue, false);
     pollfd arrived{accept_queue->descriptor(), POLLIN, 0};
-    await({&arrived, 1}, Deadline(ample));
+    sleep_on({&arrived, 1}, ample);
     return accept_queue->take().at(0).error;
   };
   EXPECT_EQ(error_of({"127.0.0.2"}), std::errc::connection_refused);
