@@ -84,12 +84,12 @@ class Agent {
     if (!started_) _exit(copy_ ? status_.value_or(1) : 0);
     if (local_ranks_) local_ranks_->dismiss(0);
     forwarder_.finish();
-    while (!forwarder_.done() && !hurried_ && (copy_ || !control_.loss())) handle_next_signal();
+    while (!forwarder_.done() && !skip_output_ && (copy_ || !control_.loss())) handle_next_signal();
     if (copy_) _exit(status_ == 0 && forwarder_.failed() ? 1 : status_.value_or(1));
     // Ends the output streams, and stays until the launcher has read them and disconnects. If this process exited now,
     // the kernel could drop the data that is still unsent.
     for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) shutdown(stream, SHUT_WR);
-    while (!control_.loss() && !hurried_) handle_next_signal();
+    while (!control_.loss() && !skip_output_) handle_next_signal();
     _exit(0);
   }
 
@@ -183,13 +183,13 @@ class Agent {
   /// which stops the whole job; a later one, after `signal_echo`, kills this host's ranks.
   void stop(int number) {
     if (!started_) _exit(128 + number);
-    if (!echoes_end_) {
-      echoes_end_.emplace(signal_echo);
+    if (!repeat_deadline_) {
+      repeat_deadline_.emplace(signal_echo);
       control_.send({Type::stop, {number}});
-    } else if (echoes_end_->passed() && local_ranks_) {
+    } else if (repeat_deadline_->passed() && local_ranks_) {
       local_ranks_->signal(SIGKILL);
     }
-    hurried_ = status_.has_value();
+    skip_output_ = status_.has_value();
   }
 
   void abandon(const std::string& why) {
@@ -217,8 +217,8 @@ class Agent {
   bool started_ = false;
   std::optional<LocalRanks> local_ranks_;  // Missing if the ranks could not be started.
   std::optional<int> status_;
-  std::optional<Deadline> echoes_end_;
-  bool hurried_ = false;  // A stop signal came after the job ended, so do not wait for the remaining output.
+  std::optional<Deadline> repeat_deadline_;
+  bool skip_output_ = false;  // A stop signal came after the job ended, so do not wait for the remaining output.
 };
 
 std::string receive_bootstrap_token(Via via, const std::string& invitation) {

@@ -135,8 +135,8 @@ void RemoteRanks::signal(int number) {
   for (std::size_t node = 0; node < agents_.size(); ++node) {
     // Forwards only SIGKILL and stop signals to copies. Whoever sends a copy any other signal sends it to every copy,
     // so forwarding would deliver it to a rank twice.
-    const bool own_concern = number != SIGKILL && !is_stop(number) && std::ranges::binary_search(copies_, node);
-    if (!own_concern) agents_[node].connection.send({Type::signal, {number}});
+    const bool signalled_directly = number != SIGKILL && !is_stop(number) && std::ranges::binary_search(copies_, node);
+    if (!signalled_directly) agents_[node].connection.send({Type::signal, {number}});
   }
 }
 

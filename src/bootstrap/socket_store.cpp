@@ -178,17 +178,17 @@ std::shared_ptr<Store> meet(const StoreAddress& store_address, int rank, int siz
   const Duration in_use_limit = std::min<Duration>(timeout, 3s);
   Deadline in_use_deadline(in_use_limit);
   for (const Backoff backoff;; backoff.pause(deadline)) {
-    bool put_off = false;
+    bool deferred = false;
     for (const StoreAddress& candidate : candidates(store_address)) {
       if (Descriptor listener = listen_at(candidate)) return serve(store_address, std::move(listener), size);
       auto result = StoreConnector(candidate, rank).connect(in_use_limit, interrupted, GiveUp::after_one_round);
       if (result.socket) return store_at(std::move(result), store_address, rank);
-      put_off = result.put_off;
-      if (put_off && deadline.passed()) throw_late(result, store_address, rank, timeout);
-      if (put_off) break;
+      deferred = result.deferred;
+      if (deferred && deadline.passed()) throw_late(result, store_address, rank, timeout);
+      if (deferred) break;
     }
-    if (put_off) in_use_deadline = Deadline(in_use_limit);
-    if (!put_off && in_use_deadline.passed()) throw_in_use(store_address);
+    if (deferred) in_use_deadline = Deadline(in_use_limit);
+    if (!deferred && in_use_deadline.passed()) throw_in_use(store_address);
   }
 }
 

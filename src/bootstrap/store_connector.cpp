@@ -51,7 +51,7 @@ StoreConnector::Result StoreConnector::connect(Duration timeout, const std::func
     const bool over = strand_.wait(Deadline(20ms), is_over);
     if (Route* const route = connector_.connected()) return {std::move(route->socket), route->endpoint};
     if (error_) std::rethrow_exception(error_);
-    Result result{.gave_up = holds(give_up), .put_off = put_off_, .failures = over ? failures() : ""};
+    Result result{.gave_up = holds(give_up), .deferred = deferred_, .failures = over ? failures() : ""};
     lock.unlock();
     if (interrupted && interrupted()) throw Aborted("interrupted while waiting for " + store_address_.name);
     if (over) return result;
@@ -80,14 +80,14 @@ std::vector<control::Endpoint> StoreConnector::resolve() {
 std::optional<Duration> StoreConnector::retry(const Route& route) try {
   const std::error_code error = route.error;
   check_not_fatal(error);
-  put_off_ = put_off_ || error == Outcome::later;
+  deferred_ = deferred_ || error == Outcome::later;
   const bool busy = error == Outcome::later || error == Outcome::evicted || error == Outcome::exhausted ||
                     error == std::errc::resource_unavailable_try_again;
   const bool silent = error == Outcome::closed || error == std::errc::timed_out;
   if (busy || (silent && Clock::now() < start_ + silence_limit)) {
-    dead_ends_.erase(&route);
+    ruled_out_.erase(&route);
   } else {
-    dead_ends_.insert(&route);
+    ruled_out_.insert(&route);
   }
   return backoff_.next();
 } catch (const std::exception&) {
@@ -111,7 +111,7 @@ void StoreConnector::check_not_fatal(std::error_code error) {
 bool StoreConnector::holds(GiveUp give_up) const {
   const std::list<Route>& routes = connector_.routes();
   if (give_up == GiveUp::after_one_round) return std::ranges::all_of(routes, has_failed);
-  if (give_up == GiveUp::if_gone) return dead_ends_.size() == routes.size();
+  if (give_up == GiveUp::if_gone) return ruled_out_.size() == routes.size();
   return routes.empty() && Clock::now() > start_ + naming_limit;
 }
 

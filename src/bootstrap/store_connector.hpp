@@ -24,7 +24,7 @@ class StoreConnector {
     control::Socket socket{};  ///< Empty if no connection was made.
     control::Endpoint endpoint{};
     bool gave_up = false;    ///< The `GiveUp` condition holds.
-    bool put_off = false;    ///< The store was found, but asked this client to retry later.
+    bool deferred = false;   ///< The store was found, but asked this client to retry later.
     std::string failures{};  ///< Each address and why it failed, for an error message.
   };
 
@@ -52,8 +52,8 @@ class StoreConnector {
 
   control::Strand strand_;  // Guards all below.
   Backoff backoff_;
-  std::set<const Route*> dead_ends_;
-  bool put_off_ = false;
+  std::set<const Route*> ruled_out_;
+  bool deferred_ = false;
   // Set when the server first reports that it is out of descriptors. Retries end at this deadline.
   std::optional<Deadline> exhaustion_;
   std::exception_ptr error_;

@@ -95,7 +95,7 @@ void AuthAcceptor::advance(std::list<PendingClient>::iterator pending) {
   clients_.erase(pending);
   if (outcome == ServerHandshake::Outcome::failed) return;
   const std::string note = client.handshake.note();
-  if (!options_.is_expected(note)) return client.handshake.put_off();
+  if (!options_.is_expected(note)) return client.handshake.defer();
   if (client.handshake.admit()) options_.on_accept(std::move(client.socket), note);
 }
 

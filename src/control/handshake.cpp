@@ -172,7 +172,7 @@ std::string ServerHandshake::note() const {
 
 bool ServerHandshake::admit() const { return conclude(admission); }
 
-void ServerHandshake::put_off() const { conclude(postponement); }
+void ServerHandshake::defer() const { conclude(postponement); }
 
 bool ServerHandshake::conclude(char decision) const {
   return send_bytes(socket_, decision + proof(*handshake_config_, decision, transcript_));

@@ -85,10 +85,10 @@ class ServerHandshake {
   /// Whether the client has sent a complete hello, and so speaks this protocol.
   bool sent_hello() const;
 
-  // Once `advance` has returned `proved`, read the client's `note`, and send the decision with `admit` or `put_off`.
+  // Once `advance` has returned `proved`, read the client's `note`, and send the decision with `admit` or `defer`.
   std::string note() const;
   bool admit() const;  ///< Returns false if the connection has failed.
-  void put_off() const;
+  void defer() const;
 
  private:
   bool conclude(char decision) const;

@@ -13,7 +13,7 @@ RpcServer::RpcServer(const std::string& name, Handlers handlers)
   acceptor_.emplace(strand_, std::move(listener), AuthAcceptor::Options{std::nullopt, on_accept});
 }
 
-void RpcServer::attend(std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue) {
+void RpcServer::accept_from(std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue) {
   const std::lock_guard lock(strand_);
   accept_queue_ = std::move(accept_queue);
   arrivals_ = Event(strand_, [this] {

@@ -29,7 +29,7 @@ class RpcServer {
   ~RpcServer() { strand_.stop(); }
 
   /// From now on, also serves the connections that arrive at `accept_queue`. Called once.
-  void attend(std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue);
+  void accept_from(std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue);
 
   /// Has `Handlers::tidy` called soon. Takes no lock.
   void wake_up() const { tidy_.notify(); }

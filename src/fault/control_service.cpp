@@ -15,7 +15,7 @@ ControlService::ControlService(const std::string& fd_exchange, int rank, int siz
                   {std::bind_front(&ControlService::answer, this), [this] { return tidy(); }}) {}
 
 void ControlService::listen(control::ConnectionManager& connections) {
-  rpc_server_.attend(connections.open(control::rpc_key));
+  rpc_server_.accept_from(connections.open(control::rpc_key));
 }
 
 void ControlService::serve(const std::shared_ptr<const PeerTable>& job) {

@@ -16,8 +16,8 @@ class EventFd {
   int get() const { return event_.get(); }
   void notify() const { eventfd_write(get(), 1); }
   void clear() const {
-    eventfd_t rings = 0;
-    eventfd_read(get(), &rings);
+    eventfd_t count = 0;
+    eventfd_read(get(), &count);
   }
 
  private:
