@@ -117,7 +117,7 @@ struct Event::State : std::enable_shared_from_this<State> {
 Event::Event(Strand& strand, std::function<void()> action)
     : state_(std::make_shared<State>(strand, std::move(action))) {}
 
-Event::~Event() {
+Event::~Event() {  // NOLINT(bugprone-exception-escape): cancelling a timer cannot fail.
   if (!state_) return;
   state_->destroyed = true;
   unwatch();
