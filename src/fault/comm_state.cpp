@@ -2,9 +2,7 @@
 
 #include <fmt/core.h>
 
-#include <cerrno>
 #include <colligo/error.hpp>
-#include <system_error>
 
 #include "bootstrap/secondary_failure.hpp"
 #include "fault/heartbeat.hpp"
@@ -172,11 +170,8 @@ Failure CommState::lost(const std::string& subject, std::vector<int> ranks) cons
   // timeout or a missing route does not.
   const bool silence = std::ranges::any_of(ranks, [this](int rank) {
     const Loss loss = peer_status(rank).loss;
-    const auto says = [&](int error) {
-      return loss.reason.find(std::generic_category().message(error)) != std::string::npos;
-    };
     return loss.peer_state == PeerState::cut_off ||
-           (loss.peer_state == PeerState::unreachable && (says(ETIMEDOUT) || says(EHOSTUNREACH)));
+           (loss.peer_state == PeerState::unreachable && control::is_silence(loss.error));
   });
   if (silence) std::ranges::copy(remote_losses().ended, std::back_inserter(ranks));  // Name all ranks of the lost host.
 

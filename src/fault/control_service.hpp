@@ -48,7 +48,7 @@ class ControlService {
 
   JobSummary unmet_;
   EventCount wakeup_;
-  std::optional<StatusCollector> collector_;  // Used only on the RPC server's thread.
+  std::optional<StatusCollector> collector_;  // Used only on the control thread.
   std::mutex mutex_;                          // Guards the two below.
   std::shared_ptr<const PeerTable> job_;
   std::map<std::pair<std::uint64_t, std::int64_t>, Agreement> agreements_;

@@ -71,6 +71,7 @@ void TcpTransport::admit(control::ConnectionManager::Arrival arrival) {
   if (arrival.own_fault) throw Error("cannot open a socket:" + arrival.failure);
   if (!arrival.socket) {
     peer.out_ended = "cannot be reached:" + arrival.failure;
+    peer.dial_error = arrival.error;
     if (!peer.linked) peer.peer_state = PeerState::unreachable;
     return;
   }

@@ -40,6 +40,8 @@ class TcpTransport final : public Transport {
 
   /// After a recv has failed: the peer's state, as inferred from how the connection ended.
   PeerState peer_state(int peer) { return peers_[peer].peer_state; }
+  /// Why connecting to `peer` has failed, if it has.
+  std::error_code dial_error(int peer) { return peers_[peer].dial_error; }
   /// Whether the `heartbeats` connection from `peer` has missed keepalive probes and is close to the host timeout.
   bool is_ending(int peer);
 
@@ -65,6 +67,7 @@ class TcpTransport final : public Transport {
     bool has_spoken = false;
     std::string out_ended, in_ended;  // Why each direction ended. Empty until it does.
     PeerState peer_state = PeerState::present;
+    std::error_code dial_error;
 
     std::deque<Send> sends;
     std::size_t sent = 0;  // Bytes written of the first send, including its header.
