@@ -3,9 +3,10 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <colligo/common.hpp>
 #include <string>
+
+#include "util/printable.hpp"
 
 namespace colligo::cli {
 
@@ -18,13 +19,6 @@ inline std::string duration_text(Duration duration) {
   if (seconds < 120) return fmt::format("{:.1f} s", us / 1e6);
   if (seconds < 3600) return fmt::format("{} min {:02} s", seconds / 60, seconds % 60);
   return fmt::format("{} h {:02} min", seconds / 3600, seconds / 60 % 60);
-}
-
-/// Replaces control characters with '?', so that text from another process or a file cannot control the terminal.
-inline std::string printable(std::string text) {
-  std::ranges::replace_if(
-      text, [](unsigned char letter) { return letter < ' ' || letter == 0x7f; }, '?');
-  return text;
 }
 
 /// Enough of a job's random name to tell it from the others.

@@ -3,8 +3,10 @@
 #include <CLI/CLI.hpp>
 #include <colligo/common.hpp>
 #include <colligo/error.hpp>
+#include <sstream>
 
 #include "bench/bench.hpp"
+#include "bootstrap/entries.hpp"
 #include "doctor/doctor.hpp"
 #include "run/agent.hpp"
 #include "run/guard.hpp"
@@ -12,6 +14,7 @@
 #include "run/plan.hpp"
 #include "status/status.hpp"
 #include "trace/trace.hpp"
+#include "util/printable.hpp"
 #include "util/settings.hpp"
 
 namespace colligo::cli {
@@ -19,55 +22,96 @@ namespace {
 
 constexpr int usage_error = 2;
 
+/// Accepts a decimal number from `least` to `most`. CLI11 by itself reads "010" as octal, and "" as no option.
+CLI::Validator decimal(int least, int most) {
+  const auto convert = [=](std::string& text) {
+    const auto number = bootstrap::parse_integer<int>(CLI::detail::trim_copy(text));
+    if (!number || *number < least || *number > most) {
+      return fmt::format("{:?} is not a whole number from {} to {}", text, least, most);
+    }
+    text = std::to_string(*number);
+    return std::string();
+  };
+  return {convert, fmt::format("{} to {}", least, most)};
+}
+
+/// Refuses an empty value, as from a shell variable that is not set. CLI11 would take it for no option.
+std::string check_not_empty(const std::string& text) { return text.empty() ? "the value is empty" : ""; }
+
+std::string check_backend_name(const std::string& text) {
+  const auto plain = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_' || letter == '-'; };
+  return !text.empty() && std::ranges::all_of(text, plain) ? "" : fmt::format("{:?} is not a backend's name", text);
+}
+
+/// Respells an option as torchrun or mpirun would take it: with underscores, or long with one dash, as in "-np".
+std::string respell(const std::string& word) {
+  const std::size_t equals = std::min(word.find('='), word.size());
+  std::string name = word.substr(0, equals);
+  std::ranges::replace(name, '_', '-');
+  if (name == "-np" || name == "--np" || name == "-n") {
+    name = "--ranks";
+  } else if (name.size() > 2 && name[1] != '-' && std::isalpha(static_cast<unsigned char>(name[2])) != 0) {
+    name.insert(0, "-");
+  }
+  return name + word.substr(equals);
+}
+
 class RunCommand {
  public:
   explicit RunCommand(CLI::App& app)
       : command_(app.add_subcommand("run", "Start a program's ranks, on this host or on several")) {
     command_->footer("After the options: [--] PROGRAM [ARGUMENTS...]");
     command_->add_option("-n,--ranks", plan_.ranks, "How many ranks in all; by itself, on this host")
-        ->check(CLI::Range(1, max_ranks));
+        ->transform(decimal(1, max_ranks));
     command_
         ->add_option("--nproc-per-node", plan_.ranks_per_host,
                      "How many ranks on each host; by itself, of the PBS or Slurm allocation")
-        ->check(CLI::Range(1, max_host_ranks));
-    CLI::Option* hosts = command_->add_option("--hosts", plan_.hosts, "Hosts, such as a,b or a:4,b:2 or node[01-16]");
+        ->transform(decimal(1, max_host_ranks));
+    CLI::Option* hosts = command_->add_option("--hosts", plan_.hosts, "Hosts, such as a,b or a:4,b:2 or node[01-16]")
+                             ->check(check_not_empty);
     command_->add_option("--hostfile", plan_.hostfile, "A file of hosts, each with an optional slots=N")
+        ->check(check_not_empty)
         ->excludes(hosts);
     command_->add_option("--via", plan_.via, "How to reach the hosts")->check(CLI::IsMember({"ssh", "pbsdsh", "srun"}));
     command_->add_option("--nnodes", plan_.nodes, "How many copies of this command there are, one on each host")
-        ->check(CLI::Range(1, max_ranks));
-    command_->add_option("--node-rank", plan_.node, "Which copy this is")->check(CLI::Range(0, max_ranks - 1));
-    command_->add_option("--master", plan_.master, "HOST[:PORT] of the first copy");
+        ->transform(decimal(1, max_ranks));
+    command_->add_option("--node-rank", plan_.node, "Which copy this is")->transform(decimal(0, max_ranks - 1));
+    command_->add_option("--master", plan_.master, "HOST[:PORT] of the first copy")->check(check_not_empty);
     command_->add_flag("--dry-run", dry_run_, "Print the plan, and start nothing");
     command_->add_flag("--tag", job_.tag, "Start each line of output with its rank");
     CLI::Option* no_bind = command_->add_flag("--no-bind", no_bind_, "Do not bind ranks to cores");
     command_->add_option("--cpu-bind", plan_.cpu_bind, "Each local rank's CPUs, such as list:0-3,8:4-7,9")
+        ->check(check_not_empty)
         ->excludes(no_bind);
     command_->add_option("--on-failure", on_failure_, "When a rank fails: stop the others, continue, or restart it")
         ->check(CLI::IsMember({"stop", "continue", "restart"}))
         ->capture_default_str();
     command_->add_option("--max-restarts", max_restarts_, "How often each rank may be restarted; 3 unless told")
-        ->check(CLI::Range(0, 10'000));
+        ->transform(decimal(0, 10'000));
     command_->add_option("--grace", grace_, "Seconds that the others may run on after a rank fails")
         ->check(CLI::Range(0.0, 1e6))
         ->capture_default_str();
     command_->add_option("--replace", replace_, "Torch backends for Colligo to stand in for, with commas")
         ->delimiter(',')
         ->allow_extra_args(false)
-        ->check(CLI::IsMember({"gloo", "ccl", "mpi"}));
+        ->check(check_backend_name);
   }
 
-  /// Moves the program and its arguments to `job_.command`, so that CLI11 does not parse them as options. Returns how
-  /// many of `argv` are left for CLI11.
-  int take_program(int argc, char** argv) {
-    if (argc < 2 || argv[1] != command_->get_name()) return argc;
-    int end = 2;
-    while (end < argc && argv[end][0] == '-' && argv[end] != std::string_view("--")) {
-      const CLI::Option* option = command_->get_option_no_throw(argv[end]);
-      end = std::min(argc, end + (option != nullptr && option->get_items_expected_min() > 0 ? 2 : 1));
+  /// Moves the program and its arguments to `job_.command`, so that CLI11 does not parse them as options. Returns the
+  /// `words` that are left for CLI11, with the options respelt.
+  std::vector<std::string> take_program(std::vector<std::string> words) {
+    if (words.empty() || words.front() != command_->get_name()) return words;
+    auto end = words.begin() + 1;
+    while (end != words.end() && end->starts_with('-') && *end != "--") {
+      *end = respell(*end);
+      // CLI11 would take the next word as the value.
+      if (end->find('=') == end->size() - 1) throw InvalidArgument(fmt::format("{} needs a value", *end));
+      const CLI::Option* option = command_->get_option_no_throw(*end++);
+      if (option != nullptr && option->get_items_expected_min() > 0 && end != words.end()) ++end;
     }
-    job_.command.assign(argv + end + (end < argc && argv[end] == std::string_view("--") ? 1 : 0), argv + argc);
-    return end;
+    job_.command.assign(end + (end != words.end() && *end == "--" ? 1 : 0), words.end());
+    words.erase(end, words.end());
+    return words;
   }
 
   int operator()() {
@@ -106,7 +150,7 @@ class RunCommand {
 void add_bench_command(CLI::App& app, BenchOptions& options) {
   CLI::App* command = app.add_subcommand("bench", "Check and time collectives and messages");
   command->add_option("-n,--ranks", options.ranks, "How many ranks to start; without it, joins the launcher's job")
-      ->check(CLI::Range(1, max_host_ranks));
+      ->transform(decimal(1, max_host_ranks));
   const auto add_list = [&](const char* flag, std::vector<std::string>& words, const char* help) {
     command->add_option(flag, words, help)
         ->delimiter(',')
@@ -159,9 +203,14 @@ int dispatch(int argc, char** argv) {
   DoctorOptions doctor_options;
   add_doctor_command(app, doctor_options);
   try {
-    app.parse(run.take_program(argc, argv), argv);
+    std::vector<std::string> words = run.take_program({argv + 1, argv + argc});
+    std::ranges::reverse(words);  // As CLI11 takes them.
+    app.parse(words);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : usage_error;
+    std::ostringstream complaint;
+    const int status = app.exit(error, std::cout, complaint);
+    std::cerr << printable_lines(complaint.str());
+    return status == 0 ? 0 : usage_error;
   }
   if (app.got_subcommand("run")) return run();
   if (app.got_subcommand("bench")) return bench(bench_options);
@@ -179,7 +228,7 @@ int main(int argc, char** argv) {
   try {
     return colligo::cli::dispatch(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << fmt::format("colligo: {}\n", error.what());
+    std::cerr << fmt::format("colligo: {}\n", colligo::printable_lines(error.what()));
     return colligo::cli::status_for(error);
   }
 }

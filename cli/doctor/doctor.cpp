@@ -14,6 +14,7 @@
 #include "bootstrap/launchers.hpp"
 #include "run/processes.hpp"
 #include "util/descriptor.hpp"
+#include "util/printable.hpp"
 #include "util/settings.hpp"
 #include "util/spelling.hpp"
 
@@ -86,7 +87,7 @@ Finding trial_in_job() {
     return {topic, make_trial()};
   } catch (const Error& error) {
     return {topic, error.what(),
-            "start the doctor on every rank, as one user; between hosts, open the firewall or set COLLIGO_INTERFACE; "
+            "start the doctor on every rank; between hosts, open the firewall or set COLLIGO_INTERFACE; "
             "outside a job, unset the launcher's variables"};
   }
 }
@@ -104,7 +105,7 @@ void print(const Finding& finding, const std::string& prefix) {
   for (const char letter : finding.remedy.empty() ? finding.text : finding.text + "\nto mend it: " + finding.remedy) {
     text += letter == '\n' ? fmt::format("\n{}{:{}}", prefix, "", margin) : std::string(1, letter);
   }
-  fmt::print("{}{:<6}{:<12}{}\n", prefix, finding.remedy.empty() ? "" : "WRONG", finding.topic, text);
+  fmt::print("{}{:<6}{:<12}{}\n", prefix, finding.remedy.empty() ? "" : "WRONG", finding.topic, printable_lines(text));
   std::fflush(stdout);
 }
 

@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <system_error>
 
+#include "util/printable.hpp"
 #include "util/process.hpp"
 
 namespace colligo::cli {
@@ -105,7 +106,7 @@ void IoForwarder::start(std::function<void()> on_done) {
 
 void IoForwarder::say(const std::string& text) {
   const std::lock_guard lock(mutex_);
-  said_ += fmt::format("colligo: {}\n", text);
+  said_ += fmt::format("colligo: {}\n", printable_lines(text));
   eventfd_write(wake_.get(), 1);
 }
 

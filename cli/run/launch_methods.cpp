@@ -54,6 +54,19 @@ LaunchCommand slurm_launch_command(const Job& job, const std::string& invitation
   if (names.size() != bootstrap::slurm_hosts("SLURM_JOB_NODELIST").size()) {
     launch_command.command.push_back(fmt::format("--nodelist={}", fmt::join(names, ",")));
   }
+  // Hides from srun the job's requests for each task, and gives them back to the agents. With the first three, srun
+  // would give each agent only one task's CPUs. The others it refuses together with --ntasks-per-node.
+  Words hide;
+  Words restore;
+  for (const char* variable : {"SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_GPU",
+                               "SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES"}) {
+    const auto value = settings::read(variable);
+    if (!value) continue;
+    hide.insert(hide.end(), {"-u", variable});
+    restore.push_back(fmt::format("{}={}", variable, *value));
+  }
+  if (const Words env{"/usr/bin/env"}; !hide.empty())
+    launch_command.command = env + hide + launch_command.command + env + restore;
   launch_command.command = launch_command.command + agent_command(Via::srun, 0, invitation);
   return launch_command;
 }

@@ -5,16 +5,23 @@
 
 #include <algorithm>
 
+#include "bootstrap/entries.hpp"
+#include "bootstrap/exit_watch.hpp"
 #include "bootstrap/secondary_failure.hpp"
 #include "comm/rendezvous.hpp"
 #include "run/processes.hpp"
+#include "util/cpu_quota.hpp"
 #include "util/settings.hpp"
 
 namespace colligo::cli {
 namespace {
 
 // How long processes that the ranks leave running, such as a `tee`, get to exit before they are killed.
-constexpr std::chrono::seconds afterlife(1);
+constexpr std::chrono::seconds leftover_grace(1);
+
+// A rank may need several connections to each rank on another host, and the usual soft `ulimit -n` is 1,024. Smaller
+// jobs keep the user's limit, which protects programs that use `select`.
+constexpr int max_ranks_for_soft_limit = 256;
 
 /// The environment that this host's ranks share. The variables' names are torchrun's.
 Environment common_environment(const Job& job, const NodeAssignment& assignment) {
@@ -64,9 +71,17 @@ LocalRanks::LocalRanks(const Job& job, const NodeAssignment& assignment, const S
   std::vector<Cpus> shares = job.cpus.empty() && job.bind ? share_out(cores, job.ranks) : job.cpus;
   shares.resize(job.ranks);
   if (!job.cpus.empty()) require_usable(shares);
+  std::size_t max_threads = cpu_quota().cpus / job.ranks;
+  // PBS sets OMP_NUM_THREADS and NCPUS for every job, by default to all the cores of its chunk. So that is only a
+  // limit.
+  const auto from_pbs = settings::read("PBS_JOBID") ? settings::read("NCPUS") : std::nullopt;
+  if (from_pbs && from_pbs == settings::read("OMP_NUM_THREADS") && job.ranks > 1) {
+    max_threads = std::min(max_threads, bootstrap::parse_integer<std::size_t>(*from_pbs).value_or(max_threads));
+    common_.erase("OMP_NUM_THREADS");
+  }
   for (const Cpus& share : shares) {
     const std::size_t threads = job.cpus.empty() ? cores.size() / job.ranks : physical_cores(share).size();
-    processes_.push_back({share, std::max<std::size_t>(threads, 1)});
+    processes_.push_back({share, std::max<std::size_t>(std::min(threads, max_threads), 1)});
   }
   start(assignment.first_rank, job.ranks);
 }
@@ -87,7 +102,8 @@ void LocalRanks::start(int first_rank, int count) {
     return Spawner::Child{job_.command,
                           std::move(environment),
                           {rank == 0 ? STDIN_FILENO : -1, output.get(), errors.get()},
-                          process(rank).cpus};
+                          process(rank).cpus,
+                          assignment_.nodes > 1 && assignment_.size > max_ranks_for_soft_limit};
   });
   for (int rank = first_rank; const pid_t pid : pids) {
     process(rank).pid = pid;
@@ -101,9 +117,8 @@ std::vector<RankExit> LocalRanks::collect(pid_t earliest) {
     int status = 0;
     const pid_t pid = waitpid(which, &status, WNOHANG);
     if (const auto rank = ranks_.extract(pid)) {
-      const bool matters = status != 0 || job_.on_failure != OnFailure::stop;
-      exits.push_back({rank.mapped(), pid, status,
-                       matters && bootstrap::is_secondary_failure(*assignment_.store, assignment_.node, pid)});
+      exits.push_back(
+          {rank.mapped(), pid, status, bootstrap::is_secondary_failure(*assignment_.store, assignment_.node, pid)});
     }
     return pid > 0;
   };
@@ -113,6 +128,12 @@ std::vector<RankExit> LocalRanks::collect(pid_t earliest) {
   for (const RankExit& rank_exit : exits) {
     running_.erase(rank_exit.rank);
     if (rank_exit.status == 0 && !has_joined(rank_exit.rank)) joins_ = false;
+    // Tells the ranks that wait in init, unless this one will be replaced or its failure ends the job anyway.
+    const bool lost = job_.on_failure != OnFailure::stop && process(rank_exit.rank).restarts >= job_.max_restarts;
+    if (rank_exit.status == 0 || lost) {
+      bootstrap::announce_exit(*assignment_.store, rank_exit.rank, describe_end(rank_exit.status),
+                               rank_exit.secondary_failure);
+    }
   }
   return exits;
 }
@@ -179,6 +200,6 @@ void LocalRanks::kill_stalled(bool broken) {
   }
 }
 
-void LocalRanks::dismiss(int /*status*/) { end_children(afterlife); }
+void LocalRanks::dismiss(int /*status*/) { end_children(leftover_grace); }
 
 }  // namespace colligo::cli

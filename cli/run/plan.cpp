@@ -12,6 +12,7 @@
 #include "bootstrap/launchers.hpp"
 #include "bootstrap/scheduler_env.hpp"
 #include "run/launch_methods.hpp"
+#include "util/printable.hpp"
 #include "util/process.hpp"
 #include "util/rank_format.hpp"
 
@@ -23,9 +24,9 @@ using Listing = std::vector<ListedHost>;
 
 constexpr int default_master_port = 29'600;
 
-std::string_view first_label(std::string_view name) {
-  const bool numeric = name.find_first_not_of("0123456789.") == std::string::npos;
-  return numeric ? name : name.substr(0, name.find('.'));
+std::string first_label(std::string name) {
+  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return name.find_first_not_of("0123456789.") == std::string::npos ? name : name.substr(0, name.find('.'));
 }
 
 /// The hosts that a scheduler has given us.
@@ -41,24 +42,33 @@ class Allocation {
   }
   Allocation(const Allocation&) = delete;
 
+  /// The allocation's entry for `host`, which may have been given with or without its domain, or null.
   const ListedHost* find(const ListedHost& host) const {
-    const auto found = by_label_.find(first_label(host.name));
-    return found == by_label_.end() ? nullptr : found->second;
+    std::vector<const ListedHost*> matches;
+    for (auto [entry, end] = by_label_.equal_range(first_label(host.name)); entry != end; ++entry) {
+      if (!bootstrap::same_host_name(host.name, entry->second->name)) continue;
+      if (host.name.size() == entry->second->name.size()) return entry->second;
+      matches.push_back(entry->second);
+    }
+    if (matches.size() <= 1) return matches.empty() ? nullptr : matches.front();
+    throw InvalidArgument(fmt::format("{} could be {} or {} of this allocation: give its full name", host.name,
+                                      matches[0]->name, matches[1]->name));
   }
 
   Via via = Via::srun;
   Listing hosts;
 
  private:
-  std::map<std::string_view, const ListedHost*> by_label_;
+  std::multimap<std::string, const ListedHost*> by_label_;
 };
 
 bool is_here(const std::string& name) {
-  return bootstrap::names_loopback(name) || bootstrap::names_this_host(name) || bootstrap::is_local_address(name);
+  return bootstrap::names_loopback(name) || bootstrap::resolves_to_this_host(name, false) ||
+         bootstrap::is_local_address(name);
 }
 
 /// How many ranks each host gets. Hosts at the end of the list may get none.
-std::vector<int> deal(const Listing& hosts, const PlanOptions& options) {
+std::vector<int> ranks_on_each(const Listing& hosts, const PlanOptions& options) {
   std::vector<int> counts;
   for (const ListedHost& host : hosts) counts.push_back(options.ranks_per_host.value_or(host.slots));
   if (!options.ranks) return counts;
@@ -107,10 +117,19 @@ std::vector<Host> choose_hosts(const PlanOptions& options) {
     throw InvalidArgument(
         fmt::format("{} cannot reach {}, which is not in this allocation", name(via), outsider->name));
   }
-  const std::vector<int> counts = deal(listed, options);
+  const std::vector<int> counts = ranks_on_each(listed, options);
   std::vector<Host> hosts;
+  std::map<const ListedHost*, std::string> listed_as;
   for (std::size_t node = 0; node < listed.size() && counts[node] > 0; ++node) {
     const ListedHost& host = via == Via::ssh ? listed[node] : *allocation.find(listed[node]);
+    if (counts[node] > listed[node].max_slots.value_or(counts[node])) {
+      throw InvalidArgument(fmt::format("{} would get {} ranks, but has max_slots={}", listed[node].name, counts[node],
+                                        listed[node].max_slots.value_or(0)));
+    }
+    if (const auto [earlier, is_new] = listed_as.emplace(&host, listed[node].name); !is_new) {
+      throw InvalidArgument(
+          fmt::format("{} and {} are both {} of this allocation", earlier->second, listed[node].name, host.name));
+    }
     // Under Slurm even this host is started through srun: only in a step does a process get its share of the node.
     hosts.push_back({host.name, counts[node], via != Via::srun && is_here(host.name) ? Via::fork : via, host.entry});
   }
@@ -144,6 +163,10 @@ NodeRank choose_copy(const PlanOptions& options) {
 void place(const PlanOptions& options, Job& job) {
   if (options.nodes == 1 && !options.hosts && !options.hostfile && !options.via && options.node.value_or(0) == 0) {
     job.ranks = options.ranks.value_or(options.ranks_per_host.value_or(1));
+    if (job.ranks != options.ranks_per_host.value_or(job.ranks)) {
+      throw InvalidArgument(fmt::format("-n {} contradicts --nnodes 1 --nproc-per-node {}", job.ranks,
+                                        options.ranks_per_host.value_or(0)));
+    }
   } else if (options.nodes || options.node || options.master) {
     const NodeRank& copy = job.copy.emplace(choose_copy(options));
     job.ranks = options.ranks_per_host.value_or(1);
@@ -210,7 +233,7 @@ std::string describe(const Job& job) {
   for (const LaunchCommand& launch_command : launch_commands_for(job, "INVITATION")) {
     if (launch_command.via != Via::fork) text += fmt::format("start: {}\n", shell_text(launch_command.command));
   }
-  return text;
+  return printable_lines(text);
 }
 
 }  // namespace colligo::cli

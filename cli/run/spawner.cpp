@@ -66,7 +66,7 @@ std::vector<pid_t> Spawner::start(int count, const std::function<Child(int)>& ch
     if (getppid() != parent) _exit(1);
     for (int fd = 0; fd <= STDERR_FILENO; ++fd) dup2(next.streams[fd] < 0 ? nothing.get() : next.streams[fd], fd);
     if (!next.cpus.empty()) sched_setaffinity(0, sizeof cpus, cpus.data());
-    setrlimit(RLIMIT_NOFILE, &descriptor_limit_);
+    if (!next.raise_descriptor_limit) setrlimit(RLIMIT_NOFILE, &descriptor_limit_);
     sigprocmask(SIG_SETMASK, &signal_mask_, nullptr);
     execvpe(arguments[0], arguments.data(), environment.data());
     const ExecFailure failure{index, errno};

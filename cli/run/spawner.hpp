@@ -22,6 +22,7 @@ class Spawner {
     Environment environment;
     std::array<int, 3> streams;  ///< Descriptors for its standard streams; -1 is /dev/null.
     Cpus cpus{};
+    bool raise_descriptor_limit = false;  ///< Gives it the hard `ulimit -n`, and not the soft one.
   };
 
   /// Raises this process's limit on descriptors, as it holds several for each rank.

@@ -55,6 +55,7 @@ struct Process {
   int clock = 0;
   Time wall_offset = 0;
   bool trimmed = false;      ///< Its earliest calls are no longer on file.
+  bool cut_short = false;    ///< Its latest calls are missing, so nothing is known of it after its last line.
   std::deque<Span> spans{};  ///< In the order in which they began.
 };
 
@@ -66,6 +67,8 @@ struct Job {
   std::unordered_set<std::string> texts{};
   Time begin = 0;  ///< Set by `align`: the start of the first call,
   Time end = 0;    ///< and the latest time in any trace.
+  /// Set by `find_waits` if some trace is cut short: the first time at which one ends. No later wait is charged.
+  std::optional<Time> known_until{};
 };
 
 /// Reads every job with a trace in `folder`. Warns on standard error about anything that it skips.

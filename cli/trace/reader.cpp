@@ -27,7 +27,7 @@ struct Unreadable {
   std::string why;
 };
 
-void pass_over(const fs::path& path, const Unreadable& trouble) {
+void warn_of(const fs::path& path, const Unreadable& trouble) {
   fmt::print(stderr, "colligo: {:?}: {}\n", path.string(), trouble.why);
 }
 
@@ -40,11 +40,19 @@ class Lines {
 
   bool next() {
     ++number_;
-    if (file_.getline(buffer_.data(), max_line).eof()) return false;  // Also drops an incomplete last line.
+    file_.getline(buffer_.data(), max_line);
+    // More may follow a mark, if the writer has replaced it since it was read.
+    if (file_.eof() || buffer_[0] == colligo::trace::trace_end_mark) {
+      ending_ = file_.gcount() > 0 ? buffer_[0] : '\n';
+      return false;
+    }
     require(file_.good());
     rest_ = {buffer_.data(), static_cast<std::size_t>(file_.gcount() - 1)};
     return true;
   }
+
+  /// Once `next` has returned false: the first byte after the last complete line, or a newline if there is none.
+  char ending() const { return ending_; }
 
   std::string_view word() {
     const std::string_view word = rest_.substr(0, rest_.find(' '));
@@ -87,6 +95,7 @@ class Lines {
   std::vector<char> buffer_;
   std::string_view rest_;
   std::size_t number_ = 0;
+  char ending_ = 0;
 };
 
 /// One file of a process's trace, as its two header lines describe it.
@@ -96,6 +105,7 @@ struct Part {
   std::string job{};
   int size = 0;
   Process author{};
+  bool marked = false;  // It was written with a mark at its end.
 
   auto identity() const { return std::tie(job, author.rank, author.pid, author.host); }
 };
@@ -106,6 +116,7 @@ Part read_head(const fs::path& path, Lines& lines) {
     throw Unreadable{fmt::format("it has version {} of the format, and this Colligo reads version {}", version,
                                  colligo::trace::trace_version)};
   }
+  const bool marked = lines.word() == colligo::trace::trace_marked;
   lines.require(lines.next() && lines.word() == "process");
   Part part{path, lines.number<std::int64_t>(0), std::string(lines.word())};
   part.author.rank = lines.number<int>(0, max_ranks - 1);
@@ -114,6 +125,7 @@ Part read_head(const fs::path& path, Lines& lines) {
   part.author.clock = lines.number<int>();
   part.author.wall_offset = lines.number<Time>(-max_time, max_date);
   part.author.host = lines.text();
+  part.marked = marked;
   part.author.trimmed = part.index > 0;
   return part;
 }
@@ -209,7 +221,7 @@ std::vector<Part> list_parts(const fs::path& folder) {
       Lines lines(file);
       parts.push_back(read_head(file, lines));
     } catch (const Unreadable& unreadable) {
-      pass_over(file, unreadable);
+      warn_of(file, unreadable);
     }
   }
   std::ranges::sort(parts, {}, [](const Part& part) { return std::pair(part.identity(), part.index); });
@@ -222,19 +234,26 @@ std::deque<Job> read_jobs(const fs::path& folder) {
   std::deque<Job> jobs;
   std::optional<Reader> reader;
   const Part* previous = nullptr;
+  bool readable = true;  // False once a part of this process is incomplete, since its later parts would hide the gap.
   for (const std::vector<Part> parts = list_parts(folder); const Part& part : parts) {
     const bool same_process = previous != nullptr && previous->identity() == part.identity();
     if (same_process && previous->index == part.index) continue;  // Skips a duplicate of the previous file.
+    readable = !same_process || (readable && part.index - 1 == previous->index);
     previous = &part;
+    if (!readable) continue;
     if (jobs.empty() || jobs.back().id != part.job) jobs.push_back({part.job, part.size});
     if (!same_process || !reader) reader.emplace(jobs.back(), jobs.back().processes.emplace_back(part.author));
+    char ending = 0;
     try {
       Lines lines(part.path);
       read_head(part.path, lines);
       reader->read(lines);
+      ending = lines.ending();
     } catch (const Unreadable& unreadable) {
-      pass_over(part.path, unreadable);
+      warn_of(part.path, unreadable);
     }
+    jobs.back().processes.back().cut_short = ending != (part.marked ? colligo::trace::trace_end_mark : '\n');
+    readable = ending == (part.marked ? colligo::trace::trace_continued_mark : '\n');
   }
   return jobs;
 }

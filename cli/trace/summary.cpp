@@ -28,10 +28,12 @@ std::string section(std::string_view heading, std::vector<std::string> rows) {
 std::string heading(const Job& job) {
   std::set<std::string> hosts;
   std::set<int> present;
+  std::vector<int> cut_short;
   bool trimmed = false;
   for (const Process& process : job.processes) {
     hosts.insert(process.host);
     present.insert(process.rank);
+    if (process.cut_short) cut_short.push_back(process.rank);
     trimmed = trimmed || process.trimmed;
   }
   const auto counted = [](std::size_t count, const char* noun) {
@@ -46,6 +48,10 @@ std::string heading(const Job& job) {
   std::erase_if(missing, [&](int rank) { return present.contains(rank); });
   if (!missing.empty()) text += fmt::format("  the folder has no timeline of {}\n", name_ranks(missing));
   if (trimmed) text += "  the earliest calls are no longer on file\n";
+  if (job.known_until) {
+    text += fmt::format("  the timeline of {} is cut short, so waits count only for the first {}\n",
+                        name_ranks(cut_short), duration_text(Duration(*job.known_until - job.begin)));
+  }
   return text;
 }
 
@@ -77,8 +83,8 @@ std::vector<std::string> broken_collectives(const Job& job) {
     if (std::ranges::count(collective, done, &Span::outcome) > 0) continue;
     std::vector<RanksByValue> buckets;
     for (const Span* span : collective) {
-      add_rank(buckets, fmt::format("{} in {}", span->outcome == failed ? "failed" : "still", printable(*span->text)),
-               span->process->rank);
+      const char* state = span->outcome == failed ? "failed" : span->process->cut_short ? "last seen" : "still";
+      add_rank(buckets, fmt::format("{} in {}", state, printable(*span->text)), span->process->rank);
     }
     if (collective.size() < group.members.size() && !collective.front()->awaited.empty()) {
       buckets.push_back({"had not entered the call", collective.front()->awaited});
@@ -94,7 +100,7 @@ std::vector<std::string> pending_messages(const Job& job) {
   std::vector<std::string> rows;
   for (const Process& process : job.processes) {
     for (const Span& span : process.spans) {
-      if (span.type == Span::Type::collective || span.outcome != unfinished) continue;
+      if (span.type == Span::Type::collective || span.outcome != unfinished || process.cut_short) continue;
       rows.push_back(fmt::format("group {:?}, rank {}: {}", span.group->name, process.rank, printable(*span.text)));
     }
   }

@@ -15,7 +15,7 @@ void await(Span& span, std::vector<int> ranks, Time until) {
 }
 
 /// The members of `group` whose traces show that they never reached call `number`. `trimmed` has an entry for each rank
-/// with a trace, which says whether its earliest calls are missing.
+/// whose trace has its latest calls, which says whether its earliest calls are missing.
 std::vector<int> absent_from(const Group& group, std::int64_t number, const std::map<int, bool>& trimmed) {
   std::map<int, std::int64_t> reached;
   for (const auto& [other, collective] : group.collectives) {
@@ -81,13 +81,44 @@ void pair_messages(Job& job) {
   }
 }
 
+/// Marks a trace as cut short if it ends before a collective that another member finished, which needs all members.
+/// This catches files without an end mark, and copies that were made at different times.
+void find_lost_calls(Job& job) {
+  std::map<const Group*, std::int64_t> finished;
+  for (const auto& [key, group] : job.groups) {
+    for (const auto& [number, collective] : group.collectives) {
+      if (std::ranges::count(collective, done, &Span::outcome) > 0) finished[&group] = number;
+    }
+  }
+  for (Process& process : job.processes) {
+    std::map<const Group*, std::int64_t> reached;
+    for (const Span& span : process.spans) {
+      if (span.type == Span::Type::collective) reached[span.group] = span.number;
+    }
+    for (const auto& [group, number] : finished) {
+      const auto last = reached.find(group);
+      process.cut_short |= last != reached.end()
+                               ? last->second < number
+                               : !process.trimmed && std::ranges::count(group->members, process.rank) > 0;
+    }
+  }
+}
+
+/// The time of the last line of `process`, or `begin` if it has no call.
+Time last_known(const Process& process, Time begin) {
+  Time last = begin;
+  for (const Span& span : process.spans) last = std::max(last, span.outcome == unfinished ? span.begin : span.end);
+  return last;
+}
+
 /// Charges a rank for the time in which it was awaited, and was not waiting itself.
 class Ledger {
  public:
   explicit Ledger(const Job& job) {
     for (const Process& process : job.processes) {
       for (const Span& span : process.spans) {
-        if (!span.awaited.empty()) waits_[process.rank].push_back({span.begin, span.waited_until, &span.awaited});
+        const Time until = std::min(span.waited_until, job.known_until.value_or(job.end));
+        if (!span.awaited.empty()) waits_[process.rank].push_back({span.begin, until, &span.awaited});
       }
     }
     for (auto& [rank, waits] : waits_) make_disjoint(waits);
@@ -145,7 +176,14 @@ class Ledger {
 
 void find_waits(Job& job) {
   std::map<int, bool> trimmed;
-  for (const Process& process : job.processes) trimmed[process.rank] |= process.trimmed;
+  find_lost_calls(job);
+  for (const Process& process : job.processes) {
+    if (process.cut_short) {
+      job.known_until = std::min(job.known_until.value_or(job.end), last_known(process, job.begin));
+    } else {
+      trimmed[process.rank] |= process.trimmed;
+    }
+  }
   for (auto& [key, group] : job.groups) find_waits_in(group, trimmed);
   pair_messages(job);
 }

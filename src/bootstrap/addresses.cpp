@@ -70,7 +70,7 @@ std::vector<std::string> local_addresses() {
     }
   }
   if (wanted && ranked.empty()) {
-    throw InvalidArgument(fmt::format("{}=\"{}\" names no interface that is up and has an address; those are: {}",
+    throw InvalidArgument(fmt::format("{}={:?} names no interface that is up and has an address; those are: {}",
                                       settings::interface, *wanted, fmt::join(names, ", ")));
   }
   std::vector<std::string> addresses;

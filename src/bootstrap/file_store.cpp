@@ -2,7 +2,7 @@
 // file lock, which the kernel releases if they die. A partial record from a dead writer is ignored, and the next writer
 // overwrites it.
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 
 #include <cerrno>
@@ -116,7 +116,7 @@ class FileStore final : public Store {
   };
 
   [[noreturn]] void refuse(std::string_view reason) const {
-    throw InvalidArgument(fmt::format("cannot use \"{}\" as a store: {}", path_, reason));
+    throw InvalidArgument(fmt::format("cannot use {:?} as a store: {}", path_, reason));
   }
 
   struct stat status() const {

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <cerrno>
 #include <colligo/error.hpp>
@@ -11,14 +12,17 @@
 #include <sstream>
 #include <system_error>
 
+#include "bootstrap/addresses.hpp"
 #include "bootstrap/entries.hpp"
+#include "control/endpoint.hpp"
+#include "util/printable.hpp"
 #include "util/process.hpp"
 #include "util/rank_format.hpp"
 
 namespace colligo::bootstrap {
 namespace {
 
-constexpr std::size_t max_slots = 1 << 20;  // Over all hosts. It bounds the work that a host list can cause.
+constexpr std::size_t max_total_slots = 1 << 20;  // Over all hosts. It bounds the work that a host list can cause.
 constexpr std::size_t max_file_bytes = 64 << 20;
 constexpr auto none = std::string_view::npos;
 
@@ -49,20 +53,61 @@ int slot_count(std::string_view text) {
   return count;
 }
 
+bool is_number(std::string_view text) { return !text.empty() && text.find_first_not_of("0123456789") == none; }
+
+std::istringstream words_of(std::string_view entry) {
+  std::string text(entry);
+  std::ranges::replace(text, '=', ' ');
+  return std::istringstream(text);
+}
+
+std::string first_word(std::string_view entry) {
+  std::string word;
+  words_of(entry) >> word;
+  return lower_case(word);
+}
+
+bool is_max_slots(std::string_view word) { return word == "max_slots" || word == "max-slots"; }
+
+/// Splits a line at the commas between hosts. A field that is a count stays with the host before it, as in "a,4".
+std::vector<std::string_view> entries_in(std::string_view line) {
+  std::vector<std::string_view> entries;
+  for (const std::string_view field : split(line, ',')) {
+    const std::string word = first_word(field);
+    if (!entries.empty() && (is_number(word) || word == "slots" || is_max_slots(word))) {
+      entries.back() = {entries.back().begin(), field.end()};
+    } else if (!word.empty()) {
+      entries.push_back(field);
+    }
+  }
+  return entries;
+}
+
 class HostList {
  public:
-  void add_entry(std::string entry) {
-    std::ranges::replace(entry, '=', ' ');
-    std::istringstream words(entry);
+  /// `follows_uncounted` means that the host before, on the same line, has no count. Returns whether this one has.
+  bool add_entry(std::string_view entry, bool follows_uncounted) {
+    std::string fields;
+    for (const std::string_view field : split(entry, ',')) {
+      // "a,b,4" may mean four for each host, and "node01,02" two hosts.
+      if (const std::string word = first_word(field);
+          !fields.empty() && is_number(word) && (follows_uncounted || word[0] == '0')) {
+        throw InvalidArgument("the number after the comma is ambiguous: write HOST:N, or a range such as node[01,02]");
+      }
+      fields.append(field) += ' ';
+    }
+    std::istringstream words = words_of(fields);
     std::string first;
-    if (!(words >> first)) return;
+    words >> first;
     const auto [name, count] = split_port(first);
+    if (is_number(name)) throw InvalidArgument("a count needs a host before it");
     std::optional<int> slots;
+    std::optional<int> limit;
     if (count) slots = slot_count(*count);
     for (std::string word; words >> word;) {
       word = lower_case(word);
-      if (word == "max_slots" || word == "max-slots") {
-        words >> word;
+      if (!limit && is_max_slots(word)) {
+        limit = slot_count(words >> word ? word : "");
       } else if (!slots && word == "slots") {
         slots = slot_count(words >> word ? word : "");
       } else if (!slots && std::isdigit(static_cast<unsigned char>(word[0])) != 0) {
@@ -71,17 +116,19 @@ class HostList {
         throw InvalidArgument("expected HOST, HOST:N or HOST slots=N");
       }
     }
-    expand(name, slots.value_or(1));
+    if (limit && slots > limit) throw InvalidArgument("slots exceeds max_slots");
+    expand(name, {.name = {}, .slots = slots.value_or(limit.value_or(1)), .max_slots = limit});
+    return slots || limit;
   }
 
   std::vector<ListedHost> hosts;
 
  private:
-  void expand(const std::string& pattern, int slots) {
+  void expand(const std::string& pattern, const ListedHost& counts) {
     if (std::ranges::count(pattern, '[') > 8) throw InvalidArgument("it has too many ranges");
     const auto open = pattern.find('[');
     const auto close = pattern.find(']', open);
-    if (close == none) return add(pattern, slots);
+    if (close == none) return add(pattern, counts);
     for (const std::string_view range : split(std::string_view(pattern).substr(open + 1, close - open - 1), ',')) {
       const std::string_view low = range.substr(0, range.find('-'));
       const auto first = parse_integer<std::uint32_t>(low);
@@ -89,12 +136,12 @@ class HostList {
       if (!first || !last || *first > *last) throw InvalidArgument("a range must read like [01-16,20]");
       for (std::uint64_t number = *first; number <= *last; ++number) {
         expand(fmt::format("{}{:0{}}{}", pattern.substr(0, open), number, low.size(), pattern.substr(close + 1)),
-               slots);
+               counts);
       }
     }
   }
 
-  void add(const std::string& name, int slots) {
+  void add(const std::string& name, const ListedHost& counts) {
     // Names are put on command lines, so rejects any that could be read as an option or as shell syntax.
     const auto fits = [](unsigned char letter) {
       return std::isalnum(letter) != 0 || std::string_view("._-:%@").find(static_cast<char>(letter)) != none;
@@ -102,10 +149,18 @@ class HostList {
     if (name.empty() || name.size() > 255 || name.starts_with('-') || !std::ranges::all_of(name, fits)) {
       throw InvalidArgument("that is not a host's name");
     }
-    if ((slots_ += slots) > max_slots) throw InvalidArgument(fmt::format("there are more than {} slots", max_slots));
+    if ((slots_ += counts.slots) > max_total_slots)
+      throw InvalidArgument(fmt::format("there are more than {} slots", max_total_slots));
     const auto [place, is_new] = places_.emplace(lower_case(name), hosts.size());
-    if (is_new) hosts.push_back({name, 0, entries_});
-    hosts[place->second].slots += slots;
+    if (is_new) hosts.push_back({name, 0, entries_, 0});
+    ListedHost& host = hosts[place->second];
+    host.slots += counts.slots;
+    if (host.max_slots && counts.max_slots) {
+      host.max_slots = static_cast<int>(
+          std::min<std::size_t>(std::size_t{0} + *host.max_slots + *counts.max_slots, max_total_slots));
+    } else {
+      host.max_slots.reset();
+    }
     ++entries_;
   }
 
@@ -125,12 +180,13 @@ std::vector<ListedHost> parse_hosts(std::string_view text, std::string_view sour
   int number = 1;
   for (std::string line; std::getline(lines, line, newline); ++number) {
     line.erase(std::min(line.find('#'), line.find_last_not_of('\r') + 1));
-    for (const std::string_view entry : split(line, ',')) {
+    bool counted = true;
+    for (const std::string_view entry : entries_in(line)) {
       try {
-        list.add_entry(std::string(entry));
+        counted = list.add_entry(entry, !counted);
       } catch (const InvalidArgument& error) {
         const std::string place = text.find(newline) == none ? "" : fmt::format(", line {}", number);
-        throw InvalidArgument(fmt::format("{}{}: \"{}\": {}", source, place, clip(entry, 80), error.what()));
+        throw InvalidArgument(fmt::format("{}{}: \"{}\": {}", source, place, printable(clip(entry, 80)), error.what()));
       }
     }
   }
@@ -162,14 +218,32 @@ std::pair<std::string, std::optional<std::string>> split_port(std::string text) 
   return {bracketed ? text.substr(1, text.size() - 2) : text, port};
 }
 
-bool names_this_host(std::string_view name) {
-  const std::string asked = lower_case(name) + '.';
-  const std::string own = lower_case(host_name()) + '.';
-  return asked.starts_with(own) || own.starts_with(asked);
+bool same_host_name(std::string_view first, std::string_view second) {
+  const std::string one = lower_case(first) + '.';
+  const std::string other = lower_case(second) + '.';
+  return one.starts_with(other) || other.starts_with(one);
+}
+
+bool resolves_to_this_host(std::string_view name, bool if_unknown) {
+  const std::string own = host_name();
+  if (!same_host_name(name, own)) return false;
+  if (name.size() <= own.size()) return true;
+  std::vector<control::Endpoint> endpoints;
+  try {
+    endpoints = control::Endpoint::resolve(std::string(name), 0);
+  } catch (const InvalidArgument&) {
+    return if_unknown;
+  }
+  return std::ranges::any_of(endpoints, [](const control::Endpoint& endpoint) {
+    return names_loopback(endpoint.host()) || is_local_address(endpoint.host());
+  });
 }
 
 bool names_loopback(std::string_view name) {
-  return name == "localhost" || name.starts_with("127.") || name == "0.0.0.0" || name == "::1" || name == "[::1]";
+  const std::string lower = lower_case(name);
+  if (lower.starts_with("127.")) return lower.find_first_not_of("0123456789.") == none;
+  return std::ranges::count(std::array{"localhost", "localhost.", "localhost.localdomain", "0.0.0.0", "::1", "[::1]"},
+                            lower) > 0;
 }
 
 }  // namespace colligo::bootstrap

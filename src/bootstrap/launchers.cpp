@@ -1,6 +1,7 @@
 #include "bootstrap/launchers.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -27,7 +28,7 @@ std::optional<int> number(const Names& names) {
     if (!text) continue;
     const auto value = parse_integer<int>(*text);
     if (value && *value >= 0) return value;
-    throw InvalidArgument(fmt::format("{} must be a whole number, not \"{}\"", name, *text));
+    throw InvalidArgument(fmt::format("{} must be a whole number, not {:?}", name, *text));
   }
   return std::nullopt;
 }
@@ -78,6 +79,14 @@ std::vector<std::string> first_pbs_host() {
   return hosts.empty() ? std::vector<std::string>() : std::vector{hosts.front().name};
 }
 
+void complete_torchrun(Launch& launch) {
+  if (is_set("TORCHELASTIC_RUN_ID")) return;
+  launch.by_hand = launch.job_is_port = true;
+  // Drops a claim that the job is on one host, because scripts written for one host make it wherever they run.
+  if (launch.hosts <= 1) launch.hosts.reset();
+  if (launch.local_size >= launch.size) launch.local_size.reset();
+}
+
 void complete_mpiexec(Launch& launch) {
   launch.serves_mpi = std::ranges::any_of(Names{"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}, is_set);
 }
@@ -122,7 +131,8 @@ std::vector<Launcher> known_launchers() {
        .job = {"MASTER_PORT", "TORCHELASTIC_RUN_ID"},
        .local_size = "LOCAL_WORLD_SIZE",
        .hosts = "GROUP_WORLD_SIZE",
-       .active = [] { return is_set("WORLD_SIZE"); }},
+       .active = [] { return is_set("WORLD_SIZE"); },
+       .complete = complete_torchrun},
       {.name = "Open MPI",
        .rank = "OMPI_COMM_WORLD_RANK",
        .size = {"OMPI_COMM_WORLD_SIZE"},
@@ -153,7 +163,13 @@ std::vector<Launcher> known_launchers() {
        .hosts = "SLURM_STEP_NUM_NODES",
        .active = in_slurm_step,
        .complete = complete_srun},
-      // Generic PMI and PMIx come after srun and PALS, which can set these variables too but give more information.
+      {.name = "Flux",
+       .rank = "FLUX_TASK_RANK",
+       .size = {"FLUX_JOB_SIZE"},
+       .job = {"FLUX_JOB_ID_PATH", "FLUX_JOB_ID"},
+       .hosts = "FLUX_JOB_NNODES",
+       .complete = complete_mpiexec},
+      // Generic PMI and PMIx come after srun, PALS and Flux, which can set these variables too but say more.
       {.name = "a PMI launcher",
        .rank = "PMI_RANK",
        .size = {"PMI_SIZE"},
@@ -227,11 +243,26 @@ std::pair<const Launcher*, int> innermost(const std::vector<Launcher>& launchers
   }
 }
 
+/// The ancestor that made the socket PMI_FD, which is the launcher's process on this host; or `otherwise`. This does
+/// not need the ancestors' environments, which a container hides.
+int pmi_server(int otherwise) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  const int socket = parse_integer<int>(settings::read("PMI_FD").value_or("")).value_or(-1);
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) return otherwise;
+  for (Ancestor ancestor(getppid()); ancestor.pid() > 1; ancestor = ancestor.parent()) {
+    if (ancestor.pid() == peer.pid) return peer.pid;
+  }
+  return otherwise;
+}
+
 Launch describe(const Launcher& launcher, int pid) {
   Launch launch{launcher.name, number({launcher.rank}), number(launcher.size)};
   launch.job = quote(launcher.job);
   if (launch.job.empty() && launcher.starts_ranks_itself) {
     launch.job = quote({"MASTER_PORT"});
+    launch.job_is_port = true;
+    pid = pmi_server(pid);
     if (pid > 1) launch.parent = fmt::format("process {}", pid);
   }
   if (launcher.store != nullptr) launch.store = settings::read(launcher.store).value_or("");
@@ -247,14 +278,18 @@ Launch find_launch() {
   std::vector<Launcher> launchers = known_launchers();
   std::erase_if(launchers, [](const Launcher& launcher) { return !is_set(launcher.rank) || !launcher.active(); });
   if (launchers.empty()) {  // Some of torchrun's variables may still complete the caller's options.
-    return {.launcher = "", .rank = number({"RANK"}), .size = number({"WORLD_SIZE"}), .job = quote({"MASTER_PORT"})};
+    return {.launcher = "",
+            .rank = number({"RANK"}),
+            .size = number({"WORLD_SIZE"}),
+            .job = quote({"MASTER_PORT"}),
+            .job_is_port = true,
+            .by_hand = true};
   }
   const auto [launcher, pid] = innermost(launchers);
   Launch launch = describe(*launcher, pid);
   // Prefers the outer launcher if "torchrun" is only a wrapper script that copied that launcher's rank and size into
   // RANK and WORLD_SIZE.
-  const bool names_no_host = launch.launcher == "torchrun" && !is_set("TORCHELASTIC_RUN_ID") &&
-                             !(is_set("MASTER_ADDR") && is_set("MASTER_PORT"));
+  const bool names_no_host = launch.by_hand && !(is_set("MASTER_ADDR") && is_set("MASTER_PORT"));
   if (names_no_host && launchers.size() > 1) {
     launchers.erase(launchers.begin() + (launcher - launchers.data()));
     const auto [outer, outer_pid] = innermost(launchers);

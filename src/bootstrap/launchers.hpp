@@ -11,9 +11,11 @@ struct Launch {
   std::string launcher;  ///< Its name in errors; empty if there is none.
   std::optional<int> rank{};
   std::optional<int> size{};
-  std::string store{};   ///< Where the launcher itself serves a store, if it does.
-  std::string job{};     ///< A job id: equal on all ranks, and unique among jobs here. Empty if unknown.
-  std::string parent{};  ///< The launcher's pid, as text. It replaces a missing `job` on one host.
+  std::string store{};       ///< Where the launcher itself serves a store, if it does.
+  std::string job{};         ///< A job id: equal on all ranks, and unique among jobs here. Empty if unknown.
+  std::string parent{};      ///< The launcher's pid, as text. It replaces a missing `job` on one host.
+  bool job_is_port = false;  ///< `job` is only MASTER_PORT, which an unrelated job may have too.
+  bool by_hand = false;      ///< The user or a script has set torchrun's variables.
   std::optional<int> hosts{};
   std::optional<int> local_size{};  ///< Ranks on this host.
   bool serves_mpi = false;          ///< Whether MPI can be initialised here, to supply what the variables lack.

@@ -1,13 +1,17 @@
 #include "bootstrap/placement.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <colligo/error.hpp>
 
+#include "bootstrap/exit_watch.hpp"
 #include "bootstrap/hosts.hpp"
 #include "bootstrap/launchers.hpp"
 #include "bootstrap/mpi.hpp"
+#include "bootstrap/program.hpp"
+#include "bootstrap/secondary_failure.hpp"
+#include "bootstrap/slow_init_warning.hpp"
 #include "bootstrap/socket_store.hpp"
 #include "util/log.hpp"
 #include "util/process.hpp"
@@ -51,10 +55,12 @@ std::vector<std::string> first_host(const Launch& launch) {
   const auto spans = spans_hosts(launch);
   if (spans == false) return {};
   std::vector<std::string> names = launch.first_host();
-  // Ignores a loopback MASTER_ADDR, which normally means a job on one host. The exception is torchrun across hosts,
-  // where the copy on rank 0's host may have been given "localhost".
+  // Ignores a loopback MASTER_ADDR, which normally means a job on one host. But rank 0's host may be given "localhost"
+  // in a job of several, by the user of torchrun or by Kubeflow, whose pod for rank 0 is named JOB-master-0.
+  const bool kubeflow = settings::read("KUBERNETES_SERVICE_HOST") && host_name().ends_with("-master-0");
   const auto master = settings::read("MASTER_ADDR");
-  if (master && (!names_loopback(*master) || (spans && launch.launcher == "torchrun"))) names.push_back(*master);
+  if (master && (!names_loopback(*master) || ((spans || kubeflow) && launch.launcher == "torchrun")))
+    names.push_back(*master);
   return names;
 }
 
@@ -71,6 +77,7 @@ class MpiBootstrap {
         (options.rank && options.rank != launch.rank) || (options.size && launch.size && options.size != launch.size);
     if (!launch.serves_mpi || renumbered || launch.size == 1 || (has_place && (launch.size || options.size))) return;
     try {
+      const SlowInitWarning warning(launch.job + launch.parent, "MPI to start, which needs every rank to call init");
       const auto world = mpi_world(timeout);
       if (!world) return;
       // Checks MPI against the launcher. An MPI library that does not match it makes each process a job of size 1.
@@ -88,7 +95,9 @@ class MpiBootstrap {
 
   /// Rank 0 serves the store, on a free port unless `options` gives one, and broadcasts its address through MPI. The
   /// other ranks connect to it.
-  std::shared_ptr<Store> meet(const Placement& placement, const Options& options) const {
+  std::shared_ptr<Store> open_store(const Placement& placement, const Options& options, const Launch& launch) const {
+    const SlowInitWarning warning(launch.job + launch.parent,
+                                  "rank 0's address, which MPI passes on once ranks have called init");
     Descriptor listener;
     if (placement.rank == 0) listener = control::Endpoint::anywhere(options.port.value_or(0)).listen();
     if (placement.rank == 0 && !listener) throw_errno("listen for the other ranks");
@@ -141,7 +150,25 @@ StoreAddress find_store_address(const Options& options, const Launch& launch, co
                     "run`, set MASTER_PORT, or give init a port or a store",
                     placement.rank, placement.size));
   }
-  return names.empty() ? local_store_address(job, placement.token) : job_store_address(names, job, placement.token);
+  if (!names.empty()) return job_store_address(names, job, placement.token);
+  // A Unix socket admits only one user. A token that was set by hand may join several users' ranks, so use a port.
+  if (launch.by_hand && !placement.token.empty()) return job_store_address({control::loopback}, job, placement.token);
+  return local_store_address(job, placement.token);
+}
+
+/// Serves the store on rank 0, and waits for it on the other ranks.
+std::shared_ptr<Store> open_rank_0_store(const StoreAddress& store_address, const Placement& placement,
+                                         const Options& options, Duration timeout) {
+  std::optional<SlowInitWarning> warning;
+  if (placement.rank != 0) {
+    warning.emplace(store_address.name, fmt::format("rank 0 to call init: cannot reach {}", store_address.name));
+  }
+  ExitWatch exit_watch(placement.rank, placement.size);
+  return meet(store_address, placement.rank, placement.size, timeout, [&] {
+    if (!exit_watch.poll()) return options.interrupted && options.interrupted();
+    report_secondary_failure();
+    throw exit_watch.error();
+  });
 }
 
 }  // namespace
@@ -151,7 +178,7 @@ Placement locate(const Options& options, Duration timeout) {
     throw InvalidArgument("give init a store, or an address and a port, but not both");
   }
   if (!options.address.empty() && !options.port) {
-    throw InvalidArgument(fmt::format("init was given the address \"{}\" but no port", options.address));
+    throw InvalidArgument(fmt::format("init was given the address {:?} but no port", options.address));
   }
   const bool self_sufficient = options.size == 1 || (options.rank && options.size && (options.store || options.port));
   Launch launch = self_sufficient ? Launch() : find_launch();
@@ -163,6 +190,7 @@ Placement locate(const Options& options, Duration timeout) {
   };
   if (placement.store) return log_store("the caller's store"), placement;
 
+  placement.server = StoreServer::rank_0;
   if (placement.size == 1) {
     // A job of one rank uses no port, but rejects a bad port or token as a larger job would.
     if (options.port) tcp_store_address(control::loopback, *options.port, placement.token, true);
@@ -170,14 +198,18 @@ Placement locate(const Options& options, Duration timeout) {
     placement.store = private_store();
   } else if (!launch.store.empty() && !options.port) {
     log_store("the launcher's store");
+    placement.server = StoreServer::launcher;
     placement.store = join(launchers_store_address(launch.store, placement.token), -1, timeout, options.interrupted);
   } else if (mpi.usable() && options.address.empty() && spans_hosts(launch) != false) {
     log_store("rank 0's store, whose address MPI passes on");
-    placement.store = mpi.meet(placement, options);
+    placement.store = mpi.open_store(placement, options, launch);
   } else {
     const StoreAddress store_address = find_store_address(options, launch, placement, mpi);
     log_store(store_address.name);
-    placement.store = meet(store_address, placement.rank, placement.size, timeout, options.interrupted);
+    const bool named_by_parent = !launch.parent.empty() && store_address.hosts.empty();
+    if (placement.token.empty() && (options.port || (launch.job_is_port && !named_by_parent)))
+      placement.program = program_identity();
+    placement.store = open_rank_0_store(store_address, placement, options, timeout);
   }
   return placement;
 }

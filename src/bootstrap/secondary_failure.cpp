@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <atomic>
+#include <colligo/error.hpp>
 
 #include "bootstrap/socket_store.hpp"
 #include "util/settings.hpp"
@@ -11,7 +12,7 @@ namespace colligo::bootstrap {
 namespace {
 
 std::string key_for(const std::string& node, pid_t process_group) {
-  return fmt::format("colligo/bystander/{}/{}", node, process_group);
+  return fmt::format("colligo/secondary/{}/{}", node, process_group);
 }
 
 std::string joined_key(const std::string& rank, const std::string& restarts) {
@@ -36,8 +37,10 @@ void report_secondary_failure() noexcept {
   tell_launcher(key_for(settings::read("GROUP_RANK").value_or(""), getpgrp()), Duration::zero());
 }
 
-bool is_secondary_failure(Store& store, int node, pid_t process_group) {
+bool is_secondary_failure(Store& store, int node, pid_t process_group) try {
   return store.wait(key_for(std::to_string(node), process_group), Duration::zero());
+} catch (const PeerLost&) {
+  return false;  // An agent has lost its launcher, and is about to end its ranks.
 }
 
 void declare_joined() noexcept {

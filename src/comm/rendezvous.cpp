@@ -1,7 +1,12 @@
 // A rendezvous is a numbered round in the store. Each process takes a ticket from the open round's counter and stores
-// its peer record under that ticket. The last process to arrive, or the first to give up, closes the round: it opens
-// the next round, and then publishes all the records under the key "cards". Every process validates that same list, so
-// all succeed or all throw the same error.
+// its peer record under that ticket. One process then closes the round: it opens the next round, and publishes all the
+// records as one list. Every process validates that same list, so all succeed or all throw the same error. An empty
+// list restarts the rendezvous: the live processes enter the next round, and the records of dead ones are left behind.
+//
+// A store may outlive a job, as torchrun's does. Its open round may then hold *stale* records, of an attempt that was
+// killed. They come first, so a round has none if the holder of ticket 1, its *leader*, is alive. Therefore the last
+// process to arrive asks the leader to close the round. A dead leader does not, and the round is restarted as soon as
+// it has more tickets than ranks, or when the leader's heartbeat is missed.
 #include "comm/rendezvous.hpp"
 
 #include <fmt/format.h>
@@ -10,12 +15,18 @@
 #include <algorithm>
 #include <colligo/error.hpp>
 #include <fstream>
+#include <iomanip>
 #include <optional>
 #include <span>
 #include <sstream>
 
+#include "bootstrap/secondary_failure.hpp"
+#include "bootstrap/slow_init_warning.hpp"
+#include "util/digest.hpp"
+#include "util/printable.hpp"
 #include "util/process.hpp"
 #include "util/rank_format.hpp"
+#include "util/serialize.hpp"
 #include "util/wait.hpp"
 
 namespace colligo::comm {
@@ -23,16 +34,25 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// How often a process enters a restarted round (see `restart_rendezvous`). One restart removes a dead process that
-/// claims a rank, so repeated restarts mean that two live processes claim it.
-constexpr int max_recalls = 10;
+/// How often a process enters a restarted round. One restart removes the records of dead processes, so repeated
+/// restarts mean that two live processes claim one rank.
+constexpr int max_round_restarts = 10;
+
+/// Shortens `text` to one printable line. If that changes it, appends a digest, so that different texts still differ.
+std::string comparable(const std::string& text) {
+  const std::string shown = printable(clip(text, 100));
+  return shown == text ? text : fmt::format("{} #{:016x}", shown, Digest().add(text).value());
+}
 
 // Formats a record as one line. Every release starts the line with version, rank and size, so that any two releases can
 // report a version mismatch.
 std::string write(const PeerRecord& record) {
-  return fmt::format("{} {} {} {} {} {} {} {:d} {} [{}] {}\n", record.version, record.rank, record.size, record.machine,
-                     record.nonce, record.peer_info.fd_exchange, record.peer_info.pid, record.survivor, record.port,
-                     fmt::join(record.addresses, ","), record.peer_info.host);
+  std::ostringstream texts;
+  texts << std::quoted(printable(record.peer_info.host)) << ' ' << std::quoted(record.group) << ' '
+        << std::quoted(record.program);
+  return fmt::format("{} {} {} {} {} {} {} {} {:d} {} [{}] {}\n", record.version, record.rank, record.size,
+                     record.machine, record.user, record.nonce, record.peer_info.fd_exchange, record.peer_info.pid,
+                     record.survivor, record.port, fmt::join(record.addresses, ","), texts.str());
 }
 
 std::vector<PeerRecord> read(const std::string& text) {
@@ -44,11 +64,11 @@ std::vector<PeerRecord> read(const std::string& text) {
     if (!(words >> record.version >> record.rank >> record.size) || record.rank < 0 || record.rank >= record.size) {
       throw Error("colligo: init: the store holds something else under Colligo's keys");
     }
-    words >> record.machine >> record.nonce >> record.peer_info.fd_exchange >> record.peer_info.pid >>
+    words >> record.machine >> record.user >> record.nonce >> record.peer_info.fd_exchange >> record.peer_info.pid >>
         record.survivor >> record.port;
     std::string addresses;
     std::getline(words.ignore(2), addresses, ']');
-    std::getline(words >> std::ws, record.peer_info.host);
+    words >> std::quoted(record.peer_info.host) >> std::quoted(record.group) >> std::quoted(record.program);
     std::istringstream list(addresses);
     for (std::string address; std::getline(list, address, ',');) record.addresses.push_back(address);
   }
@@ -56,50 +76,79 @@ std::vector<PeerRecord> read(const std::string& text) {
   return records;
 }
 
+/// The ranks below `size` that have no record in `records`, which is sorted by rank.
+std::vector<int> absent_ranks(const std::vector<PeerRecord>& records, int size) {
+  std::vector<int> absent;
+  for (int rank = 0; rank < size; ++rank) {
+    if (!std::ranges::binary_search(records, rank, {}, &PeerRecord::rank)) absent.push_back(rank);
+  }
+  return absent;
+}
+
+/// Why a round was closed before all ranks had arrived, unless that was a timeout.
+struct EarlyClose {
+  bool interrupted = false;  // Otherwise the ranks have exited.
+  std::vector<int> ranks;
+  std::string text;
+
+  static auto fields(auto& self) { return std::tie(self.interrupted, self.ranks, self.text); }
+};
+
+/// The keys of the round that is open at construction.
 class Round {
  public:
-  Round(Store& store, Duration timeout)
+  static constexpr Duration grace = 5s;
+
+  Round(Store& store, Deadline deadline)
       : store_(store),
-        deadline_(timeout),
-        number_(store.add("colligo/round", 0, limit())),
+        deadline_(deadline),
+        number_(store.add(round_key, 0, limit())),
         prefix_(fmt::format("colligo/{}/", number_)) {}
 
-  /// Takes a ticket and stores `mine`. Returns true if this process should close the round without waiting.
-  bool enter(const PeerRecord& mine) {
+  struct Entry {
+    std::int64_t ticket;
+    bool sizes_differ;  // Some earlier record has another size, so the tickets may never reach ours.
+  };
+
+  Entry enter(const PeerRecord& mine) {
     const std::int64_t ticket = add("tickets", 1);
     store_.set(record_key(ticket), write(mine), limit());
-    if (ticket >= mine.size) return true;
-    // Close early if the first record has another size, because the tickets might then never reach `mine.size`.
-    const auto differs = [&](const PeerRecord& record) { return record.size != mine.size; };
-    return ticket > 1 && store_.wait(record_key(1), grace) && std::ranges::any_of(read(fetch(record_key(1))), differs);
+    // One counter holds the number of records in its upper half, and the sum of their sizes in its lower half.
+    constexpr std::int64_t one = std::int64_t{1} << 32;
+    const std::int64_t sizes = add("sizes", one + mine.size);
+    return {ticket, sizes % one != sizes / one * mine.size};
   }
 
-  /// Waits for the round to close. Returns false on a timeout or an interrupt.
-  bool await(const std::function<bool()>& interrupted) {
-    // Wait in short slices if `interrupted` must be polled, and otherwise in a single request to the store.
-    while (!store_.wait(prefix_ + "cards", interrupted ? std::min(5 * tick, deadline_.left()) : deadline_.left())) {
-      stopped_ = interrupted && interrupted();
-      if (stopped_ || deadline_.passed()) return false;
+  void wake_leader() { store_.set(prefix_ + "ready", "1", limit()); }
+  bool await_wake(Duration timeout) { return store_.wait(prefix_ + "ready", timeout); }
+  bool await_list(Duration timeout) { return store_.wait(list_key(), timeout); }
+
+  /// Adds to a counter that a waiting process polls. It does not wait long for the store, so that the process still
+  /// notices an interrupt. Returns nothing if the store does not answer.
+  std::optional<std::int64_t> try_add(const char* counter, std::int64_t amount) {
+    try {
+      return store_.add(prefix_ + counter, amount, 1s);
+    } catch (const Timeout&) {
+      return std::nullopt;
     }
+  }
+
+  /// Opens the next round and returns true, unless another process closes this one. The caller must then `publish`.
+  bool begin_close(int rank) {
+    // The first process to add to "closer" wins. The others subtract again, so the counter keeps the winner's rank + 1.
+    if (add("closer", rank + 1) != rank + 1) return add("closer", -(rank + 1)), false;
+    store_.add(round_key, 1, limit());
     return true;
   }
 
-  bool stopped() const { return stopped_; }
-
-  /// The rank whose interruption closed the round, if one did.
-  std::optional<int> quitter() {
-    const std::int64_t mark = add("quitter", 0);
-    return mark == 0 ? std::nullopt : std::optional(static_cast<int>(mark - 1));
+  void publish(const std::string& list) {
+    store_.set(list_key(), list, limit());
+    wake_leader();
   }
 
-  /// Closes the round, unless another process has. If `with_records` is false, publishes an empty list, which makes
-  /// every waiting process enter the next round.
-  void close(int rank, bool with_records) {
-    // The first process to add to "closer" wins. The others subtract again, so the counter keeps the winner's rank + 1.
-    if (add("closer", rank + 1) != rank + 1) return static_cast<void>(add("closer", -(rank + 1)));
-    if (stopped_) add("quitter", rank + 1);
-    store_.add("colligo/round", 1, limit());
-    store_.set(prefix_ + "cards", with_records ? collect(Deadline(grace)) : "", limit());
+  void set_early_close(const EarlyClose& cause) { store_.set(prefix_ + "cause", pack(cause), limit()); }
+  std::optional<EarlyClose> early_close() {
+    return store_.wait(prefix_ + "cause", {}) ? unpack<EarlyClose>(fetch(prefix_ + "cause")) : std::nullopt;
   }
 
   /// Concatenates the records of all tickets. Waits until `patience` for a process that has taken a ticket but has not
@@ -112,14 +161,27 @@ class Round {
     return records;
   }
 
-  std::vector<PeerRecord> records() {
-    if (!store_.wait(prefix_ + "cards", limit() + grace) && add("heirs", 1) == 1) close_for_the_closer();
-    return read(fetch(prefix_ + "cards"));
+  /// Waits for the closer to publish its list, and does so in its place if it was lost halfway. If this process wants
+  /// a `restart`, the closer may be of an earlier attempt, and is given only `grace` to open the next round.
+  void await_closer(bool restart) {
+    if (await_list(grace)) return;
+    const auto still_open = [this] { return store_.add(round_key, 0, limit()) == number_; };
+    restart = restart && still_open();
+    if ((!restart && await_list(limit())) || add("takeover", 1) != 1) return;
+    const std::int64_t closer = add("closer", 0) - 1;
+    if (still_open()) store_.add(round_key, 1, limit());
+    // Omits the closer's record, so that it is reported missing.
+    std::string records;
+    for (const PeerRecord& record : read(restart ? "" : collect(Deadline(Duration::zero()))))
+      records += record.rank == closer ? "" : write(record);
+    publish(records);
   }
+
+  std::vector<PeerRecord> list() { return read(fetch(list_key())); }
 
   /// After a failure, waits briefly until all `present` processes have seen it too, because this process may be the one
   /// that serves the store.
-  void linger(std::size_t present) noexcept {
+  void await_readers(std::size_t present) noexcept {
     try {
       if (add("informed", 1) == static_cast<std::int64_t>(present)) store_.set(prefix_ + "over", "1", grace);
       store_.wait(prefix_ + "over", 500ms);
@@ -129,7 +191,11 @@ class Round {
   }
 
  private:
-  static constexpr Duration grace = 5s;
+  // These keys, "tickets" and "closer" keep their names in every release, so that ranks of two releases find each other
+  // and report the mismatch.
+  static constexpr const char* round_key = "colligo/round";
+  std::string record_key(std::int64_t ticket) const { return fmt::format("{}card/{}", prefix_, ticket); }
+  std::string list_key() const { return prefix_ + "cards"; }
 
   /// Gets a key that is set, or is about to be. After a timeout, an `add` tests whether the store still answers, which
   /// the `get` does not reveal; if it does, the `get` is tried once more.
@@ -142,44 +208,43 @@ class Round {
     }
   }
 
-  /// Finishes closing the round for a closer that was lost halfway. Omits the closer's record, so it is reported
-  /// missing.
-  void close_for_the_closer() {
-    const std::int64_t closer = add("closer", 0) - 1;
-    if (store_.add("colligo/round", 0, limit()) == number_) store_.add("colligo/round", 1, limit());
-    std::string records;
-    for (const PeerRecord& record : read(collect(Deadline(Duration::zero()))))
-      records += record.rank == closer ? "" : write(record);
-    store_.set(prefix_ + "cards", records, limit());
-  }
-
   Duration limit() const { return std::max(deadline_.left(), grace); }
-  std::string record_key(std::int64_t ticket) const { return fmt::format("{}card/{}", prefix_, ticket); }
   std::int64_t add(const char* counter, std::int64_t amount) { return store_.add(prefix_ + counter, amount, limit()); }
 
   Store& store_;
   Deadline deadline_;
   std::int64_t number_;
   std::string prefix_;
-  bool stopped_ = false;
 };
 
 template <class View>
-void require_unanimous(const std::vector<PeerRecord>& records, std::string_view trouble, View view) {
+void require_unanimous(const std::vector<PeerRecord>& records, std::string_view trouble, View view,
+                       std::string_view remedy = {}) {
   std::vector<RanksByValue> buckets;
-  for (const PeerRecord& record : records) add_rank(buckets, view(record), record.rank);
-  if (buckets.size() > 1)
-    throw Mismatch(fmt::format("colligo: init: {}{}", trouble, list_views(buckets)), minority(buckets));
+  for (const PeerRecord& record : records) {
+    if (const std::string seen = view(record); !seen.empty()) add_rank(buckets, seen, record.rank);
+  }
+  if (buckets.size() <= 1) return;
+  throw Mismatch(printable_lines(fmt::format("colligo: init: {}{}{}", trouble, list_views(buckets), remedy)),
+                 minority(buckets));
 }
 
 /// Throws unless the peer records, sorted by rank, make a whole job that includes `mine`.
-void judge(std::vector<PeerRecord> records, const PeerRecord& mine, Duration timeout) {
+void validate(std::vector<PeerRecord> records, const PeerRecord& mine, Duration timeout) {
   const bool included = std::ranges::count(records, mine.nonce, &PeerRecord::nonce) > 0;
   if (!included) records.insert(std::ranges::upper_bound(records, mine.rank, {}, &PeerRecord::rank), mine);
   require_unanimous(records, "ranks run different versions of Colligo",
                     [](const PeerRecord& record) { return record.version; });
+  require_unanimous(
+      records, "ranks run different programs", [](const PeerRecord& record) { return record.program; },
+      "\n  If these are two jobs, give each its own port. To join them on purpose, give all ranks the same "
+      "COLLIGO_TOKEN.");
   require_unanimous(records, "ranks disagree on the size of the job",
                     [](const PeerRecord& record) { return fmt::format("size {}", record.size); });
+  require_unanimous(
+      records, "ranks give the group different names",
+      [](const PeerRecord& record) { return fmt::format("\"{}\"", record.group); },
+      "\n  All ranks must make their groups in the same order.");
 
   std::vector<int> duplicates;
   std::vector<int> missing;
@@ -191,7 +256,7 @@ void judge(std::vector<PeerRecord> records, const PeerRecord& mine, Duration tim
     if (claimants.size() < 2) continue;
     duplicates.push_back(rank);
     for (const PeerRecord& record : claimants) {
-      claims += fmt::format("\n  rank {} (host {}, pid {})", rank, record.peer_info.host, record.peer_info.pid);
+      claims += fmt::format("\n  rank {} {}", rank, record.peer_info.whereabouts(rank, rank));
     }
   }
   if (!duplicates.empty()) {
@@ -205,31 +270,142 @@ void judge(std::vector<PeerRecord> records, const PeerRecord& mine, Duration tim
   }
 }
 
-/// Takes part in one round, and returns the validated records. Returns none if `restart_rendezvous` restarted the
-/// round.
-std::vector<PeerRecord> attend(Round round, const PeerRecord& mine, Duration timeout,
-                               const std::function<bool()>& interrupted) {
-  // A process that gives up also closes the round, so that a later attempt starts in a fresh one.
-  if (round.enter(mine) || !round.await(interrupted)) round.close(mine.rank, true);
-  if (round.stopped()) throw Aborted("colligo: init: interrupted", {mine.rank});
-
-  std::vector<PeerRecord> records = round.records();
-  if (records.empty()) return records;
-  try {
-    if (const auto quitter = std::ssize(records) < mine.size ? round.quitter() : std::nullopt) {
-      throw Aborted(fmt::format("colligo: init: rank {} was interrupted", *quitter), {*quitter});
-    }
-    judge(records, mine, timeout);
-  } catch (const Error&) {
-    round.linger(records.size());
-    throw;
+/// One process's part in a rendezvous, through any restarts.
+class Participant {
+ public:
+  Participant(Store& store, PeerRecord mine, const RendezvousOptions& options)
+      : store_(store), mine_(std::move(mine)), options_(options) {
+    mine_.group = comparable(mine_.group);
+    mine_.program = comparable(mine_.program);
   }
-  return records;
+
+  std::vector<PeerRecord> run() {
+    for (int restarts = 0; restarts < max_round_restarts; ++restarts) {
+      Round round(store_, deadline_);
+      finish(round, enter(round));
+      if (std::vector<PeerRecord> records = round.list(); !records.empty()) return validated(round, std::move(records));
+      maybe_stale_ = false;  // The next round was opened after this process arrived.
+    }
+    throw Mismatch(fmt::format(
+        "colligo: init: rank {} cannot join the running job, in which some rank is claimed twice", mine_.rank));
+  }
+
+ private:
+  /// What ended the wait in a round. All but `closed` make this process try to close it.
+  enum class Event : std::uint8_t { closed, complete, stale, timeout, interrupt, exit };
+
+  static constexpr Duration heartbeat_period = 1s;
+  static constexpr int missed_heartbeats = 3;
+
+  Event enter(Round& round) {
+    const auto [ticket, sizes_differ] = round.enter(mine_);
+    const bool leader = ticket == 1;
+    if (ticket >= mine_.size || sizes_differ) {
+      if (leader || !maybe_stale_) return Event::complete;
+      if (ticket > mine_.size) return Event::stale;
+      round.wake_leader();
+    }
+    return await(round, leader);
+  }
+
+  Event await(Round& round, bool leader) {
+    Deadline next_check(heartbeat_period);
+    std::optional<std::int64_t> first_heartbeat;
+    for (int checks = 0;;) {
+      const Duration slice = std::min({options_.interrupted ? 5 * tick : 500ms, deadline_.left(), next_check.left()});
+      if (leader ? round.await_wake(slice) : round.await_list(slice)) return leader ? Event::complete : Event::closed;
+      if (options_.interrupted && options_.interrupted()) return Event::interrupt;
+      if (deadline_.passed()) return Event::timeout;
+      if (options_.exit_watch != nullptr && options_.exit_watch->poll()) return Event::exit;
+      if (!next_check.passed()) continue;
+
+      next_check = Deadline(heartbeat_period);
+      ++checks;
+      if (leader) {
+        if (round.await_list({})) return Event::closed;  // The closer was lost before it woke the leader.
+        round.try_add("heartbeat", 1);
+      } else if (maybe_stale_ && checks == 1) {
+        first_heartbeat = round.try_add("heartbeat", 0);
+      } else if (maybe_stale_ && checks == 1 + missed_heartbeats) {
+        if (first_heartbeat && first_heartbeat == round.try_add("heartbeat", 0)) return Event::stale;
+      }
+      if (warning_.passed()) warn(round);
+    }
+  }
+
+  /// Says which ranks are missing, unless another process has.
+  void warn(Round& round) {
+    warning_ = Deadline(Duration::max());
+    const auto warners = round.try_add("warned", 1);
+    if (!warners) return bootstrap::warn_of_slow_init("the store, which does not answer");
+    if (warners != 1) return;
+    const std::vector<int> absent = absent_ranks(read(round.collect(Deadline(Duration::zero()))), mine_.size);
+    if (absent.empty()) return;
+    bootstrap::warn_of_slow_init(fmt::format("{} of {} to call init for group \"{}\" (the limit is {:g} s)",
+                                             name_ranks(absent), mine_.size, mine_.group, seconds(options_.timeout)));
+  }
+
+  /// Closes the round after `event`, or waits for the process that does. One that gives up also closes it, so that a
+  /// later attempt starts in a fresh round.
+  void finish(Round& round, Event event) {
+    if (event == Event::closed) return;
+    const bool closer = round.begin_close(mine_.rank);
+    if (closer) round.publish(list_after(round, event));
+    if (event == Event::interrupt) throw Aborted("colligo: init: interrupted", {mine_.rank});
+    if (!closer) round.await_closer(event == Event::stale);
+  }
+
+  std::string list_after(Round& round, Event event) const {
+    if (event == Event::stale) return "";
+    if (event == Event::interrupt) {
+      round.set_early_close({true, {mine_.rank}, fmt::format("colligo: init: rank {} was interrupted", mine_.rank)});
+    } else if (event == Event::exit) {
+      const PeerLost error = options_.exit_watch->error();
+      round.set_early_close({false, error.culprits(), error.what()});
+    }
+    const std::string list = round.collect(Deadline(Round::grace));
+    if (event != Event::complete || !maybe_stale_) return list;
+    // A rank is listed twice if it died while it waited, and was started again. A restart shows whether both live.
+    const std::vector<PeerRecord> records = read(list);
+    return std::ranges::adjacent_find(records, {}, &PeerRecord::rank) == records.end() ? list : "";
+  }
+
+  std::vector<PeerRecord> validated(Round& round, std::vector<PeerRecord> records) const {
+    try {
+      if (const auto cause = std::ssize(records) < mine_.size ? round.early_close() : std::nullopt) {
+        if (cause->interrupted) throw Aborted(printable(cause->text), cause->ranks);
+        bootstrap::report_secondary_failure();
+        throw PeerLost(printable(cause->text), cause->ranks);
+      }
+      validate(records, mine_, options_.timeout);
+    } catch (const Error&) {
+      round.await_readers(records.size());
+      throw;
+    }
+    return records;
+  }
+
+  Store& store_;
+  PeerRecord mine_;
+  const RendezvousOptions& options_;
+  Deadline deadline_{options_.timeout};
+  Deadline warning_{bootstrap::init_warning_delay};
+  bool maybe_stale_ = !options_.fresh;
+};
+
+/// This process's user id, inside its user namespace and outside. Containers of different users may agree on the first.
+std::string user_identity() {
+  const std::uint64_t own = geteuid();
+  std::ifstream map("/proc/self/uid_map");
+  for (std::uint64_t inner = 0, outer = 0, count = 0; map >> inner >> outer >> count;) {
+    if (own >= inner && own - inner < count) return fmt::format("{}/{}", own, outer + own - inner);
+  }
+  return fmt::format("{0}/{0}", own);
 }
 
 }  // namespace
 
-PeerRecord PeerRecord::draw(int rank, int size, const std::string& fd_exchange) {
+PeerRecord PeerRecord::of_this_process(int rank, int size, const std::string& fd_exchange) {
   // Identify the machine by boot id and network namespace, because host names are unreliable. Exactly the processes
   // that share both can reach each other's abstract sockets.
   std::string boot;
@@ -240,23 +416,22 @@ PeerRecord PeerRecord::draw(int rank, int size, const std::string& fd_exchange) 
           .rank = rank,
           .size = size,
           .machine = fmt::format("boot={},net={}", boot, network.st_ino),
+          .user = user_identity(),
           .nonce = random_token(),
           .peer_info = {host_name(), getpid(), fd_exchange}};
 }
 
-std::vector<PeerRecord> meet(Store& store, const PeerRecord& mine, Duration timeout,
-                             const std::function<bool()>& interrupted) {
-  const Deadline deadline(timeout);
-  for (int recalls = 0; recalls < max_recalls; ++recalls) {
-    std::vector<PeerRecord> records = attend(Round(store, deadline.left()), mine, timeout, interrupted);
-    if (!records.empty()) return records;
-  }
-  throw Mismatch(fmt::format("colligo: init: rank {} cannot join the running job, in which some rank is claimed twice",
-                             mine.rank));
+std::vector<PeerRecord> rendezvous(Store& store, const PeerRecord& mine, const RendezvousOptions& options) {
+  return Participant(store, mine, options).run();
 }
 
-std::vector<PeerRecord> waiting(Store& store) { return read(Round(store, {}).collect(Deadline(Duration::zero()))); }
+std::vector<PeerRecord> waiting(Store& store) {
+  const Deadline now(Duration::zero());
+  return read(Round(store, now).collect(now));
+}
 
-void restart_rendezvous(Store& store) { Round(store, {}).close(0, false); }
+void restart_rendezvous(Store& store) {
+  if (Round round(store, Deadline(Duration::zero())); round.begin_close(0)) round.publish("");
+}
 
 }  // namespace colligo::comm

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "bootstrap/exit_watch.hpp"
 #include "fault/local_liveness.hpp"
 
 namespace colligo::comm {
@@ -16,21 +17,30 @@ struct PeerRecord {
   int rank = 0;
   int size = 0;
   std::string machine;  ///< Equal for processes that can reach each other's descriptor sockets.
+  std::string user;     ///< Processes share memory only if this is equal too.
   std::string nonce;
   fault::PeerInfo peer_info;
   bool survivor = false;  ///< The process is already in the job, and has come from `regrow` to admit replacements.
   int port = 0;           ///< Like `addresses`, set only once the job is known to span hosts.
   std::vector<std::string> addresses{};
+  std::string group{};    ///< The name that was given to init.
+  std::string program{};  ///< As `Placement::program`.
 
   /// Creates this process's record, with a fresh nonce.
-  static PeerRecord draw(int rank, int size, const std::string& fd_exchange);
+  static PeerRecord of_this_process(int rank, int size, const std::string& fd_exchange);
+};
+
+struct RendezvousOptions {
+  Duration timeout{};
+  std::function<bool()> interrupted{};
+  bool fresh = false;  ///< The open round is known to hold no records of an earlier attempt to start the job.
+  bootstrap::ExitWatch* exit_watch = nullptr;
 };
 
 /// Performs a rendezvous, and returns all peer records, sorted by rank. If a rank is missing or duplicate, or has
-/// another version or size, every process that arrived throws an error that names it. A store can host any number of
-/// rendezvous, one after another.
-std::vector<PeerRecord> meet(Store& store, const PeerRecord& mine, Duration timeout,
-                             const std::function<bool()>& interrupted);
+/// another version, program, size or group name, every process that arrived throws an error that names it. A store can
+/// host any number of rendezvous, one after another, even if the processes of one were killed halfway.
+std::vector<PeerRecord> rendezvous(Store& store, const PeerRecord& mine, const RendezvousOptions& options);
 
 /// The records of the processes that are waiting in the open rendezvous, sorted by rank. Some may have died since.
 std::vector<PeerRecord> waiting(Store& store);

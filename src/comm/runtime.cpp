@@ -9,8 +9,10 @@
 
 #include "bootstrap/addresses.hpp"
 #include "bootstrap/placement.hpp"
+#include "bootstrap/slow_init_warning.hpp"
 #include "comm/rendezvous.hpp"
 #include "comm/warnings.hpp"
+#include "control/endpoint.hpp"
 #include "fault/finalize_guard.hpp"
 #include "fault/heartbeat.hpp"
 #include "trace/trace_writer.hpp"
@@ -30,7 +32,7 @@ Backend wanted_transport(Backend option) {
   const Backend wanted = is_transport(option) || !setting ? option : backend_named(*setting);
   if (is_transport(wanted)) return backend_named(name(wanted));  // If it is missing, the error says what to install.
   if (setting && wanted != Backend::automatic) {
-    throw InvalidArgument(fmt::format("{} must be auto, tcp, ucx or mpi, not \"{}\"", settings::transport, *setting));
+    throw InvalidArgument(fmt::format("{} must be auto, tcp, ucx or mpi, not {:?}", settings::transport, *setting));
   }
   return Backend::automatic;
 }
@@ -63,10 +65,19 @@ Runtime::Runtime(Options options, TestHooks test_hooks, const Runtime* before)
   job->host_timeout = settings::read_seconds(settings::host_timeout, std::chrono::seconds(10));
   // In a regrow, the survivors and their replacements are all known to be waiting, so a short timeout is enough.
   rendezvous_timeout_ = before != nullptr ? std::min(timeout, job->host_timeout) : timeout;
-  PeerRecord own = PeerRecord::draw(place.rank, place.size, fd_exchange_->name());
+  PeerRecord own = PeerRecord::of_this_process(place.rank, place.size, fd_exchange_->name());
   own.machine += test_hooks_.machine;
   own.survivor = before != nullptr;
-  const std::vector<PeerRecord> records = meet(*place.store, own, rendezvous_timeout_, options_.interrupted);
+  own.group = options_.name;
+  own.program = place.program;
+  bootstrap::ExitWatch exit_watch(place.rank, place.size,
+                                  place.server == bootstrap::StoreServer::launcher ? place.store : nullptr);
+  const std::vector<PeerRecord> records =
+      rendezvous(*place.store, own,
+                 {.timeout = rendezvous_timeout_,
+                  .interrupted = options_.interrupted,
+                  .fresh = own.survivor || place.server == bootstrap::StoreServer::rank_0,
+                  .exit_watch = own.survivor ? nullptr : &exit_watch});
   job->fd_exchange = fd_exchange_;
   job->secret = records.front().nonce + token_;
   enrol(*job, records);
@@ -79,7 +90,14 @@ Runtime::Runtime(Options options, TestHooks test_hooks, const Runtime* before)
   fault::RankMap everyone{job, {}, 0, std::vector<int>(place.size)};
   std::iota(everyone.members.begin(), everyone.members.end(), 0);
   const auto format = [&](const shm::Segment& segment) { fault::LocalLiveness::format(segment, local_size_); };
+  std::optional<bootstrap::SlowInitWarning> warning;
+  if (local_rank_ > 0) {
+    warning.emplace(job->name(),
+                    fmt::format("shared memory from {}; do all ranks have the same {}?",
+                                everyone.introduce(job->peer_infos[place.rank].host_number), settings::token));
+  }
   const shm::Segment local_ranks = share({everyone, fault::LocalLiveness::bytes_for(local_size_), format});
+  warning.reset();
   job->liveness = std::make_shared<const fault::LocalLiveness>(local_ranks, job->peer_infos, place.rank);
   job_ = job;
   control_service_->serve(job_);
@@ -88,11 +106,11 @@ Runtime::Runtime(Options options, TestHooks test_hooks, const Runtime* before)
 }
 
 void Runtime::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& records) {
-  const bool reunion = std::ranges::any_of(records, &PeerRecord::survivor);
-  std::map<std::string, std::vector<int>> machines;
+  const bool regrowing = std::ranges::any_of(records, &PeerRecord::survivor);
+  std::map<std::pair<std::string, std::string>, std::vector<int>> hosts;  // The ranks that can share memory.
   std::set<fault::Id> processes;
   for (const PeerRecord& record : records) {
-    std::vector<int>& neighbours = machines[record.machine];
+    std::vector<int>& neighbours = hosts[{record.machine, record.user}];
     if (record.rank == job.rank) local_rank_ = static_cast<int>(neighbours.size());
     neighbours.push_back(record.rank);
     if (neighbours.size() > shm::max_ranks) {
@@ -101,10 +119,11 @@ void Runtime::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& record
     }
     job.peer_infos.push_back(record.peer_info);
     job.peer_infos.back().host_number = neighbours.front();
-    processes.insert(job.ids.emplace_back(Digest().add(record.machine).add(record.peer_info.pid).value()));
-    if (reunion && !record.survivor) newcomers_.push_back(record.rank);
+    processes.insert(
+        job.ids.emplace_back(Digest().add(record.machine).add(record.user).add(record.peer_info.pid).value()));
+    if (regrowing && !record.survivor) newcomers_.push_back(record.rank);
   }
-  local_size_ = static_cast<int>(machines[records[job.rank].machine].size());
+  local_size_ = static_cast<int>(hosts[{records[job.rank].machine, records[job.rank].user}].size());
 
   // A rank's id normally identifies its process, so that jobs in one process can share a status registry. If some ranks
   // share a process (as threads), ids come from the socket names, and each rank gets a private registry.
@@ -129,10 +148,16 @@ void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
 
   std::vector<control::PeerAddress> peer_addresses;
   std::vector<int> hosts;
-  for (const PeerRecord& other : meet(*options_.store, record, rendezvous_timeout_, options_.interrupted)) {
+  bootstrap::ExitWatch exit_watch(record.rank, record.size);
+  const RendezvousOptions again{rendezvous_timeout_, options_.interrupted, true,
+                                record.survivor ? nullptr : &exit_watch};
+  for (PeerRecord& other : rendezvous(*options_.store, record, again)) {
     if (other.peer_info.fd_exchange != job.peer_infos[other.rank].fd_exchange) {
       throw PeerLost(fmt::format("colligo: init: rank {} was restarted during init", other.rank), {other.rank});
     }
+    // Another user's rank on this machine counts as on another host. The machine may have no address but loopback.
+    if (other.machine == record.machine && other.user != record.user)
+      other.addresses.insert(other.addresses.begin(), control::loopback);
     hosts.push_back(job.peer_infos[other.rank].host_number);
     peer_addresses.push_back({hosts.back(), other.port, other.addresses});
   }

@@ -13,6 +13,8 @@
 
 #include "transport/shm/fd_exchange.hpp"
 #include "transport/shm/numa.hpp"
+#include "util/cpu_quota.hpp"
+#include "util/printable.hpp"
 #include "util/process.hpp"
 
 namespace colligo::fault {
@@ -43,20 +45,22 @@ bool owner_died(pthread_mutex_t& mutex) {
 }  // namespace
 
 std::string PeerInfo::whereabouts(int rank, int in_job) const {
-  return fmt::format("({}host {}, pid {})", in_job == rank ? "" : fmt::format("{} in the job, ", in_job), host, pid);
+  return fmt::format("({}host {}, pid {})", in_job == rank ? "" : fmt::format("{} in the job, ", in_job),
+                     printable(host), pid);
 }
 
 struct alignas(128) LocalLiveness::Entry {
   pthread_mutex_t life;
   std::atomic<Presence> presence;  // Stored with release, after all else that the rank did; loaded with acquire.
   cpu_set_t cores;
+  CpuQuota quota;
   int node;
   std::size_t core_cache;
   std::size_t last_cache;
-  // A seqlock for `length` and `words`, the last error; odd during a write. All accesses are sequentially consistent.
-  std::atomic<std::uint32_t> edition;
+  // A seqlock for `length` and `text`, the last error; odd during a write. All accesses are sequentially consistent.
+  std::atomic<std::uint32_t> sequence;
   std::atomic<std::uint32_t> length;
-  std::array<std::atomic<char>, max_error_bytes> words;
+  std::array<std::atomic<char>, max_error_bytes> text;
 };
 
 LocalLiveness::Entry* LocalLiveness::entries_in(const shm::Segment& segment) {
@@ -86,12 +90,13 @@ LocalLiveness::LocalLiveness(shm::Segment segment, std::vector<PeerInfo> peer_in
   if (sched_getaffinity(0, sizeof entry.cores, &entry.cores) != 0) {
     for (int core = 0; core < CPU_SETSIZE; ++core) CPU_SET(core, &entry.cores);
   }
+  entry.quota = cpu_quota();
   entry.node = shm::node_of(entry.cores);
   entry.core_cache = cache_size(2, shm::Hardware().core_cache);
   entry.last_cache = cache_size(3, shm::Hardware().last_cache);
   const auto registered = std::make_shared<std::promise<void>>();
   const auto ready = registered->get_future();
-  keeper_ = start_thread("colligo-alive", [&entry, registered, leave = leave_.get_future().share()] {
+  mutex_holder_ = start_thread("colligo-alive", [&entry, registered, leave = leave_.get_future().share()] {
     pthread_mutex_lock(&entry.life);
     entry.presence.store(Presence::present, std::memory_order_release);
     registered->set_value();
@@ -104,7 +109,7 @@ LocalLiveness::LocalLiveness(shm::Segment segment, std::vector<PeerInfo> peer_in
 
 LocalLiveness::~LocalLiveness() {
   leave_.set_value();
-  keeper_.join();
+  mutex_holder_.join();
 }
 
 Presence LocalLiveness::presence(int rank) const {
@@ -127,19 +132,19 @@ void LocalLiveness::leave() const {
   entries_in(segment_)[places_[rank_]].presence.store(Presence::left, std::memory_order_release);
 }
 
-void LocalLiveness::set_last_error(const std::string& words) const {
+void LocalLiveness::set_last_error(const std::string& text) const {
   Entry& entry = entries_in(segment_)[places_[rank_]];
-  ++entry.edition;
-  entry.length = std::min(words.size(), max_error_bytes);
-  std::copy_n(words.begin(), entry.length.load(), entry.words.begin());
-  ++entry.edition;
+  ++entry.sequence;
+  entry.length = std::min(text.size(), max_error_bytes);
+  std::copy_n(text.begin(), entry.length.load(), entry.text.begin());
+  ++entry.sequence;
 }
 
 std::string LocalLiveness::last_error(int rank) const {
   const Entry& entry = entries_in(segment_)[places_[rank]];
-  const std::uint32_t edition = entry.edition;
-  std::string words(entry.words.begin(), entry.words.begin() + entry.length);
-  return edition % 2 == 0 && edition == entry.edition ? words : "";
+  const std::uint32_t sequence = entry.sequence;
+  std::string text(entry.text.begin(), entry.text.begin() + entry.length);
+  return sequence % 2 == 0 && sequence == entry.sequence ? text : "";
 }
 
 shm::Hardware LocalLiveness::hardware() const {
@@ -156,6 +161,10 @@ shm::Hardware LocalLiveness::hardware() const {
   for (const Entry& entry : entries) {
     CPU_AND(&both, &contested, &entry.cores);
     least.own_cores = std::min(least.own_cores, CPU_COUNT(&entry.cores) - CPU_COUNT(&both));
+    const auto sharers = static_cast<int>(
+        std::ranges::count(entries, entry.quota.cgroup, [](const Entry& other) { return other.quota.cgroup; }));
+    least.oversubscribed = least.oversubscribed || entry.quota.cpus < sharers;
+    least.own_cores = std::min(least.own_cores, entry.quota.cpus / sharers);
     least.core_cache = std::min(least.core_cache, entry.core_cache);
     least.last_cache = std::min(least.last_cache, entry.last_cache);
   }

@@ -49,7 +49,7 @@ class LocalLiveness {
 
   /// Stores the error that other ranks report if this rank goes missing. Truncated to `max_error_bytes`. Used by one
   /// thread at a time.
-  void set_last_error(const std::string& words) const;
+  void set_last_error(const std::string& text) const;
   std::string last_error(int rank) const;
   static constexpr std::size_t max_error_bytes = 1800;
 
@@ -68,7 +68,7 @@ class LocalLiveness {
   int count_ = 0;
   int rank_;
   std::promise<void> leave_;
-  std::thread keeper_;  // Holds the robust mutex. The caller's threads cannot, since they may exit.
+  std::thread mutex_holder_;  // Holds the robust mutex. The caller's threads cannot, since they may exit.
 };
 
 }  // namespace colligo::fault

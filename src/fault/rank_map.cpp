@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "util/printable.hpp"
 #include "util/rank_format.hpp"
 
 namespace colligo::fault {
@@ -42,7 +43,8 @@ std::string RankMap::whereabouts(int rank) const {
 }
 
 std::string RankMap::headline(const std::string& subject, const std::string& text) const {
-  return fmt::format("colligo: group \"{}\"{}{}: {}", name, subject.empty() ? "" : ", ", subject, text);
+  return printable_lines(
+      fmt::format("colligo: group \"{}\"{}{}: {}", printable(name), subject.empty() ? "" : ", ", subject, text));
 }
 
 Failure RankMap::late(const std::string& subject, std::vector<int> ranks, Duration timeout) const {

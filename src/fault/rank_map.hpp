@@ -28,7 +28,8 @@ struct RankMap {
   std::string introduce(const std::vector<int>& ranks) const;
   /// "(host node7, pid 31877)".
   std::string whereabouts(int rank) const;
-  /// Prefixes `text` with the group's name and `subject`, which is a call such as "call 12", or empty.
+  /// Prefixes `text` with the group's name and `subject`, which is a call such as "call 12", or empty. Replaces
+  /// control characters, since the name and `text` may come from users.
   std::string headline(const std::string& subject, const std::string& text) const;
 
   /// Builds the timeout failure of the call `subject`, which `ranks` (ascending) did not enter.

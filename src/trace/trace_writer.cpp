@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include <filesystem>
+#include <tuple>
 
 #include "util/deadline.hpp"
 #include "util/log.hpp"
@@ -69,29 +70,36 @@ void TraceWriter::start_part() {
   if (!file) return give_up(last_error());
   file_ = std::move(file);
   bytes_ = 0;
-  std::string head = fmt::format("{} {}\nprocess {} {}\n", trace_magic, trace_version, part_, author_);
+  std::string head = fmt::format("{} {} {}\nprocess {} {}\n", trace_magic, trace_version, trace_marked, part_, author_);
   for (const auto& [key, line] : groups_) head += line;
-  write(head);
+  write(std::move(head));
 }
 
-void TraceWriter::append(std::string_view line) {
-  if (file_ && bytes_ + line.size() > limit_) start_part();
-  write(line);
+void TraceWriter::append(std::string line) {
+  if (file_ && bytes_ + line.size() >= limit_) {
+    write({}, trace_continued_mark);
+    if (file_) start_part();
+  }
+  write(std::move(line));
 }
 
-void TraceWriter::write(std::string_view text) {
-  if (file_ && (bytes_ += text.size()) > limit_) give_up("the limit on the size of files is too low");
-  while (file_ && !text.empty()) {
-    const ssize_t written = ::write(file_.get(), text.data(), text.size());
+void TraceWriter::write(std::string text, char mark) {
+  text += mark;
+  if (file_ && bytes_ + text.size() > limit_) give_up("the limit on the size of files is too low");
+  for (std::size_t done = 0; file_ && done < text.size();) {
+    const ssize_t written = pwrite(file_.get(), &text[done], text.size() - done, static_cast<off_t>(bytes_ + done));
     if (written >= 0) {
-      text.remove_prefix(written);
+      done += written;
     } else if (errno != EINTR) {
       give_up(last_error());
     }
   }
+  bytes_ += text.size() - 1;
 }
 
 void TraceWriter::give_up(const std::string& reason) {
+  // Removes the mark, so that readers know that calls are missing.
+  if (file_) std::ignore = ftruncate(file_.get(), static_cast<off_t>(bytes_));
   file_ = Descriptor();
   log_warning(fmt::format("colligo: cannot write to {}={:?}: {}; going on without a timeline", settings::trace, folder_,
                           reason));

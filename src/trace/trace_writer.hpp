@@ -17,6 +17,12 @@ inline constexpr std::string_view trace_magic = "colligo-trace";
 inline constexpr int trace_version = 1;
 inline constexpr std::string_view trace_extension = ".trace";
 
+/// A file whose first line ends with `trace_marked` ends with one of these bytes, unless it was cut short. Each write
+/// replaces the mark with its line and a new mark. Readers that do not know the marks ignore them, as a partial line.
+inline constexpr std::string_view trace_marked = "marked";
+inline constexpr char trace_end_mark = '.';
+inline constexpr char trace_continued_mark = '>';  ///< The trace goes on in the next file.
+
 /// Writes one rank's calls since one `init` to a trace file. Thread-safe. It never throws: on an error it prints a
 /// warning and stops tracing, so that the job goes on.
 ///
@@ -49,8 +55,8 @@ class TraceWriter {
  private:
   std::string path(std::int64_t part) const;
   void start_part();
-  void append(std::string_view line);
-  void write(std::string_view text);
+  void append(std::string line);
+  void write(std::string text, char mark = trace_end_mark);
   void give_up(const std::string& reason);
 
   std::string folder_;
@@ -62,7 +68,7 @@ class TraceWriter {
   std::map<std::uint64_t, std::string> groups_;  // The "group" line of each live group. Every new file repeats them.
   Descriptor file_;
   std::int64_t part_ = -1;
-  std::size_t bytes_ = 0;
+  std::size_t bytes_ = 0;  // Without the mark.
   std::uint64_t last_id_ = 0;
 };
 

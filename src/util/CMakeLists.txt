@@ -1,5 +1,6 @@
 target_sources(colligo_core PRIVATE block_cache.cpp descriptor.cpp hmac.cpp log.cpp names.cpp plugins.cpp process.cpp
                                     rank_format.cpp settings.cpp spelling.cpp wait.cpp)
+target_sources(colligo_core PRIVATE cpu_quota.cpp printable.cpp)
 set_source_files_properties(names.cpp TARGET_DIRECTORY colligo_core
                             PROPERTIES COMPILE_DEFINITIONS COLLIGO_VERSION="${PROJECT_VERSION}")
 

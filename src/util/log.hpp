@@ -13,7 +13,8 @@ enum class LogLevel { warn, info, debug };
 void read_log_level();
 bool is_logged(LogLevel level);
 
-/// Writes `text`, which begins with "colligo: ", at every level.
+/// Writes `text`, which begins with "colligo: ", at every level, with its control characters replaced. If standard
+/// error is full, returns at once, and the text is written when there is room. Never raises SIGPIPE.
 void log_warning(const std::string& text);
 
 /// Writes "colligo: rank RANK: " and the text, where `rank` counts within the job.

@@ -1,6 +1,6 @@
 #include "util/settings.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>
@@ -14,7 +14,7 @@ Duration read_seconds(const char* name, Duration otherwise) {
   double value = 0;
   const char* end = text->data() + text->size();
   if (std::from_chars(text->data(), end, value).ptr != end || !(value > 0)) {
-    throw InvalidArgument(fmt::format("{} must be a positive number of seconds, not \"{}\"", name, *text));
+    throw InvalidArgument(fmt::format("{} must be a positive number of seconds, not {:?}", name, *text));
   }
   constexpr double longest = 1e9;
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(std::min(value, longest)));

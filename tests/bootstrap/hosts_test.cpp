@@ -9,14 +9,15 @@ namespace {
 
 std::string read_back(std::string_view text) {
   std::string hosts;
-  for (const auto& [name, slots, entry] : parse_hosts(text, "list"))
+  for (const auto& [name, slots, entry, max_slots] : parse_hosts(text, "list"))
     hosts += fmt::format("{}*{}@{} ", name, slots, entry);
   return hosts;
 }
 
 TEST(Hosts, ReadAlikeHoweverTheyAreTyped) {
   for (const char* text : {"a:2\nb", "a slots=2\r\nb\r\n", "a slots=2\rb\r", "\357\273\277a:2\nb\n", "a 2\nb 1\n",
-                           " a:2 , b, ", "# mine, all mine\n\n  a\tSlots = 2  max_slots=8 # fast\n \t\nb#slow\n\n"}) {
+                           " a:2 , b, ", "a,2\nb,\n", "a, slots=2, max_slots=3\nb", "a,2,b,1", "a max_slots=2\nb",
+                           "# mine, all mine\n\n  a\tSlots = 2  max_slots=8 # fast\n \t\nb#slow\n\n"}) {
     EXPECT_EQ(read_back(text), "a*2@0 b*1@1 ") << text;
   }
 }
@@ -43,6 +44,12 @@ TEST(Hosts, NameWhatIsWrong) {
                                                                   {"a slots=", "above 0"},
                                                                   {"a:two", "above 0"},
                                                                   {"a:2 slots=3", "expected HOST"},
+                                                                  {"a slots=8 max_slots=2", "exceeds max_slots"},
+                                                                  {"a max_slots=many", "above 0"},
+                                                                  {"a,b,4", "ambiguous"},
+                                                                  {"node01,02", "ambiguous"},
+                                                                  {"a\n4\n", "needs a host"},
+                                                                  {"host,slots\na,4", "line 1"},
                                                                   {":2", "not a host's name"},
                                                                   {"-v", "not a host's name"},
                                                                   {"a;b", "not a host's name"},

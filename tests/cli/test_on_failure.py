@@ -143,7 +143,9 @@ def test_a_replacement_does_not_wait_for_a_job_that_is_over(start, init_again, t
 
 def test_ranks_do_not_wait_in_init_for_one_that_is_lost(run, init_again):
     status, _, errors = run(3, *CONTINUE, *sh('[ "$RANK" = 1 ] && exit 7; exec "$@"'), "sh", init_again)
-    assert (status, errors.count("can no longer be whole")) == (7, 2)
+    # A rank that is slow to learn of the exit is killed instead.
+    assert status == 7
+    assert re.search("rank 1 exited with status 7 without joining|can no longer be whole", errors)
 
 
 def test_a_replacement_joins_the_survivors(run, init_again):

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 PBS = {"PBS_NODEFILE": "nodes"}
+RACKS = {"SLURM_JOB_NODELIST": "n.rack1,n.rack2"}
+HERE = os.uname().nodename
 SLURM = {"SLURM_JOB_NODELIST": "n[09-10]"}
 
 
@@ -43,6 +45,21 @@ def plan(colligo_command, tmp_path):
         ("--via ssh", SLURM, ["n09: rank 0, through ssh", "n10: rank 1, through ssh"]),
         ("-n 2", SLURM, [f"{os.uname().nodename}: ranks 0-1, here"]),
         ("--nproc-per-node 2", {}, [f"{os.uname().nodename}: ranks 0-1, here"]),
+        *[
+            (options, {}, [f"{HERE}: ranks 0-9, here"])
+            for options in ("-n 010", "-n10", "-n=10", "-np 10", "--np=10", "--nproc_per_node 10 --replace nccl")
+        ],
+        ("--hosts LocalHost,2,a,1", {}, ["LocalHost: ranks 0-1, here", "a: rank 2, through ssh"]),
+        ("-hostfile nodes -np 1", {}, ["a.site: rank 0, through ssh"]),
+        ("--hosts 127.example", {}, ["127.example: rank 0, through ssh"]),
+        ("--hosts B", PBS, ["b.site: rank 0, through pbsdsh"]),
+        ("--hosts b.elsewhere", PBS, ["b.elsewhere: rank 0, through ssh"]),
+        ("--nproc-per-node 1", RACKS, ["n.rack1: rank 0, through srun", "n.rack2: rank 1, through srun"]),
+        (
+            "--nnodes 20 --node_rank 08 --master a --nproc_per_node 1",
+            {},
+            [f"{HERE}: node rank 8 of 20, with 1 ranks; the first is on a, at port 29600"],
+        ),
     ],
 )
 def test_places(plan, options, env, places):
@@ -75,6 +92,12 @@ def test_cpu_lists(plan, prefix):
         ("--nnodes 2 --nproc-per-node 1 --master a:http --node-rank 1", {}, "HOST:PORT"),
         ("--nnodes 2 -n 4 --master a --node-rank 1", {}, "--nproc-per-node"),
         ("--nnodes 2 --master a --hosts a,b", {}, "excludes"),
+        ("--nnodes 1 --nproc-per-node 2 -n 5", {}, "contradicts"),
+        ("--hosts a,max_slots=2 --nproc-per-node 3", {}, "a would get 3 ranks, but has max_slots=2"),
+        ("--hosts a,max_slots=1,b -n 4", {}, "a would get 2 ranks"),
+        ("--hosts n", RACKS, "could be n.rack1 or n.rack2"),
+        ("--hosts a,a.site", PBS, "are both a.site"),
+        ("--hosts a\x1b[2J", {}, '"a?[2J"'),
         ("-n 3 --cpu-bind list:0:1", {}, "lists for 2 ranks"),
         *[
             (f"-n 1 --cpu-bind {text}", {}, "list:0-3")

@@ -38,7 +38,10 @@ def test_version(colligo_command, root):
         ("run -n 2 --on-failure panic true", "panic"),
         ("run -n 2 --max-restarts 2 true", "needs --on-failure restart"),
         ("run -n 2 --on-failure restart --max-restarts -1 true", "--max-restarts"),
-        ("run -n 2 --replace gloo,glue true", "glue"),
+        ("run -n 2 --replace cpu:gloo true", "cpu:gloo"),
+        ("run -n 0x10 true", "not a whole number"),
+        ("run -n 2 --hosts= true", "needs a value"),
+        ("run -n 2 -host a true", "--host"),
     ],
 )
 def test_bad_usage(colligo_command, arguments, complaint):
@@ -91,6 +94,11 @@ def test_ranks_inherit_nothing_of_the_launchers(run):
     alone = subprocess.check_output([*limited, *probe], text=True, preexec_fn=default_signals).splitlines()
     assert sorted(run(30, *probe, prefix=limited)[1].splitlines()) == sorted(alone * 30)
     assert set(run(2, "ls", "/proc/self/fd")[1].split()) == {"0", "1", "2", "3"}  # The last is the listing's own.
+
+
+def test_the_ranks_of_a_large_job_on_several_hosts_get_the_hard_limit_on_descriptors(colligo_command):
+    command = [colligo_command, "run", "--hosts", "127.0.0.1:130,127.0.0.2:130", *sh("ulimit -n")]
+    assert subprocess.check_output(["prlimit", "--nofile=1024:2048", *command]).split() == [b"2048"] * 260
 
 
 def test_master_port_is_held_for_the_job(run):

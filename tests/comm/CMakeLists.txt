@@ -3,6 +3,7 @@ colligo_test(group_test arguments_test.cpp coalesced_test.cpp collectives_test.c
              mismatch_test.cpp subgroups_test.cpp work_test.cpp LABELS asan tsan arm)
 colligo_test(process_test allocate_test.cpp blame_test.cpp faults_test.cpp init_test.cpp large_host_test.cpp
              recovery_test.cpp LABELS asan)
+target_sources(process_test PRIVATE rendezvous_test.cpp)
 colligo_test(scale_test scale_test.cpp)
 set_tests_properties(scale_test PROPERTIES RUN_SERIAL ON) # Its many ranks would starve tests that have short timeouts.
 foreach(test group_test process_test scale_test)

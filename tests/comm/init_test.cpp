@@ -21,7 +21,7 @@ void expect_working(const Group& world) {
   EXPECT_EQ(value[0], (1 << world.size()) - 1);
 }
 
-TEST(Init, AnEmptyCardInTheStoreCostsOnlyItsRank) {
+TEST(Init, AnEmptyRecordInTheStoreCostsOnlyItsRank) {
   before_init({.size = 1, .timeout = 200ms}, [](Options options) {
     options.store->add("colligo/0/tickets", 1, 60s);
     options.store->set("colligo/0/card/1", "", 60s);
@@ -67,34 +67,33 @@ TEST(Init, NamesRanksThatDisagreeOnTheSize) {
   });
 }
 
-/// Rank 2 meets the others with a peer record that `forge` has changed, and goes no further.
-void meet_with_stranger(const std::function<void(comm::PeerRecord&)>& forge, const std::string& type,
+/// Rank 2 joins the others with a peer record that `forge` has changed, and goes no further.
+void init_with_stranger(const std::function<void(comm::PeerRecord&)>& forge, const std::string& type,
                         const std::string& part) {
   before_init({.size = 3}, [&](const Options& options) {
     if (options.rank != 2) {
       EXPECT_TRUE(throws([&] { init(options); }, type, {2}, part));
       return;
     }
-    comm::PeerRecord record = comm::PeerRecord::draw(2, 3, "closed");
+    comm::PeerRecord record = comm::PeerRecord::of_this_process(2, 3, "closed");
+    record.group = options.name;
     forge(record);
-    caught([&] { comm::meet(*options.store, record, 60s, {}); });
+    caught([&] { comm::rendezvous(*options.store, record, {.timeout = 60s}); });
   });
 }
 
 TEST(Init, NamesAnotherVersion) {
-  meet_with_stranger([](auto& record) { record.version = "99.1.0"; }, "Mismatch", "rank 2: 99.1.0");
+  init_with_stranger([](auto& record) { record.version = "99.1.0"; }, "Mismatch", "rank 2: 99.1.0");
 }
 
 TEST(Init, NamesARankThatDiesBeforeItHasJoined) {
-  meet_with_stranger([](auto&) {}, "PeerLost", "rank 2 (host ");
+  init_with_stranger([](auto&) {}, "PeerLost", "rank 2 (host ");
 }
 
-/// Comes last to the first rendezvous, and so must close it. Then it stops short of publishing the peer records.
+/// Comes first to the first rendezvous, and so must close it. Then it stops short of publishing the peer records.
 class LostCloser final : public Store {
  public:
-  LostCloser(std::shared_ptr<Store> inner, int size) : inner_(std::move(inner)) {
-    inner_->wait("colligo/0/card/" + std::to_string(size - 1), 60s);
-  }
+  explicit LostCloser(std::shared_ptr<Store> inner) : inner_(std::move(inner)) {}
   void set(const std::string& key, const std::string& value, Duration limit) override {
     while (key.ends_with("/cards")) pause();
     inner_->set(key, value, limit);
@@ -109,14 +108,15 @@ class LostCloser final : public Store {
   std::shared_ptr<Store> inner_;
 };
 
-TEST(Init, NamesARankThatIsLostAsItClosesTheMeeting) {
+TEST(Init, NamesARankThatIsLostAsItClosesTheRound) {
   before_init({.size = 3, .victims = {1}}, [](Options options) {
     line_up();
     if (options.rank == 1) {
-      options.store = std::make_shared<LostCloser>(options.store, 3);
+      options.store = std::make_shared<LostCloser>(options.store);
       caught([&] { init(options); });
       for (;;) pause();
     }
+    options.store->wait("colligo/0/card/1", 60s);
     options.timeout = 3s;
     EXPECT_TRUE(throws([&] { init(options); }, "Timeout", {1}, "rank 1 of 3 did not arrive"));
   });

@@ -32,11 +32,12 @@ void check(std::string_view input) {
   const unsigned choice = take_byte(input);
   const int size = static_cast<int>(1 + choice % 3);
   const comm::PeerRecord mine{
-      .version = "1", .size = size, .machine = "m", .nonce = "n", .peer_info = {"host", 1, "door"}};
+      .version = "1", .size = size, .machine = "m", .user = "u", .nonce = "n", .peer_info = {"host", 1, "door"}};
   RiggedStore store((choice / 3 % 2 == 0 ? "1 " : "") + std::string(input));
-  const std::vector<comm::PeerRecord> records = comm::meet(store, mine, std::chrono::hours(1), {});
-  require(std::ssize(records) == size, "a meeting gives one card for each rank");
-  for (int rank = 0; rank < size; ++rank) require(records[rank].rank == rank, "cards are in the order of their ranks");
+  const std::vector<comm::PeerRecord> records = comm::rendezvous(store, mine, {.timeout = std::chrono::hours(1)});
+  require(std::ssize(records) == size, "a rendezvous gives one record for each rank");
+  for (int rank = 0; rank < size; ++rank)
+    require(records[rank].rank == rank, "records are in the order of their ranks");
 }
 
 }  // namespace colligo::fuzz

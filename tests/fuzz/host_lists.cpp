@@ -22,7 +22,10 @@ void check(std::string_view input) {
     require(!host.name.empty() && host.name.front() != '-', "a name cannot be taken for an option");
     require(host.name.find_first_of(" \t\r\n'\"`$\\;&|<>(){}[]*?!#~,=") == std::string::npos, "a name is one word");
     require(host.slots > 0, "each host has a slot");
-    clean += host.name + " slots=" + std::to_string(host.slots) + '\n';
+    clean += host.name + " slots=" + std::to_string(host.slots);
+    clean += host.max_slots ? " max_slots=" + std::to_string(*host.max_slots) + '\n' : "\n";
+    // A range can make a name of digits alone, which would now be taken for a count.
+    if (host.name.find_first_not_of("0123456789") == std::string::npos) return;
     host.entry = entry++;
   }
   // A lone colon, which only brackets can have let in, would now be taken for the start of a count.

@@ -47,6 +47,7 @@ def ipv6_switched_off(network):
         host.shell("echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6")
 
 
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "job"}
 SITES = [
     own_name_is_loopback,
     own_name_is_unknown,
@@ -154,7 +155,7 @@ def test_the_interface_can_be_chosen(ssh_hosts, colligo_command):
 
 @pytest.mark.parametrize(
     "variables",
-    [{"LOCAL_WORLD_SIZE": 2}, {"GROUP_WORLD_SIZE": 1}, {"MASTER_ADDR": "localhost"}],
+    [{"LOCAL_WORLD_SIZE": 2, **TORCHRUN}, {"GROUP_WORLD_SIZE": 1, **TORCHRUN}, {"MASTER_ADDR": "localhost"}],
     ids=lambda variables: next(iter(variables)),
 )
 def test_a_job_on_one_host_opens_no_port(network, init_again, variables):
@@ -172,3 +173,35 @@ def test_a_run_on_one_host_stays_on_loopback(network, colligo_command, where):
     [host] = network.first(1)
     output = host.run([colligo_command, "run", *where.split(), "ss", "--no-header", "-ltn"]).output
     assert {line.split()[3].partition(":")[0] for line in output.splitlines()} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("claim", [{"LOCAL_WORLD_SIZE": 2}, {"LOCAL_WORLD_SIZE": 8}, {"GROUP_WORLD_SIZE": 1}])
+@pytest.mark.parametrize("place", [[], [0, "node0", 5000]])
+def test_a_wrong_claim_of_one_host_does_not_hide_the_address(network, init_again, claim, place):
+    assert lines(*network.run_ranks("1+1", [init_again, *place], claim)) == sums(2)
+
+
+def test_kubeflow_gives_rank_zero_localhost(network, init_again):
+    master, worker = network.add_host("job-master-0"), network.add_host("job-worker-0")
+    ranks = [
+        host.start([init_again], by_hand(rank, MASTER_ADDR=address, KUBERNETES_SERVICE_HOST="kubernetes"))
+        for rank, (host, address) in enumerate([(master, "localhost"), (worker, master.name)])
+    ]
+    assert lines(*(rank.finish() for rank in ranks)) == sums(2)
+
+
+@pytest.mark.parametrize("place", [{"COLLIGO_TOKEN": "shared", "MASTER_ADDR": "localhost"}, {}])
+def test_two_users_on_a_host_with_only_loopback(network, init_again, place):
+    [host] = network.first(1)
+    host.shell("ip link set dev eth0 down")
+    other = ["setpriv", "--reuid=65534", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    ranks = [host.start([*user, init_again], by_hand(rank, **place)) for rank, user in enumerate([[], other])]
+    assert lines(*(rank.finish() for rank in ranks)) == sums(2)
+
+
+def test_a_host_of_another_domain_is_not_this_one(network, colligo_command):
+    here, there = network.first(2)
+    here.know({"node0.rack1": here.address, "node0.rack2": there.address})
+    hosts = "node0.rack1,node0.rack2,node0.rack3"
+    plan = here.run([colligo_command, "run", "--dry-run", "--hosts", hosts, "true"]).output
+    assert re.findall(r"rank \d, (.*)", plan) == ["here", "through ssh", "through ssh"]

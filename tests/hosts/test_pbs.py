@@ -65,3 +65,11 @@ def test_copies_under_pbsdsh(submit, colligo_command, init_again):
         ["pbsdsh", "--", colligo_command, "run", "--nnodes=2", "--master=node0", "--nproc-per-node=2", init_again]
     ).finish()
     assert lines(job.output) == sums(4)
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [("4096", None), ("77", "77")])
+def test_the_threads_that_pbs_exports_are_divided(submit, colligo_command, chosen, expected):
+    command = [colligo_command, "run", "--nproc-per-node=2", "printenv", "OMP_NUM_THREADS"]
+    job = submit(0, 1)
+    share = expected or job.start(["env", "-u", "OMP_NUM_THREADS", *command]).finish().split()[0]
+    assert job.start(command, {"NCPUS": "4096", "OMP_NUM_THREADS": chosen}).finish().split() == [share] * 4

@@ -87,3 +87,11 @@ def test_the_example(start, root, tmp_path):
     script = root / "examples/cluster/slurm.sh"
     start("sbatch", "--wait", f"--output={tmp_path}/out", script, cwd=root / "build/examples").finish()
     assert lines((tmp_path / "out").read_text().replace(NO_BINDING + "\n", "")) == sorted(greetings(8) * 2)
+
+
+def test_requests_for_each_task_reach_the_ranks_but_not_srun(start):
+    variables = ["SLURM_CPUS_PER_TASK=2", "SLURM_NTASKS_PER_GPU=3"]
+    run = ["colligo", "run", "--nproc-per-node=1", "printenv", "SLURM_CPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"]
+    job = start("salloc", "-N2", "-c2", "env", *variables, *run)
+    assert lines(job.finish()) == ["2", "2", "3", "3"]
+    assert "Ignoring --whole" not in job.complaints

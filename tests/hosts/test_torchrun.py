@@ -60,3 +60,36 @@ def test_the_example_with_pbsdsh(network, root, tmp_path):
     assert job.start([root / "examples/cluster/pbs_torchrun.sh"]).finish() == "", job.output
     heard = [line for line in lines(job.output) if "heard" in line]
     assert heard == [f"rank {rank} of 4 heard from everyone" for rank in range(4)]
+
+
+RESTART = """
+import os, pathlib, sys, threading, time, torch, torch.distributed as dist
+when, folder = sys.argv[1], pathlib.Path(sys.argv[2])
+rank = int(os.environ["RANK"])
+first = not (folder / "failed").exists()
+
+def fail():
+    (folder / "failed").touch()
+    os._exit(1)
+
+(folder / f"started{rank}").touch()
+while len(list(folder.glob("started*"))) < 4:
+    time.sleep(0.01)
+if first and when == "in init" and rank == 3:
+    time.sleep(3)  # The others have put their records in the store by now, and are killed as they wait.
+    fail()
+dist.init_process_group("colligo")
+dist.all_reduce(x := torch.tensor([1 << rank]))
+if first:
+    fail() if rank == 3 else threading.Event().wait()
+print(f"{rank} has {x.item()} after {os.environ['TORCHELASTIC_RESTART_COUNT']} restarts\\n", end="")
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("when", ["in init", "after init"])
+def test_a_restart_that_only_one_agent_counts(network, tmp_path, when):
+    (tmp_path / "restart.py").write_text(RESTART)
+    output = torchrun(network, "c10d", "--max-restarts=1", tmp_path / "restart.py", when, tmp_path)
+    assert [line.split()[:3] for line in output] == [[str(rank), "has", "15"] for rank in range(4)]
+    assert sorted(line.split()[4] for line in output) == ["0", "0", "1", "1"]

@@ -46,3 +46,8 @@ def test_a_run_inside(check_jobs, mpirun, colligo_command):
 
 def test_inside_a_run(check_jobs, mpirun, colligo_command):
     check_jobs([[colligo_command, "run", "-n", 1, *mpirun(3), *SHELL]], size=3)
+
+
+def test_in_a_container_that_hides_the_ancestors_environments(check_jobs, mpirun):
+    """As under apptainer: a process in a user namespace may not read those of the processes outside."""
+    check_jobs([[*mpirun(3), *SHELL, "unshare", "--user", "--map-current-user"] for _ in range(2)], size=3)

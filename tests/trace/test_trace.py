@@ -4,6 +4,7 @@ import json
 import random
 import re
 import resource
+import shutil
 from collections import defaultdict
 
 import pytest
@@ -120,6 +121,9 @@ def test_a_long_timeline_keeps_its_end_in_two_files(tmp_path):
     assert "the earliest calls are no longer on file" in result.stdout and "finished" not in result.stdout
     numbers = list(map(int, re.findall(r'"call":(\d+)', (tmp_path / "trace.json").read_text())))
     assert numbers[0] > 1 and numbers == list(range(numbers[0], 200_002))
+    assert "cut short" not in result.stdout
+    max(tmp_path.glob("*.trace")).unlink()
+    assert "rank 0 is cut short" in colligo("trace", tmp_path).stdout
 
 
 @pytest.mark.parametrize("folder", ["file/below", "/proc"])
@@ -224,3 +228,33 @@ def test_bad_arguments_are_refused(tmp_path):
     assert "No space left" in refusal(tmp_path, "-o", "/dev/full")
     assert colligo("trace", tmp_path, "--output", tmp_path / "other.json").returncode == 0
     assert sorted(file.name for file in tmp_path.iterdir()) == ["0.trace", "other.json"]
+
+
+@pytest.mark.parametrize("whole_lines", [False, True])
+def test_a_file_that_was_cut_anywhere_is_named_and_shifts_no_blame(tmp_path, whole_lines):
+    """Rank 2 holds up the last barrier. Without its last line, rank 1 would seem to do so too."""
+    traces, copy = tmp_path / "traces", tmp_path / "copy"
+    with held(tmp_path, *["barrier barrier"] * 2, "barrier gate barrier", COLLIGO_TRACE=traces):
+        eventually(lambda: "ranks 0-1: still in barrier" in colligo("trace", traces).stdout)
+        shutil.copytree(traces, copy)
+    assert "cut short" not in merge(copy)[0]
+    [victim] = copy.glob("*-1-*.trace")
+    whole = victim.read_text()
+    ends = [match.end() for match in re.finditer("\n", whole)][1:]
+    for length in ends if whole_lines else [end - 3 for end in ends[1:]]:
+        victim.write_text(whole[:length])
+        summary = merge(copy)[0]
+        assert "the timeline of rank 1 is cut short" in summary
+        assert "\n      rank 2: had not entered the call\n" in summary and "1: still" not in summary
+
+
+def test_a_file_without_an_end_mark_is_found_to_be_short_by_the_calls_of_others(tmp_path):
+    """Rank 1 is late for call 1, and rank 2 for call 3, which is after rank 1's file ends."""
+    for rank, first, third in [(0, 0, 20), (2, 0, 90)]:
+        spans = [(first, 5, "1 1"), (10, 11, "1 2"), (third, 91, "2 1")]
+        spans = [("call", begin * MS, end * MS, f"{call} barrier") for begin, end, call in spans]
+        write(tmp_path, rank, 3, spans, {1: "0-2", 2: "0,2"})
+    write(tmp_path, 1, 3, [("call", 4 * MS, 5 * MS, "1 1 barrier")], {1: "0-2"})
+    summary = merge(tmp_path)[0]
+    assert "the timeline of rank 1 is cut short, so waits count only for the first 5.0 ms" in summary
+    assert blamed(summary) == {"1": "4.0 ms"}

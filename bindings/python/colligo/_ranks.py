@@ -15,9 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from colligo import _ending
+from colligo import _ending, _exits
 from colligo._errors import Aborted, Error, PeerLost
-from colligo._store import tcp_store
+from colligo._store import Store, tcp_store
 
 _T = TypeVar("_T")
 
@@ -101,7 +101,7 @@ def run_ranks(size: int, main: Callable[[], _T]) -> list[_T]:
         for rank in ranks:
             with contextlib.suppress(OSError):  # Its death is reported below.
                 rank.pipe.send(store.address)
-        results = _collect(ranks)
+        results = _collect(ranks, store)
         grace = _GRACE
         return results
     finally:
@@ -109,12 +109,15 @@ def run_ranks(size: int, main: Callable[[], _T]) -> list[_T]:
             rank.end(grace)
 
 
-def _collect(ranks: list[_Rank]) -> list[Any]:
+def _collect(ranks: list[_Rank], store: Store) -> list[Any]:
     outcomes: dict[int, Any] = {}
     failures: list[_Failure] = []
     while running := [rank for rank in ranks if rank.rank not in outcomes]:
         multiprocessing.connection.wait([rank.pipe for rank in running], _POLL)
-        outcomes.update((rank.rank, rank.outcome()) for rank in running if rank.has_ended())
+        for rank in filter(_Rank.has_ended, running):
+            outcomes[rank.rank] = rank.outcome()
+            if not isinstance(outcomes[rank.rank], _Failure):  # A failure ends the other ranks anyway.
+                _exits.announce(store, rank.rank, "returned from its function")
         failures = [outcome for outcome in outcomes.values() if isinstance(outcome, _Failure)]
         if any(not failure.is_consequence or time.monotonic() > failure.time + _GRACE for failure in failures):
             break

@@ -8,7 +8,7 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-from torch._C._distributed_c10d import Backend, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import Backend, Store, TCPStore
 
 import colligo
 from colligo import _override
@@ -39,10 +39,7 @@ def adapter() -> ModuleType:
 
 def create(options: Any, pg_options: object) -> Any:
     """`options` are torch's `_DistributedBackendOptions`."""
-    # Prefix keys with torchrun's restart count, because its store keeps the keys of a failed attempt. Not under
-    # `colligo run`, where each rank has its own count and a replacement must use the same keys as the survivors.
-    attempt = "0" if _under_colligo_run() else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = PrefixStore(attempt, options.store)
+    store = options.store
     _shrinking.mend()
     members = options.global_ranks_in_group
     invariant = _is_placement_invariant(pg_options, is_world=not members)
@@ -55,11 +52,6 @@ def create(options: Any, pg_options: object) -> Any:
     if not members and not deferred and not os.environ.get("COLLIGO_REPLACE"):
         Binding("xpu", None).bind(backend._local_rank, cupy=False)
     return backend
-
-
-def _under_colligo_run() -> bool:
-    """Whether `colligo run` is the innermost launcher. Only torchrun sets TORCHELASTIC_ERROR_FILE."""
-    return "COLLIGO_STORE" in os.environ and "TORCHELASTIC_ERROR_FILE" not in os.environ
 
 
 def _is_placement_invariant(pg_options: object, is_world: bool) -> bool:

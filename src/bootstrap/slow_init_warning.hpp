@@ -1,0 +1,29 @@
+#pragma once
+
+#include <chrono>
+#include <future>
+#include <string>
+#include <thread>
+
+namespace colligo::bootstrap {
+
+/// How long a wait in init lasts before a warning says whom it is for.
+inline constexpr std::chrono::seconds init_warning_delay(8);
+
+/// Prints "still waiting for `awaited`".
+void warn_of_slow_init(const std::string& awaited);
+
+/// Calls `warn_of_slow_init` if this object lives for `init_warning_delay`. It is for waits in which ranks have no
+/// store to choose one that warns. Of the processes on a host that give the same `wait_id`, only one does.
+class SlowInitWarning {
+ public:
+  SlowInitWarning(const std::string& wait_id, std::string awaited);
+  SlowInitWarning(const SlowInitWarning&) = delete;
+  ~SlowInitWarning();
+
+ private:
+  std::promise<void> over_;
+  std::thread timer_;
+};
+
+}  // namespace colligo::bootstrap
