@@ -130,12 +130,12 @@ int doctor(const DoctorOptions& options) {
   findings.push_back({"torch", options.torch, options.torch_remedy});
 
   // In a job, rank 0 prints the whole report, and the other ranks print only their problems.
-  const bool speaker = launch.rank.value_or(0) == 0;
+  const bool prints_all = launch.rank.value_or(0) == 0;
   int wrong = 0;
   const auto report = [&](const Finding& finding) {
     wrong += finding.remedy.empty() ? 0 : 1;
-    if (speaker || !finding.remedy.empty())
-      print(finding, speaker ? "" : fmt::format("[{}] ", launch.rank.value_or(0)));
+    if (prints_all || !finding.remedy.empty())
+      print(finding, prints_all ? "" : fmt::format("[{}] ", launch.rank.value_or(0)));
   };
   std::ranges::for_each(findings, report);
 
@@ -144,7 +144,7 @@ int doctor(const DoctorOptions& options) {
   for (const settings::Misspelling& misspelling : settings::misspellings()) unsetenv(misspelling.name.c_str());
   report((launch.rank || launch.size) && launch.size != 1 ? trial_in_job() : trial_on_new_ranks());
 
-  if (speaker)
+  if (prints_all)
     fmt::print("{}\n", wrong == 0   ? "Nothing is wrong."
                        : wrong == 1 ? "1 thing is wrong."
                                     : fmt::format("{} things are wrong.", wrong));

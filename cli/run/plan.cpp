@@ -15,6 +15,7 @@
 #include "util/printable.hpp"
 #include "util/process.hpp"
 #include "util/rank_format.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::cli {
 namespace {
@@ -170,6 +171,8 @@ void place(const PlanOptions& options, Job& job) {
   } else if (options.nodes || options.node || options.master) {
     const NodeRank& copy = job.copy.emplace(choose_copy(options));
     job.ranks = options.ranks_per_host.value_or(1);
+    // Only a port tells this job's launchers from another's, so the ranks must check that they belong together.
+    if (!settings::read(settings::token)) job.environment[settings::one_program] = "1";
     if (copy.node > 0) return;
     job.hosts = {{host_name(), job.ranks, Via::fork}};
     for (int node = 1; node < copy.nodes; ++node)

@@ -112,9 +112,9 @@ Time last_known(const Process& process, Time begin) {
 }
 
 /// Charges a rank for the time in which it was awaited, and was not waiting itself.
-class Ledger {
+class WaitAccounting {
  public:
-  explicit Ledger(const Job& job) {
+  explicit WaitAccounting(const Job& job) {
     for (const Process& process : job.processes) {
       for (const Span& span : process.spans) {
         const Time until = std::min(span.waited_until, job.known_until.value_or(job.end));
@@ -123,7 +123,7 @@ class Ledger {
     }
     for (auto& [rank, waits] : waits_) make_disjoint(waits);
     for (const auto& [rank, waits] : waits_) {
-      for (const Stretch& wait : waits) {
+      for (const Interval& wait : waits) {
         for (const int other : *wait.awaited) charge(other, wait.from, wait.to);
       }
     }
@@ -131,35 +131,35 @@ class Ledger {
 
   std::map<int, Time> totals() {
     std::map<int, Time> totals;
-    for (auto& [rank, stretches] : charges_) {
-      make_disjoint(stretches);
-      for (const Stretch& stretch : stretches) totals[rank] += stretch.to - stretch.from;
+    for (auto& [rank, intervals] : charges_) {
+      make_disjoint(intervals);
+      for (const Interval& interval : intervals) totals[rank] += interval.to - interval.from;
     }
     return totals;
   }
 
  private:
-  struct Stretch {
+  struct Interval {
     Time from, to;
     const std::vector<int>* awaited = nullptr;
   };
 
-  static void make_disjoint(std::vector<Stretch>& stretches) {
-    std::ranges::sort(stretches, {}, &Stretch::from);
+  static void make_disjoint(std::vector<Interval>& intervals) {
+    std::ranges::sort(intervals, {}, &Interval::from);
     Time covered = 0;
-    for (Stretch& stretch : stretches) {
-      stretch.from = std::max(stretch.from, covered);
-      covered = std::max(covered, stretch.to);
+    for (Interval& interval : intervals) {
+      interval.from = std::max(interval.from, covered);
+      covered = std::max(covered, interval.to);
     }
-    std::erase_if(stretches, [](const Stretch& stretch) { return stretch.from >= stretch.to; });
+    std::erase_if(intervals, [](const Interval& interval) { return interval.from >= interval.to; });
   }
 
   /// Charges `rank` for the time from `from` to `to`, except while `rank` was itself waiting. That time is charged to
   /// the ranks that it waited for.
   void charge(int rank, Time from, Time to) {
     if (const auto known = waits_.find(rank); known != waits_.end()) {
-      const std::vector<Stretch>& waits = known->second;
-      for (auto wait = std::ranges::upper_bound(waits, from, {}, &Stretch::to); wait != waits.end() && wait->from < to;
+      const std::vector<Interval>& waits = known->second;
+      for (auto wait = std::ranges::upper_bound(waits, from, {}, &Interval::to); wait != waits.end() && wait->from < to;
            ++wait) {
         if (from < wait->from) charges_[rank].push_back({from, wait->from});
         from = wait->to;
@@ -168,8 +168,8 @@ class Ledger {
     if (from < to) charges_[rank].push_back({from, to});
   }
 
-  std::map<int, std::vector<Stretch>> waits_;
-  std::map<int, std::vector<Stretch>> charges_;
+  std::map<int, std::vector<Interval>> waits_;
+  std::map<int, std::vector<Interval>> charges_;
 };
 
 }  // namespace
@@ -188,6 +188,6 @@ void find_waits(Job& job) {
   pair_messages(job);
 }
 
-std::map<int, Time> blame(const Job& job) { return Ledger(job).totals(); }
+std::map<int, Time> blame(const Job& job) { return WaitAccounting(job).totals(); }
 
 }  // namespace colligo::cli::trace

@@ -53,7 +53,10 @@ int slot_count(std::string_view text) {
   return count;
 }
 
-bool is_number(std::string_view text) { return !text.empty() && text.find_first_not_of("0123456789") == none; }
+/// Whether `text` is a number, such as "4" or "4.0". The resolver would take those for IPv4 addresses.
+bool is_number(std::string_view text) {
+  return !text.empty() && text.find_first_not_of("0123456789.") == none && std::ranges::count(text, '.') <= 1;
+}
 
 std::istringstream words_of(std::string_view entry) {
   std::string text(entry);
@@ -116,6 +119,7 @@ class HostList {
         throw InvalidArgument("expected HOST, HOST:N or HOST slots=N");
       }
     }
+    if (!slots && !limit && entry.find('=') != none) throw InvalidArgument("expected HOST, HOST:N or HOST slots=N");
     if (limit && slots > limit) throw InvalidArgument("slots exceeds max_slots");
     expand(name, {.name = {}, .slots = slots.value_or(limit.value_or(1)), .max_slots = limit});
     return slots || limit;
@@ -147,7 +151,7 @@ class HostList {
       return std::isalnum(letter) != 0 || std::string_view("._-:%@").find(static_cast<char>(letter)) != none;
     };
     if (name.empty() || name.size() > 255 || name.starts_with('-') || !std::ranges::all_of(name, fits)) {
-      throw InvalidArgument("that is not a host's name");
+      throw InvalidArgument("that is not a host's name, which has only letters, digits, '.', '-' and '_'");
     }
     if ((slots_ += counts.slots) > max_total_slots)
       throw InvalidArgument(fmt::format("there are more than {} slots", max_total_slots));

@@ -184,6 +184,7 @@ Placement locate(const Options& options, Duration timeout) {
   Launch launch = self_sufficient ? Launch() : find_launch();
   const MpiBootstrap mpi(options, launch, timeout);
   Placement placement = identify(options, launch);
+  if (settings::read(settings::one_program)) placement.program = program_identity();
   const auto log_store = [&](std::string_view store) {
     log_at(LogLevel::info, placement.rank, "job of {}, launcher {}, rendezvous through {}", placement.size,
            launch.launcher.empty() ? "none" : launch.launcher, store);

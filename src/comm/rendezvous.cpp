@@ -313,7 +313,9 @@ class Participant {
     std::optional<std::int64_t> first_heartbeat;
     for (int checks = 0;;) {
       const Duration slice = std::min({options_.interrupted ? 5 * tick : 500ms, deadline_.left(), next_check.left()});
-      if (leader ? round.await_wake(slice) : round.await_list(slice)) return leader ? Event::complete : Event::closed;
+      if (leader && round.await_wake(slice)) return Event::complete;
+      // The leader looks too, in case a closer was lost before it could wake the leader.
+      if (round.await_list(leader ? Duration::zero() : slice)) return Event::closed;
       if (options_.interrupted && options_.interrupted()) return Event::interrupt;
       if (deadline_.passed()) return Event::timeout;
       if (options_.exit_watch != nullptr && options_.exit_watch->poll()) return Event::exit;
@@ -322,7 +324,6 @@ class Participant {
       next_check = Deadline(heartbeat_period);
       ++checks;
       if (leader) {
-        if (round.await_list({})) return Event::closed;  // The closer was lost before it woke the leader.
         round.try_add("heartbeat", 1);
       } else if (maybe_stale_ && checks == 1) {
         first_heartbeat = round.try_add("heartbeat", 0);

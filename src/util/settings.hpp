@@ -19,10 +19,11 @@ inline constexpr const char* trace = "COLLIGO_TRACE";                // The fold
 inline constexpr const char* log = "COLLIGO_LOG";                    // The log level: warn, info or debug.
 inline constexpr const char* on_failure = "COLLIGO_ON_FAILURE";      // What `colligo run` does when a rank fails.
 inline constexpr const char* replace = "COLLIGO_REPLACE";  // Torch backends to stand in for; read by the package.
+inline constexpr const char* one_program = "COLLIGO_ONE_PROGRAM";  // Makes init refuse ranks of different programs.
 
 /// Any other variable that starts with COLLIGO_ is treated as a misspelling.
-inline constexpr std::array all{timeout,      token, store, transport,  interface,
-                                host_timeout, trace, log,   on_failure, replace};
+inline constexpr std::array all{timeout, token, store,      transport, interface,  host_timeout,
+                                trace,   log,   on_failure, replace,   one_program};
 
 /// The value of any environment variable; an empty one counts as unset.
 inline std::optional<std::string> read(const char* name) {

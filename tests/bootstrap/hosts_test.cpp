@@ -46,6 +46,8 @@ TEST(Hosts, NameWhatIsWrong) {
                                                                   {"a:2 slots=3", "expected HOST"},
                                                                   {"a slots=8 max_slots=2", "exceeds max_slots"},
                                                                   {"a max_slots=many", "above 0"},
+                                                                  {"a,4.0", "whole number"},
+                                                                  {"sep=,\na,4", "line 1"},
                                                                   {"a,b,4", "ambiguous"},
                                                                   {"node01,02", "ambiguous"},
                                                                   {"a\n4\n", "needs a host"},

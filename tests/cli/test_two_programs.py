@@ -111,3 +111,15 @@ def test_a_parent_joins_the_process_that_it_spawns(by_hand, script, start):
 @pytest.mark.parametrize("variable", ["COLLIGO_TOKEN", "TORCHELASTIC_RUN_ID"])
 def test_a_token_or_a_launcher_joins_different_programs(by_hand, script, variable):
     assert_joined(by_hand(script("train.py"), script("evaluate.py"), **{variable: "shared"}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [SUM, "import torch.distributed as d; d.init_process_group('colligo'); d.barrier()"],
+    ids=["python", "torch"],
+)
+def test_launchers_that_share_only_a_port(by_hand, script, colligo_command, port, text):
+    run = [colligo_command, "run", "--nnodes=2", "--nproc-per-node=1", f"--master=127.0.0.1:{port}"]
+    jobs = [[*run, f"--node-rank={node}", *script(name, text)] for node, name in enumerate(["train.py", "other.py"])]
+    assert "ranks run different programs" in "".join(errors for _, errors in by_hand(*jobs))
+    assert_joined(by_hand(*jobs, COLLIGO_TOKEN="shared"))

@@ -25,7 +25,7 @@ void check(std::string_view input) {
     clean += host.name + " slots=" + std::to_string(host.slots);
     clean += host.max_slots ? " max_slots=" + std::to_string(*host.max_slots) + '\n' : "\n";
     // A range can make a name of digits alone, which would now be taken for a count.
-    if (host.name.find_first_not_of("0123456789") == std::string::npos) return;
+    if (host.name.find_first_not_of("0123456789.") == std::string::npos) return;
     host.entry = entry++;
   }
   // A lone colon, which only brackets can have let in, would now be taken for the start of a count.

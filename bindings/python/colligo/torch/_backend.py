@@ -11,7 +11,7 @@ from typing import Any
 from torch._C._distributed_c10d import Backend, Store, TCPStore
 
 import colligo
-from colligo import _override
+from colligo import _override, _program
 from colligo._devices import Binding
 from colligo.torch import _build, _shrinking, _synchronize
 
@@ -40,6 +40,7 @@ def adapter() -> ModuleType:
 def create(options: Any, pg_options: object) -> Any:
     """`options` are torch's `_DistributedBackendOptions`."""
     store = options.store
+    _program.declare()
     _shrinking.mend()
     members = options.global_ranks_in_group
     invariant = _is_placement_invariant(pg_options, is_world=not members)
