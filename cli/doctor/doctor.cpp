@@ -14,6 +14,7 @@
 #include "bootstrap/launchers.hpp"
 #include "run/processes.hpp"
 #include "util/descriptor.hpp"
+#include "util/printable.hpp"
 #include "util/settings.hpp"
 #include "util/spelling.hpp"
 
@@ -86,7 +87,7 @@ Finding trial_in_job() {
     return {topic, make_trial()};
   } catch (const Error& error) {
     return {topic, error.what(),
-            "start the doctor on every rank, as one user; between hosts, open the firewall or set COLLIGO_INTERFACE; "
+            "start the doctor on every rank; between hosts, open the firewall or set COLLIGO_INTERFACE; "
             "outside a job, unset the launcher's variables"};
   }
 }
@@ -104,7 +105,7 @@ void print(const Finding& finding, const std::string& prefix) {
   for (const char letter : finding.remedy.empty() ? finding.text : finding.text + "\nto mend it: " + finding.remedy) {
     text += letter == '\n' ? fmt::format("\n{}{:{}}", prefix, "", margin) : std::string(1, letter);
   }
-  fmt::print("{}{:<6}{:<12}{}\n", prefix, finding.remedy.empty() ? "" : "WRONG", finding.topic, text);
+  fmt::print("{}{:<6}{:<12}{}\n", prefix, finding.remedy.empty() ? "" : "WRONG", finding.topic, printable_lines(text));
   std::fflush(stdout);
 }
 
@@ -129,12 +130,12 @@ int doctor(const DoctorOptions& options) {
   findings.push_back({"torch", options.torch, options.torch_remedy});
 
   // In a job, rank 0 prints the whole report, and the other ranks print only their problems.
-  const bool speaker = launch.rank.value_or(0) == 0;
+  const bool prints_all = launch.rank.value_or(0) == 0;
   int wrong = 0;
   const auto report = [&](const Finding& finding) {
     wrong += finding.remedy.empty() ? 0 : 1;
-    if (speaker || !finding.remedy.empty())
-      print(finding, speaker ? "" : fmt::format("[{}] ", launch.rank.value_or(0)));
+    if (prints_all || !finding.remedy.empty())
+      print(finding, prints_all ? "" : fmt::format("[{}] ", launch.rank.value_or(0)));
   };
   std::ranges::for_each(findings, report);
 
@@ -143,7 +144,7 @@ int doctor(const DoctorOptions& options) {
   for (const settings::Misspelling& misspelling : settings::misspellings()) unsetenv(misspelling.name.c_str());
   report((launch.rank || launch.size) && launch.size != 1 ? trial_in_job() : trial_on_new_ranks());
 
-  if (speaker)
+  if (prints_all)
     fmt::print("{}\n", wrong == 0   ? "Nothing is wrong."
                        : wrong == 1 ? "1 thing is wrong."
                                     : fmt::format("{} things are wrong.", wrong));

@@ -15,7 +15,7 @@ void await(Span& span, std::vector<int> ranks, Time until) {
 }
 
 /// The members of `group` whose traces show that they never reached call `number`. `trimmed` has an entry for each rank
-/// with a trace, which says whether its earliest calls are missing.
+/// whose trace has its latest calls, which says whether its earliest calls are missing.
 std::vector<int> absent_from(const Group& group, std::int64_t number, const std::map<int, bool>& trimmed) {
   std::map<int, std::int64_t> reached;
   for (const auto& [other, collective] : group.collectives) {
@@ -81,18 +81,49 @@ void pair_messages(Job& job) {
   }
 }
 
+/// Marks a trace as cut short if it ends before a collective that another member finished, which needs all members.
+/// This catches files without an end mark, and copies that were made at different times.
+void find_lost_calls(Job& job) {
+  std::map<const Group*, std::int64_t> finished;
+  for (const auto& [key, group] : job.groups) {
+    for (const auto& [number, collective] : group.collectives) {
+      if (std::ranges::count(collective, done, &Span::outcome) > 0) finished[&group] = number;
+    }
+  }
+  for (Process& process : job.processes) {
+    std::map<const Group*, std::int64_t> reached;
+    for (const Span& span : process.spans) {
+      if (span.type == Span::Type::collective) reached[span.group] = span.number;
+    }
+    for (const auto& [group, number] : finished) {
+      const auto last = reached.find(group);
+      process.cut_short |= last != reached.end()
+                               ? last->second < number
+                               : !process.trimmed && std::ranges::count(group->members, process.rank) > 0;
+    }
+  }
+}
+
+/// The time of the last line of `process`, or `begin` if it has no call.
+Time last_known(const Process& process, Time begin) {
+  Time last = begin;
+  for (const Span& span : process.spans) last = std::max(last, span.outcome == unfinished ? span.begin : span.end);
+  return last;
+}
+
 /// Charges a rank for the time in which it was awaited, and was not waiting itself.
-class Ledger {
+class WaitAccounting {
  public:
-  explicit Ledger(const Job& job) {
+  explicit WaitAccounting(const Job& job) {
     for (const Process& process : job.processes) {
       for (const Span& span : process.spans) {
-        if (!span.awaited.empty()) waits_[process.rank].push_back({span.begin, span.waited_until, &span.awaited});
+        const Time until = std::min(span.waited_until, job.known_until.value_or(job.end));
+        if (!span.awaited.empty()) waits_[process.rank].push_back({span.begin, until, &span.awaited});
       }
     }
     for (auto& [rank, waits] : waits_) make_disjoint(waits);
     for (const auto& [rank, waits] : waits_) {
-      for (const Stretch& wait : waits) {
+      for (const Interval& wait : waits) {
         for (const int other : *wait.awaited) charge(other, wait.from, wait.to);
       }
     }
@@ -100,35 +131,35 @@ class Ledger {
 
   std::map<int, Time> totals() {
     std::map<int, Time> totals;
-    for (auto& [rank, stretches] : charges_) {
-      make_disjoint(stretches);
-      for (const Stretch& stretch : stretches) totals[rank] += stretch.to - stretch.from;
+    for (auto& [rank, intervals] : charges_) {
+      make_disjoint(intervals);
+      for (const Interval& interval : intervals) totals[rank] += interval.to - interval.from;
     }
     return totals;
   }
 
  private:
-  struct Stretch {
+  struct Interval {
     Time from, to;
     const std::vector<int>* awaited = nullptr;
   };
 
-  static void make_disjoint(std::vector<Stretch>& stretches) {
-    std::ranges::sort(stretches, {}, &Stretch::from);
+  static void make_disjoint(std::vector<Interval>& intervals) {
+    std::ranges::sort(intervals, {}, &Interval::from);
     Time covered = 0;
-    for (Stretch& stretch : stretches) {
-      stretch.from = std::max(stretch.from, covered);
-      covered = std::max(covered, stretch.to);
+    for (Interval& interval : intervals) {
+      interval.from = std::max(interval.from, covered);
+      covered = std::max(covered, interval.to);
     }
-    std::erase_if(stretches, [](const Stretch& stretch) { return stretch.from >= stretch.to; });
+    std::erase_if(intervals, [](const Interval& interval) { return interval.from >= interval.to; });
   }
 
   /// Charges `rank` for the time from `from` to `to`, except while `rank` was itself waiting. That time is charged to
   /// the ranks that it waited for.
   void charge(int rank, Time from, Time to) {
     if (const auto known = waits_.find(rank); known != waits_.end()) {
-      const std::vector<Stretch>& waits = known->second;
-      for (auto wait = std::ranges::upper_bound(waits, from, {}, &Stretch::to); wait != waits.end() && wait->from < to;
+      const std::vector<Interval>& waits = known->second;
+      for (auto wait = std::ranges::upper_bound(waits, from, {}, &Interval::to); wait != waits.end() && wait->from < to;
            ++wait) {
         if (from < wait->from) charges_[rank].push_back({from, wait->from});
         from = wait->to;
@@ -137,19 +168,26 @@ class Ledger {
     if (from < to) charges_[rank].push_back({from, to});
   }
 
-  std::map<int, std::vector<Stretch>> waits_;
-  std::map<int, std::vector<Stretch>> charges_;
+  std::map<int, std::vector<Interval>> waits_;
+  std::map<int, std::vector<Interval>> charges_;
 };
 
 }  // namespace
 
 void find_waits(Job& job) {
   std::map<int, bool> trimmed;
-  for (const Process& process : job.processes) trimmed[process.rank] |= process.trimmed;
+  find_lost_calls(job);
+  for (const Process& process : job.processes) {
+    if (process.cut_short) {
+      job.known_until = std::min(job.known_until.value_or(job.end), last_known(process, job.begin));
+    } else {
+      trimmed[process.rank] |= process.trimmed;
+    }
+  }
   for (auto& [key, group] : job.groups) find_waits_in(group, trimmed);
   pair_messages(job);
 }
 
-std::map<int, Time> blame(const Job& job) { return Ledger(job).totals(); }
+std::map<int, Time> blame(const Job& job) { return WaitAccounting(job).totals(); }
 
 }  // namespace colligo::cli::trace

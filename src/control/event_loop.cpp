@@ -13,6 +13,7 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "util/descriptor.hpp"
 #include "util/process.hpp"
 #include "util/wait.hpp"
 
@@ -34,7 +35,9 @@ struct Strand::Loop {
     [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { std::construct_at(current); });
     const std::lock_guard lock(current->mutex);
     std::shared_ptr<Loop> loop = current->loop.lock();
-    if (!loop) current->loop = loop = std::make_shared<Loop>();
+    if (loop) return loop;
+    const StandardStreamsGuard guard;  // For Asio's descriptors.
+    current->loop = loop = std::make_shared<Loop>();
     return loop;
   } catch (const std::system_error& error) {
     throw Error(std::string("cannot start the event loop: ") + error.what());

@@ -1,6 +1,7 @@
 #include "fault/failure.hpp"
 
 #include "trace/flight_recorder.hpp"
+#include "util/printable.hpp"
 
 namespace colligo::fault {
 
@@ -14,14 +15,15 @@ Failure Failure::of(const Error& error) {
 }
 
 std::exception_ptr Failure::error() const {
+  const std::string shown = printable_lines(text);
   switch (fault) {
-    case Fault::mismatch: return std::make_exception_ptr(Mismatch(text, culprits));
-    case Fault::peer_lost: return std::make_exception_ptr(PeerLost(text, culprits));
-    case Fault::unresponsive: return std::make_exception_ptr(Unresponsive(text, culprits));
-    case Fault::timeout: return std::make_exception_ptr(Timeout(text, culprits));
+    case Fault::mismatch: return std::make_exception_ptr(Mismatch(shown, culprits));
+    case Fault::peer_lost: return std::make_exception_ptr(PeerLost(shown, culprits));
+    case Fault::unresponsive: return std::make_exception_ptr(Unresponsive(shown, culprits));
+    case Fault::timeout: return std::make_exception_ptr(Timeout(shown, culprits));
     case Fault::aborted: break;
   }
-  return std::make_exception_ptr(Aborted(text, culprits));
+  return std::make_exception_ptr(Aborted(shown, culprits));
 }
 
 }  // namespace colligo::fault

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from colligo import _arguments, _core, _ending, _store
+from colligo import _arguments, _core, _ending, _program, _store
 from colligo._arguments import Array, Blocks, Seconds
 from colligo._core import (
     ALL_GATHER,
@@ -387,6 +387,7 @@ def init(
         bool(placement_invariant),
     )
     binding = Binding(device_type, device)
+    _program.declare()
     core = _core.init(*options)
     binding.bind(core.local_rank)
     return Group(core, binding, _store.NativeStore(core.store) if store is None else store)

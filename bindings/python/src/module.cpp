@@ -3,6 +3,7 @@
 
 #include <colligo/call.hpp>
 #include <colligo/device.hpp>
+#include <colligo/program.hpp>
 
 #include "bindings.hpp"
 #include "values.hpp"
@@ -64,6 +65,9 @@ NB_MODULE(_core, module) {
     module.attr(nb::cast(name(static_cast<Kind>(kind))).attr("upper")()) = kind;
   }
   module.def("prepare_for_exit", prepare_for_exit);
+  module.def("set_program", [](const nb::bytes& script, const nb::bytes& source) {
+    set_program({script.c_str(), script.size()}, {source.c_str(), source.size()});
+  });
   bind_devices(module);
   bind_store(module);
   bind_group(module);

@@ -46,6 +46,10 @@ def autoload() -> None:
         _intercept_new_groups(c10d, replaced)
     if replaced:
         _stand_in(c10d, replaced)
+    if "COLLIGO_STORE" in os.environ:
+        from colligo.torch import _store_wait
+
+        _store_wait.watch(c10d)
     if torch.__version__ < "2.16.0.dev0":
         _allow_monitored_barrier(c10d)
 
