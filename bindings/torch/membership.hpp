@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <random>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -125,7 +126,7 @@ class Membership : public TorchBackend {
     if ((flags & ~abort_first) != 0) throw backend_error(c10::str("colligo: shrink: unknown flags ", flags));
 
     const Group group = queue()->group();
-    const std::string without = c10::str("without [", c10::Join(", ", excluded), "]");
+    const std::string without = c10::str("without [", c10::Join(", ", std::set(excluded.begin(), excluded.end())), "]");
     // Abort first. A rank that is blocked in a call of this group would never join the new one.
     if (flags == abort_first) group.abort("it goes on " + without);
     std::vector<int> ranks;

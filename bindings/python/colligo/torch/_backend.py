@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from torch._C._distributed_c10d import Backend, Store, TCPStore
+from torch.distributed import distributed_c10d
 
 import colligo
 from colligo import _override, _program
@@ -45,6 +46,8 @@ def create(options: Any, pg_options: object) -> Any:
     members = options.global_ranks_in_group
     invariant = _is_placement_invariant(pg_options, is_world=not members)
     deferred = getattr(options, "enable_reconfigure", False)  # Older versions lack it.
+    if members and not deferred and (world := _world_of(options.store)) is not None:
+        return adapter().create_within(world, members, options.timeout, _name(members), invariant)
     backend = adapter().create(
         store, members, options.group_rank, options.group_size, options.timeout, _name(members), invariant, deferred
     )
@@ -53,6 +56,17 @@ def create(options: Any, pg_options: object) -> Any:
     if not members and not deferred and not os.environ.get("COLLIGO_REPLACE"):
         Binding("xpu", None).bind(backend._local_rank, cupy=False)
     return backend
+
+
+def _world_of(store: Any) -> Any:
+    """The default group's Colligo backend, if it has one and `store` is part of its store. Otherwise None."""
+    world = distributed_c10d.GroupMember.WORLD
+    if world is None:
+        return None
+    if store._underlying_non_prefix_store is not distributed_c10d._get_default_store()._underlying_non_prefix_store:
+        return None
+    backends = (world._get_backend(device) for device in world._device_types)
+    return next((one for one in backends if isinstance(one, adapter().Backend) and one._has_members), None)
 
 
 def _is_placement_invariant(pg_options: object, is_world: bool) -> bool:
