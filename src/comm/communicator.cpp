@@ -91,7 +91,7 @@ void Communicator::carry_out(const Calls& calls, const Call& first, std::string&
   } catch (const coll::Disagreement&) {
     if (selector_) route_ = &selector_->default_route();
     coll::confirm_mismatch(std::bind_front(&Communicator::run_on_host_memory, this), op_monitor_, calls, refusal);
-    carry_out<Calls>(coll::without_metadata(calls), first, refusal, false, body);
+    carry_out<Calls>(coll::without_metadata(calls), coll::without_metadata(first), refusal, false, body);
   }
 }
 

@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <climits>
 #include <colligo/error.hpp>
 #include <condition_variable>
+#include <cstdlib>
 #include <deque>
 #include <memory>
 #include <mutex>
@@ -57,16 +59,37 @@ class LogWriter {
     try {
       if (!running_) start_thread("colligo-log", [this] { drain(); }).detach();
     } catch (const Error&) {
-      return;  // The next message tries again.
+      return write_without_thread();
     }
     running_ = true;
-    // Waits while standard error has room, so that the message precedes whatever the caller prints next, or its exit.
-    const Deadline deadline(std::chrono::seconds(1));
-    while (running_ && stderr_is_ready(0) && !deadline.passed()) drained_.wait_for(lock, std::chrono::milliseconds(10));
+    [[maybe_unused]] static const int registered = std::atexit([] { instance().begin_exit(); });
+    await_drained(lock);
   }
 
  private:
   static constexpr std::size_t max_queued = 1024;  // Later messages are dropped.
+  static constexpr Duration patience = std::chrono::seconds(1);
+
+  /// Waits while standard error has room, so that a message precedes whatever the caller prints next. At exit it also
+  /// waits briefly for a slow reader, since the messages would be lost.
+  void await_drained(std::unique_lock<std::mutex>& lock) {
+    const Deadline deadline = exit_deadline_.value_or(Deadline(patience));
+    while (running_ && (exit_deadline_ || stderr_is_ready(0)) && !deadline.passed())
+      drained_.wait_for(lock, std::chrono::milliseconds(10));
+  }
+
+  void begin_exit() {
+    std::unique_lock lock(mutex_);
+    exit_deadline_.emplace(patience);
+    await_drained(lock);
+  }
+
+  /// For a process that is out of threads. Writes only while that can neither block nor raise SIGPIPE.
+  void write_without_thread() {
+    for (pollfd stream{STDERR_FILENO, POLLOUT, 0};
+         !queue_.empty() && poll(&stream, 1, 0) > 0 && stream.revents == POLLOUT; queue_.pop_front())
+      write_to_stderr(std::string_view(queue_.front()).substr(0, PIPE_BUF));
+  }
 
   void drain() {
     std::unique_lock lock(mutex_);
@@ -87,6 +110,7 @@ class LogWriter {
   std::condition_variable drained_;
   std::deque<std::string> queue_;
   bool running_ = false;
+  std::optional<Deadline> exit_deadline_;
 };
 
 }  // namespace
