@@ -5,6 +5,7 @@
 #include <colligo/error.hpp>
 
 #include "transport/plugins.hpp"
+#include "transport/tcp/multiplexer.hpp"
 #include "transport/tcp/tcp.hpp"
 #include "util/digest.hpp"
 #include "util/log.hpp"
@@ -27,7 +28,7 @@ TransportSelector::TransportSelector(const Runtime& runtime, coll::OpMonitor& op
       local_(local),
       key_(key),
       tuning_(shm::Tuning::choose(1, {})),
-      default_route_(&add_route(Backend::tcp, open_tcp(0, true))) {
+      default_route_(&add_route(Backend::tcp, runtime.tcp().open(key, op_monitor.comm_state().members()))) {
   // Start with a topology in which each rank is its own host, sorted by job rank. Members may still disagree on their
   // ranks in the group, until they have compared their lists.
   const fault::CommState& comm_state = op_monitor.comm_state();
@@ -56,15 +57,6 @@ coll::Hierarchy& TransportSelector::build_hierarchy(Route& route) {
   coll::Topology topology = coll::Topology::of(hosts, comm_state.rank());
   coll::Collectives* const local = topology.alone() ? nullptr : &local_;
   return route.hierarchy.emplace(std::move(topology), route.net, local, tuning_);
-}
-
-std::unique_ptr<transport::Transport> TransportSelector::open_tcp(int purpose, bool paired) const {
-  using Mode = transport::TcpTransport::Mode;
-  auto instance =
-      std::make_unique<transport::TcpTransport>(runtime_.job()->connections, Digest().add(key_).add(purpose).value(),
-                                                *runtime_.options().rank, paired ? Mode::paired : Mode::messages);
-  instance->connect(op_monitor_.comm_state().members());
-  return instance;
 }
 
 /// Opens UCX or MPI, all-gathers the addresses and connects. If any rank cannot open it, all throw the same
@@ -121,8 +113,15 @@ void TransportSelector::settle(Backend transport, bool required, const shm::Tuni
 }
 
 std::unique_ptr<transport::Transport> TransportSelector::open_for_messages() {
+  if (default_transport_ == Backend::tcp) {
+    auto instance =
+        std::make_unique<transport::TcpTransport>(runtime_.job()->connections, Digest().add(key_).value(),
+                                                  *runtime_.options().rank, transport::TcpTransport::Mode::messages);
+    instance->connect(op_monitor_.comm_state().members());
+    return instance;
+  }
   try {
-    return default_transport_ == Backend::tcp ? open_tcp(1, false) : open_fabric(default_transport_);
+    return open_fabric(default_transport_);
   } catch (const TransportUnavailable& lacking) {
     throw Error(op_monitor_.comm_state().headline(op_monitor_.subject(), lacking.text), lacking.ranks);
   }
@@ -149,7 +148,10 @@ void TransportSelector::progress() {
 }
 
 void TransportSelector::close() {
-  for (auto& entry : routes_) entry.second.net.close();
+  for (auto& [transport, route] : routes_) {
+    if (!op_monitor_.comm_state().failed()) route.net.linger();
+    route.net.close();
+  }
 }
 
 // Called while `batch` is incomplete: fails the group if a peer is lost or late, and otherwise returns how long to
@@ -174,7 +176,7 @@ Duration TransportSelector::time_left(transport::Transport& instance, const coll
     if (posted.request.state == transport::Request::State::broken) {
       broken = &posted;
       if (gone) lost.push_back(posted.peer);
-    } else if (gone && !(posted.receiving && instance.hears(posted.peer))) {
+    } else if (gone && !(posted.receiving && comm_state.may_have_sent(posted.peer) && instance.hears(posted.peer))) {
       silent.push_back(posted.peer);
     }
   }

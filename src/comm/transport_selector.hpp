@@ -52,7 +52,6 @@ class TransportSelector {
 
   Route& add_route(Backend transport, std::unique_ptr<transport::Transport> instance);
   coll::Hierarchy& build_hierarchy(Route& route);
-  std::unique_ptr<transport::Transport> open_tcp(int purpose, bool paired) const;
   std::unique_ptr<transport::Transport> open_fabric(Backend transport);
   Duration time_left(transport::Transport& instance, const coll::NetPrimitives::Batch& batch, bool moved);
 

@@ -2,6 +2,7 @@
 // header.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -22,8 +23,8 @@ struct Request {
 /// Reliable messages among a fixed set of peers, ordered between each pair. A peer never sends to itself.
 ///
 /// Used by one thread at a time, though not always the same one; different transports may be used concurrently. No
-/// method waits for a peer. Connections open on first use. Requests change state only inside these methods. A transport
-/// need not notice that a peer has died, and never ends the process.
+/// method but `sleep` and `linger` waits for a peer. Connections open on first use. Requests change state only inside
+/// these methods. A transport need not notice that a peer has died, and never ends the process.
 class Transport {
  public:
   /// Longer buffers are cut into messages by the algorithms, so no transport meets a count beyond 31 bits.
@@ -52,10 +53,18 @@ class Transport {
 
   static constexpr int unsettled = -1;  ///< From `arm`: call `progress` again first.
   static constexpr int silent = -2;     ///< From `arm`: there is no descriptor, so sleep briefly and poll again.
+  static constexpr int several = -3;    ///< From `arm`: there are several descriptors, so call `sleep`.
 
   /// Call before sleeping. Returns a descriptor that becomes readable when `progress` or `probe` may have work, or one
-  /// of the two constants above. The descriptor may be polled while another thread uses the transport.
+  /// of the constants above. The descriptor may be polled while another thread uses the transport.
   virtual int arm() = 0;
+
+  /// After `arm` has returned `several`: sleeps until `progress` may have work, for at most `limit`.
+  virtual void sleep(std::chrono::nanoseconds /*limit*/) {}
+
+  /// Call before destroying a transport whose peers will receive all that it has sent. May wait briefly for that data
+  /// to leave this host, if the end of the process could otherwise discard it.
+  virtual void linger() {}
 
   /// Whether data from `peer` may still be in flight, even if its process has ended. False if the transport cannot
   /// tell.

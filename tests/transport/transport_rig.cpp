@@ -40,6 +40,7 @@ void be_end(int rank, int size, const std::string& path, const std::function<voi
 Backend tested_transport() { return backend_named(settings::read("TEST_TRANSPORT").value_or("tcp")); }
 
 std::unique_ptr<transport::Transport> End::open_tcp(const std::string& key) {
+  if (multiplexer_) return multiplexer_->open(Digest().add(key).value(), {});
   return std::make_unique<transport::TcpTransport>(connections_, Digest().add(key).value(), rank,
                                                    transport::TcpTransport::Mode::messages);
 }
@@ -53,6 +54,8 @@ void End::start_connections() {
     peer_addresses[other] = {other, std::stoi(hear(fmt::format("port/{}", other))), {"127.0.0.1"}};
   }
   connections_->set_peer_addresses(std::move(peer_addresses));
+  if (settings::read("TEST_MULTIPLEXED"))
+    multiplexer_ = std::make_unique<transport::TcpMultiplexer>(connections_, rank);
 }
 
 std::unique_ptr<transport::Transport> End::open(std::vector<int> members) {
@@ -126,6 +129,7 @@ void drive(transport::Transport& instance, const std::function<bool()>& goal) {
     if (instance.progress() || goal()) continue;
     pollfd armed{instance.arm(), POLLIN, 0};
     if (armed.fd == transport::Transport::silent) std::this_thread::sleep_for(50us);
+    if (armed.fd == transport::Transport::several) instance.sleep(deadline.left());
     if (armed.fd >= 0 && poll(&armed, 1, static_cast<int>(patience / 1ms)) == 0) {
       throw std::runtime_error("the channel's descriptor never became readable");
     }

@@ -1,5 +1,6 @@
 // Runs a test's body on the ends of a transport of the transport that TEST_TRANSPORT names. The ends are forked
-// processes, except for "mpi": then mpirun starts three copies of the whole program.
+// processes, except for "mpi": then mpirun starts three copies of the whole program. With
+// TEST_MULTIPLEXED set, the TCP transports are contexts of a `TcpMultiplexer`.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -9,6 +10,7 @@
 #include <map>
 
 #include "control/connection_manager.hpp"
+#include "transport/tcp/multiplexer.hpp"
 #include "transport/transport.hpp"
 
 namespace colligo::test {
@@ -40,6 +42,7 @@ class End {
   std::shared_ptr<Store> store_;
   std::map<std::string, int> turns_;
   std::shared_ptr<control::ConnectionManager> connections_;
+  std::unique_ptr<transport::TcpMultiplexer> multiplexer_;
 };
 
 /// `victim`, if any, is expected to be killed.

@@ -10,6 +10,9 @@ std::size_t NetPrimitives::wait(Batch& batch) {
   struct TransportEventCount : transport::Sleeper {
     explicit TransportEventCount(transport::Transport& source) : transport(source) {}
     int arm() const { return transport.arm(); }
+    void sleep(int armed, Duration limit) {
+      armed == transport::Transport::several ? transport.sleep(limit) : Sleeper::sleep(armed, limit);
+    }
     transport::Transport& transport;
   } wakeup(*transport_);
 

@@ -59,6 +59,10 @@ class NetPrimitives {
     if (transport_) transport_->progress();
   }
 
+  void linger() {
+    if (transport_) transport_->linger();
+  }
+
   /// Destroys the transport, which cancels all pending transfers.
   void close() { transport_.reset(); }
 

@@ -1,1 +1,1 @@
-target_sources(colligo_core PRIVATE tcp.cpp)
+target_sources(colligo_core PRIVATE frames.cpp multiplexer.cpp shared_connection.cpp tcp.cpp)

@@ -7,16 +7,16 @@
 
 #include "control/connection_manager.hpp"
 #include "transport/peer_state.hpp"
+#include "transport/tcp/frames.hpp"
 #include "transport/transport.hpp"
 
 namespace colligo::transport {
 
-/// A transport over TCP. Each instance has its own sockets, so payloads go straight between the kernel and the caller's
-/// buffers. On the wire a message is its 32-bit length, padding if it is long, and then its bytes.
+/// A transport over TCP for messages that the receiver may not expect. Each instance has its own sockets, so payloads
+/// go straight between the kernel and the caller's buffers. A frame's header is the 32-bit length of its payload.
 class TcpTransport final : public Transport {
  public:
   enum class Mode : std::uint8_t {
-    paired,  ///< One socket carries both directions, and the lower rank connects. Both ends must always post.
     /// One socket for each direction, and the sender connects. The sender's socket never holds unread data, so its exit
     /// closes the connection cleanly, without a reset.
     messages,
@@ -56,13 +56,10 @@ class TcpTransport final : public Transport {
   };
 
   struct Peer {
-    std::shared_ptr<control::Socket> out, in;
+    control::Socket out, in;
     bool dialled = false;
     bool linked = false;  // Whether `in` has ever been open.
     bool writable = false;
-    bool readable = false;
-    bool hung_up = false;
-    bool has_spoken = false;
     std::string out_ended, in_ended;  // Why each direction ended. Empty until it does.
     PeerState peer_state = PeerState::present;
 
@@ -70,19 +67,17 @@ class TcpTransport final : public Transport {
     std::size_t sent = 0;  // Bytes written of the first send, including its header.
 
     std::deque<Recv> recvs;
-    std::vector<std::byte> ahead;  // Read-ahead buffer: one system call reads a length and a short message.
-    std::span<std::byte> unread;
+    FrameReader reader;
     std::optional<std::uint32_t> length;  // Of the message being received, once its header is read.
     std::size_t received = 0;
   };
 
-  void need_link(int peer, Peer& state, bool sending);
   void admit(control::ConnectionManager::Arrival arrival);
   bool write(Peer& peer);
   bool read(Peer& peer);
   bool take_message(Peer& peer);
-  std::size_t read_some(Peer& peer, std::span<std::byte> into);
   bool read_ahead(Peer& peer);
+  void check_input(Peer& peer) const;
   std::string note_end(Peer& peer, int error) const;
 
   std::shared_ptr<control::ConnectionManager> connections_;

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "control/connection_manager.hpp"
+#include "transport/tcp/shared_connection.hpp"
+
+namespace colligo::transport {
+
+/// Carries the collectives of all of a runtime's groups over TCP, on one `SharedConnection` to each peer. A group's
+/// transport is a context id on those connections, and has no descriptor or thread of its own. Thread-safe.
+class TcpMultiplexer {
+ public:
+  /// `rank` is this process's rank in the job. A connection manager serves one multiplexer.
+  TcpMultiplexer(std::shared_ptr<control::ConnectionManager> manager, int rank);
+
+  /// Returns a transport among the job's `ranks`, or among those that a later `connect` names. `context` is the same
+  /// on all of them, and is never used again. The transport must not outlive this object.
+  ///
+  /// The lower rank of a pair connects, so both ends must always post, and `probe` finds nothing.
+  std::unique_ptr<Transport> open(std::uint64_t context, std::vector<int> ranks);
+
+ private:
+  class ContextTransport;
+  using ContextState = SharedConnection::ContextState;
+
+  SharedConnection& connection_to(int rank);
+  void admit_arrivals();
+  ContextState state_of(std::uint64_t context);
+  void close(std::uint64_t context, const std::vector<int>& ranks) noexcept;
+  std::unique_ptr<EventFd> borrow_event();
+  void return_event(std::unique_ptr<EventFd> event);
+
+  const std::shared_ptr<control::ConnectionManager> manager_;
+  const int rank_;
+  const std::shared_ptr<control::ConnectionManager::AcceptQueue> accept_queue_;
+  std::mutex admitting_;  // Keeps arrivals in order. Taken before any connection's lock.
+
+  std::mutex mutex_;  // Guards all below. No other lock is taken under it.
+  std::map<int, SharedConnection> connections_;
+  std::map<std::uint64_t, ContextState> contexts_;
+  std::deque<std::uint64_t> closed_;  // The closed contexts that `contexts_` still lists, oldest first.
+  std::unique_ptr<EventFd> spare_event_ = std::make_unique<EventFd>();
+};
+
+}  // namespace colligo::transport
