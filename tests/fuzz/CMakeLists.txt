@@ -3,7 +3,10 @@ set(sources p2p/matcher p2p/protocol p2p/receive p2p/send util/block_cache util/
             util/descriptor util/hmac util/names util/process util/rank_format util/settings control/connection_manager
             control/endpoint control/handshake control/socket bootstrap/client bootstrap/entries bootstrap/file_store
             bootstrap/hosts bootstrap/server transport/eager_buffers transport/tcp/tcp fault/diagnosis
-            fault/failure_detector fault/paxos comm/rendezvous ../cli/run/cores ../cli/run/protocol)
+            fault/failure_detector fault/paxos comm/rendezvous ../cli/run/cores ../cli/run/protocol
+            transport/tcp/frames transport/tcp/shared_connection coll/signature coll/net/alltoall coll/net/primitives
+            coll/hier/hierarchy coll/hier/hierarchy_reduce coll/hier/signature_exchange coll/shm/tree_barrier
+            kernels/accumulation)
 list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
@@ -27,6 +30,8 @@ endfunction()
 colligo_fuzzer(handshake 10000 400)
 colligo_fuzzer(packets 3000 400)
 colligo_fuzzer(tcp_frames 2000 700)
+colligo_fuzzer(shared_frames 10000 150)
+colligo_fuzzer(collective_frames 8000 60)
 colligo_fuzzer(health 15000 120)
 colligo_fuzzer(launcher 30000 200)
 colligo_fuzzer(store_requests 4000 200)

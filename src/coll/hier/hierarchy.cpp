@@ -17,17 +17,19 @@ Hierarchy::Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, 
 /// keep the messages from becoming too short.
 std::size_t Hierarchy::rail_chunk() const { return tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8); }
 
-SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::uint8_t flags) {
+/// Compares the call, and concatenates the ranks' payloads, which have `total` bytes.
+SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::size_t total,
+                                           std::uint8_t flags) {
   put(signature_exchange_.payload(payload.size()), payload);
   return signature_exchange_.exchange(sign(call, topology_.rank, topology_.size),
-                                      {longest_block(call, topology_.rank, topology_.size), flags}, nullptr);
+                                      {longest_block(call, topology_.rank, topology_.size), flags}, nullptr, total);
 }
 
-CallSummary Hierarchy::agree(const Call& call, std::uint8_t flags) { return open(call, {}, flags).summary; }
+CallSummary Hierarchy::agree(const Call& call, std::uint8_t flags) { return open(call, {}, 0, flags).summary; }
 
 void Hierarchy::refuse() {
   signature_exchange_.payload(0);
-  signature_exchange_.exchange(refused, {}, nullptr);
+  signature_exchange_.exchange(refused, {}, nullptr, 0);
 }
 
 void Hierarchy::run(const Call& call) {
@@ -51,7 +53,7 @@ void Hierarchy::broadcast(const Call& call) {
   const Topology& at = topology_;
   const Bytes data = bytes_of(call.output.flat);
   if (data.size() <= tuning_.longest_carried) {
-    return get(data, open(call, at.rank == call.root ? data : Bytes()).payload.data());
+    return get(data, open(call, at.rank == call.root ? data : Bytes(), data.size()).payload.data());
   }
   open(call);
 
@@ -95,14 +97,15 @@ void Hierarchy::all_gather(const Call& call) {
   std::size_t total = 0;
   for (int rank = 0; rank < at.size; ++rank) total += block(rank).size();
   if (total <= tuning_.longest_joined) {
-    const std::byte* next = open(call, own).payload.data();
+    const std::byte* next = open(call, own, total).payload.data();
     for (const auto& ranks : at.ranks_on) {
       for (const int rank : ranks) get(block(rank), std::exchange(next, next + block(rank).size()));
     }
     return;
   }
-  const std::size_t longest = open(call).summary.longest;
+  open(call);
 
+  const std::size_t longest = longest_block(call, at.rank, at.size);
   const std::size_t step = rail_chunk();
   const auto piece = [&](std::size_t index, int rank) { return window(block(rank), index * step, step); };
   // All-gathers piece `index` of the blocks of `ranks` on this host. Local rank i holds the piece of `ranks[i]`.

@@ -29,7 +29,8 @@ class Hierarchy {
   void share_among_locals(Bytes chunk, Edge edge);
   std::size_t rail_chunk() const;
 
-  SignatureExchange::Outcome open(const Call& call, ConstBytes payload = {}, std::uint8_t flags = 0);
+  SignatureExchange::Outcome open(const Call& call, ConstBytes payload = {}, std::size_t total = 0,
+                                  std::uint8_t flags = 0);
   void broadcast(const Call& call);
   void all_gather(const Call& call);
   void exchange(const Call& call);

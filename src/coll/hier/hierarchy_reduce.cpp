@@ -72,7 +72,7 @@ void Hierarchy::reduce(const Call& call) {
     accumulation.lift(block(rank), payload + offset);
     offset += accumulation.wide(block(rank).size());
   }
-  const Bytes root = signature_exchange_.exchange(sign(call, at.rank, at.size), {}, &accumulation).payload;
+  const Bytes root = signature_exchange_.exchange(sign(call, at.rank, at.size), {}, &accumulation, total).payload;
   if (shape_of(call, at.rank).output != Side::unused)
     accumulation.finish(root.data() + own, bytes_of(call.output.flat));
 }

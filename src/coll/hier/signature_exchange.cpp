@@ -11,7 +11,6 @@ Bytes SignatureExchange::merge(std::span<const ConstBytes> messages, const kerne
   sources_.clear();
   for (const ConstBytes message : messages) {
     Head head{};
-    check_wire(message.size() >= sizeof head);
     std::memcpy(&head, message.data(), sizeof head);
     if (sources_.empty()) all.signature.digest = head.signature.digest;
     all.discord |= head.discord | (head.signature.digest != all.signature.digest ? 1 : 0);
@@ -28,6 +27,7 @@ Bytes SignatureExchange::merge(std::span<const ConstBytes> messages, const kerne
   const Bytes result = room(1).first(sizeof all + length);
   std::memcpy(result.data(), &all, sizeof all);
   if (length > 0 && accumulation != nullptr) {
+    check_wire(std::ranges::all_of(messages, [&](ConstBytes message) { return message.size() == result.size(); }));
     accumulation->fold(sources_, result.subspan(sizeof all));
   } else if (length > 0) {
     std::byte* next = result.data() + sizeof all;
@@ -42,7 +42,7 @@ Bytes SignatureExchange::cross(Bytes own, const kernels::Accumulation* accumulat
   NetPrimitives::Batch& batch = net_.batch();
   for (const auto [type, host] : moves_) {
     if (type != take) net_.send_any(batch, topology_.partner(host), own);
-    if (type != give) net_.recv_any(batch, topology_.partner(host), room(type == take ? 0 : 2));
+    if (type != give) net_.recv_any(batch, topology_.partner(host), room(type == take ? 0 : 2), sizeof(Head));
     const std::size_t length = net_.wait(batch);
     const ConstBytes theirs = room(2).first(length);
     if (type == take) own = room(0).first(length);
@@ -53,8 +53,8 @@ Bytes SignatureExchange::cross(Bytes own, const kernels::Accumulation* accumulat
 }
 
 SignatureExchange::Outcome SignatureExchange::exchange(Signature signature, CallSummary summary,
-                                                       const kernels::Accumulation* accumulation) {
-  Head head{signature_override.take_or(signature), summary.longest, summary.flags, 0};
+                                                       const kernels::Accumulation* accumulation, std::size_t length) {
+  const Head head{signature_override.take_or(signature), summary.longest, summary.flags, 0};
   std::memcpy(own_.data(), &head, sizeof head);
 
   // Runs one shared-memory step, in which this rank posts `message`.
@@ -84,9 +84,12 @@ SignatureExchange::Outcome SignatureExchange::exchange(Signature signature, Call
     get(result, shown(0).data());
   }
 
-  std::memcpy(&head, result.data(), sizeof head);
-  if (head.discord != 0 || head.signature.count_checksum != 0) throw Disagreement{};
-  return {{head.longest, static_cast<std::uint8_t>(head.flags)}, result.subspan(sizeof head)};
+  Head all{};
+  std::memcpy(&all, result.data(), sizeof all);
+  if (all.discord != 0 || all.signature.count_checksum != 0) throw Disagreement{};
+  const Bytes payload = result.subspan(sizeof all);
+  check_wire(all.signature.digest == head.signature.digest && all.longest >= head.longest && payload.size() == length);
+  return {{all.longest, static_cast<std::uint8_t>(all.flags)}, payload};
 }
 
 }  // namespace colligo::coll

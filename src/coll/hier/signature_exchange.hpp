@@ -33,9 +33,10 @@ class SignatureExchange {
   /// Where to write this rank's payload. There must be fewer than `capacity` bytes among all ranks, if they agree.
   std::byte* payload(std::size_t length) { return (own_ = room(0).first(sizeof(Head) + length)).data() + sizeof(Head); }
 
-  /// Reduces the payloads with `accumulation`, or concatenates them host by host if that is null. Throws `Disagreement`
-  /// if the signatures do not agree.
-  Outcome exchange(Signature signature, CallSummary summary, const kernels::Accumulation* accumulation);
+  /// Reduces the payloads with `accumulation`, or concatenates them host by host if that is null. The result has
+  /// `length` bytes. Throws `Disagreement` if the signatures do not agree.
+  Outcome exchange(Signature signature, CallSummary summary, const kernels::Accumulation* accumulation,
+                   std::size_t length);
 
   SignatureOverride signature_override;  ///< For the next exchange.
 

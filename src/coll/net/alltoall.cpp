@@ -68,7 +68,7 @@ void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::s
       Label label{};
       get(std::as_writable_bytes(std::span(&label, 1)).first(std::min(sizeof label, holding - at)), &held[at]);
       const std::size_t length = sizeof label + label.length;
-      check_wire(length <= holding - at && label.from < ranks);
+      check_wire(length <= holding - at && label.from < ranks && label.to < ranks);
       visit(label, held.subspan(at, length));
       at += length;
     }
@@ -79,16 +79,25 @@ void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::s
     std::size_t gone = 0;
     for_each_held([&](const Label& label, ConstBytes record) {
       const bool hops = ((label.to + ranks - rank) % ranks & hop) != 0;
-      std::memmove(hops ? &leaving[gone] : &held[kept], record.data(), record.size());
+      std::memmove(hops ? leaving.data() + gone : held.data() + kept, record.data(), record.size());
       (hops ? gone : kept) += record.size();
     });
     net.recv_any(net.batch(), static_cast<int>((rank + ranks - hop) % ranks), held.subspan(kept));
     net.send_any(net.batch(), static_cast<int>((rank + hop) % ranks), leaving.first(gone));
     holding = kept + net.wait(net.batch());
   }
+
+  // Exactly the expected blocks must have arrived. `leaving` is free now, so it marks their senders.
+  const Bytes arrived = leaving.first(ranks);
+  std::ranges::fill(arrived, std::byte{0});
   for_each_held([&](const Label& label, ConstBytes record) {
-    get(window(exchange.received(static_cast<int>(label.from)), 0, label.length), record.data() + sizeof label);
+    const Bytes block = exchange.received(static_cast<int>(label.from));
+    check_wire(label.to == rank && label.from != rank && label.length == block.size());
+    get(block, record.data() + sizeof label);
+    arrived[label.from] = std::byte{1};
   });
+  for (std::uint32_t peer = 0; peer < ranks; ++peer)
+    check_wire(peer == rank || arrived[peer] != std::byte{0} || exchange.received(static_cast<int>(peer)).empty());
 }
 
 }  // namespace colligo::coll

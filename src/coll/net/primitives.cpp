@@ -35,7 +35,10 @@ std::size_t NetPrimitives::wait(Batch& batch) {
   }
 
   std::size_t length = 0;
-  for (const Posted& posted : batch) length = posted.receiving ? posted.request.bytes : length;
+  for (const Posted& posted : batch) {
+    check_wire(posted.request.bytes >= posted.shortest);
+    if (posted.receiving) length = posted.request.bytes;
+  }
   batch.clear();
   return length;
 }

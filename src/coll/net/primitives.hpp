@@ -18,6 +18,7 @@ class NetPrimitives {
   struct Posted {
     int peer;
     bool receiving;
+    std::size_t shortest = 0;  ///< Of a recv: a shorter message is malformed.
     transport::Request request{};
   };
 
@@ -41,15 +42,15 @@ class NetPrimitives {
     if (!message.empty()) send_any(batch, peer, message);
   }
   void recv(Batch& batch, int peer, Bytes buffer) {
-    if (!buffer.empty()) recv_any(batch, peer, buffer);
+    if (!buffer.empty()) recv_any(batch, peer, buffer, buffer.size());
   }
 
   /// For a message whose length the receiver does not know, up to its buffer's size. Empty messages are sent too.
   void send_any(Batch& batch, int peer, ConstBytes message) {
     transport_->send(peer, message, batch.emplace_back(Posted{peer, false}).request);
   }
-  void recv_any(Batch& batch, int peer, Bytes buffer) {
-    transport_->recv(peer, buffer, batch.emplace_back(Posted{peer, true}).request);
+  void recv_any(Batch& batch, int peer, Bytes buffer, std::size_t shortest = 0) {
+    transport_->recv(peer, buffer, batch.emplace_back(Posted{peer, true, shortest}).request);
   }
 
   /// Waits for all of `batch`, and empties it. Returns the length of the last message that it received.
