@@ -127,6 +127,53 @@ TEST(Simulation, LargeCallsSendEachByteOnceInAnyOrderOfDelivery) {
   }
 }
 
+TEST(Simulation, ALongAllGatherOrBroadcastUsesTwoLinksBeyondTheOpening) {
+  for (const int ranks : {3, 5, 16}) {
+    for (std::uint64_t seed = 0; seed < 2; ++seed) {
+      SCOPED_TRACE(ranks);
+      const std::size_t each = ranks == 3 ? 600'001 : 70'001;  // With 3 ranks, more pieces than are in flight at once.
+      const std::size_t bytes = each * ranks * sizeof(float);
+      const Cost gathered = move_blocks(Kind::all_gather, ranks, seed, each);
+      const Cost sent = broadcast(ranks, seed, each * ranks);
+      expect_optimal(gathered, ranks, (ranks - 1.0) / ranks, bytes);
+      expect_optimal(sent, ranks, 1, bytes);
+      EXPECT_LE(std::max(gathered.links, sent.links), log2_up(ranks) + 2);
+    }
+  }
+}
+
+TEST(Simulation, AnAllToAllInPlaceSendsEachBlockBeforeItIsOverwritten) {
+  for (const int ranks : {2, 5, 40}) {
+    const std::size_t each = 700'001 / ranks;
+    simulate(ranks, ranks, [&](Hierarchy& group, int rank) {
+      std::vector<float> data = values(rank, each * ranks);
+      group.run({Kind::all_to_all, data, data});
+      for (int from = 0; from < ranks; ++from)
+        EXPECT_TRUE(std::ranges::equal(std::span(data).subspan(from * each, each), values(from, each, rank * each)));
+    });
+  }
+}
+
+TEST(Simulation, SixteenBitFloatsOfSingleRankHostsTravelUnwidened) {
+  constexpr std::size_t count = 300'000;
+  const auto cut = [](float number) { return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(number) >> 16); };
+  const auto widen = [](std::uint32_t bfloat16) { return std::bit_cast<float>(bfloat16 << 16); };
+  std::vector<std::uint16_t> expected(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto term = [&](int rank) { return widen(cut(value(rank, i))); };
+    const auto sum = std::bit_cast<std::uint32_t>(((term(0) + term(1)) + (term(2) + term(3))) + term(4));
+    expected[i] = static_cast<std::uint16_t>((sum + 0x7fff + (sum >> 16 & 1)) >> 16);  // To nearest even.
+  }
+  const Cost cost = simulate(5, 1, [&](Hierarchy& group, int rank) {
+    std::vector<std::uint16_t> data(count);
+    std::ranges::transform(values(rank, count), data.begin(), cut);
+    const Buffer buffer(data.data(), count, Dtype::bfloat16);
+    group.run({Kind::all_reduce, buffer, buffer});
+    EXPECT_TRUE(data == expected) << "rank " << rank;
+  });
+  expect_optimal(cost, 5, 2 * 4.0 / 5, 2 * count);
+}
+
 TEST(Simulation, ALargeSumOverMoreHostsThanOneKernelTakes) {
   const int ranks = many + 1;
   const std::size_t count = std::size_t{16} * ranks;

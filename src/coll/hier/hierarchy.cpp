@@ -17,6 +17,12 @@ Hierarchy::Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, 
 /// keep the messages from becoming too short.
 std::size_t Hierarchy::rail_chunk() const { return tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8); }
 
+/// Whether a rail's bytes for each host are enough to hide the latency of a hop in a ring or a chain. With two hosts
+/// there is only one flow anyway.
+bool Hierarchy::prefers_ring(std::size_t bytes_per_host) const {
+  return topology_.count() > 2 && bytes_per_host >= tuning_.rail_chunk / 2;
+}
+
 /// Compares the call, and concatenates the ranks' payloads, which have `total` bytes.
 SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::size_t total,
                                            std::uint8_t flags) {
@@ -56,6 +62,7 @@ void Hierarchy::broadcast(const Call& call) {
     return get(data, open(call, at.rank == call.root ? data : Bytes(), data.size()).payload.data());
   }
   open(call);
+  if (prefers_ring(data.size() / at.rails / at.count())) return broadcast_by_chain(call);
 
   const int source = at.host_of[call.root];
   const std::size_t others = at.count() - 1;
@@ -88,8 +95,36 @@ void Hierarchy::broadcast(const Call& call) {
   });
 }
 
-/// Each host all-gathers its own ranks' blocks. The rails send those to every other host, where they are all-gathered
-/// among the local ranks.
+/// Passes the data from the root's host to the next, and so on round all hosts, in pieces.
+void Hierarchy::broadcast_by_chain(const Call& call) {
+  const Topology& at = topology_;
+  const Bytes data = bytes_of(call.output.flat);
+  const int source = at.host_of[call.root];
+  const int previous = (at.host + at.count() - 1) % at.count();
+  const int next = (at.host + 1) % at.count();
+  // The last host lags by a piece for each host in between. Aim to keep that lag to 1/32 of the whole.
+  const std::size_t share = std::clamp(data.size() / at.rails / (at.count() - 2) / 32,
+                                       std::max<std::size_t>(tuning_.rail_chunk / 16, 1), tuning_.rail_chunk);
+  const std::size_t step = share * at.rails;
+  const auto chunk = [&](std::size_t index) { return window(data, index * step, step); };
+  const auto edge = [&](int rail) { return rail * share; };
+  const auto piece = [&](std::size_t index) { return window(chunk(index), edge(at.local_rank), share); };
+
+  const auto receive = [&](std::size_t index, Batch& batch) {
+    if (at.host != source && at.on_rail()) net_.recv(batch, at.partner(previous), piece(index));
+    if (at.host == source && local_ != nullptr)
+      local_->run({.kind = Kind::broadcast, .output = chunk(index), .root = at.local_rank_of[call.root]});
+  };
+  const auto forward = [&](std::size_t index, Batch& batch) {
+    if (next != source && at.on_rail()) net_.send(batch, at.partner(next), piece(index));
+  };
+  pipeline((data.size() + step - 1) / step, receive, forward, [&](std::size_t index) {
+    if (at.host != source) share_among_locals(chunk(index), edge);
+  });
+}
+
+/// Each host all-gathers its own ranks' blocks. The rails carry those to the other hosts, directly or round a ring, and
+/// there they are all-gathered among the local ranks.
 void Hierarchy::all_gather(const Call& call) {
   const Topology& at = topology_;
   const auto block = [&](int rank) { return bytes_of(call.output.block(rank, at.size)); };
@@ -106,37 +141,45 @@ void Hierarchy::all_gather(const Call& call) {
   open(call);
 
   const std::size_t longest = longest_block(call, at.rank, at.size);
-  const std::size_t step = rail_chunk();
+  // Each step of a ring lasts as long as its longest piece, so very uneven blocks go directly.
+  const bool rings = prefers_ring(total / at.size) && longest <= 2 * (total / at.size);
+  const std::size_t step = rings ? std::min((longest + ring_depth - 1) / ring_depth, tuning_.rail_chunk) : rail_chunk();
+  const std::size_t pieces = (longest + step - 1) / step;
   const auto piece = [&](std::size_t index, int rank) { return window(block(rank), index * step, step); };
   // All-gathers piece `index` of the blocks of `ranks` on this host. Local rank i holds the piece of `ranks[i]`.
   const auto share = [&](std::size_t index, std::span<const int> ranks) {
-    std::vector<Buffer> pieces(at.locals().size());
+    if (local_ == nullptr) return;
+    std::vector<Buffer> held(at.locals().size());
     for (std::size_t local_rank = 0; local_rank < ranks.size(); ++local_rank)
-      pieces[local_rank] = piece(index, ranks[local_rank]);
-    if (local_ != nullptr) local_->run({.kind = Kind::all_gather, .output = pieces, .input = pieces[at.local_rank]});
+      held[local_rank] = piece(index, ranks[local_rank]);
+    local_->run({.kind = Kind::all_gather, .output = held, .input = held[at.local_rank]});
   };
 
-  const auto spread = [&](std::size_t index, Batch& batch) {
+  const auto parts = [&](std::size_t index, int host, auto visit) {
+    for (std::size_t local_rank = at.local_rank; local_rank < at.ranks_on[host].size(); local_rank += at.rails)
+      visit(piece(index, at.ranks_on[host][local_rank]));
+  };
+  const auto prepare = [&](std::size_t index) {
     put(piece(index, at.rank).data(), window(own, index * step, step));
     share(index, at.locals());
+  };
+  const auto arrived = [&](std::size_t index, int host) {
+    const std::span<const int> ranks = at.ranks_on[host];
+    for (std::size_t local_rank = 0; local_rank < ranks.size(); local_rank += at.rails)
+      share(index, window(ranks, local_rank, at.rails));
+  };
+  if (rings) return ring(pieces, parts, prepare, arrived);
+
+  const auto spread = [&](std::size_t index, Batch& batch) {
+    prepare(index);
     if (!at.on_rail()) return;
     for_other_hosts([&](int host) {
-      for (std::size_t local_rank = at.local_rank; local_rank < at.ranks_on[host].size(); local_rank += at.rails) {
-        net_.recv(batch, at.partner(host), piece(index, at.ranks_on[host][local_rank]));
-      }
-      for (std::size_t local_rank = at.local_rank; local_rank < at.locals().size(); local_rank += at.rails) {
-        net_.send(batch, at.partner(host), piece(index, at.locals()[local_rank]));
-      }
+      parts(index, host, [&](Bytes part) { net_.recv(batch, at.partner(host), part); });
+      parts(index, at.host, [&](Bytes part) { net_.send(batch, at.partner(host), part); });
     });
   };
-  const auto distribute = [&](std::size_t index, Batch&) {
-    for_other_hosts([&](int host) {
-      const std::span<const int> ranks = at.ranks_on[host];
-      for (std::size_t local_rank = 0; local_rank < ranks.size(); local_rank += at.rails)
-        share(index, window(ranks, local_rank, at.rails));
-    });
-  };
-  pipeline((longest + step - 1) / step, spread, distribute, [](std::size_t) {});
+  const auto distribute = [&](std::size_t index, Batch&) { for_other_hosts([&](int host) { arrived(index, host); }); };
+  pipeline(pieces, spread, distribute, [](std::size_t) {});
 }
 
 /// gather, scatter and all_to_all. Each block has one sender and one receiver, so blocks go from rank to rank and are
@@ -158,7 +201,12 @@ void Hierarchy::exchange(const Call& call) {
     const auto afar = [&](auto blocks) {
       return [&, blocks](int peer) { return at.host_of[peer] == at.host ? decltype(blocks(peer))() : blocks(peer); };
     };
-    exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, packed_);
+    // A root's link limits a gather or scatter however it is cut. In an all_to_all, one piece for each peer makes a
+    // chunk.
+    const std::size_t peers = is_rooted(call.kind) ? 1 : std::clamp(at.size - 1, 1, 16);
+    const std::size_t chunk = tuning_.rail_chunk;
+    exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, (chunk + peers - 1) / peers, chunk,
+                      packed_);
   }
 
   if (hops || local_ == nullptr) return get(received(at.rank), sent(at.rank).data());

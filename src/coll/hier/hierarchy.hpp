@@ -21,22 +21,29 @@ class Hierarchy {
  private:
   using Batch = NetPrimitives::Batch;
 
+  static constexpr std::size_t ring_depth = 4;  // The pieces that `ring` has in flight.
+
   template <class First, class Second, class Third>
   void pipeline(std::size_t chunks, First first, Second second, Third third);
+  template <class Parts, class Prepare, class Arrived>
+  void ring(std::size_t pieces, Parts parts, Prepare prepare, Arrived arrived);
   template <class Visit>
   void for_other_hosts(Visit visit) const;
   template <class Edge>
   void share_among_locals(Bytes chunk, Edge edge);
   std::size_t rail_chunk() const;
+  bool prefers_ring(std::size_t bytes_per_host) const;
 
   SignatureExchange::Outcome open(const Call& call, ConstBytes payload = {}, std::size_t total = 0,
                                   std::uint8_t flags = 0);
   void broadcast(const Call& call);
+  void broadcast_by_chain(const Call& call);
   void all_gather(const Call& call);
   void exchange(const Call& call);
   void reduce(const Call& call);
   void reduce_in_chunks(const Call& call, const kernels::Accumulation& accumulation);
-  void fold_hosts(const kernels::Accumulation& accumulation, const std::byte* own, Bytes inbox, Bytes result);
+  void list_terms(const std::byte* own, Bytes inbox);
+  void fold_hosts(const kernels::Accumulation& accumulation, Bytes inbox, Bytes result);
 
   Topology topology_;
   NetPrimitives& net_;
@@ -66,6 +73,40 @@ void Hierarchy::pipeline(std::size_t chunks, First first, Second second, Third t
       net_.wait(net_.batch(2 + beat % 2));
       third(beat - 2);
     }
+  }
+}
+
+/// All-gathers over the hosts by a ring, in which each rail sends only to the next host. One steady flow on each link
+/// keeps TCP at line rate, which flows to every host at once do not.
+///
+/// Each host's data is cut into `pieces`, and `ring_depth` of them at a time go all the way round. `parts(index, host,
+/// visit)` calls `visit` with each span of piece `index` of `host` that this rank's rail carries. `prepare(index)` is
+/// called before this host's piece is sent, and `arrived(index, host)` once another's has come. Those two may wait for
+/// this host's other ranks, as the stages of `pipeline` may.
+template <class Parts, class Prepare, class Arrived>
+void Hierarchy::ring(std::size_t pieces, Parts parts, Prepare prepare, Arrived arrived) {
+  const Topology& at = topology_;
+  const std::size_t hops = at.count() - 1;
+  const auto index_in = [&](std::size_t step) { return step / (ring_depth * hops) * ring_depth + step % ring_depth; };
+  const auto hop_in = [&](std::size_t step) { return step / ring_depth % hops; };
+  const auto behind = [&](std::size_t distance) {
+    return static_cast<int>((at.host + hops + 1 - distance) % (hops + 1));
+  };
+
+  const std::size_t steps = round_up(pieces, ring_depth) * hops;
+  for (std::size_t step = 0; step < steps + ring_depth; ++step) {
+    // The batch holds the step that received what this one forwards.
+    Batch& batch = net_.batch(step % ring_depth);
+    net_.wait(batch);
+    if (const std::size_t index = index_in(step), hop = hop_in(step); step < steps && index < pieces) {
+      if (hop == 0) prepare(index);
+      if (at.on_rail()) {
+        parts(index, behind(hop + 1), [&](Bytes part) { net_.recv(batch, at.partner(behind(1)), part); });
+        parts(index, behind(hop), [&](Bytes part) { net_.send(batch, at.partner(behind(hops)), part); });
+      }
+    }
+    if (step >= ring_depth && index_in(step - ring_depth) < pieces)
+      arrived(index_in(step - ring_depth), behind(hop_in(step - ring_depth) + 1));
   }
 }
 

@@ -1,4 +1,6 @@
 // Reductions across hosts: first along the tree of each host's ranks, then along the tree of hosts.
+#include <utility>
+
 #include "coll/hier/hierarchy.hpp"
 #include "util/shape.hpp"
 
@@ -77,15 +79,19 @@ void Hierarchy::reduce(const Call& call) {
     accumulation.finish(root.data() + own, bytes_of(call.output.flat));
 }
 
-/// Reduces this host's partial result, `own`, and the other hosts' into `result`. `inbox` holds the latter, indexed by
-/// host.
-void Hierarchy::fold_hosts(const kernels::Accumulation& accumulation, const std::byte* own, Bytes inbox, Bytes result) {
+/// Fills `sources_` with each host's term: `own` for this host, and for any other its equal share of `inbox`.
+void Hierarchy::list_terms(const std::byte* own, Bytes inbox) {
+  const std::size_t length = inbox.size() / topology_.count();
+  sources_.clear();
+  for (int host = 0; host < topology_.count(); ++host)
+    sources_.push_back(host == topology_.host ? own : inbox.data() + host * length);
+}
+
+/// Reduces the partial results in `sources_` into `result`, and uses `inbox` as scratch memory.
+void Hierarchy::fold_hosts(const kernels::Accumulation& accumulation, Bytes inbox, Bytes result) {
   if (result.empty()) return;
   const std::size_t length = accumulation.wide(result.size());
   const auto slot = [&](std::size_t host) { return inbox.subspan(host * length, length); };
-  sources_.clear();
-  for (int host = 0; host < topology_.count(); ++host)
-    sources_.push_back(host == topology_.host ? own : slot(host).data());
 
   // The kernel takes at most `max_sources` inputs, so reduce the hosts in aligned groups of that size first. Each group
   // is a subtree of the reduction tree, so the result is the same.
@@ -107,9 +113,13 @@ void Hierarchy::fold_hosts(const kernels::Accumulation& accumulation, const std:
 void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& accumulation) {
   const Topology& at = topology_;
   const bool scatters = call.kind == Kind::reduce_scatter;
-  const bool packs = scatters || accumulation.lifts();
+  // With one rank on each host, a host's term is that rank's input. 16-bit floats then travel as they are, and one pass
+  // of the kernel widens, reduces and rounds them.
+  const bool narrow = accumulation.wide(1) > 1 && call.reduction.op != Op::premul_sum && at.count() == at.size &&
+                      std::cmp_less_equal(at.count(), kernels::max_sources);
+  const bool packs = scatters || (accumulation.lifts() && !narrow);
   const Bytes output = shape_of(call, at.rank).output == Side::unused ? Bytes() : bytes_of(call.output.flat);
-  const auto wide = [&](std::size_t bytes) { return accumulation.wide(bytes); };
+  const auto wide = [&](std::size_t bytes) { return narrow ? bytes : accumulation.wide(bytes); };
   const auto wants = [&](int host) {
     return call.kind == Kind::all_reduce || (!scatters && host == at.host_of[call.root]);
   };
@@ -143,7 +153,8 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
     if (packs) {
       const Bytes packed = (local_ != nullptr ? packed_ : partials_.at(index % 2)).take(wide(partition.length()));
       const auto pack = [&](int rank, std::size_t offset) {
-        accumulation.lift(piece(index, rank), packed.data() + wide(offset));
+        std::byte* const to = packed.data() + wide(offset);
+        narrow ? put(to, piece(index, rank)) : accumulation.lift(piece(index, rank), to);
         return piece(index, rank).size();
       };
       scatters ? partition.deal(at, pack) : static_cast<void>(pack(0, 0));
@@ -185,8 +196,13 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
       return window(flight.result, scatters ? 0 : partition.part_start(at.local_rank, host),
                     partition.part_length(at.local_rank, host));
     };
-    fold_hosts(accumulation, flight.partial.data() + wide(partition.part_start(at.local_rank, at.host)), flight.inbox,
-               part(at.host));
+    list_terms(flight.partial.data() + wide(partition.part_start(at.local_rank, at.host)), flight.inbox);
+    if (!narrow) {
+      fold_hosts(accumulation, flight.inbox, part(at.host));
+    } else if (const Bytes result = part(at.host); !result.empty()) {
+      kernels::reduce(sample_of(call).dtype, call.reduction,
+                      {.sources = sources_, .out = result.data(), .bytes = result.size()});
+    }
     for_other_hosts([&](int host) {
       if (wants(at.host)) net_.recv(batch, at.partner(host), part(host));
       if (wants(host)) net_.send(batch, at.partner(host), part(at.host));

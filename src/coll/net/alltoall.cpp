@@ -3,8 +3,6 @@
 namespace colligo::coll {
 namespace {
 
-constexpr std::size_t piece = 512 << 10;
-constexpr std::size_t batch_bytes = 2 * piece;
 constexpr std::size_t batch_requests = 64;
 
 /// The header of each block in `exchange_in_hops`.
@@ -16,33 +14,47 @@ struct Label {
 
 }  // namespace
 
-// In round d, rank r exchanges with rank (d - r) mod ranks. This cannot deadlock, wherever each rank ends its batches:
-// all ranks take the rounds in the same order, so the earliest unfinished piece has been posted at both its ends.
-void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, Scratch& scratch) {
-  NetPrimitives::Batch& batch = net.batch();
-  std::size_t batched = 0;
+// In round d of each piece, rank r exchanges with rank (d - r) mod ranks. This cannot deadlock, wherever each rank ends
+// its batches: all ranks take the pieces and rounds in the same order, so the earliest unfinished transfer has been
+// posted at both its ends.
+void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t piece, std::size_t batch_bytes,
+                       Scratch& scratch) {
+  struct Pair {
+    int peer;
+    ConstBytes sent;
+    Bytes received;
+  };
+  std::vector<Pair> pairs;
   for (int round = 0; round < exchange.ranks; ++round) {
     const int peer = (round - exchange.rank + exchange.ranks) % exchange.ranks;
-    if (peer == exchange.rank) continue;
-    const ConstBytes sent = exchange.sent(peer);
-    const Bytes received = exchange.received(peer);
-    for (std::size_t at = 0; at < std::max(sent.size(), received.size()); at += piece) {
+    if (peer != exchange.rank) pairs.push_back({peer, exchange.sent(peer), exchange.received(peer)});
+  }
+
+  std::size_t current = 0;  // Which of two batches is being filled.
+  std::size_t batched = 0;
+  for (std::size_t at = 0; !pairs.empty(); at += piece) {
+    for (const auto& [peer, sent, received] : pairs) {
       ConstBytes out = window(sent, at, piece);
       const Bytes in = window(received, at, piece);
       if (!in.empty() && out.data() == in.data()) {
-        const Bytes copy = scratch.take(batch_bytes + piece).subspan(batched, out.size());
+        const std::size_t room = batch_bytes + piece;
+        const Bytes copy = scratch.take(2 * room).subspan(current * room + batched, out.size());
         put(copy.data(), out);
         out = copy;
       }
-      net.recv(batch, peer, in);
-      net.send(batch, peer, out);
-      batched += out.size();
-      if (batched < batch_bytes && batch.size() < batch_requests) continue;
-      net.wait(batch);
+      net.recv(net.batch(current), peer, in);
+      net.send(net.batch(current), peer, out);
+      batched += std::max(out.size(), in.size());
+      if (batched < batch_bytes && net.batch(current).size() < batch_requests) continue;
+      current = 1 - current;
+      net.wait(net.batch(current));
       batched = 0;
     }
+    std::erase_if(pairs,
+                  [&](const Pair& pair) { return std::max(pair.sent.size(), pair.received.size()) <= at + piece; });
   }
-  net.wait(batch);
+  net.wait(net.batch(1 - current));
+  net.wait(net.batch(current));
 }
 
 void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t longest, Scratch& scratch) {
