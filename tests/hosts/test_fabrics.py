@@ -238,6 +238,10 @@ def test_mpi_ends_cleanly(mpi, name):
     assert process.complaints == ""
 
 
+def test_mpi_groups_hold_no_threads_or_descriptors(mpi):
+    assert passes(mpi.run("1+1", job("AThousandIdleGroupsHoldAsMuchAsTen"))) == 2
+
+
 def test_mpi_names_a_rank_that_it_holds_at_exit(mpi):
     assert passes(mpi.run("2x2", job("ARankThatExitsEarlyIsNamed"))) == 4
 

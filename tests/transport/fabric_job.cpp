@@ -4,12 +4,14 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <numeric>
 #include <thread>
 
 #include "support/ranks.hpp"
 #include "support/scenario.hpp"
+#include "util/deadline.hpp"
 #include "util/digest.hpp"
 #include "util/process.hpp"
 #include "util/settings.hpp"
@@ -133,6 +135,21 @@ TEST(Job, ManyGroupsAndInitAgain) {
     const Group world = init();
     for (int turn = 0; turn < count; ++turn) sum_ranks(world.subgroup({turn % 2, 1 - turn % 2}));
   }
+}
+
+TEST(Job, AThousandIdleGroupsHoldAsMuchAsTen) {
+  const auto count = [](const char* folder) { return std::distance(std::filesystem::directory_iterator(folder), {}); };
+  const auto held = [&] { return count("/proc/self/task") + count("/proc/self/fd"); };
+  const Group world = init();
+  std::vector<Group> groups;
+  const auto grow_to = [&](std::size_t size) {
+    while (groups.size() < size) sum_ranks(groups.emplace_back(world.subgroup({1, 0})), 10'000);
+  };
+  grow_to(10);
+  const auto before = held();
+  grow_to(1000);
+  for (const Deadline deadline(30s); held() > before && !deadline.passed();) std::this_thread::sleep_for(10ms);
+  EXPECT_LE(held(), before);
 }
 
 TEST(Job, ForkAndExitWithoutShutdown) {

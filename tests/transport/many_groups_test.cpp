@@ -39,6 +39,11 @@ TEST(ManyGroups, AThousandIdleOnesHoldAsManyThreadsAndDescriptorsAsTen) {
         const Group& group = groups.emplace_back(world.subgroup({2, 0, 1}));
         check_a_sum(group, 3, seed);
         check_a_sum(group, 10'000, seed);  // Long enough to connect every pair of ranks.
+        const int previous = (group.rank() + 2) % 3;
+        const std::vector<std::int32_t> sent = pattern(3, seed + group.rank());
+        std::vector<std::int32_t> received(3);
+        group.sendrecv(sent, (group.rank() + 1) % 3, received, previous);
+        EXPECT_EQ(received, pattern(3, seed + previous));
       }
       line_up();
     };
