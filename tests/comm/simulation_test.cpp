@@ -131,7 +131,7 @@ TEST(Simulation, ALongAllGatherOrBroadcastUsesTwoLinksBeyondTheOpening) {
   for (const int ranks : {3, 5, 16}) {
     for (std::uint64_t seed = 0; seed < 2; ++seed) {
       SCOPED_TRACE(ranks);
-      const std::size_t each = ranks == 3 ? 600'001 : 70'001;  // With 3 ranks, more pieces than are in flight at once.
+      const std::size_t each = ranks == 3 ? 600'001 : 110'001;  // With 3 ranks, more pieces than are in flight at once.
       const std::size_t bytes = each * ranks * sizeof(float);
       const Cost gathered = move_blocks(Kind::all_gather, ranks, seed, each);
       const Cost sent = broadcast(ranks, seed, each * ranks);

@@ -96,7 +96,7 @@ std::optional<std::vector<std::byte>> run(std::string_view input, std::byte stal
   call.root = static_cast<int>(take_byte(input)) % ranks;
   const unsigned choice = take_byte(input);
   const Dtype dtype = choice % 2 == 0 ? Dtype::float32 : Dtype::float16;
-  const std::size_t count = std::array{0, 1, 2, 3, 9, 17, 40, 90}[choice / 2 % 8];
+  const std::size_t count = std::array{0, 1, 2, 3, 9, 17, 50, 200}[choice / 2 % 8];
 
   // Each buffer is a block of its own, so that the sanitizer sees any access beyond it.
   const auto bytes_for = [&](Side side) {

@@ -17,10 +17,11 @@ Hierarchy::Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, 
 /// keep the messages from becoming too short.
 std::size_t Hierarchy::rail_chunk() const { return tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8); }
 
-/// Whether a rail's bytes for each host are enough to hide the latency of a hop in a ring or a chain. With two hosts
-/// there is only one flow anyway.
+/// Whether a ring or a chain is worth its hops and its shorter messages: a rail's bytes for each host must hide the
+/// latency of a hop, and the whole must be several chunks. With two hosts there is only one flow anyway.
 bool Hierarchy::prefers_ring(std::size_t bytes_per_host) const {
-  return topology_.count() > 2 && bytes_per_host >= tuning_.rail_chunk / 2;
+  return topology_.count() > 2 && bytes_per_host >= tuning_.rail_chunk / 2 &&
+         bytes_per_host * topology_.count() >= 4 * tuning_.rail_chunk;
 }
 
 /// Compares the call, and concatenates the ranks' payloads, which have `total` bytes.
@@ -53,8 +54,8 @@ void Hierarchy::run(const Call& call) {
   }
 }
 
-/// The root's host scatters each chunk among the other hosts, which then all-gather it. So no host sends more than
-/// about one copy of the data.
+/// Unless the data is long enough for a chain, the root's host scatters each chunk among the other hosts, which then
+/// all-gather it. Either way no host sends more than about one copy of the data.
 void Hierarchy::broadcast(const Call& call) {
   const Topology& at = topology_;
   const Bytes data = bytes_of(call.output.flat);
@@ -102,9 +103,8 @@ void Hierarchy::broadcast_by_chain(const Call& call) {
   const int source = at.host_of[call.root];
   const int previous = (at.host + at.count() - 1) % at.count();
   const int next = (at.host + 1) % at.count();
-  // The last host lags by a piece for each host in between. Aim to keep that lag to 1/32 of the whole.
-  const std::size_t share = std::clamp(data.size() / at.rails / (at.count() - 2) / 32,
-                                       std::max<std::size_t>(tuning_.rail_chunk / 16, 1), tuning_.rail_chunk);
+  // The last host lags by a piece for each host in between, which makes less than one chunk.
+  const std::size_t share = (rail_chunk() + at.count() - 2) / (at.count() - 1);
   const std::size_t step = share * at.rails;
   const auto chunk = [&](std::size_t index) { return window(data, index * step, step); };
   const auto edge = [&](int rail) { return rail * share; };
@@ -143,7 +143,9 @@ void Hierarchy::all_gather(const Call& call) {
   const std::size_t longest = longest_block(call, at.rank, at.size);
   // Each step of a ring lasts as long as its longest piece, so very uneven blocks go directly.
   const bool rings = prefers_ring(total / at.size) && longest <= 2 * (total / at.size);
-  const std::size_t step = rings ? std::min((longest + ring_depth - 1) / ring_depth, tuning_.rail_chunk) : rail_chunk();
+  const std::size_t step = rings ? std::clamp((longest + ring_depth - 1) / ring_depth,
+                                              (tuning_.rail_chunk + ring_depth - 1) / ring_depth, tuning_.rail_chunk)
+                                 : rail_chunk();
   const std::size_t pieces = (longest + step - 1) / step;
   const auto piece = [&](std::size_t index, int rank) { return window(block(rank), index * step, step); };
   // All-gathers piece `index` of the blocks of `ranks` on this host. Local rank i holds the piece of `ranks[i]`.
