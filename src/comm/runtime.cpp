@@ -17,6 +17,7 @@
 #include "fault/heartbeat.hpp"
 #include "trace/trace_writer.hpp"
 #include "transport/shm/layout.hpp"
+#include "transport/tcp/multiplexer.hpp"
 #include "util/digest.hpp"
 #include "util/log.hpp"
 #include "util/process.hpp"
@@ -162,6 +163,7 @@ void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
     peer_addresses.push_back({hosts.back(), other.port, other.addresses});
   }
   job.connections->set_peer_addresses(std::move(peer_addresses));
+  tcp_ = std::make_shared<transport::TcpMultiplexer>(job.connections, record.rank);
   job.heartbeat = std::make_shared<fault::Heartbeat>(job.connections, record.rank, hosts);
 }
 

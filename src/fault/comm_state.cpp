@@ -15,6 +15,9 @@ namespace {
 using namespace std::chrono_literals;
 using transport::PeerState;
 
+// A stage is announced to other hosts as `(last call + 1) * stage_count + stage`.
+constexpr std::int64_t stage_count = 3;
+
 std::vector<int> ascending_set(std::vector<int> ranks) {
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
@@ -132,8 +135,8 @@ CommState::PeerStatus CommState::peer_status(int rank) const {
   return heartbeat_->with([&](const FailureDetector& detector) {
     const auto& stages = detector.group(rank_map().context_id).stages;
     const auto stage = stages.find(members()[rank]);
-    return PeerStatus{stage == stages.end() ? shm::Stage::open : static_cast<shm::Stage>(stage->second),
-                      std::move(loss)};
+    const std::int64_t number = stage == stages.end() ? 0 : stage->second;
+    return PeerStatus{static_cast<shm::Stage>(number % stage_count), std::move(loss), number / stage_count - 1};
   });
 }
 
@@ -144,6 +147,11 @@ bool CommState::gone(int rank, shm::Stage stage) const {
   }
   const PeerStatus now = peer_status(rank);
   return now.stage >= stage || now.loss.peer_state != PeerState::present;
+}
+
+bool CommState::may_have_sent(int rank) const {
+  const PeerStatus now = peer_status(rank);
+  return now.stage == shm::Stage::open ? now.loss.peer_state != PeerState::present : now.last_call >= call();
 }
 
 bool CommState::died(int rank) const {
@@ -211,8 +219,8 @@ void CommState::advance(shm::Stage stage) {
   layout_.header().step_done.notify();
   if (heartbeat_ == nullptr) return;
   spread();  // Send any failure first, so that peers see the cause before the shutdown.
-  heartbeat_->with(
-      [&](FailureDetector& detector) { detector.advance(rank_map().context_id, static_cast<int>(stage)); });
+  const std::int64_t number = (call() + 1) * stage_count + static_cast<int>(stage);
+  heartbeat_->with([&](FailureDetector& detector) { detector.advance(rank_map().context_id, number); });
 }
 
 void CommState::check_interrupt() const {

@@ -88,6 +88,9 @@ class CommState {
 
   /// Whether `rank` has ended, or its shutdown has reached `stage`.
   bool gone(int rank, shm::Stage stage = shm::Stage::closing) const;
+  /// Whether data that `rank` sent in the current collective may be on its way from another host, although `rank` is
+  /// gone: its process has ended, or it began this call before it shut the group down.
+  bool may_have_sent(int rank) const;
   /// Whether `rank` has ended without shutting the group down.
   bool died(int rank) const;
   bool cut_off(int rank) const { return peer_status(rank).loss.peer_state == transport::PeerState::cut_off; }
@@ -119,6 +122,7 @@ class CommState {
   struct PeerStatus {
     shm::Stage stage;
     Loss loss;
+    std::int64_t last_call = -1;  // Known once a rank on another host has left `Stage::open`.
   };
 
   PeerStatus peer_status(int rank) const;

@@ -17,17 +17,26 @@ Hierarchy::Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, 
 /// keep the messages from becoming too short.
 std::size_t Hierarchy::rail_chunk() const { return tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8); }
 
-SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::uint8_t flags) {
-  put(signature_exchange_.payload(payload.size()), payload);
-  return signature_exchange_.exchange(sign(call, topology_.rank, topology_.size),
-                                      {longest_block(call, topology_.rank, topology_.size), flags}, nullptr);
+/// Whether a ring or a chain is worth its hops and its shorter messages: a rail's bytes for each host must hide the
+/// latency of a hop, and the whole must be several chunks. With two hosts there is only one flow anyway.
+bool Hierarchy::prefers_ring(std::size_t bytes_per_host) const {
+  return topology_.count() > 2 && bytes_per_host >= tuning_.rail_chunk / 2 &&
+         bytes_per_host * topology_.count() >= 4 * tuning_.rail_chunk;
 }
 
-CallSummary Hierarchy::agree(const Call& call, std::uint8_t flags) { return open(call, {}, flags).summary; }
+/// Compares the call, and concatenates the ranks' payloads, which have `total` bytes.
+SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload, std::size_t total,
+                                           std::uint8_t flags) {
+  put(signature_exchange_.payload(payload.size()), payload);
+  return signature_exchange_.exchange(sign(call, topology_.rank, topology_.size),
+                                      {longest_block(call, topology_.rank, topology_.size), flags}, nullptr, total);
+}
+
+CallSummary Hierarchy::agree(const Call& call, std::uint8_t flags) { return open(call, {}, 0, flags).summary; }
 
 void Hierarchy::refuse() {
   signature_exchange_.payload(0);
-  signature_exchange_.exchange(refused, {}, nullptr);
+  signature_exchange_.exchange(refused, {}, nullptr, 0);
 }
 
 void Hierarchy::run(const Call& call) {
@@ -45,15 +54,16 @@ void Hierarchy::run(const Call& call) {
   }
 }
 
-/// The root's host scatters each chunk among the other hosts, which then all-gather it. So no host sends more than
-/// about one copy of the data.
+/// Unless the data is long enough for a chain, the root's host scatters each chunk among the other hosts, which then
+/// all-gather it. Either way no host sends more than about one copy of the data.
 void Hierarchy::broadcast(const Call& call) {
   const Topology& at = topology_;
   const Bytes data = bytes_of(call.output.flat);
   if (data.size() <= tuning_.longest_carried) {
-    return get(data, open(call, at.rank == call.root ? data : Bytes()).payload.data());
+    return get(data, open(call, at.rank == call.root ? data : Bytes(), data.size()).payload.data());
   }
   open(call);
+  if (prefers_ring(data.size() / at.rails / at.count())) return broadcast_by_chain(call);
 
   const int source = at.host_of[call.root];
   const std::size_t others = at.count() - 1;
@@ -86,8 +96,35 @@ void Hierarchy::broadcast(const Call& call) {
   });
 }
 
-/// Each host all-gathers its own ranks' blocks. The rails send those to every other host, where they are all-gathered
-/// among the local ranks.
+/// Passes the data from the root's host to the next, and so on round all hosts, in pieces.
+void Hierarchy::broadcast_by_chain(const Call& call) {
+  const Topology& at = topology_;
+  const Bytes data = bytes_of(call.output.flat);
+  const int source = at.host_of[call.root];
+  const int previous = (at.host + at.count() - 1) % at.count();
+  const int next = (at.host + 1) % at.count();
+  // The last host lags by a piece for each host in between, which makes less than one chunk.
+  const std::size_t share = (rail_chunk() + at.count() - 2) / (at.count() - 1);
+  const std::size_t step = share * at.rails;
+  const auto chunk = [&](std::size_t index) { return window(data, index * step, step); };
+  const auto edge = [&](int rail) { return rail * share; };
+  const auto piece = [&](std::size_t index) { return window(chunk(index), edge(at.local_rank), share); };
+
+  const auto receive = [&](std::size_t index, Batch& batch) {
+    if (at.host != source && at.on_rail()) net_.recv(batch, at.partner(previous), piece(index));
+    if (at.host == source && local_ != nullptr)
+      local_->run({.kind = Kind::broadcast, .output = chunk(index), .root = at.local_rank_of[call.root]});
+  };
+  const auto forward = [&](std::size_t index, Batch& batch) {
+    if (next != source && at.on_rail()) net_.send(batch, at.partner(next), piece(index));
+  };
+  pipeline((data.size() + step - 1) / step, receive, forward, [&](std::size_t index) {
+    if (at.host != source) share_among_locals(chunk(index), edge);
+  });
+}
+
+/// Each host all-gathers its own ranks' blocks. The rails carry those to the other hosts, directly or round a ring, and
+/// there they are all-gathered among the local ranks.
 void Hierarchy::all_gather(const Call& call) {
   const Topology& at = topology_;
   const auto block = [&](int rank) { return bytes_of(call.output.block(rank, at.size)); };
@@ -95,45 +132,56 @@ void Hierarchy::all_gather(const Call& call) {
   std::size_t total = 0;
   for (int rank = 0; rank < at.size; ++rank) total += block(rank).size();
   if (total <= tuning_.longest_joined) {
-    const std::byte* next = open(call, own).payload.data();
+    const std::byte* next = open(call, own, total).payload.data();
     for (const auto& ranks : at.ranks_on) {
       for (const int rank : ranks) get(block(rank), std::exchange(next, next + block(rank).size()));
     }
     return;
   }
-  const std::size_t longest = open(call).summary.longest;
+  open(call);
 
-  const std::size_t step = rail_chunk();
+  const std::size_t longest = longest_block(call, at.rank, at.size);
+  // Each step of a ring lasts as long as its longest piece, so very uneven blocks go directly.
+  const bool rings = prefers_ring(total / at.size) && longest <= 2 * (total / at.size);
+  const std::size_t step = rings ? std::clamp((longest + ring_depth - 1) / ring_depth,
+                                              (tuning_.rail_chunk + ring_depth - 1) / ring_depth, tuning_.rail_chunk)
+                                 : rail_chunk();
+  const std::size_t pieces = (longest + step - 1) / step;
   const auto piece = [&](std::size_t index, int rank) { return window(block(rank), index * step, step); };
   // All-gathers piece `index` of the blocks of `ranks` on this host. Local rank i holds the piece of `ranks[i]`.
   const auto share = [&](std::size_t index, std::span<const int> ranks) {
-    std::vector<Buffer> pieces(at.locals().size());
+    if (local_ == nullptr) return;
+    std::vector<Buffer> held(at.locals().size());
     for (std::size_t local_rank = 0; local_rank < ranks.size(); ++local_rank)
-      pieces[local_rank] = piece(index, ranks[local_rank]);
-    if (local_ != nullptr) local_->run({.kind = Kind::all_gather, .output = pieces, .input = pieces[at.local_rank]});
+      held[local_rank] = piece(index, ranks[local_rank]);
+    local_->run({.kind = Kind::all_gather, .output = held, .input = held[at.local_rank]});
   };
 
-  const auto spread = [&](std::size_t index, Batch& batch) {
+  const auto parts = [&](std::size_t index, int host, auto visit) {
+    for (std::size_t local_rank = at.local_rank; local_rank < at.ranks_on[host].size(); local_rank += at.rails)
+      visit(piece(index, at.ranks_on[host][local_rank]));
+  };
+  const auto prepare = [&](std::size_t index) {
     put(piece(index, at.rank).data(), window(own, index * step, step));
     share(index, at.locals());
+  };
+  const auto arrived = [&](std::size_t index, int host) {
+    const std::span<const int> ranks = at.ranks_on[host];
+    for (std::size_t local_rank = 0; local_rank < ranks.size(); local_rank += at.rails)
+      share(index, window(ranks, local_rank, at.rails));
+  };
+  if (rings) return ring(pieces, parts, prepare, arrived);
+
+  const auto spread = [&](std::size_t index, Batch& batch) {
+    prepare(index);
     if (!at.on_rail()) return;
     for_other_hosts([&](int host) {
-      for (std::size_t local_rank = at.local_rank; local_rank < at.ranks_on[host].size(); local_rank += at.rails) {
-        net_.recv(batch, at.partner(host), piece(index, at.ranks_on[host][local_rank]));
-      }
-      for (std::size_t local_rank = at.local_rank; local_rank < at.locals().size(); local_rank += at.rails) {
-        net_.send(batch, at.partner(host), piece(index, at.locals()[local_rank]));
-      }
+      parts(index, host, [&](Bytes part) { net_.recv(batch, at.partner(host), part); });
+      parts(index, at.host, [&](Bytes part) { net_.send(batch, at.partner(host), part); });
     });
   };
-  const auto distribute = [&](std::size_t index, Batch&) {
-    for_other_hosts([&](int host) {
-      const std::span<const int> ranks = at.ranks_on[host];
-      for (std::size_t local_rank = 0; local_rank < ranks.size(); local_rank += at.rails)
-        share(index, window(ranks, local_rank, at.rails));
-    });
-  };
-  pipeline((longest + step - 1) / step, spread, distribute, [](std::size_t) {});
+  const auto distribute = [&](std::size_t index, Batch&) { for_other_hosts([&](int host) { arrived(index, host); }); };
+  pipeline(pieces, spread, distribute, [](std::size_t) {});
 }
 
 /// gather, scatter and all_to_all. Each block has one sender and one receiver, so blocks go from rank to rank and are
@@ -155,7 +203,12 @@ void Hierarchy::exchange(const Call& call) {
     const auto afar = [&](auto blocks) {
       return [&, blocks](int peer) { return at.host_of[peer] == at.host ? decltype(blocks(peer))() : blocks(peer); };
     };
-    exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, packed_);
+    // A root's link limits a gather or scatter however it is cut. In an all_to_all, one piece for each peer makes a
+    // chunk.
+    const std::size_t peers = is_rooted(call.kind) ? 1 : std::clamp(at.size - 1, 1, 16);
+    const std::size_t chunk = tuning_.rail_chunk;
+    exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, (chunk + peers - 1) / peers, chunk,
+                      packed_);
   }
 
   if (hops || local_ == nullptr) return get(received(at.rank), sent(at.rank).data());

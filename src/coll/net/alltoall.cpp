@@ -3,8 +3,6 @@
 namespace colligo::coll {
 namespace {
 
-constexpr std::size_t piece = 512 << 10;
-constexpr std::size_t batch_bytes = 2 * piece;
 constexpr std::size_t batch_requests = 64;
 
 /// The header of each block in `exchange_in_hops`.
@@ -16,33 +14,47 @@ struct Label {
 
 }  // namespace
 
-// In round d, rank r exchanges with rank (d - r) mod ranks. This cannot deadlock, wherever each rank ends its batches:
-// all ranks take the rounds in the same order, so the earliest unfinished piece has been posted at both its ends.
-void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, Scratch& scratch) {
-  NetPrimitives::Batch& batch = net.batch();
-  std::size_t batched = 0;
+// In round d of each piece, rank r exchanges with rank (d - r) mod ranks. This cannot deadlock, wherever each rank ends
+// its batches: all ranks take the pieces and rounds in the same order, so the earliest unfinished transfer has been
+// posted at both its ends.
+void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t piece, std::size_t batch_bytes,
+                       Scratch& scratch) {
+  struct Pair {
+    int peer;
+    ConstBytes sent;
+    Bytes received;
+  };
+  std::vector<Pair> pairs;
   for (int round = 0; round < exchange.ranks; ++round) {
     const int peer = (round - exchange.rank + exchange.ranks) % exchange.ranks;
-    if (peer == exchange.rank) continue;
-    const ConstBytes sent = exchange.sent(peer);
-    const Bytes received = exchange.received(peer);
-    for (std::size_t at = 0; at < std::max(sent.size(), received.size()); at += piece) {
+    if (peer != exchange.rank) pairs.push_back({peer, exchange.sent(peer), exchange.received(peer)});
+  }
+
+  std::size_t current = 0;  // Which of two batches is being filled.
+  std::size_t batched = 0;
+  for (std::size_t at = 0; !pairs.empty(); at += piece) {
+    for (const auto& [peer, sent, received] : pairs) {
       ConstBytes out = window(sent, at, piece);
       const Bytes in = window(received, at, piece);
       if (!in.empty() && out.data() == in.data()) {
-        const Bytes copy = scratch.take(batch_bytes + piece).subspan(batched, out.size());
+        const std::size_t room = batch_bytes + piece;
+        const Bytes copy = scratch.take(2 * room).subspan(current * room + batched, out.size());
         put(copy.data(), out);
         out = copy;
       }
-      net.recv(batch, peer, in);
-      net.send(batch, peer, out);
-      batched += out.size();
-      if (batched < batch_bytes && batch.size() < batch_requests) continue;
-      net.wait(batch);
+      net.recv(net.batch(current), peer, in);
+      net.send(net.batch(current), peer, out);
+      batched += std::max(out.size(), in.size());
+      if (batched < batch_bytes && net.batch(current).size() < batch_requests) continue;
+      current = 1 - current;
+      net.wait(net.batch(current));
       batched = 0;
     }
+    std::erase_if(pairs,
+                  [&](const Pair& pair) { return std::max(pair.sent.size(), pair.received.size()) <= at + piece; });
   }
-  net.wait(batch);
+  net.wait(net.batch(1 - current));
+  net.wait(net.batch(current));
 }
 
 void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t longest, Scratch& scratch) {
@@ -68,7 +80,7 @@ void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::s
       Label label{};
       get(std::as_writable_bytes(std::span(&label, 1)).first(std::min(sizeof label, holding - at)), &held[at]);
       const std::size_t length = sizeof label + label.length;
-      check_wire(length <= holding - at && label.from < ranks);
+      check_wire(length <= holding - at && label.from < ranks && label.to < ranks);
       visit(label, held.subspan(at, length));
       at += length;
     }
@@ -79,16 +91,25 @@ void exchange_in_hops(NetPrimitives& net, const AlltoallBlocks& exchange, std::s
     std::size_t gone = 0;
     for_each_held([&](const Label& label, ConstBytes record) {
       const bool hops = ((label.to + ranks - rank) % ranks & hop) != 0;
-      std::memmove(hops ? &leaving[gone] : &held[kept], record.data(), record.size());
+      std::memmove(hops ? leaving.data() + gone : held.data() + kept, record.data(), record.size());
       (hops ? gone : kept) += record.size();
     });
     net.recv_any(net.batch(), static_cast<int>((rank + ranks - hop) % ranks), held.subspan(kept));
     net.send_any(net.batch(), static_cast<int>((rank + hop) % ranks), leaving.first(gone));
     holding = kept + net.wait(net.batch());
   }
+
+  // Exactly the expected blocks must have arrived. `leaving` is free now, so it marks their senders.
+  const Bytes arrived = leaving.first(ranks);
+  std::ranges::fill(arrived, std::byte{0});
   for_each_held([&](const Label& label, ConstBytes record) {
-    get(window(exchange.received(static_cast<int>(label.from)), 0, label.length), record.data() + sizeof label);
+    const Bytes block = exchange.received(static_cast<int>(label.from));
+    check_wire(label.to == rank && label.from != rank && label.length == block.size());
+    get(block, record.data() + sizeof label);
+    arrived[label.from] = std::byte{1};
   });
+  for (std::uint32_t peer = 0; peer < ranks; ++peer)
+    check_wire(peer == rank || arrived[peer] != std::byte{0} || exchange.received(static_cast<int>(peer)).empty());
 }
 
 }  // namespace colligo::coll

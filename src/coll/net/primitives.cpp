@@ -10,6 +10,9 @@ std::size_t NetPrimitives::wait(Batch& batch) {
   struct TransportEventCount : transport::Sleeper {
     explicit TransportEventCount(transport::Transport& source) : transport(source) {}
     int arm() const { return transport.arm(); }
+    void sleep(int armed, Duration limit) {
+      armed == transport::Transport::several ? transport.sleep(limit) : Sleeper::sleep(armed, limit);
+    }
     transport::Transport& transport;
   } wakeup(*transport_);
 
@@ -32,7 +35,10 @@ std::size_t NetPrimitives::wait(Batch& batch) {
   }
 
   std::size_t length = 0;
-  for (const Posted& posted : batch) length = posted.receiving ? posted.request.bytes : length;
+  for (const Posted& posted : batch) {
+    check_wire(posted.request.bytes >= posted.shortest);
+    if (posted.receiving) length = posted.request.bytes;
+  }
   batch.clear();
   return length;
 }
