@@ -26,6 +26,8 @@ Duration OpMonitor::judge(Outlook outlook, std::vector<int> gone, const std::vec
   // call fails anyway: a rank that it needs is gone, or a host is cut off.
   const auto [ended, any_cut_off] = comm_state_.remote_losses();
   if (!gone.empty() || any_cut_off) {
+    if (const auto deadlock = hang_detector_ ? hang_detector_->announced_deadlock() : std::nullopt)
+      comm_state_.fail(*deadlock);
     gone.insert(gone.end(), ended.begin(), ended.end());
     comm_state_.fail(comm_state_.lost(title(), std::move(gone)));
   }
@@ -45,9 +47,12 @@ void OpMonitor::inquire(Duration lasted, const std::vector<int>& missing) {
     if (comm_state_.rank_map().spans_hosts()) may_be_late = [this](int rank) { return !gone(rank); };
     hang_detector_ = std::make_unique<fault::HangDetector>(
         fault::HangDetector::Config{comm_state_.rank_map(), comm_state_.call(), title(), timeout_, may_be_late});
+    progress_at_start_ = transfers_ + step_;
   }
-  const auto failure =
-      hang_detector_->poll_once({.lasted = lasted, .missing = missing, .spare = std::chrono::milliseconds(1)});
+  const auto failure = hang_detector_->poll_once({.lasted = lasted,
+                                                  .missing = missing,
+                                                  .spare = std::chrono::milliseconds(1),
+                                                  .progress = transfers_ + step_ - progress_at_start_});
   if (failure) comm_state_.fail(*failure);
 }
 

@@ -31,6 +31,10 @@ class OpMonitor {
     hang_detector_.reset();
   }
 
+  /// Call before `judge`, to say that the network has moved data, or which step of shared memory the call has reached.
+  void note_transfer() { ++transfers_; }
+  void note_step(std::uint32_t step) { step_ = step; }
+
   /// "call 12".
   std::string subject() const;
   /// "call 12 (all_reduce)".
@@ -63,6 +67,10 @@ class OpMonitor {
   Duration timeout_{};
   std::optional<Stopwatch> stopwatch_;  // Started at the call's first sleep, so that quick calls never read the clock.
   std::unique_ptr<fault::HangDetector> hang_detector_;
+  // Their sum is the call's progress.
+  std::uint64_t transfers_ = 0;
+  std::uint32_t step_ = 0;
+  std::uint64_t progress_at_start_ = 0;  // When `hang_detector_` was made.
 };
 
 }  // namespace colligo::coll

@@ -26,7 +26,7 @@ class Search {
 
   Diagnosis run() {
     result_.holders = stalls_.front().holders;
-    follow();
+    if (!result_.under_way) follow();
     if (result_.causes.empty()) find_cycle();
     if (result_.causes.empty()) result_.causes = result_.holders;
     return std::move(result_);
@@ -64,26 +64,47 @@ class Search {
     return *stall;
   }
 
-  /// Whether `who` has entered the collective of `wait`. Returns nothing if there is no snapshot of `who`.
-  std::optional<bool> has_begun(Id who, const Wait& wait) const {
+  /// Whether `who` is known to have begun, or completed, the collective of `wait`.
+  bool has(std::int64_t Progress::*reached, Id who, const Wait& wait) const {
     const auto seen = survey_.seen.find(who);
-    if (seen == survey_.seen.end()) return std::nullopt;
-    return std::ranges::any_of(seen->second.groups, [&](const Progress& progress) {
-      return progress.group == wait.group && progress.begun >= wait.call;
-    });
+    return seen != survey_.seen.end() && std::ranges::any_of(seen->second.groups, [&](const Progress& progress) {
+             return progress.group == wait.group && progress.*reached >= wait.call;
+           });
   }
 
   /// Sets `own.holders` to the members that have not entered the collective. A member that has entered it and is not
-  /// seen waiting has most likely just arrived or finished. It is a holder only if there is no other, since it must
-  /// then be stuck inside the call.
+  /// seen waiting has most likely just arrived or finished. It is a holder only if there is no other and no data moves,
+  /// since it must then be stuck inside the call.
   void find_holders(Stall& own, const std::vector<Id>& members) {
-    if (own.wait->call < 0) return;
-    std::set<Id> candidates = own.holders;
-    candidates.insert(members.begin(), members.end());
-    std::erase_if(candidates,
-                  [&](Id who) { return own.waiters.contains(who) || has_begun(who, *own.wait).value_or(false); });
-    if (!candidates.empty()) own.holders = std::move(candidates);
-    if (own.holders.empty()) own.holders.insert(own.wait->missing.begin(), own.wait->missing.end());
+    const Wait& wait = *own.wait;
+    const auto is_slow = [&](Id who) { return survey_.slow.contains(who); };
+    if (wait.call < 0) {
+      result_.under_way = !own.holders.empty() && (wait.moving || std::ranges::all_of(own.holders, is_slow));
+      return;
+    }
+    std::set<Id> late = own.holders;
+    late.insert(members.begin(), members.end());
+    std::erase_if(
+        late, [&](Id who) { return own.waiters.contains(who) || is_slow(who) || has(&Progress::begun, who, wait); });
+    if (!late.empty()) {
+      own.holders = std::move(late);
+      return;
+    }
+    // While a group forms, `completed` is 0 from the start.
+    std::erase_if(own.holders, [&](Id who) {
+      return wait.moving || is_slow(who) || (wait.call > 0 && has(&Progress::completed, who, wait));
+    });
+    result_.under_way = own.holders.empty();
+    if (own.holders.empty()) own.holders.insert(wait.missing.begin(), wait.missing.end());
+  }
+
+  /// Whether `stall` waits only for its data, so that the chain of waits ends at its waiters.
+  bool is_under_way(const Stall& stall) const {
+    const Wait& wait = *stall.wait;
+    if (wait.call == Wait::message && wait.moving) {
+      return std::ranges::none_of(stall.holders, [&](Id who) { return survey_.silent.contains(who); });
+    }
+    return std::ranges::all_of(stall.holders, [&](Id who) { return survey_.slow.contains(who); });
   }
 
   void follow() {
@@ -95,7 +116,7 @@ class Search {
           // Ignore waits below `shortest_`: a process that makes many short calls is often seen waiting, but is not
           // stuck.
           const bool own_call = other == &stall && stall.wait->call != Wait::message;
-          if (own_call || other->lasted < shortest_ || other->holders.empty()) continue;
+          if (own_call || other->lasted < shortest_ || is_under_way(*other)) continue;
           waits = true;
           if (stall.onward == nullptr) std::tie(stall.onward, stall.onward_through) = std::pair(other, holder);
           if (other->from != nullptr || other == &stalls_.front()) continue;
@@ -110,7 +131,9 @@ class Search {
   void blame(Id who, const Stall& stall) {
     const auto seen = survey_.seen.find(who);
     const bool known = seen != survey_.seen.end();
-    if (!known && !survey_.silent.contains(who) && !survey_.gone.contains(who)) result_.unasked.insert(who);
+    const bool asked =
+        known || survey_.silent.contains(who) || survey_.gone.contains(who) || survey_.slow.contains(who);
+    if (!asked) result_.unasked.insert(who);
     if (known && seen->second.root_cause && !seen->second.root_cause->culprits.empty()) {
       result_.causes.insert(seen->second.root_cause->culprits.begin(), seen->second.root_cause->culprits.end());
       result_.root_cause = seen->second.root_cause->text;

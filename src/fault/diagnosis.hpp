@@ -13,22 +13,17 @@ struct Survey {
   std::map<Id, RankSnapshot> seen{};
   std::set<Id> silent{};
   std::set<Id> gone{};
+  std::set<Id> slow{};  ///< They have not answered either, but the network or the load may be to blame.
 };
 
 struct Diagnosis {
-  /// An edge of the wait-for graph: process `who` waits in call `where` for process `next`.
-  struct Step {
-    Id who;
-    Wait where;
-    Id next;
-  };
-
   std::set<Id> holders{};     ///< The processes that the call is directly waiting for.
   std::set<Id> causes{};      ///< The processes at which the chains of waits end, or else those in `cycle`.
   std::vector<Step> chain{};  ///< The path to one of the causes, if it leads through other waits.
   std::vector<Step> cycle{};
   std::string root_cause{};  ///< An earlier error that explains why a process has not entered its call.
   std::set<Id> unasked{};    ///< Processes whose snapshots are needed before this diagnosis is final.
+  bool under_way = false;    ///< No process is known to be late or stuck, so none may be blamed. Data is moving.
 };
 
 /// Explains why `self` waits in `own`. `members` lists members of the collective that may be late even though they are

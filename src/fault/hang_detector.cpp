@@ -5,8 +5,10 @@
 #include <algorithm>
 
 #include "fault/rpc_request.hpp"
+#include "fault/wait_text.hpp"
 #include "util/log.hpp"
 #include "util/serialize.hpp"
+#include "util/threads.hpp"
 #include "util/wait.hpp"
 
 namespace colligo::fault {
@@ -16,60 +18,116 @@ using namespace std::chrono_literals;
 
 /// A round of snapshot requests stops waiting for a rank that has not answered for this long.
 constexpr Duration time_to_answer = 500ms;
+/// The same for the final round, whose silent ranks are blamed. On a loaded host, a live rank may need this long.
+constexpr Duration time_to_answer_finally = 3s;
 /// About what it takes to ask one more rank.
 constexpr Duration time_per_rank = 500us;
-/// How long the last round may delay the timeout error.
-constexpr Duration last_round = 5s;
+/// How long the final round may delay the timeout error.
+constexpr Duration final_round_lasts = 5s;
+/// A collective counts as moving for this long after its last progress.
+constexpr Duration moving_lasts = 1s;
+/// When to warn of a message that has a callback but no waiter, whose timeout does not run.
+constexpr Duration longest_time_to_warn = 60s;
 constexpr std::size_t max_missing = 1024;
 constexpr std::size_t max_senders = 8;
-constexpr std::size_t max_steps = 8;
 
 }  // namespace
 
-Duration time_to_warn(Duration timeout) { return std::min<Duration>(timeout / 2, 60s); }
+Duration time_to_warn(Duration timeout) { return std::min(timeout / 2, longest_time_to_warn); }
 
 HangDetector::HangDetector(Config config)
     : config_(std::move(config)),
       rank_(config_.rank_map.rank_of(config_.rank_map.job->rank)),
-      period_(std::max({std::min(config_.rank_map.job->host_timeout / 5, config_.timeout / 4), 5 * tick,
-                        2 * time_per_rank * config_.rank_map.size()})),
+      period_(
+          std::max({std::min({config_.rank_map.job->host_timeout / 5, config_.timeout / 4, DeadlockDetector::period}),
+                    5 * tick, 2 * time_per_rank * config_.rank_map.size()})),
       // Stagger the first round by rank, so that members which began to wait together do not all send requests.
       next_round_(period_ + period_ / 4 / config_.rank_map.size() * rank_),
       registration_(*config_.rank_map.job->registry,
-                    {{config_.rank_map.context_id, config_.rank_map.name, config_.call, config_.subject, {}}}) {}
+                    {.wait = {config_.rank_map.context_id, config_.rank_map.name, config_.call, config_.subject, {}},
+                     .shown = false,
+                     .timeout = config_.timeout}) {}
+
+/// Updates what other ranks are told about this wait, and returns that. Sets `rival` as `is_due` needs it.
+Wait HangDetector::publish(const Moment& moment, std::optional<int>& rival) {
+  counted_ = moment.counted.value_or(moment.lasted);
+  if (std::exchange(progress_, moment.progress) != moment.progress) last_progress_ = moment.lasted;
+  quiet_ = moment.lasted - last_progress_;
+  return registration_.with([&](StatusRegistry::WaitEntry& entry) {
+    entry.wait.missing = config_.rank_map.ids(moment.missing);
+    entry.wait.missing.resize(std::min(entry.wait.missing.size(), max_missing));
+    entry.wait.lasted = moment.lasted;
+    entry.wait.moving = progress_ != 0 && (config_.call == Wait::message || quiet_ < moving_lasts);
+    entry.wait.hint = moment.hint;
+    entry.shown = moment.attended;
+    entry.progress = progress_;
+    entry.polled = Clock::now();
+    rival = std::exchange(entry.rival, std::nullopt);
+    return entry.wait;
+  });
+}
+
+std::optional<Failure> HangDetector::announced_deadlock() {
+  const auto deadlock = registration_.with([](const StatusRegistry::WaitEntry& entry) { return entry.deadlock; });
+  if (!deadlock) return std::nullopt;
+  return deadlock_failure(config_.rank_map, config_.subject, *deadlock);
+}
+
+std::optional<Failure> HangDetector::look_for_deadlock(const Moment& moment) {
+  if (config_.call >= 0 && moment.attended) {
+    if (!blocked_) blocked_.emplace(config_.rank_map.job->registry->threads(), false);
+    blocked_->poll();
+  }
+  if (moment.seeks_deadlock && moment.lasted >= next_search_) {
+    next_search_ = moment.lasted + std::max(period_, DeadlockDetector::period);
+    if (!deadlock_detector_) deadlock_detector_.emplace(config_.rank_map, config_.call, config_.subject);
+    deadlock_detector_->search();
+  }
+  if (const auto deadlock = deadlock_detector_ ? deadlock_detector_->poll_once() : std::nullopt) {
+    return deadlock_failure(config_.rank_map, config_.subject, *deadlock);
+  }
+  // While this rank is still telling others, it must not stop on hearing from itself.
+  return deadlock_detector_ && deadlock_detector_->announcing() ? std::nullopt : announced_deadlock();
+}
+
+bool HangDetector::is_warning_due(const Moment& moment) const {
+  if (warned_) return false;
+  return moment.attended ? counted_ >= time_to_warn(config_.timeout)
+                         : moment.has_callback && moment.lasted >= longest_time_to_warn;
+}
 
 /// Whether to begin a round of snapshot requests. `rival` is another member that has sent one about the same call. This
 /// rank leaves the rounds to `rival`, unless both are running them and this rank is the lower.
 bool HangDetector::is_due(const Moment& moment, std::optional<int> rival) {
   const Duration lasted = moment.lasted;
+  const bool expired = counted_ >= config_.timeout;
   // With many possible senders, run rounds only for the warning and at the timeout. Such a recv fails early only if all
   // senders are frozen, which is too rare to justify polling them all.
-  const bool warning_due = moment.attended && !warned_ && lasted >= time_to_warn(config_.timeout);
   const bool many_senders = config_.call == Wait::message && moment.missing.size() > max_senders;
-  if (many_senders && !warning_due && lasted < config_.timeout) return false;
+  if (many_senders && !is_warning_due(moment) && !expired) return false;
 
-  if (config_.shared && rival && *rival != rank_ && (!fanout_ || *rival < rank_) && lasted < config_.timeout) {
+  if (config_.shared && rival && *rival != rank_ && (!query_ || *rival < rank_) && !expired) {
     rival_heard_until_ = lasted + 2 * period_ + time_to_answer;
     round_began_.reset();
-    fanout_.reset();
+    query_.reset();
   }
-  if (round_began_) return false;
-  if (lasted >= rival_heard_until_) return lasted >= std::min(next_round_, config_.timeout);
-  return lasted - config_.timeout >=
-         time_per_rank * config_.rank_map.size();  // The rival should have timed out by now.
+  // Over a slow link a round takes long, and must not hold up the final one.
+  if (round_began_) return expired && !final_round_;
+  if (lasted >= rival_heard_until_) return lasted >= next_round_ || expired;
+  return counted_ - config_.timeout >= time_per_rank * config_.rank_map.size();  // The rival should have timed out.
 }
 
 void HangDetector::begin_round(const Wait& own) {
   const RankMap& rank_map = config_.rank_map;
-  if (!fanout_) {
+  if (!query_) {
     scope_ = rank_map.job->registry->widest(rank_map.job);
-    fanout_.emplace(
-        scope_->fanout(pack(RpcRequest{RpcRequest::Topic::snapshot, rank_map.context_id, config_.call, rank_})));
+    query_.emplace(*scope_, pack(RpcRequest{RpcRequest::Topic::snapshot, rank_map.context_id, config_.call, rank_}));
   }
   survey_ = {};
   members_.clear();
+  final_round_ = counted_ >= config_.timeout;
   for (const Id who : own.missing) ask(who);
-  const bool everyone = config_.call != Wait::message && (config_.shared || own.lasted >= config_.timeout);
+  const bool everyone = config_.call != Wait::message && (config_.shared || final_round_);
   for (int rank = 0; everyone && rank < rank_map.size(); ++rank) {
     if (rank == rank_) continue;
     ask(rank_map.id(rank));
@@ -79,94 +137,137 @@ void HangDetector::begin_round(const Wait& own) {
 }
 
 void HangDetector::ask(Id who) {
-  if (const auto rank = scope_->ranks.find(who); rank != scope_->ranks.end()) return fanout_->ask(rank->second);
+  if (const auto rank = scope_->ranks.find(who); rank != scope_->ranks.end()) return query_->ask(rank->second);
   survey_.seen.try_emplace(who);  // `who` is in another job and cannot be asked, so the search ends there.
 }
 
+/// Whether the round has waited long enough for `rank`.
+bool HangDetector::is_silent(int rank, Duration silence) const {
+  if (silence < time_to_answer) return false;
+  if (!final_round_ || silence >= std::min(time_to_answer_finally, scope_->longest_silence())) return true;
+  return scope_->is_local(rank) && is_stopped(scope_->peer_infos[rank].pid);
+}
+
 void HangDetector::listen(Duration spare) {
-  for (const auto& [rank, bytes] : fanout_->advance(spare)) {
+  for (const auto& [rank, bytes] : query_->advance(spare)) {
     survey_.seen[scope_->ids[rank]] = unpack<RankSnapshot>(bytes).value_or(RankSnapshot());
-    survey_.silent.erase(scope_->ids[rank]);
   }
-  busy_ = false;
-  for (const auto& [rank, silence] : fanout_->silences()) {
+  survey_.silent.clear();
+  survey_.slow.clear();
+  silences_.clear();
+  for (auto [rank, silence] : query_->silences()) {
+    const Id who = scope_->ids[rank];
     if (silence > Duration::zero() && scope_->loss(rank).peer_state != transport::PeerState::present) {
-      survey_.gone.insert(scope_->ids[rank]);
-      fanout_->forget(rank);
-    } else if (silence >= time_to_answer) {
-      survey_.silent.insert(scope_->ids[rank]);
-    } else {
-      busy_ = true;
+      survey_.gone.insert(who);
+      query_->forget(rank);
+      continue;
     }
+    // Data that moves is a sign of life, and may be what holds the answer up. A frozen rank soon stops it.
+    if (!scope_->is_local(rank)) silence = std::min(silence, quiet_ + 1ns);
+    silences_.emplace(rank, silence);
+    (is_silent(rank, silence) ? survey_.silent : survey_.slow).insert(who);
   }
 }
 
+/// Whether the timeout error can wait no longer for answers. If no data moves, someone is probably late. It then also
+/// waits for a slow link, so that all hosts name the same ranks.
+bool HangDetector::is_overdue(const Wait& own) const {
+  const Duration excess = counted_ - config_.timeout;
+  const Duration limit = final_round_lasts + time_per_rank * config_.rank_map.size();
+  const auto is_past = [&](const auto& entry) { return excess >= limit + query_->allowance(entry.first); };
+  return excess >= limit && (own.moving || std::ranges::all_of(silences_, is_past));
+}
+
 std::optional<Failure> HangDetector::poll_once(const Moment& moment) {
-  const RankMap& rank_map = config_.rank_map;
-  Wait own;
-  const std::optional<int> rival = registration_.with([&](StatusRegistry::WaitEntry& entry) {
-    entry.wait.missing = rank_map.ids(moment.missing);
-    entry.wait.missing.resize(std::min(entry.wait.missing.size(), max_missing));
-    entry.wait.lasted = moment.lasted;
-    entry.shown = moment.attended;
-    own = entry.wait;
-    return std::exchange(entry.rival, std::nullopt);
-  });
+  std::optional<int> rival;
+  const Wait own = publish(moment, rival);
+  if (auto failure = look_for_deadlock(moment)) return failure;
+  if (counted_ < config_.timeout) final_round_ = false;  // A message's waiter has given up.
   if (is_due(moment, rival)) begin_round(own);
   busy_ = false;
-  if (!fanout_) return std::nullopt;
+  if (!query_) return std::nullopt;
 
   // Collect answers between rounds too, so that an unanswered request is timed without gaps.
-  listen(round_began_ ? moment.spare : Duration::zero());
-  const bool overdue = moment.lasted - config_.timeout >= last_round + time_per_rank * rank_map.size();
-  if (busy_ && !overdue) return std::nullopt;
+  const bool fresh_round = round_began_ && moment.lasted - *round_began_ < time_to_answer;
+  listen(fresh_round ? moment.spare : Duration::zero());
+  const bool overdue = is_overdue(own);
+  const bool complete = round_began_ && (survey_.slow.empty() || overdue);
+  busy_ = fresh_round && !complete;
   const bool frozen = std::ranges::any_of(
-      fanout_->silences(), [&](const auto& entry) { return entry.second >= rank_map.job->longest_silence(); });
-  if (!round_began_ && !frozen) return std::nullopt;
+      silences_, [&](const auto& entry) { return entry.second >= config_.rank_map.job->longest_silence(); });
+  // A host with a stopped rank must not wait for answers over a slow link, or the others would time out first, and
+  // without that name.
+  const auto is_known_or_far = [&](const auto& entry) {
+    const auto [rank, silence] = entry;
+    return survey_.silent.contains(scope_->ids[rank]) ||
+           (!scope_->is_local(rank) && silence > Duration::zero() && silence < time_to_answer / 2);
+  };
+  const bool silent_at_timeout =
+      final_round_ && !fresh_round && !survey_.silent.empty() && std::ranges::all_of(silences_, is_known_or_far);
+  if (!complete && !frozen && !silent_at_timeout) return std::nullopt;
 
-  const Diagnosis diagnosis = diagnose(rank_map.id(rank_), own, members_, survey_);
+  const Diagnosis diagnosis = diagnose(config_.rank_map.id(rank_), own, members_, survey_);
   if (round_began_ && !diagnosis.unasked.empty() && !overdue) {
     for (const Id who : diagnosis.unasked) ask(who);
     busy_ = true;
     return std::nullopt;
   }
-  if (auto failure = conclude(diagnosis, moment)) return failure;
-  if (!round_began_) return std::nullopt;
-
-  next_round_ = *std::exchange(round_began_, std::nullopt) + period_;
-  if (moment.attended && moment.lasted >= time_to_warn(config_.timeout) && !std::exchange(warned_, true)) {
-    log_warning(rank_map.headline(
-        config_.subject,
-        fmt::format("warning: still waiting after {:.1f} s of {:g} for {}{}", seconds(moment.lasted),
-                    seconds(config_.timeout), rank_map.introduce(culprits(diagnosis)), explain(diagnosis))));
-  }
+  if (auto failure = find_frozen(diagnosis, moment)) return failure;
+  if (complete && final_round_) return time_out(diagnosis, own);
+  if (complete) end_round(diagnosis, own, moment);
   return std::nullopt;
 }
 
-std::optional<Failure> HangDetector::conclude(const Diagnosis& diagnosis, const Moment& moment) const {
+void HangDetector::end_round(const Diagnosis& diagnosis, const Wait& own, const Moment& moment) {
   const RankMap& rank_map = config_.rank_map;
-  // Report a timeout only from a round that began after the timeout: earlier answers are out of date.
-  const bool expired = round_began_ && *round_began_ >= config_.timeout;
+  next_round_ = *std::exchange(round_began_, std::nullopt) + period_;
+  const auto is_waiting = [&](Id who) { return survey_.seen.contains(who) && !survey_.seen.at(who).waits.empty(); };
+  if (blocked_ && !diagnosis.under_way && moment.lasted >= next_search_ &&
+      std::ranges::any_of(diagnosis.holders, is_waiting)) {
+    next_search_ = moment.lasted + DeadlockDetector::period / 2;
+    if (!deadlock_detector_) deadlock_detector_.emplace(rank_map, config_.call, config_.subject);
+    deadlock_detector_->search(diagnosis.holders);
+  }
+
+  if (!is_warning_due(moment)) return;
+  warned_ = true;
+  const std::string limit = moment.attended ? fmt::format(" of {:g}", seconds(config_.timeout)) : "";
+  log_warning(rank_map.headline(config_.subject,
+                                fmt::format("warning: still waiting after {:.1f} s{} for {}{}",
+                                            seconds(moment.attended ? counted_ : moment.lasted), limit,
+                                            diagnosis.under_way ? "its data" : rank_map.introduce(culprits(diagnosis)),
+                                            explain(diagnosis, own))));
+}
+
+std::optional<Failure> HangDetector::find_frozen(const Diagnosis& diagnosis, const Moment& moment) const {
+  const RankMap& rank_map = config_.rank_map;
   const Duration limit = rank_map.job->longest_silence();
   std::set<Id> silent;
   Duration longest{};
-  for (const auto& [rank, silence] : fanout_->silences()) {
+  for (const auto& [rank, silence] : silences_) {
     const Id who = scope_->ids[rank];
-    if (!diagnosis.holders.contains(who) || silence < (expired ? time_to_answer : limit / 2)) continue;
+    if (!diagnosis.holders.contains(who) || !survey_.silent.contains(who)) continue;
+    if (!final_round_ && silence < limit / 2) continue;
     silent.insert(who);
     longest = std::max(longest, silence);
   }
   // A recv from any source needs only one of them.
   const bool needed = config_.call != Wait::message || silent.size() == moment.missing.size();
-  if (!silent.empty() && (expired || (needed && longest >= limit))) {
-    const std::vector<int> ranks = rank_map.ranks_among(silent);
-    const std::string text = fmt::format("{} {} frozen or cut off: no answer for {:.1f} s", rank_map.introduce(ranks),
-                                         ranks.size() == 1 ? "is" : "are", seconds(longest));
-    return Failure{Fault::unresponsive, ranks, rank_map.headline(config_.subject, text)};
+  if (silent.empty() || (!final_round_ && (!needed || longest < limit))) return std::nullopt;
+  const std::vector<int> ranks = rank_map.ranks_among(silent);
+  const std::string text = fmt::format("{} {} frozen or cut off: no answer for {:.1f} s", rank_map.introduce(ranks),
+                                       ranks.size() == 1 ? "is" : "are", seconds(longest));
+  return Failure{Fault::unresponsive, ranks, rank_map.headline(config_.subject, text)};
+}
+
+Failure HangDetector::time_out(const Diagnosis& diagnosis, const Wait& own) const {
+  const RankMap& rank_map = config_.rank_map;
+  if (diagnosis.under_way) {
+    const std::string text = fmt::format("timed out after {:g} s waiting for its data", seconds(config_.timeout));
+    return {Fault::timeout, {}, rank_map.headline(config_.subject, text + explain(diagnosis, own))};
   }
-  if (!expired) return std::nullopt;
   Failure failure = rank_map.late(config_.subject, culprits(diagnosis), config_.timeout);
-  failure.text += explain(diagnosis);
+  failure.text += explain(diagnosis, own);
   return failure;
 }
 
@@ -176,35 +277,33 @@ std::vector<int> HangDetector::culprits(const Diagnosis& diagnosis) const {
   return ranks.empty() ? config_.rank_map.ranks_among(diagnosis.holders) : ranks;
 }
 
-std::string HangDetector::explain(const Diagnosis& diagnosis) const {
-  std::string text = diagnosis.cycle.empty() ? "" : "\n  ranks wait for each other in a cycle:";
-  const auto& steps = diagnosis.cycle.empty() ? diagnosis.chain : diagnosis.cycle;
-  for (std::size_t i = 0; i < std::min(steps.size(), max_steps); ++i) {
-    text += fmt::format("\n  {} waits in group \"{}\", {}, for {}", name(steps[i].who), steps[i].where.name,
-                        steps[i].where.subject, name(steps[i].next));
-  }
-  if (steps.size() > max_steps) text += "\n  ...";
+std::string HangDetector::explain(const Diagnosis& diagnosis, const Wait& own) const {
+  if (diagnosis.under_way) return "\n  no rank is known to be late; the transfer is slow";
+  const RankMap& rank_map = config_.rank_map;
+  std::string text =
+      diagnosis.cycle.empty() ? chain_text(rank_map, diagnosis.chain) : cycle_text(rank_map, diagnosis.cycle);
   if (!diagnosis.root_cause.empty()) text += "\n  after " + diagnosis.root_cause;
-  if (!diagnosis.cycle.empty() || !diagnosis.root_cause.empty()) return text;
-
-  const auto count_in = [&](const std::set<Id>& set) {
-    return std::ranges::count_if(diagnosis.causes, [&](Id who) { return set.contains(who); });
-  };
-  const bool one = diagnosis.causes.size() == 1;
-  const std::string who = one ? name(*diagnosis.causes.begin()) : "some of them";
-  if (count_in(survey_.gone) > 0) return text + fmt::format("\n  {} {} gone", who, one ? "has" : "have");
-  if (count_in(survey_.silent) > 0) return text + fmt::format("\n  {} {} not answer", who, one ? "does" : "do");
-  return text + fmt::format("\n  {} alive, but not in a Colligo call", one ? who + " is" : "they are");
+  if (diagnosis.cycle.empty() && diagnosis.root_cause.empty()) text += "\n  " + explain_causes(diagnosis);
+  return own.hint.empty() || text.find(own.hint) != std::string::npos ? text : text + "\n  " + own.hint;
 }
 
-/// Names `who` for an error text: by its rank in this group if it is a member, and otherwise by its rank in the job.
-std::string HangDetector::name(Id who) const {
-  if (const std::vector<int> ranks = config_.rank_map.ranks_among({who}); !ranks.empty()) {
-    return fmt::format("rank {}", ranks.front());
+std::string HangDetector::explain_causes(const Diagnosis& diagnosis) const {
+  const auto any_in = [&](const std::set<Id>& set) {
+    return std::ranges::any_of(diagnosis.causes, [&](Id who) { return set.contains(who); });
+  };
+  const bool one = diagnosis.causes.size() == 1;
+  const std::string who = one ? process_name(config_.rank_map, *diagnosis.causes.begin()) : "some of them";
+  if (any_in(survey_.gone)) return fmt::format("{} {} gone", who, one ? "has" : "have");
+  if (any_in(survey_.silent) || any_in(survey_.slow)) return fmt::format("{} {} not answer", who, one ? "does" : "do");
+  for (const Id cause : diagnosis.causes) {
+    const auto seen = survey_.seen.find(cause);
+    if (seen == survey_.seen.end()) continue;
+    const auto transfer = std::ranges::find(seen->second.waits, true, &Wait::moving);
+    if (transfer == seen->second.waits.end()) continue;
+    return fmt::format("{} is moving data in group \"{}\", {}", process_name(config_.rank_map, cause), transfer->name,
+                       transfer->subject);
   }
-  const auto rank = scope_->ranks.find(who);
-  if (rank == scope_->ranks.end()) return "a process of another job";
-  return fmt::format("the job's rank {} {}", rank->second, scope_->peer_infos[rank->second].whereabouts(0, 0));
+  return fmt::format("{} alive, but not in a Colligo call", one ? who + " is" : "they are");
 }
 
 }  // namespace colligo::fault

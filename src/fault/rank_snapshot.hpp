@@ -32,6 +32,7 @@ struct Progress {
 struct Wait {
   static constexpr std::int64_t message = -1;  ///< As `call`: a send or recv.
   static constexpr std::int64_t shrink = -2;
+  static constexpr std::int64_t callback = -3;  ///< A callback waits for another.
 
   std::uint64_t group = 0;
   std::string name;
@@ -39,12 +40,23 @@ struct Wait {
   std::string subject;      ///< "call 12 (all_reduce)".
   std::vector<Id> missing;  ///< Those that this process itself is waiting for.
   Duration lasted{};
+  bool moving = false;  ///< Whether the call's data has begun to move, or for a collective has moved lately.
+  std::string hint{};   ///< "a message from 1 with tag 42 is waiting".
 
   bool is_same_call(const Wait& other) const { return call != message && group == other.group && call == other.call; }
 
   static auto fields(auto& self) {
-    return std::tie(self.group, self.name, self.call, self.subject, self.missing, self.lasted);
+    return std::tie(self.group, self.name, self.call, self.subject, self.missing, self.lasted, self.moving, self.hint);
   }
+};
+
+/// An edge of the wait-for graph: process `who` waits in call `where` for process `next`.
+struct Step {
+  Id who = 0;
+  Wait where;
+  Id next = 0;
+
+  static auto fields(auto& self) { return std::tie(self.who, self.where, self.next); }
 };
 
 /// A process's most recent error. If the process then skips a call or exits, other ranks report this as the cause.

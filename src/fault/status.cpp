@@ -61,7 +61,8 @@ JobStatus mark_stragglers(JobStatus ranks) {
         const bool member = std::ranges::count(snapshot.groups, wait.group, &Progress::group) > 0;
         if (member && wait.call >= 0) members.push_back(who);
       }
-      causes.merge(diagnose(rank.id, wait, members, survey).causes);
+      Diagnosis diagnosis = diagnose(rank.id, wait, members, survey);
+      if (!diagnosis.under_way) causes.merge(diagnosis.causes);
     }
   }
   for (RankStatus& rank : ranks) rank.straggler = causes.contains(rank.id);

@@ -15,6 +15,11 @@ constexpr std::size_t max_shown = 64;  // Of groups, of waits, and of a root cau
 constexpr std::size_t max_root_cause_text = 1000;
 constexpr Duration root_cause_lasts = 10s;  // Time enough to print the error and exit.
 
+/// A collective's entry stays until the call ends, even if its thread has since got stuck in a custom reduction.
+bool is_waiting(const StatusRegistry::WaitEntry& entry) {
+  return entry.shown && (!entry.polled || Clock::now() - *entry.polled < 1s);
+}
+
 }  // namespace
 
 std::shared_ptr<StatusRegistry> StatusRegistry::of_this_process() {
@@ -49,9 +54,34 @@ RankSnapshot StatusRegistry::show(std::uint64_t group, std::int64_t call, int as
   for (WaitEntry& entry : std::get<std::list<WaitEntry>>(entries_)) {
     const bool same_call = call >= 0 && entry.wait.group == group && entry.wait.call == call;
     if (same_call) entry.rival = std::min(entry.rival.value_or(asker), asker);
-    if (entry.shown && (same_call || snapshot.waits.size() < max_shown)) snapshot.waits.push_back(entry.wait);
+    if (is_waiting(entry) && (same_call || snapshot.waits.size() < max_shown)) snapshot.waits.push_back(entry.wait);
   }
   return snapshot;
+}
+
+Activity StatusRegistry::activity(bool all_threads) {
+  ActivityReport report;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const GroupEntry& entry : std::get<std::list<GroupEntry>>(entries_)) {
+      const Progress progress = entry.progress();
+      if (!progress.failed) report.activity.groups.push_back({entry.key, progress.begun});
+      report.digest.add(progress.begun).add(progress.failed ? 1 : 0);
+    }
+    for (const WaitEntry& entry : std::get<std::list<WaitEntry>>(entries_)) {
+      if (entry.wait.call < 0 || !entry.shown) continue;
+      report.activity.stalls.push_back({entry.wait, entry.timeout, entry.timeout - entry.wait.lasted});
+      report.digest.add(entry.progress);
+    }
+  }
+  return threads_.collect(std::move(report), all_threads);
+}
+
+void StatusRegistry::announce(const Deadlock& deadlock) {
+  const std::lock_guard lock(mutex_);
+  for (WaitEntry& entry : std::get<std::list<WaitEntry>>(entries_)) {
+    if (std::ranges::count(deadlock.groups, entry.wait.group) > 0) entry.deadlock = deadlock;
+  }
 }
 
 void StatusRegistry::publish_root_cause(RootCause root_cause) {

@@ -5,6 +5,7 @@
 #include <list>
 #include <mutex>
 
+#include "fault/activity_registry.hpp"
 #include "fault/peer_table.hpp"
 #include "util/process.hpp"
 
@@ -60,6 +61,11 @@ class StatusRegistry {
     Wait wait;
     bool shown = true;
     std::optional<int> rival{};  ///< The lowest member that has asked about this call since the last `poll_once`.
+    // The rest is set only by a `HangDetector`.
+    Duration timeout = Duration::max();
+    std::uint64_t progress = 0;
+    std::optional<Clock::time_point> polled{};
+    std::optional<Deadlock> deadlock{};  ///< From `announce`.
   };
 
   /// The largest of this process's jobs that has all the processes of `job`.
@@ -68,6 +74,12 @@ class StatusRegistry {
   /// Returns the snapshot for rank `asker` of `group`, which waits in `call`, and records `asker` as a `rival` in that
   /// call. Includes the progress of `group` only, or of all groups up to a limit if `group` is 0.
   RankSnapshot show(std::uint64_t group, std::int64_t call, int asker);
+
+  ActivityRegistry& threads() { return threads_; }
+  /// See `ActivityRegistry::collect`.
+  Activity activity(bool all_threads);
+  /// Hands `deadlock` to the waits in the groups that it fails.
+  void announce(const Deadlock& deadlock);
 
   /// Publishes an error to this process's peers in all groups, as the reason why it may skip calls or exit. The error
   /// is retracted by `go_on`, or after a few seconds.
@@ -85,7 +97,8 @@ class StatusRegistry {
 
   ForkGuard fork_guard_;
   const void* inherited_ = nullptr;  // After a fork, the parent's registry, which is never freed.
-  std::mutex publishing_;            // Taken before `mutex_`, and before the jobs' heartbeat locks.
+  ActivityRegistry threads_;
+  std::mutex publishing_;  // Taken before `mutex_`, and before the jobs' heartbeat locks.
   std::mutex mutex_;
   std::tuple<std::list<JobEntry>, std::list<GroupEntry>, std::list<WaitEntry>> entries_;
   std::optional<RootCause> root_cause_;

@@ -8,3 +8,4 @@ string(REPLACE "." "_" abi ${PROJECT_VERSION})
 set(COLLIGO_PLUGIN_ABI ${abi} CACHE INTERNAL "")
 set_source_files_properties(plugins.cpp TARGET_DIRECTORY colligo_core PROPERTIES COMPILE_DEFINITIONS
                             "COLLIGO_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\";COLLIGO_PLUGIN_ABI=\"${abi}\"")
+target_sources(colligo_core PRIVATE threads.cpp)

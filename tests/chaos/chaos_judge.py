@@ -13,6 +13,8 @@ HARNESS = -1
 class Event:
     """A rank logs init, group, ok, error, shrink, wrong, done, and the kill or stop that it is about to suffer.
 
+    Before an error of a subgroup, it logs that subgroup.
+
     The harness logs what it does, and when that is over.
     """
 
@@ -65,6 +67,23 @@ def subsets(ranks: frozenset[int]) -> Iterator[frozenset[int]]:
     return (frozenset(some) for size in range(len(ranks) + 1) for some in itertools.combinations(ranks, size))
 
 
+def is_secondary(history: History, error: Event, guilty: frozenset[int]) -> bool:
+    """Whether `error` blames ranks that left a group over an error in another, where it could name no better."""
+    earlier = history.of("error", by=error.time)
+    if not error.ranks or not error.ranks <= guilty | {other.rank for other in earlier if other != error}:
+        return False
+    if error.detail == "call Aborted":
+        return "shrinking" in error.text
+    subgroups = history.of("subgroup", error.rank, error.time)
+    in_subgroup = subgroups and not any(
+        subgroups[-1].time < g.time <= error.time for g in history.of("group", error.rank)
+    )
+    members = subgroups[-1].ranks if in_subgroup else history.members(error.rank, error.time)
+    # The rank that left may have passed on an error whose culprit is no member either.
+    passed_on = frozenset().union(*(other.ranks for other in earlier if other.rank in error.ranks))
+    return error.detail in ("call PeerLost", "call Unresponsive") and bool(passed_on - members)
+
+
 def judge_blame(history: History, error: Event) -> Iterator[str]:
     phase, kind = error.detail.split()
     rank, time, culprits = error.rank, error.time, error.ranks
@@ -75,9 +94,12 @@ def judge_blame(history: History, error: Event) -> Iterator[str]:
     if kind == "Aborted" and rank in silent | (history.everyone if parted else frozenset()):
         return  # Whether it was rightly left out is for `judge_shrink`.
 
+    in_world = history.plan.workload != "groups"
     # Who gave up is not the first cause, except to a rank that slept through that.
     may_know_no_better = rank in stopped or history.of("error", rank, time)[0] != error
     gone = killed | (history.gave_up(time) if may_know_no_better else frozenset())
+    if history.plan.workload == "groups" and phase == "call" and is_secondary(history, error, gone | silent):
+        return
     if phase == "init" and kind in ("Timeout", "PeerLost", "Unresponsive"):
         guilty, named = gone | silent, True
     elif kind == "Unresponsive":
@@ -88,7 +110,7 @@ def judge_blame(history: History, error: Event) -> Iterator[str]:
         yield "false alarm"
     elif not named or not culprits or not culprits <= guilty & history.members(rank, time):
         yield "wrong blame"
-    elif phase == "call" and len(history.plan.faults) == 1 and parted and rank not in silent:
+    elif phase == "call" and len(history.plan.faults) == 1 and parted and rank not in silent and in_world:
         hosts = {history.plan.hosts[culprit] for culprit in culprits}
         if any(history.plan.hosts[other] in hosts for other in history.members(rank, time) - culprits):
             yield "wrong blame"  # A host is cut off as a whole.

@@ -4,18 +4,20 @@ import random
 from dataclasses import dataclass, field
 
 CALLS = 24  # A rank makes this many in quick succession.
+WORKLOADS = ["collectives", "messages", "groups"]
 LAYOUTS = ["01", "001", "012", "0011", "0001", "0111", "0101", "0123", "00112", "01201", "001122", "0001123"]
 
 
 @dataclass
 class Fault:
-    kind: str  # kill, stop, partition, loss or suspension
+    kind: str  # kill, stop, partition, loss, suspension or slowness
     phase: str  # init, call or shrink
     delay: float  # Seconds into the phase.
     rank: int = -1  # Of a kill or a stop,
     call: int = 0  # and the call that it follows the start of.
     hosts: frozenset[int] = frozenset()  # One side of a partition.
     percent: int = 0  # Of the packets, in a loss.
+    link: tuple[int, float] = (0, 0)  # Of slowness: kbit/s into each host, and the seconds that its queue holds.
     lasts: float | None = None  # Seconds; by default, until the job has come to terms with it.
 
 
@@ -25,6 +27,7 @@ class Plan:
     transport: str
     hosts: list[int]  # Of each rank.
     faults: list[Fault] = field(default_factory=list)
+    workload: str = "collectives"  # Or messages, or groups.
     dawdles: dict[int, int] = field(default_factory=dict)  # Milliseconds that a rank is late for init and for shrink.
     host_timeout: float = 3
     timeout: float = 60
@@ -79,7 +82,19 @@ def draw(seed: int) -> Plan:
             add(kinds, "shrink" if first.kind == "partition" else chance.choice(["call", "shrink", "shrink"]))
     elif first.kind in ("stop", "partition") and chance.random() < 0.4:
         first.lasts = plan.host_timeout * chance.uniform(0.4, 1.2)  # It ends about when it is noticed.
+    # These are drawn last, so that a seed that has found a bug keeps its faults.
+    plan.workload = chance.choices(WORKLOADS, [2, 1, 1])[0]
+    if transport != "shm" and plan.timeout > 8 and chance.random() < 0.1:
+        slow_down(chance, plan)
     return plan
+
+
+def slow_down(chance: random.Random, plan: Plan) -> None:
+    """Makes the long sum last for longer than the host timeout. Of the other faults, one kill or stop may remain."""
+    link = (chance.choice([800, 1200, 2000]), chance.choice([0.2, 1, 2]))
+    kept = [f for f in plan.faults[:1] if f.kind in ("kill", "stop") and not f.lasts and chance.random() < 0.6]
+    plan.faults = [Fault("slowness", "init", 0, link=link, lasts=12), *kept]
+    plan.host_timeout, plan.dawdles = 10, {}
 
 
 def draw_kill_on_one_host(seed: int) -> Plan:

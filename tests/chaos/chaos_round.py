@@ -42,7 +42,13 @@ class Round:
 
         def command(rank: int) -> list[object]:
             own = [(f.kind, f.phase, f.call, round(f.delay * 1e6)) for f in plan.faults if f.rank == rank]
-            return [PROGRAM, log, plan.seed, "".join(map(str, plan.hosts)), plan.dawdles.get(rank, 0), *sum(own, ())]
+            hosts = "".join(map(str, plan.hosts))
+            return [PROGRAM, log, plan.seed, hosts, plan.workload, plan.dawdles.get(rank, 0), *sum(own, ())]
+
+        self._hosts = network.first(max(plan.hosts) + 1)
+        for fault in [fault for fault in self._waiting if fault.kind == "slowness"]:
+            self._waiting.remove(fault)
+            self._inflict(fault)  # Before the ranks start, since a connection keeps its congestion control.
 
         self.ranks = network.start_ranks(plan.hosts, command, env, cwd=OWN_FOLDER, pass_fds=[log])
         self._writer = log  # Kept open, so that the pipe never ends.
@@ -71,6 +77,7 @@ class Round:
             rank.wait()
         os.close(self._log)
         os.close(self._writer)
+        self._speed_up()
         if any(fault.kind in ("partition", "loss") for fault in self._plan.faults):
             self._network.heal()
             self._network.forget_neighbours()
@@ -91,6 +98,9 @@ class Round:
             self._network.partition([self._network.hosts[host] for host in fault.hosts])
         elif fault.kind == "loss":
             self._network.lose_packets(fault.percent)
+        elif fault.kind == "slowness":
+            for host in self._hosts:
+                host.slow_down(*fault.link)
         else:
             self._signal(self.history.everyone, signal.SIGSTOP)
         if fault.lasts:
@@ -99,6 +109,8 @@ class Round:
     def _end(self, fault: Fault) -> None:
         if fault.kind in ("partition", "loss"):
             self._heal()
+        elif fault.kind == "slowness":
+            self._speed_up()
         else:
             self._note("waking")
             self._signal(self.history.everyone, signal.SIGCONT)
@@ -109,6 +121,12 @@ class Round:
         if (self.history.of("partition") or self.history.of("loss")) and not self.history.of("healing"):
             self._note("healing")
             self._network.heal()
+
+    def _speed_up(self) -> None:
+        if self.history.of("slowness") and not self.history.of("speed"):
+            self._note("speed")
+            for host in self._hosts:
+                host.speed_up()
 
     def _wake_the_excluded(self, running: frozenset[int]) -> None:
         def have_ended() -> bool:
@@ -184,7 +202,6 @@ class Round:
         )
 
     def _leaks(self) -> list[str]:
-        hosts = self._network.hosts[: max(self._plan.hosts) + 1]
-        processes = any(host.processes() for host in hosts)
-        files = any(os.listdir(f"/proc/{host.pid}/root{OWN_FOLDER}") for host in hosts)
+        processes = any(host.processes() for host in self._hosts)
+        files = any(os.listdir(f"/proc/{host.pid}/root{OWN_FOLDER}") for host in self._hosts)
         return ["leaked process"] * processes + ["leaked file"] * files

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Kills, stops and cuts off ranks at seeded moments, checks how their jobs cope, and prints Markdown. Needs root."""
+"""Kills, stops, slows and cuts off ranks at seeded moments, checks how their jobs cope, and prints Markdown. Needs root."""
 
 import argparse
 import contextlib
@@ -80,6 +80,7 @@ def summarise(outcomes: list[Outcome]) -> str:
     struck: dict[str, Counter[str]] = defaultdict(Counter)
     for history in histories:
         struck["rounds"][history.plan.transport] += 1
+        struck[f"rounds of {history.plan.workload}"][history.plan.transport] += 1
         for fault in history.plan.faults:
             if history.of(fault.kind, fault.rank):
                 struck[f"{fault.kind} during {fault.phase}"][history.plan.transport] += 1

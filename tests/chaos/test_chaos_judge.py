@@ -5,9 +5,9 @@ from chaos_judge import HARNESS, Event, History, judge
 from chaos_plan import Fault, Plan
 
 
-def findings(fault, *stories):
+def findings(fault, *stories, workload="collectives"):
     """Four ranks on two hosts start well. Each story is what some of them then log: (ranks, kind, detail, named)."""
-    history = History(Plan(0, "tcp", [0, 0, 1, 1], [Fault(fault, "call", 0)]))
+    history = History(Plan(0, "tcp", [0, 0, 1, 1], [Fault(fault, "call", 0)], workload))
     for time, (ranks, kind, detail, named) in enumerate([(range(4), "group", "", range(4)), *stories]):
         history.events += [Event(time, rank, kind, detail, frozenset(named)) for rank in ranks]
     return {finding for finding, _ in judge(history)}
@@ -38,6 +38,7 @@ FROZEN = (STOP, fail([0, 1, 2], "Unresponsive", [3]), form([0, 1, 2]), fail([3],
         ("kill", [([1, 2, 3], "kill", "", []), fail([0], "PeerLost", [2]), form([0])], []),
         ("loss", [([0], "wrong", "", [])], ["wrong result"]),
         ("loss", [fail([0], "Unresponsive", [2, 3])], ["false alarm"]),
+        ("slowness", [fail([0], "Unresponsive", [2, 3])], ["false alarm"]),
         ("kill", [KILL, fail([0], "PeerLost", [2, 3])], ["wrong blame"]),
         ("kill", [KILL, fail([0], "PeerLost", [])], ["wrong blame"]),
         ("kill", [KILL, fail([0], "Unresponsive", [3])], ["wrong blame"]),
@@ -54,3 +55,18 @@ FROZEN = (STOP, fail([0, 1, 2], "Unresponsive", [3]), form([0, 1, 2]), fail([3],
 )
 def test_findings(fault, stories, expected):
     assert findings(fault, *stories) == set(expected)
+
+
+@pytest.mark.parametrize(
+    ("stories", "expected"),
+    [
+        ([KILL, fail([1], "PeerLost", [3]), ([0], "subgroup", "", [0, 1]), fail([0], "PeerLost", [1])], []),
+        (
+            [KILL, fail([1], "PeerLost", [3]), ([0], "subgroup", "", [0, 1, 3]), fail([0], "PeerLost", [1])],
+            ["wrong blame"],
+        ),
+        ([KILL, ([0], "subgroup", "", [0, 1]), fail([0], "PeerLost", [1])], ["wrong blame"]),
+    ],
+)
+def test_a_rank_that_leaves_after_an_error_may_be_blamed_only_where_the_culprit_is_no_member(stories, expected):
+    assert findings("kill", *stories, workload="groups") == set(expected)

@@ -148,6 +148,19 @@ class Host(Namespace):
     def reconnect(self):
         self._switch.shell(f"ip link set dev {self.port} master switch")
 
+    def slow_down(self, kbit_per_second: int, queue_seconds: float):
+        """Limits what the host receives, behind a queue that holds that much. CUBIC, unlike BBR, keeps it full."""
+        self.shell("ip route replace 10.77.0.0/24 dev eth0 congctl cubic")
+        limit = round(kbit_per_second * 125 * queue_seconds)
+        self._switch.shell(
+            f"tc qdisc replace dev {self.port} root tbf rate {kbit_per_second}kbit burst 16k limit {limit}"
+        )
+
+    def speed_up(self):
+        """Undoes `slow_down`. What was queued is lost."""
+        self.shell("ip route replace 10.77.0.0/24 dev eth0")
+        self._switch.shell(f"tc qdisc replace dev {self.port} root pfifo; tc qdisc delete dev {self.port} root")
+
     def traffic(self) -> tuple[int, int]:
         """The bytes sent and received so far, with their headers."""
         counters = Path(f"/proc/{self.pid}/net/dev").read_text().partition("eth0:")[2].split()

@@ -134,6 +134,15 @@ bool interrupted() {
   }
 }
 
+std::vector<pthread_t> python_threads() {
+  std::vector<pthread_t> threads;
+  with_gil([&] {
+    const nb::object frames = nb::module_::import_("sys").attr("_current_frames")();
+    for (const nb::handle ident : frames) threads.push_back(nb::cast<pthread_t>(ident));
+  });
+  return threads;
+}
+
 void prepare_for_exit() {
   closer = std::this_thread::get_id();
   without_gil([] {

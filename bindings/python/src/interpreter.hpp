@@ -4,6 +4,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <pthread.h>
 
 #include <colligo/error.hpp>
 #include <functional>
@@ -13,6 +14,7 @@
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace colligo::python {
 
@@ -74,6 +76,10 @@ auto without_gil(Body body) {
 
 /// For `Options::interrupted`: runs Python's signal handlers, and tells whether one raised.
 bool interrupted();
+
+/// For `set_thread_lister`: the threads that are running Python code. Native pools and torch's idle autograd threads
+/// are not among them.
+std::vector<pthread_t> python_threads();
 
 /// Makes `with_gil` throw on all other threads from now on, and waits for those that are already inside it.
 void prepare_for_exit();

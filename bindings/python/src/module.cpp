@@ -3,6 +3,7 @@
 
 #include <colligo/call.hpp>
 #include <colligo/device.hpp>
+#include <colligo/threads.hpp>
 
 #include "bindings.hpp"
 #include "values.hpp"
@@ -58,6 +59,8 @@ NB_MODULE(_core, module) {
 
   nb::set_leak_warnings(false);  // What is in flight at exit is left alive on purpose.
   nb::register_exception_translator(translate, nb::module_::import_("colligo._errors").release().ptr());
+
+  set_thread_lister(python_threads);
 
   module.attr("version") = version();
   for (int kind = 0; kind <= static_cast<int>(Kind::all_to_all); ++kind) {
