@@ -2,42 +2,19 @@
 
 #include <fmt/core.h>
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
 #include <limits>
-#include <mutex>
 #include <string>
 
 #include "util/digest.hpp"
+#include "util/library_threads.hpp"
 
 namespace colligo {
 namespace {
-
-struct LibraryThreads {
-  std::mutex mutex;  // Held across a fork, so that the child finds it free.
-  std::set<pid_t> ids;
-};
-
-LibraryThreads& library_threads() {
-  static auto* const threads = new LibraryThreads;  // Never destroyed: threads may end while the process exits.
-  return *threads;
-}
-
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork([] { library_threads().mutex.lock(); }, [] { library_threads().mutex.unlock(); },
-                   [] {
-                     library_threads().ids.clear();
-                     library_threads().mutex.unlock();
-                   });
-
-bool is_library_thread(pid_t thread) {
-  const std::lock_guard lock(library_threads().mutex);
-  return library_threads().ids.contains(thread);
-}
 
 /// The value of `field` in a status file of /proc. Empty if there is none.
 std::string status_field(const std::string& folder, const std::string& field) {
@@ -61,16 +38,6 @@ bool is_in_private_mapping(std::uint64_t address) {
 }
 
 }  // namespace
-
-LibraryThreadMark::LibraryThreadMark() {
-  const std::lock_guard lock(library_threads().mutex);
-  library_threads().ids.insert(gettid());
-}
-
-LibraryThreadMark::~LibraryThreadMark() {
-  const std::lock_guard lock(library_threads().mutex);
-  library_threads().ids.erase(gettid());
-}
 
 bool is_stopped(pid_t process) {
   const std::string state = status_field(fmt::format("/proc/{}", process), "State");
@@ -98,7 +65,7 @@ std::optional<std::uint64_t> digest_of_idle_threads(const std::set<pid_t>& excep
   for (std::filesystem::directory_iterator task("/proc/self/task", error), end; !error && task != end;
        task.increment(error)) {
     const pid_t thread = std::stoi(task->path().filename());
-    if (except.contains(thread) || is_library_thread(thread)) continue;
+    if (except.contains(thread) || LibraryThreadMark::is_on(thread)) continue;
     if (!is_idle(thread)) return std::nullopt;
     digest.add(thread).add(status_field(task->path(), "voluntary_ctxt_switches"));
   }

@@ -9,15 +9,6 @@
 
 namespace colligo {
 
-/// Marks the calling thread as one of the library's while it exists. A thread's name would not do, because threads that
-/// a callback starts inherit it.
-class LibraryThreadMark {
- public:
-  LibraryThreadMark();
-  ~LibraryThreadMark();
-  LibraryThreadMark(const LibraryThreadMark&) = delete;
-};
-
 /// Whether a signal or a debugger has stopped the process.
 bool is_stopped(pid_t process);
 
