@@ -1,8 +1,10 @@
+// How a language binding tells the library about its threads, for the detection of deadlocks.
 #pragma once
 
 #include <pthread.h>
 
 #include <colligo/common.hpp>
+#include <memory>
 #include <vector>
 
 namespace colligo {
@@ -13,5 +15,24 @@ namespace colligo {
 /// of the program's, unless it sleeps until another wakes it. From now on, it is any that `list` returns. `list` is
 /// called on a thread that waits in the library, only when a deadlock is suspected. It may block, and may throw.
 COLLIGO_API void set_thread_lister(std::vector<pthread_t> (*list)());
+
+/// For a binding whose thread waits outside the library, for something that only a call's end or a task of
+/// `Group::enqueue` brings about. Without this, the thread would count as able to break a deadlock.
+class COLLIGO_API BindingWait {
+ public:
+  /// `timed` says whether the wait ends by itself.
+  explicit BindingWait(bool timed);
+  ~BindingWait();
+  BindingWait(const BindingWait&) = delete;
+
+  /// Call about every 20 ms, after finding that the wait must go on, with no lock held.
+  void poll();
+
+ private:
+  struct State;
+
+  bool timed_;
+  std::unique_ptr<State> state_;
+};
 
 }  // namespace colligo

@@ -66,9 +66,9 @@ void ProgressEngine::serve() {
         return !messages_.busy() || !nobody_waited(since) || sleeping_waiters_ > 0;
       };
       const SpinPolicy spin_policy{.spin = spin_.load(std::memory_order_relaxed)};
-      progress_until(nullptr, spin_policy, can_stop, [](bool) { return Duration::max(); });
+      progress_until(false, spin_policy, can_stop, [](bool) { return Duration::max(); });
     } else if (messages_.busy()) {
-      messages_.check_requests(nullptr);  // Short waits never check for timeouts and lost ranks.
+      messages_.check_requests();  // Short waits never check for timeouts and lost ranks.
     }
   }
 }

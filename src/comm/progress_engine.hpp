@@ -34,10 +34,10 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   /// Sets how long the progress thread spins.
   void set_spin(Duration spin) { spin_.store(spin, std::memory_order_relaxed); }
 
-  /// Moves messages until `done()`, on a thread that waits for requests of `context`. `time_left` is as for
+  /// Moves messages until `done()`, on a thread that waits for requests. `time_left` is as for
   /// `wait_until`, and is also called once a tick while data moves.
   template <class Done, class TimeLeft>
-  bool wait(Context& context, SpinPolicy spin_policy, Done done, TimeLeft time_left);
+  bool wait(SpinPolicy spin_policy, Done done, TimeLeft time_left);
 
   /// Unparks the progress thread. Call it after posting a request that nobody may wait for.
   void activate_thread() {
@@ -48,7 +48,7 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
 
  private:
   template <class Done, class TimeLeft>
-  bool progress_until(const Context* awaited, SpinPolicy spin_policy, Done done, TimeLeft time_left);
+  bool progress_until(bool is_waiter, SpinPolicy spin_policy, Done done, TimeLeft time_left);
 
   void park();
   void serve();
@@ -74,15 +74,15 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   std::thread listener_;
 };
 
-/// `awaited` is null on the progress thread.
+/// `is_waiter` is false on the progress thread.
 template <class Done, class TimeLeft>
-bool ProgressEngine::progress_until(const Context* awaited, SpinPolicy spin_policy, Done done, TimeLeft time_left) {
+bool ProgressEngine::progress_until(bool is_waiter, SpinPolicy spin_policy, Done done, TimeLeft time_left) {
   constexpr int polls_before_asking = 1024;  // Some tens of microseconds.
   constexpr int rounds_between_clock_reads = 16;
   int idle_polls = 0;
   // Progress restarts the spin phase, so a thread that is copying a long message stays awake.
   const auto poll_once = [&] {
-    if (awaited != nullptr)
+    if (is_waiter)
       waiter_polls_.store(waiter_polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     if (messages_.progress() || done()) return true;
     if (++idle_polls == polls_before_asking) messages_.ask_peers_for_progress();
@@ -93,7 +93,7 @@ bool ProgressEngine::progress_until(const Context* awaited, SpinPolicy spin_poli
     if (about_to_sleep && std::exchange(idle_polls, polls_before_asking) < polls_before_asking) {
       messages_.ask_peers_for_progress();
     }
-    messages_.check_requests(awaited);
+    messages_.check_requests();
     return std::min(left, messages_.poll_interval());
   };
 
@@ -109,24 +109,19 @@ bool ProgressEngine::progress_until(const Context* awaited, SpinPolicy spin_poli
 
 /// Once the waiter sleeps it seldom raises `waiter_polls_`, so it counts itself in `sleeping_waiters_`.
 template <class Done, class TimeLeft>
-bool ProgressEngine::wait(Context& context, SpinPolicy spin_policy, Done done, TimeLeft time_left) {
+bool ProgressEngine::wait(SpinPolicy spin_policy, Done done, TimeLeft time_left) {
   struct SleepGuard {
     ProgressEngine& engine;
-    Context& context;
     bool counted = false;
 
     ~SleepGuard() {
       if (!counted) return;
-      --context.waiters;
       --engine.sleeping_waiters_;
       if (engine.messages_.has_pending()) engine.activate_thread();
     }
-  } sleeper{*this, context};
-  return progress_until(&context, spin_policy, done, [&](bool about_to_sleep) {
-    if (about_to_sleep && !std::exchange(sleeper.counted, true)) {
-      ++context.waiters;
-      ++sleeping_waiters_;
-    }
+  } sleeper{*this};
+  return progress_until(true, spin_policy, done, [&](bool about_to_sleep) {
+    if (about_to_sleep && !std::exchange(sleeper.counted, true)) ++sleeping_waiters_;
     return time_left();
   });
 }

@@ -28,7 +28,7 @@ Activity ActivityRegistry::collect(ActivityReport report, bool all_threads) {
   lock.unlock();
 
   const bool main_waits = std::ranges::count(blocked, getpid(), &Thread::id) > 0 || is_idle(getpid());
-  if (!main_waits && blocked.empty()) return {.stalls = std::move(activity.stalls)};
+  if (!main_waits && blocked.empty() && !report.shrinking) return {.stalls = std::move(activity.stalls)};
   {
     const std::lock_guard sources_lock(sources_mutex_);
     for (const auto& source : sources_) source(report);
@@ -37,9 +37,11 @@ Activity ActivityRegistry::collect(ActivityReport report, bool all_threads) {
   const auto find = [&](std::thread::id id) { return std::ranges::find(blocked, id, &Thread::standard_id); };
   const auto is_blocked = [&](std::thread::id id) { return find(id) != blocked.end(); };
   // Callbacks that wait for each other need no other process, so they get a stall for which this one is missing.
+  // It is described only if no callback does anything else.
   const auto awaits_callback = [&](std::thread::id id) { return is_blocked(id) && find(id)->for_callback; };
-  if (std::ranges::all_of(report.callbacks, awaits_callback)) {
-    for (const std::thread::id id : report.callbacks) activity.stalls.push_back({*find(id)->for_callback});
+  const bool all_await_callbacks = std::ranges::all_of(report.callbacks, awaits_callback);
+  for (const std::thread::id id : report.callbacks) {
+    if (awaits_callback(id)) activity.stalls.push_back({.wait = *find(id)->for_callback, .attended = all_await_callbacks});
   }
 
   for (const Thread& thread : blocked) {
@@ -48,10 +50,12 @@ Activity ActivityRegistry::collect(ActivityReport report, bool all_threads) {
   }
   const bool program_waits = std::ranges::count(blocked, false, &Thread::in_library) > 0;
   // With no thread in the library, an idle main thread is most likely waiting for a future that a callback completes.
-  for (Stall& stall : activity.stalls) stall.attended = stall.attended || (main_waits && !program_waits);
+  for (Stall& stall : activity.stalls) {
+    if (stall.wait.call == Wait::message && main_waits && !program_waits) stall.attended = true;
+  }
 
-  const bool any_waits = main_waits || program_waits || std::ranges::any_of(report.callbacks, is_blocked);
-  const bool stuck = main_waits && !report.busy && std::ranges::none_of(blocked, &Thread::timed) &&
+  const bool any_waits = main_waits || report.shrinking || program_waits || std::ranges::any_of(report.callbacks, is_blocked);
+  const bool stuck = main_waits && !report.busy && !report.shrinking && std::ranges::none_of(blocked, &Thread::timed) &&
                      std::ranges::all_of(report.runners, is_blocked) &&
                      std::ranges::all_of(report.callbacks, is_blocked);
   if (!any_waits || activity.stalls.empty()) return {.stalls = std::move(activity.stalls)};

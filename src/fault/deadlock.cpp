@@ -14,6 +14,8 @@ using namespace std::chrono_literals;
 /// A call whose timeout is the shortest on its cycle, and is this near, is left to end by itself.
 constexpr Duration near_timeout = 10s;
 
+bool is_collective(const Wait& wait) { return wait.call >= 0 || wait.call == Wait::shrink; }
+
 class GraphReduction {
  public:
   GraphReduction(const SuspectCall& suspect, const std::map<Id, Activity>& seen, Activity::State least)
@@ -23,7 +25,7 @@ class GraphReduction {
       for (const Position& position : activity.groups) begun_[{who, position.group}] = position.begun;
       for (const Traffic& traffic : activity.traffic) traffic_[{who, traffic.peer, traffic.channel}] = traffic;
       for (const Stall& stall : activity.stalls) {
-        if (stall.wait.call >= 0) collectives_[{stall.wait.group, stall.wait.call}].waiters.insert(who);
+        if (is_collective(stall.wait)) collectives_[{stall.wait.group, stall.wait.call}].waiters.insert(who);
       }
     }
     find_late_members();
@@ -70,13 +72,13 @@ class GraphReduction {
         // A process without the group has left it or seen it fail, which ends the call; or it has yet to create it.
         const auto begun = begun_.find({who, group});
         const bool late = begun != begun_.end() ? begun->second < call : call == 0 || !seen_.contains(who);
-        if (late && !collective.waiters.contains(who)) collective.late.insert(who);
+        if ((late || call == Wait::shrink) && !collective.waiters.contains(who)) collective.late.insert(who);
       }
     };
     if (suspect_.call >= 0) add(suspect_.group, suspect_.call, suspect_.late);
     for (const auto& [who, activity] : seen_) {
       for (const Stall& stall : activity.stalls) {
-        if (stall.wait.call >= 0 && !is_suspect(who, stall.wait))
+        if (is_collective(stall.wait) && !is_suspect(who, stall.wait))
           add(stall.wait.group, stall.wait.call, stall.wait.missing);
       }
     }
@@ -101,7 +103,7 @@ class GraphReduction {
   std::vector<Id> holders(Id who, const Stall& stall) const {
     const Wait& wait = stall.wait;
     if (describing_ && !stall.attended) return {};
-    if (wait.call >= 0) return stuck_members(wait.group, wait.call);
+    if (is_collective(wait)) return stuck_members(wait.group, wait.call);
     const auto can_end_it = [&](Id peer) {
       if (!seen_.contains(peer)) return false;
       if (free_.contains(peer) || wait.call == Wait::callback) return free_.contains(peer);
@@ -187,6 +189,13 @@ class GraphReduction {
       }
     }
     if (by_timeout.empty()) return true;
+    // A recv that a lost rank might have ended fails alone, and blames that rank. Its error then reaches the others.
+    const auto lost_sender = [](const auto& entry) { return entry.second.second->lost_sender; };
+    if (std::ranges::any_of(by_timeout, lost_sender)) {
+      return std::ranges::any_of(by_timeout, [&](const auto& entry) {
+        return lost_sender(entry) && is_suspect(entry.second.first, entry.second.second->wait);
+      });
+    }
 
     const auto longer = by_timeout.upper_bound(by_timeout.begin()->first);
     std::set<std::uint64_t> groups;

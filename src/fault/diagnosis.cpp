@@ -27,7 +27,8 @@ class Search {
   Diagnosis run() {
     result_.holders = stalls_.front().holders;
     if (!result_.under_way) follow();
-    if (result_.causes.empty()) find_cycle();
+    if (result_.causes.empty() && !result_.transfer.empty()) result_.under_way = true;
+    if (result_.causes.empty() && !result_.under_way) find_cycle();
     if (result_.causes.empty()) result_.causes = result_.holders;
     return std::move(result_);
   }
@@ -98,7 +99,7 @@ class Search {
     if (own.holders.empty()) own.holders.insert(wait.missing.begin(), wait.missing.end());
   }
 
-  /// Whether `stall` waits only for its data, so that the chain of waits ends at its waiters.
+  /// Whether `stall` waits only for its data, so that its waiters are making progress.
   bool is_under_way(const Stall& stall) const {
     const Wait& wait = *stall.wait;
     if (wait.call == Wait::message && wait.moving) {
@@ -116,8 +117,13 @@ class Search {
           // Ignore waits below `shortest_`: a process that makes many short calls is often seen waiting, but is not
           // stuck.
           const bool own_call = other == &stall && stall.wait->call != Wait::message;
-          if (own_call || other->lasted < shortest_ || is_under_way(*other)) continue;
+          if (own_call || other->lasted < shortest_) continue;
+          if (is_under_way(*other) && other->wait->missing.empty()) continue;
           waits = true;
+          if (is_under_way(*other)) {
+            result_.transfer = {{holder, *other->wait, other->wait->missing.front()}};
+            continue;
+          }
           if (stall.onward == nullptr) std::tie(stall.onward, stall.onward_through) = std::pair(other, holder);
           if (other->from != nullptr || other == &stalls_.front()) continue;
           std::tie(other->from, other->through) = std::pair(&stall, holder);

@@ -239,6 +239,16 @@ void HangDetector::end_round(const Diagnosis& diagnosis, const Wait& own, const 
                                             explain(diagnosis, own))));
 }
 
+std::set<int> HangDetector::frozen_ranks() const {
+  std::set<Id> frozen;
+  for (const auto& [rank, silence] : silences_) {
+    if (silence >= scope_->longest_silence()) frozen.insert(scope_->ids[rank]);
+  }
+  if (frozen.empty()) return {};
+  const std::vector<int> ranks = config_.rank_map.ranks_among(frozen);
+  return {ranks.begin(), ranks.end()};
+}
+
 std::optional<Failure> HangDetector::find_frozen(const Diagnosis& diagnosis, const Moment& moment) const {
   const RankMap& rank_map = config_.rank_map;
   const Duration limit = rank_map.job->longest_silence();
@@ -278,8 +288,10 @@ std::vector<int> HangDetector::culprits(const Diagnosis& diagnosis) const {
 }
 
 std::string HangDetector::explain(const Diagnosis& diagnosis, const Wait& own) const {
-  if (diagnosis.under_way) return "\n  no rank is known to be late; the transfer is slow";
   const RankMap& rank_map = config_.rank_map;
+  if (diagnosis.under_way) {
+    return chain_text(rank_map, diagnosis.transfer) + "\n  no rank is known to be at fault; the transfer is slow";
+  }
   std::string text =
       diagnosis.cycle.empty() ? chain_text(rank_map, diagnosis.chain) : cycle_text(rank_map, diagnosis.cycle);
   if (!diagnosis.root_cause.empty()) text += "\n  after " + diagnosis.root_cause;
@@ -295,14 +307,6 @@ std::string HangDetector::explain_causes(const Diagnosis& diagnosis) const {
   const std::string who = one ? process_name(config_.rank_map, *diagnosis.causes.begin()) : "some of them";
   if (any_in(survey_.gone)) return fmt::format("{} {} gone", who, one ? "has" : "have");
   if (any_in(survey_.silent) || any_in(survey_.slow)) return fmt::format("{} {} not answer", who, one ? "does" : "do");
-  for (const Id cause : diagnosis.causes) {
-    const auto seen = survey_.seen.find(cause);
-    if (seen == survey_.seen.end()) continue;
-    const auto transfer = std::ranges::find(seen->second.waits, true, &Wait::moving);
-    if (transfer == seen->second.waits.end()) continue;
-    return fmt::format("{} is moving data in group \"{}\", {}", process_name(config_.rank_map, cause), transfer->name,
-                       transfer->subject);
-  }
   return fmt::format("{} alive, but not in a Colligo call", one ? who + " is" : "they are");
 }
 

@@ -54,6 +54,9 @@ class HangDetector {
   /// have exited over that same deadlock.
   std::optional<Failure> announced_deadlock();
 
+  /// The members that have been silent for so long that they count as frozen.
+  std::set<int> frozen_ranks() const;
+
   /// Whether answers are outstanding, in which case the waiter should poll again soon.
   bool busy() const { return busy_; }
 

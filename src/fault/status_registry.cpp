@@ -69,7 +69,8 @@ Activity StatusRegistry::activity(bool all_threads) {
       report.digest.add(progress.begun).add(progress.failed ? 1 : 0);
     }
     for (const WaitEntry& entry : std::get<std::list<WaitEntry>>(entries_)) {
-      if (entry.wait.call < 0 || !entry.shown) continue;
+      if (entry.wait.call == Wait::message || !entry.shown) continue;
+      if (entry.wait.call == Wait::shrink) report.shrinking = true;
       report.activity.stalls.push_back({entry.wait, entry.timeout, entry.timeout - entry.wait.lasted});
       report.digest.add(entry.progress);
     }

@@ -1,6 +1,7 @@
 #include "p2p/message_engine.hpp"
 
 #include <colligo/error.hpp>
+#include <thread>
 
 namespace colligo::p2p {
 namespace {
@@ -33,7 +34,11 @@ MessageEngine::MessageEngine(const fault::PeerTable& job, shm::Segment rings)
       locals_(local_ranks_of(job)),
       layout_(rings_.get(), static_cast<int>(locals_.size())),
       wakeups_(layout_.wakeups(index_in(locals_, job.rank))),
-      protocol_({job.rank, job.size(), locals_, layout_}) {}
+      protocol_({job.rank, job.size(), locals_, layout_}),
+      ids_(job.ids),
+      channel_(Digest().add(job.name()).value()),
+      registry_(job.registry),
+      activity_source_(registry_->threads(), std::bind_front(&MessageEngine::report, this)) {}
 
 std::function<void(int)> MessageEngine::failure_notifier() const {
   return [rings = rings_, locals = locals_, layout = layout_](int in_job) {
@@ -119,8 +124,10 @@ void MessageEngine::run(Action action) {
   IntrusiveList<Request> own;
   while (Request* request = to_release_.front()) own.push_back(request->in_queue);
   busy_.store(protocol_.has_pending(), std::memory_order_relaxed);
+  ++releases_begun_;
   lock.unlock();
   while (Request* request = own.pop_front()) request->release();
+  releases_ended_.fetch_add(1, std::memory_order_release);
 }
 
 void MessageEngine::complete_ended() {
@@ -180,8 +187,9 @@ std::optional<Received> MessageEngine::try_probe(GroupContext& context, int sour
   std::exception_ptr error;
   run([&] {
     protocol_.progress();
-    error = context.error();
     found = Protocol::peek(context, source, tag);
+    if (!found && !context.closed_) context.monitor_.note_empty_probe(source, tag);
+    error = context.error();
   });
   if (error) std::rethrow_exception(error);
   return found;
@@ -199,17 +207,35 @@ bool MessageEngine::try_progress() {
   return lock && !to_release_.empty();
 }
 
-void MessageEngine::check_requests(const GroupContext* awaited) {
+void MessageEngine::check_requests() {
   run([&] {
     if (!protocol_.has_pending() || !next_check_.passed()) return;
     next_check_ = Deadline(tick);
     for_each_context([&](GroupContext& context) {
       end_if_failed(context);  // The rank that reported the failure may have died before it told this one.
       if (context.pending().empty()) return;
-      protocol_.serve(context,
-                      [&] { return context.monitor_.check(&context == awaited || context.waiters > 0), true; });
+      protocol_.serve(context, [&] { return context.monitor_.check(), true; });
     });
   });
+}
+
+/// Runs on the control thread, which must not wait long for the lock: the rank would seem frozen.
+void MessageEngine::report(fault::ActivityReport& report) {
+  Lock lock(lock_, std::defer_lock);
+  for (const Deadline end(2 * tick); !lock.try_lock(); std::this_thread::sleep_for(std::chrono::microseconds(100))) {
+    if (end.passed()) return void(report.busy = true);
+  }
+  // Read what has arrived, so that the report does not depend on whether the progress thread has had a core.
+  bool moved = false;
+  step([&] { moved = protocol_.progress(); });
+  const bool releasing = !to_release_.empty() || releases_ended_.load(std::memory_order_acquire) != releases_begun_;
+  if (moved || releasing) report.busy = true;
+  for_each_context([&](GroupContext& context) { context.monitor_.report(report, channel_); });
+  for (int rank = 0; protocol_.network() && rank < std::ssize(ids_); ++rank) {
+    const auto [sent, received] = protocol_.connection(rank).network_packets();
+    if (sent + received > 0) report.activity.traffic.push_back({channel_, ids_[rank], sent, received});
+    report.digest.add(sent).add(received);
+  }
 }
 
 void MessageEngine::ask_peers_for_progress() {
@@ -238,6 +264,7 @@ bool MessageEngine::has_pending(const GroupContext& context, bool receives_only)
 void MessageEngine::cancel(GroupContext& context, const std::exception_ptr& error) {
   run([&] {
     if (!context.closed_) context.closed_ = context.comm_state_.failed() ? context.comm_state_.error() : error;
+    context.monitor_.await_all();
     protocol_.progress();
     protocol_.cancel_unmatched(context, context.closed_);
   });

@@ -26,9 +26,6 @@ class MessageEngine {
           comm_state_(comm_state),
           monitor_(comm_state, engine.protocol_, *this) {}
 
-    /// The program's threads that sleep until one of its requests ends. Only for the diagnosis of hangs.
-    std::atomic<int> waiters = 0;
-
    private:
     friend MessageEngine;
 
@@ -76,7 +73,8 @@ class MessageEngine {
   bool try_send(GroupContext& context, const Transfer& send, bool blocking);
   /// `blocking` is for the trace.
   void post(GroupContext& context, Request& request, bool blocking);
-  /// The message that a recv would match now, if any. Throws if the group has failed or has been shut down.
+  /// The message that a recv would match now, if any. Throws if the group has failed or has been shut down, which
+  /// it does if the program goes on polling for a rank that has died.
   std::optional<Received> try_probe(GroupContext& context, int source, std::int64_t tag);
 
   /// Moves what can be moved now, and returns whether anything did. It ends the requests of groups that have failed.
@@ -84,8 +82,8 @@ class MessageEngine {
   /// The same for a caller that must not block. It does nothing while another thread is in the engine, and releases no
   /// request. Returns whether `progress` is due for that.
   bool try_progress();
-  /// Looks for lost ranks and timeouts, at most once a `tick`. `awaited` is the context that the caller waits on.
-  void check_requests(const GroupContext* awaited);
+  /// Looks for lost ranks and timeouts, at most once a `tick`.
+  void check_requests();
   void ask_peers_for_progress();
   /// Ends the requests of `context`, which has failed.
   void end_requests(GroupContext& context);
@@ -105,6 +103,7 @@ class MessageEngine {
   void for_each_context(Action action);
   void end_if_failed(GroupContext& context);
   void complete_ended();
+  void report(fault::ActivityReport& report);
   static std::uint64_t record(GroupContext& context, const Transfer& transfer, bool blocking);
 
   shm::Segment rings_;
@@ -119,6 +118,15 @@ class MessageEngine {
   // Written under the lock. Relaxed: they guard no data.
   std::atomic<bool> busy_ = false;
   std::atomic<bool> awaits_device_ = false;
+  // Requests are being released outside the lock, which starts their callbacks, while these two differ. The increment of
+  // `releases_ended_` pairs with the load in `report`.
+  std::uint64_t releases_begun_ = 0;
+  std::atomic<std::uint64_t> releases_ended_ = 0;
+
+  std::vector<fault::Id> ids_;  // Of the job's ranks.
+  std::uint64_t channel_;       // As in `fault::Traffic`.
+  std::shared_ptr<fault::StatusRegistry> registry_;
+  fault::ActivitySource activity_source_;
 };
 
 }  // namespace colligo::p2p

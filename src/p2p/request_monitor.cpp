@@ -1,33 +1,60 @@
 #include "p2p/request_monitor.hpp"
 
+#include <fmt/core.h>
+
 #include <set>
 
 namespace colligo::p2p {
+namespace {
 
-void RequestMonitor::check(bool blocked) {
+using namespace std::chrono_literals;
+
+/// Waits for one request that follow each other this closely count as one, as in a loop of `wait(timeout)`.
+constexpr Duration longest_pause_in_wait = 100ms;
+/// A program may poll a dead rank for this long, as it does to collect that rank's last messages.
+constexpr Duration time_to_poll_the_dead = 1s;
+constexpr std::size_t max_hang_detectors = 16;
+
+}  // namespace
+
+void RequestMonitor::check() {
   // Look for lost ranks first and for packets second, because what a rank sent before it went still counts.
   // A request that is on its device has a watchdog of its own, and its peer may rightly have left.
-  std::set<std::pair<int, bool>> needed;  // The peer, and whether it is needed as a receiver.
-  for (const Request& request : pending_) {
-    if (!request.on_device) needed.emplace(request.peer, request.sending());
+  std::set<std::pair<int, bool>> lost;  // The peer, and whether it is needed as a receiver.
+  for (const Request& request : context_.pending()) {
+    if (!request.on_device) lost.emplace(request.peer, request.sending());
   }
-  std::vector<int> others;
-  for (int rank = 0; needed.contains({any_source, false}) && rank < comm_state_.size(); ++rank) {
-    if (rank != comm_state_.rank()) others.push_back(rank);
-  }
-  std::set<std::pair<int, bool>> lost = std::move(needed);
   std::erase_if(lost, [&](const std::pair<int, bool>& need) {
     if (need.first != any_source) return !is_lost(need.first, need.second);
-    const auto gone = std::ranges::count_if(others, [&](int rank) { return is_lost(rank, false); });
-    return others.empty() || gone < std::ssize(others);
+    lost_senders_.clear();
+    for (const int rank : other_ranks()) {
+      if (is_lost(rank, false)) lost_senders_.insert(rank);
+    }
+    return lost_senders_.empty() || std::ssize(lost_senders_) < comm_state_.size() - 1;
   });
   protocol_.progress();
 
-  for (const Request& request : pending_) {
-    if (!request.on_device && lost.contains({request.peer, request.sending()}))
-      return comm_state_.report(loss_of(request, others));
+  for (const Request& request : context_.pending()) {
+    if (request.on_device || !lost.contains({request.peer, request.sending()})) continue;
+    for (auto& entry : hang_detectors_) {
+      if (const auto deadlock = entry.second.announced_deadlock()) return comm_state_.report(*deadlock);
+    }
+    return comm_state_.report(loss_of(request));
   }
-  look_for_hangs(others, blocked);
+  advance_clocks();
+  look_for_hangs();
+}
+
+void RequestMonitor::note_empty_probe(int source, std::int64_t tag) {
+  if (!next_probe_check_.passed()) return;
+  next_probe_check_ = Deadline(tick);
+  // A rank that has shut the group down is no error. The program may be polling for messages that are optional.
+  const auto is_gone = [this](int rank) { return is_lost(rank, false); };
+  const auto has_died = [this](int rank) { return comm_state_.died(rank); };
+  const std::vector<int> senders = source == any_source ? other_ranks() : std::vector{source};
+  if (!std::ranges::all_of(senders, is_gone) || std::ranges::none_of(senders, has_died)) return;
+  if (!probes_of_dead_.try_emplace(source, time_to_poll_the_dead).first->second.passed()) return;
+  comm_state_.report(loss_of({Operation::probe, source, tag, {}, {}, {}}));
 }
 
 /// Whether there is no point in waiting for `rank` to receive, or to send.
@@ -48,55 +75,175 @@ bool RequestMonitor::is_lost(int rank, bool as_receiver) {
   return connection.has_arrived(*ping);
 }
 
-/// The peer of `request` is lost. For a recv from any source, that is all the `others`.
-fault::Failure RequestMonitor::loss_of(const Request& request, const std::vector<int>& others) {
-  const std::string subject = request.subject(comm_state_.rank());
-  if (request.peer != any_source) {
-    if (comm_state_.gone(request.peer)) return comm_state_.lost(subject, {request.peer});
-    const Connection& connection = protocol_.connection(comm_state_.members()[request.peer]);
-    return comm_state_.connection_failure(subject, request.peer, connection.send_error());
+std::vector<int> RequestMonitor::other_ranks() const {
+  std::vector<int> others;
+  for (int rank = 0; rank < comm_state_.size(); ++rank) {
+    if (rank != comm_state_.rank()) others.push_back(rank);
   }
-  std::vector<int> dead = others;
-  std::erase_if(dead, [&](int rank) { return !comm_state_.died(rank); });
-  return comm_state_.lost(subject, dead.empty() ? others : dead);
+  return others;
 }
 
-/// Runs a hang detector for the requests that are nearest to their timeouts, at most one for each peer.
-void RequestMonitor::look_for_hangs(const std::vector<int>& others, bool blocked) {
-  constexpr std::size_t max_hang_detectors = 16;
-  const Duration now = stopwatch_.read();
-  const auto age = [&](const Request& request) { return now - request.began.value_or(now); };
-  const auto time_left = [&](const Request& request) { return request.timeout - age(request); };
+/// The ranks of which any one could end `request`. That is this rank only if there is no other.
+std::vector<int> RequestMonitor::awaited_ranks(const Request& request) const {
+  if (request.peer != any_source) return {request.peer};
+  std::vector<int> senders = other_ranks();
+  std::erase_if(senders, [this](int rank) { return lost_senders_.contains(rank); });
+  if (senders.empty()) senders.push_back(comm_state_.rank());
+  return senders;
+}
 
-  std::map<int, const Request*> most_urgent;
-  for (Request& request : pending_) {
-    if (request.on_device) continue;
-    if (!request.began) request.began = now;
-    const Request*& first = most_urgent[request.peer];
-    if (first == nullptr || time_left(request) < time_left(*first)) first = &request;
+/// The peer of `transfer` is lost. For a recv from any source, names the dead, or else all other ranks.
+fault::Failure RequestMonitor::loss_of(const Transfer& transfer) {
+  const std::string subject = transfer.subject(comm_state_.rank());
+  if (transfer.peer != any_source && !comm_state_.gone(transfer.peer)) {
+    const Connection& connection = protocol_.connection(comm_state_.members()[transfer.peer]);
+    return comm_state_.connection_failure(subject, transfer.peer, connection.send_error());
   }
-  std::multimap<Duration, const Request*> by_urgency;
-  for (const auto& [peer, request] : most_urgent) by_urgency.emplace(time_left(*request), request);
+  const std::vector<int> peers = transfer.peer == any_source ? other_ranks() : std::vector{transfer.peer};
+  std::vector<int> dead = peers;
+  std::erase_if(dead, [&](int rank) { return !comm_state_.died(rank); });
+  fault::Failure failure = comm_state_.lost(subject, dead.empty() ? peers : dead);
+  if (const std::string hint = hint_for(transfer); !hint.empty()) failure.text += "\n  " + hint;
+  return failure;
+}
+
+/// Names a message that the recv or probe would match but for its tag, or but for its source.
+std::string RequestMonitor::hint_for(const Transfer& transfer) {
+  if (transfer.sending()) return {};
+  std::optional<Received> other = Protocol::peek(context_, transfer.peer, any_tag);
+  if (!other) other = Protocol::peek(context_, any_source, transfer.tag);
+  return other ? fmt::format("a message from {} with tag {} is waiting", other->source, other->tag) : "";
+}
+
+void RequestMonitor::advance_clocks() {
+  now_ = stopwatch_.read();
+  for (Request& request : context_.pending()) {
+    if (request.on_device) continue;
+    if (!request.began) request.began = now_;
+    if (!is_awaited(request)) {
+      if (request.device && !request.timed_from_posting) request.device->restart_timeout();
+      continue;
+    }
+    const WaitClock fresh{now_, now_, request.interest().restarts};
+    WaitClock& clock = wait_clocks_.try_emplace(request.serial, fresh).first->second;
+    // The request was not waited for at the checks in between. One long gap only means that this process did not run.
+    const bool paused = clock.seen < previous_check_ && now_ - clock.seen > longest_pause_in_wait;
+    if (paused || clock.restarts != fresh.restarts) clock = fresh;
+    clock.seen = now_;
+  }
+  previous_check_ = now_;
+}
+
+/// The time that counts towards the timeout of `request`.
+Duration RequestMonitor::counted(const Request& request) const {
+  if (request.timed_from_posting) return now_ - request.began.value_or(now_);
+  const auto clock = wait_clocks_.find(request.serial);
+  const bool running = clock != wait_clocks_.end() && now_ - clock->second.seen <= longest_pause_in_wait;
+  return running ? clock->second.seen - clock->second.began : Duration::zero();
+}
+
+Duration RequestMonitor::time_left(const Request& request) const {
+  const Duration used = counted(request);
+  const bool running = request.timed_from_posting || used > Duration::zero() || is_awaited(request);
+  return running ? request.timeout - used : Duration::max();
+}
+
+RequestMonitor::Pending RequestMonitor::survey() const {
+  Pending pending;
+  for (const Request& request : context_.pending()) {
+    if (request.on_device) continue;
+    if (request.moved > 0) pending.moved[request.peer] += request.moved;
+    // Between two waits of a loop, the request stays with those that are waited for.
+    const bool awaited = is_awaited(request) || (!request.timed_from_posting && counted(request) > Duration::zero());
+    PeerRequests& alike = pending.by_peer[{request.peer, awaited}];
+    if (alike.most_urgent == nullptr || time_left(request) < time_left(*alike.most_urgent)) alike.most_urgent = &request;
+    alike.has_callback = alike.has_callback || request.interest().has_callback;
+  }
+  return pending;
+}
+
+/// Runs a hang detector for the requests that are nearest to their timeouts.
+void RequestMonitor::look_for_hangs() {
+  Pending pending = survey();
+  std::multimap<Duration, std::pair<PeerRequests, bool>> by_urgency;
+  for (const auto& [key, alike] : pending.by_peer) {
+    by_urgency.emplace(time_left(*alike.most_urgent), std::pair(alike, key.second));
+  }
 
   auto earlier = std::exchange(hang_detectors_, {});
+  frozen_senders_.clear();
+  bool seeking = false;
   for (const auto& entry : by_urgency) {
-    const Request& request = *entry.second;
+    const auto& [alike, awaited] = entry.second;
+    const Request& request = *alike.most_urgent;
+    const Duration age = now_ - *request.began;
     if (hang_detectors_.size() == max_hang_detectors) break;
-    if (age(request) < std::min(request.timeout, fault::HangDetector::threshold)) continue;
+    if (age < std::min(request.timeout, fault::HangDetector::threshold)) continue;
     hang_detectors_.insert(earlier.extract(request.serial));
     const fault::HangDetector::Config config{comm_state_.rank_map(), fault::Wait::message,
                                              request.subject(comm_state_.rank()), request.timeout};
     fault::HangDetector& detector = hang_detectors_.try_emplace(request.serial, config).first->second;
 
-    const bool any = request.peer == any_source;
-    const std::vector<int> missing = !any             ? std::vector{request.peer}
-                                     : others.empty() ? std::vector{comm_state_.rank()}
-                                                      : others;
-    const auto failure = detector.poll_once({age(request), missing, blocked, std::chrono::microseconds(200)});
-    if (!failure) continue;
-    // A rank that ended without sending may just have finished, so it is blamed only now that nothing has come.
-    const bool deaths = any && std::ranges::any_of(others, [this](int rank) { return comm_state_.died(rank); });
-    return comm_state_.report(deaths ? loss_of(request, others) : *failure);
+    const auto failure = detector.poll_once({
+        .lasted = age,
+        .missing = awaited_ranks(request),
+        .attended = awaited,
+        .spare = 200us,
+        .progress = pending.moved[request.peer],
+        .counted = counted(request),
+        .has_callback = alike.has_callback,
+        .seeks_deadlock = (awaited || alike.has_callback) && !std::exchange(seeking, true),
+        .hint = hint_for(request),
+    });
+    if (request.peer == any_source) frozen_senders_.merge(detector.frozen_ranks());
+    if (failure) return comm_state_.report(blame_lost_senders(*failure));
+  }
+}
+
+/// A sender that has died may just have finished, and a frozen one may not be needed. So a recv from any source blames
+/// them only once it has failed for a timeout or a deadlock.
+fault::Failure RequestMonitor::blame_lost_senders(const fault::Failure& failure) {
+  const auto has_died = [this](int rank) { return comm_state_.died(rank); };
+  for (const Request& request : context_.pending()) {
+    if (request.peer != any_source || !(is_awaited(request) || time_left(request) <= 0s)) continue;
+    if (std::ranges::any_of(other_ranks(), has_died)) return loss_of(request);
+    if (failure.fault != Fault::timeout || frozen_senders_.empty()) continue;
+    const std::vector<int> frozen(frozen_senders_.begin(), frozen_senders_.end());
+    const std::string text = fmt::format("{} {} frozen or cut off, and no other rank can send",
+                                         comm_state_.rank_map().introduce(frozen), frozen.size() == 1 ? "is" : "are");
+    return {Fault::unresponsive, frozen, comm_state_.headline(request.subject(comm_state_.rank()), text)};
+  }
+  return failure;
+}
+
+void RequestMonitor::report(fault::ActivityReport& report, std::uint64_t channel) {
+  std::map<std::tuple<int, bool, Duration>, const Request*> distinct;  // By peer, `attended` and timeout.
+  std::set<int> moving;
+  for (const Request& request : context_.pending()) {
+    report.digest.add(request.serial).add(request.moved);
+    // A device wakes nobody when it is ready, and no packet shows that it is awaited.
+    if (request.on_device || (request.device && protocol_.awaits_device())) report.busy = true;
+    if (request.moved > 0 || request.on_device) moving.insert(request.peer);
+    const bool attended = is_awaited(request);
+    if (!attended && !request.interest().has_callback) continue;
+    const Duration timeout = attended || request.timed_from_posting ? request.timeout : Duration::max();
+    distinct.emplace(std::tuple(request.peer, attended, timeout), &request);
+  }
+
+  const fault::RankMap& rank_map = comm_state_.rank_map();
+  for (const auto& [key, request] : distinct) {
+    const auto [peer, attended, timeout] = key;
+    std::vector<int> ranks = awaited_ranks(*request);
+    bool lost_sender = false;
+    if (peer == any_source) {
+      lost_sender = std::erase_if(ranks, [this](int rank) { return frozen_senders_.contains(rank); }) > 0 ||
+                    std::ranges::any_of(lost_senders_, [this](int rank) { return comm_state_.died(rank); });
+    }
+    const auto clock = wait_clocks_.find(request->serial);
+    const Duration began = attended && clock != wait_clocks_.end() ? clock->second.began : request->began.value_or(now_);
+    fault::Wait wait{rank_map.context_id, rank_map.name, fault::Wait::message, request->subject(comm_state_.rank()),
+                     rank_map.ids(ranks), now_ - began, moving.contains(peer), hint_for(*request)};
+    report.activity.stalls.push_back({std::move(wait), timeout, time_left(*request), attended, channel, lost_sender});
   }
 }
 

@@ -9,18 +9,31 @@
 
 namespace colligo::p2p {
 
-/// Fails a group when a request needs a rank that is gone or frozen, or has run out of time. One thread at a time.
+/// Fails a group when a request needs a rank that is gone or frozen, is part of a deadlock, or has run out of time. One
+/// thread at a time.
+///
+/// A timeout that was given for the request runs from its posting. The group's runs only while a thread waits for it,
+/// so that a recv may stand for as long as the job lives.
 class RequestMonitor {
  public:
-  RequestMonitor(fault::CommState& comm_state, Protocol& protocol, const Context& context)
-      : comm_state_(comm_state), protocol_(protocol), pending_(context.pending()) {}
+  RequestMonitor(fault::CommState& comm_state, Protocol& protocol, Context& context)
+      : comm_state_(comm_state), protocol_(protocol), context_(context) {}
 
-  /// `blocked` says whether a thread of the program's is waiting.
-  void check(bool blocked);
+  void check();
+  /// From now on the shutdown is waiting for all requests.
+  void await_all() { awaits_all_ = true; }
+
+  /// For a `try_probe` that has found nothing. Fails the group if the program keeps polling for a rank that has died.
+  void note_empty_probe(int source, std::int64_t tag);
+
+  /// Adds the requests whose end may let this process go on. `channel` is as in `fault::Stall`.
+  void report(fault::ActivityReport& report, std::uint64_t channel);
 
   /// For a request that has ended. Other ranks are no longer told that this one waits for it.
   void forget(const Request& request) {
-    if (request.began) hang_detectors_.erase(request.serial);
+    if (!request.began) return;
+    hang_detectors_.erase(request.serial);
+    wait_clocks_.erase(request.serial);
   }
 
  private:
@@ -30,16 +43,54 @@ class RequestMonitor {
     std::optional<std::uint64_t> ping;
   };
 
+  /// When the present wait for a request began and was last seen, by `stopwatch_`.
+  struct WaitClock {
+    Duration began;
+    Duration seen;
+    unsigned restarts;
+  };
+
+  /// The requests with one peer that are alike in whether a thread waits for them.
+  struct PeerRequests {
+    const Request* most_urgent = nullptr;
+    bool has_callback = false;
+  };
+
+  /// What `survey` finds. The map's key is the peer, and whether a thread waits.
+  struct Pending {
+    std::map<std::pair<int, bool>, PeerRequests> by_peer;
+    std::map<int, std::uint64_t> moved;  ///< By peer: the bytes of the transfers that are under way.
+  };
+
   bool is_lost(int rank, bool as_receiver);
-  fault::Failure loss_of(const Request& request, const std::vector<int>& others);
-  void look_for_hangs(const std::vector<int>& others, bool blocked);
+  std::vector<int> other_ranks() const;
+  std::vector<int> awaited_ranks(const Request& request) const;
+  fault::Failure loss_of(const Transfer& transfer);
+  std::string hint_for(const Transfer& transfer);
+
+  bool is_awaited(const Request& request) const { return awaits_all_ || request.interest().waiters > 0; }
+  void advance_clocks();
+  Duration counted(const Request& request) const;
+  Duration time_left(const Request& request) const;
+  Pending survey() const;
+  void look_for_hangs();
+  fault::Failure blame_lost_senders(const fault::Failure& failure);
 
   fault::CommState& comm_state_;
   Protocol& protocol_;
-  const IntrusiveList<Request>& pending_;
+  Context& context_;
+  bool awaits_all_ = false;
   Stopwatch stopwatch_;
+  Duration now_{};  // At the last check.
+  Duration previous_check_{};
   std::map<int, Drain> drains_;
-  std::map<std::uint64_t, fault::HangDetector> hang_detectors_;  // For each peer's most urgent request, by serial.
+  std::set<int> lost_senders_;    // As of the last check that had a recv from any source.
+  std::set<int> frozen_senders_;  // Likewise.
+  std::map<std::uint64_t, WaitClock> wait_clocks_;               // By serial, for requests that have been waited for.
+  std::map<std::uint64_t, fault::HangDetector> hang_detectors_;  // For the most urgent requests, by serial.
+
+  Deadline next_probe_check_{Duration::zero()};
+  std::map<int, Deadline> probes_of_dead_;  // By source: when polling for it becomes an error.
 };
 
 }  // namespace colligo::p2p

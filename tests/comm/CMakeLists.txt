@@ -21,3 +21,9 @@ set_tests_properties(group_test_on_0,0,1,1 PROPERTIES LABELS "asan;tsan")
 set_tests_properties(faults_test_on_0,0,1,1 PROPERTIES LABELS asan)
 add_test(NAME recovery_test_on_0,0,1,2,2 COMMAND process_test --gtest_filter=Blame.*:Recovery.*)
 set_tests_properties(recovery_test_on_0,0,1,2,2 PROPERTIES ENVIRONMENT TEST_HOSTS=0,0,1,2,2 LABELS asan)
+
+# It mostly sleeps, so it has a program of its own, which runs beside the others.
+colligo_test(deadlock_test deadlock_test.cpp LABELS asan)
+target_link_libraries(deadlock_test PRIVATE test_support)
+add_test(NAME deadlock_test_on_0,1,1 COMMAND deadlock_test --gtest_filter=Cycles/*:Deadlocks.*)
+set_tests_properties(deadlock_test_on_0,1,1 PROPERTIES ENVIRONMENT TEST_HOSTS=0,1,1)

@@ -89,6 +89,24 @@ TEST(Blame, AWholeJobSuspendedForLongerThanItsTimeoutsGoesOn) {
   });
 }
 
+TEST(Blame, ALiveRankThatIsSlowToAnswerAtAShortTimeoutIsNotCalledFrozen) {
+  // Rank 1 is on another host, from which a pause of a second looks just like a lack of cores.
+  on_ranks({.size = 2, .hosts = {0, 1}}, [](const Group& world) {
+    line_up();
+    if (world.rank() == 1) {
+      raise(SIGSTOP);
+    } else {
+      await_stop(1);
+      const std::jthread waker([] {
+        std::this_thread::sleep_for(1200ms);
+        kill(pid_of(1), SIGCONT);
+      });
+      EXPECT_TRUE(throws([&] { barrier_within(world, 200ms); }, "Timeout", {1}, "is alive"));
+    }
+    line_up();
+  });
+}
+
 TEST(Blame, AWaitInAnotherGroupIsFollowedToItsCause) {
   on_ranks({.size = 4}, [](const Group& world) {
     const std::optional<Group> side = world.split(world.rank() >= 2 ? 0 : -1);

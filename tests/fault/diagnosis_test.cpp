@@ -31,6 +31,23 @@ TEST(Diagnosis, AMemberStuckInsideTheCallIsBlamedIfNobodyIsLate) {
   EXPECT_EQ(diagnose(0, wait_in(1, {1}), {1, 2}, survey).causes, Ids{2});
 }
 
+TEST(Diagnosis, NobodyIsBlamedForDataOnItsWay) {
+  const Wait own = wait_in(1, {1});
+  Wait moving = own;
+  moving.moving = true;
+  const Wait transfer{2, "h", Wait::message, "recv", {2}, 9s, true};
+  EXPECT_TRUE(diagnose(0, own, {1}, {{{1, waiting(wait_in(1, {0}))}}}).under_way);
+  EXPECT_TRUE(diagnose(0, own, {1}, {{{1, {{{1, "g", 5, 5}}}}}}).under_way);
+  EXPECT_TRUE(diagnose(0, own, {1}, {.slow = {1}}).under_way);
+  EXPECT_TRUE(diagnose(0, moving, {1}, {{{1, {{{1, "g", 5}}}}}}).under_way);
+  EXPECT_TRUE(diagnose(0, own, {1}, {{{1, {.waits = {transfer}}}}}).under_way);
+
+  EXPECT_EQ(diagnose(0, own, {1}, {{{1, {.waits = {transfer}}}}, {2}}).causes, Ids{2});
+  const Diagnosis found = diagnose(0, moving, {1, 2}, {.seen = {{2, {}}}, .slow = {1}});
+  EXPECT_FALSE(found.under_way);
+  EXPECT_EQ(found.causes, Ids{2});
+}
+
 TEST(Diagnosis, ABriefWaitElsewhereIsNoExcuse) {
   const Survey survey{{{1, waiting(wait_in(2, {2}, 30ms))}, {2, {}}}};
   EXPECT_EQ(diagnose(0, wait_in(1, {1}), {}, survey).causes, Ids{1});
