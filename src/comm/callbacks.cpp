@@ -74,12 +74,21 @@ void Callbacks::serve() {
     // concurrent callbacks could start beside it; that spares the usual case a search of all that wait.
     const bool lone = served != nullptr && exclusive_.size() == 1 && waiting_concurrent_ == 0;
     if (!lone && next_task() != tasks_.end()) wake_thread();
+    running_.push_back(std::this_thread::get_id());
     lock.unlock();
     std::exchange(task.body, nullptr)();
     lock.lock();
+    std::erase(running_, std::this_thread::get_id());
     served != nullptr ? void(std::erase(exclusive_, served)) : void(--concurrent_);
     ++idle_threads_;
   }
+}
+
+void Callbacks::report(fault::ActivityReport& report) {
+  const std::lock_guard lock(mutex_);
+  if (next_task() != tasks_.end()) report.busy = true;
+  report.callbacks.insert(report.callbacks.end(), running_.begin(), running_.end());
+  report.digest.add(tasks_.size());
 }
 
 void Callbacks::close() {

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "comm/activation.hpp"
+#include "fault/status_registry.hpp"
 #include "util/on_demand_threads.hpp"
 
 namespace colligo::comm {
@@ -22,6 +23,10 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
     /// Null for a callback that may run beside any other.
     std::shared_ptr<const Activation> activation;
   };
+
+  explicit Callbacks(std::shared_ptr<fault::StatusRegistry> registry)
+      : registry_(std::move(registry)),
+        activity_source_(registry_->threads(), std::bind_front(&Callbacks::report, this)) {}
 
   void post(Task task);
 
@@ -40,6 +45,7 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
   std::list<Task>::iterator next_task();
   bool wake_thread();
   void serve();
+  void report(fault::ActivityReport& report);
 
   std::mutex mutex_;
   std::condition_variable posted_;
@@ -50,6 +56,10 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
   OnDemandThreads threads_;
   int idle_threads_ = 0;
   bool closed_ = false;
+  std::vector<std::thread::id> running_;  // The threads that are in a callback.
+
+  std::shared_ptr<fault::StatusRegistry> registry_;
+  fault::ActivitySource activity_source_;
 };
 
 }  // namespace colligo::comm

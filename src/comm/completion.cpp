@@ -3,6 +3,8 @@
 #include <colligo/error.hpp>
 #include <mutex>
 
+#include "comm/waiter.hpp"
+
 namespace colligo::comm {
 namespace {
 
@@ -21,9 +23,10 @@ std::string text_of(const std::exception_ptr& error) {
 }
 
 bool Executor::wait_passively(Completion& completion, std::optional<Deadline> deadline) {
+  Waiter waiter(*this, deadline, completion);
   // No spinning: the thread that does the work may need this core.
   return wait_until(
-      completion.wakeup(), {}, [&] { return completion.done(); }, [&] { return time_left(deadline); });
+      completion.wakeup(), {}, [&] { return completion.done(); }, [&] { return waiter.time_left(); });
 }
 
 SpinPolicy Executor::spin_policy(std::optional<Deadline> deadline) const {
@@ -41,10 +44,17 @@ Duration Executor::time_left_to_close() const {
   return Duration::max();
 }
 
-std::shared_ptr<Completion> Completion::successor() const {
-  auto next = std::make_shared<Completion>(executor_);
+std::shared_ptr<Completion> Completion::successor_of(const std::shared_ptr<Completion>& predecessor) {
+  auto next = std::make_shared<Completion>(predecessor->executor_);
   next->waiter_may_run_it_ = false;
+  next->predecessor_ = predecessor;
   return next;
+}
+
+std::shared_ptr<Completion> Completion::pending_origin() const {
+  std::shared_ptr<Completion> earlier = predecessor_.lock();
+  while (earlier && !earlier->done() && earlier->is_callback()) earlier = earlier->predecessor_.lock();
+  return earlier && !earlier->done() ? earlier : nullptr;
 }
 
 void Completion::publish(std::exception_ptr error, Received received) {

@@ -12,6 +12,7 @@
 #include "comm/unseen_error.hpp"
 #include "device/stream_dependency.hpp"
 #include "fault/comm_state.hpp"
+#include "p2p/request.hpp"
 #include "util/exceptions.hpp"
 #include "util/process.hpp"
 #include "util/spin_lock.hpp"
@@ -46,9 +47,8 @@ class Executor {
   virtual const Queue* order() const { return nullptr; }
   virtual void reserve_place(const Activation& /*callback*/) {}
   virtual void release_place(const Activation& /*holder*/) {}
-  /// Counts the threads that are in `wait_any` for its calls. Only for the diagnosis of hangs.
-  virtual void count_passive_waiters(int /*change*/) {}
 
+  fault::CommState& comm_state() const { return *comm_state_; }
   const std::shared_ptr<Callbacks>& callbacks() const { return callbacks_; }
   /// The group's policy, unless the deadline is too near for it.
   SpinPolicy spin_policy(std::optional<Deadline> deadline) const;
@@ -56,7 +56,6 @@ class Executor {
   Duration time_left(std::optional<Deadline> deadline) const;
 
  protected:
-  fault::CommState& comm_state() const { return *comm_state_; }
   /// A shutdown cannot be left halfway, so an interrupt aborts the calls that it is waiting for.
   Duration time_left_to_close() const;
 
@@ -71,8 +70,11 @@ class Completion {
   explicit Completion(std::weak_ptr<Executor> executor, std::shared_ptr<const void> owner = {})
       : executor_(std::move(executor)), owner_(std::move(owner)) {}
 
-  /// A completion for a callback on this one.
-  std::shared_ptr<Completion> successor() const;
+  /// A completion for a callback on `predecessor`.
+  static std::shared_ptr<Completion> successor_of(const std::shared_ptr<Completion>& predecessor);
+  bool is_callback() const { return !waiter_may_run_it_; }
+  /// For a callback's: the call that it follows, perhaps through other callbacks. Null once that is done.
+  std::shared_ptr<Completion> pending_origin() const;
 
   /// Makes it `done`, and wakes its waiters. Called once; it never blocks.
   void publish(std::exception_ptr error, Received received);
@@ -132,6 +134,17 @@ class Completion {
   /// Returns `done()`.
   bool wait(std::optional<Deadline> deadline);
 
+  /// See `Waiter`. With `restart`, the next wait does not continue this one's timeout.
+  void add_waiter() { waiters_.fetch_add(1, std::memory_order_relaxed); }
+  void remove_waiter(bool restart) {
+    if (restart) restarts_.fetch_add(1, std::memory_order_relaxed);
+    waiters_.fetch_sub(1, std::memory_order_relaxed);
+  }
+  p2p::Request::Interest interest() const {
+    return {waiters_.load(std::memory_order_relaxed), restarts_.load(std::memory_order_relaxed),
+            (state_.load(std::memory_order_relaxed) & has_subscribers) != 0};
+  }
+
   /// Runs `callback`, which must not throw, when done. Unless `ordered`, it has no place among the group's calls or its
   /// other callbacks.
   void subscribe(std::function<void()> callback, bool ordered);
@@ -146,6 +159,9 @@ class Completion {
   bool prints_error_ = true;
   std::atomic<unsigned> state_ = 0;
   EventCount wakeup_;
+  std::atomic<std::uint16_t> waiters_ = 0;  // These two guard no data.
+  std::atomic<std::uint16_t> restarts_ = 0;
+  std::weak_ptr<Completion> predecessor_;
   std::weak_ptr<Executor> executor_;
   std::shared_ptr<const void> owner_;
   std::shared_ptr<device::StreamDependency> dependency_;

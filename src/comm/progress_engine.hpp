@@ -82,8 +82,7 @@ bool ProgressEngine::progress_until(bool is_waiter, SpinPolicy spin_policy, Done
   int idle_polls = 0;
   // Progress restarts the spin phase, so a thread that is copying a long message stays awake.
   const auto poll_once = [&] {
-    if (is_waiter)
-      waiter_polls_.store(waiter_polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    if (is_waiter) waiter_polls_.store(waiter_polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     if (messages_.progress() || done()) return true;
     if (++idle_polls == polls_before_asking) messages_.ask_peers_for_progress();
     return false;

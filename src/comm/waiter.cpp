@@ -75,7 +75,8 @@ void Waiter::look_for_deadlock(Duration lasted) {
   std::unique_ptr<fault::DeadlockDetector>& detector = state_->deadlock_detector;
   if (lasted >= state_->next_search) {
     state_->next_search = lasted + fault::DeadlockDetector::period;
-    if (!detector) detector = std::make_unique<fault::DeadlockDetector>(rank_map, fault::Wait::callback, callback_subject);
+    if (!detector)
+      detector = std::make_unique<fault::DeadlockDetector>(rank_map, fault::Wait::callback, callback_subject);
     detector->search();
   }
   if (const auto deadlock = detector ? detector->poll_once() : std::nullopt) {

@@ -8,10 +8,12 @@
 
 namespace colligo::comm {
 
-/// One wait of one thread, as the diagnosis of hangs sees it. It runs the timeouts of the messages that the thread waits
-/// for, and registers the thread as blocked. A wait that ends before its first sleep pays for none of that.
+/// One wait of one thread, as the diagnosis of hangs sees it. It runs the timeouts of the messages that the thread
+/// waits for, and registers the thread as blocked. A wait that ends before its first sleep pays for none of that.
 class Waiter {
  public:
+  Waiter(const Executor& executor, std::optional<Deadline> deadline, Completion& awaited)
+      : executor_(executor), deadline_(deadline), only_(&awaited), awaited_(&only_, 1) {}
   /// The wait ends when any of `awaited` is done. That is empty for a blocking message and for a shutdown.
   Waiter(const Executor& executor, std::optional<Deadline> deadline, std::span<Completion* const> awaited = {})
       : executor_(executor), deadline_(deadline), awaited_(awaited) {}
@@ -38,6 +40,7 @@ class Waiter {
 
   const Executor& executor_;
   std::optional<Deadline> deadline_;
+  Completion* only_ = nullptr;
   std::span<Completion* const> awaited_;
   std::unique_ptr<State, Delete> state_;  // From the first sleep on.
 };

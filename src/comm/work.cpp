@@ -2,6 +2,7 @@
 #include <colligo/work.hpp>
 
 #include "comm/completion.hpp"
+#include "comm/waiter.hpp"
 #include "util/block_cache.hpp"
 
 namespace colligo {
@@ -46,8 +47,8 @@ Work Work::then_unordered(std::function<void(const Work&)> callback) const {
 }
 
 Work Work::attach(std::function<void(const Work&)> callback, bool ordered) const {
-  const auto next =
-      completion_ ? completion_->successor() : std::make_shared<comm::Completion>(std::weak_ptr<comm::Executor>());
+  const auto next = completion_ ? comm::Completion::successor_of(completion_)
+                                : std::make_shared<comm::Completion>(std::weak_ptr<comm::Executor>());
   auto task = [work = *this, next, callback = std::move(callback)]() mutable {
     capture_exception([&] { work.test(); });  // Orders the stream. Should that fail, so does the callback's `wait`.
     const std::exception_ptr error = capture_exception([&] { callback(work); });
@@ -87,16 +88,19 @@ std::size_t wait_any(std::span<const Work> works) {
       return any_is_done();
     };
     // A thread can sleep on only one event count, so from then on the groups' own threads move the calls.
+    std::vector<comm::Completion*> completions;
+    std::optional<comm::Waiter> waiter;
     const auto before_sleep = [&] {
+      if (executors.empty()) return Duration::max();
       for (const auto& executor : executors) executor->run_in_background();
-      return executors.empty() ? Duration::max() : executors.front()->time_left(std::nullopt);
+      if (!waiter) {
+        for (const Work& work : works) completions.push_back(work.completion_.get());
+        waiter.emplace(*executors.front(), std::nullopt, completions);
+      }
+      return waiter->time_left();
     };
     const SpinPolicy policy = executors.empty() ? SpinPolicy() : executors.front()->spin_policy(std::nullopt);
-    for (const auto& executor : executors) executor->count_passive_waiters(1);
-    const auto interrupt =
-        capture_exception([&] { wait_until(comm::Completion::any_done, policy, poll, before_sleep); });
-    for (const auto& executor : executors) executor->count_passive_waiters(-1);
-    raise_if(interrupt);
+    wait_until(comm::Completion::any_done, policy, poll, before_sleep);
   }
   const auto first = std::ranges::find_if(works, is_done);
   first->test();  // Orders its stream after the result.

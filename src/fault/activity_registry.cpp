@@ -41,7 +41,8 @@ Activity ActivityRegistry::collect(ActivityReport report, bool all_threads) {
   const auto awaits_callback = [&](std::thread::id id) { return is_blocked(id) && find(id)->for_callback; };
   const bool all_await_callbacks = std::ranges::all_of(report.callbacks, awaits_callback);
   for (const std::thread::id id : report.callbacks) {
-    if (awaits_callback(id)) activity.stalls.push_back({.wait = *find(id)->for_callback, .attended = all_await_callbacks});
+    if (awaits_callback(id))
+      activity.stalls.push_back({.wait = *find(id)->for_callback, .attended = all_await_callbacks});
   }
 
   for (const Thread& thread : blocked) {
@@ -54,7 +55,8 @@ Activity ActivityRegistry::collect(ActivityReport report, bool all_threads) {
     if (stall.wait.call == Wait::message && main_waits && !program_waits) stall.attended = true;
   }
 
-  const bool any_waits = main_waits || report.shrinking || program_waits || std::ranges::any_of(report.callbacks, is_blocked);
+  const bool any_waits =
+      main_waits || report.shrinking || program_waits || std::ranges::any_of(report.callbacks, is_blocked);
   const bool stuck = main_waits && !report.busy && !report.shrinking && std::ranges::none_of(blocked, &Thread::timed) &&
                      std::ranges::all_of(report.runners, is_blocked) &&
                      std::ranges::all_of(report.callbacks, is_blocked);

@@ -18,7 +18,7 @@ namespace colligo::fault {
 struct ActivityReport {
   Activity activity{};
   Digest digest{};
-  bool busy = false;                         ///< Some work can go on, though no thread may have begun it.
+  bool busy = false;       ///< Some work can go on, though no thread may have begun it.
   bool shrinking = false;  ///< That waits for others, but by rules of its own, so it proves no deadlock.
   std::vector<std::thread::id> runners{};    ///< The threads that are running collectives.
   std::vector<std::thread::id> callbacks{};  ///< Those that are running callbacks.

@@ -22,9 +22,9 @@ struct Diagnosis {
   std::vector<Step> chain{};  ///< The path to one of the causes, if it leads through other waits.
   std::vector<Step> cycle{};
   std::vector<Step> transfer{};  ///< Another call that this one waits for, and that waits only for its data.
-  std::string root_cause{};  ///< An earlier error that explains why a process has not entered its call.
-  std::set<Id> unasked{};    ///< Processes whose snapshots are needed before this diagnosis is final.
-  bool under_way = false;    ///< No process is known to be late or stuck, so none may be blamed. Data is moving.
+  std::string root_cause{};      ///< An earlier error that explains why a process has not entered its call.
+  std::set<Id> unasked{};        ///< Processes whose snapshots are needed before this diagnosis is final.
+  bool under_way = false;        ///< No process is known to be late or stuck, so none may be blamed. Data is moving.
 };
 
 /// Explains why `self` waits in `own`. `members` lists members of the collective that may be late even though they are

@@ -93,7 +93,7 @@ class HangDetector {
 
   std::optional<BlockedThread> blocked_;  // The thread that waits in a collective.
   std::optional<DeadlockDetector> deadlock_detector_;
-  Duration next_search_ = DeadlockDetector::period * 2 / 3;
+  Duration next_search_ = DeadlockDetector::period;
 
   std::shared_ptr<const PeerTable> scope_;  // The job whose ranks can be asked. Set along with `query_`.
   std::optional<PeerQuery> query_;

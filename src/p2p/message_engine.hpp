@@ -118,8 +118,8 @@ class MessageEngine {
   // Written under the lock. Relaxed: they guard no data.
   std::atomic<bool> busy_ = false;
   std::atomic<bool> awaits_device_ = false;
-  // Requests are being released outside the lock, which starts their callbacks, while these two differ. The increment of
-  // `releases_ended_` pairs with the load in `report`.
+  // Requests are being released outside the lock, which starts their callbacks, while these two differ. The increment
+  // of `releases_ended_` pairs with the load in `report`.
   std::uint64_t releases_begun_ = 0;
   std::atomic<std::uint64_t> releases_ended_ = 0;
 

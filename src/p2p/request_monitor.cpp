@@ -156,7 +156,8 @@ RequestMonitor::Pending RequestMonitor::survey() const {
     // Between two waits of a loop, the request stays with those that are waited for.
     const bool awaited = is_awaited(request) || (!request.timed_from_posting && counted(request) > Duration::zero());
     PeerRequests& alike = pending.by_peer[{request.peer, awaited}];
-    if (alike.most_urgent == nullptr || time_left(request) < time_left(*alike.most_urgent)) alike.most_urgent = &request;
+    if (alike.most_urgent == nullptr || time_left(request) < time_left(*alike.most_urgent))
+      alike.most_urgent = &request;
     alike.has_callback = alike.has_callback || request.interest().has_callback;
   }
   return pending;
@@ -240,9 +241,10 @@ void RequestMonitor::report(fault::ActivityReport& report, std::uint64_t channel
                     std::ranges::any_of(lost_senders_, [this](int rank) { return comm_state_.died(rank); });
     }
     const auto clock = wait_clocks_.find(request->serial);
-    const Duration began = attended && clock != wait_clocks_.end() ? clock->second.began : request->began.value_or(now_);
-    fault::Wait wait{rank_map.context_id, rank_map.name, fault::Wait::message, request->subject(comm_state_.rank()),
-                     rank_map.ids(ranks), now_ - began, moving.contains(peer), hint_for(*request)};
+    const Duration began =
+        attended && clock != wait_clocks_.end() ? clock->second.began : request->began.value_or(now_);
+    fault::Wait wait{rank_map.context_id, rank_map.name, fault::Wait::message,  request->subject(comm_state_.rank()),
+                     rank_map.ids(ranks), now_ - began,  moving.contains(peer), hint_for(*request)};
     report.activity.stalls.push_back({std::move(wait), timeout, time_left(*request), attended, channel, lost_sender});
   }
 }

@@ -84,9 +84,9 @@ class RequestMonitor {
   Duration now_{};  // At the last check.
   Duration previous_check_{};
   std::map<int, Drain> drains_;
-  std::set<int> lost_senders_;    // As of the last check that had a recv from any source.
-  std::set<int> frozen_senders_;  // Likewise.
-  std::map<std::uint64_t, WaitClock> wait_clocks_;               // By serial, for requests that have been waited for.
+  std::set<int> lost_senders_;                      // As of the last check that had a recv from any source.
+  std::set<int> frozen_senders_;                    // Likewise.
+  std::map<std::uint64_t, WaitClock> wait_clocks_;  // By serial, for requests that have been waited for.
   std::map<std::uint64_t, fault::HangDetector> hang_detectors_;  // For the most urgent requests, by serial.
 
   Deadline next_probe_check_{Duration::zero()};

@@ -33,8 +33,17 @@ int next_of(const Group& group) { return (group.rank() + 1) % group.size(); }
 
 const std::vector<Cycle> cycles{
     {"Receives", 3, [](auto& world, auto&) { world.recv(Buffer(), next_of(world)); }, {0, 1, 2}},
-    {"LongSends", 2, [](auto& world, auto&) { world.send(pattern(1 << 20, 0), next_of(world)); }, {0, 1}},
-    {"CollectivesOfTwoGroups", 2, [](auto& world, auto& other) { (world.rank() == 0 ? world : other).barrier(); }, {0, 1}},
+    {"LongSends",
+     2,
+     [](auto& world, auto&) {
+       const auto data = pattern(1 << 20, 0);
+       world.send(data, next_of(world));
+     },
+     {0, 1}},
+    {"CollectivesOfTwoGroups",
+     2,
+     [](auto& world, auto& other) { (world.rank() == 0 ? world : other).barrier(); },
+     {0, 1}},
     {"QueuedCollectives",
      2,
      [](auto& world, auto& other) {
@@ -49,7 +58,9 @@ const std::vector<Cycle> cycles{
      {0, 1}},
     {"CreatingAGroup",
      2,
-     [](auto& world, auto& other) { world.rank() == 0 ? void(world.subgroup({1, 0})) : other.barrier(); },
+     [](auto& world, auto& other) {
+       world.rank() == 0 ? void(world.subgroup({1, 0})) : other.barrier();
+     },
      {0, 1}},
     {"AnySource", 11, [](auto& world, auto&) { world.recv(Buffer()); }, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10}},
     {"Itself", 1, [](auto& world, auto&) { world.recv(Buffer(), 0); }, {0}, "for itself"},
@@ -64,9 +75,7 @@ const std::vector<Cycle> cycles{
      {0, 1}},
     {"ThroughCallbacks",
      2,
-     [](auto& world, auto& other) {
-       world.barrier_async().then([&] { other.recv(Buffer(), next_of(world)); }).wait();
-     },
+     [](auto& world, auto& other) { world.barrier_async().then([&] { other.recv(Buffer(), next_of(world)); }).wait(); },
      {0, 1}},
     {"AFutureThatACallbackSets",
      2,
@@ -192,7 +201,8 @@ const std::vector<Escape> escapes{
     {"a timed wait", [](auto&, auto& other) { EXPECT_FALSE(other.recv_async(Buffer(), 0).wait(a_while)); }},
     {"a shorter timeout",
      [](auto&, auto& other) {
-       EXPECT_THAT(caught([&] { other.recv(Buffer(), 0, {.timeout = a_while}); }).text, HasSubstr("timed out after 4 s"));
+       EXPECT_THAT(caught([&] { other.recv(Buffer(), 0, {.timeout = a_while}); }).text,
+                   HasSubstr("timed out after 4 s"));
      }},
     {"calls that are only posted",
      [](auto&, auto& other) {

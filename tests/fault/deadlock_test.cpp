@@ -2,23 +2,27 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <functional>
 #include <random>
 
 namespace colligo::fault {
 namespace {
 
 using namespace std::chrono_literals;
-using enum Activity::State;
 using Activities = std::map<Id, Activity>;
 
-constexpr std::uint64_t group = 1;
+constexpr std::uint64_t world = 1;
 
 Activity receiving_from(std::vector<Id> senders, Duration timeout = 30min) {
-  return {quiescent, {{{group, "g", Wait::message, "recv", std::move(senders)}, timeout, timeout}}, {{group, 4}}};
+  return {Activity::State::quiescent,
+          {{{world, "g", Wait::message, "recv", std::move(senders)}, timeout, timeout}},
+          {{world, 4}}};
 }
 
 /// Asks, as a detector does, only for the activities that the search wants.
-std::optional<Deadlock> search(const SuspectCall& suspect, const Activities& all, Activity::State least = quiescent) {
+std::optional<Deadlock> search(const SuspectCall& suspect, const Activities& all,
+                               Activity::State least = Activity::State::quiescent) {
   Activities seen;
   for (;;) {
     const DeadlockSearch found = find_deadlock(suspect, seen, least);
@@ -27,7 +31,7 @@ std::optional<Deadlock> search(const SuspectCall& suspect, const Activities& all
   }
 }
 
-const SuspectCall recv_on_0{0, group, Wait::message};
+const SuspectCall recv_on_0{0, world, Wait::message};
 
 // The reference follows every path. A process is on a deadlock if all that it can reach wait, and can reach it too.
 TEST(Deadlock, ReceivesFromSetsOfSendersAgreeWithReachability) {
@@ -47,7 +51,8 @@ TEST(Deadlock, ReceivesFromSetsOfSendersAgreeWithReachability) {
         for (const Id other : std::set(set)) set.merge(std::set(reach[other]));
       }
     }
-    const bool expected = !reach[0].empty() && std::ranges::all_of(reach[0], [&](Id who) { return reach[who].contains(0); });
+    const bool expected =
+        !reach[0].empty() && std::ranges::all_of(reach[0], [&](Id who) { return reach[who].contains(0); });
 
     const std::optional<Deadlock> found = search(recv_on_0, all);
     ASSERT_EQ(found.has_value(), expected) << "round " << round;
@@ -65,7 +70,7 @@ TEST(Deadlock, ReceivesFromSetsOfSendersAgreeWithReachability) {
 
 TEST(Deadlock, WhateverCanStillEndAWaitRulesItOut) {
   const std::vector<std::function<void(Activity&)>> changes{
-      [](Activity& it) { it.state = blocked; },
+      [](Activity& it) { it.state = Activity::State::blocked; },
       [](Activity& it) { it.stalls[0].wait.moving = true; },
       [](Activity& it) { ++it.traffic[0].sent; },
       [](Activity& it) { --it.traffic[0].received; },
@@ -85,11 +90,11 @@ TEST(Deadlock, WhateverCanStillEndAWaitRulesItOut) {
 }
 
 TEST(Deadlock, ACollectiveIsEndlessOnlyForAStuckMemberThatHasNotBegunIt) {
-  const Activity in_call{quiescent, {{{group, "g", 5, "call 5", {1, 2}}, 30min, 30min}}, {{group, 5}}};
+  const Activity in_call{Activity::State::quiescent, {{{world, "g", 5, "call 5", {1, 2}}, 30min, 30min}}, {{world, 5}}};
   Activities all{{0, in_call}, {1, receiving_from({0})}, {2, {}}};
-  const SuspectCall suspect{0, group, 5, {1, 2}};
+  const SuspectCall suspect{0, world, 5, {1, 2}};
   EXPECT_EQ(search(suspect, all).value_or(Deadlock()).processes, (std::vector<Id>{0, 1}));
-  EXPECT_EQ(search({1, group, Wait::message}, all).value_or(Deadlock()).processes, (std::vector<Id>{0, 1}));
+  EXPECT_EQ(search({1, world, Wait::message}, all).value_or(Deadlock()).processes, (std::vector<Id>{0, 1}));
   all[1].groups[0].begun = 5;  // It has finished, and its data is on the way.
   EXPECT_FALSE(search(suspect, all));
 }
@@ -98,9 +103,9 @@ TEST(Deadlock, OnlyTheCallsWithTheShortestTimeoutFail) {
   Activities all{{0, receiving_from({1}, 1min)}, {1, receiving_from({0}, 30min)}};
   all[1].stalls[0].wait.group = 2;
   for (auto& entry : all) entry.second.groups.push_back({2, 0});
-  EXPECT_EQ(search(recv_on_0, all).value_or(Deadlock()).groups, std::vector{group});
+  EXPECT_EQ(search(recv_on_0, all).value_or(Deadlock()).groups, std::vector{world});
   EXPECT_FALSE(search({1, 2, Wait::message}, all));
-  EXPECT_TRUE(search({1, 2, Wait::message}, all, waiting));
+  EXPECT_TRUE(search({1, 2, Wait::message}, all, Activity::State::waiting));
 }
 
 }  // namespace
