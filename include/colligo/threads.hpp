@@ -1,10 +1,9 @@
 // How a language binding tells the library about its threads, for the detection of deadlocks.
 #pragma once
 
-#include <pthread.h>
-
 #include <colligo/common.hpp>
 #include <memory>
+#include <thread>
 #include <vector>
 
 namespace colligo {
@@ -14,7 +13,7 @@ namespace colligo {
 /// A deadlock is an error only if no rank on it has another thread that could break it. By default that is any thread
 /// of the program's, unless it sleeps until another wakes it. From now on, it is any that `list` returns. `list` is
 /// called on a thread that waits in the library, only when a deadlock is suspected. It may block, and may throw.
-COLLIGO_API void set_thread_lister(std::vector<pthread_t> (*list)());
+COLLIGO_API void set_thread_lister(std::vector<std::thread::native_handle_type> (*list)());
 
 /// For a binding whose thread waits outside the library, for something that only a call's end or a task of
 /// `Group::enqueue` brings about. Without this, the thread would count as able to break a deadlock.

@@ -107,6 +107,11 @@ bool DeadlockDetector::ask_more(const DeadlockSearch& found) {
   }
   batch.resize(std::min(batch.size(), std::max(first_batch, 4 * seen_.size())));
   ask(batch);
+  // A long chain would reveal one process a round, so also ask as many other members as have been asked so far.
+  const std::size_t goal = batch.empty() || seen_.size() < first_batch ? 0 : 2 * seen_.size();
+  for (int rank = 0; rank < rank_map_.size() && seen_.size() < goal; ++rank) {
+    if (!seen_.contains(rank_map_.id(rank))) ask({rank_map_.id(rank)});
+  }
   return !batch.empty();
 }
 
@@ -117,6 +122,13 @@ void DeadlockDetector::end_search_round() {
     if (who != suspect_.self && activity.state < Activity::State::blocked) free_process_ = who;
   }
   if (!found.deadlock) return describe_cycle();
+  // Every process on a long cycle finds it. Give the first of them the time until the next search to confirm it alone.
+  const std::vector<Id>& processes = found.deadlock->processes;
+  if (suspect_.call < 0 && processes.size() > first_batch && processes.front() != suspect_.self &&
+      !std::exchange(deferred_, true)) {
+    phase_ = Phase::idle;
+    return;
+  }
   rounds_left_ = max_failed_rounds;
   equal_rounds_ = 0;
   begin_round(Phase::confirming, asked());

@@ -51,6 +51,7 @@ class DeadlockDetector {
   std::map<Id, Activity> seen_;
   std::optional<Id> free_process_;  // One that was running in the last search. It is asked first in the next.
   bool described_ = false;
+  bool deferred_ = false;
 
   // While confirming:
   Deadlock deadlock_;

@@ -112,6 +112,7 @@ class Search {
     for (std::deque<Stall*> next{&stalls_.front()}; !next.empty(); next.pop_front()) {
       Stall& stall = *next.front();
       for (const Id holder : stall.holders) {
+        if (survey_.slow.contains(holder)) continue;
         bool waits = false;
         for (Stall* other : stalls_of_[holder]) {
           // Ignore waits below `shortest_`: a process that makes many short calls is often seen waiting, but is not

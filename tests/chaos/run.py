@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Kills, stops, slows and cuts off ranks at seeded moments, checks how their jobs cope, and prints Markdown. Needs root."""
+"""Kills, stops, slows and cuts off ranks at seeded moments, checks how jobs cope, and prints Markdown. Needs root."""
 
 import argparse
 import contextlib

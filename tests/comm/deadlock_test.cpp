@@ -194,6 +194,31 @@ TEST(Deadlocks, OneThatAnotherThreadCanBreakIsOnlyDescribed) {
   });
 }
 
+TEST(Deadlocks, ThoseOfCallbacksOrThroughAShrinkAreDescribedWhileTheProgramRuns) {
+  on_ranks({.size = 3}, [](const Group& job) {
+    const Group own = job.split(job.rank() / 2).value();
+    const Group other = own.subgroup(job.rank() < 2 ? std::vector{0, 1} : std::vector{0});
+    testing::internal::CaptureStderr();
+    if (job.rank() == 0) own.shrink();
+    if (job.rank() == 1) {
+      const Work recv = other.recv_async(Buffer(), 0);
+      EXPECT_FALSE(recv.wait(10s));
+      own.shrink();
+      other.abort();
+      caught([&] { recv.wait(); });
+    }
+    if (job.rank() == 2) {
+      Work itself = own.recv_async(Buffer(), 0).then([&] { itself.wait(10s); });
+      own.send(ConstBuffer(), 0);
+      std::this_thread::sleep_for(10s);
+      itself.wait();
+    }
+    const std::array parts{"", "shrink, for rank 1", "callbacks wait for each other"};
+    EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr(parts.at(job.rank())));
+    line_up();
+  });
+}
+
 /// What rank 1 does while rank 0 waits for its message in `world`. It sends that afterwards, unless it has already.
 using Escape = std::pair<std::string, std::function<void(const Group& world, const Group& other)>>;
 

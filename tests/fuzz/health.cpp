@@ -1,4 +1,5 @@
 // Notices, questions and their answers, each with the state machine that takes it in.
+#include "fault/deadlock.hpp"
 #include "fault/diagnosis.hpp"
 #include "fault/failure_detector.hpp"
 #include "fault/rpc_request.hpp"
@@ -62,10 +63,21 @@ void weigh_sightings(std::string_view input) {
   });
 }
 
+void look_for_deadlocks(std::string_view input) {
+  std::map<fault::Id, fault::Activity> seen;
+  for_each<fault::Activity>(input, [&](const fault::Activity& activity) {
+    seen.emplace(seen.size(), activity);
+    for (const std::int64_t call : {fault::Wait::callback, fault::Wait::message, std::int64_t{1}}) {
+      const auto found = find_deadlock({0, 0, call, {1, 2}}, seen, activity.state).deadlock;
+      require(!found || !found->cycle.empty(), "a deadlock has a cycle");
+    }
+  });
+}
+
 }  // namespace
 
 void check(std::string_view input) {
-  constexpr std::array readers{hear_notices, answer_questions, count_votes, weigh_sightings};
+  constexpr std::array readers{hear_notices, answer_questions, count_votes, weigh_sightings, look_for_deadlocks};
   const unsigned choice = take_byte(input);
   readers[choice % readers.size()](input);
 }

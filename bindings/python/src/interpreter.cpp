@@ -135,6 +135,7 @@ bool interrupted() {
 }
 
 std::vector<pthread_t> python_threads() {
+  if (Py_IsInitialized() == 0) throw Aborted("the Python interpreter has exited");
   std::vector<pthread_t> threads;
   with_gil([&] {
     const nb::object frames = nb::module_::import_("sys").attr("_current_frames")();
