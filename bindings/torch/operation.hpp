@@ -7,6 +7,7 @@
 #include <ATen/record_function.h>
 
 #include <atomic>
+#include <colligo/threads.hpp>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -237,7 +238,7 @@ class Operation : public c10d::Work {
       std::unique_lock lock(mutex_);
       return cv_.wait_for(lock, std::min(tick, limit.left()), [this] { return completed_; });
     };
-    while (!woken()) {
+    for (BindingWait wait(!limit.endless()); !woken(); wait.poll()) {
       if (limit.left() == Duration::zero()) return false;
       check_interrupt();
     }

@@ -212,7 +212,7 @@ class COLLIGO_API Group {
 
   /// Waits for a message that a recv with this source and tag would get, and describes it without receiving it.
   Received probe(int source = any_source, const MessageOptions& options = {}) const;
-  /// The same, but returns nothing if there is no such message yet. Unlike `probe`, it does not notice a lost rank.
+  /// The same, but returns nothing if there is no such message yet. Polling for a dead rank throws after a second.
   std::optional<Received> try_probe(int source = any_source, const MessageOptions& options = {}) const;
 
  private:

@@ -221,6 +221,7 @@ void check_shape(const ConstBuffer& array) {
 std::string check_message(const ConstBuffer& data, bool sending, int peer, int ranks, const MessageOptions& options) {
   return error_from([&] {
     check_timeout(options.timeout);
+    check_timeout(options.wait_timeout);
     if (sending || peer != any_source) check_rank(sending ? "destination" : "source", peer, ranks);
     if (sending && options.tag == any_tag) object("a send needs a tag of its own, and not any_tag");
     check_buffer(data, "buffer");

@@ -32,7 +32,7 @@ Communicator::Communicator(const CommConfig& config, fault::CommState::Setup set
       coalescer_(std::bind_front(&Communicator::run_on_host_memory, this), comm_state_->rank(), comm_state_->size(),
                  comm_state_->rank_map().spans_hosts() ? shm::Tuning{}.longest_packed_across_hosts
                                                        : shm::Tuning{}.longest_packed),
-      callbacks_(std::make_shared<Callbacks>()),
+      callbacks_(std::make_shared<Callbacks>(runtime_->job()->registry)),
       queue_(std::make_shared<Queue>(comm_state_, callbacks_)),
       messages_(Messages::open(runtime_->progress_engine, comm_state_, callbacks_)),
       completed_calls_(config.completed_calls),
@@ -269,7 +269,8 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, 
   static constexpr std::array names{"send", "recv", "probe"};
   const char* const subject = names[static_cast<std::size_t>(operation)];
   check_not_forked();
-  p2p::Transfer transfer{operation, peer, options.tag, data, options.timeout.value_or(comm_state_->timeout()), {}};
+  const Duration timeout = options.timeout.value_or(options.wait_timeout.value_or(comm_state_->timeout()));
+  p2p::Transfer transfer{operation, peer, options.tag, data, timeout, {}, options.timeout.has_value()};
   std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
   if (refusal.empty() && data.device.type == DeviceType::cpu) {
     device::check_host_memory(data, refusal);

@@ -1,5 +1,6 @@
 #include "comm/messages.hpp"
 
+#include "comm/waiter.hpp"
 #include "util/block_cache.hpp"
 
 namespace colligo::comm {
@@ -53,6 +54,8 @@ class AsyncRequest final : public p2p::Request {
     return Next::release;
   }
 
+  Interest interest() const override { return completion.interest(); }
+
   void release() override {
     completion.start_callbacks();
     let_go();
@@ -88,7 +91,8 @@ template <class Post, class Done>
 void Messages::run_blocking(Post post, Done done) {
   try {
     post();
-    if (!done()) engine_->wait(context_, comm_state().spin_policy(), done, [this] { return time_left(std::nullopt); });
+    Waiter waiter(*this, std::nullopt);
+    if (!done()) engine_->wait(comm_state().spin_policy(), done, [&] { return waiter.time_left(); });
   } catch (...) {
     end_all_requests("interrupted");
     throw;
@@ -136,8 +140,9 @@ std::shared_ptr<Completion> Messages::start(p2p::Transfer&& transfer, std::share
 }
 
 bool Messages::wait_and_run(Completion& completion, std::optional<Deadline> deadline) {
+  Waiter waiter(*this, deadline, completion);
   return engine_->wait(
-      context_, spin_policy(deadline), [&] { return completion.done(); }, [&] { return time_left(deadline); });
+      spin_policy(deadline), [&] { return completion.done(); }, [&] { return waiter.time_left(); });
 }
 
 void Messages::poll() {
@@ -146,9 +151,10 @@ void Messages::poll() {
 
 void Messages::close(const std::exception_ptr& error) {
   const auto finish = [this](bool receives_only) {
+    Waiter waiter(*this, std::nullopt);
     engine_->wait(
-        context_, comm_state().spin_policy(), [&] { return !messages_.has_pending(context_, receives_only); },
-        [this] { return time_left_to_close(); });
+        comm_state().spin_policy(), [&] { return !messages_.has_pending(context_, receives_only); },
+        [&] { return waiter.poll(), time_left_to_close(); });
   };
   messages_.cancel(context_, error);
   finish(true);

@@ -31,7 +31,6 @@ class Messages : public Executor {
   bool wait_and_run(Completion& completion, std::optional<Deadline> deadline) override;
   void poll() override;
   void run_in_background() override { engine_->run_in_background(); }
-  void count_passive_waiters(int change) override { context_.waiters += change; }
 
   /// Fails unmatched receives and later requests with `error`, finishes the rest, and leaves the group.
   void close(const std::exception_ptr& error);

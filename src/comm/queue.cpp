@@ -4,6 +4,7 @@
 
 #include <colligo/error.hpp>
 
+#include "comm/waiter.hpp"
 #include "fault/hang_detector.hpp"
 #include "util/log.hpp"
 
@@ -161,6 +162,7 @@ void Queue::run_task(Lock& lock, bool on_worker) {
   std::function<void()> task = std::exchange(entries_.front().body, nullptr);
   if (on_worker) --free_workers_;
   if (on_worker) checking_ = false;
+  if (on_worker) in_tasks_.push_back(std::this_thread::get_id());
   lock.unlock();
 
   const auto error = capture_exception([&] { activation->run(task); });
@@ -169,6 +171,7 @@ void Queue::run_task(Lock& lock, bool on_worker) {
 
   lock.lock();
   if (on_worker) ++free_workers_;
+  if (on_worker) std::erase(in_tasks_, std::this_thread::get_id());
   if (const auto place = places_.find(activation.get()); place != places_.end()) erase(place->second);
   if (!on_worker) wake_worker();
 }
@@ -200,6 +203,14 @@ void Queue::serve() {
     }
     run_first(lock, true);
   }
+}
+
+void Queue::report(fault::ActivityReport& report) {
+  const Lock lock(mutex_);
+  if (available()) report.busy = true;
+  if (const std::thread::id runner = runner_; runner != std::thread::id()) report.runners.push_back(runner);
+  report.runners.insert(report.runners.end(), in_tasks_.begin(), in_tasks_.end());
+  report.digest.add(progress_);
 }
 
 /// For a thread that is about to sleep: keeps the place at the front of the queue from holding it up for good.
@@ -247,9 +258,10 @@ bool Queue::wait_and_run(Completion& completion, std::optional<Deadline> deadlin
 
 bool Queue::wait_passively(Completion& completion, std::optional<Deadline> deadline) {
   HoldUp hold_up;
+  Waiter waiter(*this, deadline, completion);
   return wait_until(
       completion.wakeup(), {}, [&] { return completion.done(); },
-      [&] { return check_place(hold_up, &completion), time_left(deadline); });
+      [&] { return check_place(hold_up, &completion), waiter.time_left(); });
 }
 
 void Queue::close(const std::exception_ptr& error) {
@@ -266,7 +278,9 @@ void Queue::close(const std::exception_ptr& error) {
     return entries_.empty() && !has_runner();
   };
   HoldUp hold_up;
-  wait_until(idle_, {}, drained, [&] { return check_place(hold_up, nullptr), time_left_to_close(); });
+  std::optional<Waiter> waiter(std::in_place, *this, std::nullopt);
+  wait_until(idle_, {}, drained, [&] { return check_place(hold_up, nullptr), waiter->poll(), time_left_to_close(); });
+  waiter.reset();
 
   lock.lock();
   drained_ = true;

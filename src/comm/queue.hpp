@@ -105,6 +105,7 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   void wake_next(bool still_runner);
   bool run_next(const Completion* awaited);
   void serve();
+  void report(fault::ActivityReport& report);
   void check_place(HoldUp& hold_up, const Completion* awaited);
 
   // These need the mutex.
@@ -136,6 +137,9 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   int free_workers_ = 0;      // Those that are not in a task, which may go on for long after it has left its place.
   bool checking_ = false;     // Whether a worker wakes by itself within a `check_interval`.
   bool brief_calls_ = false;  // Whether any came since its last check.
+  std::vector<std::thread::id> in_tasks_;  // The workers that are running one.
+  fault::ActivitySource activity_source_{comm_state().rank_map().job->registry->threads(),
+                                         std::bind_front(&Queue::report, this)};
 };
 
 }  // namespace colligo::comm

@@ -160,6 +160,7 @@ void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
     if (other.machine == record.machine && other.user != record.user)
       other.addresses.insert(other.addresses.begin(), control::loopback);
     hosts.push_back(job.peer_infos[other.rank].host_number);
+    job.addresses.push_back(other.addresses);
     peer_addresses.push_back({hosts.back(), other.port, other.addresses});
   }
   job.connections->set_peer_addresses(std::move(peer_addresses));

@@ -190,6 +190,7 @@ Duration TransportSelector::time_left(transport::Transport& instance, const coll
     if (lost.empty() && broken != nullptr)
       comm_state.fail(comm_state.connection_failure(op_monitor_.title(), broken->peer, broken->request.reason));
   }
+  if (moved) op_monitor_.note_transfer();
   return op_monitor_.judge(outlook, std::move(lost), missing);
 }
 

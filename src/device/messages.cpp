@@ -77,6 +77,7 @@ class Messages::Message final : public p2p::DeviceBuffer {
   }
 
   bool ready() override { return staged_.ready(); }
+  void restart_timeout() override { staged_.watchdog().restart(); }
   ConstBytes read(std::size_t at) override { return staged_.read(at); }
   void write(ConstBytes next) override { staged_.write(next); }
   void write_when_ready(ConstBytes next) override { staged_.write_when_ready(next); }

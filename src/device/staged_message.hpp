@@ -33,7 +33,7 @@ class StagedMessage {
   void write(ConstBytes next);
   void write_when_ready(ConstBytes next) { whole_.insert(whole_.end(), next.begin(), next.end()); }
 
-  const Watchdog& watchdog() const { return watchdog_; }
+  Watchdog& watchdog() { return watchdog_; }
 
  private:
   bool reached(Event& event);

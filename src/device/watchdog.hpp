@@ -48,6 +48,7 @@ class Watchdog {
   Watchdog for_message_with(int peer) const;
 
   std::int64_t call() const { return call_; }
+  void restart() { deadline_ = Deadline(timeout_); }
 
   // Call one of these while polling. Each fails the group and throws once it is time to stop waiting for...
   void check_own_device();                   ///< ...this rank's own device,

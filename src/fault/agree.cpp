@@ -89,9 +89,8 @@ class AgreementRound {
     return known;
   }
 
-  control::RpcFanout fanout(const PaxosMessage& paxos_message) const {
-    return job_.fanout(
-        pack(RpcRequest{RpcRequest::Topic::paxos_message, rank_map_.context_id, number_, 0, paxos_message}));
+  PeerQuery fanout(const PaxosMessage& paxos_message) const {
+    return {job_, pack(RpcRequest{RpcRequest::Topic::paxos_message, rank_map_.context_id, number_, 0, paxos_message})};
   }
 
   PeerState peer_state(int rank) const { return job_.loss(rank_map_.members[rank]).peer_state; }
@@ -117,7 +116,7 @@ class AgreementRound {
   /// is gone, silent or too late. `rival` means that `leader` has outbid this rank. Its ballot may be left over from an
   /// earlier attempt, so the wait is then short.
   void follow(int leader, bool rival) {
-    control::RpcFanout pings = fanout({});
+    PeerQuery pings = fanout({});
     const Duration began = stopwatch_.read();
     // Ping early, because the leader may not know yet that the group has failed. Stagger the pings by rank.
     for (Duration next_ping = began + tick + time_per_ping * comm_state_.rank(); !comm_state_.gone(leader);) {
@@ -161,7 +160,7 @@ class AgreementRound {
   /// Sends the proposer's current message to all members not known to be lost, and passes their answers to `proposer`.
   /// Returns the ranks that are confirmed to have died or left.
   std::set<int> poll(Proposer& proposer) {
-    control::RpcFanout votes = fanout(proposer.paxos_message());
+    PeerQuery votes = fanout(proposer.paxos_message());
     std::set<int> absent;  // Ranks whose RPC servers answer, but which have not called `agree` yet.
     std::set<int> dead;
     for (int rank = 0; rank < rank_map_.size(); ++rank) {
@@ -218,7 +217,7 @@ class AgreementRound {
 
   /// Sends the decision to the ranks on this host. A stopped rank finds it queued at its RPC server when it resumes.
   void send_decision(const PaxosMessage& decide) {
-    control::RpcFanout requests = fanout(decide);
+    PeerQuery requests = fanout(decide);
     for (const int rank : comm_state_.locals()) requests.ask(rank_map_.members[rank]);
     while (!requests.silences().empty()) {
       requests.advance(1ms);

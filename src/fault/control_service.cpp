@@ -73,6 +73,9 @@ std::optional<std::string> ControlService::answer(std::string_view bytes) {
     }
     case Topic::snapshot: return pack(own->registry->show(question->group, question->number, question->asker));
     case Topic::paxos_message: return vote(*question, own->size());
+    case Topic::activity: return pack(own->registry->activity(false));
+    case Topic::all_activity: return pack(own->registry->activity(true));
+    case Topic::deadlock: own->registry->announce(question->deadlock); return "";
   }
   return std::nullopt;
 }

@@ -27,7 +27,8 @@ struct PeerTable {
   int rank = 0;
   std::vector<PeerInfo> peer_infos;
   std::vector<Id> ids;
-  std::map<Id, int> ranks;  ///< By id.
+  std::map<Id, int> ranks;                          ///< By id.
+  std::vector<std::vector<std::string>> addresses;  ///< Of each rank's host. Empty for a job on one host.
   Duration host_timeout{};
   std::string secret;
   std::shared_ptr<shm::FdExchange> fd_exchange;

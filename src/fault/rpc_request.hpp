@@ -1,5 +1,6 @@
 #pragma once
 
+#include "fault/activity.hpp"
 #include "fault/paxos.hpp"
 
 namespace colligo::fault {
@@ -11,6 +12,9 @@ struct RpcRequest {
     status,         ///< Returns the `JobStatus` of all ranks once it is collected, for `colligo status`.
     snapshot,       ///< Returns a `RankSnapshot` to rank `asker` of `group`, which waits in call `number`.
     paxos_message,  ///< Returns the `Acceptor`'s reply in agreement `number` of `group`.
+    activity,       ///< Returns the process's `Activity`.
+    all_activity,   ///< The same, after a look at all of its threads.
+    deadlock,       ///< Fails the groups of `deadlock`.
   };
 
   Topic topic = Topic::job;
@@ -18,9 +22,10 @@ struct RpcRequest {
   std::int64_t number = 0;
   int asker = 0;
   PaxosMessage paxos_message{};
+  Deadlock deadlock{};
 
   static auto fields(auto& self) {
-    return std::tie(self.topic, self.group, self.number, self.asker, self.paxos_message);
+    return std::tie(self.topic, self.group, self.number, self.asker, self.paxos_message, self.deadlock);
   }
 };
 

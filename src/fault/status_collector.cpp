@@ -19,7 +19,7 @@ State state_after(PeerState peer_state) {
 }  // namespace
 
 StatusCollector::StatusCollector(std::shared_ptr<const PeerTable> job)
-    : job_(std::move(job)), fanout_(job_->fanout(pack(RpcRequest{RpcRequest::Topic::snapshot}))) {
+    : job_(std::move(job)), fanout_(*job_, pack(RpcRequest{RpcRequest::Topic::snapshot})) {
   for (int rank = 0; rank < job_->size(); ++rank) {
     ranks_.push_back({job_->peer_infos[rank].host, job_->peer_infos[rank].pid, job_->ids[rank]});
     fanout_.ask(rank);

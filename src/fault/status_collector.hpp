@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fault/peer_table.hpp"
+#include "fault/peer_query.hpp"
 #include "fault/status.hpp"
 
 namespace colligo::fault {
@@ -18,7 +18,7 @@ class StatusCollector {
 
  private:
   std::shared_ptr<const PeerTable> job_;
-  control::RpcFanout fanout_;
+  PeerQuery fanout_;
   JobStatus ranks_;
   Deadline expiry_{Duration::zero()};
 };

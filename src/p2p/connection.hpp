@@ -43,6 +43,7 @@ class Connection {
   /// Needs `has_room`. Returns a number for `is_dispatched`.
   std::uint64_t send(const Packet& packet, ConstBytes payload) {
     if (local_) return local_->out.write(packet, payload), 0;
+    ++sent_;
     const auto fill = [&](std::byte* to) {
       std::memcpy(to, &packet, sizeof packet);
       put(to + sizeof packet, payload);
@@ -79,6 +80,10 @@ class Connection {
   }
   bool has_arrived(std::uint64_t ping) const { return pongs_ >= ping || !hears(); }
 
+  /// The packets sent over the network, and those that `count_received` has counted.
+  std::pair<std::uint64_t, std::uint64_t> network_packets() const { return {sent_, received_}; }
+  void count_received() { ++received_; }
+
   /// Takes a `ping` or a `pong`.
   void receive(const Packet& packet) {
     check_wire(!local_);
@@ -102,6 +107,8 @@ class Connection {
   std::optional<Local> local_;
   std::optional<transport::EagerBuffers>* network_ = nullptr;
   int peer_ = 0;
+  std::uint64_t sent_ = 0;
+  std::uint64_t received_ = 0;
   std::uint64_t pings_ = 0;
   std::uint64_t pongs_ = 0;
 };

@@ -20,6 +20,9 @@ class DeviceBuffer {
   /// Whether all that was written, or that the vendor's library is moving, has arrived.
   virtual bool finished() = 0;
 
+  /// Gives the device its whole timeout again, because nobody has waited for the message so far.
+  virtual void restart_timeout() {}
+
   /// Some of the bytes from `at` on, in host memory; none while they are on their way. `at` never goes back. A message
   /// that can go eagerly comes whole.
   virtual ConstBytes read(std::size_t at) = 0;

@@ -85,6 +85,7 @@ bool Protocol::progress() {
     Packet packet;
     check_wire(bytes.size() >= sizeof packet);
     std::memcpy(&packet, bytes.data(), sizeof packet);
+    connection(source).count_received();
     dispatch(connection(source), packet, bytes.subspan(sizeof packet));
   });
   for (std::size_t step = 0, index = first_polled_; step < locals_.size(); ++step) {

@@ -23,6 +23,7 @@ struct Transfer {
   Buffer buffer;     ///< A send only reads it, and a probe has none.
   Duration timeout;
   std::unique_ptr<DeviceBuffer> device;  ///< Null for host memory.
+  bool timed_from_posting = false;       ///< Otherwise `timeout` runs only while a thread waits.
 
   bool sending() const { return operation == Operation::send; }
 
@@ -42,6 +43,14 @@ class Request : public Transfer {
   virtual Next complete() = 0;
   /// Called with no lock held, so it may block or make calls.
   virtual void release() {}
+
+  /// Who cares when it ends. The default is that of a blocking call.
+  struct Interest {
+    unsigned waiters = 1;
+    unsigned restarts = 0;  ///< Changes when a wait has ended for another call, so that the next begins anew.
+    bool has_callback = false;
+  };
+  virtual Interest interest() const { return {}; }
 
   Received received() const { return sending() ? Received() : Received{peer, bytes, tag}; }
 

@@ -12,6 +12,7 @@
 #include <system_error>
 
 #include "util/descriptor.hpp"
+#include "util/library_threads.hpp"
 
 namespace colligo {
 namespace {
@@ -41,6 +42,7 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
       library_thread = true;
+      const LibraryThreadMark mark;
       body();
     });
   } catch (const std::system_error& error) {

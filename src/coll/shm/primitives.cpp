@@ -51,6 +51,7 @@ Duration ShmPrimitives::time_left() {
   for (const int rank : comm_state_.locals()) {
     if (!has_posted(comm_state_.local_rank(rank))) missing.push_back(rank);
   }
+  op_monitor_.note_step(step_);
   return missing.empty() ? Duration::zero() : op_monitor_.judge(outlook, std::move(gone), missing);
 }
 
