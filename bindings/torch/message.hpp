@@ -77,8 +77,7 @@ class Message final : public Operation {
   /// one that waited for another future would hold up the callback that has to complete it.
   void complete_in_background() override {
     work_.then_unordered([message = self()](const colligo::Work&) mutable {
-      const WorkQueue::Running running;
-      std::exchange(message, {})->advance();
+      WorkQueue::run_callbacks(message->queue_, [&] { std::exchange(message, {})->advance(); });
     });
   }
 

@@ -15,6 +15,7 @@
 
 #include <atomic>
 #include <colligo/group.hpp>
+#include <colligo/threads.hpp>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -77,7 +78,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   }
 
   /// Whether this thread is running a job or a message's callbacks, so that other threads may be waiting for it.
-  static bool in_worker_or_callback() { return worker_depth > 0; }
+  static bool in_worker_or_callback() { return innermost != nullptr; }
 
   /// Returns `failure`. If the group has failed, first runs the abort hooks, because the error may end the process.
   static std::exception_ptr reported(const std::weak_ptr<WorkQueue>& where, std::exception_ptr failure) {
@@ -106,10 +107,11 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     const c10::intrusive_ptr<Job> previous = std::exchange(last_, job);
     if (previous) previous->mark_callbacks([this](Future&) { leave_place(); });
     lock.unlock();
+    ++unfinished_;
     auto task = [self = shared_from_this(), own = job, caller = std::this_thread::get_id()]() mutable {
-      const Running running;
-      if (!helping && std::this_thread::get_id() != caller) self->lower_priority();
-      std::exchange(self, nullptr)->run(std::move(own));
+      const Running running(std::move(self));
+      if (!helping && std::this_thread::get_id() != caller) running.queue->lower_priority();
+      running.queue->run(std::move(own));
     };
     job->ticket_ = group_.enqueue(std::move(task), caller_waits);
   }
@@ -131,20 +133,29 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
     if (in_signal_handler()) return group_.abort("shut down in the middle of a call");
     const GilRelease blocking;
     leave_place();
-    {
-      const auto restore = c10::make_scope_exit([outer = std::exchange(helping, true)] { helping = outer; });
-      group_.shutdown();
-    }
+    // A callback that has no place may still make collectives, which the library would refuse once it shuts down.
+    int own = 0;
+    for (const Running* scope = innermost; scope != nullptr; scope = scope->outer)
+      own += scope->queue.get() == this ? 1 : 0;
+    BindingWait wait(false);
+    poll_until(TimeLimit(Duration::max()), tick / 20, [&] {
+      if (unfinished_ <= own) return true;
+      if (interpreter.interrupted()) group_.abort("interrupted");
+      return wait.poll(), false;
+    });
+    group_.shutdown();
     unseen_failure_->take();
     interpreter.rethrow_interrupt();
   }
 
-  /// Marks a scope for `in_worker_or_callback`.
-  struct Running {
-    Running() { ++worker_depth; }
-    Running(const Running&) = delete;
-    ~Running() { --worker_depth; }
-  };
+  /// Runs `callbacks`, those of a message. `close` waits for them.
+  template <class Callbacks>
+  static void run_callbacks(const std::weak_ptr<WorkQueue>& where, Callbacks callbacks) {
+    auto queue = where.lock();
+    if (queue) ++queue->unfinished_;
+    const Running running(std::move(queue));
+    callbacks();
+  }
 
   /// Marks a scope in which this thread is inside the library. The only user code that can run there is a signal
   /// handler, so `in_signal_handler` can detect a call from one.
@@ -159,6 +170,20 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   };
 
  private:
+  /// The scope in which a thread runs something that `unfinished_` counts.
+  struct Running {
+    explicit Running(std::shared_ptr<WorkQueue> in) : queue(std::move(in)), outer(std::exchange(innermost, this)) {}
+    Running(const Running&) = delete;
+    ~Running() {
+      if (queue) --queue->unfinished_;
+      queue.reset();  // This may shut the group down, which counts as being in a worker.
+      innermost = outer;
+    }
+
+    std::shared_ptr<WorkQueue> queue;
+    const Running* outer;
+  };
+
   struct Registry {
     std::mutex mutex;
     std::vector<std::weak_ptr<WorkQueue>> queues;
@@ -177,7 +202,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
 
   static inline thread_local const Group* calling = nullptr;
   static inline thread_local bool helping = false;  ///< Whether this thread is the program's, and may run a job.
-  static inline thread_local int worker_depth = 0;
+  static inline thread_local const Running* innermost = nullptr;
 
   bool in_signal_handler() const { return calling == &group_; }
 
@@ -213,6 +238,8 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   const std::shared_ptr<UnseenFailure> unseen_failure_ = std::make_shared<UnseenFailure>();
   const int generation_ = generation();
   std::atomic<std::thread::id> holder_;  ///< The thread that holds a job's place, if any.
+
+  std::atomic<int> unfinished_ = 0;  ///< Jobs that are queued or running, and messages' callbacks. Guards no data.
 
   std::mutex mutex_;
   c10::intrusive_ptr<Job> last_;  ///< The latest job, until it has ended.

@@ -19,6 +19,7 @@ class Activation : public std::enable_shared_from_this<Activation> {
     auto activation = of_task();
     activation->is_callback_ = true;
     activation->queue_ = current_ == nullptr || current_->is_ordered_in(queue) ? queue : nullptr;
+    activation->time_ = in_callback() ? current_->time_ : clock_.fetch_add(2, std::memory_order_relaxed) + 1;
     return activation;
   }
 
@@ -51,8 +52,7 @@ class Activation : public std::enable_shared_from_this<Activation> {
     return current_ != nullptr && (test(*current_) || std::ranges::any_of(current_->ancestors_, holds));
   }
 
-  /// These two are valid only until this one has begun to run.
-  const Activation* parent() const { return ancestors_.empty() ? nullptr : ancestors_.front().get(); }
+  /// Only until this one has begun to run.
   bool descends_from(const Activation* other) const {
     return std::ranges::any_of(ancestors_, [&](const auto& ancestor) { return ancestor.get() == other; });
   }
@@ -60,18 +60,28 @@ class Activation : public std::enable_shared_from_this<Activation> {
   /// Whether the position in `queue` of a call that this thread makes now depends on timing. It does in a callback that
   /// has no place there.
   static bool is_unordered(const Queue* queue) { return current_ != nullptr && !current_->is_ordered_in(queue); }
-  /// For the current activation, when it gives up its place before it ends.
-  static void lose_order() { current_->queue_ = nullptr; }
+  /// For a callback that loses its place before it ends.
+  void lose_order() { queue_ = nullptr; }
+
+  /// Logical time, which gives the order that the program would have if each callback ran as it was attached. It stands
+  /// still during a callback, and is 0 for a task.
+  std::uint64_t time() const { return time_; }
+  static std::uint64_t now() { return in_callback() ? current_->time_ : clock_.load(std::memory_order_relaxed); }
+  static bool in_callback() { return current_ != nullptr && current_->is_callback_; }
+  /// The queue in which this thread's callback has its place, if any.
+  static const Queue* own_queue() { return current_ != nullptr ? current_->queue_.load() : nullptr; }
 
  private:
   bool is_ordered_in(const Queue* queue) const { return !is_callback_ || queue == queue_; }
 
   static inline thread_local Activation* current_ = nullptr;
+  static inline std::atomic<std::uint64_t> clock_ = 0;  // Even; callbacks have the odd times. Guards no data.
 
   std::vector<std::shared_ptr<Activation>> ancestors_;  // Those that had not finished at the start, innermost first.
   bool is_callback_ = false;
-  const Queue* queue_ = nullptr;
-  std::atomic<bool> finished_ = false;  // Guards no data: a stale "false" only keeps an ancestor for longer.
+  std::uint64_t time_ = 0;
+  std::atomic<const Queue*> queue_ = nullptr;  // Guards no data.
+  std::atomic<bool> finished_ = false;         // Guards no data: a stale "false" only keeps an ancestor for longer.
 };
 
 }  // namespace colligo::comm

@@ -28,15 +28,17 @@ class BufferClaim::Registry {
     return *one;
   }
 
-  bool is_free(const Access& access) {
+  /// Whether no claim that overlaps `access` makes `races` true.
+  template <class Races>
+  bool is_free(const Access& access, Races races) {
     constexpr std::size_t longest_searched_list = 32;
     if (listed_ > 0 && access.start < highest_ && lowest_ < access.end) {
       if (listed_ > longest_searched_list) sort();
       for (const BufferClaim& claim : list_) {
-        if (claim.access_.races_with(access)) return false;
+        if (races(claim.access_)) return false;
       }
     }
-    return tree_.empty() || is_free_in_tree(access);
+    return tree_.empty() || is_free_in_tree(access, races);
   }
 
   void add(BufferClaim& claim) {
@@ -59,7 +61,7 @@ class BufferClaim::Registry {
 
  private:
   // Ranges are grouped by the bit width of their length. A search then starts at most that length before its range.
-  using Key = std::tuple<int, std::uintptr_t, std::uintptr_t, std::uintptr_t, bool>;
+  using Key = std::tuple<int, std::uintptr_t, std::uintptr_t, std::uintptr_t, std::uint64_t>;
 
   struct Entry {
     Access access;
@@ -68,7 +70,7 @@ class BufferClaim::Registry {
 
   static Key key_of(const Access& access) {
     return {std::bit_width(access.end - access.start), access.start, access.end,
-            reinterpret_cast<std::uintptr_t>(access.queue), access.writes};
+            reinterpret_cast<std::uintptr_t>(access.queue), access.time * 2 + (access.writes ? 1 : 0)};
   }
 
   void sort() {
@@ -80,16 +82,17 @@ class BufferClaim::Registry {
     }
   }
 
-  bool is_free_in_tree(const Access& access) const {
+  template <class Races>
+  bool is_free_in_tree(const Access& access, Races races) const {
     for (auto next = tree_.begin(); next != tree_.end();) {
       const int width = std::get<0>(next->first);
       const std::uintptr_t longest = UINTPTR_MAX >> (64 - width);
-      const auto end = tree_.lower_bound({width, access.end, 0, 0, false});
-      for (next = tree_.lower_bound({width, access.start - std::min(access.start, longest), 0, 0, false}); next != end;
+      const auto end = tree_.lower_bound({width, access.end, 0, 0, 0});
+      for (next = tree_.lower_bound({width, access.start - std::min(access.start, longest), 0, 0, 0}); next != end;
            ++next) {
-        if (next->second.access.races_with(access)) return false;
+        if (races(next->second.access)) return false;
       }
-      next = tree_.lower_bound({width + 1, 0, 0, 0, false});
+      next = tree_.lower_bound({width + 1, 0, 0, 0, 0});
     }
     return true;
   }
@@ -105,7 +108,7 @@ bool BufferClaim::acquire() {
   if (access_.end <= access_.start) return true;
   Registry& registry = Registry::instance();
   const std::lock_guard lock(registry.lock);
-  if (!registry.is_free(access_)) return false;
+  if (!registry.is_free(access_, [this](const Access& other) { return access_.races_with(other); })) return false;
   registry.add(*this);
   count_.store(count_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   held_ = true;
@@ -125,7 +128,9 @@ bool BufferClaim::is_free(const Access& access) {
   if (access.end <= access.start) return true;
   Registry& registry = Registry::instance();
   const std::lock_guard lock(registry.lock);
-  return registry.is_free(access);
+  return registry.is_free(access, [&](const Access& other) {
+    return access.races_with(other) && (other.time <= Activation::now() || other.queue != Activation::own_queue());
+  });
 }
 
 namespace {

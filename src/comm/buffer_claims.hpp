@@ -5,6 +5,7 @@
 #include <colligo/call.hpp>
 #include <list>
 
+#include "comm/activation.hpp"
 #include "util/block_cache.hpp"
 #include "util/intrusive_list.hpp"
 #include "util/process.hpp"
@@ -18,6 +19,7 @@ struct Access {
       : start(reinterpret_cast<std::uintptr_t>(buffer.data)),
         end(start + (buffer.device.type == DeviceType::cpu ? buffer.size_bytes() : 0)),
         queue(order),
+        time(order != nullptr ? Activation::now() : 0),
         writes(written) {}
 
   /// Calls of one queue run in order, so they may share memory.
@@ -29,6 +31,7 @@ struct Access {
   std::uintptr_t start;
   std::uintptr_t end;
   const void* queue;
+  std::uint64_t time;  ///< When a collective was made; see `Activation::now`.
   bool writes;
 };
 
@@ -47,6 +50,7 @@ class BufferClaim {
 
   /// Whether any access is registered. If none is, a blocking call needs no `is_free`.
   static bool any() { return count_.load(std::memory_order_relaxed) > 0; }
+  /// For a blocking call. One from a callback cannot race with the calls that wait behind the callback's place.
   static bool is_free(const Access& access);
 
   /// Why a call is refused.

@@ -22,6 +22,7 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
     std::function<void()> body;  ///< Does not throw.
     /// Null for a callback that may run beside any other.
     std::shared_ptr<const Activation> activation;
+    bool urgent = false;
   };
 
   explicit Callbacks(std::shared_ptr<fault::StatusRegistry> registry)
@@ -30,9 +31,9 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
 
   void post(Task task);
 
-  /// If this thread is running a callback, lets later ones start beside it, because it is about to wait for one of
-  /// them.
-  static void let_later_ones_start();
+  /// Lets `callback` start beside those that are running, if it has been posted. Its place is holding up a call, for
+  /// which they may be waiting.
+  void start_now(const Activation* callback);
 
   /// Finishes the tasks that were posted. Later ones run on the thread that posts them.
   void close();
@@ -42,17 +43,17 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
   static constexpr std::size_t max_concurrent = 32;
 
   bool may_start(const Task& task) const;
-  std::list<Task>::iterator next_task();
+  std::pair<std::list<Task>*, std::list<Task>::iterator> next_task();
   bool wake_thread();
   void serve();
   void report(fault::ActivityReport& report);
 
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::list<Task> tasks_;
-  std::vector<const Activation*> exclusive_;  // The running callbacks that later ones must wait for.
-  std::size_t concurrent_ = 0;                // The callbacks without an activation that are running...
-  std::size_t waiting_concurrent_ = 0;        // ...and those in `tasks_`.
+  std::list<Task> ordered_;                   // The tasks that have an activation...
+  std::list<Task> unordered_;                 // ...and the rest.
+  std::vector<const Activation*> exclusive_;  // Of the ordered callbacks that are running.
+  std::size_t concurrent_ = 0;                // The unordered ones that are.
   OnDemandThreads threads_;
   int idle_threads_ = 0;
   bool closed_ = false;

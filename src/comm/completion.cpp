@@ -106,7 +106,7 @@ void Completion::subscribe(std::function<void()> callback, bool ordered) {
   if (ordered) {
     const auto activation = Activation::of_callback(runner ? runner->order() : nullptr);
     if (at_once) return activation->run(task.body);
-    if (runner) runner->reserve_place(*activation);
+    if (runner) runner->reserve_place(*activation, *this);
     task.activation = activation;
     task.body = [activation, body = std::move(task.body), where = executor_] {
       activation->run(body);

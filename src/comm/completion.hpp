@@ -45,8 +45,19 @@ class Executor {
   virtual void run_in_background() = 0;
   /// The queue in which callbacks on its calls hold places, if there is one. See `Queue`.
   virtual const Queue* order() const { return nullptr; }
-  virtual void reserve_place(const Activation& /*callback*/) {}
+  virtual void reserve_place(Activation& /*callback*/, const Completion& /*call*/) {}
   virtual void release_place(const Activation& /*holder*/) {}
+
+  /// What a waiter knows of the place that holds it up.
+  struct HoldUp {
+    /// Whether the wait still needs one of this executor's calls, and can end in no other way. Empty if it can.
+    std::function<bool()> needs_a_call{};
+    std::uint64_t progress = 0;
+    std::optional<Stopwatch> stopwatch{};
+    bool warned = false;
+  };
+  /// For a thread that is about to sleep: keeps a callback's place from holding it up for good.
+  virtual void check_place(HoldUp& /*hold_up*/) {}
 
   fault::CommState& comm_state() const { return *comm_state_; }
   const std::shared_ptr<Callbacks>& callbacks() const { return callbacks_; }

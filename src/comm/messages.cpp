@@ -56,10 +56,14 @@ class AsyncRequest final : public p2p::Request {
 
   Interest interest() const override { return completion.interest(); }
 
+  void start_callbacks() override { owner_ = completion.start_callbacks(); }
+
   void release() override {
-    completion.start_callbacks();
+    owner_.reset();
     let_go();
   }
+
+  std::shared_ptr<const void> owner_;
 };
 
 }  // namespace

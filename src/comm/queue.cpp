@@ -22,8 +22,16 @@ Queue::Entries::iterator Queue::own_place() {
 
 /// Returns the end if the queue is closed. The calls of those who hold a place still count as earlier ones.
 Queue::Entries::iterator Queue::insert(Entry entry) {
-  const auto place = own_place();
+  auto place = own_place();
   if (closed_ && place == entries_.end()) return place;
+  if (place == entries_.end() && Activation::in_callback() && !places_.empty()) {
+    // A callback without a place here goes before those that were attached after it. Two callbacks that each call the
+    // other's group would otherwise wait for each other.
+    const auto is_later = [now = Activation::now()](const Entry& other) {
+      return other.holder != nullptr && other.holder->time() > now;
+    };
+    place = std::ranges::find_if(entries_, is_later);
+  }
   contended_ = true;
   return entries_.insert(place, std::move(entry));
 }
@@ -106,10 +114,12 @@ void Queue::run_if_next(std::uint64_t ticket) {
   if (available() && !entries_.front().completion && entries_.front().ticket == ticket) run_task(lock, false);
 }
 
-void Queue::reserve_place(const Activation& callback) {
+void Queue::reserve_place(Activation& callback, const Completion& call) {
   const Lock lock(mutex_);
-  if (const auto place = insert({.holder = &callback, .attached_by = callback.parent()}); place != entries_.end())
-    places_.emplace(&callback, place);
+  // Attached by a callback to a call that is queued behind that callback, it can only come after that call.
+  const auto is_the_call = [&](const Entry& entry) { return entry.completion.get() == &call; };
+  if (std::any_of(own_place(), entries_.end(), is_the_call)) return callback.lose_order();
+  if (const auto place = insert({.holder = &callback}); place != entries_.end()) places_.emplace(&callback, place);
 }
 
 void Queue::release_place(const Activation& holder) {
@@ -128,9 +138,17 @@ void Queue::leave_place() {
   wake_worker();
 }
 
+/// Gets the first entry going, whatever it is.
+void Queue::advance() {
+  // A failed group has no order to keep. Its tasks still run one at a time.
+  while (is_held() && entries_.front().ticket == 0 && comm_state().failed()) erase(entries_.begin());
+  if (is_held() && (entries_.size() > 1 || closed_)) callbacks()->start_now(entries_.front().holder);
+  wake_worker();
+}
+
 void Queue::run_in_background() {
   const Lock lock(mutex_);
-  wake_worker();
+  advance();
 }
 
 /// Runs the collective that is `available`, and returns with `lock` unlocked. Returns false if a blocking caller, which
@@ -213,25 +231,19 @@ void Queue::report(fault::ActivityReport& report) {
   report.digest.add(progress_);
 }
 
-/// For a thread that is about to sleep: keeps the place at the front of the queue from holding it up for good.
-void Queue::check_place(HoldUp& hold_up, const Completion* awaited) {
+void Queue::check_place(HoldUp& hold_up) {
   Lock lock(mutex_);
-  const auto is_held = [this] { return !entries_.empty() && entries_.front().holder != nullptr && !has_runner(); };
-  // A failed group has no order to keep. Its tasks still run one at a time.
-  while (is_held() && entries_.front().ticket == 0 && comm_state().failed()) erase(entries_.begin());
-  if (is_held() && own_place() == entries_.begin() && awaited != nullptr && !awaited->done()) {
-    erase(entries_.begin());  // Nothing is ahead of this thread's own place, so it is waiting for a later call.
-    Activation::lose_order();
+  // If nothing is ahead of this thread's own place, it is waiting for a later call.
+  if (is_held() && own_place() == entries_.begin() && hold_up.needs_a_call && hold_up.needs_a_call()) {
+    Activation::any_of_lineage([this](Activation& own) { return own.lose_order(), &own == entries_.front().holder; });
+    erase(entries_.begin());
   }
-  wake_worker();
+  advance();
   if (!is_held() || std::exchange(hold_up.progress, progress_) != progress_) hold_up.stopwatch.reset();
   if (!is_held()) return;
   if (!hold_up.stopwatch) hold_up.stopwatch.emplace();
   const Duration lasted = hold_up.stopwatch->read();
-  // This thread's callback may have been posted before the one that holds the place, which could then never start.
-  const auto attached_it = [this](const Activation& own) { return entries_.front().attached_by == &own; };
-  if (!Activation::any_of_lineage(attached_it)) Callbacks::let_later_ones_start();
-  if (entries_.size() == 1 && awaited != nullptr) return;  // No call is held up.
+  if (entries_.size() == 1 && !closed_) return;  // No call is held up.
   lock.unlock();
 
   const std::string text = fmt::format("for a callback on {}, which comes before its later calls and has not returned",
@@ -257,11 +269,11 @@ bool Queue::wait_and_run(Completion& completion, std::optional<Deadline> deadlin
 }
 
 bool Queue::wait_passively(Completion& completion, std::optional<Deadline> deadline) {
-  HoldUp hold_up;
+  HoldUp hold_up{[&] { return !completion.done(); }};
   Waiter waiter(*this, deadline, completion);
   return wait_until(
       completion.wakeup(), {}, [&] { return completion.done(); },
-      [&] { return check_place(hold_up, &completion), waiter.time_left(); });
+      [&] { return check_place(hold_up), waiter.time_left(); });
 }
 
 void Queue::close(const std::exception_ptr& error) {
@@ -270,7 +282,6 @@ void Queue::close(const std::exception_ptr& error) {
   contended_ = true;
   while (own_place() != entries_.end()) erase(own_place());
   lock.unlock();
-  Callbacks::let_later_ones_start();
 
   const auto drained = [this] {
     Lock guard(mutex_);
@@ -279,7 +290,7 @@ void Queue::close(const std::exception_ptr& error) {
   };
   HoldUp hold_up;
   std::optional<Waiter> waiter(std::in_place, *this, std::nullopt);
-  wait_until(idle_, {}, drained, [&] { return check_place(hold_up, nullptr), waiter->poll(), time_left_to_close(); });
+  wait_until(idle_, {}, drained, [&] { return check_place(hold_up), waiter->poll(), time_left_to_close(); });
   waiter.reset();
 
   lock.lock();

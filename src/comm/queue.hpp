@@ -49,8 +49,9 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   void poll() override { run_in_background(); }  // Running a collective may block.
   void run_in_background() override;
   const Queue* order() const override { return this; }
-  void reserve_place(const Activation& callback) override;
+  void reserve_place(Activation& callback, const Completion& call) override;
   void release_place(const Activation& holder) override;
+  void check_place(HoldUp& hold_up) override;
 
   /// Whether this thread is the runner, which would wait for itself if it waited for another call.
   bool inside_collective() const { return runner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
@@ -67,8 +68,7 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
     std::function<void()> body{};
     std::shared_ptr<Completion> completion{};
     std::uint64_t ticket = 0;
-    const Activation* holder = nullptr;       ///< Of a place.
-    const Activation* attached_by = nullptr;  ///< The holder's parent, if it has one.
+    Activation* holder = nullptr;  ///< Of a place.
   };
   using Entries = std::list<Entry, BlockAllocator<Entry>>;
   using Lock = std::unique_lock<std::mutex>;
@@ -76,13 +76,6 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   struct RunGuard {
     Queue& queue;
     ~RunGuard() { queue.release(); }
-  };
-
-  /// What a waiter knows of the place that holds it up.
-  struct HoldUp {
-    std::uint64_t progress = 0;
-    std::optional<Stopwatch> stopwatch;
-    bool warned = false;
   };
 
   bool claim() {
@@ -106,16 +99,17 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   bool run_next(const Completion* awaited);
   void serve();
   void report(fault::ActivityReport& report);
-  void check_place(HoldUp& hold_up, const Completion* awaited);
 
   // These need the mutex.
   bool has_runner() const { return runner_.load() != std::thread::id(); }
   bool available() const { return !entries_.empty() && entries_.front().holder == nullptr && !has_runner(); }
+  bool is_held() const { return !entries_.empty() && entries_.front().holder != nullptr && !has_runner(); }
   Entries::iterator own_place();
   Entries::iterator insert(Entry entry);
   void erase(Entries::iterator entry);
   void need_worker();
   void wake_worker();
+  void advance();
   bool run_collective(Lock& lock);
   void run_task(Lock& lock, bool on_worker);
   void run_first(Lock& lock, bool on_worker);

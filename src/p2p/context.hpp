@@ -14,7 +14,8 @@ struct Peer {
   using Queue = IntrusiveList<Request>;
 
   /// Writes `packet`, addressed to the member's context. Needs room. Returns a number for `Connection::is_dispatched`.
-  std::uint64_t send(Packet packet, ConstBytes payload = {}) const {
+  std::uint64_t send(Packet packet, ConstBytes payload = {}) {
+    has_sent = true;
     packet.source = source;
     packet.context = remote_context;
     return connection.send(packet, payload);
@@ -25,6 +26,7 @@ struct Peer {
   int rank;
   std::uint16_t source;  ///< This process's rank in the group.
   std::uint32_t remote_context = 0;
+  bool has_sent = false;
   ListLink<Peer> in_active{this};
 
   // The stages of a send, in order. An eager one skips the middle two.

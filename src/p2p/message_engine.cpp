@@ -74,8 +74,7 @@ void MessageEngine::open(GroupContext& context) {
 }
 
 void MessageEngine::connect(GroupContext& context, std::vector<std::uint32_t> ids) {
-  const Lock lock(lock_);
-  Protocol::connect(context, std::move(ids));
+  run([&] { protocol_.connect(context, std::move(ids)); });
 }
 
 void MessageEngine::close(GroupContext& context) {
@@ -126,8 +125,10 @@ void MessageEngine::run(Action action) {
   busy_.store(protocol_.has_pending(), std::memory_order_relaxed);
   ++releases_begun_;
   lock.unlock();
+  for (Request& request : own) request.start_callbacks();
+  releases_ended_.fetch_add(1);
+  wakeups_.packets.notify_without_fence();  // A shutdown may be waiting for that.
   while (Request* request = own.pop_front()) request->release();
-  releases_ended_.fetch_add(1, std::memory_order_release);
 }
 
 void MessageEngine::complete_ended() {
@@ -228,8 +229,7 @@ void MessageEngine::report(fault::ActivityReport& report) {
   // Read what has arrived, so that the report does not depend on whether the progress thread has had a core.
   bool moved = false;
   step([&] { moved = protocol_.progress(); });
-  const bool releasing = !to_release_.empty() || releases_ended_.load(std::memory_order_acquire) != releases_begun_;
-  if (moved || releasing) report.busy = true;
+  if (moved || has_unposted_callbacks()) report.busy = true;
   for_each_context([&](GroupContext& context) { context.monitor_.report(report, channel_); });
   for (int rank = 0; protocol_.network() && rank < std::ssize(ids_); ++rank) {
     const auto [sent, received] = protocol_.connection(rank).network_packets();
@@ -254,7 +254,7 @@ bool MessageEngine::has_pending() {
 
 bool MessageEngine::has_pending(const GroupContext& context, bool receives_only) {
   const Lock lock(lock_);
-  if (!to_release_.empty()) return true;
+  if (has_unposted_callbacks()) return true;
   for (const Request& request : context.pending()) {
     if (!receives_only || !request.sending()) return true;
   }

@@ -103,6 +103,7 @@ class MessageEngine {
   void for_each_context(Action action);
   void end_if_failed(GroupContext& context);
   void complete_ended();
+  bool has_unposted_callbacks() const { return !to_release_.empty() || releases_ended_ != releases_begun_; }
   void report(fault::ActivityReport& report);
   static std::uint64_t record(GroupContext& context, const Transfer& transfer, bool blocking);
 

@@ -1,6 +1,8 @@
 // The life of a context and of a request, and the progress loop. send.cpp writes packets, and receive.cpp reads them.
 #include "p2p/protocol.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <colligo/error.hpp>
 #include <cstring>
@@ -46,6 +48,21 @@ void Protocol::connect(Context& context, std::vector<std::uint32_t> ids) {
   context.remote_ids_ = std::move(ids);
   for (const auto& peer : context.peers_) {  // A member that was quicker may have sent already.
     if (peer) peer->remote_context = context.remote_ids_[peer->rank];
+  }
+  for (const int member : context.members_) {
+    const auto& known = connections_[member];
+    if (known && !known->is_local() && !known->send_error().empty()) reconnect(member);
+  }
+}
+
+void Protocol::reconnect(int in_job) {
+  Connection& broken = *connections_[in_job];
+  const std::string why = fmt::format("the job's rank {} {}", in_job, broken.send_error());
+  if (!network_->reconnect(in_job)) return;
+  for (const auto& entry : contexts_) {
+    Context& context = *entry.second;
+    const auto has_used_it = [&](const auto& peer) { return peer && &peer->connection == &broken && peer->has_sent; };
+    if (std::ranges::any_of(context.peers_, has_used_it)) fail(context, context.abort(why));
   }
 }
 

@@ -38,8 +38,9 @@ class Protocol {
   /// Gives `context` an id, and accepts packets for it until `close`, which needs that no request is pending.
   void open(Context& context);
   void close(Context& context);
-  /// Takes the ids of all members' contexts, by rank. It comes before the first request.
-  static void connect(Context& context, std::vector<std::uint32_t> ids);
+  /// Takes the ids of all members' contexts, by rank. It comes before the first request. If the connection to a
+  /// member has broken, makes a new one, and fails the contexts that may have lost packets on the old one.
+  void connect(Context& context, std::vector<std::uint32_t> ids);
   const std::unordered_map<std::uint32_t, Context*>& contexts() const { return contexts_; }
 
   /// The peer to which `send_now` can send all of it, which then needs no request. Otherwise null. May send the
@@ -85,6 +86,7 @@ class Protocol {
   using Queue = IntrusiveList<Request>;
 
   Peer& peer_of(Context& context, int rank);
+  void reconnect(int in_job);
   bool flush_all();
   bool note_device_answer(bool done);
   void leave_to_device(Request& request);

@@ -41,7 +41,8 @@ class Request : public Transfer {
 
   /// Called once, under the engine's lock, when the engine has finished with the buffer.
   virtual Next complete() = 0;
-  /// Called with no lock held, so it may block or make calls.
+  /// These follow `Next::release`, in this order and with no lock held. Only `release` may block or make calls.
+  virtual void start_callbacks() {}
   virtual void release() {}
 
   /// Who cares when it ends. The default is that of a blocking call.

@@ -25,6 +25,15 @@ bool EagerBuffers::reap(Peer& peer) {
   return any;
 }
 
+bool EagerBuffers::reconnect(int peer) {
+  Peer& state = peers_[peer];
+  reap(state);
+  if (!state.outgoing.empty() || !transport_->reconnect(peer)) return false;
+  state.send_error.clear();
+  state.dispatched = state.posted;
+  return true;
+}
+
 void EagerBuffers::expect(int index, Peer& peer) {
   peer.incoming = std::make_unique<EagerBuffer>(max_length_);
   transport_->recv(index, {peer.incoming->data.get(), max_length_}, peer.incoming->request);

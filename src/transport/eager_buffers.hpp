@@ -37,6 +37,9 @@ class EagerBuffers {
   const std::string& send_error(int peer) { return peers_[peer].send_error; }
   const std::string& recv_error(int peer) { return peers_[peer].recv_error; }
 
+  /// After a `send_error`: see `Transport::reconnect`. Messages posted before it may have been lost.
+  bool reconnect(int peer);
+
   /// Progresses the transport, and calls `read` for each message that has arrived. Returns whether anything happened.
   bool progress(const Reader& read);
 

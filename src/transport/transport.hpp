@@ -66,6 +66,10 @@ class Transport {
   /// to leave this host, if the end of the process could otherwise discard it.
   virtual void linger() {}
 
+  /// After a send to `peer` has broken, and so all pending ones: has the next send make a new connection. Returns false
+  /// if the transport cannot.
+  virtual bool reconnect(int /*peer*/) { return false; }
+
   /// Whether data from `peer` may still be in flight, even if its process has ended. False if the transport cannot
   /// tell.
   virtual bool hears(int /*peer*/) { return false; }

@@ -125,6 +125,54 @@ TEST(Order, ACallbackThatHoldsUpItsGroupForGoodIsNamed) {
   });
 }
 
+TEST(Order, CallbacksOfTwoGroupsMayCallEachOthersGroup) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    const Group other = world.subgroup({0, 1});
+    Sums in_world(world, 2);
+    Sums in_other(other, 2);
+    if (world.rank() == 1) line_up();
+    const Work first = in_world.start(0);
+    const Work second = in_other.start(0);
+    const std::array works{first.then([&] { in_other.run(1); }), second.then([&] { in_world.run(1); })};
+    if (world.rank() == 0) line_up();
+    wait_all(works);
+    in_world.expect_right();
+    in_other.expect_right();
+  });
+}
+
+TEST(Order, ABlockedCallbackDoesNotKeepThePlaceOfAnotherFromEnding) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    for (const bool by_wait_any : {false, true}) {
+      std::array header{world.rank()};
+      std::array body{10 * world.rank()};
+      Work received;
+      if (world.rank() == 0) received = world.recv_async(header, 1).then([&] { world.recv(body, 1); });
+      line_up();
+      if (world.rank() == 1) world.send(header, 0);
+      if (world.rank() == 1) std::this_thread::sleep_for(50ms);
+      world.barrier_async().then([] {});
+      by_wait_any ? void(wait_any(std::array{world.barrier_async()})) : world.barrier();
+      if (world.rank() == 1) world.send(body, 0);
+      received.wait();
+      EXPECT_EQ(body[0], 10);
+    }
+  });
+}
+
+TEST(Order, ACallbackMayUseTheBufferOfACallThatWaitsBehindIt) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    std::array value{world.rank() + 1};
+    std::array copy{0};
+    if (world.rank() == 1) line_up();
+    world.all_reduce_async(value).then([&] { world.sendrecv(value, 1 - world.rank(), copy, 1 - world.rank()); });
+    const Work again = world.all_reduce_async(value);
+    if (world.rank() == 0) line_up();
+    again.wait();
+    EXPECT_EQ(std::pair(copy[0], value[0]), std::pair(3, 6));
+  });
+}
+
 TEST(Order, ATaskIsOneEntryUntilItLeavesItsPlace) {
   on_ranks({.size = 2}, [](const Group& world) {
     Jitter jitter(world.rank());

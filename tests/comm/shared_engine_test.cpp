@@ -1,4 +1,9 @@
 // All of a job's groups send through the same rings and connections. None may hold up or disturb another.
+#include <sys/socket.h>
+
+#include <filesystem>
+#include <set>
+
 #include "support/ranks.hpp"
 
 namespace colligo::test {
@@ -94,6 +99,34 @@ TEST(SharedEngine, ARankThatLeavesOneGroupIsMissedThereThoughItsConnectionStays)
     }
     world.barrier();
     pass_message(world, 100, 5);
+  });
+}
+
+TEST(SharedEngine, AGroupThatIsMadeAfterAConnectionHasBrokenConnectsAgain) {
+  const auto sockets = [] {
+    std::set<int> open;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      std::error_code closed_meanwhile;
+      if (entry.is_socket(closed_meanwhile)) open.insert(std::stoi(entry.path().filename()));
+    }
+    return open;
+  };
+  on_ranks({.size = 2, .hosts = {0, 1}}, [&](const Group& world) {
+    world.barrier();
+    const std::set<int> before = sockets();
+    line_up();
+    pass_message(world, 100, 3);
+    line_up();
+    if (world.rank() == 0) {
+      for (const int socket : sockets()) {
+        if (!before.contains(socket)) shutdown(socket, SHUT_RDWR);
+      }
+    }
+    EXPECT_EQ(caught([&] { pass_message(world, 100, 5); }).type, "PeerLost");
+    const Group again = world.shrink();
+    ASSERT_EQ(again.size(), 2);
+    for (const std::size_t count : {100, 300'000}) pass_message(again, count, 7);
+    again.barrier();
   });
 }
 

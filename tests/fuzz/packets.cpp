@@ -48,7 +48,7 @@ void check(std::string_view input) {
   p2p::Protocol protocol({0, 2, members, layout});
   for (PlainContext& context : contexts) {
     protocol.open(context);
-    p2p::Protocol::connect(context, {context.id(), context.id()});
+    protocol.connect(context, {context.id(), context.id()});
   }
   p2p::Connection peer(layout, 1, 0);
   static const std::vector<std::byte> payload(peer.max_payload());

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ranks import on_ranks
+from torch_ranks import backend_of, on_ranks
 
 
 def summed(tensor):
@@ -106,3 +106,18 @@ def test_a_callback_may_destroy_its_group(rank):
     if rank == 0:
         dist.barrier()
     assert result.wait() == 3
+
+
+@on_ranks(2)
+def test_destroying_a_group_lets_a_late_callback_make_its_collective(rank):
+    group = dist.new_group()
+    if rank == 1:
+        dist.barrier()
+    first = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+    dist.all_reduce(torch.ones(2), group=group, async_op=True)
+    backend, total = backend_of(group), torch.tensor([rank + 1, 0, 7])
+    first.get_future().then(lambda _: time.sleep(0.1) or backend.allreduce([total]).wait())
+    if rank == 0:
+        dist.barrier()
+    dist.destroy_process_group(group)
+    assert total.tolist() == [3, 0, 14]

@@ -113,6 +113,14 @@ TEST(Job, OneCallOnAnotherTransport) {
   world.run({.kind = Kind::all_reduce, .output = values, .input = values, .backend = other});
   EXPECT_TRUE(values == std::vector(100'000, 3));
   EXPECT_TRUE(has_loaded(library));
+
+  // A matrix matches a flat buffer, which the ranks find out by a second attempt.
+  const std::array<std::int64_t, 2> shape{1000, 100};
+  const Metadata matrix{shape};
+  Buffer shaped(values);
+  if (world.rank() == 0) shaped.metadata = &matrix;
+  world.run({.kind = Kind::all_reduce, .output = shaped, .input = shaped, .backend = other});
+  EXPECT_TRUE(values == std::vector(100'000, 6));
 }
 
 TEST(Job, CountsBeyond31Bits) {

@@ -67,6 +67,12 @@ void TcpTransport::admit(control::ConnectionManager::Arrival arrival) {
 
   control::Socket& socket = arrival.dialled ? peer.out : peer.in;
   socket = std::move(arrival.socket);
+  if (!arrival.dialled && peer.linked) {  // The peer has reconnected. Drop what is left of the old connection.
+    peer.reader = {};
+    peer.length.reset();
+    peer.received = 0;
+    peer.in_ended.clear();
+  }
   peer.linked = peer.linked || !arrival.dialled;
   epoll_event event{EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET,
                     {.u64 = index << 2 | (arrival.dialled ? outbound : inbound)}};
@@ -96,6 +102,14 @@ int TcpTransport::probe() {
     if (peer.recvs.empty() && (!peer.reader.unread().empty() || read_ahead(peer))) return probed_ = next->first;
   }
   return -1;
+}
+
+bool TcpTransport::reconnect(int peer) {
+  Peer& state = peers_[peer];
+  state.dialled = state.writable = false;
+  state.sent = 0;
+  state.out_ended.clear();
+  return true;
 }
 
 bool TcpTransport::hears(int peer) {

@@ -36,6 +36,7 @@ class TcpTransport final : public Transport {
   int probe() override;
   bool progress() override;
   int arm() override { return poller_.get(); }
+  bool reconnect(int peer) override;
   bool hears(int peer) override;
 
   /// After a recv has failed: the peer's state, as inferred from how the connection ended.
