@@ -1,6 +1,7 @@
 """The `launcher` decorator."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -18,7 +19,8 @@ def launcher(
 
     Each call forks `n` processes, in which `init_process_group` has been called with the options given here. Results
     must be picklable; the function and its arguments need not be. The first failure is raised, with its traceback as
-    its cause, and ends the other ranks. No rank outlives the call.
+    its cause, and ends the other ranks. No rank outlives the call. The ranks get torchrun's variables, so the function
+    may call `torch.distributed.init_process_group`.
     """
     size = _arguments.integer("n", n, 1)
 
@@ -31,6 +33,11 @@ def launcher(
 
             def rank_main() -> _T:
                 _world._world._reset()
+                # If torch is imported later, its autoloading does this.
+                if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
+                    from colligo.torch import _store_wait
+
+                    _store_wait.watch(c10d)
                 _world.init_process_group(backend=backend, device_type=device_type, timeout=timeout)
                 return function(*args, **kwargs)
 

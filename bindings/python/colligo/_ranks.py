@@ -8,6 +8,7 @@ import os
 import pickle
 import secrets
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -43,12 +44,11 @@ class _Failure:
 class _Rank:
     """The parent's view of one process."""
 
-    def __init__(self, rank: int, size: int, token: str, main: Callable[[], object]) -> None:
+    def __init__(self, rank: int, environment: dict[str, object], main: Callable[[], object]) -> None:
         context = multiprocessing.get_context("fork")
         self.rank = rank
         self.pipe, far_end = context.Pipe()
-        environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-        arguments = (far_end, os.getpid(), {**environment, "COLLIGO_TOKEN": token}, main)
+        arguments = (far_end, os.getpid(), {**environment, "RANK": rank, "LOCAL_RANK": rank}, main)
         self.process = context.Process(target=_serve, args=arguments, name=f"colligo-rank-{rank}")
         with far_end:
             self.process.start()
@@ -94,8 +94,10 @@ def run_ranks(size: int, main: Callable[[], _T]) -> list[_T]:
     token = secrets.token_hex(16)
     ranks: list[_Rank] = []
     grace = 0.0
+    master = _reserve_port()
     try:
-        ranks.extend(_Rank(rank, size, token, main) for rank in range(size))
+        environment = _job_environment(size, token, *master.getsockname())
+        ranks.extend(_Rank(rank, environment, main) for rank in range(size))
         # Start the store after forking, so that its thread does not exist at any fork.
         store = tcp_store(serve=True, token=token)
         for rank in ranks:
@@ -107,6 +109,30 @@ def run_ranks(size: int, main: Callable[[], _T]) -> list[_T]:
     finally:
         for rank in ranks:
             rank.end(grace)
+        master.close()
+
+
+def _reserve_port() -> socket.socket:
+    """Binds a free port without listening. The kernel then gives it to nobody else, but torch's store can serve it."""
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return reserved
+
+
+def _job_environment(size: int, token: str, master_address: str, master_port: int) -> dict[str, object]:
+    """The variables that all ranks share. They override those of any launcher that started the calling process."""
+    return {
+        "COLLIGO_TOKEN": token,
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": size,
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "MASTER_ADDR": master_address,
+        "MASTER_PORT": master_port,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
 
 
 def _collect(ranks: list[_Rank], store: Store) -> list[Any]:
@@ -135,6 +161,7 @@ def _serve(pipe: Any, parent: int, environment: dict[str, object], main: Callabl
     crash = None
     try:
         os.environ.update({name: str(value) for name, value in environment.items()}, COLLIGO_STORE=pipe.recv())
+        os.environ.pop("TORCHELASTIC_ERROR_FILE", None)  # Set by an outer torchrun, and meant for one process.
         result = main()
         _ending.close_now(None)
         # Use plain pickle. With the pipe's pickler, torch would share tensors with this process, which is about to

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
-    from torch._C._distributed_c10d import ProcessGroup, Store
+    from torch._C._distributed_c10d import Backend, ProcessGroup, Store
 
     from colligo import Group
 
@@ -38,6 +38,18 @@ def share_buckets(model: "torch.nn.Module") -> None:
     from colligo.torch import _sharing
 
     _sharing.share_buckets(model)
+
+
+def new_backend(store: "Store", rank: int, size: int, timeout: timedelta = timedelta(minutes=30)) -> "Backend":
+    """A collective that returns a torch backend for the `size` processes that call it on the same `store`.
+
+    It takes the place of `ProcessGroupGloo(store, rank, size, timeout)`, and needs no default group. `timeout` limits
+    the rendezvous, and each call.
+    """
+    from colligo.torch import _backend
+
+    backend: Backend = _backend.create_standalone(store, rank, size, timeout)
+    return backend
 
 
 def new_store(group: "Group", timeout: timedelta = timedelta(minutes=5)) -> "Store":

@@ -8,13 +8,13 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-from torch._C._distributed_c10d import Backend, Store, TCPStore
+from torch._C._distributed_c10d import Backend, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d
 
 import colligo
-from colligo import _override, _program
+from colligo import _arguments, _override, _program
 from colligo._devices import Binding
-from colligo.torch import _build, _shrinking, _synchronize
+from colligo.torch import _build, _hooks, _shrinking, _synchronize
 
 _of_the_world = {"placement_invariant": False}  # The default group's options, which other groups inherit.
 
@@ -35,14 +35,15 @@ def adapter() -> ModuleType:
     _override.subscribe(module.override_route)
     _synchronize.extend(module.synchronize)
     module.Backend.options = property(lambda self: _Options(self._timeout))
+    # Older versions of torch call this on whatever passes for a `ProcessGroupGloo`.
+    module.Backend._set_default_timeout = lambda self, timeout: self.set_timeout(timeout)
     return module
 
 
 def create(options: Any, pg_options: object) -> Any:
     """`options` are torch's `_DistributedBackendOptions`."""
     store = options.store
-    _program.declare()
-    _shrinking.mend()
+    _prepare()
     members = options.global_ranks_in_group
     invariant = _is_placement_invariant(pg_options, is_world=not members)
     deferred = getattr(options, "enable_reconfigure", False)  # Older versions lack it.
@@ -58,12 +59,31 @@ def create(options: Any, pg_options: object) -> Any:
     return backend
 
 
+def create_standalone(store: Store, rank: int, size: int, timeout: timedelta, *, deferred: bool = False) -> Any:
+    """Creates a backend that has nothing to do with torch's default group, which need not exist."""
+    if not isinstance(store, Store):
+        raise TypeError(f"store must be a torch.distributed.Store, not {type(store).__name__}")
+    if not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a timedelta, not {type(timeout).__name__}")
+    size = _arguments.integer("size", size, 1)
+    rank = _arguments.integer("rank", rank, 0, size - 1)
+    _prepare()
+    return adapter().create(PrefixStore("colligo", store), [], rank, size, timeout, "standalone", False, deferred)
+
+
+def _prepare() -> None:
+    _hooks.close_groups_with_process()
+    _program.declare()
+    _shrinking.mend()
+
+
 def _world_of(store: Any) -> Any:
     """The default group's Colligo backend, if it has one and `store` is part of its store. Otherwise None."""
     world = distributed_c10d.GroupMember.WORLD
     if world is None:
         return None
-    if store._underlying_non_prefix_store is not distributed_c10d._get_default_store()._underlying_non_prefix_store:
+    default: Any = distributed_c10d._get_default_store()
+    if store._underlying_non_prefix_store is not default._underlying_non_prefix_store:
         return None
     backends = (world._get_backend(device) for device in world._device_types)
     return next((one for one in backends if isinstance(one, adapter().Backend) and one._has_members), None)

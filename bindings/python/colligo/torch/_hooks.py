@@ -57,9 +57,12 @@ def autoload() -> None:
 def _create(options: Any, pg_options: object) -> Any:
     from colligo.torch import _backend
 
+    return _backend.create(options, pg_options)
+
+
+def close_groups_with_process() -> None:
     _close_at_exit()
     _ending.close_with_process(_close_groups)
-    return _backend.create(options, pg_options)
 
 
 @functools.cache
@@ -79,19 +82,36 @@ def _close_groups(crash: BaseException | None) -> None:
 
 
 def _stand_in(c10d: Any, replaced: set[str]) -> None:
-    """Makes the replaced backends look available, and Colligo the default."""
+    """Makes the replaced backends look available, and Colligo the default for the CPU and for their devices."""
     for name in replaced - set(c10d.Backend.backend_list):
         register(name)
+    defaults = c10d.Backend.default_device_backend_map
     for device in c10d.Backend.backend_capability[NAME]:
-        c10d.Backend.default_device_backend_map[device] = NAME
+        if device == "cpu" or defaults[device] in replaced:
+            defaults[device] = NAME
     if "mpi" in replaced:
         c10d._MPI_AVAILABLE = True
+    if "gloo" in replaced and c10d.is_gloo_available():
+        from colligo.torch import _gloo
+
+        _gloo.replace()
+
+
+def _default_backend() -> str:
+    """What serves a script that names no backend. The accelerator keeps its own backend unless that is replaced."""
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return NAME
+    own = torch.distributed.Backend.default_device_backend_map.get(accelerator.type, NAME)
+    return NAME if own == NAME else f"cpu:{NAME},{accelerator.type}:{own}"
 
 
 def _translate(backend: str, replaced: set[str]) -> str:
     """Rewrites a name, or a list such as "cpu:gloo,cuda:nccl"."""
     if backend == "undefined":
-        return NAME if replaced else backend
+        return _default_backend() if replaced else backend
     pairs = [part.rpartition(":") for part in backend.split(",")]
     names = [NAME if name in replaced else name for _, _, name in pairs]
     if set(names) == {NAME}:

@@ -30,7 +30,7 @@ def _create(original: Callable[..., Any], backend: Any, ranks: list[int], about:
     """
     if backend.name() != NAME:
         return original(backend, ranks, about, *rest)
-    draft = original(backend, ranks, {**about, "store": torch.distributed.HashStore()}, *rest)
+    draft = original(backend, ranks, {**about, "store": torch._C._distributed_c10d.HashStore()}, *rest)
     store = c10d.PrefixStore(f"{draft.group_name}/", about["store"])
     group = c10d.ProcessGroup(store, backend.rank(), backend.size())
     kind = c10d.ProcessGroup.BackendType.CUSTOM

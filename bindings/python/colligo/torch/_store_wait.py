@@ -1,4 +1,4 @@
-"""Under `colligo run`, says which ranks torch's own store waits for, and ends that wait if one of them has exited.
+"""Under Colligo's launchers, says which ranks torch's store waits for, and ends that wait if one of them has exited.
 
 `init_process_group` connects every rank to rank 0's store before it calls any backend, and would wait there in silence.
 """
@@ -20,8 +20,9 @@ _WARNING_SECONDS = 8
 _attempts = itertools.count()
 
 
+@functools.cache
 def watch(c10d: Any) -> None:
-    """Wraps the function through which `init_process_group` gets its store."""
+    """Wraps the function through which `init_process_group` gets its store, once."""
     original = c10d.rendezvous
 
     @functools.wraps(original)
@@ -35,7 +36,7 @@ def watch(c10d: Any) -> None:
 
 
 def _is_launchers_job(rank: int, size: int) -> bool:
-    """Whether this init is of the ranks that `colligo run` started. As in the library, replacements are left to it."""
+    """Whether this init is of the ranks that the launcher started. As in the library, replacements are left to it."""
     variable = os.environ.get
     return (
         "COLLIGO_STORE" in os.environ
