@@ -9,6 +9,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 
+collect_ignore = ["frameworks"]  # It installs them, so it runs only when named, as by `./dev test frameworks`.
+
 
 def built(path: str) -> Path:
     program = ROOT / "build" / path
