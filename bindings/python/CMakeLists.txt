@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(colligo_python NB_SUPPRESS_WARNINGS NB_DOMAIN colligo src/call.cpp src/group.cpp
-                    src/interpreter.cpp src/buffer_views.cpp src/module.cpp src/store.cpp src/values.cpp)
+                    src/interpreter.cpp src/buffer_views.cpp src/module.cpp src/store.cpp src/values.cpp
+                    src/in_flight.cpp src/layout.cpp src/messages.cpp)
 target_link_libraries(colligo_python PRIVATE colligo::colligo)
 set_target_properties(colligo_python PROPERTIES OUTPUT_NAME _core)
 target_compile_options(nanobind-static PRIVATE -w)

@@ -141,20 +141,14 @@ class Unwilling:
 def refusals():
     """Each is (error, words of its message, method, arguments, options)."""
     good, pair = np.zeros(4), np.zeros(8)
-    matrix = np.zeros((2, 3), order="F")
     unusable = [
-        (ValueError, "not contiguous", pair[::2]),
-        (ValueError, "not contiguous", good[::-1]),
-        (ValueError, "not contiguous", matrix),
-        (ValueError, "not contiguous", np.lib.stride_tricks.as_strided(good, (4,), (0,))),
-        (ValueError, "not contiguous", memoryview(bytearray(8))[::2]),
-        (ValueError, "not contiguous", DLPackOnly(pair[::2])),
-        (ValueError, "not contiguous", DLPackOnly(matrix)),
+        (ValueError, "overlap each other", np.lib.stride_tricks.as_strided(good, (4,), (0,))),
+        (ValueError, "overlap each other", np.lib.stride_tricks.as_strided(good, (2, 3), (8, 8))),
+        (ValueError, "on a device and is not contiguous", DLPackOnly(pair[::2], device_type=2)),
         (ValueError, "byte order", good.astype(">f8")),
         (ValueError, "byte order", (ctypes.c_int32.__ctype_be__ * 2)()),
         (ValueError, "read-only", b"abcd"),
         (ValueError, "read-only", read_only(np.zeros(4))),
-        (ValueError, "read-only", np.float32(1)),
         (ValueError, "read-only", DLPackOnly(read_only(np.zeros(4)))),
         (ValueError, "read-only", DLPackOnly(good, flags=2)),
         (ValueError, "objects or pointers", np.array([None])),
@@ -167,13 +161,14 @@ def refusals():
         (ValueError, "DLPack 0 or 1", DLPackOnly(good, major=2)),
         (ValueError, "bytes", np.array(["text"])),
         (TypeError, "not list", [1.0, 2.0]),
-        (TypeError, "not float", 1.0),
         (TypeError, "not NoneType", None),
         (TypeError, "not str", "text"),
     ]
     return [
         *((error, words, "all_reduce", (data,), {}) for error, words, data in unusable),
         (ValueError, 'unknown op "mean".*avg', "all_reduce", (good, "mean"), {}),
+        (ValueError, "read-only", "broadcast", (np.float32(1), 2), {}),
+        (TypeError, "not float", "all_reduce", (1.0,), {"out": good}),
         (TypeError, "op must be", "all_reduce", (good, np.add), {}),
         (ValueError, "bit_or", "all_reduce", (good, "bit_or"), {}),
         (ValueError, "for int64.*is float64", "all_reduce", (good, colligo.Reduction.custom(np.add, int)), {}),
@@ -187,7 +182,7 @@ def refusals():
         (ValueError, "timeout", "barrier", (), {"timeout": -1}),
         (ValueError, "timeout", "barrier", (), {"timeout": float("nan")}),
         (ValueError, "empty list", "all_gather", ([], good), {}),
-        (ValueError, r"output\[1\] is not contiguous", "all_gather", ([np.zeros(4), pair[::2]], good), {}),
+        (ValueError, r"output\[1\] overlaps another", "all_gather", ([pair[:4], pair[::2]], good), {}),
         (ValueError, "own counts", "all_gather", ([pair[:4], pair[4:]], good), {"counts": [4, 4]}),
         (ValueError, "count", "all_gather", (pair, good), {"counts": [12, -4]}),
         (ValueError, "count", "all_gather", (pair, good), {"counts": []}),
@@ -214,7 +209,7 @@ def test_a_call_that_all_ranks_refuse_leaves_the_group_alive(suffix):
 @pytest.mark.parametrize(
     "refused",
     [
-        lambda world: world.all_reduce(np.zeros(4)[::2]),
+        lambda world: world.all_reduce(np.zeros(2, ">f8")),
         lambda world: world.all_reduce_async([0.0, 0.0]),
         lambda world: world.all_reduce(np.zeros(2), timeout=[]),
         lambda world: world.split("red"),
@@ -235,8 +230,8 @@ def test_a_call_that_one_rank_refuses_still_takes_its_turn(refused):
 def test_a_refused_message_loses_nothing():
     def rank_main(world):
         if world.rank == 0:
-            with pytest.raises(ValueError, match="not contiguous"):
-                world.send(np.arange(4)[::2], 1)
+            with pytest.raises(ValueError, match="byte order"):
+                world.send(np.zeros(2, ">f8"), 1)
             with pytest.raises(TypeError, match="destination"):
                 world.send(b"abc", None)
             world.send(b"abc", 1)
@@ -264,8 +259,11 @@ def test_torch_tensors_come_through_dlpack():
             small = torch.tensor([world.rank + 0.5]).to(torch.float8_e5m2)
             world.broadcast(small, 1)
             assert small.float().item() == 1.5
-            for unusable in (torch.ones(2, 2).T, torch.ones(2, requires_grad=True), torch.tensor([1j]).conj()):
-                with pytest.raises(ValueError, match=r"contiguous|detach|conjugate"):
+            turned = (torch.arange(6.0) * (world.rank + 1)).view(2, 3).T
+            world.all_reduce(turned)
+            assert turned.tolist() == [[0, 9], [3, 12], [6, 15]]
+            for unusable in (torch.ones(2, requires_grad=True), torch.tensor([1j]).conj()):
+                with pytest.raises(ValueError, match=r"detach|conjugate"):
                     world.all_reduce(unusable)
             with pytest.raises(ValueError, match="resolve_neg"):
                 world.all_reduce(torch.tensor([1j]).conj().imag)

@@ -130,6 +130,14 @@ def test_the_example_agrees_with_one_process(ranks):
     assert f"{ranks} rank(s) agree with one process" in result.stdout
 
 
+@pytest.mark.parametrize(("ranks", "grid"), [(1, "1 x 1"), (6, "2 x 3")])
+def test_the_halo_exchange_agrees_with_one_process(ranks, grid):
+    example = Path(__file__).parents[2] / "examples/python/halo_exchange.py"
+    result = colligo_command("run", "-n", ranks, sys.executable, example)
+    assert result.returncode == 0, result.stderr
+    assert f"{grid} tiles agree with one process" in result.stdout
+
+
 @pytest.mark.parametrize("ending", ["return", "exit", "thread", "raise"])
 def test_a_forked_process_finishes_its_calls_unless_it_fails(tmp_path, ending):
     data = np.arange(3_000_000)  # More than a mailbox holds.

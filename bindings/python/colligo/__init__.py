@@ -4,13 +4,14 @@ Call `init_process_group()` and use `WORLD`. PyTorch needs no import from here: 
 """
 
 from colligo._backends import available_backends, override_backend
+from colligo._core import NO_RANK
 from colligo._core import version as __version__
 from colligo._errors import Aborted, Error, InvalidArgument, Mismatch, PeerLost, Timeout, Unresponsive
 from colligo._group import Group, init
 from colligo._launcher import launcher
 from colligo._reduction import Reduction
 from colligo._store import Store, file_store, tcp_store
-from colligo._work import Received, Work
+from colligo._work import Received, Work, wait_all, wait_any
 from colligo._world import (
     WORLD,
     get_backend,
@@ -25,6 +26,7 @@ from colligo._world import (
 )
 
 __all__ = [
+    "NO_RANK",
     "WORLD",
     "Aborted",
     "Error",
@@ -54,4 +56,6 @@ __all__ = [
     "new_group",
     "override_backend",
     "tcp_store",
+    "wait_all",
+    "wait_any",
 ]

@@ -7,9 +7,9 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
-from colligo import _arguments, _core, _ending, _program, _store
+from colligo import _arguments, _core, _ending, _objects, _program, _scalars, _store
 from colligo._arguments import Array, Blocks, Seconds
 from colligo._core import (
     ALL_GATHER,
@@ -25,6 +25,7 @@ from colligo._core import (
 from colligo._devices import Binding
 from colligo._errors import Error
 from colligo._reduction import Op
+from colligo._scalars import NumpyScalar
 from colligo._store import Store
 from colligo._work import Received, Work, error_of
 
@@ -40,11 +41,11 @@ class Group:
     """Ranks that communicate. `init_process_group` and `init` make the first; it shuts down when it is dropped.
 
     All members make the same collectives in the same order. Any thread may call any method; a group's collectives
-    run one at a time, in the order made. Each call has an `_async` twin that returns a `Work`, and takes a `timeout`
-    in seconds instead of the group's.
+    run one at a time, in the order made. Each call takes a `timeout` in seconds instead of the group's, and most have
+    an `_async` twin that returns a `Work`.
 
-    An array is anything contiguous in C order with the buffer protocol or DLPack. It is never copied, and ranks compare
-    its dtype and its shape. Where a call takes a block for each rank, give one array of equal blocks,
+    An array is anything with the buffer protocol or DLPack. It is copied only if it is not contiguous in C order, and
+    ranks compare its dtype and its shape. Where a call takes a block for each rank, give one array of equal blocks,
     one array with the `counts` of its blocks, or a list of arrays.
     """
 
@@ -207,11 +208,23 @@ class Group:
         """Starts `reduce`."""
         return Work(self._core.start(REDUCE, out, data, op, root, timeout, None, None), self)
 
+    @overload
+    def all_reduce(self, data: NumpyScalar, op: Op = "sum", *, timeout: Seconds | None = None) -> NumpyScalar: ...
+    @overload
+    def all_reduce(self, data: int, op: Op = "sum", *, timeout: Seconds | None = None) -> int: ...
+    @overload
+    def all_reduce(self, data: float, op: Op = "sum", *, timeout: Seconds | None = None) -> float: ...
+    @overload
+    def all_reduce(self, data: complex, op: Op = "sum", *, timeout: Seconds | None = None) -> complex: ...
+    @overload
     def all_reduce(
         self, data: Array, op: Op = "sum", *, out: Array | None = None, timeout: Seconds | None = None
-    ) -> None:
-        """Reduces all ranks' `data` into each rank's `out`, or into its `data`."""
-        self._core.run(ALL_REDUCE, out, data, op, 0, timeout, None, None)
+    ) -> None: ...
+    def all_reduce(self, data: Any, op: Op = "sum", *, out: Array | None = None, timeout: Seconds | None = None) -> Any:
+        """Reduces all ranks' `data` into each rank's `out`, or into its `data`. For a scalar, returns the result."""
+        if self._core.all_reduce(data, op, out, timeout):
+            return None
+        return _scalars.all_reduce(self._core, data, op, timeout)
 
     def all_reduce_async(
         self, data: Array, op: Op = "sum", *, out: Array | None = None, timeout: Seconds | None = None
@@ -231,6 +244,60 @@ class Group:
     ) -> Work:
         """Starts `all_reduce_coalesced`."""
         return Work(self._core.all_reduce_coalesced_async(arrays, op, timeout), self)
+
+    @overload
+    def scan(
+        self, data: NumpyScalar, op: Op = "sum", *, exclusive: bool = False, timeout: Seconds | None = None
+    ) -> NumpyScalar: ...
+    @overload
+    def scan(self, data: int, op: Op = "sum", *, exclusive: bool = False, timeout: Seconds | None = None) -> int: ...
+    @overload
+    def scan(
+        self, data: float, op: Op = "sum", *, exclusive: bool = False, timeout: Seconds | None = None
+    ) -> float: ...
+    @overload
+    def scan(
+        self, data: complex, op: Op = "sum", *, exclusive: bool = False, timeout: Seconds | None = None
+    ) -> complex: ...
+    @overload
+    def scan(
+        self,
+        data: Array,
+        op: Op = "sum",
+        *,
+        out: Array | None = None,
+        exclusive: bool = False,
+        timeout: Seconds | None = None,
+    ) -> None: ...
+    def scan(
+        self,
+        data: Any,
+        op: Op = "sum",
+        *,
+        out: Array | None = None,
+        exclusive: bool = False,
+        timeout: Seconds | None = None,
+    ) -> Any:
+        """Reduces the `data` of ranks 0 to r into rank r's `out`, or into its `data`. For a scalar, returns the result.
+
+        If `exclusive`, each rank's own data is left out, and rank 0 gets the op's identity, such as 0 for a sum. "avg"
+        and custom reductions have none, and write nothing on rank 0.
+        """
+        if self._core.scan(data, op, out, bool(exclusive), timeout):
+            return None
+        return _scalars.scan(self._core, data, op, bool(exclusive), timeout)
+
+    def scan_async(
+        self,
+        data: Array,
+        op: Op = "sum",
+        *,
+        out: Array | None = None,
+        exclusive: bool = False,
+        timeout: Seconds | None = None,
+    ) -> Work:
+        """Starts `scan`."""
+        return Work(self._core.scan_async(data, op, out, bool(exclusive), timeout), self)
 
     def gather(
         self,
@@ -331,7 +398,8 @@ class Group:
     def send(self, data: Array, destination: int, *, tag: int = 0, timeout: Seconds | None = None) -> None:
         """Returns once `data` may be reused, which for a long message is after the receiver has asked for it.
 
-        Messages from one sender with one tag arrive in order, and independently of collectives.
+        Messages from one sender with one tag arrive in order, and independently of collectives. A send to
+        `NO_RANK` does nothing, and nor does a recv from it.
         """
         self._core.send(data, destination, tag, timeout)
 
@@ -339,18 +407,73 @@ class Group:
         """Starts `send`."""
         return Work(self._core.send_async(data, destination, tag, timeout), self)
 
-    def recv(self, data: Array, source: int | None = None, *, tag: int = 0, timeout: Seconds | None = None) -> Received:
-        """Receives into `data`, from any rank if `source` is None.
+    def recv(
+        self, data: Array, source: int | None = None, *, tag: int | None = 0, timeout: Seconds | None = None
+    ) -> Received:
+        """Receives into `data`, from any rank if `source` is None, and with any tag if `tag` is None.
 
         A message that is too long or has another dtype or shape raises InvalidArgument, and stays for the next recv.
         """
-        return Received(*self._core.recv(data, source, tag, timeout))
+        return self._core.recv(data, source, tag, timeout)
 
     def recv_async(
-        self, data: Array, source: int | None = None, *, tag: int = 0, timeout: Seconds | None = None
+        self, data: Array, source: int | None = None, *, tag: int | None = 0, timeout: Seconds | None = None
     ) -> Work:
         """Starts `recv`. `Work.received` tells what it got."""
         return Work(self._core.recv_async(data, source, tag, timeout), self)
+
+    def sendrecv(
+        self,
+        output: Array,
+        source: int | None,
+        input: Array,
+        destination: int,
+        *,
+        tag: int = 0,
+        timeout: Seconds | None = None,
+    ) -> Received:
+        """A recv and a send at once, so that ranks can swap or shift data without deadlock.
+
+        Either peer may be `NO_RANK`. A message that does not fit fails the group, since the peer may be waiting too.
+        """
+        return self._core.sendrecv(output, source, input, destination, tag, timeout)
+
+    def probe(self, source: int | None = None, *, tag: int | None = 0, timeout: Seconds | None = None) -> Received:
+        """Waits for the message that such a recv would get, and describes it without receiving it."""
+        return self._core.probe(source, tag, timeout)
+
+    def try_probe(self, source: int | None = None, *, tag: int | None = 0) -> Received | None:
+        """As `probe`, but returns None if there is no such message yet. It does not notice a lost rank."""
+        return self._core.try_probe(source, tag)
+
+    def broadcast_object(self, obj: Any = None, root: int = 0, *, timeout: Seconds | None = None) -> Any:
+        """Returns the root's `obj` on the root, and a copy of it on the other ranks.
+
+        The object calls pickle. If one rank cannot, all raise InvalidArgument, and the group remains usable.
+        """
+        return _objects.broadcast(self._core, obj, root, timeout)
+
+    def all_gather_object(self, obj: Any, *, timeout: Seconds | None = None) -> list[Any]:
+        """Returns a copy of each rank's `obj`, in rank order."""
+        return _objects.all_gather(self._core, obj, timeout)
+
+    def gather_object(self, obj: Any, root: int = 0, *, timeout: Seconds | None = None) -> list[Any] | None:
+        """As `all_gather_object`, but returns None on all ranks except the root."""
+        return _objects.gather(self._core, obj, root, timeout)
+
+    def scatter_object(
+        self, objects: Sequence[Any] | None = None, root: int = 0, *, timeout: Seconds | None = None
+    ) -> Any:
+        """Returns a copy of the root's `objects[r]` on rank r."""
+        return _objects.scatter(self._core, objects, root, timeout)
+
+    def send_object(self, obj: Any, destination: int, *, tag: int = 0, timeout: Seconds | None = None) -> None:
+        """Sends `obj` to a `recv_object`. If it cannot be pickled, both calls raise InvalidArgument."""
+        _objects.send(self._core, obj, destination, tag, timeout)
+
+    def recv_object(self, source: int | None = None, *, tag: int | None = 0, timeout: Seconds | None = None) -> Any:
+        """Returns the object of a `send_object`, or None from `NO_RANK`. To learn its source or tag, `probe` first."""
+        return _objects.recv(self._core, source, tag, timeout)
 
 
 def init(

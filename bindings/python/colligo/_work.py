@@ -1,17 +1,30 @@
 """Asynchronous calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from colligo import _arguments, _core
 from colligo._arguments import Seconds
+from colligo._errors import WrongType
 
 
-class Received(NamedTuple):
-    """What a recv got. The message may be shorter than the array."""
-
+class _SourceAndSize(NamedTuple):
     source: int
     nbytes: int
+
+
+class Received(_SourceAndSize):
+    """What a recv got, or a probe found. The message may be shorter than the array.
+
+    It is the pair `(source, nbytes)`. The `tag` is only an attribute.
+    """
+
+    __module__ = "colligo"
+
+    tag: int = 0
+
+    def __repr__(self) -> str:
+        return f"Received(source={self.source}, nbytes={self.nbytes}, tag={self.tag})"
 
 
 class Work:
@@ -45,7 +58,7 @@ class Work:
 
     def received(self) -> Received:
         """Waits, then tells what a recv got."""
-        return Received(*self._core.received())
+        return self._core.received()
 
     def then(self, callback: Callable[[], object]) -> "Work":
         """Runs `callback()` once the call has succeeded.
@@ -61,6 +74,27 @@ class Work:
         """As `then`, but runs `callback(self)` after a failure too. The result has only the callback's error."""
         _arguments.function("callback", callback)
         return Work(self._core.then(lambda: callback(self), True), self._group)
+
+
+def wait_all(works: Iterable[Work]) -> None:
+    """Waits until all are complete, even if some fail, and then raises the error of the first that has one."""
+    _core.wait_all(_cores_of(works := list(works)))
+
+
+def wait_any(works: Iterable[Work]) -> int:
+    """Waits until one is complete, and returns the index of the first that is. Its `wait()` raises its error, if any.
+
+    The calls may be of any kinds and groups.
+    """
+    return _core.wait_any(_cores_of(works := list(works)))
+
+
+def _cores_of(works: list[Work]) -> list[_core.Work]:
+    """The caller holds `works` while it waits, because they keep their groups alive."""
+    for work in works:
+        if not isinstance(work, Work):
+            raise WrongType(f"each of works must be a colligo.Work, not {type(work).__name__}")
+    return [work._core for work in works]
 
 
 def error_of(core: _core.Work | _core.Group) -> BaseException | None:

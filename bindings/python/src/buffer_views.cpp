@@ -27,7 +27,7 @@ struct Description {
   std::size_t element_size = 1;
   Metadata metadata{};
   Device device{};
-  bool in_c_order = true;
+  std::optional<Layout> strided{};  ///< Unless it is contiguous in C order.
   bool read_only = false;
 };
 
@@ -62,6 +62,12 @@ bool has(std::string_view letters, char letter) { return letters.find(letter) !=
 /// `format` is in the syntax of the struct module, as PEP 3118 extends it.
 Dtype parse_format(std::string_view format, std::size_t size, const char* argument) {
   static_assert(std::endian::native == std::endian::little);
+  if (format.size() == 1) {  // The commonest formats.
+    if (format[0] == 'd' && size == 8) return Dtype::float64;
+    if (format[0] == 'f' && size == 4) return Dtype::float32;
+    if (format[0] == 'l' && size == 8) return Dtype::int64;
+    if (format[0] == 'B' && size == 1) return Dtype::uint8;
+  }
   const bool swapped = format.starts_with('>') || format.starts_with('!');
   if (!format.empty() && has("@=<>!^", format.front())) format.remove_prefix(1);
   if (swapped && size > 1) refuse(argument, "is not in this machine's byte order");
@@ -103,13 +109,16 @@ Description describe(const Py_buffer& view, const char* argument) {
   static_assert(std::same_as<Py_ssize_t, std::int64_t>);
   const char* const format = view.format != nullptr ? view.format : "B";
   const Dtype dtype = parse_format(format, view.itemsize, argument);
+  const std::span<const std::int64_t> shape(view.shape,
+                                            view.shape != nullptr ? static_cast<std::size_t>(view.ndim) : 0);
+  const bool in_c_order = PyBuffer_IsContiguous(&view, 'C') != 0;
+  if (!in_c_order && view.suboffsets != nullptr) refuse(argument, "is an array of pointers to its rows");
   return {.data = view.buf,
           .bytes = bytes_in(view),
           .dtype = dtype,
           .element_size = static_cast<std::size_t>(view.itemsize),
-          .metadata = {{view.shape, view.shape != nullptr ? static_cast<std::size_t>(view.ndim) : 0},
-                       dtype == Dtype::bytes ? type_name(format) : ""},
-          .in_c_order = PyBuffer_IsContiguous(&view, 'C') != 0,
+          .metadata = {shape, dtype == Dtype::bytes ? type_name(format) : ""},
+          .strided = in_c_order ? std::nullopt : std::optional(Layout(view.buf, view.itemsize, shape, view.strides, 1)),
           .read_only = view.readonly != 0};
 }
 
@@ -152,15 +161,18 @@ Description describe(const nb::dlpack::dltensor& tensor, void* stream, const cha
     count *= tensor.shape[axis];
   }
   const Dtype dtype = find_dtype(Code{tensor.dtype.code}, tensor.dtype.bits / 8);
-  return {.data = static_cast<char*>(tensor.data) + tensor.byte_offset,
+  void* const data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  const std::span<const std::int64_t> shape(tensor.shape, static_cast<std::size_t>(tensor.ndim));
+  return {.data = data,
           .bytes = static_cast<std::size_t>(count) * size,
           .dtype = dtype,
           .element_size = std::size_t{tensor.dtype.bits} / 8,
           // The shape of a tensor of vectors does not count its elements.
-          .metadata = {{tensor.shape, tensor.dtype.lanes == 1 ? static_cast<std::size_t>(tensor.ndim) : 0},
+          .metadata = {tensor.dtype.lanes == 1 ? shape : shape.first(0),
                        dtype == Dtype::bytes ? type_name(tensor.dtype) : ""},
           .device = find_device(tensor.device, stream, argument),
-          .in_c_order = in_c_order || count == 0};
+          .strided =
+              in_c_order || count == 0 ? std::nullopt : std::optional(Layout(data, size, shape, tensor.strides, size))};
 }
 
 /// DLPack 1's DLManagedTensorVersioned. The older DLManagedTensor simply begins with its tensor.
@@ -195,7 +207,7 @@ Description export_dlpack(nb::handle array, Export& into, const char* argument) 
 
 /// Whether `array` is in device memory. NumPy arrays, the commonest case, skip the call into Python.
 bool is_device_array(nb::handle array) {
-  if (std::string_view(Py_TYPE(array.ptr())->tp_name) == "numpy.ndarray") return false;
+  if (is_numpy_array(array)) return false;
   return nb::hasattr(array, "__dlpack_device__") &&
          nb::cast<bool>(nb::module_::import_("colligo._dlpack").attr("is_device_array")(array));
 }
@@ -237,27 +249,75 @@ BufferViews::~BufferViews() {
 }
 
 Buffer BufferViews::borrow(nb::handle array, Access access, const char* argument) {
-  const Description found = export_array(array, exports_.emplace_front(), argument);
+  Export& held = exports_.emplace_front();
+  Description found = export_array(array, held, argument);
+  held.access = access;
+  held.use.writes = access != Access::read;
+  held.use.order = order_;
+  if (found.read_only && held.use.writes) refuse(argument, "is read-only, and the call writes it");
   if (found.device.type != DeviceType::cpu) {
-    const nb::handle stream = exports_.front().stream;
+    const nb::handle stream = held.stream;
+    if (found.strided) refuse(argument, "is on a device and is not contiguous in C order; use a contiguous copy of it");
     on_device_ = true;
     unordered_ = unordered_ || stream.is_none();
     if (!stream_) stream_.emplace(stream);
+  } else if (found.strided && found.bytes > 0) {
+    strided_ = true;
+    held.use.layout = std::move(*found.strided);
+    held.copy = std::make_unique_for_overwrite<Export::Block[]>(found.bytes / sizeof(Export::Block) + 1);
+    held.copy_bytes = found.bytes;
+    found.data = held.copy.get();
+  } else {
+    held.use.layout = {found.data, found.bytes};
   }
-  if (!found.in_c_order) refuse(argument, "is not contiguous in C order; use a contiguous copy of it");
-  if (found.read_only && access == Access::write) refuse(argument, "is read-only, and the call writes it");
+  check_overlap(held.use, argument);
   Buffer buffer(found.data, found.bytes / size_of(found.dtype), found.dtype, found.device);
   if (found.dtype == Dtype::bytes)
     buffer.grain = static_cast<std::uint32_t>(std::max<std::size_t>(found.element_size, 1));
-  Metadata& metadata = exports_.front().metadata = found.metadata;
+  Metadata& metadata = held.metadata = found.metadata;
   if (metadata.shape.size() < 2 || found.bytes == 0) metadata.shape = {};
   if (!metadata.shape.empty() || !metadata.type.empty()) buffer.metadata = &metadata;
   return buffer;
 }
 
+/// The checks that the library cannot make, since it does not see a strided array's own memory. An input may overlap an
+/// output if either is strided, because the input is then read in full before the output is written.
+void BufferViews::check_overlap(const ArrayUse& use, const char* argument) const {
+  if (use.races()) {
+    refuse(argument,
+           "overlaps an array of another call in flight, and one of the two writes to it; wait for that call first");
+  }
+  if (!strided_ || !use.writes) return;
+  if (use.layout.overlaps_itself()) refuse(argument, "has elements that overlap each other, and the call writes it");
+  for (const Export& other : exports_) {
+    const bool either_strided = use.layout.strided() || other.use.layout.strided();
+    if (&other.use != &use && other.use.writes && either_strided && use.layout.overlaps(other.use.layout)) {
+      refuse(argument, "overlaps another array that the call writes");
+    }
+  }
+}
+
+void BufferViews::pack() const {
+  for (const Export& held : exports_) {
+    if (held.copy && held.access != Access::write) held.use.layout.pack(reinterpret_cast<std::byte*>(held.copy.get()));
+  }
+}
+
+void BufferViews::unpack(std::size_t bytes) const {
+  for (const Export& held : exports_) {
+    if (!held.copy || held.access == Access::read) continue;
+    held.use.layout.unpack(reinterpret_cast<const std::byte*>(held.copy.get()), std::min(bytes, held.copy_bytes));
+  }
+}
+
+void BufferViews::begin(const Work& work) {
+  if (on_device_) return;
+  for (Export& held : exports_) held.use.begin(work);
+}
+
 template <class Void>
-BasicBlocks<Void> BufferViews::borrow_blocks(nb::handle arrays, nb::handle counts, const char* argument) {
-  constexpr Access access = std::is_const_v<Void> ? Access::read : Access::write;
+BasicBlocks<Void> BufferViews::borrow_blocks(nb::handle arrays, nb::handle counts, const char* argument,
+                                             Access access) {
   if (!is_list(arrays)) {
     const BasicBuffer<Void> flat = borrow(arrays, access, argument);
     if (counts.is_none()) return flat;
@@ -273,7 +333,7 @@ BasicBlocks<Void> BufferViews::borrow_blocks(nb::handle arrays, nb::handle count
   return blocks;
 }
 
-template Blocks BufferViews::borrow_blocks<void>(nb::handle, nb::handle, const char*);
-template ConstBlocks BufferViews::borrow_blocks<const void>(nb::handle, nb::handle, const char*);
+template Blocks BufferViews::borrow_blocks<void>(nb::handle, nb::handle, const char*, Access);
+template ConstBlocks BufferViews::borrow_blocks<const void>(nb::handle, nb::handle, const char*, Access);
 
 }  // namespace colligo::python

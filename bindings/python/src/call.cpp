@@ -54,15 +54,16 @@ PreparedReduction PreparedReduction::custom(nb::handle combine, std::size_t elem
 
 Call make_call(const Arguments& arguments, const Group& group, BufferViews& views) {
   const auto& [kind, output, input, op, root, timeout, output_counts, input_counts] = arguments;
-  Call call{.kind = kind, .root = to_int(root, "root"), .timeout = to_timeout(timeout)};
-  const bool is_root = group.rank() == call.root;
+  const bool rooted = kind == Kind::broadcast || kind == Kind::reduce || kind == Kind::gather || kind == Kind::scatter;
+  Call call{.kind = kind, .root = rooted ? to_int(root, "root") : 0, .timeout = to_timeout(timeout)};
+  const bool is_root = rooted && group.rank() == call.root;
   switch (kind) {
     case Kind::barrier: break;
     case Kind::broadcast: call.output = views.borrow(output, is_root ? Access::read : Access::write, "data"); break;
     case Kind::reduce:
     case Kind::all_reduce: {
       const bool writes = is_root || kind == Kind::all_reduce;
-      const Buffer data = views.borrow(input, writes && output.is_none() ? Access::write : Access::read, "data");
+      const Buffer data = views.borrow(input, writes && output.is_none() ? Access::update : Access::read, "data");
       call.input = data;
       if (writes) call.output = output.is_none() ? data : views.borrow(output, Access::write, "out");
       call.reduction = to_reduction(op, call.input);
@@ -87,12 +88,20 @@ Call make_call(const Arguments& arguments, const Group& group, BufferViews& view
   return call;
 }
 
+Call make_scan(nb::handle data, nb::handle op, nb::handle out, nb::handle timeout, BufferViews& views) {
+  const std::optional<Duration> limit = to_timeout(timeout);
+  const Buffer input = views.borrow(data, out.is_none() ? Access::update : Access::read, "data");
+  // An exclusive scan may leave the output as it is.
+  const Buffer output = out.is_none() ? input : views.borrow(out, Access::update, "out");
+  return {Kind::all_reduce, output, input, to_reduction(op, input), 0, limit};
+}
+
 std::vector<Call> make_all_reduces(nb::handle arrays, nb::handle op, nb::handle timeout, BufferViews& views) {
   if (!is_list(arrays)) throw WrongType("arrays", "a list or a tuple", arrays);
   const std::optional<Duration> limit = to_timeout(timeout);
   std::vector<Call> calls;
   if (nb::len(arrays) == 0) return calls;
-  const Blocks blocks = views.borrow_blocks<void>(arrays, nb::none(), "arrays");
+  const Blocks blocks = views.borrow_blocks<void>(arrays, nb::none(), "arrays", Access::update);
   for (const Buffer& data : blocks.list) {
     calls.push_back({Kind::all_reduce, data, data, to_reduction(op, data), 0, limit});
   }

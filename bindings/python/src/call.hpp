@@ -29,6 +29,9 @@ struct Arguments {
 /// Throws InvalidArgument if an argument cannot be used. Ignores arguments that this rank does not need.
 Call make_call(const Arguments& arguments, const Group& group, BufferViews& views);
 
+/// The buffers, op and timeout of a scan, as those of an all_reduce.
+Call make_scan(nb::handle data, nb::handle op, nb::handle out, nb::handle timeout, BufferViews& views);
+
 /// An all_reduce in place for each of a list of arrays.
 std::vector<Call> make_all_reduces(nb::handle arrays, nb::handle op, nb::handle timeout, BufferViews& views);
 

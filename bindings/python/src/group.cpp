@@ -5,54 +5,16 @@
 #include <nanobind/stl/vector.h>
 
 #include <colligo/group.hpp>
-#include <limits>
+#include <colligo/scan.hpp>
+#include <functional>
 
 #include "bindings.hpp"
 #include "call.hpp"
 #include "values.hpp"
+#include "work.hpp"
 
 namespace colligo::python {
 namespace {
-
-using PyGroup = Handle<Group>;
-
-std::optional<Backend> backend_override;  // Guarded by the GIL.
-
-struct PyWork {
-  Handle<Work> work;
-  std::optional<SharedObject> stream{};          // Keeps the stream alive, as `wait`, `test` and `then` use it.
-  mutable std::shared_ptr<BufferViews> views{};  // Null if only the library knows when to release the arrays.
-  bool may_be_abandoned = false;  // After a failure oneCCL may still use the arrays, and the library holds them.
-
-  /// Returns whether the call is complete, and if so releases its arrays.
-  bool test() const {
-    if (!work->test()) return false;
-    if (const auto over = std::exchange(views, {}); over && !(may_be_abandoned && work->error())) over->end();
-    return true;
-  }
-
-  bool wait(nb::handle timeout) const {
-    const Duration limit = timeout.is_none() ? Duration::max() : to_duration(timeout);
-    const auto wait_unlocked = [&] {
-      if (limit < Duration::max()) return work->wait(limit);
-      work->wait();  // Without a timeout, this thread may run the call itself, which saves waking a worker.
-      return true;
-    };
-    try {
-      return without_gil(wait_unlocked) && test();
-    } catch (const Error&) {
-      test();
-      throw;
-    }
-  }
-
-  PyWork then(nb::handle callback, bool even_after_failure) const {
-    const auto run = [function = SharedObject(callback), owned = stream] { with_gil([&] { (*function)(); }); };
-    return without_gil([&] {
-      return PyWork{Handle(even_after_failure ? work->then([run](const Work&) { run(); }) : work->then(run)), stream};
-    });
-  }
-};
 
 enum class Mode : std::uint8_t { blocking, asynchronous };
 
@@ -87,68 +49,129 @@ std::optional<Backend> backend_for(const BufferViews& views) {
   return asked == Backend::automatic ? Backend::shm : asked;
 }
 
+/// Copies a collective's strided inputs when its turn comes, because the group's earlier collectives may write them.
+void pack_in_turn(const Group& group, const std::shared_ptr<BufferViews>& views) {
+  if (!views->strided()) return;
+  std::ignore = group.error();  // Throws in a forked child.
+  group.enqueue([views] { views->pack(); }, true);
+}
+
+/// Makes a blocking collective by `run(owner)`.
+template <class Run>
+void run_collective(const Group& group, BufferViews& views, Run run) {
+  if (!views.on_device() && !views.strided()) {
+    without_gil([&] { run(nullptr); });
+    return views.end();
+  }
+  const auto owner = std::make_shared<BufferViews>(std::move(views));
+  without_gil([&] {
+    pack_in_turn(group, owner);
+    run(owner);
+    owner->unpack();
+  });
+  // Leave the release to the library, because a vendor's library may still be moving data after the call is complete.
+  if (!owner->on_device()) owner->end();
+}
+
+/// Starts a collective by `start(owner)`.
+template <class Start>
+PyWork start_collective(const Group& group, BufferViews& views, Start start) {
+  const auto owner = std::make_shared<BufferViews>(std::move(views));
+  Handle<Work> work = without_gil([&] {
+    pack_in_turn(group, owner);
+    const Work started = start(owner);
+    // The callback holds the call's place, so the group's later collectives see the result.
+    return Handle(owner->strided() ? started.then([owner] { owner->unpack(); }) : started);
+  });
+  owner->begin(*work);
+  return {std::move(work), owner->stream(), owner->on_device() ? nullptr : owner, true};
+}
+
 template <Mode mode>
 auto collective(const PyGroup& group, int kind, nb::handle output, nb::handle input, nb::handle op, nb::handle root,
                 nb::handle timeout, nb::handle output_counts, nb::handle input_counts) {
   const Arguments arguments{static_cast<Kind>(kind), output, input, op, root, timeout, output_counts, input_counts};
-  auto views = std::make_shared<BufferViews>();
+  BufferViews views(&group);
   Call call = or_refuse(*group, arguments.kind, mode, [&] {
-    Call made = make_call(arguments, *group, *views);
-    made.backend = backend_for(*views);
+    Call made = make_call(arguments, *group, views);
+    made.backend = backend_for(views);
     return made;
   });
-  const auto stream = views->stream();
-  call.owner = views;
-  // Leave the release to `call.owner`, because a vendor's library may still be moving data after the call is complete.
-  if (views->on_device()) views.reset();
   if constexpr (mode == Mode::blocking) {
-    without_gil([&] { group->run(call); });
-    if (views) views->end();
+    run_collective(*group, views, [&](std::shared_ptr<const void> owner) {
+      call.owner = std::move(owner);
+      group->run(call);
+    });
   } else {
-    return without_gil([&] { return PyWork{Handle(group->start(std::move(call))), stream, std::move(views), true}; });
+    return start_collective(*group, views, [&](std::shared_ptr<const void> owner) {
+      call.owner = std::move(owner);
+      return group->start(std::move(call));
+    });
+  }
+}
+
+/// Returns false, and makes no call, for a scalar without `out`.
+bool all_reduce(const PyGroup& group, nb::handle data, nb::handle op, nb::handle out, nb::handle timeout) {
+  if (out.is_none() && is_scalar(data)) return false;
+  const nb::handle none = Py_None;
+  collective<Mode::blocking>(group, static_cast<int>(Kind::all_reduce), out, data, op, none, timeout, none, none);
+  return true;
+}
+
+/// A blocking one returns false, and makes no call, for a scalar without `out`.
+template <Mode mode>
+auto scan(const PyGroup& group, nb::handle data, nb::handle op, nb::handle out, bool exclusive, nb::handle timeout) {
+  if constexpr (mode == Mode::blocking) {
+    if (out.is_none() && is_scalar(data)) return false;
+  }
+  BufferViews views(&group);
+  const Call call = or_refuse(*group, Kind::all_reduce, mode, [&] { return make_scan(data, op, out, timeout, views); });
+  ScanOptions options{exclusive, call.timeout, backend_override};
+  if constexpr (mode == Mode::blocking) {
+    run_collective(*group, views, [&](const std::shared_ptr<const void>&) {
+      colligo::scan(*group, call.output.flat, call.input.flat, call.reduction, options);
+    });
+    return true;
+  } else {
+    return start_collective(*group, views, [&](std::shared_ptr<const void> owner) {
+      options.owner = std::move(owner);
+      return scan_async(*group, call.output.flat, call.input.flat, call.reduction, std::move(options));
+    });
   }
 }
 
 template <Mode mode>
 auto all_reduce_coalesced(const PyGroup& group, nb::handle arrays, nb::handle op, nb::handle timeout) {
-  auto views = std::make_shared<BufferViews>();
-  auto calls = or_refuse(*group, Kind::all_reduce, mode, [&] { return make_all_reduces(arrays, op, timeout, *views); });
-  for (Call& call : calls) {
-    call.backend = backend_override;
-    call.owner = views;
-  }
+  BufferViews views(&group);
+  auto calls = or_refuse(*group, Kind::all_reduce, mode, [&] { return make_all_reduces(arrays, op, timeout, views); });
+  for (Call& call : calls) call.backend = backend_override;
   if constexpr (mode == Mode::blocking) {
-    without_gil([&] { group->run_coalesced(calls); });
-    views->end();
+    run_collective(*group, views, [&](const std::shared_ptr<const void>&) { group->run_coalesced(calls); });
   } else {
-    return without_gil([&] { return PyWork{Handle(group->start_coalesced(std::move(calls))), {}, std::move(views)}; });
+    return start_collective(*group, views, [&](const std::shared_ptr<const void>& owner) {
+      for (Call& call : calls) call.owner = owner;
+      return group->start_coalesced(std::move(calls));
+    });
   }
 }
 
-/// Converts the arguments of a send or recv, and passes them to `method`.
-template <auto method, Access access>
-auto message(const PyGroup& group, nb::handle data, nb::handle peer, nb::handle tag, nb::handle timeout) {
-  using Limits = std::numeric_limits<std::int64_t>;
-  constexpr bool receives = access == Access::write;
-  auto views = std::make_shared<BufferViews>();
-  const Buffer buffer = views->borrow(data, access, "data");
-  const int rank = receives && peer.is_none() ? any_source : to_int(peer, receives ? "source" : "destination", 0);
-  // The two ends of a message need not agree on its route, so an array whose stream is unknown can always be staged.
-  const MessageOptions options{.tag = to_integer(tag, "tag", any_tag + 1, Limits::max()),
-                               .timeout = to_timeout(timeout),
-                               .owner = views,
-                               .backend = views->unordered() ? Backend::shm : backend_override};
-  const auto call = [&] { return std::invoke(method, *group, buffer, rank, options); };
-  if constexpr (std::is_same_v<decltype(call()), Work>) {
-    return without_gil([&] { return PyWork{Handle(call()), views->stream(), views}; });
-  } else if constexpr (receives) {
-    const Received received = without_gil(call);
-    views->end();
-    return std::pair(received.source, received.bytes);
-  } else {
-    without_gil(call);
-    views->end();
-  }
+/// A collective that ORs the ranks' `numbers`. It matches only an exchange of the same `name`.
+std::vector<std::int64_t> exchange(const PyGroup& group, std::string name, std::vector<std::int64_t> numbers,
+                                   nb::handle timeout) {
+  const auto limit = or_refuse(*group, Kind::all_reduce, Mode::blocking, [&] { return to_timeout(timeout); });
+  const Reduction merge = Reduction::custom<std::int64_t>(std::bit_or(), std::move(name));
+  const Call call{Kind::all_reduce, numbers, numbers, merge, 0, limit, backend_override};
+  without_gil([&] { group->run(call); });
+  return numbers;
+}
+
+/// Calls `wait` on the library's handles of `works`.
+template <class Wait>
+auto wait_for(const std::vector<const PyWork*>& works, Wait wait) {
+  std::vector<Work> handles;
+  handles.reserve(works.size());
+  for (const PyWork* work : works) handles.push_back(*work->work);
+  return without_gil([&] { return wait(handles); });
 }
 
 std::optional<PyGroup> split(const PyGroup& group, nb::handle colour, nb::handle key) {
@@ -213,18 +236,40 @@ void bind_group(nb::module_& module) {
       .def("received", [](const PyWork& self) {
         const Received received = without_gil([&] { return self.work->received(); });
         self.test();
-        return std::pair(received.source, received.bytes);
+        return to_python(received);
       });
+  module.def("wait_any", [](const std::vector<const PyWork*>& works) {
+    const std::size_t first = wait_for(works, wait_any);
+    works[first]->test();
+    return first;
+  });
+  module.def("wait_all", [](const std::vector<const PyWork*>& works) {
+    const auto release_arrays = [&] {
+      for (const PyWork* work : works) work->test();
+    };
+    try {
+      wait_for(works, wait_all);
+    } catch (const Error&) {
+      release_arrays();
+      throw;
+    }
+    release_arrays();
+  });
 
-  nb::class_<PyGroup>(module, "Group")
-      .def("run", collective<Mode::blocking>, any, any, any, any, any, any, any, any)
+  nb::class_<PyGroup> group(module, "Group");
+  bind_messages(module, group);
+  group.def("run", collective<Mode::blocking>, any, any, any, any, any, any, any, any)
       .def("start", collective<Mode::asynchronous>, any, any, any, any, any, any, any, any)
       .def("all_reduce_coalesced", all_reduce_coalesced<Mode::blocking>, any, any, any)
       .def("all_reduce_coalesced_async", all_reduce_coalesced<Mode::asynchronous>, any, any, any)
-      .def("send", message<&Group::send, Access::read>, any, any, any, any)
-      .def("send_async", message<&Group::send_async, Access::read>, any, any, any, any)
-      .def("recv", message<&Group::recv, Access::write>, any, any, any, any)
-      .def("recv_async", message<&Group::recv_async, Access::write>, any, any, any, any)
+      .def("all_reduce", all_reduce, any, any, any, any)
+      .def("scan", scan<Mode::blocking>, any, any, any, any, any)
+      .def("scan_async", scan<Mode::asynchronous>, any, any, any, any, any)
+      .def("exchange", exchange, any, any, any)
+      .def("refuse",
+           [](const PyGroup& self, std::string reason) {
+             without_gil([&] { self->run({.kind = Kind::all_reduce, .refusal = std::move(reason)}); });
+           })
       .def("allocate", allocate)
       .def("split", split, any, any)
       .def("subgroup",

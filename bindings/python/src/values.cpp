@@ -1,8 +1,25 @@
 #include "values.hpp"
 
 #include <chrono>
+#include <cstring>
 
 namespace colligo::python {
+
+bool is_numpy_array(nb::handle value) {
+  static const PyTypeObject* ndarray = nullptr;  // Guarded by the GIL. The type is static, so it is never freed.
+  const PyTypeObject* const type = Py_TYPE(value.ptr());
+  if (ndarray == nullptr && std::strcmp(type->tp_name, "numpy.ndarray") == 0) ndarray = type;
+  return type == ndarray;
+}
+
+bool is_scalar(nb::handle value) {
+  if (is_numpy_array(value)) return false;
+  if (PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr()) || PyComplex_Check(value.ptr())) return true;
+  for (const PyTypeObject* type = Py_TYPE(value.ptr()); type != nullptr; type = type->tp_base) {
+    if (std::strcmp(type->tp_name, "numpy.generic") == 0) return true;
+  }
+  return false;
+}
 
 std::int64_t to_integer(nb::handle value, const char* argument, std::int64_t least, std::int64_t most) {
   if (!PyIndex_Check(value.ptr()) || PyBool_Check(value.ptr())) throw WrongType(argument, "an int", value);
