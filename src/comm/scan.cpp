@@ -57,7 +57,7 @@ std::uint64_t shape_digest(const ConstBuffer& buffer) {
   int dimensions = 0;
   for (const std::int64_t length : buffer.metadata->shape) {
     if (length == 1) continue;
-    digest.add(fmt::format("{},", length));
+    digest.add(static_cast<std::uint64_t>(length));
     ++dimensions;
   }
   return dimensions > 1 ? digest.value() : 0;

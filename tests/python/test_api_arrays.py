@@ -97,6 +97,23 @@ def test_an_array_need_not_be_aligned(count):
     on_ranks(2, rank_main)
 
 
+def test_a_numpy_array_is_checked_afresh_when_its_dtype_has_been_seen_before():
+    def rank_main(world):
+        for dtype in ["i8", "f8", "q", "u8", "f8", "i8"]:
+            for shape in [(), (3,), (2, 3), (1, 2, 1, 2, 3)] * 2:
+                expected = np.arange(np.prod(shape, dtype=int), dtype=dtype).reshape(shape)
+                data = np.array(expected + world.rank, dtype)
+                world.all_reduce(data)
+                np.testing.assert_array_equal(data, 2 * expected + 1)
+        for unusable in (read_only(np.zeros(2)), np.zeros(2, ">f8")):
+            with pytest.raises(colligo.InvalidArgument):
+                world.all_reduce(unusable)
+        with pytest.raises(colligo.Mismatch):
+            world.all_reduce(np.zeros((2, 3) if world.rank else (3, 2)))
+
+    on_ranks(2, rank_main)
+
+
 def test_bfloat16_comes_through_dlpack():
     def bits(values):
         return (np.array(values, "f4").view("u4") >> 16).astype("u2")

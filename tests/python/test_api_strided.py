@@ -184,3 +184,16 @@ def test_a_message_may_not_use_what_a_collective_in_flight_writes():
         return data[:, 0].tolist()
 
     assert on_ranks(2, rank_main) == [[2, 2, 1]] * 2
+
+
+@pytest.mark.parametrize("start", [colligo.Group.recv_async, colligo.Group.all_reduce_async])
+def test_a_failed_call_raises_its_own_error_and_writes_nothing(start):
+    def rank_main(world):
+        if world.rank == 1:
+            return world.abort("on purpose")
+        data = laid_out(values(0, (3, 4)), 2)
+        with pytest.raises(colligo.Aborted, match="on purpose"):
+            start(world, data).wait()
+        return assert_holds(data, values(0, (3, 4)))
+
+    on_ranks(2, rank_main)

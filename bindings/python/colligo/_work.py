@@ -23,6 +23,9 @@ class Received(_SourceAndSize):
 
     tag: int = 0
 
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"cannot set {name!r}: a Received is immutable")
+
     def __repr__(self) -> str:
         return f"Received(source={self.source}, nbytes={self.nbytes}, tag={self.tag})"
 

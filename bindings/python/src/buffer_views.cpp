@@ -62,12 +62,6 @@ bool has(std::string_view letters, char letter) { return letters.find(letter) !=
 /// `format` is in the syntax of the struct module, as PEP 3118 extends it.
 Dtype parse_format(std::string_view format, std::size_t size, const char* argument) {
   static_assert(std::endian::native == std::endian::little);
-  if (format.size() == 1) {  // The commonest formats.
-    if (format[0] == 'd' && size == 8) return Dtype::float64;
-    if (format[0] == 'f' && size == 4) return Dtype::float32;
-    if (format[0] == 'l' && size == 8) return Dtype::int64;
-    if (format[0] == 'B' && size == 1) return Dtype::uint8;
-  }
   const bool swapped = format.starts_with('>') || format.starts_with('!');
   if (!format.empty() && has("@=<>!^", format.front())) format.remove_prefix(1);
   if (swapped && size > 1) refuse(argument, "is not in this machine's byte order");
@@ -217,7 +211,11 @@ Description export_array(nb::handle array, Export& into, const char* argument) {
     // Prefer the buffer protocol, which is faster, unless the array is on a device: it gives no device or stream. If it
     // fails, try DLPack, which has more dtypes.
     if (PyObject_CheckBuffer(array.ptr()) != 0 && !is_device_array(array)) {
-      if (PyObject_GetBuffer(array.ptr(), &into.view, PyBUF_RECORDS_RO) == 0) return describe(into.view, argument);
+      if (PyObject_GetBuffer(array.ptr(), &into.view, PyBUF_RECORDS_RO) == 0) {
+        Description description = describe(into.view, argument);
+        if (is_numpy_array(array)) NumpyArray::of(array).remember(into.view, description.dtype);
+        return description;
+      }
       const nb::python_error refusal;
       if (!nb::hasattr(array, "__dlpack__")) throw nb::python_error(refusal);
     }
@@ -229,6 +227,20 @@ Description export_array(nb::handle array, Export& into, const char* argument) {
     if (!error.matches(PyExc_Exception)) throw;
     refuse(argument, std::string("does not lend its memory: ") + nb::str(error.value()).c_str());
   }
+}
+
+/// Views a NumPy array that has a `plain_dtype`.
+Buffer view_plain(nb::handle array, Dtype dtype, Export& held) {
+  const NumpyArray& fields = NumpyArray::of(array);
+  held.array = nb::borrow(array);
+  Buffer buffer(fields.data, 1, dtype);
+  for (int axis = 0; axis < fields.dimensions; ++axis) buffer.count *= held.shape[axis] = fields.shape[axis];
+  held.use.layout.set_contiguous(buffer.data, buffer.size_bytes());
+  if (fields.dimensions > 1 && buffer.count > 0) {
+    held.metadata.shape = std::span(held.shape).first(fields.dimensions);
+    buffer.metadata = &held.metadata;
+  }
+  return buffer;
 }
 
 std::vector<std::size_t> to_counts(nb::handle counts, std::size_t elements, const char* argument) {
@@ -250,10 +262,17 @@ BufferViews::~BufferViews() {
 
 Buffer BufferViews::borrow(nb::handle array, Access access, const char* argument) {
   Export& held = exports_.emplace_front();
-  Description found = export_array(array, held, argument);
   held.access = access;
   held.use.writes = access != Access::read;
   held.use.order = order_;
+  const std::optional<Dtype> plain = is_numpy_array(array) ? NumpyArray::of(array).plain_dtype() : std::nullopt;
+  const Buffer buffer = plain ? view_plain(array, *plain, held) : view_any(array, held, argument);
+  if (strided_ || ArrayUse::any_strided()) check_overlap(held.use, argument);
+  return buffer;
+}
+
+Buffer BufferViews::view_any(nb::handle array, Export& held, const char* argument) {
+  Description found = export_array(array, held, argument);
   if (found.read_only && held.use.writes) refuse(argument, "is read-only, and the call writes it");
   if (found.device.type != DeviceType::cpu) {
     const nb::handle stream = held.stream;
@@ -268,9 +287,8 @@ Buffer BufferViews::borrow(nb::handle array, Access access, const char* argument
     held.copy_bytes = found.bytes;
     found.data = held.copy.get();
   } else {
-    held.use.layout = {found.data, found.bytes};
+    held.use.layout.set_contiguous(found.data, found.bytes);
   }
-  check_overlap(held.use, argument);
   Buffer buffer(found.data, found.bytes / size_of(found.dtype), found.dtype, found.device);
   if (found.dtype == Dtype::bytes)
     buffer.grain = static_cast<std::uint32_t>(std::max<std::size_t>(found.element_size, 1));

@@ -10,6 +10,7 @@
 
 #include "in_flight.hpp"
 #include "interpreter.hpp"
+#include "numpy_arrays.hpp"
 
 namespace colligo::python {
 
@@ -18,7 +19,11 @@ enum class Access : std::uint8_t { read, write, update };
 
 /// The references that keep one array's memory valid.
 struct Export {
-  Py_buffer view{};
+  Export() { view.obj = nullptr; }  // Zeroing the whole struct would slow a short call.
+
+  nb::object array;  // A plain NumPy array. Its shape is copied, because the program may reshape it in place.
+  std::array<std::int64_t, NumpyArray::most_dimensions> shape;
+  Py_buffer view;
   nb::object capsule;  // Left unconsumed, so that its own destructor calls the producer's deleter.
   nb::object stream;   // The producer's stream, or None if it cannot be asked for one.
   Metadata metadata;
@@ -31,7 +36,9 @@ struct Export {
   std::unique_ptr<Block[]> copy;  // What the library gets in place of a strided array.
   std::size_t copy_bytes = 0;
 
-  ~Export() { PyBuffer_Release(&view); }
+  ~Export() {
+    if (view.obj != nullptr) PyBuffer_Release(&view);
+  }
 };
 
 /// The arrays of one call. Their memory stays valid until `end` is called or this is destroyed, on any thread.
@@ -71,6 +78,7 @@ class BufferViews {
   const std::optional<SharedObject>& stream() const { return stream_; }
 
  private:
+  Buffer view_any(nb::handle array, Export& held, const char* argument);
   void check_overlap(const ArrayUse& use, const char* argument) const;
 
   const void* order_;

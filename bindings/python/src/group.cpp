@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <colligo/group.hpp>
 #include <colligo/scan.hpp>
 #include <functional>
@@ -77,14 +78,17 @@ void run_collective(const Group& group, BufferViews& views, Run run) {
 template <class Start>
 PyWork start_collective(const Group& group, BufferViews& views, Start start) {
   const auto owner = std::make_shared<BufferViews>(std::move(views));
+  Work transfer;
   Handle<Work> work = without_gil([&] {
     pack_in_turn(group, owner);
     const Work started = start(owner);
+    if (!owner->strided()) return Handle(started);
+    transfer = started;
     // The callback holds the call's place, so the group's later collectives see the result.
-    return Handle(owner->strided() ? started.then([owner] { owner->unpack(); }) : started);
+    return Handle(started.then([owner] { owner->unpack(); }));
   });
   owner->begin(*work);
-  return {std::move(work), owner->stream(), owner->on_device() ? nullptr : owner, true};
+  return {std::move(work), owner->stream(), owner->on_device() ? nullptr : owner, true, std::move(transfer)};
 }
 
 template <Mode mode>
@@ -165,13 +169,33 @@ std::vector<std::int64_t> exchange(const PyGroup& group, std::string name, std::
   return numbers;
 }
 
-/// Calls `wait` on the library's handles of `works`.
-template <class Wait>
-auto wait_for(const std::vector<const PyWork*>& works, Wait wait) {
+using PyWorks = std::vector<const PyWork*>;
+
+std::vector<Work> handles_of(const PyWorks& works) {
   std::vector<Work> handles;
   handles.reserve(works.size());
   for (const PyWork* work : works) handles.push_back(*work->work);
-  return without_gil([&] { return wait(handles); });
+  return handles;
+}
+
+std::size_t wait_for_any(const PyWorks& works) {
+  const std::size_t first = without_gil([&] { return wait_any(handles_of(works)); });
+  works[first]->test();  // Releases its arrays.
+  return first;
+}
+
+void wait_for_all(const PyWorks& works) {
+  const auto release_arrays = [&] { std::ranges::for_each(works, &PyWork::test); };
+  try {
+    without_gil([&] {
+      std::ranges::for_each(works, &PyWork::wait_for_transfer);
+      wait_all(handles_of(works));
+    });
+  } catch (const Error&) {
+    release_arrays();
+    throw;
+  }
+  release_arrays();
 }
 
 std::optional<PyGroup> split(const PyGroup& group, nb::handle colour, nb::handle key) {
@@ -234,27 +258,15 @@ void bind_group(nb::module_& module) {
       .def("then", &PyWork::then)
       .def("check", [](const PyWork& self) { raise_if(self.work->error()); })
       .def("received", [](const PyWork& self) {
-        const Received received = without_gil([&] { return self.work->received(); });
+        const Received received = without_gil([&] {
+          self.wait_for_transfer();
+          return self.work->received();
+        });
         self.test();
         return to_python(received);
       });
-  module.def("wait_any", [](const std::vector<const PyWork*>& works) {
-    const std::size_t first = wait_for(works, wait_any);
-    works[first]->test();
-    return first;
-  });
-  module.def("wait_all", [](const std::vector<const PyWork*>& works) {
-    const auto release_arrays = [&] {
-      for (const PyWork* work : works) work->test();
-    };
-    try {
-      wait_for(works, wait_all);
-    } catch (const Error&) {
-      release_arrays();
-      throw;
-    }
-    release_arrays();
-  });
+  module.def("wait_any", wait_for_any);
+  module.def("wait_all", wait_for_all);
 
   nb::class_<PyGroup> group(module, "Group");
   bind_messages(module, group);

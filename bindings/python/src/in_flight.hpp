@@ -15,6 +15,7 @@ class ArrayUse {
   ArrayUse(const ArrayUse&) = delete;
   ~ArrayUse() { unlink(); }
 
+  static bool any_strided() { return strided_ != nullptr; }
   /// Whether it races with a use that is in flight.
   bool races() const;
   /// Counts as in flight until `work` is complete.

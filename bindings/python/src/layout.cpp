@@ -27,7 +27,7 @@ void copy_runs(std::byte* to, std::int64_t to_stride, const std::byte* from, std
 
 Layout::Layout(void* data, std::size_t element_size, std::span<const std::int64_t> shape, const std::int64_t* strides,
                std::size_t stride_unit)
-    : Layout(data, element_size) {
+    : data_(static_cast<std::byte*>(data)), run_(element_size) {
   for (std::size_t axis = shape.size(); axis-- > 0;) {
     const std::int64_t length = shape[axis];
     const std::int64_t stride = strides[axis] * static_cast<std::int64_t>(stride_unit);

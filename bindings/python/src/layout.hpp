@@ -13,10 +13,15 @@ namespace colligo::python {
 class Layout {
  public:
   Layout() = default;
-  Layout(void* data, std::size_t bytes) : data_(static_cast<std::byte*>(data)), run_(bytes) {}
   /// `strides` count in units of `stride_unit` bytes. The array is not empty.
   Layout(void* data, std::size_t element_size, std::span<const std::int64_t> shape, const std::int64_t* strides,
          std::size_t stride_unit);
+
+  /// For one that is still empty.
+  void set_contiguous(void* data, std::size_t bytes) {
+    data_ = static_cast<std::byte*>(data);
+    run_ = bytes;
+  }
 
   bool strided() const { return !axes_.empty(); }
 

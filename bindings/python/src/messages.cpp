@@ -85,15 +85,17 @@ PyWork start(const PyGroup& group, nb::handle data, nb::handle peer, nb::handle 
   MessageOptions options = to_options(tag, timeout, *views, access);
   if (rank == no_rank) return {Handle(Work())};
   options.owner = views;
+  Work unfinished;
   Handle<Work> work = without_gil([&] {
     views->pack();
     if (access == Access::read) return Handle(group->send_async(buffer, rank, std::move(options)));
     const Work started = group->recv_async(buffer, rank, std::move(options));
     if (!views->strided()) return Handle(started);
+    unfinished = started;
     return Handle(started.then_unordered([views](const Work& done) { views->unpack(done.received().bytes); }));
   });
   views->begin(*work);
-  return {std::move(work), views->stream(), views};
+  return {std::move(work), views->stream(), views, false, std::move(unfinished)};
 }
 
 nb::object probe(const PyGroup& group, nb::handle source, nb::handle tag, nb::handle timeout) {
@@ -109,18 +111,34 @@ nb::object try_probe(const PyGroup& group, nb::handle source, nb::handle tag) {
   return found ? to_python(*found) : nb::none();
 }
 
+/// Skips the class's `__new__`, which is slow, and its `__setattr__`, which refuses.
+nb::object make_received(const Received& received) {
+  static PyObject* type = nullptr;  // Guarded by the GIL, and kept for ever.
+  if (type == nullptr) type = nb::object(nb::module_::import_("colligo._work").attr("Received")).release().ptr();
+  const int source = received.source == any_source ? no_rank : received.source;  // The call received nothing.
+  const nb::tuple arguments = nb::make_tuple(nb::make_tuple(source, received.bytes));
+  nb::object result = nb::steal(PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type), arguments.ptr(), nullptr));
+  const auto set_tag = [&] {
+    return PyObject_GenericSetAttr(result.ptr(), nb::str("tag").ptr(), nb::int_(received.tag).ptr());
+  };
+  if (!result || (received.tag != 0 && set_tag() != 0)) throw nb::python_error();
+  return result;
+}
+
 }  // namespace
 
 nb::object to_python(const Received& received) {
-  static PyObject* type = nullptr;  // Guarded by the GIL, and kept for ever.
-  if (type == nullptr) type = nb::object(nb::module_::import_("colligo._work").attr("Received")).release().ptr();
-  // Skip the class's `__new__`, which takes longer than a short recv. A call that received nothing has no source.
-  const int source = received.source == any_source ? no_rank : received.source;
-  const nb::tuple arguments = nb::make_tuple(nb::make_tuple(source, received.bytes));
-  nb::object result = nb::steal(PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type), arguments.ptr(), nullptr));
-  if (!result) throw nb::python_error();
-  if (received.tag != 0) result.attr("tag") = received.tag;
-  return result;
+  // Making one takes longer than a short recv. They are immutable, so the last is kept, under the GIL, and used again.
+  static PyObject* last = nullptr;
+  static Received last_value;
+  if (last == nullptr || received.source != last_value.source || received.bytes != last_value.bytes ||
+      received.tag != last_value.tag) {
+    nb::object made = make_received(received);
+    last_value = received;
+    Py_XDECREF(std::exchange(last, nb::object(made).release().ptr()));
+    return made;
+  }
+  return nb::borrow(last);
 }
 
 void bind_messages(nb::module_& module, nb::class_<PyGroup>& group) {

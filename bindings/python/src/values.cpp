@@ -3,14 +3,9 @@
 #include <chrono>
 #include <cstring>
 
-namespace colligo::python {
+#include "numpy_arrays.hpp"
 
-bool is_numpy_array(nb::handle value) {
-  static const PyTypeObject* ndarray = nullptr;  // Guarded by the GIL. The type is static, so it is never freed.
-  const PyTypeObject* const type = Py_TYPE(value.ptr());
-  if (ndarray == nullptr && std::strcmp(type->tp_name, "numpy.ndarray") == 0) ndarray = type;
-  return type == ndarray;
-}
+namespace colligo::python {
 
 bool is_scalar(nb::handle value) {
   if (is_numpy_array(value)) return false;

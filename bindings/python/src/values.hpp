@@ -21,9 +21,6 @@ class WrongType : public InvalidArgument {
 
 inline bool is_list(nb::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
 
-/// Whether `value` is a `numpy.ndarray`, and not of a subclass.
-bool is_numpy_array(nb::handle value);
-
 /// Whether `value` is a Python number or a NumPy scalar.
 bool is_scalar(nb::handle value);
 

@@ -19,6 +19,17 @@ struct PyWork {
   std::optional<SharedObject> stream{};          // Keeps the stream alive, as `wait`, `test` and `then` use it.
   mutable std::shared_ptr<BufferViews> views{};  // Null if only the library knows when to release the arrays.
   bool may_be_abandoned = false;  // After a failure oneCCL may still use the arrays, and the library holds them.
+  Work transfer{};  // For a strided array: the library's call, after which `work` copies the result to the array.
+
+  /// Lets this thread move the data, and lets the library see for whom it waits. `work` reports any error. Needs no
+  /// GIL.
+  void wait_for_transfer() const {
+    try {
+      transfer.wait();
+    } catch (const Error&) {
+      if (!transfer.error()) throw;  // The wait was interrupted.
+    }
+  }
 
   /// Returns whether the call is complete, and if so releases its arrays.
   bool test() const {
@@ -31,6 +42,7 @@ struct PyWork {
     const Duration limit = timeout.is_none() ? Duration::max() : to_duration(timeout);
     const auto wait_unlocked = [&] {
       if (limit < Duration::max()) return work->wait(limit);
+      wait_for_transfer();
       work->wait();  // Without a timeout, this thread may run the call itself, which saves waking a worker.
       return true;
     };
