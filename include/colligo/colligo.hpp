@@ -8,5 +8,6 @@
 #include <colligo/error.hpp>
 #include <colligo/group.hpp>
 #include <colligo/reduction.hpp>
+#include <colligo/scan.hpp>
 #include <colligo/store.hpp>
 #include <colligo/work.hpp>
