@@ -66,6 +66,8 @@ std::optional<std::uint64_t> digest_of_idle_threads(const std::set<pid_t>& excep
        task.increment(error)) {
     const pid_t thread = std::stoi(task->path().filename());
     if (except.contains(thread) || LibraryThreadMark::is_on(thread)) continue;
+    // The server of torch's TCPStore sleeps in epoll, but makes no call and wakes no thread that sleeps on a futex.
+    if (status_field(task->path(), "Name").starts_with("pt_tcpstore")) continue;
     if (!is_idle(thread)) return std::nullopt;
     digest.add(thread).add(status_field(task->path(), "voluntary_ctxt_switches"));
   }

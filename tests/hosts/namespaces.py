@@ -196,6 +196,9 @@ class Network:
     def lose_packets(self, percent: int):
         self._filter(f"numgen random mod 100 < {percent} drop;")
 
+    def lose_long_packets(self):
+        self._filter("meta length > 1200 drop;")
+
     def lose_acknowledgements(self, host: Host):
         """Those that the host sends without data, but for its sshd's. It then always owes one."""
         self._filter(f"iifname {host.port} tcp sport != 22 tcp flags == ack drop;")

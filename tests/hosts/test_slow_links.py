@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 
 import pytest
 from waiting import eventually
@@ -55,11 +56,11 @@ def outcome(rank):
     return json.loads(rank.finish().splitlines()[1])
 
 
-@pytest.mark.parametrize(("call", "count"), [("all_reduce", 1_000_000), ("message", 500_000)])
+@pytest.mark.parametrize(("call", "count"), [("all_reduce", 1_500_000), ("message", 500_000)])
 def test_a_long_transfer_succeeds_in_silence(start, call, count):
-    ranks = start("2x2", call, count)
-    assert [outcome(rank) for rank in ranks] == [["nothing", [], ""]] * 4
-    assert [rank.complaints for rank in ranks] == [""] * 4
+    ranks = start([0, 0, 0, 0, 1, 1, 1, 1] if call == "all_reduce" else "2x2", call, count)
+    assert [outcome(rank) for rank in ranks] == [["nothing", [], ""]] * len(ranks)
+    assert [rank.complaints for rank in ranks] == [""] * len(ranks)
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "message"])
@@ -76,3 +77,15 @@ def test_a_stopped_rank_is_still_named_by_all(network, start, layout, timeout):
     eventually(lambda: network.hosts[1].traffic()[1] > 500_000)
     victim.send_signal(signal.SIGSTOP)
     assert [outcome(rank)[:2] for rank in others] == [["Unresponsive", [3]]] * 3
+
+
+def test_a_message_that_is_stuck_in_the_network_is_no_deadlock(network, require):
+    require("nft")
+    network.first(2)
+    network.lose_long_packets()  # The ranks can still ask each other what they wait for.
+    ranks = network.start_ranks("1+1", [sys.executable, "-c", JOB, "message", 2000, "null"])
+    eventually(lambda: all("ready" in rank.output for rank in ranks))
+    time.sleep(5)
+    assert [rank.poll() for rank in ranks] == [None] * 2
+    network.heal()
+    assert [outcome(rank) for rank in ranks] == [["nothing", [], ""]] * 2

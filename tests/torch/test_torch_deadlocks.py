@@ -21,12 +21,20 @@ def wait_for_a_call_that_a_worker_runs(rank, groups):
     work.wait()
 
 
-@pytest.mark.parametrize("wait", [receive, reduce_in_different_groups, wait_for_a_call_that_a_worker_runs])
+def wait_for_a_future_beside_a_store(rank, groups):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    store.set("key", "value")
+    dist.all_reduce(torch.ones(1), group=groups[rank], async_op=True).get_future().wait()
+
+
+@pytest.mark.parametrize(
+    "wait", [receive, reduce_in_different_groups, wait_for_a_call_that_a_worker_runs, wait_for_a_future_beside_a_store]
+)
 @on_ranks(2)
 def test_a_deadlock_is_an_error_without_waiting_for_the_timeout(rank, wait):
     torch.ones(3, requires_grad=True).sum().backward()
     groups = [dist.new_group(timeout=timedelta(minutes=2)) for _ in range(2)]
-    with pytest.raises(dist.DistBackendError, match="deadlock of ranks 0-1"):
+    with pytest.raises(RuntimeError, match="deadlock of ranks 0-1"):
         wait(rank, groups)
 
 
