@@ -10,6 +10,17 @@
 namespace colligo::comm {
 namespace {
 
+template <class Type>
+bool is_a(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const Type&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
 struct UnseenErrors {
   ForkGuard fork_guard;
   std::mutex mutex;
@@ -27,12 +38,17 @@ struct UnseenErrors {
 
 std::atomic<UnseenErrors*> instance = nullptr;  // Never destroyed, since a `Work` may outlive any static object.
 
+/// Whether it is one of the errors that the ranks' exits cause, in calls that other threads may be about to wait for.
+bool may_come_from_exit(const std::exception_ptr& error) { return is_a<Aborted>(error) || is_a<PeerLost>(error); }
+
 /// A forked child starts with none: its parent's errors are the parent's to print.
 UnseenErrors& unseen_errors() {
   [[maybe_unused]] static const int registered = std::atexit([] {
     UnseenErrors& errors = unseen_errors();
     const std::lock_guard lock(errors.mutex);
-    for (const auto& entry : std::exchange(errors.all, {})) errors.print(entry.second);
+    for (const auto& entry : std::exchange(errors.all, {})) {
+      if (!may_come_from_exit(entry.second)) errors.print(entry.second);
+    }
   });
   UnseenErrors* current = instance;
   if (current != nullptr && !current->fork_guard.forked()) return *current;
@@ -43,16 +59,11 @@ UnseenErrors& unseen_errors() {
 }  // namespace
 
 UnseenError::UnseenError(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const Cancelled&) {
-    return;
-  } catch (...) {
-    UnseenErrors& errors = unseen_errors();
-    const std::lock_guard lock(errors.mutex);
-    errors.all.emplace(this, error);
-    errors.seen.clear();  // It may have been seen only by a callback that passes it on to this one.
-  }
+  if (is_a<Cancelled>(error)) return;
+  UnseenErrors& errors = unseen_errors();
+  const std::lock_guard lock(errors.mutex);
+  errors.all.emplace(this, error);
+  errors.seen.clear();  // It may have been seen only by a callback that passes it on to this one.
 }
 
 UnseenError::~UnseenError() {

@@ -51,6 +51,7 @@ Work Work::attach(std::function<void(const Work&)> callback, bool ordered) const
                                 : std::make_shared<comm::Completion>(std::weak_ptr<comm::Executor>());
   auto task = [work = *this, next, callback = std::move(callback)]() mutable {
     capture_exception([&] { work.test(); });  // Orders the stream. Should that fail, so does the callback's `wait`.
+    work.error();                             // The callback is told of the outcome, so the error counts as seen.
     const std::exception_ptr error = capture_exception([&] { callback(work); });
     callback = nullptr;  // What it holds, perhaps the group, goes before a waiter can go on to exit.
     next->finish(error, work.completion_ ? work.completion_->received() : Received{});

@@ -136,7 +136,7 @@ def test_a_subgroup_shrinks_twice_by_its_own_ranks_and_spares_the_world(rank):
 def test_a_shrink_names_a_rank_that_does_not_come_and_can_be_tried_again(rank):
     if rank == 0:
         dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
-        with pytest.raises(dist.DistBackendError, match="timed out after 0.3 s waiting for rank 1"):
+        with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.3 s waiting for rank 1"):
             dist.shrink_group([2])
         dist.group.WORLD.set_timeout(LONG)
         dist.shrink_group([1, 2])
