@@ -180,7 +180,6 @@ void Queue::run_task(Lock& lock, bool on_worker) {
   std::function<void()> task = std::exchange(entries_.front().body, nullptr);
   if (on_worker) --free_workers_;
   if (on_worker) checking_ = false;
-  if (on_worker) in_tasks_.push_back(std::this_thread::get_id());
   lock.unlock();
 
   const auto error = capture_exception([&] { activation->run(task); });
@@ -189,7 +188,6 @@ void Queue::run_task(Lock& lock, bool on_worker) {
 
   lock.lock();
   if (on_worker) ++free_workers_;
-  if (on_worker) std::erase(in_tasks_, std::this_thread::get_id());
   if (const auto place = places_.find(activation.get()); place != places_.end()) erase(place->second);
   if (!on_worker) wake_worker();
 }
@@ -219,7 +217,9 @@ void Queue::serve() {
       --free_workers_;
       return workers_.retire();
     }
+    busy_workers_.push_back(std::this_thread::get_id());
     run_first(lock, true);
+    std::erase(busy_workers_, std::this_thread::get_id());
   }
 }
 
@@ -227,7 +227,7 @@ void Queue::report(fault::ActivityReport& report) {
   const Lock lock(mutex_);
   if (available()) report.busy = true;
   if (const std::thread::id runner = runner_; runner != std::thread::id()) report.runners.push_back(runner);
-  report.runners.insert(report.runners.end(), in_tasks_.begin(), in_tasks_.end());
+  report.runners.insert(report.runners.end(), busy_workers_.begin(), busy_workers_.end());
   report.digest.add(progress_);
 }
 
@@ -239,6 +239,7 @@ void Queue::check_place(HoldUp& hold_up) {
     erase(entries_.begin());
   }
   advance();
+  if (is_held()) callbacks()->start_now(entries_.front().holder);  // The wait may be for that callback itself.
   if (!is_held() || std::exchange(hold_up.progress, progress_) != progress_) hold_up.stopwatch.reset();
   if (!is_held()) return;
   if (!hold_up.stopwatch) hold_up.stopwatch.emplace();

@@ -131,7 +131,7 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   int free_workers_ = 0;      // Those that are not in a task, which may go on for long after it has left its place.
   bool checking_ = false;     // Whether a worker wakes by itself within a `check_interval`.
   bool brief_calls_ = false;  // Whether any came since its last check.
-  std::vector<std::thread::id> in_tasks_;  // The workers that are running one.
+  std::vector<std::thread::id> busy_workers_;  // Those that run an entry, or release its owner.
   fault::ActivitySource activity_source_{comm_state().rank_map().job->registry->threads(),
                                          std::bind_front(&Queue::report, this)};
 };

@@ -178,7 +178,7 @@ class GraphReduction {
     return steps;
   }
 
-  /// Chooses the groups of the calls with the shortest timeout. They are certain to fail first, so failing them now
+  /// Chooses the groups of the calls with the shortest timeout. If they are certain to fail first, failing them now
   /// changes only the time of the error. Any other call may still succeed, if its peer handles that error. Returns
   /// whether the suspect call is to fail now.
   bool choose_groups(Deadlock& deadlock) const {
@@ -203,6 +203,10 @@ class GraphReduction {
     for (auto entry = by_timeout.begin(); entry != longer; ++entry) {
       const auto [who, stall] = entry->second;
       if (longer != by_timeout.end() && stall->time_left <= near_timeout) return false;
+      const auto expires_sooner = [left = stall->time_left](const auto& other) {
+        return other.second.second->time_left < left;
+      };
+      if (std::any_of(longer, by_timeout.end(), expires_sooner)) return false;
       groups.insert(stall->wait.group);
       has_suspect = has_suspect || is_suspect(who, stall->wait);
     }

@@ -124,11 +124,13 @@ void MessageEngine::run(Action action) {
   while (Request* request = to_release_.front()) own.push_back(request->in_queue);
   busy_.store(protocol_.has_pending(), std::memory_order_relaxed);
   ++releases_begun_;
+  ++releasing_;
   lock.unlock();
   for (Request& request : own) request.start_callbacks();
   releases_ended_.fetch_add(1);
   wakeups_.packets.notify_without_fence();  // A shutdown may be waiting for that.
   while (Request* request = own.pop_front()) request->release();
+  --releasing_;
 }
 
 void MessageEngine::complete_ended() {
@@ -229,7 +231,7 @@ void MessageEngine::report(fault::ActivityReport& report) {
   // Read what has arrived, so that the report does not depend on whether the progress thread has had a core.
   bool moved = false;
   step([&] { moved = protocol_.progress(); });
-  if (moved || has_unposted_callbacks()) report.busy = true;
+  if (moved || !to_release_.empty() || releasing_ > 0) report.busy = true;
   for_each_context([&](GroupContext& context) { context.monitor_.report(report, channel_); });
   for (int rank = 0; protocol_.network() && rank < std::ssize(ids_); ++rank) {
     const auto [sent, received] = protocol_.connection(rank).network_packets();

@@ -120,9 +120,10 @@ class MessageEngine {
   std::atomic<bool> busy_ = false;
   std::atomic<bool> awaits_device_ = false;
   // Requests are being released outside the lock, which starts their callbacks, while these two differ. The increment
-  // of `releases_ended_` pairs with the load in `report`.
+  // of `releases_ended_` pairs with the load in `has_unposted_callbacks`.
   std::uint64_t releases_begun_ = 0;
   std::atomic<std::uint64_t> releases_ended_ = 0;
+  std::atomic<int> releasing_ = 0;  // The threads that are releasing owners, which may make calls. Guards no data.
 
   std::vector<fault::Id> ids_;  // Of the job's ranks.
   std::uint64_t channel_;       // As in `fault::Traffic`.

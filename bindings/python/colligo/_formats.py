@@ -4,6 +4,7 @@ import ctypes
 import re
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 # One step of PEP 3118's syntax: a byte order, the shape of a subarray, a field's name, or a count and a type.
 _TOKEN = re.compile(
@@ -35,6 +36,18 @@ def type_name(format: str) -> str:
     return "" if re.fullmatch(r"(padding\d+)?", name) else name
 
 
+def hides_fields(array: Any) -> bool:
+    """Whether a NumPy array is a view of some of a record's fields, whose padding therefore holds the others."""
+
+    def covered(dtype: Any) -> int:
+        return sum(dtype[name].itemsize for name in dtype.names)
+
+    whole: Any = getattr(array.base, "dtype", None)
+    if array.dtype.names is None or getattr(whole, "names", None) is None or whole.itemsize != array.dtype.itemsize:
+        return False
+    return covered(array.dtype) < covered(whole)
+
+
 class _Parser:
     def __init__(self, format: str) -> None:
         self._tokens: Iterator[re.Match[str]] = _TOKEN.finditer(format)
@@ -63,7 +76,9 @@ class _Parser:
                 else:
                     # Leave out the padding that only aligns a field, since some exporters do.
                     fields += [f"padding{gap}"] if gap not in (0, -(offset - gap) % alignment) else []
-                    fields.append(_spell(name, count, shape))
+                    # NumPy marks a packed field with "=". It must not pass for one whose padding was left out.
+                    unaligned = self._order == "=" and offset % alignment != 0
+                    fields.append(("unaligned " if unaligned else "") + _spell(name, count, shape))
                 for length in re.findall(r"\d+", shape):
                     count *= int(length)
                 offset, widest, shape = offset + count * size, max(widest, alignment), ""

@@ -274,6 +274,11 @@ Buffer BufferViews::borrow(nb::handle array, Access access, const char* argument
 Buffer BufferViews::view_any(nb::handle array, Export& held, const char* argument) {
   Description found = export_array(array, held, argument);
   if (found.read_only && held.use.writes) refuse(argument, "is read-only, and the call writes it");
+  if (held.use.writes && !found.metadata.type.empty() && is_numpy_array(array) &&
+      nb::cast<bool>(nb::module_::import_("colligo._formats").attr("hides_fields")(array))) {
+    refuse(argument,
+           "is a view of some of a record's fields, and the call would overwrite the others; pass one field, or all");
+  }
   if (found.device.type != DeviceType::cpu) {
     const nb::handle stream = held.stream;
     if (found.strided) refuse(argument, "is on a device and is not contiguous in C order; use a contiguous copy of it");

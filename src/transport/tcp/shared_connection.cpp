@@ -325,9 +325,9 @@ bool SharedConnection::read_header() {
   Incoming frame{stream, length};
   if (stream != nullptr && has_message) {
     if (!stream->has_unmatched_recv()) {
-      Copy& copy = frame.unexpected.emplace();  // Allocated before anything changes, in case it throws.
-      copy.bytes = copy.memory.take(length);
-      frame.destination = copy.bytes.data();
+      frame.copy.bytes = frame.copy.memory.take(length);  // Allocated before anything changes, in case it throws.
+      frame.destination = frame.copy.bytes.data();
+      frame.unexpected = true;
     } else if (const Stream::Recv* recv = stream->match(length)) {
       frame.destination = recv->buffer.data();
     } else {
@@ -387,7 +387,7 @@ bool SharedConnection::read_payload() {
 
   if (Stream* const stream = frame.stream) {
     if (frame.unexpected) {
-      stream->unexpected.push_back(std::move(*frame.unexpected));
+      stream->unexpected.push_back(std::move(frame.copy));
       match_unexpected(*stream);
     } else {
       ++stream->recvs_done;

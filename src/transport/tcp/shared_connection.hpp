@@ -113,7 +113,8 @@ class SharedConnection {
     std::size_t length;
     std::byte* destination = nullptr;
     std::size_t received = 0;
-    std::optional<Copy> unexpected{};  // Holds `destination` if no recv was posted.
+    bool unexpected = false;  // Whether no recv was posted...
+    Copy copy{};              // ...in which case this holds `destination`.
   };
 
   Stream& stream_of(std::uint64_t context);
