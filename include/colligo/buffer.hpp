@@ -71,7 +71,8 @@ inline constexpr Dtype dtype_of = [] {
   return Dtype::bytes;
 }();
 
-/// What an array knows beyond its dtype and count, for ranks to compare. A view, which must outlive the call too.
+/// An array's shape and element type, which ranks compare. It owns nothing: both it and the memory that it refers to
+/// must outlive the call.
 struct Metadata {
   /// The dimensions in C order, or none. They multiply to the number of elements, or of structs.
   std::span<const std::int64_t> shape{};

@@ -47,10 +47,10 @@ inline constexpr std::int64_t any_tag = INT64_MIN;
 /// The options of one send or recv.
 struct MessageOptions {
   std::int64_t tag = 0;
-  std::optional<Duration> timeout{};    ///< Overrides the group's timeout, and runs from the posting.
+  std::optional<Duration> timeout{};    ///< Overrides the group's timeout. Counts from the post.
   std::shared_ptr<const void> owner{};  ///< As `Call::owner`.
   std::optional<Backend> backend{};     ///< Overrides the group's backend, for device memory only.
-  /// Without `timeout`, this overrides the group's, and like that it runs only while a thread waits.
+  /// Replaces the group's timeout if `timeout` is unset. Like the group's, it counts only while a thread waits.
   std::optional<Duration> wait_timeout{};
 };
 

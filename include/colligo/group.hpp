@@ -44,7 +44,7 @@ struct GroupOptions {
   std::string name{};  ///< By default the members' ranks in the job.
   std::optional<Duration> timeout{};
   std::optional<bool> placement_invariant{};
-  /// Whether the ranks that are left out may be dead or frozen, so that news of failures must take other routes.
+  /// Set this if the ranks that are left out may be dead or frozen. Failure notices are then routed around them.
   bool others_are_lost = false;
 };
 
@@ -102,16 +102,17 @@ class COLLIGO_API Group {
   void run(const Call& call) const;
   Work start(Call call) const;
 
-  /// For a binding whose one operation is several calls: queues `task` as if it were a collective. When its turn comes
-  /// it runs on a thread of the group's, or on this one if `run_if_next` and nothing is ahead of it. Its own
-  /// collectives then run at once, and later ones wait until it returns or calls `leave_place`. If it throws, the group
-  /// is aborted. Returns a ticket, with which a thread that would otherwise wait for the task can run it.
+  /// For a binding that builds one operation from several calls: queues `task` as if it were a collective. It runs on a
+  /// worker thread when it reaches the front of the queue, or on this thread if `run_if_next` is set and nothing is
+  /// ahead of it. The task's collectives run at once, and the group's later ones wait until it returns or calls
+  /// `leave_place`. If it throws, the group is aborted. Returns a ticket: `run_if_next(ticket)` runs the task on the
+  /// calling thread, if it is next and has not begun.
   std::uint64_t enqueue(std::function<void()> task, bool run_if_next) const;
   void run_if_next(std::uint64_t ticket) const;
   void leave_place() const;
 
-  /// For such a task: marks host memory as in use by this group's collectives, until the result is released. Throws
-  /// InvalidArgument if it would race with a message or another group's call that is in flight.
+  /// For a task of `enqueue`: marks host memory as in use by this group's collectives, until the returned pointer is
+  /// released. Throws InvalidArgument if it would race with a message or another group's call that is in flight.
   std::shared_ptr<const void> claim(std::span<const ConstBuffer> written, std::span<const ConstBuffer> read) const;
 
   /// Reserves a place in the launch order of `device`, for a binding that queues calls itself and makes them later on

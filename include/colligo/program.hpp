@@ -6,8 +6,9 @@
 
 namespace colligo {
 
-/// Says which script this process runs, given its name without a folder and its source text. Where only a port tells
-/// jobs apart, `init` refuses ranks that run different programs, and would otherwise compare only the interpreters.
+/// Says which script this process runs, given its name without a folder and its source text. If only a port identifies
+/// the job, `init` refuses ranks that run different programs. Without this call it would compare only the interpreters'
+/// executables.
 COLLIGO_API void set_program(std::string_view name, std::string_view source);
 
 }  // namespace colligo

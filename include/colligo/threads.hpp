@@ -10,16 +10,17 @@ namespace colligo {
 
 /// For a language binding, whose interpreter knows which threads may make calls.
 ///
-/// A deadlock is an error only if no rank on it has another thread that could break it. By default that is any thread
-/// of the program's, unless it sleeps until another wakes it. From now on, it is any that `list` returns. `list` is
-/// called on a thread that waits in the library, only when a deadlock is suspected. It may block, and may throw.
+/// A deadlock is an error only if no rank on it has another thread that could break it. By default every thread of the
+/// program counts, except one that sleeps until another wakes it. After this call, the threads that `list` returns
+/// count instead. `list` is called on a thread that waits in the library, only when a deadlock is suspected. It may
+/// block, and may throw.
 COLLIGO_API void set_thread_lister(std::vector<std::thread::native_handle_type> (*list)());
 
-/// For a binding whose thread waits outside the library, for something that only a call's end or a task of
-/// `Group::enqueue` brings about. Without this, the thread would count as able to break a deadlock.
+/// Marks this thread as blocked while it waits outside the library, for an event that only a call's completion or a
+/// task of `Group::enqueue` can cause. Without this, the thread would count as able to break a deadlock.
 class COLLIGO_API BindingWait {
  public:
-  /// `timed` says whether the wait ends by itself.
+  /// `timed` says whether the wait has a timeout.
   explicit BindingWait(bool timed);
   ~BindingWait();
   BindingWait(const BindingWait&) = delete;

@@ -15,7 +15,7 @@ class Completion;
 }
 
 /// An asynchronous call. Copies refer to the same call, any thread may use them, and dropping them cancels nothing.
-/// An error for which nobody has asked is printed when the last copy is gone, or when the process exits.
+/// If nobody retrieves the call's error, it is printed when the last copy is gone, or when the process exits.
 /// Once it is complete, with or without an error, the library no longer touches its buffers from the host.
 class COLLIGO_API Work {
  public:
@@ -43,14 +43,15 @@ class COLLIGO_API Work {
   /// callbacks run in order on a thread of their own. A callback may make calls, and may wait for them and for
   /// their callbacks.
   ///
-  /// A callback on a collective has a place in its group's order: its collectives count as made now, and the group's
-  /// later ones wait until it returns.
+  /// A callback on a collective reserves a place in its group's order: its collectives in that group are ordered as if
+  /// they were made now, and the group's later ones wait until it returns.
   Work then(std::function<void()> callback) const;
 
   /// As above, but also runs when the call has failed. The result has only the callback's error.
   Work then(std::function<void(const Work&)> callback) const;
 
-  /// For bindings: as above, but the callback has no place in any order, and may run beside the group's others.
+  /// For bindings: as above, but the callback reserves no place, and may run concurrently with the group's other
+  /// callbacks.
   Work then_unordered(std::function<void(const Work&)> callback) const;
 
  private:

@@ -10,11 +10,12 @@ namespace colligo::comm {
 
 class Queue;
 
-/// One run of a callback, or of a binding's task. Its *ancestors* are the one that attached it, and that one's
-/// ancestors. They may be waiting for it, so it must never wait behind them.
+/// One run of a callback, or of a binding's task. Its *ancestors* are the activation that attached it, and that
+/// activation's ancestors. They may be waiting for it, so it must never wait behind them.
 class Activation : public std::enable_shared_from_this<Activation> {
  public:
-  /// For a callback that this thread attaches now. `queue` has the call that it follows, and is null for a message.
+  /// For a callback that this thread attaches now. `queue` holds the collective to which it is attached, and is null
+  /// for a message.
   static std::shared_ptr<Activation> of_callback(const Queue* queue) {
     auto activation = of_task();
     activation->is_callback_ = true;
@@ -52,7 +53,7 @@ class Activation : public std::enable_shared_from_this<Activation> {
     return current_ != nullptr && (test(*current_) || std::ranges::any_of(current_->ancestors_, holds));
   }
 
-  /// Only until this one has begun to run.
+  /// Valid only until this activation begins to run.
   bool descends_from(const Activation* other) const {
     return std::ranges::any_of(ancestors_, [&](const auto& ancestor) { return ancestor.get() == other; });
   }

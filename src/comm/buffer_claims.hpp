@@ -50,7 +50,8 @@ class BufferClaim {
 
   /// Whether any access is registered. If none is, a blocking call needs no `is_free`.
   static bool any() { return count_.load(std::memory_order_relaxed) > 0; }
-  /// For a blocking call. One from a callback cannot race with the calls that wait behind the callback's place.
+  /// Whether a blocking call's `access` races with no registered one. If the caller is a callback, ignores the
+  /// collectives that are queued behind its place, since they cannot start yet.
   static bool is_free(const Access& access);
 
   /// Why a call is refused.

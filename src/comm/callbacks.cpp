@@ -59,8 +59,9 @@ void Callbacks::serve() {
     list->erase(next);
     const Activation* const served = task.activation.get();
     served != nullptr ? exclusive_.push_back(served) : void(++concurrent_);
-    // Several posts may have counted on this one thread. A lone callback has no descendants yet, which spares the usual
-    // case a search of all that wait.
+    // Wake another thread if a second task can start, since several posts may have relied on this one. Skip that search
+    // if this is the only callback running and none is unordered: only its descendants could start, and it has none
+    // yet.
     const bool lone = served != nullptr && exclusive_.size() == 1 && unordered_.empty();
     if (!lone && next_task().first != nullptr) wake_thread();
     running_.push_back(std::this_thread::get_id());

@@ -31,8 +31,8 @@ class Callbacks : public std::enable_shared_from_this<Callbacks> {
 
   void post(Task task);
 
-  /// Lets `callback` start beside those that are running, if it has been posted. Its place is holding up a call, for
-  /// which they may be waiting.
+  /// If `callback` has been posted, lets it start without waiting for the running callbacks. Its place in the queue
+  /// blocks a call that they may be waiting for.
   void start_now(const Activation* callback);
 
   /// Finishes the tasks that were posted. Later ones run on the thread that posts them.

@@ -70,8 +70,9 @@ bool Communicator::overlaps_a_call_in_flight(const Call& call) const {
 }
 
 /// For a call from a callback that has no place in this group's order. On another rank the same callback may run
-/// earlier or later, and its call would pair with a different one. So such a call pairs only with its like: the ranks
-/// first exchange a signature that no other call has. If they differ, `refusal` explains this rank's side.
+/// earlier or later, and its call would pair with a different one. So all ranks must make it from such a callback. To
+/// check that, they first exchange a signature that no other call has. If they differ, `refusal` explains this rank's
+/// side.
 [[gnu::cold, gnu::noinline]] void Communicator::check_all_are_unordered(std::string& refusal) {
   refusal = "it comes from a callback that has no place in this group's order, unlike other ranks' calls";
   if (selector_) route_ = &selector_->default_route();

@@ -28,7 +28,7 @@ std::string text_of(const std::exception_ptr& error);
 /// Whatever carries calls out. A thread that waits for a call does the work itself, which saves two context switches.
 class Executor {
  public:
-  /// How often an executor's own thread checks for calls that their makers were expected to wait for, and have not.
+  /// How often an executor's own thread checks for calls that were left for a waiter to run, and have not been run.
   static constexpr Duration check_interval = std::chrono::milliseconds(1);
 
   Executor(std::shared_ptr<fault::CommState> comm_state, std::shared_ptr<Callbacks> callbacks)
@@ -48,7 +48,7 @@ class Executor {
   virtual void reserve_place(Activation& /*callback*/, const Completion& /*call*/) {}
   virtual void release_place(const Activation& /*holder*/) {}
 
-  /// What a waiter knows of the place that holds it up.
+  /// The state that one wait keeps between its calls of `check_place`.
   struct HoldUp {
     /// Whether the wait still needs one of this executor's calls, and can end in no other way. Empty if it can.
     std::function<bool()> needs_a_call{};
@@ -56,7 +56,8 @@ class Executor {
     std::optional<Stopwatch> stopwatch{};
     bool warned = false;
   };
-  /// For a thread that is about to sleep: keeps a callback's place from holding it up for good.
+  /// Call before each sleep. If a callback's place blocks the queue, starts that callback, or gives up the place if it
+  /// is this thread's own. Warns if the queue stays blocked, and fails the group at its timeout.
   virtual void check_place(HoldUp& /*hold_up*/) {}
 
   fault::CommState& comm_state() const { return *comm_state_; }
@@ -84,7 +85,7 @@ class Completion {
   /// A completion for a callback on `predecessor`.
   static std::shared_ptr<Completion> successor_of(const std::shared_ptr<Completion>& predecessor);
   bool is_callback() const { return !waiter_may_run_it_; }
-  /// For a callback's: the call that it follows, perhaps through other callbacks. Null once that is done.
+  /// For a callback's completion: the call at the start of its chain of `then`s. Null once that call is done.
   std::shared_ptr<Completion> pending_origin() const;
 
   /// Makes it `done`, and wakes its waiters. Called once; it never blocks.
@@ -115,12 +116,12 @@ class Completion {
 
   /// Pairs with the change of `state_` in `publish`.
   bool done() const { return (state_.load(std::memory_order_acquire) & is_done) != 0; }
-  /// An error for which nobody has asked is printed.
+  /// An error that nobody retrieves is printed.
   const std::exception_ptr& error() const {
     if (unseen_) unseen_->see();
     return error_;
   }
-  /// For a call whose maker has raised its error already. Set before the call is queued.
+  /// For a call whose caller has raised its error already. Set before the call is queued.
   void never_print_error() { prints_error_ = false; }
   Received received() const { return received_; }
 

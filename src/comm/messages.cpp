@@ -162,7 +162,7 @@ void Messages::close(const std::exception_ptr& error) {
   };
   messages_.cancel(context_, error);
   finish(true);
-  // From here peers stop waiting for this rank to receive, or two that shut down would wait for each other.
+  // Tell peers that this rank receives no more. Otherwise two ranks that shut down would wait for each other's recvs.
   comm_state().advance(shm::Stage::closing);
   finish(false);
   comm_state().advance(shm::Stage::left);

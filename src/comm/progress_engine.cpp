@@ -68,7 +68,7 @@ void ProgressEngine::serve() {
       const SpinPolicy spin_policy{.spin = spin_.load(std::memory_order_relaxed)};
       progress_until(false, spin_policy, can_stop, [](bool) { return Duration::max(); });
     } else if (messages_.busy()) {
-      messages_.check_requests();  // Short waits never check for timeouts and lost ranks.
+      messages_.check_requests();  // Checks timeouts and lost ranks, which short waits never do.
     }
   }
 }

@@ -10,7 +10,8 @@
 
 namespace colligo::comm {
 
-/// The place before which this thread's calls are queued. Without one, that is the end.
+/// Returns the place that this thread's activation or its nearest ancestor holds, or `entries_.end()` if none does.
+/// This thread's calls are inserted before it.
 Queue::Entries::iterator Queue::own_place() {
   auto place = entries_.end();
   Activation::any_of_lineage([&](const Activation& activation) {
@@ -20,7 +21,8 @@ Queue::Entries::iterator Queue::own_place() {
   return place;
 }
 
-/// Returns the end if the queue is closed. The calls of those who hold a place still count as earlier ones.
+/// Queues `entry`. If the queue is closed, queues nothing and returns `entries_.end()`, unless this thread holds a
+/// place: its calls count as made before the close.
 Queue::Entries::iterator Queue::insert(Entry entry) {
   auto place = own_place();
   if (closed_ && place == entries_.end()) return place;
@@ -51,7 +53,7 @@ void Queue::need_worker() {
     workers_.start("colligo-work", [self = shared_from_this()] { self->serve(); });
     ++free_workers_;
   } catch (const Error& error) {
-    comm_state().abort(error.what());  // Or this rank's next call would pair with the peers' present one.
+    comm_state().abort(error.what());  // Otherwise our next call would pair with the peers' current one.
     throw;
   }
 }
@@ -116,7 +118,8 @@ void Queue::run_if_next(std::uint64_t ticket) {
 
 void Queue::reserve_place(Activation& callback, const Completion& call) {
   const Lock lock(mutex_);
-  // Attached by a callback to a call that is queued behind that callback, it can only come after that call.
+  // If `call` is queued behind this thread's place, reserve nothing: the new place would come before `call`, and block
+  // the call that its callback waits for.
   const auto is_the_call = [&](const Entry& entry) { return entry.completion.get() == &call; };
   if (std::any_of(own_place(), entries_.end(), is_the_call)) return callback.lose_order();
   if (const auto place = insert({.holder = &callback}); place != entries_.end()) places_.emplace(&callback, place);
@@ -138,7 +141,7 @@ void Queue::leave_place() {
   wake_worker();
 }
 
-/// Gets the first entry going, whatever it is.
+/// Starts the first entry: wakes a worker for a collective or a task, or starts a callback that is holding up others.
 void Queue::advance() {
   // A failed group has no order to keep. Its tasks still run one at a time.
   while (is_held() && entries_.front().ticket == 0 && comm_state().failed()) erase(entries_.begin());
@@ -233,7 +236,7 @@ void Queue::report(fault::ActivityReport& report) {
 
 void Queue::check_place(HoldUp& hold_up) {
   Lock lock(mutex_);
-  // If nothing is ahead of this thread's own place, it is waiting for a later call.
+  // If this thread's own place is first, the awaited call is queued behind it. Give up the place to let that call run.
   if (is_held() && own_place() == entries_.begin() && hold_up.needs_a_call && hold_up.needs_a_call()) {
     Activation::any_of_lineage([this](Activation& own) { return own.lose_order(), &own == entries_.front().holder; });
     erase(entries_.begin());

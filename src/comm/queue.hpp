@@ -17,10 +17,9 @@ namespace colligo::comm {
 /// The thread that runs one is the runner. It is whichever gets there first: a blocking caller that finds the queue
 /// empty, a thread that waits for a queued call, or a worker thread.
 ///
-/// A callback runs at once on a rank where its call is complete, and later on another. So that its collectives have the
-/// same position on both, attaching it reserves a *place* in the queue. Its collectives are queued just before that
-/// place, and nothing behind the place runs until the callback has ended. A binding's task holds a place in the same
-/// way.
+/// A callback runs at once on a rank where its call is complete, and later on another. To give its collectives the same
+/// position on both, attaching it reserves a *place* in the queue. Its collectives are queued just before that place,
+/// and nothing behind the place runs until the callback has ended. A binding's task holds a place in the same way.
 class Queue : public Executor, public std::enable_shared_from_this<Queue> {
  public:
   using Executor::Executor;
@@ -128,10 +127,10 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   bool drained_ = false;  // Whether `close` has finished all entries. The workers then end.
   EventCount idle_;       // Notified when an entry ends after `close`.
   OnDemandThreads workers_;
-  int free_workers_ = 0;      // Those that are not in a task, which may go on for long after it has left its place.
-  bool checking_ = false;     // Whether a worker wakes by itself within a `check_interval`.
-  bool brief_calls_ = false;  // Whether any came since its last check.
-  std::vector<std::thread::id> in_tasks_;  // The workers that are running one.
+  int free_workers_ = 0;                   // Workers not in a task. A task may run long after it has left its place.
+  bool checking_ = false;                  // Whether a worker wakes by itself within a `check_interval`.
+  bool brief_calls_ = false;               // Whether any came since its last check.
+  std::vector<std::thread::id> in_tasks_;  // The workers that are running a task.
   fault::ActivitySource activity_source_{comm_state().rank_map().job->registry->threads(),
                                          std::bind_front(&Queue::report, this)};
 };

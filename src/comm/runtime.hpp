@@ -38,7 +38,7 @@ struct TestHooks {
 };
 
 /// What all the groups that descend from one `init` share: the peer table, failure detection, connections and the
-/// engine for messages. Thread-safe.
+/// message engine. Thread-safe.
 class Runtime {
  public:
   /// Performs the rendezvous with the job's other ranks.

@@ -25,7 +25,8 @@ struct UnseenErrors {
   ForkGuard fork_guard;
   std::mutex mutex;
   std::map<const UnseenError*, std::exception_ptr> all;
-  // A group's failure ends all its calls, and is shown only once. These are the last errors that were.
+  // A group's failure ends all its calls, but should be shown once. So remember the last error printed and the last one
+  // that the program saw.
   std::string printed;
   std::string seen;
 
@@ -38,7 +39,8 @@ struct UnseenErrors {
 
 std::atomic<UnseenErrors*> instance = nullptr;  // Never destroyed, since a `Work` may outlive any static object.
 
-/// Whether it is one of the errors that the ranks' exits cause, in calls that other threads may be about to wait for.
+/// Whether the ranks' exits could have caused `error`. It is not printed at exit, because another thread may be about
+/// to wait for the call.
 bool may_come_from_exit(const std::exception_ptr& error) { return is_a<Aborted>(error) || is_a<PeerLost>(error); }
 
 /// A forked child starts with none: its parent's errors are the parent's to print.

@@ -6,14 +6,15 @@
 
 namespace colligo::comm {
 
-/// Ends the receives that have no message when their group shuts down. A program may count on that, and drop them.
+/// The error of a recv that is still unmatched when its group shuts down. It is never printed, because a program may
+/// drop such a recv on purpose.
 class Cancelled : public Aborted {
  public:
   using Aborted::Aborted;
 };
 
-/// The error of an asynchronous call or of a callback. Unless the program has `see`n it, it is printed when this is
-/// destroyed, or else when the process exits. Thread-safe.
+/// The error of an asynchronous call or of a callback. Unless the program has retrieved it, which `see` records, it is
+/// printed when this is destroyed, or else when the process exits. Thread-safe.
 class UnseenError {
  public:
   explicit UnseenError(const std::exception_ptr& error);

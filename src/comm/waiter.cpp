@@ -69,7 +69,8 @@ bool Waiter::needs_only_callbacks() const {
   });
 }
 
-/// No call is pending that would have a hang detector, so the callback searches for itself.
+/// Runs the deadlock search for a callback that waits only for other callbacks. No call is pending, so no hang detector
+/// would run it.
 void Waiter::look_for_deadlock(Duration lasted) {
   const fault::RankMap& rank_map = executor_.comm_state().rank_map();
   std::unique_ptr<fault::DeadlockDetector>& detector = state_->deadlock_detector;

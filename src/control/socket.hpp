@@ -57,7 +57,7 @@ inline bool lacks_descriptors(std::error_code error) {
   return error == std::errc::too_many_files_open || error == std::errc::too_many_files_open_in_system;
 }
 
-/// Whether a connect failed without a word from the other host. A refusal, by contrast, shows that the host is up.
+/// Whether a connect failed with no reply from the other host. A refusal, by contrast, shows that the host is up.
 inline bool is_silence(std::error_code error) {
   return error == std::errc::timed_out || error == std::errc::host_unreachable;
 }

@@ -44,8 +44,8 @@ struct Activity {
   enum class State : std::uint8_t {
     running,
     waiting,   ///< One of the program's threads or callbacks waits.
-    blocked,   ///< The main thread and the library's can go on only once one of `stalls` ends.
-    quiescent  ///< So can all other threads that might make a call.
+    blocked,   ///< The main thread and the library's threads cannot go on until one of `stalls` ends.
+    quiescent  ///< Nor can any other thread that might make a call.
   };
 
   State state = State::running;
@@ -55,7 +55,7 @@ struct Activity {
   std::uint64_t digest = 0;  ///< Changes whenever a thread has gone on or data has moved.
   // These two are by the process's own clock.
   Duration taken{};
-  Duration checked{};  ///< Since then, every waiting thread has looked for what it waits for, in vain.
+  Duration checked{};  ///< Since this time, every waiting thread has found its condition still false.
 
   static auto fields(auto& self) {
     return std::tie(self.state, self.stalls, self.groups, self.traffic, self.digest, self.taken, self.checked);
@@ -64,7 +64,7 @@ struct Activity {
 
 /// Calls that wait for each other.
 struct Deadlock {
-  std::vector<Id> processes{};          ///< All that are on a cycle of them, ascending.
+  std::vector<Id> processes{};          ///< Every process on a cycle of these calls, ascending.
   std::vector<Step> cycle{};            ///< One such cycle.
   std::vector<std::uint64_t> groups{};  ///< The groups to fail.
 

@@ -36,8 +36,8 @@ Activity ActivityRegistry::collect(ActivityReport report, bool all_threads) {
 
   const auto find = [&](std::thread::id id) { return std::ranges::find(blocked, id, &Thread::standard_id); };
   const auto is_blocked = [&](std::thread::id id) { return find(id) != blocked.end(); };
-  // Callbacks that wait for each other need no other process, so they get a stall for which this one is missing.
-  // It is described only if no callback does anything else.
+  // A callback that waits for another gets a stall in which this process waits for itself. The stall is `attended`, and
+  // so can appear in a warning, only if all running callbacks are in such waits.
   const auto awaits_callback = [&](std::thread::id id) { return is_blocked(id) && find(id)->for_callback; };
   const bool all_await_callbacks = std::ranges::all_of(report.callbacks, awaits_callback);
   for (const std::thread::id id : report.callbacks) {

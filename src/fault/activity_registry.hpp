@@ -18,8 +18,8 @@ namespace colligo::fault {
 struct ActivityReport {
   Activity activity{};
   Digest digest{};
-  bool busy = false;       ///< Some work can go on, though no thread may have begun it.
-  bool shrinking = false;  ///< That waits for others, but by rules of its own, so it proves no deadlock.
+  bool busy = false;                         ///< Some work can go on, though no thread may have begun it.
+  bool shrinking = false;                    ///< A shrink is waiting. It follows its own rules, so proves no deadlock.
   std::vector<std::thread::id> runners{};    ///< The threads that are running collectives.
   std::vector<std::thread::id> callbacks{};  ///< Those that are running callbacks.
 };
@@ -81,7 +81,7 @@ class ActivitySource {
 /// Registers the calling thread as blocked in the library, while it exists.
 class BlockedThread {
  public:
-  /// A `timed` wait ends by itself, so it is part of no deadlock.
+  /// A `timed` wait has a timeout, so it is never part of a deadlock.
   BlockedThread(ActivityRegistry& registry, bool timed);
   ~BlockedThread();
   BlockedThread(const BlockedThread&) = delete;

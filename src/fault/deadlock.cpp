@@ -1,6 +1,6 @@
-// Reduces the wait-for graph. It first takes every process for *stuck*, and then frees those that wait for a free one,
-// until nothing changes. A collective is endless if any member that has not begun it is stuck. A message is endless if
-// all the processes that could end it are, and no packet is in flight.
+// Reduces the wait-for graph. It first assumes that every process is *stuck*, and then marks as free those whose wait a
+// free process can end, until nothing changes. A collective is endless if any member that has not begun it is stuck. A
+// message is endless if all the processes that could end it are stuck, and no packet is in flight.
 #include "fault/deadlock.hpp"
 
 #include <algorithm>
@@ -11,7 +11,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A call whose timeout is the shortest on its cycle, and is this near, is left to end by itself.
+/// If the timeouts on a cycle differ and the shortest expires within this time, no deadlock is reported: that call is
+/// left to time out.
 constexpr Duration near_timeout = 10s;
 
 bool is_collective(const Wait& wait) { return wait.call >= 0 || wait.call == Wait::shrink; }
@@ -166,7 +167,7 @@ class GraphReduction {
     return found;
   }
 
-  /// It ends with the step that is in the suspect call.
+  /// Returns the shortest cycle through the suspect call. That call is its last step.
   std::vector<Step> shortest_cycle() const {
     const Id last = *std::ranges::find_if(order_, [&](Id who) { return suspect_stall(who) != nullptr; });
     std::vector<Step> steps;

@@ -19,14 +19,14 @@ struct SuspectCall {
 
 struct DeadlockSearch {
   std::optional<Deadlock> deadlock{};
-  std::vector<Id> unasked{};  ///< Without their activities, the search cannot tell. The most useful come first.
+  std::vector<Id> unasked{};  ///< Processes whose `Activity` is still needed, the most useful first.
   Duration lasted{};          ///< The shortest that any wait in `deadlock->cycle` has lasted.
 };
 
 /// Looks for a deadlock of which `suspect` is a part, among the processes that have reached the state `least`. A
 /// process that did not answer is `running` in `seen`.
 ///
-/// With `waiting`, one endless wait is enough to make a process stuck, so the result may only be described. From
+/// With `waiting`, one endless wait is enough to make a process stuck, so the result is good only for a warning. From
 /// `blocked` on, all of its stalls must be endless, and a deadlock is returned only if `suspect` should fail for it.
 DeadlockSearch find_deadlock(const SuspectCall& suspect, const std::map<Id, Activity>& seen, Activity::State least);
 

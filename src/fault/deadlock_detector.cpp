@@ -24,7 +24,7 @@ constexpr Duration pause_between_rounds = 3 * tick;
 constexpr int equal_rounds_needed = 3;
 /// A search ends after this many rounds that found some process not quiescent, or changed.
 constexpr int max_failed_rounds = 4;
-/// How long all waits on a cycle must have lasted before it is described.
+/// How long all waits on a cycle must have lasted before a warning describes it.
 constexpr Duration time_to_describe = 5s;
 constexpr std::size_t first_batch = 8;
 
@@ -71,7 +71,7 @@ std::vector<Id> DeadlockDetector::asked() const {
   return all;
 }
 
-/// Returns whether no more are to be expected.
+/// Returns true when no more answers are expected.
 bool DeadlockDetector::collect_answers() {
   for (const auto& [rank, bytes] : query_->advance({})) {
     seen_[scope_->ids[rank]] = unpack<Activity>(bytes).value_or(Activity());

@@ -1,4 +1,4 @@
-// Words chains and cycles of waits, for an error in the group of `rank_map`. Each line starts with a line break.
+// Formats chains and cycles of waits, for an error in the group of `rank_map`. Each line starts with a line break.
 #pragma once
 
 #include "fault/rank_map.hpp"

@@ -8,7 +8,7 @@
 
 namespace colligo::p2p {
 
-/// The ordered way for all groups' packets to and from one of the job's ranks: two rings if it is on this host, and
+/// Carries all groups' packets to and from one peer, in order. It uses two rings if the peer is on this host, and
 /// otherwise the network.
 class Connection {
  public:
@@ -64,7 +64,7 @@ class Connection {
     if (local_) local_->wakeups->progress_wanted.notify();
   }
 
-  /// Has that thread empty the ring, even if the peer has no request pending.
+  /// Wakes the peer's progress thread to empty the ring, even if the peer has no request pending.
   void ask_for_room() const {
     if (local_) local_->wakeups->unparked.notify();
   }
@@ -72,7 +72,8 @@ class Connection {
   // These three are only for a peer on another host.
   /// Why sending has failed. Empty if it has not.
   std::string send_error() const { return *network_ ? (*network_)->send_error(peer_) : ""; }
-  /// Starts to find out when all that the peer has sent so far has arrived. Returns a number for `has_arrived`.
+  /// Sends a ping. The pong shows that everything the peer sent before it has arrived. Returns a number for
+  /// `has_arrived`.
   std::uint64_t ping() {
     if (!hears()) return 0;
     send({.type = Packet::Type::ping, .bytes = ++pings_}, {});

@@ -52,7 +52,7 @@ struct Peer {
   std::list<std::pair<Packet, std::string>> control{};  ///< Proposals and answers that wait for room.
 };
 
-/// One group's share of a `Protocol`, as in MPI: messages match only within a context. Each context also has its own
+/// One group's state in a `Protocol`. As in MPI, messages match only within a context. Each context also has its own
 /// credit, so a group whose messages nobody receives takes nothing from the others.
 class Context {
  public:
@@ -80,7 +80,7 @@ class Context {
   const std::vector<int>& members_;
   std::uint32_t id_ = 0;
   std::vector<std::uint32_t> remote_ids_;     // By rank. Empty until `Protocol::connect`.
-  std::size_t credit_limit_;                  // That each peer has with this rank, and this rank with each peer.
+  std::size_t credit_limit_;                  // The same for every peer, in each direction.
   std::vector<std::unique_ptr<Peer>> peers_;  // By rank. Null until first used.
   Matcher matcher_;
   IntrusiveList<Request> pending_;

@@ -1,4 +1,4 @@
-// What a message's buffer says beyond its dtype and length: the size and name of its elements, and its shape.
+// A message's element size, element type name and shape, which the receiver compares with its buffer's.
 #pragma once
 
 #include <colligo/buffer.hpp>
@@ -12,9 +12,9 @@
 namespace colligo::p2p {
 
 /// A copy of a buffer's grain and metadata. A sender writes it in a `describe` packet only when it differs from the
-/// last one that it sent to that peer, so a loop of like messages sends it once.
+/// last one that it sent to that peer, so a loop of similar messages sends it once.
 struct Description {
-  /// Whether messages from `buffer` need one.
+  /// Whether messages from `buffer` need a description.
   static bool is_needed(const Buffer& buffer) { return buffer.metadata != nullptr || buffer.grain > 1; }
   static Description of(const Buffer& buffer);
   bool describes(const Buffer& buffer) const;

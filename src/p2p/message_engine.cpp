@@ -110,7 +110,7 @@ void MessageEngine::step(Action action) {
   busy_.store(protocol_.has_pending() || !to_release_.empty(), std::memory_order_relaxed);
   if (protocol_.awaits_device() != awaits_device_.load(std::memory_order_relaxed)) {
     awaits_device_.store(protocol_.awaits_device(), std::memory_order_relaxed);
-    if (protocol_.awaits_device()) wakeups_.packets.notify();  // Whoever sleeps must now sleep less.
+    if (protocol_.awaits_device()) wakeups_.packets.notify();  // Makes sleepers wake and poll the device.
   }
 }
 
@@ -178,7 +178,7 @@ void MessageEngine::post(GroupContext& context, Request& request, bool blocking)
   run([&] {
     protocol_.add(context, request);  // First, so that it is ended whatever throws.
     protocol_.serve(context, start);
-    // Not only this send's: credit, room or a CTS may have come that earlier sends are waiting for.
+    // Advance all requests, since earlier sends may be waiting for credit, room or a CTS that has now arrived.
     if (request.sending()) protocol_.progress();
   });
 }

@@ -57,7 +57,7 @@ class MessageEngine {
 
   void tune(const shm::Tuning& tuning);
 
-  /// The way to ranks on other hosts. `progress` is also due when the result of `arm` says so.
+  /// Sets the transport to ranks on other hosts. `progress` is also due when the result of `arm` says so.
   void connect(std::unique_ptr<transport::Transport> transport);
   int arm();
   void disconnect();
@@ -73,8 +73,8 @@ class MessageEngine {
   bool try_send(GroupContext& context, const Transfer& send, bool blocking);
   /// `blocking` is for the trace.
   void post(GroupContext& context, Request& request, bool blocking);
-  /// The message that a recv would match now, if any. Throws if the group has failed or has been shut down, which
-  /// it does if the program goes on polling for a rank that has died.
+  /// The message that a recv would match now, if any. Throws if the group has failed or has been shut down. Polling for
+  /// a dead rank for too long fails the group.
   std::optional<Received> try_probe(GroupContext& context, int source, std::int64_t tag);
 
   /// Moves what can be moved now, and returns whether anything did. It ends the requests of groups that have failed.

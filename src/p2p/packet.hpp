@@ -18,7 +18,7 @@ struct Packet {
     answer,    ///< Accepts the proposal if `bytes` is 1, and declines it if 0.
     describe,  ///< Its payload is the `Description` of the later messages that are `described`.
     ping,      ///< Belongs to no context. Asks for a `pong` with the same `bytes`.
-    pong,      ///< Shows that all which its sender had sent before the `ping` has arrived.
+    pong,      ///< Answers a `ping`, and shows that its sender's earlier packets have all arrived.
   };
 
   Type type = Type::eager;

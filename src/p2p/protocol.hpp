@@ -35,7 +35,7 @@ class Protocol {
   /// The shortest payload whose lines the receiver takes over; see `shm::take_line_ownership`.
   void set_least_owned(std::size_t bytes) { least_owned_ = bytes; }
 
-  /// Gives `context` an id, and accepts packets for it until `close`, which needs that no request is pending.
+  /// Gives `context` an id, and accepts packets for it until `close`. No request may be pending at `close`.
   void open(Context& context);
   void close(Context& context);
   /// Takes the ids of all members' contexts, by rank. It comes before the first request. If the connection to a
@@ -43,8 +43,8 @@ class Protocol {
   void connect(Context& context, std::vector<std::uint32_t> ids);
   const std::unordered_map<std::uint32_t, Context*>& contexts() const { return contexts_; }
 
-  /// The peer to which `send_now` can send all of it, which then needs no request. Otherwise null. May send the
-  /// message's description ahead.
+  /// Returns the destination if `send_now` can write the whole message, which then needs no request, and otherwise
+  /// null. May send the message's description ahead.
   Peer* can_send_now(Context& context, const Transfer& send);
   static void send_now(Peer& peer, const Transfer& send);
 

@@ -45,10 +45,10 @@ class Request : public Transfer {
   virtual void start_callbacks() {}
   virtual void release() {}
 
-  /// Who cares when it ends. The default is that of a blocking call.
+  /// Who is waiting for the request to end. The defaults describe a blocking call.
   struct Interest {
     unsigned waiters = 1;
-    unsigned restarts = 0;  ///< Changes when a wait has ended for another call, so that the next begins anew.
+    unsigned restarts = 0;  ///< Counts waits that another call's completion ended. Each restarts the timeout.
     bool has_callback = false;
   };
   virtual Interest interest() const { return {}; }

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Waits for one request that follow each other this closely count as one, as in a loop of `wait(timeout)`.
+/// Two waits for the same request count as one if the gap between them is this short, as in a loop of `wait(timeout)`.
 constexpr Duration longest_pause_in_wait = 100ms;
 /// A program may poll a dead rank for this long, as it does to collect that rank's last messages.
 constexpr Duration time_to_poll_the_dead = 1s;

@@ -12,8 +12,8 @@ namespace colligo::p2p {
 /// Fails a group when a request needs a rank that is gone or frozen, is part of a deadlock, or has run out of time. One
 /// thread at a time.
 ///
-/// A timeout that was given for the request runs from its posting. The group's runs only while a thread waits for it,
-/// so that a recv may stand for as long as the job lives.
+/// A request's own timeout counts from when it is posted. The group's timeout counts only while a thread waits for the
+/// request, so that a recv may stay posted for the whole job.
 class RequestMonitor {
  public:
   RequestMonitor(fault::CommState& comm_state, Protocol& protocol, Context& context)
@@ -37,7 +37,7 @@ class RequestMonitor {
   }
 
  private:
-  /// The wait for what a rank on another host sent before it went.
+  /// The wait for packets that a rank on another host sent before it died or left.
   struct Drain {
     Deadline due{fault::CommState::gossip_delay};
     std::optional<std::uint64_t> ping;

@@ -120,8 +120,8 @@ void SharedConnection::close(std::uint64_t context) noexcept {
   if (!outgoing_ || outgoing_->stream != stream) return;
   if (outgoing_->written == 0) return outgoing_.reset();
 
-  // The other streams' frames follow this one, so it must be finished, from a copy. Filler would not do: the peer may
-  // not know of the failure yet, and would complete its call with wrong data.
+  // Copy the rest of the frame and finish sending it, because other streams' frames follow it. Padding it out would be
+  // wrong: the peer may not know of the failure yet, and would complete its call with wrong data.
   try {
     Copy& copy = outgoing_->copy;
     copy.bytes = copy.memory.take(outgoing_->unwritten.size());
@@ -228,8 +228,8 @@ bool SharedConnection::complete_requests(Stream& stream) {
   return false;
 }
 
-/// Writes and reads until neither can go on. It writes after each step of reading, so that credit which a header has
-/// made due is on its way while the payload is read.
+/// Writes and reads until neither can go on. It writes after each step of reading, so that credit freed by a matched
+/// header goes out while the payload is still being read.
 void SharedConnection::transfer() {
   if (!socket_) return;
   do {

@@ -18,8 +18,8 @@ namespace colligo::transport {
 /// *owner*. Whichever thread holds the lock moves the frames of all streams, but only the owner completes its requests.
 ///
 /// The socket is read only while some stream waits for input. A payload whose recv is posted goes straight into that
-/// buffer. Any other is in the way of the waiting stream, and is buffered as an *unexpected* message, or dropped if its
-/// context is closed.
+/// buffer. Any other payload blocks the frames behind it, so it is buffered as an *unexpected* message, or dropped if
+/// its context is closed.
 ///
 /// Credit bounds that buffering: a stream may start a message only while it is less than `credit_window` ahead of what
 /// the peer has matched with recvs. Credit returns in the headers of the stream's own messages. A frame of credit alone
@@ -67,7 +67,8 @@ class SharedConnection {
 
   /// Starts to use `socket`. An earlier socket is read to its end, and counts as broken.
   void attach(control::Socket socket);
-  /// Breaks all streams, because connecting has failed. If that is this process's `own_fault`, their owners throw.
+  /// Breaks all streams, because connecting has failed. With `own_fault`, the cause is in this process, and the
+  /// streams' owners throw.
   void fail(const std::string& reason, bool own_fault);
 
   /// The stream is valid until `close`.
