@@ -68,8 +68,8 @@ class Collective final : public WorkQueue::Job {
   }
 
  private:
-  /// Keeps messages and other groups' calls off the tensors until this call has run. A tensor with gaps is left out,
-  /// since another one may lie in them.
+  /// Marks the tensors as in use until this call has run, so that a message or another group's call that would race
+  /// with it is refused. Skips a tensor with gaps between its elements, since another tensor may lie in the gaps.
   void claim_tensors(const Group& group) {
     const auto add = [](std::vector<ConstBuffer>& buffers, const Tensors& tensors) {
       for (const at::Tensor& tensor : tensors) {

@@ -1,8 +1,8 @@
-// Lets tensors reach the backend that torch's dispatcher would replace or turn away.
+// Passes to the backend those tensors that torch's dispatcher would otherwise copy or reject.
 //
-// It replaces a negated or conjugate view, such as `z.conj().imag`, with a resolved copy. c10d's operators do not
-// declare that they write their arguments, so a collective's result would stay in that copy. And it has no kernels for
-// quantised tensors, so their call would fail obscurely, and without using up a sequence number.
+// The dispatcher replaces a negated or conjugate view, such as `z.conj().imag`, with a resolved copy. c10d's operators
+// do not declare that they write their arguments, so a collective's result would stay in that copy. And it has no
+// kernels for quantised tensors, so their call would fail obscurely, and without using up a sequence number.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -83,7 +83,7 @@ inline const bool kernels_added = [] {
         "c10d", key, [] { return CppFunction::makeFromBoxedFunction<dispatch_quantised>(); }, all);
   }
   // Functional collectives hand their tensors on to c10d's operators. For those that work in place, the default would
-  // copy a result back before it is there, and then wait for a copy that has no call in flight.
+  // copy the result back before the call has completed, and then wait for a copy that has no call in flight.
   const auto in_place = [](const c10::FunctionSchema& schema) {
     return schema.is_mutable() || schema.name().find("::wait_tensor") != std::string::npos;
   };

@@ -73,8 +73,8 @@ class Message final : public Operation {
     advance();
   }
 
-  /// Has `advance` called when the message ends. The future's callbacks must not take turns with the group's others:
-  /// one that waited for another future would hold up the callback that has to complete it.
+  /// Has `advance` called when the message ends. The future's callbacks must be able to run concurrently with the
+  /// group's other callbacks: one that waited for another future would hold up the callback that has to complete it.
   void complete_in_background() override {
     work_.then_unordered([message = self()](const colligo::Work&) mutable {
       WorkQueue::run_callbacks(message->queue_, [&] { std::exchange(message, {})->advance(); });

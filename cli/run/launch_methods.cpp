@@ -54,7 +54,7 @@ LaunchCommand slurm_launch_command(const Job& job, const std::string& invitation
   if (names.size() != bootstrap::slurm_hosts("SLURM_JOB_NODELIST").size()) {
     launch_command.command.push_back(fmt::format("--nodelist={}", fmt::join(names, ",")));
   }
-  // Hides from srun the job's requests for each task, and gives them back to the agents. With the first three, srun
+  // Hides the job's per-task variables from srun, and restores them for the agents. With the first three, srun
   // would give each agent only one task's CPUs. The others it refuses together with --ntasks-per-node.
   Words hide;
   Words restore;

@@ -31,7 +31,7 @@ bool ExitWatch::poll() try {
   if (!next_poll_.passed()) return false;
   next_poll_ = Deadline(std::chrono::seconds(1));
   const Launch launch = find_launch();
-  // A replacement is left to the launcher, which ends it without failing a job that has finished without it.
+  // A replacement rank does not watch. If the job finishes without it, the launcher ends it and reports no failure.
   const bool replacement = settings::read(restart_count).value_or("0") != "0";
   if (launch.store.empty() || launch.size != size_ || (!store_ && launch.rank != rank_) || replacement) {
     next_poll_ = Deadline(Duration::max());

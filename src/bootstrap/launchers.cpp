@@ -82,7 +82,7 @@ std::vector<std::string> first_pbs_host() {
 void complete_torchrun(Launch& launch) {
   if (is_set("TORCHELASTIC_RUN_ID")) return;
   launch.by_hand = launch.job_is_port = true;
-  // Drops a claim that the job is on one host, because scripts written for one host make it wherever they run.
+  // Ignores variables that say the job is on one host, because scripts written for one host set them wherever they run.
   if (launch.hosts <= 1) launch.hosts.reset();
   if (launch.local_size >= launch.size) launch.local_size.reset();
 }

@@ -10,7 +10,7 @@
 
 namespace colligo::coll {
 
-/// Whether a call might say more about its buffers than their dtype and counts. Cheap enough for every call.
+/// Whether a call's buffers might have a shape, a type name or a struct size. Cheap enough for every call.
 inline bool may_have_metadata(const Call& call) {
   const auto on_side = [](const auto& blocks) {
     return blocks.flat.metadata != nullptr || blocks.flat.grain > 1 || !blocks.list.empty();

@@ -9,7 +9,7 @@
 
 namespace colligo {
 
-/// All that a buffer says about its elements.
+/// A buffer's element type: its dtype, struct size and type name.
 struct ElementType {
   Dtype dtype = Dtype::bytes;
   std::uint32_t grain = 1;

@@ -443,7 +443,7 @@ class Group:
         return self._core.probe(source, tag, timeout)
 
     def try_probe(self, source: int | None = None, *, tag: int | None = 0) -> Received | None:
-        """As `probe`, but returns None if there is no such message yet. It does not notice a lost rank."""
+        """As `probe`, but returns None if there is no such message yet. Polling a dead rank raises after 1 s."""
         return self._core.try_probe(source, tag)
 
     def broadcast_object(self, obj: Any = None, root: int = 0, *, timeout: Seconds | None = None) -> Any:

@@ -7,7 +7,7 @@
 namespace colligo::python {
 namespace {
 
-/// `colligo.NO_RANK`. No slip in a program's arithmetic on ranks gives this value.
+/// `colligo.NO_RANK`. Chosen so that an off-by-one error in a rank does not produce it.
 constexpr int no_rank = std::numeric_limits<int>::min();
 constexpr Received nothing{.source = no_rank};
 
