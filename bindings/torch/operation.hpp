@@ -47,16 +47,8 @@ class Operation : public c10d::Work {
   }
 
   ~Operation() override {
-    // Pass an error that nobody has asked for to the library, which prints those of a dropped `Work`.
-    if (const auto failure = asked_ || future_ || result_future_ ? nullptr : Work::exception()) {
-      colligo::Work().then([&] {
-        try {
-          std::rethrow_exception(failure);
-        } catch (const std::exception& error) {
-          throw Error(text_of(error));
-        }
-      });
-    }
+    // A device call's error goes to `UnseenFailure` instead, because synchronizing the device raises it.
+    if (!stream_ && !asked_ && !future_ && !result_future_) print_unseen(Work::exception());
     if (!stream_) return;
     failure_of([&] {
       // Destroying the future destroys its events, which needs their device current. See `Event`.

@@ -263,7 +263,7 @@ class TensorOps {
   void all_reduce_sparse(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const bool average = op.op_ == c10d::ReduceOp::AVG;
-    if (op.op_ != c10d::ReduceOp::SUM && !(average && tensor.scalar_type() != at::kBool)) {
+    if (op.op_ != c10d::ReduceOp::SUM && (!average || tensor.scalar_type() == at::kBool)) {
       return refuse(Kind::all_reduce, "sparse tensors support only SUM, and AVG of numbers");
     }
     agree(c10::str(average ? "avg" : "sum", " of sparse ", tensor.scalar_type(), tensor.sizes(), " with ",

@@ -8,10 +8,13 @@
 
 #include <array>
 #include <atomic>
+#include <colligo/work.hpp>
 #include <cstdint>
 #include <exception>
 #include <mutex>
 #include <utility>
+
+#include "gil_release.hpp"
 
 namespace colligo::adapter {
 
@@ -34,6 +37,18 @@ class PendingCall {
 
   c10::DeviceIndex device_;
 };
+
+/// Passes `failure`, if there is one, to the library, which prints the error of a dropped `Work`.
+inline void print_unseen(const std::exception_ptr& failure) {
+  if (!failure) return;
+  colligo::Work().then([&] {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const std::exception& error) {
+      throw Error(text_of(error));
+    }
+  });
+}
 
 /// Holds the first failure of a group's device calls until the program has seen an error. Thread-safe.
 class UnseenFailure {

@@ -144,7 +144,7 @@ class WorkQueue : public std::enable_shared_from_this<WorkQueue> {
       return wait.poll(), false;
     });
     group_.shutdown();
-    unseen_failure_->take();
+    print_unseen(unseen_failure_->take());
     interpreter.rethrow_interrupt();
   }
 

@@ -201,7 +201,7 @@ def test_calls_in_flight_finish_in_order_even_if_their_handles_are_dropped(rank)
 def test_a_worker_sleeps_while_a_peer_is_late_and_does_not_preempt_its_caller(rank, tmp_path):
     def sleeping_workers():
         threads = Path("/proc/self/task").iterdir()
-        return [int(thread.name) for thread in threads if "(colligo-torch) S" in (thread / "stat").read_text()]
+        return [int(thread.name) for thread in threads if "(colligo-work) S" in (thread / "stat").read_text()]
 
     if rank == 1:
         eventually((tmp_path / "seen").exists)

@@ -36,6 +36,7 @@ def test_replacing_gloo_reaches_code_that_constructs_it(replaced, server):
     ],
 )
 def test_an_accelerator_keeps_its_backend_unless_that_is_listed(replaced, accelerator, chosen, for_cuda, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "1")  # Or registering turns the recorder off for later tests.
     _hooks.register()
     monkeypatch.setattr(dist.Backend, "default_device_backend_map", {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"})
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: accelerator and torch.device(accelerator))

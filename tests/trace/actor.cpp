@@ -10,6 +10,7 @@
 #include <csignal>
 #include <filesystem>
 #include <iostream>
+#include <list>
 #include <sstream>
 #include <thread>
 
@@ -27,7 +28,7 @@ int main(int argc, char** argv) try {
   const char* name = std::getenv("NAME");
   const colligo::Options options{.name = name != nullptr ? name : "world"};
   std::vector<int> message(3);
-  std::vector<int> posted(3);
+  std::list<std::vector<int>> posted;
   std::vector<colligo::Group> groups{colligo::init(options)};
   const colligo::Group world = groups.front();
   std::istringstream script(argv[std::min(world.rank() + 1, argc - 1)]);
@@ -47,7 +48,7 @@ int main(int argc, char** argv) try {
     if (word == "send") group.send(message, numbers.at(0), {.tag = second(0)});
     if (word == "recv") group.recv(message, numbers.at(0), {.tag = second(0)});
     if (word == "any") group.recv(message, numbers.at(0), {.tag = colligo::any_tag});
-    if (word == "post") group.recv_async(posted, numbers.at(0), {.tag = second(0)});
+    if (word == "post") group.recv_async(posted.emplace_back(3), numbers.at(0), {.tag = second(0)});
     if (word == "sub") groups.push_back(world.subgroup(numbers));
     if (word == "world") groups.push_back(world);
     if (word == "back") groups.pop_back();

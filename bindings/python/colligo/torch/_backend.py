@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d
 import colligo
 from colligo import _arguments, _override, _program
 from colligo._devices import Binding
-from colligo.torch import _build, _hooks, _shrinking, _synchronize
+from colligo.torch import _build, _closing, _shrinking, _synchronize
 
 _of_the_world = {"placement_invariant": False}  # The default group's options, which other groups inherit.
 
@@ -72,7 +72,7 @@ def create_standalone(store: Store, rank: int, size: int, timeout: timedelta, *,
 
 
 def _prepare() -> None:
-    _hooks.close_groups_with_process()
+    _closing.close_groups_with_process()
     _program.declare()
     _shrinking.mend()
 

@@ -1,14 +1,12 @@
 """The entry points that torch calls. `autoload` runs at every `import torch`, so it does little and cannot fail."""
 
-import atexit
 import functools
 import os
 import sys
-import traceback
 from datetime import timedelta
 from typing import Any
 
-from colligo import _ending
+from colligo.torch import _closing
 from colligo.torch._name import NAME
 
 
@@ -35,7 +33,7 @@ def autoload() -> None:
     if not torch.distributed.is_available():
         return
     c10d = torch.distributed.distributed_c10d
-    _close_at_exit()
+    _closing.close_at_exit()
     replaced = {name.strip().lower() for name in os.environ.get("COLLIGO_REPLACE", "").split(",")} - {""}
     finds_entry_points = hasattr(c10d.Backend, "_ensure_backend_registered")
     if replaced or not finds_entry_points:
@@ -58,27 +56,6 @@ def _create(options: Any, pg_options: object) -> Any:
     from colligo.torch import _backend
 
     return _backend.create(options, pg_options)
-
-
-def close_groups_with_process() -> None:
-    _close_at_exit()
-    _ending.close_with_process(_close_groups)
-
-
-@functools.cache
-def _close_at_exit() -> None:
-    """Registers the exit handler, once. Handlers run in reverse, so the script's later ones can still use groups."""
-    atexit.register(lambda: _close_groups(_ending.uncaught()))
-
-
-def _close_groups(crash: BaseException | None) -> None:
-    """Stops the adapter's threads before the interpreter ends, because they run callbacks and release tensors."""
-    backend = sys.modules.get("colligo.torch._backend")
-    if backend is None or not backend.adapter.cache_info().currsize:
-        return
-    # A rank that has crashed does not wait for calls that its peers may never make.
-    reason = "" if crash is None else "uncaught " + traceback.format_exception_only(crash)[-1].strip()
-    backend.adapter().close_all(reason.encode(errors="replace"))
 
 
 def _stand_in(c10d: Any, replaced: set[str]) -> None:
