@@ -364,7 +364,7 @@ class Participant {
       const PeerLost error = options_.exit_watch->error();
       round.set_early_close({false, error.culprits(), error.what()});
     }
-    const std::string list = round.collect(Deadline(Round::grace));
+    std::string list = round.collect(Deadline(Round::grace));
     if (event != Event::complete || !maybe_stale_) return list;
     // A rank is listed twice if it died while it waited, and was started again. A restart shows whether both live.
     const std::vector<PeerRecord> records = read(list);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <colligo/threads.hpp>
+#include <utility>
 
 #include "util/exceptions.hpp"
 #include "util/process.hpp"

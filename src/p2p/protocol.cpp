@@ -70,6 +70,7 @@ Peer& Protocol::peer_of(Context& context, int rank) {
   std::unique_ptr<Peer>& peer = context.peers_[rank];
   if (peer) [[likely]]
     return *peer;
+  // NOLINTNEXTLINE(modernize-make-unique): Clang 14 cannot initialise an aggregate from parentheses.
   peer.reset(new Peer{context, connection(context.members_[rank]), rank, static_cast<std::uint16_t>(context.rank_),
                       context.remote_ids_.empty() ? 0 : context.remote_ids_[rank]});
   return *peer;

@@ -34,7 +34,7 @@ bool stderr_is_ready(int milliseconds) {
 void write_to_stderr(std::string_view text) {
   while (!text.empty()) {
     const ssize_t written = ::write(STDERR_FILENO, text.data(), text.size());
-    if (written < 0 && errno != EINTR && !(errno == EAGAIN && stderr_is_ready(-1))) return;
+    if (written < 0 && errno != EINTR && (errno != EAGAIN || !stderr_is_ready(-1))) return;
     text.remove_prefix(std::max<ssize_t>(written, 0));
   }
 }

@@ -180,7 +180,7 @@ class Rank {
   void exchange(const Group& group, int turn) {
     const auto message = [&](int from, int to) {
       constexpr std::array<std::size_t, 5> counts{0, 3, 200, 3000, 40'000};
-      std::mt19937_64 random(seed_of(turn) * 64 + from * 8 + to);
+      std::mt19937_64 random(seed_of(turn) * 64 + static_cast<std::uint64_t>(from) * 8 + to);
       return pattern(counts[random() % (turn % 4 == 1 ? counts.size() : 3)], turn * 64 + from * 8 + to);
     };
     const auto check = [&](std::span<const std::int32_t> got, const Received& received) {

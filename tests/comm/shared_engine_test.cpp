@@ -75,7 +75,7 @@ TEST(SharedEngine, AGroupThatFailsHalfwayThroughAMessageDisturbsNoOther) {
       const Group doomed = world.subgroup({0, 1});
       std::vector<std::int32_t> data = pattern(2'000'000, world.rank());
       const Work work = world.rank() == 0 ? doomed.send_async(data, 1) : doomed.recv_async(data, 0);
-      pass_message(world, 20'000 * round, round);
+      pass_message(world, std::size_t{20'000} * round, round);
       if (world.rank() == round % 2) doomed.abort("halfway");
       caught([&] { work.wait(); });
 

@@ -62,7 +62,7 @@ void check(std::string_view input) {
   std::array<Context, contexts> all;
   SharedConnection connection({[&](std::uint64_t id) { return id < contexts ? all[id].state : unknown; }, {}});
   Pair pair;
-  connection.attach(control::Socket([&] { return dup(pair.near.get()); }));
+  connection.attach(control::Socket(Descriptor(dup(pair.near.get()))));
   pair.near = {};
 
   std::string bytes;

@@ -64,7 +64,7 @@ TEST(ManyGroups, RunAtOnceInADifferentOrderOnEachRank) {
   on_ranks({.size = 4, .hosts = {0, 1, 1, 2}}, [](const Group& world) {
     const std::array<std::size_t, 6> counts{1, 8000, 9000, 300'000, 1'000'000, 0};
     std::vector<Group> groups;
-    for (std::size_t i = 0; i < counts.size(); ++i) groups.push_back(*world.split(0));
+    while (groups.size() < counts.size()) groups.push_back(*world.split(0));
     std::mt19937 random(world.rank());
     std::array order{0, 1, 2, 3, 4, 5};
     for (int round = 0; round < 5; ++round) {
@@ -87,7 +87,7 @@ TEST(ManyGroups, OnesThatAreAbortedInMidTransferHarmNoOther) {
       const Group doomed = *world.split(0);
       std::vector<std::int32_t> values(6'000'000);
       std::vector<Work> works;
-      for (int turn = 0; turn < 3; ++turn) {
+      while (works.size() < 3) {
         works.push_back(round % 2 == 0 ? doomed.all_reduce_async(values) : doomed.broadcast_async(values, 1));
       }
       check_a_sum(world, 100'000, round);

@@ -240,7 +240,7 @@ TEST_F(Multiplexer, ATooLongMessageBreaksOnlyItsOwnContext) {
 TEST_F(Multiplexer, ABrokenSocketFailsItsContextsAndLaterOnesConnectAgain) {
   for (int round = 0; round < 4; ++round) {
     const int first = round % 2;
-    const Context before = open(2 * round), after = open(2 * round + 1);
+    const Context before = open(std::uint64_t{2} * round), after = open(std::uint64_t{2} * round + 1);
     ASSERT_TRUE(before.carries(first));
     ASSERT_EQ(dialled_sockets().size(), 1);
     shutdown(dialled_sockets().front(), SHUT_RDWR);
