@@ -58,6 +58,13 @@ Proposer::Outcome Proposer::close(const std::set<int>& dead) {
 
   if (paxos_message_.type == prepare) paxos_message_.decision = best_.decision;
   if (paxos_message_.type == prepare && best_.accepted == no_ballot) {
+    // Supporters that have died since cannot be members. Ask again if the rest are too few, rather than propose a
+    // minority that a rank which wakes meanwhile could vote in.
+    std::erase_if(supporters_, [&](int rank) { return dead.contains(rank); });
+    if (!is_quorum(size_, supporters_, dead)) {
+      rival_ = paxos_message_.ballot;
+      return Outcome::outbid;
+    }
     for (const auto& [rank, note] : notes_) {
       if (dead.contains(rank)) continue;
       paxos_message_.decision.ranks.push_back(rank);

@@ -246,8 +246,9 @@ TEST(Shapes, OfMessagesAreComparedAndAMisfitStays) {
         EXPECT_EQ(values(buffer)[3 * rows - 1], std::int64_t{1000} * tag + 3 * rows - 1);
       };
       const std::string tall = "(" + std::to_string(rows) + ", 3)";
-      const std::string wide = ", but the buffer has shape (3, " + std::to_string(rows) + ")";
-      EXPECT_TRUE(throws([&] { receive(4, {3, rows}); }, "InvalidArgument", {}, ("has shape " + tall).append(wide)));
+      const std::string wide = "(3, " + std::to_string(rows) + ")";
+      const std::string both = ("has shape " + tall).append(", but the buffer has shape ").append(wide);
+      EXPECT_TRUE(throws([&] { receive(4, {3, rows}); }, "InvalidArgument", {}, both));
       EXPECT_TRUE(throws([&] { receive(4, {rows, 4}); }, "InvalidArgument", {}, "has shape " + tall));
       receive(4, {rows + 5, 3});
       receive(3, {3, rows});
