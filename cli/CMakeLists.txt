@@ -8,7 +8,8 @@ target_link_libraries(colligo_command PRIVATE colligo_core command_tools)
 install(TARGETS colligo_command)
 
 # The argument parser and the tools that observe a job. They take long to compile, and no job waits for them.
-add_library(command_tools OBJECT json.cpp main.cpp doctor/doctor.cpp doctor/host.cpp status/json.cpp status/status.cpp
+add_library(command_tools OBJECT json.cpp main.cpp doctor/doctor.cpp doctor/host.cpp mpiexec/library.cpp
+                                 mpiexec/options.cpp run/command_line.cpp status/json.cpp status/status.cpp
                                  status/text.cpp trace/clocks.cpp trace/events.cpp trace/reader.cpp trace/summary.cpp
                                  trace/trace.cpp trace/waits.cpp)
 target_include_directories(command_tools PUBLIC .)

@@ -8,12 +8,16 @@
 #include "bench/bench.hpp"
 #include "bootstrap/entries.hpp"
 #include "doctor/doctor.hpp"
+#include "mpiexec/library.hpp"
+#include "mpiexec/options.hpp"
 #include "run/agent.hpp"
+#include "run/command_line.hpp"
 #include "run/guard.hpp"
 #include "run/launch_methods.hpp"
 #include "run/plan.hpp"
 #include "status/status.hpp"
 #include "trace/trace.hpp"
+#include "util/descriptor.hpp"
 #include "util/printable.hpp"
 #include "util/settings.hpp"
 
@@ -35,53 +39,36 @@ CLI::Validator decimal(int least, int most) {
   return {convert, fmt::format("{} to {}", least, most)};
 }
 
-/// Refuses an empty value, as from a shell variable that is not set. CLI11 would take it for no option.
-std::string check_not_empty(const std::string& text) { return text.empty() ? "the value is empty" : ""; }
-
 std::string check_backend_name(const std::string& text) {
   const auto plain = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_' || letter == '-'; };
   return !text.empty() && std::ranges::all_of(text, plain) ? "" : fmt::format("{:?} is not a backend's name", text);
 }
 
-/// Respells an option as torchrun or mpirun would take it: with underscores, or long with one dash, as in "-np".
-std::string respell(const std::string& word) {
-  const std::size_t equals = std::min(word.find('='), word.size());
-  std::string name = word.substr(0, equals);
-  std::ranges::replace(name, '_', '-');
-  if (name == "-np" || name == "--np" || name == "-n") {
-    name = "--ranks";
-  } else if (name.size() > 2 && name[1] != '-' && std::isalpha(static_cast<unsigned char>(name[2])) != 0) {
-    name.insert(0, "-");
-  }
-  return name + word.substr(equals);
-}
-
+/// `colligo run`, and `colligo mpiexec`, whose options are translated into its own.
 class RunCommand {
  public:
   explicit RunCommand(CLI::App& app)
       : command_(app.add_subcommand("run", "Start a program's ranks, on this host or on several")) {
     command_->footer("After the options: [--] PROGRAM [ARGUMENTS...]");
+    app.add_subcommand("mpiexec", "Run a program that was built for MPICH, on Colligo")->footer(mpiexec_help);
     command_->add_option("-n,--ranks", plan_.ranks, "How many ranks in all; by itself, on this host")
         ->transform(decimal(1, max_ranks));
     command_
         ->add_option("--nproc-per-node", plan_.ranks_per_host,
                      "How many ranks on each host; by itself, of the PBS or Slurm allocation")
         ->transform(decimal(1, max_host_ranks));
-    CLI::Option* hosts = command_->add_option("--hosts", plan_.hosts, "Hosts, such as a,b or a:4,b:2 or node[01-16]")
-                             ->check(check_not_empty);
+    CLI::Option* hosts = command_->add_option("--hosts", plan_.hosts, "Hosts, such as a,b or a:4,b:2 or node[01-16]");
     command_->add_option("--hostfile", plan_.hostfile, "A file of hosts, each with an optional slots=N")
-        ->check(check_not_empty)
         ->excludes(hosts);
     command_->add_option("--via", plan_.via, "How to reach the hosts")->check(CLI::IsMember({"ssh", "pbsdsh", "srun"}));
     command_->add_option("--nnodes", plan_.nodes, "How many copies of this command there are, one on each host")
         ->transform(decimal(1, max_ranks));
     command_->add_option("--node-rank", plan_.node, "Which copy this is")->transform(decimal(0, max_ranks - 1));
-    command_->add_option("--master", plan_.master, "HOST[:PORT] of the first copy")->check(check_not_empty);
+    command_->add_option("--master", plan_.master, "HOST[:PORT] of the first copy");
     command_->add_flag("--dry-run", dry_run_, "Print the plan, and start nothing");
     command_->add_flag("--tag", job_.tag, "Start each line of output with its rank");
     CLI::Option* no_bind = command_->add_flag("--no-bind", no_bind_, "Do not bind ranks to cores");
     command_->add_option("--cpu-bind", plan_.cpu_bind, "Each local rank's CPUs, such as list:0-3,8:4-7,9")
-        ->check(check_not_empty)
         ->excludes(no_bind);
     command_->add_option("--on-failure", on_failure_, "When a rank fails: stop the others, continue, or restart it")
         ->check(CLI::IsMember({"stop", "continue", "restart"}))
@@ -97,26 +84,43 @@ class RunCommand {
         ->check(check_backend_name);
   }
 
-  /// Moves the program and its arguments to `job_.command`, so that CLI11 does not parse them as options. Returns the
-  /// `words` that are left for CLI11, with the options respelt.
-  std::vector<std::string> take_program(std::vector<std::string> words) {
-    if (words.empty() || words.front() != command_->get_name()) return words;
-    auto end = words.begin() + 1;
-    while (end != words.end() && end->starts_with('-') && *end != "--") {
-      *end = respell(*end);
-      // CLI11 would take the next word as the value.
-      if (end->find('=') == end->size() - 1) throw InvalidArgument(fmt::format("{} needs a value", *end));
-      const CLI::Option* option = command_->get_option_no_throw(*end++);
-      if (option != nullptr && option->get_items_expected_min() > 0 && end != words.end()) ++end;
+  /// Moves the program and its arguments to `job_`, so that CLI11 does not parse them as options. Returns the words
+  /// that are left for CLI11.
+  std::vector<std::string> take_program(const std::vector<std::string>& words) {
+    const NeedsValue needs_value = [&](const CommandLine::Option& given) {
+      const CLI::Option* option = command_->get_option_no_throw(given.name);
+      return given.values.empty() && option != nullptr && option->get_items_expected_min() > 0;
+    };
+    name_ = words.empty() ? "" : words.front();
+    std::vector<CommandLine::Option> options;
+    if (name_ == "run") {
+      CommandLine line = split_command_line(std::span(words).subspan(1), needs_value);
+      job_.programs = {{std::move(line.program)}};
+      options = std::move(line.options);
+    } else if (name_ == "mpiexec") {
+      MpiexecOptions mpiexec = read_mpiexec_options(std::span(words).subspan(1), needs_value);
+      job_.programs = std::move(mpiexec.programs);
+      options = std::move(mpiexec.run_options);
+      folder_ = std::move(mpiexec.folder);
+      plan_.use_allocation = true;
+    } else {
+      return words;
     }
-    job_.command.assign(end + (end != words.end() && *end == "--" ? 1 : 0), words.end());
-    words.erase(end, words.end());
-    return words;
+    std::vector<std::string> left{"run"};
+    for (const CommandLine::Option& option : options) {
+      if (option.name == "-h" || option.name == "--help") return {name_, option.name};
+      left.push_back(option.word());
+    }
+    return left;
   }
 
   int operator()() {
-    if (job_.command.empty())
-      throw InvalidArgument("run needs a program: colligo run -n N [--] PROGRAM [ARGUMENTS...]");
+    for (Program& program : job_.programs) {
+      if (program.command.empty()) {
+        throw InvalidArgument(fmt::format("{0} needs a program: colligo {0} -n N [--] PROGRAM [ARGUMENTS...]", name_));
+      }
+      if (name_ == "mpiexec") substitute_mpi_library(program);
+    }
     if (!(grace_ >= 0)) throw InvalidArgument("--grace must be a number of seconds");
     if (on_failure_ == "restart") {
       job_.on_failure = OnFailure::restart;
@@ -130,6 +134,7 @@ class RunCommand {
     job_.grace = std::chrono::duration_cast<Duration>(std::chrono::duration<double>(grace_));
     if (!replace_.empty()) job_.environment[settings::replace] = fmt::format("{}", fmt::join(replace_, ","));
     plan(plan_, job_);
+    if (folder_) checked(chdir(folder_->c_str()), fmt::format("enter the folder {}", *folder_));
     if (!dry_run_) return run_job(job_);
     std::cout << describe(job_);
     return 0;
@@ -137,7 +142,9 @@ class RunCommand {
 
  private:
   CLI::App* command_;
+  std::string name_;
   Job job_;
+  std::optional<std::string> folder_;
   PlanOptions plan_;
   bool no_bind_ = false;
   bool dry_run_ = false;

@@ -19,14 +19,13 @@ namespace colligo::cli {
 namespace {
 
 int start_ranks(const BenchOptions& options, int ranks) {
-  Job job{.ranks = ranks,
-          .command = {std::filesystem::read_symlink("/proc/self/exe"), "bench",
-                      fmt::format("--op={}", fmt::join(options.ops, ",")),
-                      fmt::format("--sizes={}", fmt::join(options.sizes, ",")), "--dtype=" + options.dtype}};
-  if (options.json) job.command.emplace_back("--json");
-  if (options.shared) job.command.emplace_back("--shared");
-  if (options.placement_invariant) job.command.emplace_back("--placement-invariant");
-  return run_job(job);
+  std::vector<std::string> command{
+      std::filesystem::read_symlink("/proc/self/exe"), "bench", fmt::format("--op={}", fmt::join(options.ops, ",")),
+      fmt::format("--sizes={}", fmt::join(options.sizes, ",")), "--dtype=" + options.dtype};
+  if (options.json) command.emplace_back("--json");
+  if (options.shared) command.emplace_back("--shared");
+  if (options.placement_invariant) command.emplace_back("--placement-invariant");
+  return run_job({.ranks = ranks, .programs = {{command}}});
 }
 
 std::string size_text(std::size_t bytes) {

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "run/cores.hpp"
@@ -35,9 +36,18 @@ struct NodeRank {
   int port = 0;        ///< and where that copy listens.
 };
 
+/// What some of a job's ranks run: those from `first_rank` up to the next program's.
+struct Program {
+  std::vector<std::string> command{};  ///< The program, looked up in PATH, and its arguments.
+  int first_rank = 0;
+  Environment environment{};  ///< On top of the job's.
+
+  static auto fields(auto& self) { return std::tie(self.command, self.first_rank, self.environment); }
+};
+
 struct Job {
   int ranks = 1;                             ///< On this host, unless `hosts` says otherwise.
-  std::vector<std::string> command{};        ///< The program, looked up in PATH, and its arguments.
+  std::vector<Program> programs{};           ///< In the order of their ranks. Only `colligo mpiexec` gives several.
   Environment environment{};                 ///< On top of this process's and the launcher's own variables.
   bool bind = true;                          ///< Gives each rank cores of its own, if there are enough.
   std::vector<Cpus> cpus{};                  ///< The user's choice for each local rank, if any.

@@ -91,7 +91,9 @@ void LocalRanks::start(int first_rank, int count) {
   Descriptor errors;
   const std::vector<pid_t> pids = spawner_.start(count, [&](int index) {
     const int rank = first_rank + index;
-    Environment environment = common_;
+    const Program& program = *std::prev(std::ranges::upper_bound(job_.programs, rank, {}, &Program::first_rank));
+    Environment environment = program.environment;
+    environment.insert(common_.begin(), common_.end());
     environment["RANK"] = environment["ROLE_RANK"] = std::to_string(rank);
     environment["LOCAL_RANK"] = std::to_string(rank - assignment_.first_rank);
     environment[bootstrap::restart_count] = std::to_string(process(rank).restarts);
@@ -99,7 +101,7 @@ void LocalRanks::start(int first_rank, int count) {
     const std::string tag = job_.tag ? fmt::format("[{}] ", rank) : "";
     output = forwarder_.open(STDOUT_FILENO, tag);
     errors = forwarder_.open(STDERR_FILENO, tag);
-    return Spawner::Child{job_.command,
+    return Spawner::Child{program.command,
                           std::move(environment),
                           {rank == 0 ? STDIN_FILENO : -1, output.get(), errors.get()},
                           process(rank).cpus,

@@ -177,7 +177,7 @@ void place(const PlanOptions& options, Job& job) {
     job.hosts = {{host_name(), job.ranks, Via::fork}};
     for (int node = 1; node < copy.nodes; ++node)
       job.hosts.push_back({fmt::format("node rank {}", node), 0, Via::user});
-  } else if (options.hosts || options.hostfile || options.via || options.ranks_per_host) {
+  } else if (options.hosts || options.hostfile || options.via || options.ranks_per_host || options.use_allocation) {
     job.hosts = choose_hosts(options);
     job.ranks = std::ranges::max(job.hosts, {}, &Host::ranks).ranks;
     if (job.hosts.size() == 1 && job.hosts.front().via == Via::fork) job.hosts.clear();
@@ -216,8 +216,12 @@ void plan(const PlanOptions& options, Job& job) {
 }
 
 std::string describe(const Job& job) {
-  std::string text =
-      fmt::format("command: {}\nfolder: {}\n", shell_text(job.command), std::filesystem::current_path().string());
+  std::string text;
+  for (const Program& program : job.programs) {
+    const std::string from = job.programs.size() > 1 ? fmt::format(" from rank {}", program.first_rank) : "";
+    text += fmt::format("command{}: {}\n", from, shell_text(program.command));
+  }
+  text += fmt::format("folder: {}\n", std::filesystem::current_path().string());
   if (job.copy) {
     text += fmt::format("{}: node rank {} of {}, with {} ranks; the first is on {}, at port {}\n", host_name(),
                         job.copy->node, job.copy->nodes, job.ranks, job.copy->master, job.copy->port);

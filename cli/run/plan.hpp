@@ -21,6 +21,7 @@ struct PlanOptions {
   std::optional<int> node{};
   std::optional<std::string> master{};
   std::optional<std::string> cpu_bind{};
+  bool use_allocation = false;  ///< Spreads `ranks` over the scheduler's allocation, if there is one, as mpiexec does.
 };
 
 /// Fills in where the job's ranks run. Throws InvalidArgument for options that are wrong or do not fit together.

@@ -38,7 +38,7 @@ struct LaunchSpec {
   static auto fields(auto& self) {
     auto& job = self.job;
     return std::tie(self.run_id, self.store_port, self.control_port, self.folder, self.environment, self.terminals,
-                    job.command, job.environment, job.bind, job.cpus, job.tag, job.hosts, job.on_failure,
+                    job.programs, job.environment, job.bind, job.cpus, job.tag, job.hosts, job.on_failure,
                     job.max_restarts);
   }
 };

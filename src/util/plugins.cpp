@@ -30,9 +30,11 @@ const fs::path plugin_folder = find_plugin_folder();
 
 }  // namespace
 
+std::string plugin_path(std::string_view name) { return plugin_folder / name; }
+
 void* open_plugin(std::string_view name) {
   try {
-    const fs::path path = plugin_folder / fmt::format("{}.so", name);
+    const fs::path path = plugin_path(fmt::format("{}.so", name));
     if (!fs::exists(path)) throw Error(fmt::format("Colligo was built without {}", path.string()));
     void* plugin = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     void* entry = plugin != nullptr ? dlsym(plugin, "colligo_plugin_" COLLIGO_PLUGIN_ABI) : nullptr;

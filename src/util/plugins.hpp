@@ -3,9 +3,13 @@
 
 #include <atomic>
 #include <mutex>
+#include <string>
 #include <string_view>
 
 namespace colligo {
+
+/// Where the file `name` would be in the plugins' folder.
+std::string plugin_path(std::string_view name);
 
 /// Loads the plugin `name`, and returns the one object that it exports. Throws InvalidArgument, with the reason, if the
 /// plugin or a library that it needs cannot be loaded.
