@@ -10,6 +10,10 @@ using State = transport::Request::State;
 constexpr ucp_tag_t whole_tag = ~ucp_tag_t{0};
 constexpr std::size_t fits_a_socket = 32 << 10;
 
+// How long a send waits for its flush. Over TCP, UCX 1.13 now and then never completes one although all bytes have
+// arrived. If instead the link is slow, the progress thread sends the rest.
+constexpr std::chrono::seconds max_flush_wait(1);
+
 }  // namespace
 
 UcxTransport::~UcxTransport() {
@@ -82,7 +86,7 @@ bool UcxTransport::reap(Transfer& transfer) {
   if (UCS_PTR_IS_PTR(transfer.handle)) {
     status = transfer.step == Step::recv ? ucx_.tag_recv_status(transfer.handle, &info)
                                          : ucx_.request_status(transfer.handle);
-    if (status == UCS_INPROGRESS) return false;
+    if (status == UCS_INPROGRESS && !(transfer.flush_deadline && transfer.flush_deadline->passed())) return false;
     ucx_.request_free(transfer.handle);
   } else {
     status = UCS_PTR_STATUS(transfer.handle);
@@ -91,6 +95,7 @@ bool UcxTransport::reap(Transfer& transfer) {
     const ucp_request_param_t params{};
     transfer.handle = ucx_.ep_flush(worker_->endpoint(transfer.peer, addresses_[transfer.peer]), &params);
     transfer.step = Step::flush;
+    transfer.flush_deadline.emplace(max_flush_wait);
     return reap(transfer);
   }
   transfer.request->bytes = status == UCS_OK ? info.length : 0;

@@ -2,6 +2,7 @@
 
 #include <list>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "transport/transport.hpp"
@@ -35,6 +36,7 @@ class UcxTransport final : public transport::Transport {
     Step step;
     transport::Request* request;
     ucs_status_ptr_t handle;  // The UCX request, or its status if it completed at once.
+    std::optional<Deadline> flush_deadline{};
   };
 
   void track(Transfer transfer);
