@@ -35,12 +35,10 @@ def test_replacing_gloo_reaches_code_that_constructs_it(replaced, server):
         ({"gloo"}, None, "colligo", "nccl"),
     ],
 )
-def test_an_accelerator_keeps_its_backend_unless_that_is_listed(replaced, accelerator, chosen, for_cuda, monkeypatch):
-    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "1")  # Or registering turns the recorder off for later tests.
-    _hooks.register()
+@on_ranks(1)
+def test_an_accelerator_keeps_its_backend_if_not_listed(rank, replaced, accelerator, chosen, for_cuda, monkeypatch):
     monkeypatch.setattr(dist.Backend, "default_device_backend_map", {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"})
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: accelerator and torch.device(accelerator))
-    # Without Gloo or the real module, nothing else in this process is changed.
     _hooks._stand_in(types.SimpleNamespace(Backend=dist.Backend, is_gloo_available=lambda: False), replaced)
     assert _hooks._translate("undefined", replaced) == chosen
     assert dist.get_default_backend_for_device("cuda") == for_cuda  # What `device_id=` chooses.
