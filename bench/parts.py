@@ -1,5 +1,6 @@
 """The parts of the comparison. Each measures one thing, and returns it as JSON would hold it."""
 
+import math
 import os
 import sys
 import time
@@ -9,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from statistics import median
 
+import lammps_bench
 from peers import MPIS, PEERS, ROOT, Peer, compiled
 from race import Contender, Record, race, run, run_for_json
 
@@ -59,15 +61,17 @@ class Setup:
     def rivals(
         self, among: Sequence[str], ops: Sequence[str] = ("all_reduce",), ranks: int = 2, cores: int = 2
     ) -> dict[str, Contender]:
-        def contender(peer: Peer) -> Contender:
-            command = [*peer.launcher(ranks, cores), self.program(peer)]
-            return lambda sizes: run_for_json(
-                [*command, *(word for op in ops for size in sizes for word in (op, size))],
-                self.cores[:cores],
-                peer.environment(),
-            )["results"]
+        return {
+            peer.title: self.peer_program(peer, peer.launcher(ranks, cores), ops, cores) for peer in self.chosen(among)
+        }
 
-        return {peer.title: contender(peer) for peer in self.chosen(among)}
+    def peer_program(self, peer: Peer, launcher: Sequence[object], ops: Sequence[str], cores: int) -> Contender:
+        command = [*launcher, self.program(peer)]
+        return lambda sizes: run_for_json(
+            [*command, *(word for op in ops for size in sizes for word in (op, size))],
+            self.cores[:cores],
+            peer.environment(),
+        )["results"]
 
     def floor(self, buffers: str) -> Contender:
         program = compiled("floor.cpp", self.build / "bench" / "floor", "-march=native")
@@ -120,6 +124,39 @@ def halo(setup: Setup) -> Record:
     return setup.race(contenders, default_sizes=MESSAGE_SIZES)
 
 
+def mpi_program(setup: Setup) -> Record:
+    """The program that was built for MPICH, under `colligo mpiexec`."""
+
+    def cells(ops: Sequence[str], sizes: Sequence[int]) -> list[Record]:
+        ours = setup.peer_program(MPIS["mpich"], [setup.command, "mpiexec", "-n", 2], ops, cores=2)
+        return list(setup.race({COLLIGO: ours} | setup.rivals(list(MPIS), ops), default_sizes=sizes)["cells"])
+
+    return {"cells": cells(setup.ops, SIZES) + cells(MESSAGE_OPS, MESSAGE_SIZES)}
+
+
+def lammps(setup: Setup) -> Record:
+    setup.versions["LAMMPS"] = lammps_bench.install()
+    rows = []
+    for ranks in (2, 8):
+        placement = MPIS["mpich"].bound if ranks == 2 else MPIS["mpich"].crowded
+        launchers = {COLLIGO: [setup.command, "mpiexec"], "MPICH": [*lammps_bench.MPICH, *placement.split()]}
+        samples: dict[str, list[float]] = {name: [] for name in launchers}
+        energies = []
+        for _ in range(setup.rounds):
+            for name, mpiexec in launchers.items():
+                seconds, energy = lammps_bench.simulate(mpiexec, ranks, setup.cores[:2])
+                samples[name].append(seconds * 1e6)
+                energies.append(energy)
+        if not math.isclose(min(energies), max(energies), rel_tol=1e-6):
+            raise SystemExit(f"the runs of LAMMPS end with different energies: {energies}")
+        rows.append(by_ranks(ranks, samples))
+    return {"cells": rows}
+
+
+def by_ranks(ranks: int, samples: dict[str, list[float]]) -> Record:
+    return {"ranks": ranks, "us": {name: median(times) for name, times in samples.items()}, "samples_us": samples}
+
+
 def launch(setup: Setup) -> Record:
     cores = setup.cores[:2]
     rows = []
@@ -133,8 +170,7 @@ def launch(setup: Setup) -> Record:
                 start = time.perf_counter()
                 run(command, cores, environment)
                 samples[name].append((time.perf_counter() - start) * 1e6)
-        medians = {name: median(times) for name, times in samples.items()}
-        rows.append({"ranks": ranks, "us": medians, "samples_us": samples})
+        rows.append(by_ranks(ranks, samples))
     return {"cells": rows}
 
 
@@ -181,6 +217,8 @@ PARTS: dict[str, Callable[[Setup], Record]] = {
     "messages": messages,
     "async": asynchronous,
     "halo": halo,
+    "mpi": mpi_program,
+    "lammps": lammps,
     **{part.__name__: part for part in (launch, scaling, memory, wait, torch)},
     **{workload: model(workload) for workload in ("ddp", "fsdp2", "decode")},
 }

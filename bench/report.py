@@ -39,16 +39,24 @@ def best_turns(cell: Record) -> float | None:
     return speedup({"us": {name: min(samples, default=None) for name, samples in cell["samples_us"].items()}})
 
 
-def with_means(part: Record, families: Sequence[Sequence[str]]) -> str:
-    """The cells, and then the mean speedup of each family of ops over each peer."""
+def means(part: Record, families: Sequence[Sequence[str]]) -> str:
+    """The mean speedup of each family of ops over each peer."""
     cells = part["cells"]
     rivals = {"the best MPI": MPI_TITLES} | {name: [name] for name in cells[0]["us"] if name != COLLIGO}
-    means = [
+    rows = [
         [", ".join(family), *(ratio_text(mean_speedup(members, over)) for over in rivals.values())]
         for family in families
         if (members := [cell for cell in cells if cell["op"] in family])
     ]
-    return "\n\n".join([against_mpi(part), table(["mean speedup over", *rivals], means)])
+    return table(["mean speedup over", *rivals], rows)
+
+
+def with_means(part: Record, families: Sequence[Sequence[str]]) -> str:
+    return "\n\n".join([against_mpi(part), means(part, families)])
+
+
+def mpi_program(part: Record) -> str:
+    return means(part, [*FAMILIES, MESSAGE_OPS])
 
 
 def speed(part: Record) -> str:
@@ -71,7 +79,7 @@ def torch(part: Record) -> str:
     return times(part["cells"], {"speedup": lambda cell: speedup(cell, ["Gloo"])})
 
 
-def launch(part: Record) -> str:
+def jobs(part: Record) -> str:
     rows = [
         [f"{cell['ranks']} ranks", *(time_text(us / 1000) for us in cell["us"].values()), ratio_text(speedup(cell))]
         for cell in part["cells"]
@@ -132,7 +140,9 @@ TABLES: dict[str, Callable[[Record], str]] = {
     "messages": messages,
     "async": against_mpi,
     "halo": against_mpi,
-    "launch": launch,
+    "mpi": mpi_program,
+    "lammps": jobs,
+    "launch": jobs,
     "scaling": scaling,
     "memory": memory,
     "wait": wait,

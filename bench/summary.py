@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from parts import COLLIGO, FAMILIES, MESSAGE_OPS
+from parts import COLLIGO, FAMILIES, MESSAGE_OPS, OPS
 from peers import MPIS
 from race import Record
 from text import size_text
@@ -57,6 +57,11 @@ def figures(parts: Record) -> Iterator[Figure]:
     yield Figure("halo exchange with 8 ranks on 2 cores: over Open MPI", mean_speedup(cells("halo")))
     yield Figure("all_reduce on allocated buffers, from 16 KiB: over the best MPI", mean_speedup(cells("shared")))
     yield Figure("all_reduce with 8 ranks on 2 cores: over Open MPI", mean_speedup(cells("crowded")))
+    for title, ops in (("collectives", OPS), ("messages", MESSAGE_OPS)):
+        members = [cell for cell in cells("mpi") if cell["op"] in ops]
+        yield Figure(f"an MPI program's {title}: over the best MPI", mean_speedup(members))
+    for cell in cells("lammps"):
+        yield Figure(f"LAMMPS with {cell['ranks']} ranks on 2 cores: over MPICH", speedup(cell))
     for cell in cells("launch"):
         yield Figure(f"start, barrier and exit of {cell['ranks']} ranks: over the best MPI", speedup(cell))
     small = [cell for cell in cells("torch") if cell["bytes"] <= 256 << 10]
