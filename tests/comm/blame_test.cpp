@@ -26,7 +26,10 @@ TEST(Blame, FrozenRanksAreNamedLongBeforeTheTimeout) {
   for (const auto& entry : cases) {
     on_ranks({.size = 4, .victims = {0, 3}, .adjust = shorten_host_timeout}, [&](const Group& world) {
       line_up();
-      if (world.rank() % 3 == 0) raise(SIGSTOP);
+      // Both stop at once. A rank that has been silent for much less time than another is not yet named.
+      if (world.rank() == 1) {
+        for (const int victim : {0, 3}) kill(pid_of(victim), SIGSTOP);
+      }
       await_stop(0);
       await_stop(3);
       const Deadline soon(15s);
