@@ -42,9 +42,9 @@ bool replacements_wait(Store& store, const fault::RankMap& rank_map) {
 fault::Decision Communicator::agree_on_survivors(std::int64_t note) {
   fault::Decision decision =
       fault::agree(runtime_->control_service(), *comm_state_, agreements_, note, comm_state_->timeout());
-  if (!std::ranges::binary_search(decision.ranks, comm_state_->rank())) {
+  if (!decision.contains(comm_state_->rank())) {
     const std::string text = fmt::format("{} is excluded: {} went on without it",
-                                         comm_state_->introduce(comm_state_->rank()), name_ranks(decision.ranks));
+                                         comm_state_->introduce(comm_state_->rank()), name_ranks(decision.ranks()));
     throw Aborted(comm_state_->headline("shrink", text), {comm_state_->rank()});
   }
   ++agreements_;
@@ -81,14 +81,15 @@ Group Communicator::shrink() {
   fault::Decision decision;
   do {
     decision = agree_on_survivors(completed);
-  } while (std::ranges::any_of(decision.notes, [](std::int64_t note) { return note < 0; }));  // Some were in `regrow`.
+  } while (
+      std::ranges::any_of(decision.notes(), [](std::int64_t note) { return note < 0; }));  // Some were in `regrow`.
   shrunk_ = true;
 
   const fault::RankMap& rank_map = comm_state_->rank_map();
   CommConfig config{runtime_, rank_map.name,          Digest().add(rank_map.context_id).add("shrunk").value(),
                     {},       comm_state_->timeout(), comm_state_->placement_invariant()};
-  config.completed_calls = decision.notes;
-  for (const int rank : decision.ranks) config.members.push_back(rank_map.members[rank]);
+  config.completed_calls = decision.notes();
+  for (const int rank : decision.ranks()) config.members.push_back(rank_map.members[rank]);
   bypass_all_but(config.members);
   return form_even_if_failed(config);
 }
@@ -133,8 +134,8 @@ std::optional<Group> Communicator::regrow(Duration patience) {
     if (comm_state_->rank() == 0)
       log_warning(comm_state_->headline("regrow", fmt::format("warning: the attempt failed: {}", error.what())));
   }
-  const fault::Decision decision = agree_on_survivors(whole ? has_regrown : has_not_regrown);
-  if (std::ranges::count(decision.notes, has_regrown) == std::ssize(decision.notes)) return whole;
+  const std::vector<std::int64_t> notes = agree_on_survivors(whole ? has_regrown : has_not_regrown).notes();
+  if (std::ranges::count(notes, has_regrown) == std::ssize(notes)) return whole;
   if (whole) whole->abort("not all of the job could join");
   raise_if(comm_state_->error());
   runtime_->job()->registry->go_on();

@@ -223,7 +223,7 @@ class AgreementRound {
       requests.advance(1ms);
       for (const auto& [member, silence] : requests.silences()) {
         const int rank = ranks_.at(member);
-        const bool survives = std::ranges::binary_search(decide.decision.ranks, rank);
+        const bool survives = decide.decision.contains(rank);
         if (peer_state(rank) != PeerState::present || silence > (survives ? suspect_timeout : 0ms))
           requests.forget(member);
       }
@@ -267,8 +267,7 @@ class AgreementRound {
 Decision agree(ControlService& control_service, CommState& comm_state, std::int64_t number, std::int64_t note,
                Duration timeout) {
   Decision decision = AgreementRound(control_service, comm_state, number, timeout).run(note);
-  const auto is_member = [&](int rank) { return rank >= 0 && rank < comm_state.size(); };
-  check_wire(decision.ranks.size() == decision.notes.size() && std::ranges::all_of(decision.ranks, is_member));
+  check_wire(decision.fits(comm_state.size()));
   return decision;
 }
 

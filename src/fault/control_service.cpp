@@ -39,8 +39,7 @@ Duration ControlService::disputed_for(std::uint64_t group) {
 
 std::optional<std::string> ControlService::vote(const RpcRequest& question, int job_size) {
   constexpr std::ptrdiff_t max_unjoined = 1024;
-  const Decision& decision = question.paxos_message.decision;
-  if (std::ssize(decision.ranks) > job_size || decision.notes.size() != decision.ranks.size()) return std::nullopt;
+  if (!question.paxos_message.decision.fits(job_size)) return std::nullopt;
 
   const std::lock_guard lock(mutex_);
   const std::pair key(question.group, question.number);

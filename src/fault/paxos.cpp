@@ -6,6 +6,39 @@ namespace colligo::fault {
 
 using enum PaxosMessage::Type;
 
+void Decision::add(int rank, std::int64_t note) {
+  if (runs.empty() || runs.back().first + runs.back().count != rank || runs.back().note != note)
+    runs.push_back({rank, 0, note});
+  ++runs.back().count;
+}
+
+bool Decision::fits(int size) const {
+  for (int next = 0; const Run& run : runs) {
+    if (run.first < next || run.count < 1 || run.count > size - run.first) return false;
+    next = run.first + run.count;
+  }
+  return true;
+}
+
+bool Decision::contains(int rank) const {
+  return std::ranges::any_of(
+      runs, [rank](const Run& run) { return rank >= run.first && std::int64_t{rank} - run.first < run.count; });
+}
+
+std::vector<int> Decision::ranks() const {
+  std::vector<int> all;
+  for (const Run& run : runs) {
+    for (int i = 0; i < run.count; ++i) all.push_back(run.first + i);
+  }
+  return all;
+}
+
+std::vector<std::int64_t> Decision::notes() const {
+  std::vector<std::int64_t> all;
+  for (const Run& run : runs) all.insert(all.end(), run.count, run.note);
+  return all;
+}
+
 void Acceptor::hear(const PaxosMessage& paxos_message) {
   if (decided || paxos_message.type == ping || (paxos_message.type != decide && paxos_message.ballot < promised))
     return;
@@ -66,9 +99,7 @@ Proposer::Outcome Proposer::close(const std::set<int>& dead) {
       return Outcome::outbid;
     }
     for (const auto& [rank, note] : notes_) {
-      if (dead.contains(rank)) continue;
-      paxos_message_.decision.ranks.push_back(rank);
-      paxos_message_.decision.notes.push_back(note);
+      if (!dead.contains(rank)) paxos_message_.decision.add(rank, note);
     }
   }
   // Repeat the accept phase if a rank has fallen silent since the previous phase. That may be a new partition, and

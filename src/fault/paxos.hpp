@@ -13,13 +13,32 @@
 // NOLINTBEGIN(modernize-use-nullptr): Clang 14 takes the zero in a defaulted comparison for a pointer.
 namespace colligo::fault {
 
-/// The surviving ranks, ascending, and the `note` that each passed to `agree`.
+/// The surviving ranks, and the `note` that each passed to `agree`. It is sent to every member, so it holds runs of
+/// ranks: its size follows the number of gaps and changes of note, and not the size of the group.
 struct Decision {
-  std::vector<int> ranks;
-  std::vector<std::int64_t> notes;
+  struct Run {
+    int first = 0;
+    int count = 0;
+    std::int64_t note = 0;
+
+    auto operator<=>(const Run&) const = default;
+    static auto fields(auto& self) { return std::tie(self.first, self.count, self.note); }
+  };
+
+  std::vector<Run> runs;
+
+  /// `rank` must be higher than those that were added before.
+  void add(int rank, std::int64_t note);
+  /// Whether the runs ascend, and lie within a group of `size`. Check this of a decision that came from a peer.
+  bool fits(int size) const;
+
+  bool contains(int rank) const;
+  /// The ranks, ascending, and their notes in the same order.
+  std::vector<int> ranks() const;
+  std::vector<std::int64_t> notes() const;
 
   auto operator<=>(const Decision&) const = default;
-  static auto fields(auto& self) { return std::tie(self.ranks, self.notes); }
+  static auto fields(auto& self) { return std::tie(self.runs); }
 };
 
 /// Ballots are ordered, and each belongs to one rank: `round * size + rank`.

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <limits>
 #include <unordered_set>
 
 #include "util/digest.hpp"
@@ -176,8 +177,9 @@ class Explorer {
     }
     ASSERT_LE(decisions.size(), 1) << "split " << world.side << ", healed " << world.healed;
     for (const Decision& decision : decisions) {
-      ASSERT_FALSE(decision.ranks.empty());
-      for (std::size_t i = 0; i < decision.ranks.size(); ++i) ASSERT_EQ(decision.notes[i], 10 + decision.ranks[i]);
+      const std::vector<int> ranks = decision.ranks();
+      ASSERT_FALSE(ranks.empty());
+      for (std::size_t i = 0; i < ranks.size(); ++i) ASSERT_EQ(decision.notes()[i], 10 + ranks[i]);
     }
   }
 
@@ -230,6 +232,25 @@ TEST(Agreement, TwoRanks) { explore({.size = 2, .proposals = 3, .deaths = 1, .sp
 TEST(Agreement, ThreeRanksWithDeaths) { explore({.size = 3, .proposals = 2, .deaths = 2, .split = false}); }
 TEST(Agreement, ThreeRanksWithADeathAndASplit) { explore({.size = 3, .proposals = 2, .deaths = 1, .split = true}); }
 TEST(Agreement, FourRanksWithADeathAndASplit) { explore({.size = 4, .proposals = 1, .deaths = 1, .split = true}); }
+
+TEST(Decision, HoldsAnyRanksAndNotes) {
+  constexpr int size = 7;
+  for (int choice = 0; choice < 3 * 3 * 3 * 3 * 3 * 3 * 3; ++choice) {  // Each rank is absent, or has one of two notes.
+    Decision decision;
+    std::vector<int> ranks;
+    std::vector<std::int64_t> notes;
+    for (int rank = 0, digits = choice; rank < size; ++rank, digits /= 3) {
+      if (digits % 3 != 0) decision.add(ranks.emplace_back(rank), notes.emplace_back(-(digits % 3)));
+    }
+    ASSERT_EQ(std::pair(decision.ranks(), decision.notes()), std::pair(ranks, notes));
+    for (int rank = -1; rank <= size; ++rank) ASSERT_EQ(decision.contains(rank), std::ranges::count(ranks, rank) > 0);
+    ASSERT_EQ(decision.fits(size - 1), !decision.contains(size - 1));
+  }
+  for (const Decision& malformed : {Decision{{{-1, 2}}}, Decision{{{0, 0}}}, Decision{{{0, 2}, {1, 1}}},
+                                    Decision{{{1, std::numeric_limits<int>::max()}}}}) {
+    EXPECT_FALSE(malformed.fits(size));
+  }
+}
 
 }  // namespace
 }  // namespace colligo::fault
