@@ -3,20 +3,27 @@
 
 #include <c10/util/hash.h>
 
-#include <colligo/store.hpp>
+#include <colligo/batch_store.hpp>
 #include <memory>
+#include <optional>
 #include <string>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <utility>
 #include <vector>
 
 #include "gil_release.hpp"
+#include "key_watcher.hpp"
 
 namespace colligo::adapter {
 
-class TorchStore final : public Store {
+class TorchStore final : public BatchStore {
  public:
-  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {
+    auto* const prefixed = dynamic_cast<c10d::PrefixStore*>(store_.get());
+    const auto root = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store_;
+    if (dynamic_cast<c10d::TCPStore*>(root.get()) != nullptr) watcher_.emplace(store_);
+  }
 
   void set(const std::string& key, const std::string& value, Duration) override {
     use([&] { store_->set(key, std::vector<std::uint8_t>(value.begin(), value.end())); });
@@ -35,15 +42,30 @@ class TorchStore final : public Store {
     return sum;
   }
 
-  /// Polls with `check`. Torch's own `wait` logs a warning on a timeout, and blocks other threads' use of the
-  /// connection.
-  bool wait(const std::string& key, Duration timeout) override {
-    bool found = false;
-    use([&] { found = poll_until(TimeLimit(timeout), tick / 4, [&] { return store_->check({key}); }); });
-    return found;
+  bool wait(const std::string& key, Duration timeout) override { return wait_all({key}, timeout); }
+
+  StoreValues get_all(const std::vector<std::string>& keys, Duration timeout) override {
+    if (!wait_all(keys, timeout)) return get_each(*this, keys, Duration::zero());
+    StoreValues values;
+    use([&] {
+      for (const auto& value : store_->multiGet(keys)) values.emplace_back(std::in_place, value.begin(), value.end());
+    });
+    return values;
   }
 
  private:
+  /// Polls a store that is not a TCPStore: it is a file, or in this process, or the user's own, which may allow no
+  /// second connection.
+  bool wait_all(const std::vector<std::string>& keys, Duration timeout) {
+    bool found = false;
+    use([&] {
+      found = watcher_ && timeout > Duration::zero()
+                  ? watcher_->wait(keys, timeout)
+                  : poll_until(TimeLimit(timeout), tick / 4, [&] { return store_->check(keys); });
+    });
+    return found;
+  }
+
   template <class Step>
   static void use(Step step) {
     try {
@@ -54,11 +76,12 @@ class TorchStore final : public Store {
   }
 
   c10::intrusive_ptr<c10d::Store> store_;
+  std::optional<KeyWatcher> watcher_;
 };
 
 /// Prefixes keys with a hash of the member list. Torch's own prefixes are not unique: it names groups by a counter, so
 /// different groups that different ranks create at the same point of a program get the same name.
-class PrefixedStore final : public Store {
+class PrefixedStore final : public BatchStore {
  public:
   template <class Member>
   PrefixedStore(std::shared_ptr<Store> store, const std::vector<Member>& members)
@@ -75,6 +98,14 @@ class PrefixedStore final : public Store {
   }
 
   bool wait(const std::string& key, Duration timeout) override { return store_->wait(prefix_ + key, timeout); }
+
+  StoreValues get_all(const std::vector<std::string>& keys, Duration timeout) override {
+    std::vector<std::string> prefixed;
+    prefixed.reserve(keys.size());
+    for (const std::string& key : keys) prefixed.push_back(prefix_ + key);
+    return colligo::get_all(*store_, prefixed, timeout);
+  }
+
   std::string address() const override { return store_->address(); }
 
  private:

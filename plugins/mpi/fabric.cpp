@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "mpi/abis.hpp"
+#include "mpi/cray.hpp"
 #include "mpi/transport.hpp"
 #include "transport/fabrics.hpp"
 #include "util/deadline.hpp"
@@ -94,12 +95,16 @@ class Mpi final : public transport::MpiFabric {
     if (!calls_) {
       const KeptHandlers handlers;
       std::optional<MpiLibrary> library = running_mpi();
-      if (!library && started_by_mpi_launcher()) library = launchers_mpi();
+      bool has_gtl = true;
+      if (!library && started_by_mpi_launcher()) {
+        has_gtl = provide_gtl();  // It must be loaded before MPI is.
+        library = launchers_mpi();
+      }
       if (!library) return nullptr;
       calls_ = bind_calls(*library);
       finalize_barrier_ = FinalizeBarrier::needed_by(*library);
       fork_guard_.emplace();
-      if (!calls_->initialised()) start();
+      if (!calls_->initialised()) start(has_gtl);
       if (started_.valid()) started_.wait_until(deadline.at());
       on_exit([](int status, void* self) { static_cast<Mpi*>(self)->leave(status); }, this);
     }
@@ -117,12 +122,15 @@ class Mpi final : public transport::MpiFabric {
 
   /// Initialises MPI on a dedicated thread, which later finalises it. MPI_Init_thread has no timeout, may bind the
   /// calling thread to cores, and requires that same thread to call MPI_Finalize.
-  void start() {
+  void start(bool has_gtl) {
     const auto started = std::make_shared<std::promise<void>>();
     started_ = started->get_future().share();
-    owner_ = start_thread("colligo-mpi", [this, started] {
+    owner_ = start_thread("colligo-mpi", [this, started, has_gtl] {
       try {
+        std::optional<GpuSupportOff> gpu_support_off;
+        if (!has_gtl) gpu_support_off.emplace();
         calls_->initialise();
+        gpu_support_off.reset();
         started->set_value();
       } catch (const Error&) {
         return started->set_exception(std::current_exception());

@@ -128,9 +128,15 @@ std::optional<MpiLibrary> launchers_mpi() {
   for (const MpiLibrary& library : loaded_libraries()) {
     if (suits_launcher(library.family)) return library;
   }
+  std::string trouble;
   for (const auto& [file, family] : installed_libraries()) {
-    if (suits_launcher(family)) return MpiLibrary{{file.c_str()}, family};
+    try {
+      if (suits_launcher(family)) return MpiLibrary{{file.c_str()}, family};
+    } catch (const Error& error) {
+      if (trouble.empty()) trouble = fmt::format("{} cannot be loaded: {}", file, error.what());
+    }
   }
+  if (!trouble.empty()) throw InvalidArgument(trouble);
   return std::nullopt;
 }
 

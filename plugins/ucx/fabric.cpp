@@ -1,6 +1,8 @@
 // Loads and configures UCX. Any UCX_ variable that the user has set overrides the settings here.
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cctype>
 #include <cstdlib>
 #include <optional>
 
@@ -21,36 +23,40 @@ struct Setting {
   bool is_users() const { return std::getenv(variable().c_str()) != nullptr; }
 };
 
-/// Loads UCX with variables temporarily set to stop it from installing signal handlers and patching `mmap`, which it
-/// does at load time by default.
-Library load_harmlessly() {
+/// Loads UCX with variables temporarily set to stop it from installing signal handlers, which it does at load time by
+/// default. Without `rdma` it is also kept from patching `mmap`. With it, UCX needs that for its registration cache.
+Library load_harmlessly(bool rdma) {
   struct Variables {
     std::vector<std::string> added;
     ~Variables() {
       for (const std::string& name : added) unsetenv(name.c_str());
     }
   } variables;
-  for (const Setting& setting :
-       {Setting{"HANDLE_ERRORS", "none"}, {"ERROR_SIGNALS", ""}, {"DEBUG_SIGNO", "0"}, {"MEM_EVENTS", "n"}}) {
+  std::vector<Setting> settings{{"HANDLE_ERRORS", "none"}, {"ERROR_SIGNALS", ""}, {"DEBUG_SIGNO", "0"}};
+  if (!rdma) settings.push_back({"MEM_EVENTS", "n"});
+  for (const Setting& setting : settings) {
     if (!setting.is_users()) setenv(variables.added.emplace_back(setting.variable()).c_str(), setting.value, 0);
   }
   return {library_name};
 }
 
-bool is_old(const UcxFunctions& ucx) {
-  unsigned major = 0, minor = 0, release = 0;
-  ucx.get_version(&major, &minor, &release);
-  return major == 1 && minor < 17;
+/// Whether this UCX is older than 1.`release`.
+bool is_before(const UcxFunctions& ucx, unsigned release) {
+  unsigned major = 0, minor = 0, patch = 0;
+  ucx.get_version(&major, &minor, &patch);
+  return major == 1 && minor < release;
 }
 
-/// Whether to disable UCX's rendezvous and zero-copy protocols. Over TCP, UCX 1.13 aborts the process if a connection
-/// fails during either.
-bool must_copy_all(const UcxFunctions& ucx, const std::string& devices) {
-  const bool has_rdma_port = devices.find(':') != std::string::npos;
-  return is_old(ucx) && !has_rdma_port;
+bool is_old(const UcxFunctions& ucx) { return is_before(ucx, 17); }
+
+bool has_rdma_port(const transport::UcxFabric::Setup& setup) {
+  return std::ranges::any_of(setup.devices, [](const std::string& name) { return name.find(':') != name.npos; });
 }
 
-ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices) {
+/// Starts UCX with Colligo's settings and `more`.
+ucp_context_h start_ucx(const UcxFunctions& ucx, const transport::UcxFabric::Setup& setup,
+                        const std::vector<Setting>& more) {
+  const std::string devices = fmt::to_string(fmt::join(setup.devices, ","));
   std::vector<Setting> settings{
       {"NET_DEVICES", devices.c_str()},
       {"TLS", "^sm,cuda,rocm"},  // Only host memory moves, and only between hosts.
@@ -63,7 +69,7 @@ ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices
       {"TCP_TX_SEG_SIZE", "520K"},
       {"TCP_RX_SEG_SIZE", "520K"},
   };
-  if (must_copy_all(ucx, devices)) settings.insert(settings.end(), {{"RNDV_THRESH", "inf"}, {"ZCOPY_THRESH", "inf"}});
+  settings.insert(settings.end(), more.begin(), more.end());
 
   ucp_config_t* read = nullptr;
   ucx.check(ucx.config_read(nullptr, nullptr, &read), "read the UCX_ variables");
@@ -76,13 +82,45 @@ ucp_context_h create_context(const UcxFunctions& ucx, const std::string& devices
   }
 
   ucp_params_t params{};
-  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED | UCP_PARAM_FIELD_TAG_SENDER_MASK;
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED | UCP_PARAM_FIELD_TAG_SENDER_MASK |
+                      UCP_PARAM_FIELD_ESTIMATED_NUM_EPS | UCP_PARAM_FIELD_ESTIMATED_NUM_PPN;
   params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
   params.mt_workers_shared = 1;
   params.tag_sender_mask = ~std::uint64_t{0};
+  // Beyond 256 peers, UCX prefers transports that need no queue pair for each.
+  params.estimated_num_eps = setup.job_ranks;
+  params.estimated_num_ppn = setup.host_ranks;
   ucp_context_h context = nullptr;
   ucx.check(ucx.init_version(1, 13, &params, read, &context), "start on " + devices);
   return context;
+}
+
+struct Context {
+  ucp_context_h handle = nullptr;
+  bool copies_all = false;  // Rendezvous and zero-copy protocols are off.
+};
+
+/// Starts UCX so that a peer's death cannot end this process. Two faults of UCX need care:
+///
+/// - Over TCP, 1.13 aborts if a connection fails during a rendezvous or a zero-copy send.
+/// - Over RDMA, 1.16 to 1.21 dereference null if a rendezvous is aborted and there is no registration cache. They
+///   quietly go without one if memory events are off, which the user or an earlier load of UCX may have caused.
+Context create_context(const UcxFunctions& ucx, const transport::UcxFabric::Setup& setup) {
+  const auto copying = [&] {
+    return Context{start_ucx(ucx, setup, {{"RNDV_THRESH", "inf"}, {"ZCOPY_THRESH", "inf"}}), true};
+  };
+  if (!has_rdma_port(setup) && is_old(ucx)) return copying();
+  if (!has_rdma_port(setup) || is_before(ucx, 16) || !is_before(ucx, 22)) return {start_ucx(ucx, setup, {}), false};
+  if (const Setting cache{"RCACHE_ENABLE", "y"}; !cache.is_users()) {
+    try {
+      return {start_ucx(ucx, setup, {cache}), false};
+    } catch (const Error&) {
+      // There can be no cache. Any other trouble shows again below.
+    }
+  } else if (std::tolower(*std::getenv(cache.variable().c_str())) == 'y') {
+    return {start_ucx(ucx, setup, {}), false};
+  }
+  return copying();
 }
 
 class Ucx final : public transport::UcxFabric {
@@ -92,13 +130,13 @@ class Ucx final : public transport::UcxFabric {
     return *ucx;
   }
 
-  void load() override {
+  void load(bool rdma) override {
     if (fork_guard_ && fork_guard_->forked())
       throw InvalidArgument("a forked child cannot use UCX once its parent has");
     const std::lock_guard lock(mutex_);
     if (functions_) return;
     try {
-      functions_.emplace(load_harmlessly());
+      functions_.emplace(load_harmlessly(rdma));
     } catch (const Error& error) {
       throw InvalidArgument(fmt::format("ucx is not available: {}", error.what()));
     }
@@ -107,17 +145,16 @@ class Ucx final : public transport::UcxFabric {
     loaded = this;
   }
 
-  std::unique_ptr<transport::Transport> open(const std::vector<std::string>& devices) override {
-    load();
+  std::unique_ptr<transport::Transport> open(const Setup& setup) override {
+    load(has_rdma_port(setup));
     const std::lock_guard lock(mutex_);
-    const std::string list = fmt::to_string(fmt::join(devices, ","));
-    ucp_context_h& context = contexts_[list];
-    if (context == nullptr) context = create_context(*functions_, list);
-    auto worker = std::make_shared<Worker>(*functions_, context);
+    Context& context = contexts_[{setup.devices, setup.job_ranks}];
+    if (context.handle == nullptr) context = create_context(*functions_, setup);
+    auto worker = std::make_shared<Worker>(*functions_, context.handle);
     std::erase_if(workers_, [](const auto& known) { return known.expired(); });
     workers_.push_back(worker);
     start_background_progress(worker);
-    return std::make_unique<UcxTransport>(*functions_, std::move(worker), must_copy_all(*functions_, list));
+    return std::make_unique<UcxTransport>(*functions_, std::move(worker), context.copies_all);
   }
 
   /// Keeps every thread out of UCX for good. UCX's own destructors are about to free its tables, and a thread that is
@@ -154,7 +191,8 @@ class Ucx final : public transport::UcxFabric {
   std::mutex mutex_;
   std::optional<ForkGuard> fork_guard_;
   std::optional<UcxFunctions> functions_;
-  std::map<std::string, ucp_context_h> contexts_;  // By device list. Contexts are slow to create, so they are kept.
+  // By the devices and the size of the job. Contexts are slow to create, so they are kept.
+  std::map<std::pair<std::vector<std::string>, int>, Context> contexts_;
   std::vector<std::weak_ptr<Worker>> workers_;
   std::vector<std::shared_ptr<Worker>> locked_workers_;
   static inline Ucx* loaded = nullptr;  // The instance, once UCX has been loaded.

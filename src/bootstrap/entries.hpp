@@ -18,6 +18,9 @@ namespace colligo::bootstrap {
 inline constexpr std::size_t max_key_bytes = 4 << 10;
 inline constexpr std::size_t max_value_bytes = 16 << 20;
 
+/// How long a store may take to return values that are set, in a call whose timeout is only for them to be set.
+inline constexpr std::chrono::seconds read_limit(30);
+
 /// Throws InvalidArgument if a key or value is too long, and Error in a child forked since `fork_guard`.
 void check_request(const ForkGuard& fork_guard, std::string_view key, std::string_view value = {});
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "bootstrap/entries.hpp"
+#include "bootstrap/pals.hpp"
 #include "bootstrap/scheduler_env.hpp"
 #include "util/settings.hpp"
 
@@ -91,9 +92,20 @@ void complete_mpiexec(Launch& launch) {
   launch.serves_mpi = std::ranges::any_of(Names{"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}, is_set);
 }
 
+/// Leaves MPI alone if PALS's file says all that is needed.
 void complete_pals(Launch& launch) {
-  complete_mpiexec(launch);
-  launch.first_host = first_pbs_host;
+  const auto application = pals_application();
+  if (!application) {
+    complete_mpiexec(launch);
+    launch.first_host = first_pbs_host;
+    return;
+  }
+  launch.size = application->size;
+  launch.hosts = application->hosts;
+  launch.first_host = [] {
+    const std::string name = pals_application().value_or(PalsApplication()).first_host;
+    return is_set("SLURM_STEP_ID") ? slurm_addresses(name) : std::vector{name};
+  };
 }
 
 /// Whether this is a task that PBS spawned, and not the job's script, which is task 1. Later tasks are numbered in

@@ -135,9 +135,10 @@ StoreAddress find_store_address(const Options& options, const Launch& launch, co
   const bool spans = spans_hosts(launch) == true;
   if (spans && names.empty()) {
     throw InvalidArgument(fmt::format(
-        "rank {} of {}{} does not know rank 0's host{}: set MASTER_ADDR on all ranks, or give init an address and a "
+        "rank {} of {}{} does not know rank 0's host{}: set MASTER_ADDR{} on all ranks, or give init an address and a "
         "port",
-        placement.rank, placement.size, under(launch), launch.serves_mpi ? fmt::format(" ({})", mpi.trouble()) : ""));
+        placement.rank, placement.size, under(launch), launch.serves_mpi ? fmt::format(" ({})", mpi.trouble()) : "",
+        launch.job.empty() && !options.port ? " and MASTER_PORT" : ""));
   }
   if (options.port) {
     return names.empty() ? store_address_at(control::loopback, *options.port, launch, placement)

@@ -39,7 +39,7 @@ std::vector<std::string> slurm_addresses(const std::string& node) {
   std::vector<std::string> addresses{node};
   if (leads_away(node)) return addresses;
   // Asks scontrol for the node's address. That is a last resort, as it costs the Slurm controller one request per rank.
-  // `node` is safe in a shell command, because `parse_hosts` has checked its characters.
+  // `node` is safe in a shell command, because whatever parsed it has checked its characters.
   const std::string command = fmt::format("scontrol show node {} 2>/dev/null", node);
   const std::unique_ptr<FILE, int (*)(FILE*)> answer(popen(command.c_str(), "re"), pclose);
   for (std::array<char, 256> word{}; answer && std::fscanf(answer.get(), "%255s", word.data()) == 1;) {

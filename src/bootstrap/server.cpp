@@ -1,5 +1,6 @@
 #include "bootstrap/server.hpp"
 
+#include <colligo/batch_store.hpp>
 #include <colligo/error.hpp>
 #include <mutex>
 
@@ -11,6 +12,7 @@ using wire::Verb;
 
 constexpr std::size_t max_unanswered = 4096;  // Per connection: waits in progress, and replies not yet sent.
 constexpr int requests_per_action = 64;       // So that a busy client does not hold up the other events.
+constexpr std::size_t max_short_value = 4 << 10;
 
 }  // namespace
 
@@ -29,7 +31,8 @@ Server::~Server() {
   acceptor_.reset();
   closing_ = true;
   const auto is_sending = [](const Peer& peer) { return peer.socket.sending(); };
-  strand_.wait(Deadline(std::chrono::seconds(1)), [&] { return std::ranges::none_of(peers_, is_sending); });
+  strand_.wait(Deadline(std::chrono::seconds(1)),
+               [&] { return due_.empty() && std::ranges::none_of(peers_, is_sending); });
   lock.unlock();
   strand_.stop();
 }
@@ -58,11 +61,12 @@ void Server::adopt(control::Socket socket) {
 /// Sends queued replies, and answers the requests that have arrived. Returns false if `peer` is to be dropped.
 bool Server::serve(Peer& peer) try {
   flush(peer);
-  if (closing_) return peer.socket.sending();
+  if (closing_) return peer.socket.sending() || (peer.waits > 0 && !due_.empty());
   for (int count = 0; count < requests_per_action; ++count) {
     auto request = peer.socket.receive<Message>();
     if (!request) return !peer.socket.error();
-    check_wire(peer.waits + peer.replies.size() < max_unanswered && request->verb <= Verb::wait);
+    check_wire(peer.waits + peer.replies.size() < max_unanswered);
+    check_wire(request->verb <= Verb::wait || request->verb == Verb::get_all);
     check_wire(request->key.size() <= max_key_bytes && request->value.size() <= max_value_bytes);
     answer(peer, *request);
   }
@@ -73,8 +77,7 @@ bool Server::serve(Peer& peer) try {
 }
 
 void Server::answer(Peer& peer, Message& request) {
-  const auto entry = data_.find(request.key);
-  const Value value = entry == data_.end() ? nullptr : entry->second;
+  const Value value = value_of(request.key);
   if (request.verb == Verb::set) {
     put(request.key, std::move(request.value));
     reply(peer, {request.id});
@@ -86,21 +89,59 @@ void Server::answer(Peer& peer, Message& request) {
     } catch (const InvalidArgument& error) {
       reply(peer, {request.id, Verb::refused, 0, std::make_shared<const std::string>(error.what())});
     }
+  } else if (request.verb == Verb::get_all) {
+    reply(peer, {request.id, Verb::done, 0, std::make_shared<const std::string>(values_of(request.value))});
   } else if (value) {
     reply(peer, {request.id, Verb::done, 0, request.verb == Verb::get ? value : nullptr});
   } else {
     const auto waiter = waiters_.emplace(request.key, Waiter{&peer, request.id, request.verb == Verb::get});
     ++peer.waits;
-    waiter->second.timeout = control::Event(strand_, [this, waiter] { end_wait(waiter, nullptr); });
+    waiter->second.timeout = control::Event(strand_, [this, waiter] { end_wait(waiter, value_of(waiter->first)); });
     waiter->second.timeout.schedule(Duration(request.number));
   }
 }
 
-/// Stores the value, and replies to every client that waits for `key`. This process may exit as soon as its own client
-/// has a reply, but that client reads on the control thread too, and so only after all have been written.
+Server::Value Server::value_of(const std::string& key) const {
+  const auto entry = data_.find(key);
+  return entry == data_.end() ? nullptr : entry->second;
+}
+
+/// Returns the packed values of the first keys: as many as fit in a message, and at least one.
+std::string Server::values_of(const std::string& packed_keys) const {
+  serialize::Reader keys{packed_keys};
+  StoreValues values;
+  for (std::size_t left = keys.next<std::size_t>(), bytes = 0; left > 0; --left) {
+    const Value value = value_of(keys.next<std::string>());
+    bytes += wire::max_item_overhead + (value ? value->size() : 0);
+    if (bytes > max_value_bytes && !values.empty()) break;
+    values.push_back(value ? std::optional(*value) : std::nullopt);
+  }
+  return pack(values);
+}
+
+/// Stores the value, and replies to the clients that wait for `key`. This process may exit as soon as its own client
+/// has a reply, but that client reads on the control thread too, and so only after all short replies have been written.
+/// Long ones are left to `end_due_wait`, for which the destructor waits.
 void Server::put(const std::string& key, std::string text) {
   const Value value = data_[key] = std::make_shared<const std::string>(std::move(text));
-  for (auto [waiter, end] = waiters_.equal_range(key); waiter != end;) end_wait(waiter++, value);
+  for (auto [waiter, end] = waiters_.equal_range(key); waiter != end;) {
+    const auto current = waiter++;
+    if (!current->second.wants_value || value->size() <= max_short_value) end_wait(current, value);
+  }
+  if (!waiters_.contains(key)) return;
+  due_.push_back(key);
+  due_event_.notify();
+}
+
+/// Sends one waiter its long value. Copying it for thousands of them in one action would hold up the control thread.
+void Server::end_due_wait() {
+  if (due_.empty()) return;
+  if (const auto waiter = waiters_.find(due_.front()); waiter != waiters_.end()) {
+    end_wait(waiter, value_of(due_.front()));
+  } else {
+    due_.pop_front();
+  }
+  due_event_.notify();
 }
 
 /// Replies to a waiter, and forgets it. `value` is null if the wait has timed out.

@@ -58,7 +58,10 @@ class Server {
   void adopt(control::Socket socket);
   bool serve(Peer& peer);
   void answer(Peer& peer, wire::Message& request);
+  Value value_of(const std::string& key) const;
+  std::string values_of(const std::string& packed_keys) const;
   void put(const std::string& key, std::string text);
+  void end_due_wait();
   void end_wait(Waiters::iterator entry, const Value& value);
   static void reply(Peer& peer, Reply message);
   static void flush(Peer& peer);
@@ -70,6 +73,8 @@ class Server {
   std::list<Peer> peers_;
   std::unordered_map<std::string, Value> data_;
   Waiters waiters_;
+  std::deque<std::string> due_;  // Keys that are set, and whose waiters have yet to be sent the value.
+  control::Event due_event_{strand_, [this] { end_due_wait(); }};
   bool closing_ = false;
   std::optional<control::AuthAcceptor> acceptor_;
 };

@@ -4,7 +4,9 @@
 
 #include <array>
 #include <cerrno>
+#include <colligo/batch_store.hpp>
 #include <colligo/error.hpp>
+#include <span>
 #include <system_error>
 #include <tuple>
 
@@ -22,7 +24,7 @@ using wire::Message;
 using wire::Verb;
 using GiveUp = StoreConnector::GiveUp;
 
-class SocketStore final : public Store {
+class SocketStore final : public BatchStore {
  public:
   struct Parts {
     std::string name;
@@ -40,12 +42,12 @@ class SocketStore final : public Store {
 
   void set(const std::string& key, const std::string& value, Duration timeout) override {
     check_request(fork_guard_, key, value);
-    change({.verb = Verb::set, .key = key, .value = value}, timeout);
+    demand({.verb = Verb::set, .key = key, .value = value}, timeout);
   }
 
   std::int64_t add(const std::string& key, std::int64_t amount, Duration timeout) override {
     check_request(fork_guard_, key);
-    return change({.verb = Verb::add, .number = amount, .key = key}, timeout);
+    return demand({.verb = Verb::add, .number = amount, .key = key}, timeout).number;
   }
 
   std::string get(const std::string& key, Duration timeout) override {
@@ -56,16 +58,48 @@ class SocketStore final : public Store {
 
   bool wait(const std::string& key, Duration timeout) override { return look(Verb::wait, key, timeout).has_value(); }
 
+  StoreValues get_all(const std::vector<std::string>& keys, Duration timeout) override {
+    for (const std::string& key : keys) check_request(fork_guard_, key);
+    const Deadline deadline(timeout);
+    StoreValues values;
+    while (values.size() < keys.size()) {
+      for (auto& value : read_some(std::span(keys).subspan(values.size()))) {
+        // Once a missing key is set, reads on from there: the keys after it may have been set meanwhile too.
+        if (!value && !deadline.passed() && wait(keys[values.size()], deadline.left())) break;
+        values.push_back(std::move(value));
+      }
+    }
+    return values;
+  }
+
   std::string address() const override { return parts_->address; }
 
  private:
-  std::int64_t change(Message request, Duration timeout) {
-    const auto reply = ask(std::move(request), timeout);
+  /// Makes a request that the server answers at once.
+  Message demand(Message request, Duration timeout) {
+    auto reply = ask(std::move(request), timeout);
     if (!reply) {
       throw Timeout(fmt::format("{} did not answer within {:g} s", parts_->name, seconds(timeout)), parts_->culprits);
     }
     if (reply->verb == Verb::refused) throw InvalidArgument(reply->value);
-    return reply->number;
+    return std::move(*reply);
+  }
+
+  /// Returns the present values of the first of `keys`, at least one, with a single request.
+  StoreValues read_some(std::span<const std::string> keys) {
+    std::vector<std::string> asked;
+    for (std::size_t bytes = 0; const std::string& key : keys) {
+      bytes += wire::max_item_overhead + key.size();
+      if (bytes > max_value_bytes) break;
+      asked.push_back(key);
+    }
+    auto values = unpack<StoreValues>(demand({.verb = Verb::get_all, .value = pack(asked)}, read_limit).value);
+    if (!values || values->empty() || values->size() > asked.size()) throw_malformed();
+    return std::move(*values);
+  }
+
+  [[noreturn]] void throw_malformed() const {
+    throw Error(fmt::format("{} sent a malformed reply", parts_->name), parts_->culprits);
   }
 
   std::optional<std::string> look(Verb verb, const std::string& key, Duration timeout) {
@@ -79,8 +113,7 @@ class SocketStore final : public Store {
     try {
       return parts_->client->ask(std::move(request), access_deadline(timeout));
     } catch (const std::system_error& error) {
-      if (error.code() == std::errc::bad_message)
-        throw Error(fmt::format("{} sent a malformed reply", parts_->name), parts_->culprits);
+      if (error.code() == std::errc::bad_message) throw_malformed();
       throw PeerLost(fmt::format("lost {}: its process has ended or closed it", parts_->name), parts_->culprits);
     }
   }

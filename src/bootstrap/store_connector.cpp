@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "bootstrap/entries.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::bootstrap {
 namespace {
@@ -112,7 +113,8 @@ bool StoreConnector::holds(GiveUp give_up) const {
   const std::list<Route>& routes = connector_.routes();
   if (give_up == GiveUp::after_one_round) return std::ranges::all_of(routes, has_failed);
   if (give_up == GiveUp::if_gone) return ruled_out_.size() == routes.size();
-  return routes.empty() && Clock::now() > start_ + naming_limit;
+  // A pod has no name until it has been scheduled and its image pulled, which can take any time.
+  return routes.empty() && Clock::now() > start_ + naming_limit && !settings::read("KUBERNETES_SERVICE_HOST");
 }
 
 std::string StoreConnector::failures() const {

@@ -17,6 +17,7 @@ enum class Verb : std::uint8_t {
   done,
   not_yet,  ///< The key was not set in time.
   refused,  ///< Value: why.
+  get_all,  ///< Value: the packed keys, and in the reply the values of as many of the first keys as fit. Never waits.
 };
 
 struct Message {
@@ -28,6 +29,9 @@ struct Message {
 
   static auto fields(auto& self) { return std::tie(self.id, self.verb, self.number, self.key, self.value); }
 };
+
+/// The most bytes that packing a list adds to each key or value in it.
+inline constexpr std::size_t max_item_overhead = 8;
 
 inline constexpr std::size_t max_message_bytes = max_key_bytes + max_value_bytes + 32;
 

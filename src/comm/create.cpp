@@ -197,8 +197,9 @@ void Communicator::handshake(const CommConfig& config) {
   Digest order;
   for (const int member : config.members) order.add(member);
   const Backend wanted = runtime_->transport();
-  const std::array own{Introduction{order.value(), messages_->context_id(), wanted, config.placement_invariant,
-                                    spans_hosts && wanted == Backend::automatic && transport::has_rdma()}};
+  const std::array own{
+      Introduction{order.value(), messages_->context_id(), wanted, config.placement_invariant,
+                   spans_hosts && wanted == Backend::automatic && !runtime_->rdma_unusable && transport::has_rdma()}};
   std::vector<Introduction> all(comm_state_->size());
   if (spans_hosts) {
     selector_.emplace(*runtime_, op_monitor_, collectives_, config.context_id).introduce(own, all);
@@ -233,6 +234,7 @@ void Communicator::handshake(const CommConfig& config) {
     const Backend best = std::ranges::all_of(all, &Introduction::rdma) ? Backend::ucx : Backend::tcp;
     const bool chosen = wanted != Backend::automatic;
     selector_->settle(chosen ? wanted : best, chosen, tuning);
+    if (config.first && best == Backend::ucx) runtime_->rdma_unusable = selector_->default_transport() != best;
     log_at(level, *runtime_->options().rank, "group {:?} uses {} between hosts", config.name,
            name(selector_->default_transport()));
   }

@@ -3,6 +3,9 @@
 // records as one list. Every process validates that same list, so all succeed or all throw the same error. An empty
 // list restarts the rendezvous: the live processes enter the next round, and the records of dead ones are left behind.
 //
+// Each process makes a few requests, however large the job is. The closer reads the records in batches, and the first
+// process of each host to see the round closed reads the list and relays it to the others there.
+//
 // A store may outlive a job, as torchrun's does. Its open round may then hold *stale* records, of an attempt that was
 // killed. They come first, so a round has none if the holder of ticket 1, its *leader*, is alive. Therefore the last
 // process to arrive asks the leader to close the round. A dead leader does not, and the round is restarted as soon as
@@ -10,21 +13,17 @@
 #include "comm/rendezvous.hpp"
 
 #include <fmt/format.h>
-#include <sys/stat.h>
 
 #include <algorithm>
+#include <colligo/batch_store.hpp>
 #include <colligo/error.hpp>
-#include <fstream>
-#include <iomanip>
 #include <optional>
 #include <span>
-#include <sstream>
 
 #include "bootstrap/secondary_failure.hpp"
 #include "bootstrap/slow_init_warning.hpp"
 #include "util/digest.hpp"
 #include "util/printable.hpp"
-#include "util/process.hpp"
 #include "util/rank_format.hpp"
 #include "util/serialize.hpp"
 #include "util/wait.hpp"
@@ -38,42 +37,14 @@ using namespace std::chrono_literals;
 /// restarts mean that two live processes claim one rank.
 constexpr int max_round_restarts = 10;
 
+/// Torch's store refuses a value of more than 8 MiB, so a list is stored in parts. All but the last have this size.
+constexpr std::size_t list_part_bytes = 4 << 20;
+constexpr std::int64_t records_per_batch = 16'384;
+
 /// Shortens `text` to one printable line. If that changes it, appends a digest, so that different texts still differ.
 std::string comparable(const std::string& text) {
   const std::string shown = printable(clip(text, 100));
   return shown == text ? text : fmt::format("{} #{:016x}", shown, Digest().add(text).value());
-}
-
-// Formats a record as one line. Every release starts the line with version, rank and size, so that any two releases can
-// report a version mismatch.
-std::string write(const PeerRecord& record) {
-  std::ostringstream texts;
-  texts << std::quoted(printable(record.peer_info.host)) << ' ' << std::quoted(record.group) << ' '
-        << std::quoted(record.program);
-  return fmt::format("{} {} {} {} {} {} {} {} {:d} {} [{}] {}\n", record.version, record.rank, record.size,
-                     record.machine, record.user, record.nonce, record.peer_info.fd_exchange, record.peer_info.pid,
-                     record.survivor, record.port, fmt::join(record.addresses, ","), texts.str());
-}
-
-std::vector<PeerRecord> read(const std::string& text) {
-  std::vector<PeerRecord> records;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
-    std::istringstream words(line);
-    PeerRecord& record = records.emplace_back();
-    if (!(words >> record.version >> record.rank >> record.size) || record.rank < 0 || record.rank >= record.size) {
-      throw Error("colligo: init: the store holds something else under Colligo's keys");
-    }
-    words >> record.machine >> record.user >> record.nonce >> record.peer_info.fd_exchange >> record.peer_info.pid >>
-        record.survivor >> record.port;
-    std::string addresses;
-    std::getline(words.ignore(2), addresses, ']');
-    words >> std::quoted(record.peer_info.host) >> std::quoted(record.group) >> std::quoted(record.program);
-    std::istringstream list(addresses);
-    for (std::string address; std::getline(list, address, ',');) record.addresses.push_back(address);
-  }
-  std::ranges::stable_sort(records, {}, &PeerRecord::rank);
-  return records;
 }
 
 /// The ranks below `size` that have no record in `records`, which is sorted by rank.
@@ -112,7 +83,7 @@ class Round {
 
   Entry enter(const PeerRecord& mine) {
     const std::int64_t ticket = add("tickets", 1);
-    store_.set(record_key(ticket), write(mine), limit());
+    store_.set(record_key(ticket), write_record(mine), limit());
     // One counter holds the number of records in its upper half, and the sum of their sizes in its lower half.
     constexpr std::int64_t one = std::int64_t{1} << 32;
     const std::int64_t sizes = add("sizes", one + mine.size);
@@ -120,7 +91,7 @@ class Round {
   }
 
   void wake_leader() { store_.set(prefix_ + "ready", "1", limit()); }
-  bool await_wake(Duration timeout) { return store_.wait(prefix_ + "ready", timeout); }
+  bool await_wake(Duration timeout) { return woken_ = store_.wait(prefix_ + "ready", timeout); }
   bool await_list(Duration timeout) { return store_.wait(list_key(), timeout); }
 
   /// Adds to a counter that a waiting process polls. It does not wait long for the store, so that the process still
@@ -141,9 +112,13 @@ class Round {
     return true;
   }
 
-  void publish(const std::string& list) {
-    store_.set(list_key(), list, limit());
-    wake_leader();
+  void publish(const std::string& records) {
+    const std::string list = compact_list(records);
+    // The first part goes last, because it says that the round is closed.
+    for (std::size_t part = list.size() / list_part_bytes + 1; part-- > 0;)
+      store_.set(list_key(part), list.substr(part * list_part_bytes, list_part_bytes), limit());
+    published_ = list;
+    if (!woken_) wake_leader();
   }
 
   void set_early_close(const EarlyClose& cause) { store_.set(prefix_ + "cause", pack(cause), limit()); }
@@ -155,8 +130,10 @@ class Round {
   /// yet stored its record.
   std::string collect(Deadline patience) {
     std::string records;
-    for (std::int64_t ticket = 1, drawn = add("tickets", 0); ticket <= drawn; ++ticket) {
-      if (store_.wait(record_key(ticket), patience.left())) records += fetch(record_key(ticket));
+    for (std::int64_t ticket = 1, drawn = add("tickets", 0); ticket <= drawn;) {
+      std::vector<std::string> keys;
+      while (ticket <= drawn && std::ssize(keys) < records_per_batch) keys.push_back(record_key(ticket++));
+      for (const auto& record : get_all(store_, keys, patience.left())) records += record.value_or("");
     }
     return records;
   }
@@ -172,19 +149,37 @@ class Round {
     if (still_open()) store_.add(round_key, 1, limit());
     // Omits the closer's record, so that it is reported missing.
     std::string records;
-    for (const PeerRecord& record : read(restart ? "" : collect(Deadline(Duration::zero()))))
-      records += record.rank == closer ? "" : write(record);
+    for (const PeerRecord& record : read_list(restart ? "" : collect(Deadline(Duration::zero()))))
+      records += record.rank == closer ? "" : write_record(record);
     publish(records);
   }
 
-  std::vector<PeerRecord> list() { return read(fetch(list_key())); }
+  /// Returns the list of the closed round. Of the processes on a host that have a `relay`, one reads it from the store.
+  std::string list(const PeerRecord& mine, ListRelay* relay) {
+    if (published_) return *published_;
+    if (relay == nullptr) return fetch_list();
+    const std::string host = fmt::format("{}host/{:016x}/", prefix_, Digest().add(mine.machine).add(mine.user).value());
+    if (store_.add(host + "readers", 1, limit()) != 1) {
+      // Nothing comes if the reader is lost, or if the list lacks this process. The reader is given longer in a larger
+      // job, because all hosts read at once.
+      await_or_set(host + "relayed", 1s + 1ms * mine.size);
+      auto relayed = relay->receive(number_);
+      return relayed ? std::move(*relayed) : fetch_list();
+    }
+    std::string list = fetch_list();
+    std::vector<PeerRecord> neighbours = read_host(list, mine);
+    std::erase_if(neighbours, [&](const PeerRecord& record) { return record.nonce == mine.nonce; });
+    relay->send(neighbours, number_, list);
+    store_.set(host + "relayed", "", limit());
+    return list;
+  }
 
   /// After a failure, waits briefly until all `present` processes have seen it too, because this process may be the one
   /// that serves the store.
   void await_readers(std::size_t present) noexcept {
     try {
       if (add("informed", 1) == static_cast<std::int64_t>(present)) store_.set(prefix_ + "over", "1", grace);
-      store_.wait(prefix_ + "over", 500ms);
+      await_or_set(prefix_ + "over", 500ms);
     } catch (const std::exception&) {
       // The store has already gone. The caller reports the rendezvous's error, which matters more.
     }
@@ -195,7 +190,21 @@ class Round {
   // and report the mismatch.
   static constexpr const char* round_key = "colligo/round";
   std::string record_key(std::int64_t ticket) const { return fmt::format("{}card/{}", prefix_, ticket); }
-  std::string list_key() const { return prefix_ + "cards"; }
+  std::string list_key(std::size_t part = 0) const {
+    return part == 0 ? prefix_ + "cards" : fmt::format("{}cards/{}", prefix_, part);
+  }
+
+  /// Waits for a key that only ends a wait. If it is not set in time, sets it, because a wait in torch's store goes on
+  /// in the background until then.
+  void await_or_set(const std::string& key, Duration timeout) {
+    if (!store_.wait(key, timeout)) store_.set(key, "", grace);
+  }
+
+  std::string fetch_list() {
+    std::string list;
+    for (std::size_t part = 0; list.size() == part * list_part_bytes; ++part) list += fetch(list_key(part));
+    return list;
+  }
 
   /// Gets a key that is set, or is about to be. After a timeout, an `add` tests whether the store still answers, which
   /// the `get` does not reveal; if it does, the `get` is tried once more.
@@ -215,6 +224,8 @@ class Round {
   Deadline deadline_;
   std::int64_t number_;
   std::string prefix_;
+  bool woken_ = false;                    // This process is the leader, and has been woken.
+  std::optional<std::string> published_;  // The list, if this process has closed the round.
 };
 
 template <class View>
@@ -283,7 +294,8 @@ class Participant {
     for (int restarts = 0; restarts < max_round_restarts; ++restarts) {
       Round round(store_, deadline_);
       finish(round, enter(round));
-      if (std::vector<PeerRecord> records = round.list(); !records.empty()) return validated(round, std::move(records));
+      std::vector<PeerRecord> records = read_list(round.list(mine_, options_.relay));
+      if (!records.empty()) return validated(round, std::move(records));
       maybe_stale_ = false;  // The next round was opened after this process arrived.
     }
     throw Mismatch(fmt::format(
@@ -313,13 +325,14 @@ class Participant {
     std::optional<std::int64_t> first_heartbeat;
     for (int checks = 0;;) {
       const Duration slice = std::min({options_.interrupted ? 5 * tick : 500ms, deadline_.left(), next_check.left()});
-      if (leader && round.await_wake(slice)) return Event::complete;
-      // The leader looks too, in case a closer was lost before it could wake the leader.
-      if (round.await_list(leader ? Duration::zero() : slice)) return Event::closed;
+      if (leader ? round.await_wake(slice) : round.await_list(slice)) return leader ? Event::complete : Event::closed;
       if (options_.interrupted && options_.interrupted()) return Event::interrupt;
-      if (deadline_.passed()) return Event::timeout;
-      if (options_.exit_watch != nullptr && options_.exit_watch->poll()) return Event::exit;
-      if (!next_check.passed()) continue;
+      const bool late = deadline_.passed();
+      const bool exited = !late && options_.exit_watch != nullptr && options_.exit_watch->poll();
+      if (!late && !exited && !next_check.passed()) continue;
+      // The leader looks at the list too, in case a closer was lost before it could wake the leader.
+      if (leader && round.await_list(Duration::zero())) return Event::closed;
+      if (late || exited) return late ? Event::timeout : Event::exit;
 
       next_check = Deadline(heartbeat_period);
       ++checks;
@@ -340,7 +353,7 @@ class Participant {
     const auto warners = round.try_add("warned", 1);
     if (!warners) return bootstrap::warn_of_slow_init("the store, which does not answer");
     if (warners != 1) return;
-    const std::vector<int> absent = absent_ranks(read(round.collect(Deadline(Duration::zero()))), mine_.size);
+    const std::vector<int> absent = absent_ranks(read_list(round.collect(Deadline(Duration::zero()))), mine_.size);
     if (absent.empty()) return;
     bootstrap::warn_of_slow_init(fmt::format("{} of {} to call init for group \"{}\" (the limit is {:g} s)",
                                              name_ranks(absent), mine_.size, mine_.group, seconds(options_.timeout)));
@@ -367,7 +380,7 @@ class Participant {
     std::string list = round.collect(Deadline(Round::grace));
     if (event != Event::complete || !maybe_stale_) return list;
     // A rank is listed twice if it died while it waited, and was started again. A restart shows whether both live.
-    const std::vector<PeerRecord> records = read(list);
+    const std::vector<PeerRecord> records = read_list(list);
     return std::ranges::adjacent_find(records, {}, &PeerRecord::rank) == records.end() ? list : "";
   }
 
@@ -394,33 +407,7 @@ class Participant {
   bool maybe_stale_ = !options_.fresh;
 };
 
-/// This process's user id, inside its user namespace and outside. Containers of different users may agree on the first.
-std::string user_identity() {
-  const std::uint64_t own = geteuid();
-  std::ifstream map("/proc/self/uid_map");
-  for (std::uint64_t inner = 0, outer = 0, count = 0; map >> inner >> outer >> count;) {
-    if (own >= inner && own - inner < count) return fmt::format("{}/{}", own, outer + own - inner);
-  }
-  return fmt::format("{0}/{0}", own);
-}
-
 }  // namespace
-
-PeerRecord PeerRecord::of_this_process(int rank, int size, const std::string& fd_exchange) {
-  // Identify the machine by boot id and network namespace, because host names are unreliable. Exactly the processes
-  // that share both can reach each other's abstract sockets.
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  struct stat network {};
-  stat("/proc/self/ns/net", &network);
-  return {.version = std::string(colligo::version()),
-          .rank = rank,
-          .size = size,
-          .machine = fmt::format("boot={},net={}", boot, network.st_ino),
-          .user = user_identity(),
-          .nonce = random_token(),
-          .peer_info = {host_name(), getpid(), fd_exchange}};
-}
 
 std::vector<PeerRecord> rendezvous(Store& store, const PeerRecord& mine, const RendezvousOptions& options) {
   return Participant(store, mine, options).run();
@@ -428,7 +415,7 @@ std::vector<PeerRecord> rendezvous(Store& store, const PeerRecord& mine, const R
 
 std::vector<PeerRecord> waiting(Store& store) {
   const Deadline now(Duration::zero());
-  return read(Round(store, now).collect(now));
+  return read_list(Round(store, now).collect(now));
 }
 
 void restart_rendezvous(Store& store) {

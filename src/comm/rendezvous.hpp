@@ -7,34 +7,17 @@
 #include <vector>
 
 #include "bootstrap/exit_watch.hpp"
-#include "fault/local_liveness.hpp"
+#include "comm/list_relay.hpp"
+#include "comm/peer_record.hpp"
 
 namespace colligo::comm {
-
-/// What each process publishes in the store during a rendezvous.
-struct PeerRecord {
-  std::string version;
-  int rank = 0;
-  int size = 0;
-  std::string machine;  ///< Equal for processes that can reach each other's descriptor sockets.
-  std::string user;     ///< Processes share memory only if this is equal too.
-  std::string nonce;
-  fault::PeerInfo peer_info;
-  bool survivor = false;  ///< The process is already in the job, and has come from `regrow` to admit replacements.
-  int port = 0;           ///< Like `addresses`, set only once the job is known to span hosts.
-  std::vector<std::string> addresses{};
-  std::string group{};    ///< The name that was given to init.
-  std::string program{};  ///< As `Placement::program`.
-
-  /// Creates this process's record, with a fresh nonce.
-  static PeerRecord of_this_process(int rank, int size, const std::string& fd_exchange);
-};
 
 struct RendezvousOptions {
   Duration timeout{};
   std::function<bool()> interrupted{};
   bool fresh = false;  ///< The open round is known to hold no records of an earlier attempt to start the job.
   bootstrap::ExitWatch* exit_watch = nullptr;
+  ListRelay* relay = nullptr;  ///< Without one, this process reads the list from the store itself.
 };
 
 /// Performs a rendezvous, and returns all peer records, sorted by rank. If a rank is missing or duplicate, or has

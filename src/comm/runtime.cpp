@@ -38,6 +38,13 @@ Backend wanted_transport(Backend option) {
   return Backend::automatic;
 }
 
+/// A rendezvous in which the ranks of each host share one read of the list.
+std::vector<PeerRecord> rendezvous_by_host(Store& store, const PeerRecord& mine, RendezvousOptions options) {
+  SharedMemoryRelay relay(mine);
+  options.relay = &relay;
+  return rendezvous(store, mine, options);
+}
+
 }  // namespace
 
 Runtime::Runtime(Options options, TestHooks test_hooks, const Runtime* before)
@@ -74,11 +81,11 @@ Runtime::Runtime(Options options, TestHooks test_hooks, const Runtime* before)
   bootstrap::ExitWatch exit_watch(place.rank, place.size,
                                   place.server == bootstrap::StoreServer::launcher ? place.store : nullptr);
   const std::vector<PeerRecord> records =
-      rendezvous(*place.store, own,
-                 {.timeout = rendezvous_timeout_,
-                  .interrupted = options_.interrupted,
-                  .fresh = own.survivor || place.server == bootstrap::StoreServer::rank_0,
-                  .exit_watch = own.survivor ? nullptr : &exit_watch});
+      rendezvous_by_host(*place.store, own,
+                         {.timeout = rendezvous_timeout_,
+                          .interrupted = options_.interrupted,
+                          .fresh = own.survivor || place.server == bootstrap::StoreServer::rank_0,
+                          .exit_watch = own.survivor ? nullptr : &exit_watch});
   job->fd_exchange = fd_exchange_;
   job->secret = records.front().nonce + token_;
   enrol(*job, records);
@@ -152,7 +159,7 @@ void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
   bootstrap::ExitWatch exit_watch(record.rank, record.size);
   const RendezvousOptions again{rendezvous_timeout_, options_.interrupted, true,
                                 record.survivor ? nullptr : &exit_watch};
-  for (PeerRecord& other : rendezvous(*options_.store, record, again)) {
+  for (PeerRecord& other : rendezvous_by_host(*options_.store, record, again)) {
     if (other.peer_info.fd_exchange != job.peer_infos[other.rank].fd_exchange) {
       throw PeerLost(fmt::format("colligo: init: rank {} was restarted during init", other.rank), {other.rank});
     }

@@ -67,6 +67,9 @@ class Runtime {
   /// Set when the first group is created, whose segment also holds the rings.
   std::shared_ptr<ProgressEngine> progress_engine;
 
+  /// Set if the first group has tried RDMA and fallen back to TCP, so that later groups do not wait for it again.
+  bool rdma_unusable = false;
+
   /// Null unless the user wants a trace.
   const std::shared_ptr<trace::TraceWriter>& trace_writer() const { return trace_writer_; }
 

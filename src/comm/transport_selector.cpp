@@ -4,6 +4,7 @@
 
 #include <colligo/error.hpp>
 
+#include "comm/fabric_probe.hpp"
 #include "transport/plugins.hpp"
 #include "transport/tcp/multiplexer.hpp"
 #include "transport/tcp/tcp.hpp"
@@ -66,7 +67,8 @@ std::unique_ptr<transport::Transport> TransportSelector::open_fabric(Backend tra
   std::unique_ptr<transport::Transport> instance;
   std::string own;
   try {
-    instance = transport::open_transport(transport, {comm_state.timeout(), runtime_.job()->connections->reached_at()});
+    instance = transport::open_transport(transport, {comm_state.timeout(), runtime_.job()->connections->reached_at(),
+                                                     runtime_.job()->size(), runtime_.local_size()});
     own = fmt::format("+{}", instance->address());
   } catch (const Error& error) {
     own = fmt::format("-{}", error.what());
@@ -93,6 +95,33 @@ std::unique_ptr<transport::Transport> TransportSelector::open_fabric(Backend tra
   return instance;
 }
 
+/// As `open_fabric`, but also throws unless a message gets from each host to the next. An active RDMA port shows only
+/// that a cable is plugged in: the hosts may be on separate fabrics, or RoCE may not be routed.
+std::unique_ptr<transport::Transport> TransportSelector::open_tested_fabric(Backend transport) {
+  const fault::CommState& comm_state = op_monitor_.comm_state();
+  std::vector<int> hosts = comm_state.members();
+  for (int& host : hosts) host = runtime_.job()->peer_infos[host].host_number;
+  FabricProbe probe(open_fabric(transport), coll::Topology::of(hosts, comm_state.rank()));
+  // Half of the time after which a silent host counts as lost, and within the time that the peers wait for this rank.
+  const Duration limit = std::min(runtime_.job()->host_timeout, comm_state.timeout()) / 2;
+  const std::array<std::uint8_t, 1> own{probe.run(limit, [&] { return comm_state.failed(); })};
+  std::vector<std::uint8_t> passed(comm_state.size());
+  default_route().run({Kind::all_gather, passed, own});
+
+  std::vector<int> failed;
+  for (int rank = 0; rank < comm_state.size(); ++rank) {
+    if (passed[rank] == 0) failed.push_back(rank);
+  }
+  if (failed.empty()) return probe.release();
+  const std::string text = fmt::format("{} could not exchange a message with another host within {:g} s",
+                                       comm_state.rank_map().introduce(failed), seconds(limit));
+  if (comm_state.rank() == 0) {
+    log_warning(comm_state.headline(op_monitor_.subject(),
+                                    fmt::format("warning: using tcp, because over {} {}", name(transport), text)));
+  }
+  throw TransportUnavailable{text, failed};
+}
+
 void TransportSelector::introduce(ConstBuffer own, Buffer all) { default_route().run({Kind::all_gather, all, own}); }
 
 void TransportSelector::settle(Backend transport, bool required, const shm::Tuning& tuning) {
@@ -100,7 +129,7 @@ void TransportSelector::settle(Backend transport, bool required, const shm::Tuni
   build_hierarchy(*default_route_);
   try {
     if (transport != Backend::tcp) {
-      default_route_ = &add_route(transport, open_fabric(transport));
+      default_route_ = &add_route(transport, required ? open_fabric(transport) : open_tested_fabric(transport));
       default_transport_ = transport;
       build_hierarchy(*default_route_);
     }

@@ -21,7 +21,8 @@ class TransportSelector {
   void introduce(ConstBuffer own, Buffer all);
 
   /// Makes `transport` the default route. All ranks call this after `introduce`, with the same choice. If a rank lacks
-  /// `transport`, throws if `required`, and otherwise keeps TCP.
+  /// `transport`, throws if `required`, and otherwise keeps TCP. It also keeps TCP if a `transport` that is not
+  /// required does not connect the hosts.
   void settle(Backend transport, bool required, const shm::Tuning& tuning);
 
   /// A collective, after `settle`. Opens another instance of the default transport, for sends and receives.
@@ -53,6 +54,7 @@ class TransportSelector {
   Route& add_route(Backend transport, std::unique_ptr<transport::Transport> instance);
   coll::Hierarchy& build_hierarchy(Route& route);
   std::unique_ptr<transport::Transport> open_fabric(Backend transport);
+  std::unique_ptr<transport::Transport> open_tested_fabric(Backend transport);
   Duration time_left(transport::Transport& instance, const coll::NetPrimitives::Batch& batch, bool moved);
 
   const Runtime& runtime_;

@@ -13,11 +13,16 @@ namespace colligo::transport {
 
 class UcxFabric {
  public:
-  /// Throws InvalidArgument if the library cannot be loaded.
-  virtual void load() = 0;
+  struct Setup {
+    std::vector<std::string> devices;  ///< IP interfaces and RDMA ports, such as "eth0" and "mlx5_0:1".
+    int job_ranks;
+    int host_ranks;
+  };
 
-  /// `devices` are IP interfaces and RDMA ports, such as "eth0" and "mlx5_0:1".
-  virtual std::unique_ptr<Transport> open(const std::vector<std::string>& devices) = 0;
+  /// Throws InvalidArgument if the library cannot be loaded. `rdma` says whether this host has an RDMA port.
+  virtual void load(bool rdma) = 0;
+
+  virtual std::unique_ptr<Transport> open(const Setup& setup) = 0;
 
  protected:
   ~UcxFabric() = default;

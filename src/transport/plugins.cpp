@@ -91,13 +91,13 @@ std::unique_ptr<Transport> open_transport(Backend transport, const TransportOpti
   if (transport == Backend::mpi) return mpi().open(options.timeout);
   std::vector<std::string> devices = rdma_ports();
   devices.push_back(ip_interface(options.reachable_at));
-  return ucx().open(devices);
+  return ucx().open({std::move(devices), options.job_ranks, options.host_ranks});
 }
 
 bool has_rdma() {
   if (rdma_ports().empty()) return false;
   try {
-    ucx().load();
+    ucx().load(true);
     return true;
   } catch (const InvalidArgument&) {
     return false;

@@ -16,6 +16,10 @@ struct TransportOptions {
 
   /// For UCX: a numeric address of this host that other hosts are known to reach. COLLIGO_INTERFACE overrides it.
   std::string reachable_at{};
+
+  /// For UCX, which chooses its protocols by how many peers it must expect, and by how many ranks share a card.
+  int job_ranks = 1;
+  int host_ranks = 1;
 };
 
 /// Throws InvalidArgument, saying what to install, if the transport is missing. Neither loads nor starts its library.

@@ -88,6 +88,8 @@ TEST(Locate, NamesWhatIsWrongInTheEnvironment) {
            {"RANK=0", "set WORLD_SIZE"},
            {"WORLD_SIZE=2", "set RANK"},
            {"PALS_RANKID=0 PALS_APID=a", "under PALS, but the job's size is unknown: set WORLD_SIZE"},
+           {"PALS_RANKID=0 PALS_APID=a PALS_APINFO=/dev/zero", "under PALS, but the job's size is unknown"},
+           {"PALS_RANKID=0 PALS_APID=a PALS_APINFO=/proc/self/exe", "under PALS, but the job's size is unknown"},
            {"RANK=0 WORLD_SIZE=2", "set MASTER_PORT"},
            {"RANK=one WORLD_SIZE=2", "RANK must be a whole number, not \"one\""},
            {"RANK=0 WORLD_SIZE=99999999999", "WORLD_SIZE must be"},

@@ -1,7 +1,7 @@
 #include <fcntl.h>
 #include <poll.h>
 
-#include <colligo/store.hpp>
+#include <colligo/batch_store.hpp>
 #include <filesystem>
 #include <fstream>
 #include <future>
@@ -9,6 +9,7 @@
 #include <random>
 #include <set>
 
+#include "bootstrap/server.hpp"
 #include "bootstrap/socket_store.hpp"
 #include "bootstrap/support.hpp"
 #include "bootstrap/wire.hpp"
@@ -122,6 +123,51 @@ TEST_P(EveryStore, KeepsItsLimits) {
   expect_error<InvalidArgument>("16777216 bytes", [&] { one->set(key, value + "v", ample); });
   one->set(key, value, ample);
   EXPECT_TRUE(other->get(key, ample) == value);
+}
+
+TEST_P(EveryStore, ReadsManyKeysAtOnce) {
+  std::vector<std::string> keys;
+  StoreValues expected;
+  for (int i = 0; i < 5000; ++i) {  // The keys fill more than one message, and so do the values.
+    keys.push_back(std::to_string(i) + std::string(4000, 'k'));
+    expected.emplace_back();
+    if (i % 100 != 1) continue;
+    expected.back() = std::string(i == 101 ? max_value_bytes : i - 1, static_cast<char>(i));
+    other->set(keys.back(), *expected.back(), ample);
+  }
+  EXPECT_TRUE(get_all(*one, keys, 0s) == expected);
+  EXPECT_TRUE(get_all(*one, {}, ample).empty());
+
+  other->set("b", "2", ample);
+  EXPECT_EQ(get_all(*one, {"a", "b"}, 5ms), (StoreValues{std::nullopt, "2"}));
+  auto all = std::async(std::launch::async, [&] { return get_all(*one, {"a", "b", "c"}, ample); });
+  other->set("c", "3", ample);
+  other->set("a", "1", ample);
+  EXPECT_EQ(all.get(), (StoreValues{"1", "2", "3"}));
+}
+
+TEST(StoreServer, AnswersOthersWhileALongValueGoesToManyWaiters) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+  control::FramedSocket client(control::Socket(Descriptor(ends[0])), wire::max_message_bytes);
+  constexpr std::uint32_t waiters = 300;
+  const std::string value(10'000, 'v');
+  for (std::uint32_t id = 0; id < waiters; ++id)
+    client.send(pack(wire::Message{id, wire::Verb::get, ample.count(), "key"}));
+  client.send(pack(wire::Message{waiters, wire::Verb::set, 0, "key", value}));
+  const Server server({{}, control::Socket(Descriptor(ends[1])), {}});
+
+  std::vector<std::uint32_t> order;
+  while (order.size() <= waiters) {
+    ASSERT_TRUE(control::await(client.socket(), client.interest().events, Deadline(ample)));
+    client.flush();
+    while (const auto reply = client.receive<wire::Message>()) {
+      order.push_back(reply->id);
+      EXPECT_TRUE(reply->id == waiters || reply->value == value);
+    }
+  }
+  EXPECT_EQ(order.front(), waiters) << "the action that served the set has also sent the value";
+  EXPECT_EQ(std::set(order.begin(), order.end()).size(), waiters + 1);
 }
 
 TEST_P(EveryStore, AForkedChildNeitherUsesNorHarmsIt) {

@@ -115,6 +115,30 @@ TEST(Rendezvous, ARankThatDiedWhileOthersWaitedCanBeStartedAgain) {
   });
 }
 
+/// The relay of a process that dies between reading the list and passing it on.
+class MortalRelay final : public comm::ListRelay {
+ public:
+  void send(const std::vector<comm::PeerRecord>&, std::int64_t, const std::string&) override {
+    throw MortalStore::Death();
+  }
+  std::optional<std::string> receive(std::int64_t) override { return std::nullopt; }
+};
+
+TEST(Rendezvous, AHostDoesWithoutItsReader) {
+  before_init({.size = 4}, [](const Options& options) {
+    const auto mine = comm::PeerRecord::of_this_process(*options.rank, 4, "unused");
+    MortalRelay relay;
+    try {
+      const auto records = comm::rendezvous(*options.store, mine, {.timeout = 60s, .relay = &relay});
+      for (int rank = 0; rank < 4; ++rank) EXPECT_EQ(records.at(rank).peer_info.pid, pid_of(rank));
+    } catch (const MortalStore::Death&) {
+      options.store->add("deaths", 1, 60s);
+    }
+    line_up();
+    EXPECT_EQ(options.store->add("deaths", 0, 60s), 1);
+  });
+}
+
 TEST(Rendezvous, RanksOfTwoUsersOnOneHostUseTheNetwork) {
   if (geteuid() != 0) GTEST_SKIP() << "changing user needs root";
   before_init({.size = 3}, [](const Options& options) {

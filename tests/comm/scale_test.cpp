@@ -2,6 +2,7 @@
 #include <malloc.h>
 #include <sys/mman.h>
 
+#include <colligo/batch_store.hpp>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -120,15 +121,22 @@ TEST(Scale, SixtyFourRanks) {
   });
 }
 
-class CountingStore final : public Store {
+class CountingStore final : public BatchStore {
  public:
   explicit CountingStore(std::shared_ptr<Store> inner) : inner_(std::move(inner)) {}
   void set(const std::string& key, const std::string& value, Duration limit) override { ask().set(key, value, limit); }
-  std::string get(const std::string& key, Duration limit) override { return ask().get(key, limit); }
+  std::string get(const std::string& key, Duration limit) override {
+    if (key.ends_with("/cards")) ++list_reads;
+    return ask().get(key, limit);
+  }
+  StoreValues get_all(const std::vector<std::string>& keys, Duration limit) override {
+    return colligo::get_all(ask(), keys, limit);
+  }
   std::int64_t add(const std::string& key, std::int64_t n, Duration limit) override { return ask().add(key, n, limit); }
   bool wait(const std::string& key, Duration limit) override { return ask().wait(key, limit); }
 
   std::atomic<int> requests = 0;
+  std::atomic<int> list_reads = 0;
 
  private:
   Store& ask() {
@@ -140,16 +148,17 @@ class CountingStore final : public Store {
 };
 
 TEST(Scale, StartingTakesNoMoreStoreRequestsPerRankInALargerJob) {
-  for (const int size : {4, 48}) {
+  for (const int size : {8, 48}) {
     std::vector<int> hosts(size);
-    for (int rank = 0; rank < size; ++rank) hosts[rank] = rank / 2;
+    for (int rank = 0; rank < size; ++rank) hosts[rank] = rank / 4;
     before_init({.size = size, .hosts = hosts}, [&](Options options) {
       const auto store = std::make_shared<CountingStore>(options.store);
       options.store = store;
       const Group world = join(options);
-      std::array requests{store->requests.load()};
-      world.all_reduce(requests);
-      EXPECT_LE(requests[0], 28 * size);
+      std::array totals{store->requests.load(), store->list_reads.load()};
+      world.all_reduce(totals);
+      EXPECT_LE(totals[0], 28 * size);
+      EXPECT_EQ(totals[1], 2 * size / 4) << "each host reads the lists of two rendezvous";
     });
   }
 }

@@ -14,7 +14,7 @@ namespace wire = bootstrap::wire;
 std::string requests_from(std::string_view input) {
   std::string bytes;
   while (!input.empty()) {
-    wire::Message request{take_byte(input), static_cast<wire::Verb>(take_byte(input) % 8)};
+    wire::Message request{take_byte(input), static_cast<wire::Verb>(take_byte(input) % 9)};
     request.number = static_cast<std::int64_t>(std::uint64_t{take_byte(input)} * 0x0101010101010101);
     request.key = std::string(take_byte(input) % 3, 'k');
     const unsigned length = take_byte(input) % 24;

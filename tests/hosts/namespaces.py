@@ -137,6 +137,17 @@ class Host(Namespace):
         """An interface that leads nowhere."""
         self.shell(f"ip link add name {name} type bridge; ip address add {address} dev {name}; ip link set {name} up")
 
+    def pretend_rdma(self) -> None:
+        """Shows an active RDMA port where Colligo looks for one. UCX cannot open it, and uses its other devices."""
+        self.shell("""
+            mkdir -p /dev/shm/dev/infiniband /dev/shm/class/infiniband/pretend_0/ports/1
+            echo '4: ACTIVE' >/dev/shm/class/infiniband/pretend_0/ports/1/state
+            for device in null zero random urandom; do cp -a /dev/$device /dev/shm/dev; done
+            mkdir /dev/shm/dev/shm /dev/shm/class/net
+            mount --bind /sys/class/net /dev/shm/class/net
+            mount --rbind /dev/shm/class /sys/class
+            mount --bind /dev/shm/dev /dev""")
+
     def await_link(self, interface: str = "eth0"):
         """UCX passes over an interface until the kernel reports it as running, which can take a second."""
         eventually(lambda: Path(f"/proc/{self.pid}/root/sys/class/net/{interface}/operstate").read_text() == "up\n")

@@ -59,13 +59,13 @@ def lab(make_network):
 def conda(require):
     """Returns the folder in which a package of conda-forge's is installed."""
 
-    def install(package):
-        home = CACHE / package
+    def install(package, version=""):
+        home = CACHE / (package + version)
         if not any(home.glob(f"conda-meta/{package}-[0-9]*.json")):
             require("micromamba")
             print(f"installing {package} in {home}")
             create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix", home]
-            subprocess.run([*create, package], check=True)
+            subprocess.run([*create, f"{package}={version}" if version else package], check=True)
         return home
 
     return install
@@ -130,6 +130,52 @@ def test_ucx_keeps_to_the_named_interface(network, ucx):
     outputs = network.run_ranks("1+1", job("ForkAndExitWithoutShutdown"), ucx | {"COLLIGO_INTERFACE": "fast0"})
     assert passes("".join(outputs)) == 2
     assert max(sent(network.hosts)) < 100_000
+
+
+@pytest.fixture
+def rdma_lab(network):
+    """Two hosts that seem to have RDMA ports, and have an interface `island` that does not lead to the other."""
+    for number, host in enumerate(network.first(2), start=1):
+        host.shell(f"""
+            ip link add name island type veth peer name shore
+            ip address add 10.79.0.{number}/24 dev island
+            ip link set dev island up; ip link set dev shore up""")
+        host.await_link("eth0")
+        host.await_link("island")
+        host.pretend_rdma()
+    return network
+
+
+def run_with_log(network, env: dict, layout: str = "3+1") -> str:
+    """Runs a job that chooses its transport, and returns what rank 0 wrote."""
+    env = env | {"COLLIGO_TRANSPORT": "", "COLLIGO_LOG": "debug", "COLLIGO_INTERFACE": "eth0"}
+    ranks = network.start_ranks(layout, job("AWorldAndASubgroup"), env)
+    assert [passes(rank.finish()) for rank in ranks] == [1] * len(ranks)
+    return ranks[0].output + ranks[0].complaints
+
+
+def test_auto_takes_ucx_where_it_connects(rdma_lab, ucx) -> None:
+    log = run_with_log(rdma_lab, ucx | {"UCX_LOG_LEVEL": "debug"})
+    assert log.count("uses ucx between hosts") == 2
+    assert "estimated number of endpoints is 4" in log
+    assert "estimated number of endpoints per node is 3" in log
+    assert "could not create UCP registration cache" not in log
+
+
+@debian_ucx
+@pytest.mark.parametrize("events", [{}, {"UCX_MEM_EVENTS": "n"}], ids=["cache", "no cache"])
+def test_ucx_that_needs_a_cache_for_rendezvous_has_both_or_neither(rdma_lab, ucx, conda, events: dict) -> None:
+    env = ucx | events | {"LD_LIBRARY_PATH": conda("ucx", "1.18") / "lib", "UCX_PROTO_INFO": "y"}
+    log = run_with_log(rdma_lab, env, "1+1")
+    assert log.count("uses ucx between hosts") == 2
+    protocols = "".join(line for line in log.splitlines() if "|" in line)  # UCX prints them as tables.
+    assert "eager" in protocols and ("rendezvous" in protocols) == (not events)
+
+
+def test_auto_falls_back_where_ucx_does_not_connect(rdma_lab, ucx) -> None:
+    log = run_with_log(rdma_lab, ucx | {"UCX_NET_DEVICES": "island", "COLLIGO_HOST_TIMEOUT": 4})
+    assert log.count("uses tcp between hosts") == 2
+    assert log.count("warning: using tcp, because over ucx") == 1
 
 
 @newest_ucx

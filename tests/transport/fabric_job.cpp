@@ -172,6 +172,14 @@ TEST(Job, ForkAndExitWithoutShutdown) {
   pass_messages_around(*world);
 }
 
+TEST(Job, AWorldAndASubgroup) {
+  const Group world = init();
+  sum_ranks(world, 300'000);
+  sum_ranks(world.subgroup(world.members()));
+  pass_messages_around(world);
+  world.barrier();
+}
+
 // MPI holds each exit until all processes have come to theirs.
 TEST(Job, ARankThatExitsEarlyIsNamed) {
   static auto* const world = new Group(init());

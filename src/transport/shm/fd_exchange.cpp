@@ -49,7 +49,9 @@ struct Packet {
 
 }  // namespace
 
-FdExchange::FdExchange() : name_(random_token()), listener_(open_socket()) {
+FdExchange::FdExchange() : FdExchange(random_token()) {}
+
+FdExchange::FdExchange(std::string name) : name_(std::move(name)), listener_(open_socket()) {
   const sockaddr_un address = address_of(name_);
   checked(bind(listener_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "bind a Unix socket");
   checked(listen(listener_.get(), SOMAXCONN), "listen on a Unix socket");

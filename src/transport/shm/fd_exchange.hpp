@@ -25,7 +25,9 @@ class FdExchange {
  public:
   enum class Answer { delivered, busy, nobody };
 
+  /// Listens under a random name.
   FdExchange();
+  explicit FdExchange(std::string name);
 
   const std::string& name() const { return name_; }
 
