@@ -11,6 +11,7 @@ foreach(test group_test process_test scale_test)
 endforeach()
 
 colligo_test(simulation_test simulation.cpp simulation_test.cpp)
+colligo_test(control_simulation_test control_simulation_test.cpp shrink_simulation.cpp startup_simulation.cpp)
 
 # The same suites with the ranks on pretend hosts. The property tests take fewer rank counts, for time.
 foreach(hosts 0,0,1,1 0,1,2,3,4,5,6,7,8)

@@ -1,20 +1,16 @@
 #include "comm/simulation.hpp"
 
-#include <ucontext.h>
-
 #include <list>
 #include <random>
 #include <stdexcept>
 #include <unordered_map>
 
+#include "comm/fibers.hpp"
+
 namespace colligo::test {
 namespace {
 
-struct Fiber {
-  static constexpr std::size_t stack_bytes = 128 << 10;
-
-  ucontext_t context{};
-  Scratch stack;
+struct RankState {
   bool has_news = false;
   bool blocked = false;
   std::vector<bool> linked;
@@ -33,29 +29,28 @@ struct Wire {
 
 class World {
  public:
-  World(int ranks, std::uint64_t seed) : fibers_(ranks), random_(seed) {}
+  World(int ranks, std::uint64_t seed) : ranks_(ranks), random_(seed) {}
 
   Cost run(const std::function<void(int)>& body) {
-    static std::function<void(int)> entry;
-    int unfinished = static_cast<int>(fibers_.size());
-    entry = [&](int rank) {
-      body(rank);
-      --unfinished;
-    };
-    for (int rank = 0; rank < std::ssize(fibers_); ++rank) start(rank, [](int own) { entry(own); });
+    Fibers& fibers = fibers_.emplace(static_cast<int>(ranks_.size()), body);
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      ranks_[rank].linked.resize(ranks_.size());
+      events_.emplace_back(rank, -1);
+    }
 
     while (!events_.empty()) {
       std::swap(events_[random_() % events_.size()], events_.back());
       const auto [from, to] = events_.back();
       events_.pop_back();
-      to < 0 ? static_cast<void>(swapcontext(&scheduler_, &fibers_[from].context)) : deliver(from, to);
+      to < 0 ? fibers.resume(from) : deliver(from, to);
     }
-    if (unfinished > 0) throw std::runtime_error("deadlock of " + std::to_string(unfinished) + " ranks");
+    if (fibers.unfinished() > 0)
+      throw std::runtime_error("deadlock of " + std::to_string(fibers.unfinished()) + " ranks");
 
     Cost most;
-    for (const Fiber& fiber : fibers_) {
-      most = {std::max(most.rounds, fiber.cost.rounds), std::max(most.bytes_sent, fiber.cost.bytes_sent),
-              std::max<std::size_t>(most.links, std::ranges::count(fiber.linked, true))};
+    for (const RankState& state : ranks_) {
+      most = {std::max(most.rounds, state.cost.rounds), std::max(most.bytes_sent, state.cost.bytes_sent),
+              std::max<std::size_t>(most.links, std::ranges::count(state.linked, true))};
     }
     return most;
   }
@@ -63,29 +58,19 @@ class World {
   void post(int from, int to, bool sending, Bytes buffer, transport::Request& request) {
     Wire& wire = wires_[key(from, to)];
     auto& own = sending ? wire.sends : wire.recvs;
-    own.push_back({buffer, &request, fibers_[from].cost.rounds + 1});
+    own.push_back({buffer, &request, ranks_[from].cost.rounds + 1});
     if (own.size() <= (sending ? wire.recvs : wire.sends).size()) events_.emplace_back(from, to);
   }
 
   void await_news(int rank) {
-    Fiber& fiber = fibers_[rank];
-    fiber.blocked = !fiber.has_news;
-    if (fiber.blocked) swapcontext(&fiber.context, &scheduler_);
-    fiber.has_news = false;
+    RankState& state = ranks_[rank];
+    state.blocked = !state.has_news;
+    if (state.blocked) fibers_->suspend(rank);
+    state.has_news = false;
   }
 
  private:
-  std::size_t key(int from, int to) const { return from * fibers_.size() + to; }
-
-  void start(int rank, void (*entry)(int)) {
-    Fiber& fiber = fibers_[rank];
-    fiber.linked.resize(fibers_.size());
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack.take(Fiber::stack_bytes).data(), 0, Fiber::stack_bytes};
-    fiber.context.uc_link = &scheduler_;
-    makecontext(&fiber.context, reinterpret_cast<void (*)()>(entry), 1, rank);
-    events_.emplace_back(rank, -1);
-  }
+  std::size_t key(int from, int to) const { return from * ranks_.size() + to; }
 
   void deliver(int from, int to) {
     const auto wire = wires_.find(key(from, to));
@@ -99,18 +84,18 @@ class World {
 
     put(recv.buffer.data(), send.buffer);
     *send.request = *recv.request = {transport::Request::State::done, send.buffer.size(), {}};
-    fibers_[from].cost.bytes_sent += send.buffer.size();
-    fibers_[to].cost.rounds = std::max(fibers_[to].cost.rounds, send.round);
-    fibers_[from].linked[to] = fibers_[to].linked[from] = true;
+    ranks_[from].cost.bytes_sent += send.buffer.size();
+    ranks_[to].cost.rounds = std::max(ranks_[to].cost.rounds, send.round);
+    ranks_[from].linked[to] = ranks_[to].linked[from] = true;
     for (const int rank : {from, to}) {
-      fibers_[rank].has_news = true;
-      if (std::exchange(fibers_[rank].blocked, false)) events_.emplace_back(rank, -1);
+      ranks_[rank].has_news = true;
+      if (std::exchange(ranks_[rank].blocked, false)) events_.emplace_back(rank, -1);
     }
   }
 
-  std::vector<Fiber> fibers_;
+  std::vector<RankState> ranks_;
+  std::optional<Fibers> fibers_;
   std::mt19937_64 random_;
-  ucontext_t scheduler_{};
   std::unordered_map<std::size_t, Wire> wires_;
   std::vector<std::pair<int, int>> events_;  // A message that can move, or with -1, a fiber that can run.
 };
