@@ -81,7 +81,7 @@ class _Launcher:
 
     def __init__(self, attempt: int) -> None:
         host, _, port = os.environ["COLLIGO_STORE"].rpartition(":")
-        self._store = colligo.tcp_store(host.strip("[]"), int(port), timeout=_POLL_SECONDS)
+        self._store = colligo.tcp_store(host.strip("[]"), int(port), timeout=_WARNING_SECONDS)
         self._rank = int(os.environ["RANK"])
         self._size = int(os.environ["WORLD_SIZE"])
         self._prefix = f"colligo/torch/{attempt}/"
