@@ -65,6 +65,7 @@ def main() -> None:
     races = {
         "transports": {
             "Colligo, TCP": ranks_of(COLLIGO, COLLIGO_TRANSPORT="tcp"),
+            "Colligo, TCP in the clear": ranks_of(COLLIGO, COLLIGO_TRANSPORT="tcp", COLLIGO_ENCRYPT="0"),
             "Colligo, UCX": ranks_of(COLLIGO, COLLIGO_TRANSPORT="ucx"),
             "Open MPI, TCP": open_mpi,
             "Gloo": ranks_of([sys.executable, ROOT / "bench" / "gloo_bench.py", *SIZES], GLOO_SOCKET_IFNAME="eth0"),

@@ -1,4 +1,5 @@
 add_executable(colligo_command run/agent.cpp run/connect_agents.cpp run/cores.cpp run/guard.cpp run/io_forwarder.cpp
+                               run/input_forwarder.cpp
                                run/job.cpp run/launch_methods.cpp run/local_ranks.cpp run/plan.cpp run/processes.cpp
                                run/protocol.cpp run/recovery.cpp run/remote_ranks.cpp run/spawner.cpp
                                run/supervisor.cpp)

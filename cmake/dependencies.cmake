@@ -38,6 +38,12 @@ endif()
 add_library(asio::asio INTERFACE IMPORTED)
 target_include_directories(asio::asio INTERFACE ${ASIO_INCLUDE_DIR})
 
+find_package(OpenSSL 3 QUIET)
+if(NOT OpenSSL_FOUND)
+  colligo_fetch(openssl openssl/openssl openssl-3.5.4)
+  include(${CMAKE_CURRENT_LIST_DIR}/openssl.cmake)
+endif()
+
 find_package(CLI11 2.1 QUIET)
 if(NOT CLI11_FOUND)
   colligo_fetch(cli11 CLIUtils/CLI11 v2.1.2)

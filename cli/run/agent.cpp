@@ -1,6 +1,5 @@
 #include "run/agent.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 
 #include <iostream>
@@ -9,6 +8,7 @@
 #include "bootstrap/backoff.hpp"
 #include "bootstrap/socket_store.hpp"
 #include "control/connector.hpp"
+#include "run/input_forwarder.hpp"
 #include "run/launch_methods.hpp"
 #include "run/local_ranks.hpp"
 #include "run/processes.hpp"
@@ -70,7 +70,7 @@ class Agent {
     assignment_.run_id = config.spec.run_id;
     if (node == 0) master_port_ = reserve_port(Endpoint::anywhere(0));
     for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
-      if (is_carried(stream, node, via)) streams_[stream] = connect(stream).release();
+      if (is_carried(stream, node, via)) streams_[stream] = connect(stream);
     }
     control_ = ControlConnection(connect(AgentHello::control));
     control_.watch();
@@ -86,9 +86,8 @@ class Agent {
     forwarder_.finish();
     while (!forwarder_.done() && !skip_output_ && (copy_ || !control_.loss())) handle_next_signal();
     if (copy_) _exit(status_ == 0 && forwarder_.failed() ? 1 : status_.value_or(1));
-    // Ends the output streams, and stays until the launcher has read them and disconnects. If this process exited now,
-    // the kernel could drop the data that is still unsent.
-    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) shutdown(stream, SHUT_WR);
+    // Stays until the launcher has read the output and disconnects. If this process exited now, the kernel could drop
+    // the data that is still unsent.
     while (!control_.loss() && !skip_output_) handle_next_signal();
     _exit(0);
   }
@@ -157,14 +156,9 @@ class Agent {
   }
 
   void start() {
-    // Redirects the standard streams to the launcher's connections. Until now they were left alone, so that errors
-    // during startup reach the user through ssh, pbsdsh or srun.
-    for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
-      if (!streams_[stream]) continue;
-      fcntl(streams_[stream].get(), F_SETFL, 0);
-      dup2(std::exchange(streams_[stream], {}).get(), stream);
-    }
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) forwarder_.redirect(stream, std::move(streams_[stream]));
     try {
+      if (streams_[STDIN_FILENO]) receive_input(std::move(streams_[STDIN_FILENO]));
       const std::string& folder = config_.spec.folder;
       if (!folder.empty()) checked(chdir(folder.c_str()), fmt::format("enter the folder {}", folder));
       const std::string store = config_.launcher.at_port(config_.spec.store_port).text();
@@ -212,7 +206,7 @@ class Agent {
   IoForwarder forwarder_;
   NodeAssignment assignment_;
   Descriptor master_port_;
-  std::array<Descriptor, 3> streams_;
+  std::array<control::Socket, 3> streams_;
   ControlConnection control_;
   bool started_ = false;
   std::optional<LocalRanks> local_ranks_;  // Missing if the ranks could not be started.

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <termios.h>
 
@@ -90,11 +91,13 @@ Descriptor IoForwarder::open(int stream, std::string tag) {
   return std::move(pipe_ends.writer);
 }
 
-void IoForwarder::adopt(int stream, Descriptor socket) { sources_.push_back({std::move(socket), stream, "", true}); }
+void IoForwarder::adopt(int stream, control::Socket socket) { sources_.push_back({{}, stream, "", std::move(socket)}); }
+
+void IoForwarder::redirect(int stream, control::Socket socket) { sinks_[stream].socket = std::move(socket); }
 
 void IoForwarder::start(std::function<void()> on_done) {
   std::array<struct stat, 3> files{};
-  for (const int stream : {1, 2}) fstat(stream, &files[stream]);
+  for (const int stream : {1, 2}) fstat(sinks_[stream].socket ? sinks_[stream].socket.get() : stream, &files[stream]);
   one_file_ = files[1].st_dev == files[2].st_dev && files[1].st_ino == files[2].st_ino;
   // Never joined: it may be stuck in a write when the process has to end.
   start_thread("colligo-relay", [this, on_done = std::move(on_done)] {
@@ -125,21 +128,25 @@ void IoForwarder::run() {
       own_.held = std::exchange(said_, {});
       last = finishing_;
     }
-    last = last && std::ranges::none_of(sources_, [](const Source& source) { return source.remote && source.input; });
+    last = last && std::ranges::none_of(sources_, [](const Source& source) { return !!source.socket; });
     if (!last && own_.held.empty()) continue;
     for (Source& source : sources_) {
+      const bool remote = !!source.socket;
       // Drains the source first, so that its output precedes the launcher's messages. The reads are bounded, since a
       // rank may still be writing, but cover more than a pipe or terminal holds.
       for (int reads = 0; reads < 32 && read(source);) ++reads;
       if (last) emit(source, source.held.size());
       // Wakes the loop again, to see whether this was the last open remote source.
-      if (!last && source.remote && !source.input) eventfd_write(wake_.get(), 1);
+      if (!last && remote && !source.socket) eventfd_write(wake_.get(), 1);
     }
     if (last) {
       const std::lock_guard lock(mutex_);
       own_.held += said_;  // Includes any error message from those last writes.
     }
     emit(own_, own_.held.size());
+  }
+  for (const Sink& sink : sinks_) {
+    if (sink.socket) shutdown(sink.socket.get(), SHUT_WR);
   }
 }
 
@@ -150,28 +157,31 @@ void IoForwarder::await_input() {
     const Sink& sink = sinks_[source.stream];
     if (sink.terminal && Clock::now() >= source.held_since + prompt_delay) emit(source, source.held.size());
     if (sink.terminal && !source.held.empty()) timeout = prompt_delay.count() / 4;
-    watched.push_back({source.input.get(), POLLIN, 0});
+    watched.push_back({source.descriptor(), POLLIN, 0});
   }
+  if (std::ranges::any_of(sources_, &Source::has_more)) timeout = 0;
   watched.push_back({wake_.get(), POLLIN, 0});
   poll(watched.data(), watched.size(), timeout);
   eventfd_t count = 0;
   if (watched.back().revents != 0) eventfd_read(wake_.get(), &count);
   for (std::size_t i = 0; i < sources_.size(); ++i) {
-    if (watched[i].revents != 0) read(sources_[i]);
+    if (watched[i].revents != 0 || sources_[i].has_more) read(sources_[i]);
   }
   for (Source& source : sources_) {
     // Closes the source if its sink is closed, so that the rank gets a broken pipe as it would without the launcher.
-    if (sinks_[source.stream].closed) source.input = {};
+    if (sinks_[source.stream].closed) source.close();
   }
 }
 
 bool IoForwarder::read(Source& source) {
-  if (!source.input) return false;
+  if (source.descriptor() < 0) return false;
   std::array<char, pipe_bytes> buffer;
-  const auto count = ::read(source.input.get(), buffer.data(), buffer.size());
+  const auto count = source.socket ? source.socket.recv(std::as_writable_bytes(std::span(buffer)))
+                                   : ::read(source.pipe.get(), buffer.data(), buffer.size());
+  source.has_more = count == std::ssize(buffer);
   if (count <= 0) {
     if (count < 0 && errno == EAGAIN) return false;
-    source.input = {};
+    source.close();
     emit(source, source.held.size());
     return false;
   }
@@ -205,12 +215,14 @@ void IoForwarder::emit(Source& source, std::size_t bytes) {
 }
 
 void IoForwarder::write(int stream, std::string_view bytes) {
+  control::Socket& socket = sinks_[stream].socket;
   while (!bytes.empty() && !sinks_[stream].closed) {
-    const auto count = ::write(stream, bytes.data(), bytes.size());
+    const auto count =
+        socket ? socket.send(std::as_bytes(std::span(bytes))) : ::write(stream, bytes.data(), bytes.size());
     if (count >= 0) {
       bytes.remove_prefix(count);
     } else if (errno == EAGAIN) {
-      pollfd watched{stream, POLLOUT, 0};
+      pollfd watched{socket ? socket.get() : stream, POLLOUT, 0};
       poll(&watched, 1, -1);
     } else if (const int code = errno; code != EINTR) {
       sinks_[stream].closed = true;

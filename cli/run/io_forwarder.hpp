@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "control/socket.hpp"
 #include "util/deadline.hpp"
 #include "util/descriptor.hpp"
 
@@ -32,7 +33,10 @@ class IoForwarder {
   Descriptor open(int stream, std::string tag);
   /// Adds `socket`, which carries another host's output, as a source. Call before `start`. After `finish`, such sources
   /// are still read to their end.
-  void adopt(int stream, Descriptor socket);
+  void adopt(int stream, control::Socket socket);
+  /// Sends the output for `stream` to `socket`, unless that is empty, and ends the connection after `finish`. Call
+  /// before `start`.
+  void redirect(int stream, control::Socket socket);
   /// `on_done` is called on the forwarder's thread after `finish`, when all has been written.
   void start(std::function<void()> on_done);
 
@@ -47,14 +51,23 @@ class IoForwarder {
 
  private:
   struct Source {
-    Descriptor input;
+    int descriptor() const { return socket ? socket.get() : pipe.get(); }
+    void close() {
+      pipe = {};
+      socket = {};
+      has_more = false;
+    }
+
+    Descriptor pipe;  // From a local rank.
     int stream;
     std::string tag;
-    bool remote = false;
-    std::string held{};  // Read but not yet written: an unfinished line.
+    control::Socket socket{};  // From another host.
+    bool has_more = false;     // The last read filled its buffer, so `socket` may hold input that no poll reports.
+    std::string held{};        // Read but not yet written: an unfinished line.
     Clock::time_point held_since{};
   };
   struct Sink : TerminalInfo {
+    control::Socket socket{};  // Takes the place of the standard stream, if set.
     bool closed = false;
     const Source* open_line = nullptr;  // The source whose unfinished line was written last, if any.
   };

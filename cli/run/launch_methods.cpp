@@ -8,7 +8,7 @@
 #include <filesystem>
 
 #include "bootstrap/scheduler_env.hpp"
-#include "util/hmac.hpp"
+#include "control/tls_stream.hpp"
 #include "util/settings.hpp"
 
 namespace colligo::cli {
@@ -115,7 +115,7 @@ std::vector<LaunchCommand> launch_commands_for(const Job& job, const std::string
 std::string pbs_pass(const std::string& invitation) {
   const auto cookie = settings::read("PBS_JOBCOOKIE");
   if (!cookie) throw InvalidArgument("PBS_JOBCOOKIE is not set, so pbsdsh cannot be used: try --via ssh");
-  return derive_token(*cookie, "lobby " + invitation);
+  return control::derive_token(*cookie, "lobby " + invitation);
 }
 
 }  // namespace colligo::cli

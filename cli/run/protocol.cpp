@@ -7,7 +7,7 @@
 #include <csignal>
 
 #include "control/endpoint.hpp"
-#include "util/hmac.hpp"
+#include "control/tls_stream.hpp"
 #include "util/process.hpp"
 #include "util/rank_format.hpp"
 #include "util/settings.hpp"
@@ -37,7 +37,7 @@ requires std::same_as<const T, const TerminalInfo>
 auto fields(T& info) { return std::tie(info.terminal, info.rows, info.columns); }
 
 std::string LaunchSpec::token(const std::string& bootstrap_token) const {
-  return derive_token(bootstrap_token, "job " + run_id);
+  return control::derive_token(bootstrap_token, "job " + run_id);
 }
 
 std::string LaunchSpec::write() const { return pack(std::pair(std::string(version()), pack(*this))); }

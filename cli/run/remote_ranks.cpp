@@ -1,13 +1,11 @@
 #include "run/remote_ranks.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/wait.h>
 
-#include <cerrno>
-
 #include "bootstrap/hosts.hpp"
 #include "control/endpoint.hpp"
+#include "run/input_forwarder.hpp"
 #include "run/processes.hpp"
 #include "util/event_fd.hpp"
 #include "util/process.hpp"
@@ -36,26 +34,6 @@ std::vector<std::string> master_addresses(std::vector<AgentConnection>& agents) 
   return addresses;
 }
 
-/// Copies our standard input to a rank 0 on another host.
-void forward_input(Descriptor socket) {
-  fcntl(socket.get(), F_SETFL, 0);
-  start_thread("colligo-input", [socket = std::make_shared<Descriptor>(std::move(socket))] {
-    for (std::array<char, 64 << 10> buffer;;) {
-      pollfd input{STDIN_FILENO, POLLIN, 0};
-      poll(&input, 1, -1);
-      const auto count = read(STDIN_FILENO, buffer.data(), buffer.size());
-      if (count < 0 && errno == EAGAIN) continue;
-      if (count <= 0) break;
-      for (std::string_view rest(buffer.data(), count); !rest.empty();) {
-        const auto sent = send(socket->get(), rest.data(), rest.size(), MSG_NOSIGNAL);
-        if (sent < 0) return;
-        rest.remove_prefix(sent);
-      }
-    }
-    shutdown(socket->get(), SHUT_WR);
-  }).detach();
-}
-
 }  // namespace
 
 RemoteRanks::RemoteRanks(ConnectedAgents connected, IoForwarder& forwarder)
@@ -65,12 +43,12 @@ RemoteRanks::RemoteRanks(ConnectedAgents connected, IoForwarder& forwarder)
   const std::vector<std::string> masters = master_addresses(agents_);
   for (std::size_t node = 0; node < agents_.size(); ++node) {
     auto& [input, output, errors] = agents_[node].streams;
-    if (input) forward_input(input.release());
+    if (input) send_input(std::move(input));
     if (output) {
       keep_alive(output);
       keep_alive(errors);
-      forwarder.adopt(STDOUT_FILENO, output.release());
-      forwarder.adopt(STDERR_FILENO, errors.release());
+      forwarder.adopt(STDOUT_FILENO, std::move(output));
+      forwarder.adopt(STDERR_FILENO, std::move(errors));
     } else {
       copies_.push_back(node);
     }

@@ -105,6 +105,7 @@ void StoreConnector::check_not_fatal(std::error_code error) {
   if (error == Outcome::other_user) throw Error("another user holds the place of " + name);
   if (error == Outcome::foreign && store_address_.job.empty())
     throw Error("another program holds the place of " + name);
+  if (error == Outcome::no_tls) throw Error(fmt::format("cannot join {}: {}", name, error.message()));
   if (control::lacks_descriptors(error)) throw Error("cannot open a socket: " + error.message());
 }
 

@@ -49,7 +49,7 @@ std::string comparable(const std::string& text) {
 std::string write(const PeerRecord& record) {
   std::ostringstream texts;
   texts << std::quoted(printable(record.peer_info.host)) << ' ' << std::quoted(record.group) << ' '
-        << std::quoted(record.program);
+        << std::quoted(record.program) << ' ' << record.encrypt;
   return fmt::format("{} {} {} {} {} {} {} {} {:d} {} [{}] {}\n", record.version, record.rank, record.size,
                      record.machine, record.user, record.nonce, record.peer_info.fd_exchange, record.peer_info.pid,
                      record.survivor, record.port, fmt::join(record.addresses, ","), texts.str());
@@ -68,7 +68,8 @@ std::vector<PeerRecord> read(const std::string& text) {
         record.survivor >> record.port;
     std::string addresses;
     std::getline(words.ignore(2), addresses, ']');
-    words >> std::quoted(record.peer_info.host) >> std::quoted(record.group) >> std::quoted(record.program);
+    words >> std::quoted(record.peer_info.host) >> std::quoted(record.group) >> std::quoted(record.program) >>
+        record.encrypt;
     std::istringstream list(addresses);
     for (std::string address; std::getline(list, address, ',');) record.addresses.push_back(address);
   }
@@ -245,6 +246,8 @@ void validate(std::vector<PeerRecord> records, const PeerRecord& mine, Duration 
       records, "ranks give the group different names",
       [](const PeerRecord& record) { return fmt::format("\"{}\"", record.group); },
       "\n  All ranks must make their groups in the same order.");
+  require_unanimous(records, "ranks disagree on COLLIGO_ENCRYPT",
+                    [](const PeerRecord& record) { return std::string(record.encrypt ? "1" : "0"); });
 
   std::vector<int> duplicates;
   std::vector<int> missing;

@@ -25,6 +25,7 @@ struct PeerRecord {
   std::vector<std::string> addresses{};
   std::string group{};    ///< The name that was given to init.
   std::string program{};  ///< As `Placement::program`.
+  bool encrypt = true;    ///< COLLIGO_ENCRYPT.
 
   /// Creates this process's record, with a fresh nonce.
   static PeerRecord of_this_process(int rank, int size, const std::string& fd_exchange);

@@ -71,6 +71,7 @@ Runtime::Runtime(Options options, TestHooks test_hooks, const Runtime* before)
   own.survivor = before != nullptr;
   own.group = options_.name;
   own.program = place.program;
+  own.encrypt = settings::read_flag(settings::encrypt, true);
   bootstrap::ExitWatch exit_watch(place.rank, place.size,
                                   place.server == bootstrap::StoreServer::launcher ? place.store : nullptr);
   const std::vector<PeerRecord> records =
@@ -141,7 +142,7 @@ void Runtime::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& record
 void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
   record.addresses = bootstrap::local_addresses();
   job.connections = std::make_shared<control::ConnectionManager>(
-      control::ConnectionManager::Setup{record.rank, job.name(), job.secret, job.host_timeout});
+      control::ConnectionManager::Setup{record.rank, job.name(), job.secret, job.host_timeout, record.encrypt});
   control_service_->listen(*job.connections);
   record.port = job.connections->port();
   log_at(LogLevel::info, record.rank, "listens for other hosts on port {} at {}", record.port,

@@ -96,7 +96,9 @@ void AuthAcceptor::advance(std::list<PendingClient>::iterator pending) {
   if (outcome == ServerHandshake::Outcome::failed) return;
   const std::string note = client.handshake.note();
   if (!options_.is_expected(note)) return client.handshake.defer();
-  if (client.handshake.admit()) options_.on_accept(std::move(client.socket), note);
+  if (!client.handshake.admit()) return;
+  client.socket.use_tls(client.handshake.take_tls());
+  options_.on_accept(std::move(client.socket), note);
 }
 
 }  // namespace colligo::control

@@ -23,9 +23,10 @@ using DialNote = std::pair<std::uint64_t, int>;
 
 /// One call of `dial`, and its policy for retries.
 struct ConnectionManager::Dial {
-  Dial(ConnectionManager& owner, int to, std::uint64_t key, std::weak_ptr<AcceptQueue> queue, bool waits)
+  Dial(ConnectionManager& owner, int to, std::uint64_t queue_key, std::weak_ptr<AcceptQueue> queue, bool waits)
       : manager(owner),
         rank(to),
+        key(queue_key),
         accept_queue(std::move(queue)),
         persistent(waits),
         connector(manager.strand_, {.handshake_config = manager.handshake_config_of(rank),
@@ -72,12 +73,15 @@ struct ConnectionManager::Dial {
   void finish() {
     Connector::Route* const route = connector.connected();
     if (route != nullptr) known_address() = route->endpoint.host();
-    manager.deliver(accept_queue, route != nullptr ? Arrival{rank, true, std::move(route->socket), {}} : failure());
+    manager.deliver(accept_queue, route != nullptr
+                                      ? Arrival{rank, true, manager.prepare(key, std::move(route->socket)), {}}
+                                      : failure());
     manager.sweep_.notify();
   }
 
   ConnectionManager& manager;
   int rank;
+  std::uint64_t key;
   std::weak_ptr<AcceptQueue> accept_queue;
   bool persistent;
   int redials = 0;
@@ -105,7 +109,8 @@ ConnectionManager::ConnectionManager(Setup setup)
   checked(listener.get(), "listen for other hosts");
   port_ = Endpoint::bound_to(listener).port();
   const auto on_accept = [this](Socket socket, const std::string& bytes) {
-    if (const auto note = unpack<DialNote>(bytes)) deliver(note->first, {note->second, false, std::move(socket), {}});
+    if (const auto note = unpack<DialNote>(bytes))
+      deliver(note->first, {note->second, false, prepare(note->first, std::move(socket)), {}});
   };
   const std::lock_guard lock(strand_);
   acceptor_ = std::make_unique<AuthAcceptor>(strand_, std::move(listener),
@@ -116,6 +121,11 @@ ConnectionManager::~ConnectionManager() { strand_.stop(); }
 
 HandshakeConfig ConnectionManager::handshake_config_of(int rank) const {
   return {fmt::format("rank {} of {}", rank, setup_.job), setup_.secret, HandshakeConfig::Binding::address_and_port};
+}
+
+Socket ConnectionManager::prepare(std::uint64_t key, Socket socket) const {
+  if (!setup_.encrypt_data && key != heartbeat_key && key != rpc_key) socket.use_tls(nullptr);
+  return socket;
 }
 
 std::string ConnectionManager::reached_at() {

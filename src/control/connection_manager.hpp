@@ -18,7 +18,8 @@ namespace colligo::control {
 struct HandshakeConfig;
 class AuthAcceptor;
 
-/// The key of the RPC servers' accept queues.
+/// The keys of the heartbeats' and the RPC servers' accept queues. The connections of any other key carry data.
+inline constexpr std::uint64_t heartbeat_key = 0;
 inline constexpr std::uint64_t rpc_key = 1;
 
 /// Where a rank may be reached. Which of the addresses works is found by trying them.
@@ -31,7 +32,7 @@ struct PeerAddress {
 /// Makes and accepts all of a rank's TCP connections, on the control thread. Thread-safe.
 ///
 /// Each connection starts with the handshake, in which the server identifies its job and rank. If an address leads to
-/// some other process, the client reveals nothing to it and tries the next address.
+/// some other process, the client tries the next address.
 class ConnectionManager {
  public:
   struct Setup {
@@ -39,6 +40,7 @@ class ConnectionManager {
     std::string job;  ///< The job's name, which is not secret.
     std::string secret;
     Duration host_timeout{};
+    bool encrypt_data = true;  ///< Otherwise connections for data drop TLS after the handshake. Equal on all ranks.
   };
 
   struct Arrival {
@@ -95,6 +97,7 @@ class ConnectionManager {
   struct Dial;
 
   HandshakeConfig handshake_config_of(int rank) const;
+  Socket prepare(std::uint64_t key, Socket socket) const;
   void deliver(std::uint64_t key, Arrival arrival);
   void deliver(const std::weak_ptr<AcceptQueue>& accept_queue, Arrival arrival);
 

@@ -9,7 +9,7 @@ bool is_hang_up(std::error_code error) {
   return !error || error == std::errc::connection_reset || error == std::errc::broken_pipe;
 }
 
-bool has_answered(const Connector::Route& route) { return route.handshake && route.handshake->answered(); }
+bool is_greeted(const Connector::Route& route) { return route.handshake && route.handshake->greeted(); }
 
 void disconnect(Connector::Route& route) {
   route.event.unwatch();
@@ -38,7 +38,7 @@ void Connector::start_next(Duration delay) {
 }
 
 void Connector::start(Route& route) {
-  if (std::ranges::any_of(routes_, has_answered)) return route.event.schedule(options_.head_start);
+  if (std::ranges::any_of(routes_, is_greeted)) return route.event.schedule(options_.head_start);
   if (!std::exchange(route.connect_deadline, Deadline(options_.connect_limit))) start_next(options_.head_start);
   route.socket = Socket([&] { return route.endpoint.dial(); });
   if (!route.socket) return fail(route, last_error());
@@ -61,18 +61,19 @@ void Connector::advance(Route& route) {
   }
   const Outcome outcome = route.handshake->advance();
   for (Route& other : routes_) {
-    if (&other == &route || !other.socket || !has_answered(route)) continue;
+    if (&other == &route || !other.socket || !is_greeted(route)) continue;
     disconnect(other);
     other.event.schedule(options_.head_start);
   }
   if (outcome == Outcome::admitted) {
     for (Route& each : routes_) each.event = {};
+    route.socket.use_tls(route.handshake->take_tls());
     connected_ = &route;
     options_.on_done();
   } else if (outcome == Outcome::closed && !is_hang_up(route.handshake->error())) {
     fail(route, route.handshake->error());
   } else if (outcome != Outcome::pending) {
-    fail(route, outcome == Outcome::closed && has_answered(route) ? Outcome::evicted : outcome);
+    fail(route, outcome == Outcome::closed && is_greeted(route) ? Outcome::evicted : outcome);
   }
 }
 

@@ -12,7 +12,7 @@ namespace colligo::control {
 
 /// Makes one authenticated connection, for every client of the control plane. It tries all of the server's addresses,
 /// in order with staggered starts, so that one which drops packets or leads to a silent program does not delay the
-/// others. At most one attempt at a time answers the server's challenge, so the server never admits two.
+/// others. At most one attempt at a time goes on after the server's greeting, so the server never admits two.
 ///
 /// Used under the lock of its strand, which is also held during the callbacks.
 class Connector {

@@ -16,7 +16,7 @@ void FramedSocket::send(std::string_view message) {
 
 bool FramedSocket::flush() {
   while (written_ < output_.size()) {
-    const ssize_t count = ::send(socket_.get(), &output_[written_], output_.size() - written_, MSG_NOSIGNAL);
+    const ssize_t count = socket_.send(std::as_bytes(std::span(output_).subspan(written_)));
     if (count < 0 && errno == EAGAIN) return false;
     if (count < 0) shutdown(socket_.get(), SHUT_WR);  // Nothing may follow a message that was cut short.
     written_ = count < 0 ? output_.size() : written_ + count;
@@ -36,7 +36,7 @@ std::optional<std::string_view> FramedSocket::receive() {
     } else if (rest.size() >= sizeof length + length) {
       consumed_ += sizeof length + length;
       return rest.substr(sizeof length, length);
-    } else if (const ssize_t count = recv(socket_.get(), more.data(), more.size(), 0); count > 0) {
+    } else if (const ssize_t count = socket_.recv(std::as_writable_bytes(std::span(more))); count > 0) {
       input_.erase(0, std::exchange(consumed_, 0)).append(more.data(), count);
     } else if (count < 0 && errno == EAGAIN) {
       break;

@@ -1,25 +1,33 @@
 // The handshake that opens each of Colligo's connections: both ends prove that they know a secret, without sending it.
 //
-//   client   hello      "colligo" and the protocol's version
-//   server   challenge  the same, a digest of `HandshakeConfig::place`, and a nonce  (sent without awaiting the hello)
-//   client   answer     a nonce, a note in which the client identifies itself, and a proof
-//   server   decision   one byte, and a proof
+//   client   hello      "colligo" and the protocol's version; then TLS's ClientHello
+//   server   greeting   the same, and a digest of `HandshakeConfig::place`  (sent without awaiting the hello)
+//                       then TLS's ServerHello to Finished
+//   client   claim      TLS's Finished; then, encrypted, a note in which the client identifies itself
+//   server   decision   one byte, encrypted
 //
-// A proof is the HMAC, under the secret, of all that came before it. The client proves first, so an unauthenticated
-// client gets nothing against which to test guesses. Each part has a fixed length, and nothing beyond it is read.
+// The hello and the greeting are in the clear, so that a client can say what it has reached by mistake. TLS's key is
+// derived from the secret and the place. The ClientHello proves that key, so a client that lacks it gets nothing
+// against which to test guesses. Nothing beyond the decision is read.
+//
+// A Unix socket between one user's processes needs no TLS, so such a job never initialises OpenSSL. There the claim
+// starts with a digest of the secret, which keeps that user's jobs apart.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <system_error>
+
+#include "control/tls_stream.hpp"
 
 namespace colligo::control {
 
 /// What both ends must agree on.
 struct HandshakeConfig {
-  /// Which parts of the server's socket address the proofs cover. This keeps a process that listens elsewhere from
-  /// relaying the handshake. It also fails under address translation, so it suits only addresses that the server has
+  /// Which parts of the server's socket address the key depends on. This keeps a process that listens elsewhere from
+  /// relaying the connection. It also fails under address translation, so it suits only addresses that the server has
   /// announced itself.
   enum class Binding : std::uint8_t { none, port, address_and_port };
 
@@ -45,8 +53,9 @@ class ClientHandshake {
     impostor,   ///< The server replied without a valid proof of the secret.
     exhausted,  ///< The server has run out of descriptors.
     closed,     ///< The connection ended, and `error()` may say why.
+    no_tls,     ///< OpenSSL does not work in this process.
     // Only a `Connector` reports these two.
-    evicted,     ///< The right server closed the connection after this client's answer.
+    evicted,     ///< The right server closed the connection after its greeting.
     other_user,  ///< The server, on a Unix socket, belongs to another user.
   };
 
@@ -54,18 +63,27 @@ class ClientHandshake {
   ClientHandshake(int socket, const HandshakeConfig& handshake_config, std::string_view note);
 
   Outcome advance();
-  /// Whether the challenge named the expected `place`, and this client has sent its answer.
-  bool answered() const { return !transcript_.empty(); }
+  /// Whether the greeting has named the expected `place`. From then on, the server may admit this client.
+  bool greeted() const { return stage_ != Stage::greeting; }
   std::error_code error() const { return {error_, std::generic_category()}; }
 
+  /// Once admitted: what encrypts the rest of the connection, for `Socket::use_tls`. Null on a Unix socket.
+  std::unique_ptr<TlsStream> take_tls() { return std::move(tls_); }
+
  private:
-  Outcome answer();
+  enum class Stage : std::uint8_t { greeting, tls, decision };
+
+  Outcome read_greeting();
+  Outcome run_tls();
+  Outcome read_decision();
+  Outcome note_end();
 
   int socket_;
   const HandshakeConfig* handshake_config_;
   std::string note_;
+  std::unique_ptr<TlsStream> tls_;
+  Stage stage_ = Stage::greeting;
   std::string received_;
-  std::string transcript_;
   int error_ = 0;
 };
 
@@ -76,26 +94,34 @@ class ServerHandshake {
  public:
   enum class Outcome : std::uint8_t { pending, proved, failed };
 
-  /// Sends the challenge. `handshake_config` must outlive this.
+  /// Sends the greeting. `handshake_config` must outlive this.
   ServerHandshake(int socket, const HandshakeConfig& handshake_config);
-  /// Tells a client, in place of a challenge, that this process has run out of descriptors.
+  /// Tells a client, in place of a greeting, that this process has run out of descriptors.
   static void report_exhaustion(int socket);
 
   Outcome advance();
   /// Whether the client has sent a complete hello, and so speaks this protocol.
-  bool sent_hello() const;
+  bool sent_hello() const { return stage_ != Stage::hello; }
 
   // Once `advance` has returned `proved`, read the client's `note`, and send the decision with `admit` or `defer`.
   std::string note() const;
-  bool admit() const;  ///< Returns false if the connection has failed.
-  void defer() const;
+  bool admit();  ///< Returns false if the connection has failed.
+  void defer();
+
+  /// After `admit`: as in `ClientHandshake`.
+  std::unique_ptr<TlsStream> take_tls() { return std::move(tls_); }
 
  private:
-  bool conclude(char decision) const;
+  enum class Stage : std::uint8_t { hello, tls, claim };
+
+  Outcome read_hello();
+  Outcome run_tls();
+  Outcome read_claim();
 
   int socket_;
   const HandshakeConfig* handshake_config_;
-  std::string transcript_;
+  std::unique_ptr<TlsStream> tls_;
+  Stage stage_ = Stage::hello;
   std::string received_;
 };
 

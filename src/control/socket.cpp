@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <vector>
 
@@ -54,10 +55,21 @@ Socket::~Socket() {
   fd_ = {};
 }
 
-Descriptor Socket::release() {
-  const std::lock_guard lock(open_sockets().mutex);
-  if (fd_) open_sockets().open[get()] = false;
-  return std::move(fd_);
+void Socket::use_tls(std::unique_ptr<TlsStream> tls) {
+  tls_ = std::move(tls);
+  if (tls_) tls_->enable_read_ahead();
+}
+
+ssize_t Socket::send(ConstBytes head, ConstBytes body) {
+  if (tls_) return tls_->send(head, body);
+  std::array<iovec, 2> parts{
+      {{const_cast<std::byte*>(head.data()), head.size()}, {const_cast<std::byte*>(body.data()), body.size()}}};
+  const msghdr message{nullptr, 0, parts.data(), parts.size(), nullptr, 0, 0};
+  return sendmsg(get(), &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+ssize_t Socket::recv(Bytes into) {
+  return tls_ ? tls_->recv(into) : ::recv(get(), into.data(), into.size(), MSG_DONTWAIT);
 }
 
 void Socket::set(int level, int option, int value) const { setsockopt(get(), level, option, &value, sizeof value); }

@@ -3,9 +3,11 @@
 #include <cerrno>
 #include <colligo/common.hpp>
 #include <functional>
+#include <memory>
 #include <system_error>
 #include <utility>
 
+#include "control/tls_stream.hpp"
 #include "util/descriptor.hpp"
 
 namespace colligo::control {
@@ -13,7 +15,8 @@ namespace colligo::control {
 /// The kernel checks a connection's timeout only when it probes, so it may end the connection up to this much later.
 inline constexpr Duration probe_margin = std::chrono::milliseconds(1500);
 
-/// Owns a socket. A forked child closes its copy at once, so that the connection ends when this process does.
+/// Owns a socket, and the TLS stream on it if there is one. A forked child closes its copy at once, so that the
+/// connection ends when this process does.
 class Socket {
  public:
   Socket() = default;
@@ -23,12 +26,23 @@ class Socket {
   Socket(Socket&&) noexcept = default;
   Socket& operator=(Socket other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(tls_, other.tls_);
     return *this;
   }
   ~Socket();
 
-  /// Gives up the descriptor, which a forked child then keeps open.
-  Descriptor release();
+  /// Encrypts all further traffic with `tls`, whose handshake is done. Null means no encryption.
+  void use_tls(std::unique_ptr<TlsStream> tls);
+
+  /// Sends `head` and then `body` without blocking, and returns as `sendmsg` does. The bytes that it counts are in the
+  /// kernel, or will be once the last byte of `body` is counted. A short count means that the socket is full.
+  ssize_t send(ConstBytes head, ConstBytes body = {});
+  /// Whether `send` has encrypted bytes that it has not counted yet. The next call must then start with the same bytes.
+  bool has_begun_send() const { return tls_ && tls_->has_begun_send(); }
+
+  /// Receives without blocking, and returns as `recv` does; EBADMSG means that the data was altered on its way. After
+  /// filling `into` it may hold more input, which no poll reports. So wait for input only after a shorter result.
+  ssize_t recv(Bytes into);
 
   int get() const { return fd_.get(); }
   explicit operator bool() const { return static_cast<bool>(fd_); }
@@ -49,6 +63,7 @@ class Socket {
 
  private:
   Descriptor fd_;
+  std::unique_ptr<TlsStream> tls_;
 };
 
 inline std::error_code last_error() { return {errno, std::generic_category()}; }

@@ -11,7 +11,6 @@ namespace {
 
 using transport::PeerState;
 
-constexpr std::uint64_t transport_key = 0;
 constexpr std::size_t max_gossip = 512 << 10;  // Fits a Paxos decision for the largest job.
 
 }  // namespace
@@ -19,7 +18,7 @@ constexpr std::size_t max_gossip = 512 << 10;  // Fits a Paxos decision for the 
 Heartbeat::Heartbeat(const std::shared_ptr<control::ConnectionManager>& connections, int rank,
                      const std::vector<int>& hosts)
     : detector_(rank, hosts),
-      eager_buffers_(std::make_unique<transport::TcpTransport>(connections, transport_key, rank,
+      eager_buffers_(std::make_unique<transport::TcpTransport>(connections, control::heartbeat_key, rank,
                                                                transport::TcpTransport::Mode::heartbeats),
                      max_gossip),
       event_(strand_, [this] { serve(); }) {

@@ -1,4 +1,4 @@
-target_sources(colligo_core PRIVATE block_cache.cpp cpu_quota.cpp descriptor.cpp hmac.cpp log.cpp metadata.cpp names.cpp
+target_sources(colligo_core PRIVATE block_cache.cpp cpu_quota.cpp descriptor.cpp log.cpp metadata.cpp names.cpp
                                     plugins.cpp printable.cpp process.cpp rank_format.cpp settings.cpp spelling.cpp
                                     wait.cpp)
 set_source_files_properties(names.cpp TARGET_DIRECTORY colligo_core

@@ -20,4 +20,11 @@ Duration read_seconds(const char* name, Duration otherwise) {
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(std::min(value, longest)));
 }
 
+bool read_flag(const char* name, bool otherwise) {
+  const auto text = read(name);
+  if (text && text != "0" && text != "1")
+    throw InvalidArgument(fmt::format("{} must be 0 or 1, not {:?}", name, *text));
+  return text ? text == "1" : otherwise;
+}
+
 }  // namespace colligo::settings

@@ -5,30 +5,12 @@
 #include <colligo/store.hpp>
 
 #include "bootstrap/support.hpp"
-#include "util/hmac.hpp"
+#include "util/event_fd.hpp"
 
 namespace colligo::bootstrap {
 namespace {
 
 using Outcome = control::ClientHandshake::Outcome;
-
-TEST(Hmac, GivesTheResultsOfRfc4231) {
-  EXPECT_EQ(derive_token(std::string(20, '\x0b'), "Hi There"),
-            "b0344c61d8db38535ca8afceaf0bf12b881dc200c9833da726e9376c2e32cff7");
-  EXPECT_EQ(derive_token("Jefe", "what do ya want for nothing?"),
-            "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
-  EXPECT_EQ(derive_token(std::string(131, '\xaa'), "Test Using Larger Than Block-Size Key - Hash Key First"),
-            "60e431591ee0b67f0d8a26aacbf5b77f8e0bc6213728c5140546040f0ee37f54");
-}
-
-TEST(Hmac, AgreesWithPythonAtEveryLength) {
-  std::string bytes;
-  for (int value = 255; value > 55; --value) bytes += static_cast<char>(value);
-  std::string all;
-  for (std::size_t length = 0; length < 200; ++length)
-    all += hmac(bytes.substr(0, length), bytes.substr(0, 199 - length));
-  EXPECT_EQ(derive_token("", all), "0e538c2c0f6278866d9f9659030d6d64d460b7aa607fe70121bf04cf72a5c27a");
-}
 
 struct Wire {
   Descriptor listener = control::Endpoint::resolve(control::loopback, 0).front().listen();
@@ -42,95 +24,80 @@ struct Wire {
   }
 };
 
-std::string take(const Descriptor& socket) {
-  std::string bytes(1000, '\0');
-  control::await(socket, POLLIN, Deadline(ample));
-  bytes.resize(std::max<ssize_t>(recv(socket.get(), bytes.data(), bytes.size(), 0), 0));
-  return bytes;
+using ServerOutcome = control::ServerHandshake::Outcome;
+
+/// Passes on what has arrived at `from`, and appends it to `record`.
+void relay(const Descriptor& from, const Descriptor& to, std::string& record) {
+  std::string bytes(4096, '\0');
+  bytes.resize(std::max<ssize_t>(recv(from.get(), bytes.data(), bytes.size(), 0), 0));
+  send(to.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  record += bytes;
 }
 
-/// A handshake through someone who passes on its four parts, and may change them.
+/// A handshake through someone who passes on its bytes, and records them.
 struct Relayed {
-  using Meddler = std::function<void(std::size_t part, std::string& bytes)>;
-
-  Relayed(
-      const control::HandshakeConfig& caller, const control::HandshakeConfig& listener,
-      const Meddler& meddle = [](auto, auto&) {}) {
+  Relayed(const control::HandshakeConfig& caller, const control::HandshakeConfig& listener) {
     const Wire left;
     const Wire right;
-    const auto pass = [&](const Descriptor& from, const Descriptor& to, const Descriptor& end) {
-      std::string bytes = parts.emplace_back(take(from));
-      meddle(parts.size() - 1, bytes);
-      send(to.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-      control::await(end, POLLIN, Deadline(ample));
-    };
-    control::ClientHandshake call(left.near.get(), caller, "rank 3");
-    control::ServerHandshake handshake(right.far.get(), listener);
-    pass(left.far, right.near, right.far);
-    if (handshake.advance() == control::ServerHandshake::Outcome::failed) return;
-    pass(right.near, left.far, left.near);
-    if ((outcome = call.advance()) != Outcome::pending) return;
-    pass(left.far, right.near, right.far);
-    if (handshake.advance() == control::ServerHandshake::Outcome::proved && handshake.admit()) note = handshake.note();
-    pass(right.near, left.far, left.near);
-    outcome = call.advance();
+    control::ClientHandshake client(left.near.get(), caller, "rank 3");
+    control::ServerHandshake server(right.far.get(), listener);
+    ServerOutcome verdict = ServerOutcome::pending;
+    for (const Deadline deadline(ample); outcome == Outcome::pending && !deadline.passed();
+         outcome = client.advance()) {
+      sleep_on({}, 100us);
+      relay(left.far, right.near, from_client);
+      if (verdict == ServerOutcome::pending && (verdict = server.advance()) == ServerOutcome::proved && server.admit())
+        note = server.note();
+      relay(right.near, left.far, from_server);
+    }
   }
 
-  std::vector<std::string> parts;
-  Outcome outcome = Outcome::closed;
+  std::string from_client, from_server;
+  Outcome outcome = Outcome::pending;
   std::string note;  ///< Empty unless the listener has let the caller in.
 };
 
 const control::HandshakeConfig handshake_config{"place", "the job's secret"};
 
-TEST(Handshake, AdmitsWithoutSendingTheSecret) {
-  const Relayed relayed(handshake_config, handshake_config);
-  EXPECT_EQ(relayed.outcome, Outcome::admitted);
-  EXPECT_EQ(relayed.note, "rank 3");
-  for (const std::string& part : relayed.parts) EXPECT_THAT(part, testing::Not(testing::HasSubstr("secret")));
+/// How one side's handshake ends if the other sends `bytes`, and no more.
+template <class Handshake, class... Note>
+typename Handshake::Outcome outcome_after(const std::string& bytes, Note... note) {
+  const Wire wire;
+  Handshake handshake(wire.near.get(), handshake_config, note...);
+  send(wire.far.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  shutdown(wire.far.get(), SHUT_WR);
+  auto outcome = Handshake::Outcome::pending;
+  while (outcome == Handshake::Outcome::pending && control::await(wire.near, POLLIN, Deadline(ample)))
+    outcome = handshake.advance();
+  return outcome;
+}
+
+TEST(Handshake, AdmitsWithoutShowingTheSecretOrTheNote) {
+  for (const char* secret : {"the job's secret", ""}) {
+    const Relayed relayed({"place", secret}, {"place", secret});
+    EXPECT_EQ(relayed.outcome, Outcome::admitted);
+    EXPECT_EQ(relayed.note, "rank 3");
+    for (const char* text : {"secret", "rank 3"})
+      EXPECT_THAT(relayed.from_client + relayed.from_server, testing::Not(testing::HasSubstr(text)));
+  }
 }
 
 TEST(Handshake, SaysWhatDiffers) {
   EXPECT_EQ(Relayed({"place", "a guess"}, handshake_config).outcome, Outcome::refused);
-  const Relayed astray({"another", handshake_config.secret}, handshake_config);
-  EXPECT_EQ(astray.outcome, Outcome::elsewhere);
-  EXPECT_EQ(astray.parts.size(), 2U);  // No proof was given.
-  const auto challenged_with = [](const char* text) {
-    return Relayed(handshake_config, handshake_config,
-                   [&](auto part, auto& bytes) { bytes = part == 1 ? text : bytes; })
-        .outcome;
-  };
-  EXPECT_EQ(challenged_with("SSH-2.0\r\n"), Outcome::foreign);
-  EXPECT_EQ(challenged_with("colligo1"), Outcome::other_version);
+  EXPECT_EQ(Relayed({"another", handshake_config.secret}, handshake_config).outcome, Outcome::elsewhere);
+  EXPECT_EQ(outcome_after<control::ClientHandshake>("SSH-2.0\r\n", ""), Outcome::foreign);
+  EXPECT_EQ(outcome_after<control::ClientHandshake>("colligo2", ""), Outcome::other_version);
 }
 
-TEST(Handshake, FailsIfAnyByteIsChanged) {
-  const Relayed honest(handshake_config, handshake_config);
-  for (std::size_t victim = 0; victim < honest.parts.size(); ++victim) {
-    for (std::size_t at = 0; at < honest.parts[victim].size(); ++at) {
-      const Relayed relayed(handshake_config, handshake_config, [&](auto part, auto& bytes) {
-        if (part == victim) ++bytes[at];
-      });
-      EXPECT_NE(relayed.outcome, Outcome::admitted) << victim << ' ' << at;
-      EXPECT_EQ(relayed.note.empty(), victim < 3) << victim << ' ' << at;
-    }
-  }
+TEST(Handshake, GivesAClientWithoutTheSecretOnlyAnAlert) {
+  constexpr std::size_t greeting = 16, alert = 7;
+  EXPECT_EQ(Relayed({"place", "a guess"}, handshake_config).from_server.size(), greeting + alert);
 }
 
-TEST(Handshake, TakesNothingThatWasRecordedOrReflected) {
+TEST(Handshake, TakesNothingThatWasRecorded) {
   const Relayed earlier(handshake_config, handshake_config);
-  EXPECT_EQ(Relayed(handshake_config, handshake_config,
-                    [&](auto part, auto& bytes) { bytes = part == 2 ? earlier.parts[2] : bytes; })
-                .note,
-            "");
-  const auto replay = [&](auto part, auto& bytes) { bytes = part % 2 == 1 ? earlier.parts[part] : bytes; };
-  EXPECT_EQ(Relayed(handshake_config, handshake_config, replay).outcome, Outcome::impostor);
-  std::string own_proof;
-  const auto reflect = [&](auto part, auto& bytes) {
-    if (part == 2) own_proof = bytes.substr(bytes.size() - hmac_bytes);
-    if (part == 3) bytes.replace(1, hmac_bytes, own_proof);
-  };
-  EXPECT_EQ(Relayed(handshake_config, handshake_config, reflect).outcome, Outcome::impostor);
+  EXPECT_EQ(outcome_after<control::ServerHandshake>(earlier.from_client), ServerOutcome::failed);
+  EXPECT_EQ(outcome_after<control::ClientHandshake>(earlier.from_server, ""), Outcome::impostor);
 }
 
 TEST(Handshake, CannotBePassedOnFromAnotherPortIfItIsBound) {
@@ -138,6 +105,23 @@ TEST(Handshake, CannotBePassedOnFromAnotherPortIfItIsBound) {
        {control::HandshakeConfig::Binding::port, control::HandshakeConfig::Binding::address_and_port}) {
     const control::HandshakeConfig bound{handshake_config.place, handshake_config.secret, binding};
     EXPECT_EQ(Relayed(bound, bound).outcome, Outcome::refused);
+  }
+}
+
+TEST(Handshake, OnAUnixSocketComparesTheSecretsWithoutTls) {
+  for (const std::string& secret : {handshake_config.secret, std::string("a guess")}) {
+    std::array<int, 2> ends{};
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+    const Descriptor near(ends[0]), far(ends[1]);
+    const control::HandshakeConfig caller{handshake_config.place, secret};
+    control::ClientHandshake client(near.get(), caller, "rank 3");
+    control::ServerHandshake server(far.get(), handshake_config);
+    EXPECT_EQ(client.advance(), Outcome::pending);
+    if (server.advance() == ServerOutcome::proved && server.admit()) {
+      EXPECT_EQ(server.note(), "rank 3");
+    }
+    EXPECT_EQ(client.advance(), secret == handshake_config.secret ? Outcome::admitted : Outcome::refused);
+    EXPECT_EQ(client.take_tls(), nullptr);
   }
 }
 

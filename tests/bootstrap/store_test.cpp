@@ -224,7 +224,7 @@ TEST(TcpStore, DropsBadConnectionsAndCarriesOn) {
     while (outcome == control::ClientHandshake::Outcome::pending && control::await(socket, POLLIN, Deadline(ample)))
       outcome = call.advance();
     ASSERT_EQ(outcome, control::ClientHandshake::Outcome::admitted);
-    send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    call.take_tls()->send(std::as_bytes(std::span(bytes)), {});
     EXPECT_TRUE(control::await(socket, POLLRDHUP, Deadline(ample)));
   }
   std::vector<Descriptor> idle(300);

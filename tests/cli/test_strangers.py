@@ -1,7 +1,6 @@
-"""Every port of a real job, called from loopback by those who do not belong. The handshake here is Python's own."""
+"""Every port of a real job, called from loopback by those who do not belong."""
 
 import contextlib
-import hmac
 import os
 import random
 import re
@@ -14,9 +13,10 @@ from subprocess import PIPE
 
 import pytest
 from launching import PATIENCE, finish, numbers, one_host, sh
+from tls_client import GREETING_BYTES, HELLO, TlsClient
 from waiting import eventually
 
-HELLO = b"colligo2"
+ALERT = b"\x15"  # The type of TLS's record.
 SET, GET, DONE = 0, 2, 4
 SPEC_KEY = b"colligo/launch-spec"
 HELD = '[ "$RANK" = 0 ] && echo "$COLLIGO_STORE $COLLIGO_TOKEN"; until [ -e go ]; do sleep 0.01; done; exec "$@"'
@@ -61,15 +61,6 @@ def receive(connection, length=1 << 30):
     return heard
 
 
-def shake_hands(connection, token):
-    """Returns the verdict, and the one that a listener with this token gives to a caller whom it admits."""
-    connection.sendall(HELLO)
-    challenge = receive(connection, 40)
-    claim = os.urandom(16) + b"\x05-1 me".ljust(256, b"\0")
-    connection.sendall(claim + hmac.digest(token, b"?" + challenge + claim, "sha256"))
-    return receive(connection, 33), b"+" + hmac.digest(token, b"+" + challenge + claim, "sha256")
-
-
 def varint(number):
     """A number that is not negative, as the serialiser writes it: doubled, seven bits to a byte, the lowest first."""
     bits, encoded = 2 * number, b""
@@ -81,11 +72,11 @@ def varint(number):
 def ask(port, token, verb, key, value=b""):
     """Makes one request of a store, and returns the value in its reply."""
     with call(port) as connection:
-        verdict, welcome = shake_hands(connection, token)
-        assert verdict == welcome
+        client = TlsClient(connection, token)
+        assert client.admitted
         request = varint(0) + varint(verb) + varint(10**11) + varint(len(key)) + key + varint(len(value)) + value
-        connection.sendall(struct.pack("<I", len(request)) + request)
-        reply = receive(connection, *struct.unpack("<I", receive(connection, 4)))
+        client.sendall(struct.pack("<I", len(request)) + request)
+        reply = receive(client, *struct.unpack("<I", receive(client, 4)))
     return re.fullmatch(b"\0" + varint(DONE) + b"\0\0[\x80-\xff]*.(.*)", reply, re.DOTALL)[1]
 
 
@@ -103,12 +94,13 @@ def pester():
 
     def pester(port):
         with call(port) as connection:
-            assert shake_hands(connection, b"a guess")[0] == b"-" * 33
+            assert not TlsClient(connection, b"a guess").admitted
             assert receive(connection) == b""
         noise = random.Random(port).randbytes(1 << 20)
         for words in [b"GET / HTTP/1.1\r\n\r\n", noise, HELLO + noise, b"\xff" * 24, HELLO + b"\xff" * 1000]:
             with call(port, words) as connection:
-                assert receive(connection)[40:] in (b"", b"-" * 33)
+                reply = receive(connection)[GREETING_BYTES:]
+                assert reply == b"" or (reply[:1], len(reply)) == (ALERT, 7)
         idle.extend(call(port, HELLO if count % 10 == 0 else HELLO[: count % 3]) for count in range(1000))
 
     yield pester
@@ -141,9 +133,9 @@ def test_ranks_meet_in_a_store_that_is_besieged(start, init_again, tmp_path, pes
     address, token = job.stdout.readline().split()
     port = int(address.rpartition(b":")[2])
     with call(port) as connection:  # Even with the token, a length beyond the limit ends the connection.
-        verdict, welcome = shake_hands(connection, token)
-        assert verdict == welcome
-        connection.sendall(struct.pack("<I", (16 << 20) + (5 << 10)))
+        client = TlsClient(connection, token)
+        assert client.admitted
+        client.sendall(struct.pack("<I", (16 << 20) + (5 << 10)))
         assert receive(connection) == b""
     pester(port)
     (tmp_path / "go").touch()

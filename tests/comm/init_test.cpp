@@ -86,6 +86,10 @@ TEST(Init, NamesAnotherVersion) {
   init_with_stranger([](auto& record) { record.version = "99.1.0"; }, "Mismatch", "rank 2: 99.1.0");
 }
 
+TEST(Init, NamesARankThatDiffersInEncryption) {
+  init_with_stranger([](auto& record) { record.encrypt = false; }, "Mismatch", "disagree on COLLIGO_ENCRYPT");
+}
+
 TEST(Init, NamesARankThatDiesBeforeItHasJoined) {
   init_with_stranger([](auto&) {}, "PeerLost", "rank 2 (host ");
 }

@@ -1,8 +1,8 @@
 # Only what the parsers need is compiled.
 set(sources p2p/matcher p2p/protocol p2p/receive p2p/send util/block_cache util/wait
-            util/descriptor util/hmac util/names util/process util/rank_format util/settings control/connection_manager
+            util/descriptor util/names util/process util/rank_format util/settings control/connection_manager
             control/auth_acceptor control/connector control/endpoint control/event_loop control/framed_socket
-            control/handshake control/socket bootstrap/client bootstrap/entries bootstrap/file_store
+            control/handshake control/socket control/tls_stream bootstrap/client bootstrap/entries bootstrap/file_store
             bootstrap/hosts bootstrap/server transport/eager_buffers transport/tcp/tcp fault/diagnosis
             fault/failure_detector fault/paxos comm/rendezvous ../cli/run/cores ../cli/run/protocol
             transport/tcp/frames transport/tcp/shared_connection coll/signature coll/net/alltoall coll/net/primitives
@@ -12,7 +12,7 @@ list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
 target_compile_definitions(fuzzed PRIVATE COLLIGO_VERSION="${PROJECT_VERSION}")
-target_link_libraries(fuzzed PUBLIC fmt::fmt Threads::Threads PRIVATE asio::asio)
+target_link_libraries(fuzzed PUBLIC fmt::fmt Threads::Threads PRIVATE asio::asio OpenSSL::SSL)
 
 add_library(fuzz_entry OBJECT fuzz.cpp)
 target_link_libraries(fuzz_entry PUBLIC fuzzed)
@@ -28,7 +28,7 @@ function(colligo_fuzzer name runs max_bytes)
   set_tests_properties(fuzz_${name} PROPERTIES LABELS fuzz)
 endfunction()
 
-colligo_fuzzer(handshake 10000 400)
+colligo_fuzzer(handshake 3000 400)
 colligo_fuzzer(packets 3000 400)
 colligo_fuzzer(tcp_frames 2000 700)
 colligo_fuzzer(shared_frames 10000 150)

@@ -50,7 +50,7 @@ void check(std::string_view input) {
   std::vector<control::ConnectionManager::Arrival> arrivals;
   for (pollfd ready{accept_queue->descriptor(), POLLIN, 0}; arrivals.empty(); arrivals = accept_queue->take())
     poll(&ready, 1, -1);
-  const control::Socket& socket = arrivals.front().socket;
+  control::Socket& socket = arrivals.front().socket;
   require(static_cast<bool>(socket), "a rank can be reached");
 
   const std::size_t piece = 1 + take_byte(input);
@@ -59,7 +59,7 @@ void check(std::string_view input) {
     heard.emplace_back(reinterpret_cast<const char*>(message_buffer.data()), message_buffer.size());
   };
   for (std::size_t at = 0; at < input.size(); at += piece) {
-    send(socket.get(), &input[at], std::min(piece, input.size() - at), MSG_NOSIGNAL);
+    socket.send(window(std::as_bytes(std::span(input)), at, piece));
     eager_buffers.progress(hear);
   }
   shutdown(socket.get(), SHUT_WR);

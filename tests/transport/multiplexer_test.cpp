@@ -174,6 +174,20 @@ TEST_F(Multiplexer, AFrameWhoseSenderClosesHalfwayArrivesIntact) {
   EXPECT_TRUE(received == expected);
 }
 
+// Such a frame may be encrypted already, though none of it counts as written.
+TEST_F(Multiplexer, AFrameWhoseSenderClosesWhileTheSocketIsFullHarmsNoOther) {
+  const Message sent = message(100, 3);
+  std::deque<Request> sends;
+  Context closing = open(1);
+  const Context other = open(2);
+  ASSERT_TRUE(other.carries(0));
+  const int room = 4096;
+  setsockopt(dialled_sockets().at(0), SOL_SOCKET, SO_SNDBUF, &room, sizeof room);
+  while (sends.empty() || sends.back().state == State::done) closing.ends[0]->send(1, sent, sends.emplace_back());
+  closing.ends[0].reset();
+  EXPECT_TRUE(other.carries(0));
+}
+
 TEST_F(Multiplexer, FramesWhoseReceiverClosesHalfwayAreDropped) {
   const Message sent = message(Transport::max_message, 3);
   const Guarded target(Message(sent.size()));

@@ -118,7 +118,7 @@ TEST_F(Tcp, AStreamThatEndsAnywhereInAMessageGoesQuiet) {
     start();
     EagerBuffers eager_buffers(open(0), 100);
     eager_buffers.watch(1);
-    send(dial_by_hand(1).get(), message.data(), length, 0);
+    dial_by_hand(1).send(std::as_bytes(std::span(message)).first(length));
     const auto nothing = [](int, auto) { ADD_FAILURE() << "a torn message was delivered"; };
     EXPECT_TRUE(eventually([&] { return !eager_buffers.progress(nothing) && !eager_buffers.recv_error(1).empty(); }))
         << length;
@@ -129,8 +129,8 @@ TEST_F(Tcp, AStreamThatEndsAnywhereInAMessageGoesQuiet) {
 TEST_F(Tcp, ABusyPeerHidesNoOther) {
   start();
   const auto transport = open(0);
-  const std::array sockets{dial_by_hand(1), dial_by_hand(2)};
-  for (const control::Socket& socket : sockets) send(socket.get(), "\0\0\0\0", 4, 0);
+  std::array sockets{dial_by_hand(1), dial_by_hand(2)};
+  for (control::Socket& socket : sockets) socket.send(header_bytes(std::uint32_t{0}));
   EXPECT_TRUE(eventually([&] { return transport->progress(), transport->probe() == 1; }));
   EXPECT_TRUE(eventually([&] { return transport->progress(), transport->probe() == 2; }));
 }

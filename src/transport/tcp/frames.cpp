@@ -1,7 +1,5 @@
 #include "transport/tcp/frames.hpp"
 
-#include <sys/socket.h>
-
 #include <array>
 #include <cerrno>
 #include <system_error>
@@ -9,23 +7,22 @@
 
 namespace colligo::transport {
 
-ssize_t write_frame(int socket, ConstBytes header, std::size_t offset, std::size_t written, ConstBytes payload) {
+ssize_t write_frame(control::Socket& socket, ConstBytes header, std::size_t offset, std::size_t written,
+                    ConstBytes payload) {
   std::array<std::byte, padded_header_bytes> padded{};
   put(padded.data(), header);
-  const Bytes rest = window(Bytes(padded).first(offset), written, offset);
-  std::array<iovec, 2> parts{{{rest.data(), rest.size()}, {const_cast<std::byte*>(payload.data()), payload.size()}}};
-  const msghdr message{nullptr, 0, parts.data(), parts.size(), nullptr, 0, 0};
-  return sendmsg(socket, &message, MSG_NOSIGNAL);
+  return socket.send(window(ConstBytes(padded).first(offset), written, offset), payload);
 }
 
 std::string describe_end(int error) {
   if (error == 0 || error == ECONNRESET || error == EPIPE) return "has closed its connection";
+  if (error == EBADMSG) return "is cut off: its data was altered on the way";
   return "is cut off: " + std::generic_category().message(error);
 }
 
-std::size_t FrameReader::read_socket(int socket, Bytes into) {
+std::size_t FrameReader::read_socket(control::Socket& socket, Bytes into) {
   if (!readable_ || end_) return 0;
-  const ssize_t count = recv(socket, into.data(), into.size(), 0);
+  const ssize_t count = socket.recv(into);
   if (count == 0 || (count < 0 && errno != EAGAIN)) end_ = count == 0 ? 0 : errno;
   if (count < std::ssize(into) && !hung_up_) readable_ = false;
   if (count <= 0) return 0;
@@ -33,7 +30,7 @@ std::size_t FrameReader::read_socket(int socket, Bytes into) {
   return count;
 }
 
-bool FrameReader::read_ahead(int socket) {
+bool FrameReader::read_ahead(control::Socket& socket) {
   if (!readable_) return false;
   constexpr std::size_t capacity = 4096;
   ahead_.resize(capacity);
@@ -43,7 +40,7 @@ bool FrameReader::read_ahead(int socket) {
   return last_ > kept;
 }
 
-std::size_t FrameReader::read(int socket, Bytes into) {
+std::size_t FrameReader::read(control::Socket& socket, Bytes into) {
   const ConstBytes buffered = window(unread(), 0, into.size());
   put(into.data(), buffered);
   skip(buffered.size());

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "control/socket.hpp"
 #include "util/bytes.hpp"
 
 namespace colligo::transport {
@@ -28,9 +29,10 @@ ConstBytes header_bytes(const Header& header) {
   return std::as_bytes(std::span(&header, 1));
 }
 
-/// Writes what is left of a frame with one system call: its padded `header` from byte `written` on, and then `payload`.
-/// `offset` is the frame's `payload_offset`. Returns as `sendmsg` does.
-ssize_t write_frame(int socket, ConstBytes header, std::size_t offset, std::size_t written, ConstBytes payload);
+/// Writes what is left of a frame: its padded `header` from byte `written` on, and then `payload`.
+/// `offset` is the frame's `payload_offset`. Returns as `Socket::send` does.
+ssize_t write_frame(control::Socket& socket, ConstBytes header, std::size_t offset, std::size_t written,
+                    ConstBytes payload);
 
 /// Why a connection ended, for an error text. `error` is an errno value, or 0 if the peer closed the connection.
 std::string describe_end(int error);
@@ -49,11 +51,11 @@ class FrameReader {
   /// The bytes that have been read ahead.
   ConstBytes unread() const { return ConstBytes(ahead_).subspan(first_, last_ - first_); }
   /// Adds to `unread`. Returns whether there was anything to add.
-  bool read_ahead(int socket);
+  bool read_ahead(control::Socket& socket);
   void skip(std::size_t count) { first_ += count; }
 
   /// Fills as much of `into` as has arrived, and returns that count.
-  std::size_t read(int socket, Bytes into);
+  std::size_t read(control::Socket& socket, Bytes into);
 
   /// The bytes taken from the socket so far.
   std::uint64_t total() const { return total_; }
@@ -66,7 +68,7 @@ class FrameReader {
   }
 
  private:
-  std::size_t read_socket(int socket, Bytes into);
+  std::size_t read_socket(control::Socket& socket, Bytes into);
 
   std::vector<std::byte> ahead_;
   std::size_t first_ = 0;

@@ -118,7 +118,7 @@ void SharedConnection::close(std::uint64_t context) noexcept {
   if (stream->is_writer) std::erase(writers_, stream);
   if (incoming_ && incoming_->stream == stream) incoming_->stream = nullptr;
   if (!outgoing_ || outgoing_->stream != stream) return;
-  if (outgoing_->written == 0) return outgoing_.reset();
+  if (outgoing_->written == 0 && !socket_.has_begun_send()) return outgoing_.reset();
 
   // Copy the rest of the frame and finish sending it, because other streams' frames follow it. Padding it out would be
   // wrong: the peer may not know of the failure yet, and would complete its call with wrong data.
@@ -183,6 +183,7 @@ bool SharedConnection::has_unsent(const Stream& stream) {
   int unsent = 0;
   if (stream.written_until == 0 || !stream.failure.empty() || ioctl(socket_.get(), SIOCOUTQNSD, &unsent) < 0)
     return false;
+  // `unsent` includes TLS's overhead, so this may err towards true.
   return std::cmp_greater(unsent, written_ - stream.written_until);
 }
 
@@ -269,8 +270,7 @@ void SharedConnection::write() {
     const bool has_message = frame.header.length != Header::credit_only;
     const std::size_t length = has_message ? frame.header.length : 0;
     const std::size_t offset = payload_offset(sizeof(Header), length);
-    const ssize_t count =
-        write_frame(socket_.get(), header_bytes(frame.header), offset, frame.written, frame.unwritten);
+    const ssize_t count = write_frame(socket_, header_bytes(frame.header), offset, frame.written, frame.unwritten);
     if (count < 0) {
       writable_ = false;
       if (errno != EAGAIN) drain_and_end(describe_end(errno));
@@ -313,12 +313,12 @@ bool SharedConnection::read() { return violation_.empty() && (incoming_ ? read_p
 
 bool SharedConnection::read_header() {
   Header header{};
-  if (reader_.unread().size() < sizeof header) return reader_.read_ahead(socket_.get());
+  if (reader_.unread().size() < sizeof header) return reader_.read_ahead(socket_);
   std::memcpy(&header, reader_.unread().data(), sizeof header);
   const bool has_message = header.length != Header::credit_only;
   const std::size_t length = has_message ? header.length : 0;
   const std::size_t offset = payload_offset(sizeof header, length);
-  if (reader_.unread().size() < offset) return reader_.read_ahead(socket_.get());
+  if (reader_.unread().size() < offset) return reader_.read_ahead(socket_);
 
   Stream* const stream = receiver_of(header, length);
   if (!violation_.empty()) return false;
@@ -375,8 +375,8 @@ bool SharedConnection::read_payload() {
   const std::size_t missing = frame.length - frame.received;
   std::size_t count = 0;
   if (frame.stream != nullptr) {
-    count = reader_.read(socket_.get(), {frame.destination + frame.received, missing});
-  } else if (missing > 0 && (!reader_.unread().empty() || reader_.read_ahead(socket_.get()))) {
+    count = reader_.read(socket_, {frame.destination + frame.received, missing});
+  } else if (missing > 0 && (!reader_.unread().empty() || reader_.read_ahead(socket_))) {
     count = std::min(missing, reader_.unread().size());
     reader_.skip(count);
   }

@@ -172,7 +172,7 @@ bool TcpTransport::write(Peer& peer) {
     Send& send = peer.sends.front();
     const std::size_t offset = payload_offset(length_bytes, send.length);
     const ConstBytes rest = ConstBytes(send.data, send.length).subspan(std::max(peer.sent, offset) - offset);
-    const ssize_t count = write_frame(peer.out.get(), header_bytes(send.length), offset, peer.sent, rest);
+    const ssize_t count = write_frame(peer.out, header_bytes(send.length), offset, peer.sent, rest);
     if (count < 0) {
       if (errno != EAGAIN) peer.out_ended = note_end(peer, errno);
       peer.writable = false;
@@ -195,7 +195,7 @@ void TcpTransport::check_input(Peer& peer) const {
 }
 
 bool TcpTransport::read_ahead(Peer& peer) {
-  const bool moved = peer.reader.read_ahead(peer.in.get());
+  const bool moved = peer.reader.read_ahead(peer.in);
   check_input(peer);
   return moved;
 }
@@ -219,7 +219,7 @@ bool TcpTransport::take_message(Peer& peer) {
   }
 
   const std::span<std::byte> rest = recv.buffer.first(*peer.length).subspan(peer.received);
-  const std::size_t count = peer.reader.read(peer.in.get(), rest);
+  const std::size_t count = peer.reader.read(peer.in, rest);
   check_input(peer);
   peer.received += count;
   if (count < rest.size()) return count > 0;

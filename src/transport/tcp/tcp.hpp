@@ -13,7 +13,7 @@
 namespace colligo::transport {
 
 /// A transport over TCP for messages that the receiver may not expect. Each instance has its own sockets, so payloads
-/// go straight between the kernel and the caller's buffers. A frame's header is the 32-bit length of its payload.
+/// go straight between them and the caller's buffers. A frame's header is the 32-bit length of its payload.
 class TcpTransport final : public Transport {
  public:
   enum class Mode : std::uint8_t {
