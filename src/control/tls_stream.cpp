@@ -126,6 +126,7 @@ struct OpenSsl {
   /// Returns an empty string on failure. Call under `mutex`.
   std::string hmac(std::string_view key, std::string_view message) {
     std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+    if (key.empty()) key = "";  // OpenSSL refuses a null pointer.
     if (!start() ||
         EVP_Q_mac(library, "HMAC", nullptr, "SHA256", nullptr, key.data(), key.size(), unsigned_bytes(message),
                   message.size(), digest.data(), digest.size(), nullptr) == nullptr)
