@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::size_t record_bytes = SSL3_RT_MAX_PLAIN_LENGTH;
 /// How much goes through one system call: enough to hide its cost, and little enough to stay in the L2 cache.
-constexpr std::size_t batch_bytes = 16 * record_bytes;
+constexpr std::size_t batch_bytes = 8 * record_bytes;
 
 constexpr std::string_view key_identity = "colligo";
 constexpr std::array<unsigned char, 2> aes_128_gcm_id{0x13, 0x01};
