@@ -185,10 +185,14 @@ ServerHandshake::Outcome ServerHandshake::advance() {
   return stage_ == Stage::hello ? read_hello() : stage_ == Stage::tls ? run_tls() : read_claim();
 }
 
+bool ServerHandshake::sent_hello() const { return stage_ != Stage::hello || received_ == hello; }
+
 ServerHandshake::Outcome ServerHandshake::read_hello() {
-  if (!receive_bytes(socket_, nullptr, received_, hello.size()) || !hello.starts_with(received_))
-    return Outcome::failed;
-  if (received_ != hello) return Outcome::pending;
+  if (!sent_hello() && !receive_bytes(socket_, nullptr, received_, hello.size())) return Outcome::failed;
+  if (!sent_hello()) return hello.starts_with(received_) ? Outcome::pending : Outcome::failed;
+  // OpenSSL takes tens of KiB for a connection, so it gets none until there is something for it to read.
+  if (char next = 0; recv(socket_, &next, 1, MSG_PEEK | MSG_DONTWAIT) < 0)
+    return errno == EAGAIN ? Outcome::pending : Outcome::failed;
   tls_ = open_tls(socket_, *handshake_config_, TlsStream::Role::server);
   received_.clear();
   stage_ = Stage::tls;

@@ -101,7 +101,7 @@ class ServerHandshake {
 
   Outcome advance();
   /// Whether the client has sent a complete hello, and so speaks this protocol.
-  bool sent_hello() const { return stage_ != Stage::hello; }
+  bool sent_hello() const;
 
   // Once `advance` has returned `proved`, read the client's `note`, and send the decision with `admit` or `defer`.
   std::string note() const;
