@@ -27,6 +27,8 @@ target_include_directories(colligo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(colligo PRIVATE LINKER:--version-script=${exports})
+# OpenSSL's cleanup at exit calls into the library, so dlclose must not unload it.
+target_link_options(colligo PRIVATE LINKER:-z,nodelete)
 set_target_properties(colligo PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 

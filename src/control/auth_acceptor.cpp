@@ -88,7 +88,9 @@ bool AuthAcceptor::make_room() {
 }
 
 void AuthAcceptor::advance(std::list<PendingClient>::iterator pending) {
-  const ServerHandshake::Outcome outcome = pending->handshake.advance();
+  // A busy server's clients give up and try again. Key exchanges for those that have gone would keep it busy for ever.
+  const bool gone = await(pending->socket, POLLRDHUP, Deadline({}));
+  const ServerHandshake::Outcome outcome = gone ? ServerHandshake::Outcome::failed : pending->handshake.advance();
   if (outcome == ServerHandshake::Outcome::pending) return;
   pending->event = {};
   PendingClient client = std::move(*pending);

@@ -19,6 +19,9 @@ constexpr Duration pause_after_failure = 50ms;
 /// its rank requeued. Otherwise a slow attempt to another host gets a spare attempt beside it. The spare is restarted
 /// after each slice, because TCP backs off exponentially when it retransmits a lost packet.
 constexpr Duration time_slice = 250ms;
+/// A requeued rank on another host gets as long as it has had before, up to this. Otherwise no handshake would ever
+/// finish on a host so busy that one takes longer than a slice.
+constexpr Duration longest_slice = 2s;
 
 }  // namespace
 
@@ -76,9 +79,15 @@ void RpcFanout::launch() {
   const bool saturated = attempts_.size() >= max_attempts && !queue_.empty();
   attempts_.remove_if([&](const Attempt& attempt) {
     if (now_ - attempt.begun < time_slice) return false;
-    if (!attempt.spare && saturated) requeue(attempt.rank, true);
-    if (!attempt.spare && !saturated && directory_.rpc_server(attempt.rank).empty()) slow.push_back(attempt.rank);
-    return attempt.spare || saturated;
+    if (attempt.spare) return true;
+    const bool remote = directory_.rpc_server(attempt.rank).empty();
+    if (!saturated) {
+      if (remote) slow.push_back(attempt.rank);
+      return false;
+    }
+    if (remote && now_ - attempt.begun < std::min(pending_[attempt.rank].earlier, longest_slice)) return false;
+    requeue(attempt.rank, true);
+    return true;
   });
 
   for (std::size_t left = queue_.size(); left > 0 && attempts_.size() < max_attempts; --left, queue_.pop_front()) {

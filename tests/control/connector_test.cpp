@@ -1,11 +1,17 @@
 // The connector against the acceptor, and the codes of its failures. All on loopback.
 #include "control/connector.hpp"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <deque>
 #include <mutex>
+#include <thread>
 
 #include "bootstrap/support.hpp"
 #include "control/auth_acceptor.hpp"
 #include "control/connection_manager.hpp"
+#include "control/rpc_fanout.hpp"
 #include "fault/heartbeat.hpp"
 
 namespace colligo::control {
@@ -92,6 +98,48 @@ TEST_F(Connecting, IsAdmittedOnceThoughEveryAddressWorks) {
   for (std::size_t round = 0; round < rounds; ++round) ASSERT_NE(connect(endpoints, 1us).connected(), nullptr);
   strand.wait(Deadline(20ms), [] { return false; });
   EXPECT_EQ(admitted, std::vector<std::string>(rounds, "me"));
+}
+
+TEST_F(Connecting, SpendsNoKeyExchangeOnAClientThatHasGone) {
+  const Descriptor socket = bootstrap::connect_to(serve(ours));
+  const ClientHandshake handshake(socket.get(), ours, "me");
+  shutdown(socket.get(), SHUT_WR);
+  for (tcp_info info{}; info.tcpi_state != TCP_FIN_WAIT2; std::this_thread::sleep_for(1ms)) {
+    socklen_t length = sizeof info;
+    getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  }
+  while (!await(socket, POLLRDHUP, Deadline({}))) strand.wait(Deadline(1ms), [] { return false; });
+  std::array<char, 1000> reply{};
+  EXPECT_EQ(recv(socket.get(), reply.data(), reply.size(), 0), 16);  // The greeting alone.
+}
+
+TEST(RpcFanout, GetsAnswersFromManyRanksThatEachTakeLongerThanATimeSlice) {
+  constexpr int ranks = 64;
+  std::vector<std::shared_ptr<ConnectionManager>> managers;
+  std::vector<std::shared_ptr<ConnectionManager::AcceptQueue>> queues;
+  std::vector<PeerAddress> addresses;
+  for (int rank = 0; rank < ranks; ++rank) {
+    managers.push_back(std::make_shared<ConnectionManager>(ConnectionManager::Setup{rank, "job", "secret", ample}));
+    queues.push_back(managers.back()->open(rpc_key));
+    addresses.push_back({rank, managers.back()->port(), {loopback}});
+  }
+  managers[0]->set_peer_addresses(addresses);
+  RpcFanout fanout({[](int) { return ""; }, managers[0]}, "request");
+  for (int rank = 0; rank < ranks; ++rank) fanout.ask(rank);
+
+  std::deque<std::pair<Deadline, FramedSocket>> served;
+  std::size_t answers = 0;
+  for (const Deadline deadline(ample); answers < ranks && !deadline.passed(); answers += fanout.advance(5ms).size()) {
+    for (const auto& queue : queues) {
+      for (auto& arrival : queue->take())
+        served.emplace_back(Deadline(400ms), FramedSocket(std::move(arrival.socket), 100));
+    }
+    for (; !served.empty() && served.front().first.passed(); served.pop_front()) {
+      served.front().second.receive();
+      served.front().second.send("answer");
+    }
+  }
+  EXPECT_EQ(answers, ranks);
 }
 
 TEST(ConnectionManager, AFailedDialCarriesTheCodeOfSilenceIfAnyAddressWasSilent) {
