@@ -1,4 +1,4 @@
-"""A client for Colligo's handshake that shares no code with it. Python's ssl module has no pre-shared keys before 3.13."""
+"""A client for Colligo's handshake that shares no code with it. Python's ssl has no pre-shared keys before 3.13."""
 
 import ctypes
 import hmac
