@@ -81,7 +81,12 @@ void AuthAcceptor::hold_spare() {
 
 bool AuthAcceptor::make_room() {
   auto client = std::ranges::find_if(clients_, [](const PendingClient& one) { return !one.handshake.sent_hello(); });
-  if (client == clients_.end() && !clients_.empty() && clients_.front().expiry.passed()) client = clients_.begin();
+  // After a key exchange a client is almost surely genuine, and only slow. Evicted, it would come back for another, and
+  // on an overloaded host none would ever finish.
+  const auto is_overdue = [now = Clock::now()](const PendingClient& one) {
+    return now - one.accepted >= std::chrono::milliseconds(one.handshake.exchanged_keys() ? 5000 : 100);
+  };
+  if (client == clients_.end()) client = std::ranges::find_if(clients_, is_overdue);
   if (client == clients_.end()) return false;
   clients_.erase(client);
   return true;

@@ -30,8 +30,8 @@ class AuthAcceptor {
   /// Stops listening, and drops the pending clients.
   void close();
 
-  /// Evicts one pending client to free a descriptor: the oldest that has sent no hello, or else the oldest of all if
-  /// its `expiry` has passed. Returns false if there is no such client.
+  /// Evicts one pending client to free a descriptor: the oldest that has sent no hello, or else the oldest whose time
+  /// is up. Returns false if there is no such client.
   bool make_room();
 
   bool has_pending_clients() const { return !clients_.empty(); }
@@ -42,7 +42,7 @@ class AuthAcceptor {
   struct PendingClient {
     Socket socket;
     ServerHandshake handshake;
-    Deadline expiry{std::chrono::milliseconds(100)};
+    Clock::time_point accepted = Clock::now();
     Event event{};
   };
 

@@ -102,6 +102,8 @@ class ServerHandshake {
   Outcome advance();
   /// Whether the client has sent a complete hello, and so speaks this protocol.
   bool sent_hello() const;
+  /// Whether the client has had a key exchange, for which it needs the secret or a recording of a real client.
+  bool exchanged_keys() const { return tls_ && tls_->has_accepted_key(); }
 
   // Once `advance` has returned `proved`, read the client's `note`, and send the decision with `admit` or `defer`.
   std::string note() const;

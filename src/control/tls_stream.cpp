@@ -205,6 +205,8 @@ TlsStream::Status TlsStream::handshake() {
   return Status::closed;
 }
 
+bool TlsStream::has_accepted_key() const { return ssl_ != nullptr && SSL_session_reused(ssl_) == 1; }
+
 ssize_t TlsStream::send(ConstBytes head, ConstBytes body) {
   const std::size_t total = head.size() + body.size();
   std::size_t sent = 0;

@@ -51,6 +51,8 @@ class TlsStream {
   void send_client_hello();
   /// Advances the handshake. The client's last message leaves with its first `send`.
   Status handshake();
+  /// On a server: whether a ClientHello has been made with the key. It may be a recording.
+  bool has_accepted_key() const;
 
   /// Lets `recv` take more from the socket than the record that it needs. Until then, it takes a few KiB in all, and
   /// what follows that record stays in the kernel, where a poll sees it.
