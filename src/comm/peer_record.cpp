@@ -26,7 +26,7 @@ constexpr char short_line_mark = '+';
 /// The fields that a short line leaves out.
 auto host_fields(const PeerRecord& record) {
   return std::tie(record.machine, record.user, record.version, record.size, record.addresses, record.peer_info.host,
-                  record.group, record.program);
+                  record.group, record.program, record.encrypt);
 }
 
 std::string write_process_fields(const PeerRecord& record) {
@@ -49,7 +49,8 @@ PeerRecord read_full_line(std::istream& words) {
   read_process_fields(words >> record.machine >> record.user, record);
   std::string addresses;
   std::getline(words.ignore(2), addresses, ']');
-  words >> std::quoted(record.peer_info.host) >> std::quoted(record.group) >> std::quoted(record.program);
+  words >> std::quoted(record.peer_info.host) >> std::quoted(record.group) >> std::quoted(record.program) >>
+      record.encrypt;
   std::istringstream list(addresses);
   for (std::string address; std::getline(list, address, ',');) record.addresses.push_back(address);
   return record;
@@ -99,7 +100,7 @@ PeerRecord PeerRecord::of_this_process(int rank, int size, const std::string& fd
 std::string write_record(const PeerRecord& record) {
   std::ostringstream texts;
   texts << std::quoted(printable(record.peer_info.host)) << ' ' << std::quoted(record.group) << ' '
-        << std::quoted(record.program);
+        << std::quoted(record.program) << ' ' << record.encrypt;
   return fmt::format("{} {} {} {} {} {} [{}] {}\n", record.version, record.rank, record.size, record.machine,
                      record.user, write_process_fields(record), fmt::join(record.addresses, ","), texts.str());
 }

@@ -256,6 +256,8 @@ void validate(std::vector<PeerRecord> records, const PeerRecord& mine, Duration 
       records, "ranks give the group different names",
       [](const PeerRecord& record) { return fmt::format("\"{}\"", record.group); },
       "\n  All ranks must make their groups in the same order.");
+  require_unanimous(records, "ranks disagree on COLLIGO_ENCRYPT",
+                    [](const PeerRecord& record) { return std::string(record.encrypt ? "1" : "0"); });
 
   std::vector<int> duplicates;
   std::vector<int> missing;
