@@ -2,22 +2,17 @@
 """Times all_reduce between two network namespaces, beside Open MPI and Gloo, and prints Markdown. Needs root."""
 
 import argparse
-import contextlib
 import json
 import os
 import re
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from statistics import geometric_mean, median
 
+from hosts import Network, new_network, run_open_mpi
 from peers import MPIS, ROOT
 from text import size_text, table, time_text
-
-sys.path.append(str(ROOT / "tests" / "hosts"))
-from namespaces import Network
 
 SIZES = [32, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
 COLLIGO = [ROOT / "build" / "bin" / "colligo", "bench", "--json", "--sizes", ",".join(map(str, SIZES))]
@@ -33,18 +28,10 @@ def ranks_of(command: Sequence[object], layout: str = "1+1", **env: str) -> Cont
 
 
 def open_mpi(network: Network) -> str:
-    mpi = MPIS["openmpi"]
-    program = mpi.build(ROOT / "build" / "bench")
-    first, second = network.first(2)
-    agent = first.folder / "agent"  # Stands in for ssh.
-    agent.write_text(f'#!/bin/sh\nshift\nexec {" ".join(second.prefix)} sh -c "$*"\n')
-    agent.chmod(0o755)
     cores = sorted(os.sched_getaffinity(0))
     bind = ["sh", "-c", f'exec taskset -c $((OMPI_COMM_WORLD_RANK == 0 ? {cores[0]} : {cores[-1]})) "$@"', "sh"]
-    flags = f"--allow-run-as-root --bind-to none --mca pml ob1 --mca btl self,tcp --host {first.name},{second.name}"
-    launcher = [mpi.home / "bin" / "mpiexec", *flags.split(), "--prtemca", "plm_ssh_agent", agent, "-n", 2]
     cells = [word for size in SIZES for word in ("all_reduce", size)]
-    return str(first.run([*launcher, *bind, program, *cells], env=mpi.environment()).output)
+    return run_open_mpi(network.first(2), 1, [*bind, MPIS["openmpi"].build(ROOT / "build" / "bench"), *cells])
 
 
 def race(network: Network, contenders: Mapping[str, Contender], rounds: int) -> str:
@@ -78,7 +65,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=races, default=list(races))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Network(Path(folder))) as network:
+    with new_network() as network:
         for part in args.parts:
             print(race(network, races[part], args.rounds), end="\n\n", flush=True)
 

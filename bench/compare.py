@@ -19,6 +19,7 @@ import report
 from parts import COLLIGO, OPS, PARTS, Setup
 from peers import PEERS, ROOT
 from race import Record
+from wire import NETWORKS
 
 VERSION = 2
 PAGE = ROOT / "docs" / "performance.md"
@@ -90,7 +91,8 @@ def sizes(text: str) -> tuple[int, ...]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, choices in (("--parts", [*PARTS, "none"]), ("--ops", OPS), ("--peers", PEERS)):
+    lists = {"--parts": [*PARTS, "none"], "--ops": OPS, "--peers": list(PEERS), "--networks": list(NETWORKS)}
+    for flag, choices in lists.items():
         parser.add_argument(flag, type=some_of(choices), default=tuple(choices), help=f"some of {', '.join(choices)}")
     parser.add_argument("--sizes", type=sizes, default=Setup.sizes, help="such as 32,4M (each part has its own)")
     parser.add_argument("--ranks", type=positive, default=Setup.ranks, help="for the speed part (%(default)s)")
@@ -101,12 +103,15 @@ def main() -> None:
     output.add_argument("--no-plots", action="store_true", help="do not draw BUILD/bench/plots")
     output.add_argument("--publish", action="store_true", help="write the tables and plots into docs/")
     args = parser.parse_args()
-    setup = Setup(args.build, args.ops, args.sizes, args.peers, args.ranks, args.rounds)
+    setup = Setup(args.build, args.ops, args.sizes, args.peers, args.ranks, args.rounds, args.networks)
     for program in (setup.command, setup.footprint):
         if not program.exists():
             parser.error(f"{program} is not built")
 
     names = [name for name in args.parts if name in PARTS]
+    if "wire" in names and os.geteuid() != 0:
+        print("leaving out the part wire: its network namespaces need root", file=sys.stderr)
+        names.remove("wire")
     results = measure(setup, names, args.json or args.build / "bench" / "results.json")
     shown = results | {"parts": {name: results["parts"][name] for name in names}} if names else results
     print("\n\n".join(f"### {name}\n\n{block}" for name, block in report.blocks(shown).items()))

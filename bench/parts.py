@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from statistics import median
 
+import wire
 from peers import MPIS, PEERS, ROOT, Peer, compiled
 from race import Contender, Record, race, run, run_for_json
 
@@ -33,6 +34,7 @@ class Setup:
     peers: Sequence[str] = tuple(PEERS)
     ranks: int = 2
     rounds: int = 3
+    networks: Sequence[str] = tuple(wire.NETWORKS)
     cores: Sequence[int] = tuple(sorted(os.sched_getaffinity(0)))
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -167,6 +169,13 @@ def torch(setup: Setup) -> Record:
     return {"cells": [row | {"us": {titles[name]: us for name, us in row["us"].items()}} for row in rows]}
 
 
+def line_rate(setup: Setup) -> Record:
+    setup.versions["torch"] = metadata.version("torch")
+    mpi_bench = next(map(setup.program, setup.chosen(["openmpi"])), None)
+    method = wire.Method(setup.build / "bench", setup.ops, setup.rounds, mpi_bench)
+    return {"cells": [cell for name in setup.networks for cell in method.measure(name, setup.sizes)]}
+
+
 def model(workload: str) -> Callable[[Setup], Record]:
     def part(setup: Setup) -> Record:
         setup.versions["transformers"] = metadata.version("transformers")
@@ -182,5 +191,6 @@ PARTS: dict[str, Callable[[Setup], Record]] = {
     "async": asynchronous,
     "halo": halo,
     **{part.__name__: part for part in (launch, scaling, memory, wait, torch)},
+    "wire": line_rate,
     **{workload: model(workload) for workload in ("ddp", "fsdp2", "decode")},
 }

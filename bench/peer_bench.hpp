@@ -2,16 +2,19 @@
 // An MPI starts the ranks. A cell that the library refuses or gets wrong has the time null.
 //
 // usage: PROGRAM [OP BYTES]...
+// With SINGLE_CALLS=N in the environment, a collective's time is the median of N calls, as in wire_torch.py.
 #pragma once
 
 #include <mpi.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "bench/loop.hpp"
 #include "bench/method.hpp"
@@ -81,6 +84,20 @@ struct Subject {
   }
 };
 
+/// The median microseconds of `calls` calls. Each starts after a barrier, and lasts as long as on its slowest rank.
+template <class Library>
+double measure_single_calls(const Subject<Library>& subject, int calls) {
+  std::vector<double> times(calls);
+  for (double& time : times) {
+    subject.barrier();
+    const double start = MPI_Wtime();
+    subject.call();
+    time = subject.slowest((MPI_Wtime() - start) * 1e6);
+  }
+  std::ranges::sort(times);
+  return (times[(calls - 1) / 2] + times[calls / 2]) / 2;
+}
+
 /// The microseconds of a cell of bench/loop.hpp. Throws if `Library` lacks its calls or gets it wrong.
 template <class Library>
 double measure_loop(Library& library, colligo::cli::LoopCell cell, void* pool) {
@@ -119,6 +136,7 @@ void run(int argc, char** argv) {
   auto* const input = static_cast<float*>(std::aligned_alloc(page, capacity));
   auto* const output = static_cast<float*>(std::aligned_alloc(page, capacity));
 
+  const char* const single_calls = secure_getenv("SINGLE_CALLS");
   std::string results;
   for (int i = 2; i < argc; i += 2) {
     const std::string op = argv[i - 1];
@@ -131,7 +149,8 @@ void run(int argc, char** argv) {
         const auto count = static_cast<int>(bytes / sizeof(float));
         const Subject<Library> subject{library, {collectives.at(op), input, output, count, count / ranks}, rank, ranks};
         subject.verify();
-        time = std::to_string(colligo::cli::measure_microseconds(subject));
+        time = std::to_string(single_calls != nullptr ? measure_single_calls(subject, std::stoi(single_calls))
+                                                      : colligo::cli::measure_microseconds(subject));
       }
     } catch (const std::exception& error) {
       std::fprintf(stderr, "%s of %s bytes: %s\n", op.c_str(), argv[i], error.what());

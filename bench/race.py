@@ -33,7 +33,10 @@ def run(command: Sequence[object], cores: Collection[int], env: Mapping[str, str
 
 
 def run_for_json(command: Sequence[object], cores: Collection[int], env: Mapping[str, str] | None = None) -> Record:
-    output = run(command, cores, env)
+    return json_in(run(command, cores, env), command)
+
+
+def json_in(output: str, command: Sequence[object]) -> Record:
     result = re.search(r"^\{.*\}$", output, re.MULTILINE | re.DOTALL)  # A library may print warnings around it.
     if result is None:
         raise SystemExit(f"{output}no result from: {shlex.join(map(str, command))}")

@@ -100,6 +100,21 @@ def wait(part: Record) -> str:
     return f"A rank that waits {part['seconds']} s uses {part['core_share']:.3%} of a core."
 
 
+def wire(part: Record) -> str:
+    names = list(part["cells"][0]["us"])
+
+    def share(cell: Record, name: str) -> str:
+        if name not in cell["us"]:
+            return "-"
+        return "failed" if cell["us"][name] is None else f"{cell['least_us'] / cell['us'][name]:.2f}"
+
+    rows = [
+        [cell["network"], size_text(cell["bytes"]), cell["op"], *(share(cell, name) for name in names)]
+        for cell in part["cells"]
+    ]
+    return table(["share of the line rate", "size", "call", *names], rows)
+
+
 def model(part: Record) -> str:
     alone = next(result["step_s"] for result in part["results"] if result["backend"] == NO_EXCHANGE)
 
@@ -137,6 +152,7 @@ TABLES: dict[str, Callable[[Record], str]] = {
     "memory": memory,
     "wait": wait,
     "torch": torch,
+    "wire": wire,
     "ddp": model,
     "fsdp2": model,
     "decode": model,

@@ -109,7 +109,8 @@ class Host(Namespace):
         self.ipv4 = f"10.77.0.{number + 1}" if 4 in families else None
         self.ipv6 = f"fd77::{number + 1}" if 6 in families else None
         self.address = self.ipv4 or self.ipv6
-        self._switch, self.port = switch, f"port{number}"
+        self._switch, self._number, self.port = switch, number, f"port{number}"
+        self._ports = {"eth0": self.port}
         switch.shell(f"""
             ip link add name {self.port} type veth peer name eth0 netns {self.pid}
             ip link set dev {self.port} master switch up""")
@@ -137,13 +138,26 @@ class Host(Namespace):
         """An interface that leads nowhere."""
         self.shell(f"ip link add name {name} type bridge; ip address add {address} dev {name}; ip link set {name} up")
 
+    def add_card(self):
+        """Adds eth1 at 10.77.1.x, and so on. The cards of one name have a switch of their own."""
+        index = len(self._ports)
+        card, port = f"eth{index}", f"{self.port}-{index}"
+        self._ports[card] = port
+        self._switch.shell(f"""
+            ip link show switch{index} || ip link add name switch{index} up type bridge mcast_snooping 0
+            ip link add name {port} up master switch{index} type veth peer name {card} netns {self.pid}""")
+        self.shell(f"""
+            ip link set dev {card} addrgenmode none
+            ip address add 10.77.{index}.{self._number + 1}/24 dev {card}
+            ip link set dev {card} up""")
+
     def await_link(self, interface: str = "eth0"):
         """UCX passes over an interface until the kernel reports it as running, which can take a second."""
         eventually(lambda: Path(f"/proc/{self.pid}/root/sys/class/net/{interface}/operstate").read_text() == "up\n")
 
-    def cut_off(self):
-        """Drops the host's packets in silence: its link stays up."""
-        self._switch.shell(f"ip link set dev {self.port} nomaster")
+    def cut_off(self, card: str = "eth0"):
+        """Drops the card's packets in silence: its link stays up."""
+        self._switch.shell(f"ip link set dev {self._ports[card]} nomaster")
 
     def reconnect(self):
         self._switch.shell(f"ip link set dev {self.port} master switch")
@@ -161,9 +175,32 @@ class Host(Namespace):
         self.shell("ip route replace 10.77.0.0/24 dev eth0")
         self._switch.shell(f"tc qdisc replace dev {self.port} root pfifo; tc qdisc delete dev {self.port} root")
 
-    def traffic(self) -> tuple[int, int]:
+    def shape(self, mbit_per_second: int, card: str = "eth0"):
+        """Gives the card's link this rate in each direction. The switch buffers 1 MiB for it."""
+        bucket = f"root tbf rate {mbit_per_second}mbit burst 32k limit"
+        self.shell(f"ip link set dev {card} gso_max_size 16384; tc qdisc replace dev {card} {bucket} 16m")
+        self._switch.shell(f"tc qdisc replace dev {self._ports[card]} {bucket} 1m")
+
+    def delay(self, delay_line: Path, microseconds: int):
+        """Holds back each frame to or from eth0, with the program of bench/delay_line.cpp."""
+        near, far, bridge = (f"{part}{self._number}" for part in ("near", "far", "line"))
+        self._switch.shell(f"""
+            ip link add name {bridge} up type bridge mcast_snooping 0
+            ip link set dev {self.port} master {bridge}
+            ip tuntap add name {near} mode tap vnet_hdr
+            ip tuntap add name {far} mode tap vnet_hdr
+            ip link set dev {near} master {bridge} up
+            ip link set dev {far} master switch up""")
+        line = self._switch.start([delay_line, near, far, microseconds])
+        eventually(
+            lambda: self._switch.shell(f"bridge link show dev {near}; bridge link show dev {far}").count("forwarding")
+            == 2,
+            explain=lambda: line.complaints,
+        )
+
+    def traffic(self, card: str = "eth0") -> tuple[int, int]:
         """The bytes sent and received so far, with their headers."""
-        counters = Path(f"/proc/{self.pid}/net/dev").read_text().partition("eth0:")[2].split()
+        counters = Path(f"/proc/{self.pid}/net/dev").read_text().partition(f"{card}:")[2].split()
         return int(counters[8]), int(counters[0])
 
 
