@@ -55,6 +55,12 @@ bool is_local_address(const std::string& address) {
   return std::ranges::count(assignments(), address, &Assignment::address) > 0;
 }
 
+int interface_of(const std::string& address) {
+  const std::vector<Assignment> all = assignments();
+  const auto found = std::ranges::find(all, address, &Assignment::address);
+  return found != all.end() ? static_cast<int>(if_nametoindex(found->interface.c_str())) : 0;
+}
+
 std::vector<std::string> local_addresses() {
   const auto wanted = settings::read(settings::interface);
   std::multimap<std::size_t, std::string> ranked;

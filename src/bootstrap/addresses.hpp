@@ -13,4 +13,7 @@ std::vector<std::string> local_addresses();
 /// Whether one of this host's interfaces has this numeric address.
 bool is_local_address(const std::string& address);
 
+/// The index of the interface that has this numeric address, or 0 if none has.
+int interface_of(const std::string& address);
+
 }  // namespace colligo::bootstrap

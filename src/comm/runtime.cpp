@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "bootstrap/addresses.hpp"
+#include "bootstrap/cards.hpp"
 #include "bootstrap/placement.hpp"
 #include "bootstrap/slow_init_warning.hpp"
 #include "comm/rendezvous.hpp"
@@ -17,7 +18,7 @@
 #include "fault/heartbeat.hpp"
 #include "trace/trace_writer.hpp"
 #include "transport/shm/layout.hpp"
-#include "transport/tcp/multiplexer.hpp"
+#include "transport/tcp/striping.hpp"
 #include "util/digest.hpp"
 #include "util/log.hpp"
 #include "util/process.hpp"
@@ -164,7 +165,7 @@ void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
     peer_addresses.push_back({hosts.back(), other.port, other.addresses});
   }
   job.connections->set_peer_addresses(std::move(peer_addresses));
-  tcp_ = std::make_shared<transport::TcpMultiplexer>(job.connections, record.rank);
+  tcp_ = std::make_shared<transport::TcpStriping>(job.connections, record.rank, bootstrap::further_paths);
   job.heartbeat = std::make_shared<fault::Heartbeat>(job.connections, record.rank, hosts);
 }
 

@@ -21,7 +21,7 @@ class TraceWriter;
 }
 
 namespace colligo::transport {
-class TcpMultiplexer;
+class TcpStriping;
 }
 
 namespace colligo::comm {
@@ -62,7 +62,7 @@ class Runtime {
   /// The transport that was asked for, or `automatic`.
   Backend transport() const { return transport_; }
   /// The connections that all groups' collectives share. Only for a job that spans hosts.
-  transport::TcpMultiplexer& tcp() const { return *tcp_; }
+  transport::TcpStriping& tcp() const { return *tcp_; }
 
   /// Set when the first group is created, whose segment also holds the rings.
   std::shared_ptr<ProgressEngine> progress_engine;
@@ -103,7 +103,7 @@ class Runtime {
   int local_rank_ = 0;
   int local_size_ = 0;
   Backend transport_;
-  std::shared_ptr<transport::TcpMultiplexer> tcp_;
+  std::shared_ptr<transport::TcpStriping> tcp_;
   std::shared_ptr<trace::TraceWriter> trace_writer_;
   std::shared_ptr<const fault::PeerTable> job_;  // Null until the rendezvous is complete.
   std::optional<fault::ControlService> control_service_;

@@ -5,7 +5,7 @@
 #include <colligo/error.hpp>
 
 #include "transport/plugins.hpp"
-#include "transport/tcp/multiplexer.hpp"
+#include "transport/tcp/striping.hpp"
 #include "transport/tcp/tcp.hpp"
 #include "util/digest.hpp"
 #include "util/log.hpp"

@@ -16,22 +16,25 @@ constexpr std::size_t max_closed = 256;
 constexpr Duration head_start = 100ms;
 constexpr Duration redial_pause = 10ms;
 
-/// The note in a rank's handshake: the key of the accept queue, and the client's rank.
-using DialNote = std::pair<std::uint64_t, int>;
+/// The note in a rank's handshake: the key of the accept queue, the client's rank, and the path.
+using DialNote = std::tuple<std::uint64_t, int, int>;
 
 }  // namespace
 
 /// One call of `dial`, and its policy for retries.
 struct ConnectionManager::Dial {
-  Dial(ConnectionManager& owner, int to, std::uint64_t key, std::weak_ptr<AcceptQueue> queue, bool waits)
+  Dial(ConnectionManager& owner, int to, std::uint64_t key, std::weak_ptr<AcceptQueue> queue, bool waits,
+       int path_index = 0, const std::optional<Endpoint>& source = {})
       : manager(owner),
         rank(to),
         accept_queue(std::move(queue)),
         persistent(waits),
+        path(path_index),
         connector(manager.strand_, {.handshake_config = manager.handshake_config_of(rank),
-                                    .note = pack(DialNote(key, manager.setup_.rank)),
+                                    .note = pack(DialNote(key, manager.setup_.rank, path)),
                                     .head_start = head_start,
                                     .host_timeout = manager.setup_.host_timeout,
+                                    .source = source,
                                     .retry = std::bind_front(&Dial::retry, this),
                                     .on_done = [this] { finish(); }}) {}
 
@@ -71,15 +74,26 @@ struct ConnectionManager::Dial {
 
   void finish() {
     Connector::Route* const route = connector.connected();
-    if (route != nullptr) known_address() = route->endpoint.host();
-    manager.deliver(accept_queue, route != nullptr ? Arrival{rank, true, std::move(route->socket), {}} : failure());
+    if (route != nullptr && path == 0) known_address() = route->endpoint.host();
+    Arrival arrival = route != nullptr ? Arrival{rank, true, std::move(route->socket), {}} : failure();
+    arrival.path = path;
+    manager.deliver(accept_queue, std::move(arrival));
     manager.sweep_.notify();
+  }
+
+  void start(const std::vector<std::string>& addresses) {
+    manager.sweep_.notify();
+    for (const std::string& address : addresses) {
+      if (const auto endpoint = Endpoint::parse(address, manager.peer_addresses_[rank].port)) connector.add(*endpoint);
+    }
+    if (connector.done()) finish();
   }
 
   ConnectionManager& manager;
   int rank;
   std::weak_ptr<AcceptQueue> accept_queue;
   bool persistent;
+  int path;
   int redials = 0;
   bool timed_out = false;
   Connector connector;
@@ -105,7 +119,10 @@ ConnectionManager::ConnectionManager(Setup setup)
   checked(listener.get(), "listen for other hosts");
   port_ = Endpoint::bound_to(listener).port();
   const auto on_accept = [this](Socket socket, const std::string& bytes) {
-    if (const auto note = unpack<DialNote>(bytes)) deliver(note->first, {note->second, false, std::move(socket), {}});
+    const auto note = unpack<DialNote>(bytes);
+    if (!note) return;
+    const auto [key, rank, path] = *note;
+    deliver(key, {.rank = rank, .socket = std::move(socket), .failure = {}, .path = path});
   };
   const std::lock_guard lock(strand_);
   acceptor_ = std::make_unique<AuthAcceptor>(strand_, std::move(listener),
@@ -128,6 +145,11 @@ void ConnectionManager::set_peer_addresses(std::vector<PeerAddress> peer_address
   peer_addresses_ = std::move(peer_addresses);
 }
 
+std::vector<std::string> ConnectionManager::addresses_of(int rank) {
+  const std::lock_guard lock(strand_);
+  return rank >= 0 && rank < std::ssize(peer_addresses_) ? peer_addresses_[rank].addresses : std::vector<std::string>();
+}
+
 std::shared_ptr<ConnectionManager::AcceptQueue> ConnectionManager::open(std::uint64_t key) {
   auto accept_queue = std::make_shared<AcceptQueue>();
   const std::lock_guard lock(strand_);
@@ -148,16 +170,19 @@ std::shared_ptr<ConnectionManager::AcceptQueue> ConnectionManager::open(std::uin
 void ConnectionManager::dial(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue,
                              bool persistent) {
   const std::lock_guard lock(strand_);
-  sweep_.notify();
   const PeerAddress& peer = peer_addresses_[rank];
   Dial& dial = dials_.emplace_back(*this, rank, key, accept_queue, persistent);
   std::vector addresses{dial.known_address()};
   if (peer.host == peer_addresses_[setup_.rank].host) addresses.insert(addresses.end(), {loopback, "::1"});
   addresses.insert(addresses.end(), peer.addresses.begin(), peer.addresses.end());
-  for (const std::string& address : addresses) {
-    if (const auto endpoint = Endpoint::parse(address, peer.port)) dial.connector.add(*endpoint);
-  }
-  if (dial.connector.done()) dial.finish();
+  dial.start(addresses);
+}
+
+void ConnectionManager::dial_path(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue,
+                                  int path, const PathAddresses& addresses) {
+  const std::lock_guard lock(strand_);
+  dials_.emplace_back(*this, rank, key, accept_queue, false, path, Endpoint::parse(addresses.local, 0))
+      .start(addresses.remote);
 }
 
 bool ConnectionManager::has_arrivals(AcceptQueue& accept_queue) {

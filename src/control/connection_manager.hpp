@@ -28,6 +28,12 @@ struct PeerAddress {
   std::vector<std::string> addresses;
 };
 
+/// The ends of a connection through a given network card.
+struct PathAddresses {
+  std::string local;
+  std::vector<std::string> remote;  ///< To be tried in this order.
+};
+
 /// Makes and accepts all of a rank's TCP connections, on the control thread. Thread-safe.
 ///
 /// Each connection starts with the handshake, in which the server identifies its job and rank. If an address leads to
@@ -49,6 +55,7 @@ class ConnectionManager {
     bool own_fault = false;  ///< The dial failed because this process ran out of descriptors.
     /// Why the dial failed. If the addresses failed in different ways, one that `is_silence` is preferred.
     std::error_code error{};
+    int path = 0;  ///< As given to `dial_path`, on either end.
   };
 
   /// Receives the accepted connections for one key, and the results of dials. A key identifies a user of the manager,
@@ -80,6 +87,9 @@ class ConnectionManager {
   /// Sets all ranks' addresses, indexed by rank. Called once, before the first dial.
   void set_peer_addresses(std::vector<PeerAddress> peer_addresses);
 
+  /// The addresses that `rank` has published.
+  std::vector<std::string> addresses_of(int rank);
+
   /// Creates the accept queue for `key`. Connections that arrived for `key` earlier are moved to it.
   std::shared_ptr<AcceptQueue> open(std::uint64_t key);
 
@@ -90,6 +100,9 @@ class ConnectionManager {
   /// delivered to `accept_queue`; destroying that queue cancels the dial. A `persistent` dial waits for a free
   /// descriptor instead of failing.
   void dial(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue, bool persistent);
+  /// Like `dial`, but only between `addresses`. `path` is above 0, and tells the connection from the others to `rank`.
+  void dial_path(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue, int path,
+                 const PathAddresses& addresses);
 
  private:
   struct Dial;

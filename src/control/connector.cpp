@@ -40,7 +40,7 @@ void Connector::start_next(Duration delay) {
 void Connector::start(Route& route) {
   if (std::ranges::any_of(routes_, has_answered)) return route.event.schedule(options_.head_start);
   if (!std::exchange(route.connect_deadline, Deadline(options_.connect_limit))) start_next(options_.head_start);
-  route.socket = Socket([&] { return route.endpoint.dial(); });
+  route.socket = Socket([&] { return route.endpoint.dial(options_.source); });
   if (!route.socket) return fail(route, last_error());
   if (options_.host_timeout) route.socket.expect_answers(*options_.host_timeout);
   route.event.watch(route.socket.get(), POLLOUT);

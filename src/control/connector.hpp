@@ -33,6 +33,7 @@ class Connector {
     Duration head_start{};  ///< How long an address is tried before the next is tried as well.
     Duration connect_limit = Duration::max();
     std::optional<Duration> host_timeout{};  ///< For `Socket::expect_answers`.
+    std::optional<Endpoint> source{};        ///< The local address, unless the kernel is to choose it.
     /// Called after each failure. Returns the delay before that route's next attempt, or nullopt to give it up.
     std::function<std::optional<Duration>(const Route&)> retry;
     std::function<void()> on_done = [] {};

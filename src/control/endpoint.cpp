@@ -112,8 +112,9 @@ Descriptor Endpoint::listen() const {
   return socket && ::listen(socket.get(), SOMAXCONN) == 0 ? std::move(socket) : Descriptor();
 }
 
-Descriptor Endpoint::dial() const {
+Descriptor Endpoint::dial(const std::optional<Endpoint>& source) const {
   Descriptor socket = open();
+  if (socket && source && ::bind(socket.get(), source->address(), source->size_) < 0) return {};
   const bool started = socket && (::connect(socket.get(), address(), size_) == 0 || errno == EINPROGRESS);
   return started ? std::move(socket) : Descriptor();
 }

@@ -35,7 +35,8 @@ class Endpoint {
   // These return no descriptor, and set errno, if they fail.
   Descriptor bind() const;
   Descriptor listen() const;
-  Descriptor dial() const;  ///< Starts to connect. Once the socket is writable, `outcome` gives the result.
+  /// Starts to connect, from `source` if there is one. Once the socket is writable, `outcome` gives the result.
+  Descriptor dial(const std::optional<Endpoint>& source = {}) const;
   std::error_code outcome(const Descriptor& socket) const;
 
   /// "127.0.0.1" or "::1"; empty unless TCP.

@@ -151,6 +151,10 @@ class Host(Namespace):
             ip address add 10.77.{index}.{self._number + 1}/24 dev {card}
             ip link set dev {card} up""")
 
+    def plug(self, card: str, switch: str):
+        """Moves a card to `switch`, `switch1` or the like."""
+        self._switch.shell(f"ip link set dev {self._ports[card]} master {switch}")
+
     def await_link(self, interface: str = "eth0"):
         """UCX passes over an interface until the kernel reports it as running, which can take a second."""
         eventually(lambda: Path(f"/proc/{self.pid}/root/sys/class/net/{interface}/operstate").read_text() == "up\n")

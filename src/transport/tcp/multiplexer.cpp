@@ -89,7 +89,8 @@ class TcpMultiplexer::ContextTransport final : public Transport {
   Peer& peer_at(int peer) {
     if (const auto known = peers_.find(peer); known != peers_.end()) return known->second;
     multiplexer_.admit_arrivals();  // So that the new stream does not start on a socket that has been replaced.
-    SharedConnection& connection = multiplexer_.connection_to(ranks_[peer]);
+    const int size = static_cast<int>(ranks_.size());
+    SharedConnection& connection = multiplexer_.connection_to(ranks_[peer % size], peer / size);
     return peers_.emplace(peer, Peer{connection, connection.open(context_)}).first->second;
   }
 
@@ -119,8 +120,8 @@ std::uint64_t connection_key() { return Digest().add("collectives").value(); }
 
 }  // namespace
 
-TcpMultiplexer::TcpMultiplexer(std::shared_ptr<control::ConnectionManager> manager, int rank)
-    : manager_(std::move(manager)), rank_(rank), accept_queue_(manager_->open(connection_key())) {}
+TcpMultiplexer::TcpMultiplexer(std::shared_ptr<control::ConnectionManager> manager, int rank, OnAttach on_attach)
+    : manager_(std::move(manager)), rank_(rank), on_attach_(std::move(on_attach)), accept_queue_(manager_->open(connection_key())) {}
 
 std::unique_ptr<Transport> TcpMultiplexer::open(std::uint64_t context, std::vector<int> ranks) {
   auto transport = std::make_unique<ContextTransport>(*this, context, std::move(ranks));
@@ -129,20 +130,25 @@ std::unique_ptr<Transport> TcpMultiplexer::open(std::uint64_t context, std::vect
   return transport;
 }
 
-SharedConnection& TcpMultiplexer::connection_to(int rank) {
+void TcpMultiplexer::dial(int rank, int path, const control::PathAddresses& addresses) {
+  manager_->dial_path(rank, connection_key(), accept_queue_, path, addresses);
+}
+
+SharedConnection& TcpMultiplexer::connection_to(int rank, int path) {
   SharedConnection::Setup setup{std::bind_front(&TcpMultiplexer::state_of, this), {}};
-  if (rank_ < rank) setup.dial = [this, rank] { manager_->dial(rank, connection_key(), accept_queue_, false); };
+  if (rank_ < rank && path == 0) setup.dial = [this, rank] { manager_->dial(rank, connection_key(), accept_queue_, false); };
   const std::lock_guard lock(mutex_);
-  return connections_.try_emplace(rank, std::move(setup)).first->second;
+  return connections_.try_emplace({rank, path}, std::move(setup)).first->second;
 }
 
 void TcpMultiplexer::admit_arrivals() {
   const std::lock_guard lock(admitting_);
   for (control::ConnectionManager::Arrival& arrival : accept_queue_->take()) {
-    SharedConnection& connection = connection_to(arrival.rank);
+    SharedConnection& connection = connection_to(arrival.rank, arrival.path);
     if (arrival.socket) {
       arrival.socket.extend_timeout();
       connection.attach(std::move(arrival.socket));
+      if (on_attach_) on_attach_(arrival.rank, arrival.path, connection);
     } else {
       connection.fail((arrival.own_fault ? "cannot open a socket:" : "cannot be reached:") + arrival.failure,
                       arrival.own_fault);
@@ -172,12 +178,12 @@ void TcpMultiplexer::close(std::uint64_t context, const std::vector<int>& ranks)
   }
   // Any member may have sent frames, not only those that this rank has posted for.
   for (const int rank : ranks) {
-    const auto known = connections_.find(rank);
-    if (known == connections_.end()) continue;
-    SharedConnection& connection = known->second;
-    lock.unlock();
-    connection.close(context);
-    lock.lock();
+    auto known = connections_.lower_bound({rank, 0});
+    for (; known != connections_.end() && known->first.first == rank; ++known) {
+      lock.unlock();
+      known->second.close(context);
+      lock.lock();
+    }
   }
 }
 

@@ -92,6 +92,13 @@ class SharedConnection {
   /// Whether the kernel holds bytes of the stream that it has not transmitted yet.
   bool has_unsent(const Stream& stream);
 
+  /// Calls `visit` with the socket under the lock, unless there is none.
+  template <class Visit>
+  void with_socket(Visit visit) {
+    const std::lock_guard lock(mutex_);
+    if (socket_) visit(socket_);
+  }
+
  private:
   /// A copy of a payload, or of part of one.
   struct Copy {

@@ -1,0 +1,60 @@
+#include "transport/tcp/balancer.hpp"
+
+#include <algorithm>
+#include <limits>
+
+namespace colligo::transport {
+namespace {
+
+constexpr double memory_seconds = 1;    // Of traffic, after which the past counts half.
+constexpr double tick_seconds = 0.004;  // The kernel counts a connection's busy time in ticks of about this length.
+constexpr std::size_t least_unit = 4 << 10;
+constexpr std::size_t first_backlog = 16 << 10;
+
+}  // namespace
+
+void Balancer::record(int path, double bytes, double seconds) {
+  History& history = histories_.at(path);
+  history = {history.bytes + bytes, history.seconds + seconds};
+  while (history.seconds > memory_seconds) {
+    for (History& each : histories_) each = {each.bytes / 2, each.seconds / 2};
+  }
+}
+
+/// In bytes a second. Each history is extended by one tick at an eighth of the best rate. So a new path gets a small
+/// share, and a slow one is tried again once its history has faded.
+std::array<double, max_paths> Balancer::rates() const {
+  double best = 1;
+  for (const auto [bytes, seconds] : histories_) best = std::max(best, bytes / (seconds + tick_seconds));
+  std::array<double, max_paths> rates{};
+  std::ranges::transform(histories_, rates.begin(), [&](const History& history) {
+    return (history.bytes + (best / 8 * tick_seconds)) / (history.seconds + tick_seconds);
+  });
+  return rates;
+}
+
+// Gives each unit of the message to the path that would deliver it first. As in TCP's slow start, a further path's
+// backlog may exceed what it has lately delivered only by a little, which bounds the cost of finding that it is slow.
+Stripes Balancer::split(std::size_t length, const Backlogs& backlogs) const {
+  const std::array<double, max_paths> rate = rates();
+  const std::size_t unit = std::clamp(length / 64, least_unit, first_backlog);
+  Stripes stripes{};
+  for (std::size_t at = 0; at < length; at += unit) {
+    int chosen = 0;
+    double earliest = std::numeric_limits<double>::infinity();
+    for (int path = 0; path < max_paths; ++path) {
+      const std::optional<std::size_t> before = backlogs[path];
+      if (!before) continue;
+      const auto backlog = static_cast<double>(*before + stripes[path] + unit);
+      if (path > 0 && backlog > histories_[path].bytes + first_backlog) continue;
+      if (const double arrival = backlog / rate[path]; arrival < earliest) {
+        earliest = arrival;
+        chosen = path;
+      }
+    }
+    stripes[chosen] += std::min(unit, length - at);
+  }
+  return stripes;
+}
+
+}  // namespace colligo::transport
