@@ -170,18 +170,18 @@ void Hierarchy::all_gather(const Call& call) {
     for (std::size_t local_rank = 0; local_rank < ranks.size(); local_rank += at.rails)
       share(index, window(ranks, local_rank, at.rails));
   };
-  if (rings) return ring(pieces, parts, prepare, arrived);
+  if (rings) return net_.paced([&] { ring(pieces, parts, prepare, arrived); });
 
   const auto spread = [&](std::size_t index, Batch& batch) {
     prepare(index);
     if (!at.on_rail()) return;
-    for_other_hosts([&](int host) {
-      parts(index, host, [&](Bytes part) { net_.recv(batch, at.partner(host), part); });
-      parts(index, at.host, [&](Bytes part) { net_.send(batch, at.partner(host), part); });
+    in_rounds([&](int from, int to) {
+      parts(index, from, [&](Bytes part) { net_.recv(batch, at.partner(from), part); });
+      parts(index, at.host, [&](Bytes part) { net_.send(batch, at.partner(to), part); });
     });
   };
   const auto distribute = [&](std::size_t index, Batch&) { for_other_hosts([&](int host) { arrived(index, host); }); };
-  pipeline(pieces, spread, distribute, [](std::size_t) {});
+  net_.paced([&] { pipeline(pieces, spread, distribute, [](std::size_t) {}); });
 }
 
 /// gather, scatter and all_to_all. Each block has one sender and one receiver, so blocks go from rank to rank and are
@@ -207,8 +207,11 @@ void Hierarchy::exchange(const Call& call) {
     // chunk.
     const std::size_t peers = is_rooted(call.kind) ? 1 : std::clamp(at.size - 1, 1, 16);
     const std::size_t chunk = tuning_.rail_chunk;
-    exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, (chunk + peers - 1) / peers, chunk,
-                      packed_);
+    const auto directly = [&] {
+      exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, (chunk + peers - 1) / peers, chunk,
+                        packed_);
+    };
+    is_rooted(call.kind) ? directly() : net_.paced(directly);
   }
 
   if (hops || local_ == nullptr) return get(received(at.rank), sent(at.rank).data());

@@ -29,6 +29,8 @@ class Hierarchy {
   void ring(std::size_t pieces, Parts parts, Prepare prepare, Arrived arrived);
   template <class Visit>
   void for_other_hosts(Visit visit) const;
+  template <class Visit>
+  void in_rounds(Visit visit);
   template <class Edge>
   void share_among_locals(Bytes chunk, Edge edge);
   std::size_t rail_chunk() const;
@@ -101,6 +103,7 @@ void Hierarchy::ring(std::size_t pieces, Parts parts, Prepare prepare, Arrived a
     if (const std::size_t index = index_in(step), hop = hop_in(step); step < steps && index < pieces) {
       if (hop == 0) prepare(index);
       if (at.on_rail()) {
+        net_.start_round();
         parts(index, behind(hop + 1), [&](Bytes part) { net_.recv(batch, at.partner(behind(1)), part); });
         parts(index, behind(hop), [&](Bytes part) { net_.send(batch, at.partner(behind(hops)), part); });
       }
@@ -116,6 +119,17 @@ template <class Visit>
 void Hierarchy::for_other_hosts(Visit visit) const {
   for (int distance = 1; distance < topology_.count(); ++distance)
     visit((topology_.host + distance) % topology_.count());
+}
+
+/// Calls `visit(from, to)` to post each round of an exchange with all other hosts. In round d a host sends to the one d
+/// ahead and receives from the one d behind, so that each link has one sender at a time.
+template <class Visit>
+void Hierarchy::in_rounds(Visit visit) {
+  const int hosts = topology_.count();
+  for (int distance = 1; distance < hosts; ++distance) {
+    net_.start_round();
+    visit((topology_.host + hosts - distance) % hosts, (topology_.host + distance) % hosts);
+  }
 }
 
 /// All-gathers `chunk` within this host. Beforehand, the rank on rail r holds the bytes from `edge(r)` to `edge(r +

@@ -63,7 +63,8 @@ void Hierarchy::reduce(const Call& call) {
   for (int rank = 0; rank < blocks; ++rank) total += accumulation.wide(block(rank).size());
   if (total > tuning_.longest_carried) {
     open(call);
-    return reduce_in_chunks(call, accumulation);
+    const auto in_chunks = [&] { reduce_in_chunks(call, accumulation); };
+    return is_rooted(call.kind) ? in_chunks() : net_.paced(in_chunks);
   }
 
   std::byte* const payload = signature_exchange_.payload(total);
@@ -121,7 +122,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   const Bytes output = shape_of(call, at.rank).output == Side::unused ? Bytes() : bytes_of(call.output.flat);
   const auto wide = [&](std::size_t bytes) { return narrow ? bytes : accumulation.wide(bytes); };
   const auto wants = [&](int host) {
-    return call.kind == Kind::all_reduce || (!scatters && host == at.host_of[call.root]);
+    return call.kind == Kind::all_reduce || host == at.host_of[call.root];
   };
 
   // A packed chunk is copied whole into scratch memory, so its size is capped at that for two rails.
@@ -173,11 +174,11 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
 
     const std::size_t own = wide(partition.part_length(at.local_rank, at.host));
     flight.inbox = inboxes_.at(index % 2).take(own * at.count());
-    for_other_hosts([&](int host) {
-      net_.recv(batch, at.partner(host), flight.inbox.subspan(host * own, own));
-      net_.send(batch, at.partner(host),
-                partial.subspan(wide(partition.part_start(at.local_rank, host)),
-                                wide(partition.part_length(at.local_rank, host))));
+    in_rounds([&](int from, int to) {
+      net_.recv(batch, at.partner(from), flight.inbox.subspan(from * own, own));
+      net_.send(batch, at.partner(to),
+                partial.subspan(wide(partition.part_start(at.local_rank, to)),
+                                wide(partition.part_length(at.local_rank, to))));
     });
   };
 
@@ -203,9 +204,10 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
       kernels::reduce(sample_of(call).dtype, call.reduction,
                       {.sources = sources_, .out = result.data(), .bytes = result.size()});
     }
-    for_other_hosts([&](int host) {
-      if (wants(at.host)) net_.recv(batch, at.partner(host), part(host));
-      if (wants(host)) net_.send(batch, at.partner(host), part(at.host));
+    if (scatters) return;
+    in_rounds([&](int from, int to) {
+      if (wants(at.host)) net_.recv(batch, at.partner(from), part(from));
+      if (wants(to)) net_.send(batch, at.partner(to), part(at.host));
     });
   };
 

@@ -42,6 +42,7 @@ void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, std::
         put(copy.data(), out);
         out = copy;
       }
+      net.start_round();
       net.recv(net.batch(current), peer, in);
       net.send(net.batch(current), peer, out);
       batched += std::max(out.size(), in.size());

@@ -6,7 +6,10 @@
 
 namespace colligo::coll {
 
-std::size_t NetPrimitives::wait(Batch& batch) {
+/// `done` depends on requests of `batch`, whose peers are blamed if the wait fails.
+template <class Done>
+void NetPrimitives::progress_until(const Batch& batch, Done done) {
+  if (done()) return;
   struct TransportEventCount : transport::Sleeper {
     explicit TransportEventCount(transport::Transport& source) : transport(source) {}
     int arm() const { return transport.arm(); }
@@ -16,23 +19,32 @@ std::size_t NetPrimitives::wait(Batch& batch) {
     transport::Transport& transport;
   } wakeup(*transport_);
 
-  auto next = batch.begin();
-  const auto all_done = [&] {
-    while (next != batch.end() && next->request.state == transport::Request::State::done) ++next;
-    return next == batch.end();
-  };
   bool moved = true;
   const auto ready = [&] {
     if (transport_->progress()) {
       moved = true;
       wakeup.wake_up();
     }
-    return all_done();
+    return done();
   };
-  if (!all_done()) {
-    wait_until(wakeup, wait_policy_.spin_policy(), ready,
-               [&] { return wait_policy_.time_left(*transport_, batch, std::exchange(moved, false)); });
+  wait_until(wakeup, wait_policy_.spin_policy(), ready,
+             [&] { return wait_policy_.time_left(*transport_, batch, std::exchange(moved, false)); });
+}
+
+void NetPrimitives::start_round() {
+  for (; awaited_.size() > 1 && posted_bytes_ - awaited_.front().offset > window_; awaited_.pop_front()) {
+    const Awaited& oldest = awaited_.front();
+    progress_until(*oldest.batch, [&] { return oldest.request->state == transport::Request::State::done; });
   }
+}
+
+std::size_t NetPrimitives::wait(Batch& batch) {
+  auto next = batch.begin();
+  progress_until(batch, [&] {
+    while (next != batch.end() && next->request.state == transport::Request::State::done) ++next;
+    return next == batch.end();
+  });
+  std::erase_if(awaited_, [&](const Awaited& awaited) { return awaited.batch == &batch; });
 
   std::size_t length = 0;
   for (const Posted& posted : batch) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 
+#include "coll/net/pacer.hpp"
 #include "transport/transport.hpp"
 #include "util/bytes.hpp"
 #include "util/wait.hpp"
@@ -31,8 +32,8 @@ class NetPrimitives {
     std::function<Duration(transport::Transport&, const Batch&, bool moved)> time_left;
   };
 
-  NetPrimitives(std::unique_ptr<transport::Transport> transport, WaitPolicy wait_policy)
-      : wait_policy_(std::move(wait_policy)), transport_(std::move(transport)) {}
+  NetPrimitives(std::unique_ptr<transport::Transport> transport, WaitPolicy wait_policy, Pacer pacer = {})
+      : wait_policy_(std::move(wait_policy)), pacer_(pacer), transport_(std::move(transport)) {}
 
   /// One of four batches: enough for two chunks in each of the two network stages of `Hierarchy::pipeline`.
   Batch& batch(std::size_t index = 0) { return batches_.at(index); }
@@ -50,11 +51,31 @@ class NetPrimitives {
     transport_->send(peer, message, batch.emplace_back(Posted{peer, false}).request);
   }
   void recv_any(Batch& batch, int peer, Bytes buffer, std::size_t shortest = 0) {
-    transport_->recv(peer, buffer, batch.emplace_back(Posted{peer, true, shortest}).request);
+    transport::Request& request = batch.emplace_back(Posted{peer, true, shortest}).request;
+    posted_bytes_ += shortest;
+    if (window_) awaited_.push_back({&batch, &request, posted_bytes_ - shortest});
+    transport_->recv(peer, buffer, request);
   }
 
   /// Waits for all of `batch`, and empties it. Returns the length of the last message that it received.
   std::size_t wait(Batch& batch);
+
+  /// Runs `algorithm` under the window that the `Pacer` chooses, and times it. Each rank should receive about as much as
+  /// it sends.
+  template <class Algorithm>
+  void paced(Algorithm algorithm) {
+    window_ = pacer_.window();
+    posted_bytes_ = 0;
+    const Clock::time_point start = Clock::now();
+    algorithm();
+    pacer_.record(posted_bytes_, Clock::now() - start);
+    window_.reset();
+  }
+
+  /// Call before posting each *round*. Under a window, waits for all recvs but the last one and those that fit the
+  /// window. That cannot deadlock if all ranks take the rounds in one order, and post a message's send and recv in the
+  /// same round.
+  void start_round();
 
   void progress() {
     if (transport_) transport_->progress();
@@ -68,7 +89,20 @@ class NetPrimitives {
   void close() { transport_.reset(); }
 
  private:
+  struct Awaited {
+    const Batch* batch;
+    const transport::Request* request;
+    std::size_t offset;  // `posted_bytes_` before it.
+  };
+
+  template <class Done>
+  void progress_until(const Batch& batch, Done done);
+
   WaitPolicy wait_policy_;
+  Pacer pacer_;
+  std::optional<std::size_t> window_;
+  std::size_t posted_bytes_ = 0;  // Of the recvs in `paced`.
+  std::deque<Awaited> awaited_;   // Under a window: the recvs that no wait has covered, oldest first.
   std::array<Batch, 4> batches_;
   std::unique_ptr<transport::Transport> transport_;  // Declared last, so it is destroyed before the requests.
 };
