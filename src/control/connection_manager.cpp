@@ -23,10 +23,11 @@ using DialNote = std::tuple<std::uint64_t, int, int>;
 
 /// One call of `dial`, and its policy for retries.
 struct ConnectionManager::Dial {
-  Dial(ConnectionManager& owner, int to, std::uint64_t key, std::weak_ptr<AcceptQueue> queue, bool waits,
+  Dial(ConnectionManager& owner, int to, std::uint64_t queue_key, std::weak_ptr<AcceptQueue> queue, bool waits,
        int path_index = 0, const std::optional<Endpoint>& source = {})
       : manager(owner),
         rank(to),
+        key(queue_key),
         accept_queue(std::move(queue)),
         persistent(waits),
         path(path_index),
@@ -75,7 +76,7 @@ struct ConnectionManager::Dial {
   void finish() {
     Connector::Route* const route = connector.connected();
     if (route != nullptr && path == 0) known_address() = route->endpoint.host();
-    Arrival arrival = route != nullptr ? Arrival{rank, true, std::move(route->socket), {}} : failure();
+    Arrival arrival = route != nullptr ? Arrival{rank, true, manager.prepare(key, std::move(route->socket)), {}} : failure();
     arrival.path = path;
     manager.deliver(accept_queue, std::move(arrival));
     manager.sweep_.notify();
@@ -91,6 +92,7 @@ struct ConnectionManager::Dial {
 
   ConnectionManager& manager;
   int rank;
+  std::uint64_t key;
   std::weak_ptr<AcceptQueue> accept_queue;
   bool persistent;
   int path;
@@ -122,7 +124,7 @@ ConnectionManager::ConnectionManager(Setup setup)
     const auto note = unpack<DialNote>(bytes);
     if (!note) return;
     const auto [key, rank, path] = *note;
-    deliver(key, {.rank = rank, .socket = std::move(socket), .failure = {}, .path = path});
+    deliver(key, {.rank = rank, .socket = prepare(key, std::move(socket)), .failure = {}, .path = path});
   };
   const std::lock_guard lock(strand_);
   acceptor_ = std::make_unique<AuthAcceptor>(strand_, std::move(listener),
@@ -133,6 +135,11 @@ ConnectionManager::~ConnectionManager() { strand_.stop(); }
 
 HandshakeConfig ConnectionManager::handshake_config_of(int rank) const {
   return {fmt::format("rank {} of {}", rank, setup_.job), setup_.secret, HandshakeConfig::Binding::address_and_port};
+}
+
+Socket ConnectionManager::prepare(std::uint64_t key, Socket socket) const {
+  if (!setup_.encrypt_data && key != heartbeat_key && key != rpc_key) socket.use_tls(nullptr);
+  return socket;
 }
 
 std::string ConnectionManager::reached_at() {

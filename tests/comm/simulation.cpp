@@ -141,13 +141,15 @@ class SimulatedTransport final : public transport::Transport {
 
 }  // namespace
 
-Cost simulate(int ranks, std::uint64_t seed, const std::function<void(coll::Hierarchy&, int rank)>& body) {
-  World world(ranks, seed);
+Cost simulate(int ranks, Schedule schedule, const std::function<void(coll::Hierarchy&, int rank)>& body) {
+  World world(ranks, schedule.seed);
   std::vector<std::vector<int>> hosts(ranks);
   for (int rank = 0; rank < ranks; ++rank) hosts[rank] = {rank};
   return world.run([&](int rank) {
+    coll::Pacer pacer;
+    if (schedule.paced && rank % 3 != 2) pacer.record(1 << 20, std::chrono::hours(1));
     coll::NetPrimitives net(std::make_unique<SimulatedTransport>(world, rank),
-                            {[] { return SpinPolicy(); }, [](auto&&...) { return Duration::max(); }});
+                            {[] { return SpinPolicy(); }, [](auto&&...) { return Duration::max(); }}, pacer);
     coll::Hierarchy hierarchy({hosts, rank}, net, nullptr, shm::Tuning::choose(1, {}));
     body(hierarchy, rank);
   });

@@ -16,8 +16,16 @@ struct Cost {
   std::size_t links = 0;
 };
 
-/// Nothing is buffered: a message moves only when both ends have posted it, at a moment that `seed` picks.
+struct Schedule {
+  // NOLINTNEXTLINE(google-explicit-constructor): most tests give only a seed.
+  Schedule(std::uint64_t number, bool paces = false) : seed(number), paced(paces) {}
+
+  std::uint64_t seed;
+  bool paced;  ///< Whether two of three ranks make their first call under the least window.
+};
+
+/// Nothing is buffered: a message moves only when both ends have posted it, at a moment that the seed picks.
 /// Throws if the ranks deadlock.
-Cost simulate(int ranks, std::uint64_t seed, const std::function<void(coll::Hierarchy&, int rank)>& body);
+Cost simulate(int ranks, Schedule schedule, const std::function<void(coll::Hierarchy&, int rank)>& body);
 
 }  // namespace colligo::test

@@ -36,18 +36,18 @@ std::vector<float> tree_sum(int first, int ranks, std::size_t count) {
   return sum;
 }
 
-Cost all_reduce(int ranks, std::uint64_t seed, std::size_t count) {
+Cost all_reduce(int ranks, Schedule schedule, std::size_t count) {
   const std::vector<float> expected = tree_sum(0, ranks, count);
-  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+  return simulate(ranks, schedule, [&](Hierarchy& group, int rank) {
     std::vector<float> data = values(rank, count);
     group.run({Kind::all_reduce, data, data});
     EXPECT_TRUE(data == expected) << "rank " << rank;
   });
 }
 
-Cost reduce_scatter(int ranks, std::uint64_t seed, std::size_t each) {
+Cost reduce_scatter(int ranks, Schedule schedule, std::size_t each) {
   const std::vector<float> expected = tree_sum(0, ranks, each * ranks);
-  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+  return simulate(ranks, schedule, [&](Hierarchy& group, int rank) {
     const std::vector<float> data = values(rank, each * ranks);
     std::vector<float> own(each);
     group.run({Kind::reduce_scatter, own, data});
@@ -55,8 +55,8 @@ Cost reduce_scatter(int ranks, std::uint64_t seed, std::size_t each) {
   });
 }
 
-Cost broadcast(int ranks, std::uint64_t seed, std::size_t count) {
-  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+Cost broadcast(int ranks, Schedule schedule, std::size_t count) {
+  return simulate(ranks, schedule, [&](Hierarchy& group, int rank) {
     std::vector<float> data = values(rank, count);
     group.run({Kind::broadcast, data, {}, {}, ranks / 3});
     EXPECT_TRUE(data == values(ranks / 3, count)) << "rank " << rank;
@@ -64,10 +64,10 @@ Cost broadcast(int ranks, std::uint64_t seed, std::size_t count) {
 }
 
 /// gather, all_gather, scatter or all_to_all, with `each` elements in a block.
-Cost move_blocks(Kind kind, int ranks, std::uint64_t seed, std::size_t each) {
+Cost move_blocks(Kind kind, int ranks, Schedule schedule, std::size_t each) {
   const int root = ranks - 1;
   const bool per_peer = kind == Kind::scatter || kind == Kind::all_to_all;
-  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+  return simulate(ranks, schedule, [&](Hierarchy& group, int rank) {
     const std::vector<float> input = values(rank, per_peer ? each * ranks : each);
     std::vector<float> output(kind == Kind::scatter ? each : each * ranks);
     group.run({kind, output, input, {}, root});
@@ -140,6 +140,41 @@ TEST(Simulation, ALongAllGatherOrBroadcastUsesTwoLinksBeyondTheOpening) {
       EXPECT_LE(std::max(gathered.links, sent.links), log2_up(ranks) + 2);
     }
   }
+}
+
+TEST(Simulation, PacedCallsWaitBetweenRoundsAndNeverDeadlock) {
+  for (const int ranks : {3, 4, 12}) {
+    SCOPED_TRACE(ranks);
+    const Schedule paced(ranks, true);
+    const std::size_t each = 500'000 / ranks;
+    const std::size_t bytes = each * ranks * sizeof(float);
+    const double others = (ranks - 1.0) / ranks;
+    expect_optimal(all_reduce(ranks, paced, each * ranks), ranks, 2 * others, bytes);
+    expect_optimal(reduce_scatter(ranks, paced, each), ranks, others, bytes);
+    expect_optimal(move_blocks(Kind::all_to_all, ranks, paced, each), ranks, others, bytes);
+    expect_optimal(move_blocks(Kind::all_gather, ranks, paced, each), ranks, others, bytes);
+    expect_optimal(move_blocks(Kind::all_gather, ranks, paced, 4 * each), ranks, others, 4 * bytes);  // By a ring.
+  }
+  // Unpaced, all 11 rounds of this one chunk are posted at once.
+  EXPECT_GE(reduce_scatter(12, {1, true}, 1000).rounds, reduce_scatter(12, 1, 1000).rounds + 2);
+}
+
+/// Makes 64 calls whose rate is `paced` or `unpaced` bytes a second, and returns how many were paced.
+int paced_calls(coll::Pacer& pacer, std::size_t paced, std::size_t unpaced) {
+  int count = 0;
+  for (int call = 0; call < 64; ++call) {
+    count += pacer.window() ? 1 : 0;
+    pacer.record(pacer.window() ? paced : unpaced, std::chrono::seconds(1));
+  }
+  return count;
+}
+
+TEST(Pacer, KeepsToTheFasterWayAndFollowsAChange) {
+  coll::Pacer pacer;
+  EXPECT_EQ(paced_calls(pacer, 24'000'000, 20'000'000), 60);
+  paced_calls(pacer, 5'000'000, 20'000'000);
+  EXPECT_EQ(paced_calls(pacer, 5'000'000, 20'000'000), 4);
+  EXPECT_GE(paced_calls(pacer, 24'000'000, 20'000'000), 60);
 }
 
 TEST(Simulation, AnAllToAllInPlaceSendsEachBlockBeforeItIsOverwritten) {
