@@ -47,7 +47,8 @@ std::optional<NextHop> next_hop(const Descriptor& netlink, const std::string& fr
     body.append(address.data(), bits / 8);
   }
   std::string request;
-  append_struct(request, nlmsghdr{static_cast<std::uint32_t>(NLMSG_LENGTH(body.size())), RTM_GETROUTE, NLM_F_REQUEST, 0, 0});
+  append_struct(request,
+                nlmsghdr{static_cast<std::uint32_t>(NLMSG_LENGTH(body.size())), RTM_GETROUTE, NLM_F_REQUEST, 0, 0});
   request += body;
 
   // The kernel has queued its answer by the time that `send` returns.

@@ -76,7 +76,8 @@ struct ConnectionManager::Dial {
   void finish() {
     Connector::Route* const route = connector.connected();
     if (route != nullptr && path == 0) known_address() = route->endpoint.host();
-    Arrival arrival = route != nullptr ? Arrival{rank, true, manager.prepare(key, std::move(route->socket)), {}} : failure();
+    Arrival arrival =
+        route != nullptr ? Arrival{rank, true, manager.prepare(key, std::move(route->socket)), {}} : failure();
     arrival.path = path;
     manager.deliver(accept_queue, std::move(arrival));
     manager.sweep_.notify();

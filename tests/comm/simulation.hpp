@@ -17,7 +17,6 @@ struct Cost {
 };
 
 struct Schedule {
-  // NOLINTNEXTLINE(google-explicit-constructor): most tests give only a seed.
   Schedule(std::uint64_t number, bool paces = false) : seed(number), paced(paces) {}
 
   std::uint64_t seed;

@@ -197,8 +197,9 @@ class Host(Namespace):
             ip link set dev {far} master switch up""")
         line = self._switch.start([delay_line, near, far, microseconds])
         eventually(
-            lambda: self._switch.shell(f"bridge link show dev {near}; bridge link show dev {far}").count("forwarding")
-            == 2,
+            lambda: (
+                self._switch.shell(f"bridge link show dev {near}; bridge link show dev {far}").count("forwarding") == 2
+            ),
             explain=lambda: line.complaints,
         )
 

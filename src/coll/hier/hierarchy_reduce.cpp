@@ -121,9 +121,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   const bool packs = scatters || (accumulation.lifts() && !narrow);
   const Bytes output = shape_of(call, at.rank).output == Side::unused ? Bytes() : bytes_of(call.output.flat);
   const auto wide = [&](std::size_t bytes) { return narrow ? bytes : accumulation.wide(bytes); };
-  const auto wants = [&](int host) {
-    return call.kind == Kind::all_reduce || host == at.host_of[call.root];
-  };
+  const auto wants = [&](int host) { return call.kind == Kind::all_reduce || host == at.host_of[call.root]; };
 
   // A packed chunk is copied whole into scratch memory, so its size is capped at that for two rails.
   const std::size_t element = element_size(call);

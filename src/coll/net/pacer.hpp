@@ -10,9 +10,9 @@ namespace colligo::coll {
 ///
 /// Where every host sends to every other, a slow link is full only while the hosts keep in step. One that runs ahead
 /// sends to a host that still receives from another, and the link of a third falls idle. A window of a few milliseconds
-/// of traffic keeps them in step, and on a fast link it limits nothing. But it is too short where the latency is long or
-/// the processors are busy. So calls are *paced* only while that has proved faster, and now and then one tries the other
-/// way. Each rank decides for itself, which changes neither the messages nor the result.
+/// of traffic keeps them in step, and on a fast link it limits nothing. But it is too short where the latency is long
+/// or the processors are busy. So calls are *paced* only while that has proved faster, and now and then one tries the
+/// other way. Each rank decides for itself, which changes neither the messages nor the result.
 class Pacer {
  public:
   /// For the next call. Empty if it is not to be paced.

@@ -60,8 +60,8 @@ class NetPrimitives {
   /// Waits for all of `batch`, and empties it. Returns the length of the last message that it received.
   std::size_t wait(Batch& batch);
 
-  /// Runs `algorithm` under the window that the `Pacer` chooses, and times it. Each rank should receive about as much as
-  /// it sends.
+  /// Runs `algorithm` under the window that the `Pacer` chooses, and times it. Each rank should receive about as much
+  /// as it sends.
   template <class Algorithm>
   void paced(Algorithm algorithm) {
     window_ = pacer_.window();

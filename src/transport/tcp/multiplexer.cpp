@@ -121,7 +121,10 @@ std::uint64_t connection_key() { return Digest().add("collectives").value(); }
 }  // namespace
 
 TcpMultiplexer::TcpMultiplexer(std::shared_ptr<control::ConnectionManager> manager, int rank, OnAttach on_attach)
-    : manager_(std::move(manager)), rank_(rank), on_attach_(std::move(on_attach)), accept_queue_(manager_->open(connection_key())) {}
+    : manager_(std::move(manager)),
+      rank_(rank),
+      on_attach_(std::move(on_attach)),
+      accept_queue_(manager_->open(connection_key())) {}
 
 std::unique_ptr<Transport> TcpMultiplexer::open(std::uint64_t context, std::vector<int> ranks) {
   auto transport = std::make_unique<ContextTransport>(*this, context, std::move(ranks));
@@ -136,7 +139,8 @@ void TcpMultiplexer::dial(int rank, int path, const control::PathAddresses& addr
 
 SharedConnection& TcpMultiplexer::connection_to(int rank, int path) {
   SharedConnection::Setup setup{std::bind_front(&TcpMultiplexer::state_of, this), {}};
-  if (rank_ < rank && path == 0) setup.dial = [this, rank] { manager_->dial(rank, connection_key(), accept_queue_, false); };
+  if (rank_ < rank && path == 0)
+    setup.dial = [this, rank] { manager_->dial(rank, connection_key(), accept_queue_, false); };
   const std::lock_guard lock(mutex_);
   return connections_.try_emplace({rank, path}, std::move(setup)).first->second;
 }

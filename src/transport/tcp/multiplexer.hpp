@@ -47,7 +47,7 @@ class TcpMultiplexer {
   const std::shared_ptr<control::ConnectionManager::AcceptQueue> accept_queue_;
   std::mutex admitting_;  // Keeps arrivals in order. Taken before any connection's lock.
 
-  std::mutex mutex_;  // Guards all below. No other lock is taken under it.
+  std::mutex mutex_;                                             // Guards all below. No other lock is taken under it.
   std::map<std::pair<int, int>, SharedConnection> connections_;  // By rank and path.
   std::map<std::uint64_t, ContextState> contexts_;
   std::deque<std::uint64_t> closed_;  // The closed contexts that `contexts_` still lists, oldest first.

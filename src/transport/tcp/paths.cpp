@@ -102,9 +102,8 @@ void Paths::check(int index) {
   const std::lock_guard lock(mutex_);
   SharedConnection& connection = *paths_.at(index).connection;
   bool broken = true;  // Unless it has a socket: a further path is never connected again.
-  connection.with_socket([&](const control::Socket& socket) {
-    broken = tcp_state(socket).value_or(TcpState()).silence > silence_limit_;
-  });
+  connection.with_socket(
+      [&](const control::Socket& socket) { broken = tcp_state(socket).value_or(TcpState()).silence > silence_limit_; });
   if (broken) connection.fail(describe_end(ETIMEDOUT), false);
 }
 

@@ -144,7 +144,8 @@ class TcpStriping::StripedTransport final : public Transport {
   static std::array<std::size_t, max_paths> unwritten(const Peer& peer) {
     std::array<std::size_t, max_paths> bytes{};
     for (const Transfer& transfer : peer.transfers) {
-      for (const Part& part : transfer.parts) bytes[part.path] += !transfer.receiving && part.pending() ? part.length : 0;
+      for (const Part& part : transfer.parts)
+        bytes[part.path] += !transfer.receiving && part.pending() ? part.length : 0;
     }
     return bytes;
   }
@@ -235,8 +236,9 @@ Paths* TcpStriping::paths_to(int rank) {
   const auto [entry, fresh] = paths_.try_emplace(rank);
   if (fresh && manager_->addresses_of(rank_).size() > 1 && manager_->addresses_of(rank).size() > 1) {
     // The limit is longer than the heartbeats', so that those report the loss of a whole host first.
-    entry->second = std::make_unique<Paths>(rank_ < rank ? std::bind_front(&TcpStriping::dial, this, rank) : Paths::Dial(),
-                                            2 * std::min<Duration>(manager_->host_timeout(), std::chrono::hours(24)));
+    entry->second =
+        std::make_unique<Paths>(rank_ < rank ? std::bind_front(&TcpStriping::dial, this, rank) : Paths::Dial(),
+                                2 * std::min<Duration>(manager_->host_timeout(), std::chrono::hours(24)));
   }
   return entry->second.get();
 }

@@ -17,7 +17,8 @@ class TcpStriping {
   static constexpr std::size_t announcement_bytes = sizeof(Stripes) + 1;  // An odd length, which few messages have.
 
   /// Has the signature of `bootstrap::further_paths`, which tests replace.
-  using FindPaths = std::function<std::vector<control::PathAddresses>(const control::PathAddresses& first, std::vector<std::string> peer_addresses)>;
+  using FindPaths = std::function<std::vector<control::PathAddresses>(const control::PathAddresses& first,
+                                                                      std::vector<std::string> peer_addresses)>;
 
   TcpStriping(std::shared_ptr<control::ConnectionManager> manager, int rank, FindPaths find_paths);
 
