@@ -14,45 +14,60 @@ struct Label {
 
 }  // namespace
 
-// In round d of each piece, rank r exchanges with rank (d - r) mod ranks. This cannot deadlock, wherever each rank ends
-// its batches: all ranks take the pieces and rounds in the same order, so the earliest unfinished transfer has been
-// posted at both its ends.
+// For each piece and distance d there are two rounds: every rank sends d ahead and receives from d behind, and then the
+// reverse. So each link has one sender at a time, and a block that is exchanged in place need only be saved for these two
+// rounds. This cannot deadlock, wherever each rank ends its batches: all ranks take the pieces and rounds in the same
+// order, so the earliest unfinished transfer has been posted at both its ends.
 void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t piece, std::size_t batch_bytes,
                        Scratch& scratch) {
-  struct Pair {
-    int peer;
-    ConstBytes sent;
-    Bytes received;
+  struct Peer {
+    int rank;
+    ConstBytes sent{};
+    Bytes received{};
+
+    std::size_t length() const { return std::max(sent.size(), received.size()); }
   };
-  std::vector<Pair> pairs;
-  for (int round = 0; round < exchange.ranks; ++round) {
-    const int peer = (round - exchange.rank + exchange.ranks) % exchange.ranks;
-    if (peer != exchange.rank) pairs.push_back({peer, exchange.sent(peer), exchange.received(peer)});
-  }
+  const auto peer_at = [&](int distance) {
+    const int rank = (exchange.rank + distance) % exchange.ranks;
+    return Peer{rank, exchange.sent(rank), exchange.received(rank)};
+  };
+  std::vector<std::pair<Peer, Peer>> pairs;
+  for (int distance = 1; 2 * distance <= exchange.ranks; ++distance)
+    pairs.emplace_back(peer_at(distance), peer_at(exchange.ranks - distance));
 
   std::size_t current = 0;  // Which of two batches is being filled.
   std::size_t batched = 0;
+  const auto take_piece = [&](const Peer& peer, std::size_t at) {
+    Peer cut{peer.rank, window(peer.sent, at, piece), window(peer.received, at, piece)};
+    if (!cut.received.empty() && cut.sent.data() == cut.received.data()) {
+      const std::size_t room = batch_bytes + (2 * piece);
+      const Bytes copy = scratch.take(2 * room).subspan((current * room) + batched, cut.sent.size());
+      put(copy.data(), cut.sent);
+      cut.sent = copy;
+    }
+    batched += cut.length();
+    return cut;
+  };
+  const auto post_round = [&](const Peer& from, const Peer& to) {
+    net.start_round();
+    net.recv(net.batch(current), from.rank, from.received);
+    net.send(net.batch(current), to.rank, to.sent);
+  };
+
   for (std::size_t at = 0; !pairs.empty(); at += piece) {
-    for (const auto& [peer, sent, received] : pairs) {
-      ConstBytes out = window(sent, at, piece);
-      const Bytes in = window(received, at, piece);
-      if (!in.empty() && out.data() == in.data()) {
-        const std::size_t room = batch_bytes + piece;
-        const Bytes copy = scratch.take(2 * room).subspan(current * room + batched, out.size());
-        put(copy.data(), out);
-        out = copy;
-      }
-      net.start_round();
-      net.recv(net.batch(current), peer, in);
-      net.send(net.batch(current), peer, out);
-      batched += std::max(out.size(), in.size());
+    for (const auto& pair : pairs) {
+      const bool same = pair.first.rank == pair.second.rank;  // Half way round.
+      const Peer ahead = take_piece(pair.first, at);
+      const Peer behind = same ? ahead : take_piece(pair.second, at);
+      post_round(behind, ahead);
+      if (!same) post_round(ahead, behind);
       if (batched < batch_bytes && net.batch(current).size() < batch_requests) continue;
       current = 1 - current;
       net.wait(net.batch(current));
       batched = 0;
     }
     std::erase_if(pairs,
-                  [&](const Pair& pair) { return std::max(pair.sent.size(), pair.received.size()) <= at + piece; });
+                  [&](const auto& pair) { return std::max(pair.first.length(), pair.second.length()) <= at + piece; });
   }
   net.wait(net.batch(1 - current));
   net.wait(net.batch(current));

@@ -8,7 +8,7 @@
 namespace colligo::coll {
 namespace {
 
-const double window_seconds = getenv("TAU") ? atof(getenv("TAU")) / 1000 : 0.004;
+#define window_seconds (getenv("TAU") ? atof(getenv("TAU")) / 1000 : 0.004)
 constexpr std::size_t least_timed = 1 << 20;  // A shorter call says more of the latency than of the rate.
 constexpr unsigned calls_per_trial = 16;
 

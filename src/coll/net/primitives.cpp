@@ -8,7 +8,7 @@ namespace colligo::coll {
 
 /// `done` depends on requests of `batch`, whose peers are blamed if the wait fails.
 template <class Done>
-void NetPrimitives::progress_until(const Batch& batch, Done done) {
+void NetPrimitives::progress_until(const Batch& batch, bool spins, Done done) {
   if (done()) return;
   struct TransportEventCount : transport::Sleeper {
     explicit TransportEventCount(transport::Transport& source) : transport(source) {}
@@ -27,20 +27,21 @@ void NetPrimitives::progress_until(const Batch& batch, Done done) {
     }
     return done();
   };
-  wait_until(wakeup, wait_policy_.spin_policy(), ready,
+  wait_until(wakeup, spins ? wait_policy_.spin_policy() : SpinPolicy(), ready,
              [&] { return wait_policy_.time_left(*transport_, batch, std::exchange(moved, false)); });
 }
 
+// It sleeps at once: the rounds in flight keep the link busy for much longer than waking takes.
 void NetPrimitives::start_round() {
   for (; awaited_.size() > 1 && posted_bytes_ - awaited_.front().offset > window_; awaited_.pop_front()) {
     const Awaited& oldest = awaited_.front();
-    progress_until(*oldest.batch, [&] { return oldest.request->state == transport::Request::State::done; });
+    progress_until(*oldest.batch, false, [&] { return oldest.request->state == transport::Request::State::done; });
   }
 }
 
 std::size_t NetPrimitives::wait(Batch& batch) {
   auto next = batch.begin();
-  progress_until(batch, [&] {
+  progress_until(batch, true, [&] {
     while (next != batch.end() && next->request.state == transport::Request::State::done) ++next;
     return next == batch.end();
   });

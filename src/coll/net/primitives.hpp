@@ -96,7 +96,7 @@ class NetPrimitives {
   };
 
   template <class Done>
-  void progress_until(const Batch& batch, Done done);
+  void progress_until(const Batch& batch, bool spins, Done done);
 
   WaitPolicy wait_policy_;
   Pacer pacer_;
