@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -73,6 +74,9 @@ class Transport {
   /// Whether data from `peer` may still be in flight, even if its process has ended. False if the transport cannot
   /// tell.
   virtual bool hears(int /*peer*/) { return false; }
+
+  /// The shortest time that the way to `peer` and back has taken. Empty if the transport cannot tell.
+  virtual std::optional<std::chrono::nanoseconds> round_trip(int /*peer*/) { return std::nullopt; }
 };
 
 }  // namespace colligo::transport

@@ -117,7 +117,7 @@ class World {
 
 class SimulatedTransport final : public transport::Transport {
  public:
-  SimulatedTransport(World& world, int rank) : world_(world), rank_(rank) {}
+  SimulatedTransport(World& world, int rank, bool paced) : world_(world), rank_(rank), paced_(paced) {}
 
   std::string address() override { return {}; }
   void connect(const std::vector<std::string>&, int) override {}
@@ -133,10 +133,12 @@ class SimulatedTransport final : public transport::Transport {
     return true;
   }
   int arm() override { return unsettled; }
+  std::optional<Duration> round_trip(int) override { return paced_ ? std::optional(Duration()) : std::nullopt; }
 
  private:
   World& world_;
   int rank_;
+  bool paced_;
 };
 
 }  // namespace
@@ -146,9 +148,10 @@ Cost simulate(int ranks, Schedule schedule, const std::function<void(coll::Hiera
   std::vector<std::vector<int>> hosts(ranks);
   for (int rank = 0; rank < ranks; ++rank) hosts[rank] = {rank};
   return world.run([&](int rank) {
-    coll::Pacer pacer;
-    if (schedule.paced && rank % 3 != 2) pacer.record(1 << 20, std::chrono::hours(1));
-    coll::NetPrimitives net(std::make_unique<SimulatedTransport>(world, rank),
+    // The ranks have measured different rates, and so vote for different lengths.
+    coll::Pacer pacer(Duration::zero());
+    if (schedule.paced) pacer.record(rank == 1 ? 100'000'000 : 1000, std::chrono::seconds(1));
+    coll::NetPrimitives net(std::make_unique<SimulatedTransport>(world, rank, schedule.paced && rank % 3 != 2),
                             {[] { return SpinPolicy(); }, [](auto&&...) { return Duration::max(); }}, pacer);
     coll::Hierarchy hierarchy({hosts, rank}, net, nullptr, shm::Tuning::choose(1, {}));
     body(hierarchy, rank);

@@ -20,7 +20,7 @@ struct Schedule {
   Schedule(std::uint64_t number, bool paces = false) : seed(number), paced(paces) {}
 
   std::uint64_t seed;
-  bool paced;  ///< Whether two of three ranks make their first call under the least window.
+  bool paced;  ///< Whether the links count as slow, and two of three ranks have the least window.
 };
 
 /// Nothing is buffered: a message moves only when both ends have posted it, at a moment that the seed picks.

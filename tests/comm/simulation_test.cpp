@@ -155,26 +155,58 @@ TEST(Simulation, PacedCallsWaitBetweenRoundsAndNeverDeadlock) {
     expect_optimal(move_blocks(Kind::all_gather, ranks, paced, each), ranks, others, bytes);
     expect_optimal(move_blocks(Kind::all_gather, ranks, paced, 4 * each), ranks, others, 4 * bytes);  // By a ring.
   }
-  // Unpaced, all 11 rounds of this one chunk are posted at once.
-  EXPECT_GE(reduce_scatter(12, {1, true}, 1000).rounds, reduce_scatter(12, 1, 1000).rounds + 2);
+  // Unpaced, a chunk's 11 rounds are posted at once.
+  EXPECT_GE(reduce_scatter(12, {1, true}, 30'000).rounds, reduce_scatter(12, 1, 30'000).rounds + 4);
 }
 
-/// Makes 64 calls whose rate is `paced` or `unpaced` bytes a second, and returns how many were paced.
-int paced_calls(coll::Pacer& pacer, std::size_t paced, std::size_t unpaced) {
-  int count = 0;
-  for (int call = 0; call < 64; ++call) {
-    count += pacer.window() ? 1 : 0;
-    pacer.record(pacer.window() ? paced : unpaced, std::chrono::seconds(1));
+TEST(Pacer, TheWindowAndTheMessagesFollowTheRate) {
+  using namespace std::chrono_literals;
+  using coll::Pacer;
+  const auto at_rate = [](std::size_t bytes_per_second) {
+    Pacer pacer;
+    pacer.record(bytes_per_second, 1s);
+    return pacer;
+  };
+  const Pacer slow = at_rate(25'000'000);
+  EXPECT_NEAR(slow.window(0, 0s, 0s), 75'000, 1);
+  EXPECT_NEAR(slow.window(0, 0s, 97ms), 2'500'000, 1);
+  EXPECT_NEAR(slow.window(1'000'000, 1ms, 0s), 1'000'000, 1);  // The link has become faster.
+  EXPECT_EQ(Pacer::longest_message(slow.vote()), 32 << 10);
+  EXPECT_EQ(Pacer::longest_message(slow.vote() | at_rate(250'000'000).vote()), 128 << 10);
+  EXPECT_GE(Pacer::longest_message(slow.vote() | Pacer().vote()), 4 << 20);
+  EXPECT_GE(Pacer::longest_message(at_rate(50'000'000'000).vote()), 4 << 20);
+}
+
+/// Completes a recv in its `progress` number `due`, after which nothing would end a sleep.
+struct LateTransport final : transport::Transport {
+  explicit LateTransport(int turn) : due(turn) {}
+
+  std::string address() override { return {}; }
+  void connect(const std::vector<std::string>&, int) override {}
+  void send(int, ConstBytes, transport::Request&) override {}
+  void recv(int, Bytes, transport::Request& request) override { posted = &request; }
+  int probe() override { return -1; }
+  bool progress() override {
+    if (--due == 0) posted->state = transport::Request::State::done;
+    return due == 0;
   }
-  return count;
-}
+  int arm() override { return several; }
+  void sleep(Duration) override { EXPECT_GT(due, 0) << "it sleeps though its batch is done"; }
 
-TEST(Pacer, KeepsToTheFasterWayAndFollowsAChange) {
-  coll::Pacer pacer;
-  EXPECT_EQ(paced_calls(pacer, 24'000'000, 20'000'000), 60);
-  paced_calls(pacer, 5'000'000, 20'000'000);
-  EXPECT_EQ(paced_calls(pacer, 5'000'000, 20'000'000), 4);
-  EXPECT_GE(paced_calls(pacer, 24'000'000, 20'000'000), 60);
+  int due;
+  transport::Request* posted = nullptr;
+};
+
+TEST(NetPrimitives, AWaitNeverSleepsAfterItsBatchIsDoneWhoeverDroveTheTransport) {
+  const auto time_left = [](transport::Transport& transport, auto&&...) {
+    transport.progress();
+    return tick;
+  };
+  for (int due = 1; due < 10; ++due) {
+    coll::NetPrimitives net(std::make_unique<LateTransport>(due), {[] { return SpinPolicy(); }, time_left});
+    net.recv_any(net.batch(), 0, {});
+    net.wait(net.batch());
+  }
 }
 
 TEST(Simulation, AnAllToAllInPlaceSendsEachBlockBeforeItIsOverwritten) {

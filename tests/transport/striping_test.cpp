@@ -38,8 +38,8 @@ double relative_time(const std::vector<double>& rates) {
 
 TEST(Balancer, PathsAreUsedInProportionToTheirRates) {
   EXPECT_LT(relative_time({60e6, 60e6}), 1.03);
-  EXPECT_LT(relative_time({60e6, 20e6}), 1.05);
-  EXPECT_LT(relative_time({6e6, 60e6}), 1.1);
+  EXPECT_LT(relative_time({60e6, 20e6}), 1.1);
+  EXPECT_LT(relative_time({6e6, 60e6}), 1.08);
   EXPECT_LT(relative_time({60e6, 60e6, 60e6, 60e6}), 1.1);
 }
 

@@ -14,8 +14,10 @@ Hierarchy::Hierarchy(Topology topology, NetPrimitives& net, Collectives* local, 
       signature_exchange_(topology_, net, local != nullptr ? &local->primitives() : nullptr) {}
 
 /// The bytes that one rail carries in each chunk. A chunk is split among the hosts, so it grows with their number to
-/// keep the messages from becoming too short.
-std::size_t Hierarchy::rail_chunk() const { return tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8); }
+/// keep the messages from becoming too short. On a slow link it shrinks, to keep them from becoming too long.
+std::size_t Hierarchy::rail_chunk() const {
+  return std::min(tuning_.rail_chunk * std::clamp(topology_.count() / 32, 1, 8), longest_message_ * topology_.count());
+}
 
 /// Whether a ring or a chain is worth its hops and its shorter messages: a rail's bytes for each host must hide the
 /// latency of a hop, and the whole must be several chunks. With two hosts there is only one flow anyway.
@@ -30,6 +32,13 @@ SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload,
   put(signature_exchange_.payload(payload.size()), payload);
   return signature_exchange_.exchange(sign(call, topology_.rank, topology_.size),
                                       {longest_block(call, topology_.rank, topology_.size), flags}, nullptr, total);
+}
+
+/// Compares the call, and agrees on `longest_message_`.
+CallSummary Hierarchy::open_without_payload(const Call& call) {
+  const CallSummary summary = open(call, {}, 0, net_.pacer().vote()).summary;
+  longest_message_ = Pacer::longest_message(summary.flags);
+  return summary;
 }
 
 CallSummary Hierarchy::agree(const Call& call, std::uint8_t flags) { return open(call, {}, 0, flags).summary; }
@@ -62,7 +71,7 @@ void Hierarchy::broadcast(const Call& call) {
   if (data.size() <= tuning_.longest_carried) {
     return get(data, open(call, at.rank == call.root ? data : Bytes(), data.size()).payload.data());
   }
-  open(call);
+  open_without_payload(call);
   if (prefers_ring(data.size() / at.rails / at.count())) return broadcast_by_chain(call);
 
   const int source = at.host_of[call.root];
@@ -138,14 +147,17 @@ void Hierarchy::all_gather(const Call& call) {
     }
     return;
   }
-  open(call);
+  open_without_payload(call);
 
   const std::size_t longest = longest_block(call, at.rank, at.size);
   // Each step of a ring lasts as long as its longest piece, so very uneven blocks go directly.
   const bool rings = prefers_ring(total / at.size) && longest <= 2 * (total / at.size);
-  const std::size_t step = rings ? std::clamp((longest + ring_depth - 1) / ring_depth,
-                                              (tuning_.rail_chunk + ring_depth - 1) / ring_depth, tuning_.rail_chunk)
-                                 : rail_chunk();
+  // A ring goes round with `ring_depth` pieces at a time, so their number is a multiple of that.
+  const std::size_t longest_piece = std::min(tuning_.rail_chunk, 2 * longest_message_);
+  const std::size_t ring_pieces = round_up((longest + longest_piece - 1) / longest_piece, ring_depth);
+  const std::size_t step =
+      rings ? std::max((longest + ring_pieces - 1) / ring_pieces, (longest_piece + ring_depth - 1) / ring_depth)
+            : rail_chunk();
   const std::size_t pieces = (longest + step - 1) / step;
   const auto piece = [&](std::size_t index, int rank) { return window(block(rank), index * step, step); };
   // All-gathers piece `index` of the blocks of `ranks` on this host. Local rank i holds the piece of `ranks[i]`.
@@ -170,7 +182,7 @@ void Hierarchy::all_gather(const Call& call) {
     for (std::size_t local_rank = 0; local_rank < ranks.size(); local_rank += at.rails)
       share(index, window(ranks, local_rank, at.rails));
   };
-  if (rings) return net_.paced([&] { ring(pieces, parts, prepare, arrived); });
+  if (rings) return paced(total / at.rails, [&] { ring(pieces, parts, prepare, arrived); });
 
   const auto spread = [&](std::size_t index, Batch& batch) {
     prepare(index);
@@ -181,14 +193,14 @@ void Hierarchy::all_gather(const Call& call) {
     });
   };
   const auto distribute = [&](std::size_t index, Batch&) { for_other_hosts([&](int host) { arrived(index, host); }); };
-  net_.paced([&] { pipeline(pieces, spread, distribute, [](std::size_t) {}); });
+  paced(total / at.rails, [&] { pipeline(pieces, spread, distribute, [](std::size_t) {}); });
 }
 
 /// gather, scatter and all_to_all. Each block has one sender and one receiver, so blocks go from rank to rank and are
 /// not aggregated by host.
 void Hierarchy::exchange(const Call& call) {
   const Topology& at = topology_;
-  const std::size_t longest = open(call).summary.longest;
+  const std::size_t longest = open_without_payload(call).longest;
   if (longest == 0) return;
   const Shape shape = shape_of(call, at.rank);
   const auto sent = [&](int peer) { return bytes_of(block_for(call.input, shape.input, call.root, peer, at.size)); };
@@ -207,11 +219,10 @@ void Hierarchy::exchange(const Call& call) {
     // chunk.
     const std::size_t peers = is_rooted(call.kind) ? 1 : std::clamp(at.size - 1, 1, 16);
     const std::size_t chunk = tuning_.rail_chunk;
-    const auto directly = [&] {
-      exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, (chunk + peers - 1) / peers, chunk,
-                        packed_);
-    };
-    is_rooted(call.kind) ? directly() : net_.paced(directly);
+    const std::size_t piece = std::min((chunk + peers - 1) / peers, is_rooted(call.kind) ? chunk : longest_message_);
+    paced(is_rooted(call.kind) ? 0 : longest * at.size, [&] {
+      exchange_directly(net_, {at.rank, at.size, afar(sent), afar(received)}, piece, chunk, packed_);
+    });
   }
 
   if (hops || local_ == nullptr) return get(received(at.rank), sent(at.rank).data());

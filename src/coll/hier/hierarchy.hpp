@@ -31,6 +31,8 @@ class Hierarchy {
   void for_other_hosts(Visit visit) const;
   template <class Visit>
   void in_rounds(Visit visit);
+  template <class Algorithm>
+  void paced(std::size_t bytes, Algorithm algorithm);
   template <class Edge>
   void share_among_locals(Bytes chunk, Edge edge);
   std::size_t rail_chunk() const;
@@ -38,6 +40,7 @@ class Hierarchy {
 
   SignatureExchange::Outcome open(const Call& call, ConstBytes payload = {}, std::size_t total = 0,
                                   std::uint8_t flags = 0);
+  CallSummary open_without_payload(const Call& call);
   void broadcast(const Call& call);
   void broadcast_by_chain(const Call& call);
   void all_gather(const Call& call);
@@ -52,6 +55,7 @@ class Hierarchy {
   Collectives* local_;
   shm::Tuning tuning_;
   SignatureExchange signature_exchange_;
+  std::size_t longest_message_ = 0;  // Of a round in the current call, as the ranks' pacers have voted.
   Scratch packed_;
   std::array<Scratch, 2> partials_, inboxes_, results_;  // One of each for each of two chunks in flight.
   std::vector<const std::byte*> sources_;
@@ -130,6 +134,13 @@ void Hierarchy::in_rounds(Visit visit) {
     net_.start_round();
     visit((topology_.host + hosts - distance) % hosts, (topology_.host + distance) % hosts);
   }
+}
+
+/// Runs `algorithm`, which exchanges about `bytes` with all other hosts. Two hosts need no pacing: all their flows share
+/// the same two links.
+template <class Algorithm>
+void Hierarchy::paced(std::size_t bytes, Algorithm algorithm) {
+  topology_.count() > 2 && bytes >= Pacer::least_paced ? net_.paced(algorithm) : algorithm();
 }
 
 /// All-gathers `chunk` within this host. Beforehand, the rank on rail r holds the bytes from `edge(r)` to `edge(r +

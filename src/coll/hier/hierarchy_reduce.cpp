@@ -62,9 +62,8 @@ void Hierarchy::reduce(const Call& call) {
   std::size_t total = 0;
   for (int rank = 0; rank < blocks; ++rank) total += accumulation.wide(block(rank).size());
   if (total > tuning_.longest_carried) {
-    open(call);
-    const auto in_chunks = [&] { reduce_in_chunks(call, accumulation); };
-    return is_rooted(call.kind) ? in_chunks() : net_.paced(in_chunks);
+    open_without_payload(call);
+    return paced(is_rooted(call.kind) ? 0 : total / at.rails, [&] { reduce_in_chunks(call, accumulation); });
   }
 
   std::byte* const payload = signature_exchange_.payload(total);

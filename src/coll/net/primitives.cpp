@@ -27,15 +27,27 @@ void NetPrimitives::progress_until(const Batch& batch, bool spins, Done done) {
     }
     return done();
   };
-  wait_until(wakeup, spins ? wait_policy_.spin_policy() : SpinPolicy(), ready,
-             [&] { return wait_policy_.time_left(*transport_, batch, std::exchange(moved, false)); });
+  const auto time_left = [&] {
+    const Duration left = wait_policy_.time_left(*transport_, batch, std::exchange(moved, false));
+    return done() ? Duration::zero() : left;  // The policy may have driven the transport, and no event would follow.
+  };
+  wait_until(wakeup, spins ? wait_policy_.spin_policy() : SpinPolicy(), ready, time_left);
 }
 
 // It sleeps at once: the rounds in flight keep the link busy for much longer than waking takes.
 void NetPrimitives::start_round() {
-  for (; awaited_.size() > 1 && posted_bytes_ - awaited_.front().offset > window_; awaited_.pop_front()) {
+  if (!paced_since_) return;
+  for (; awaited_.size() > 1; awaited_.pop_front()) {
     const Awaited& oldest = awaited_.front();
-    progress_until(*oldest.batch, false, [&] { return oldest.request->state == transport::Request::State::done; });
+    const auto arrived = [&] { return oldest.recv->request.state == transport::Request::State::done; };
+    if (arrived()) continue;
+    const Duration time = Clock::now() - *paced_since_;
+    const auto fits = [&](std::optional<Duration> round_trip) {
+      return !round_trip || posted_bytes_ - oldest.offset <= pacer_.window(oldest.offset, time, *round_trip);
+    };
+    // Asking for the round trip takes a system call, which a fast link never needs.
+    if (fits(Duration::zero()) || fits(transport_->round_trip(oldest.recv->peer))) return;
+    progress_until(*oldest.batch, false, arrived);
   }
 }
 

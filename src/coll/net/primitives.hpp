@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "coll/net/pacer.hpp"
 #include "transport/transport.hpp"
@@ -32,7 +33,7 @@ class NetPrimitives {
     std::function<Duration(transport::Transport&, const Batch&, bool moved)> time_left;
   };
 
-  NetPrimitives(std::unique_ptr<transport::Transport> transport, WaitPolicy wait_policy, Pacer pacer = {})
+  NetPrimitives(std::unique_ptr<transport::Transport> transport, WaitPolicy wait_policy, Pacer pacer = Pacer())
       : wait_policy_(std::move(wait_policy)), pacer_(pacer), transport_(std::move(transport)) {}
 
   /// One of four batches: enough for two chunks in each of the two network stages of `Hierarchy::pipeline`.
@@ -51,28 +52,28 @@ class NetPrimitives {
     transport_->send(peer, message, batch.emplace_back(Posted{peer, false}).request);
   }
   void recv_any(Batch& batch, int peer, Bytes buffer, std::size_t shortest = 0) {
-    transport::Request& request = batch.emplace_back(Posted{peer, true, shortest}).request;
+    Posted& posted = batch.emplace_back(Posted{peer, true, shortest});
     posted_bytes_ += shortest;
-    if (window_) awaited_.push_back({&batch, &request, posted_bytes_ - shortest});
-    transport_->recv(peer, buffer, request);
+    if (paced_since_) awaited_.push_back({&batch, &posted, posted_bytes_ - shortest});
+    transport_->recv(peer, buffer, posted.request);
   }
 
   /// Waits for all of `batch`, and empties it. Returns the length of the last message that it received.
   std::size_t wait(Batch& batch);
 
-  /// Runs `algorithm` under the window that the `Pacer` chooses, and times it. Each rank should receive about as much
-  /// as it sends.
+  const Pacer& pacer() const { return pacer_; }
+
+  /// Runs `algorithm` under the `Pacer`'s window, and times it. Each rank should receive about as much as it sends.
   template <class Algorithm>
   void paced(Algorithm algorithm) {
-    window_ = pacer_.window();
+    const Clock::time_point start = paced_since_.emplace(Clock::now());
     posted_bytes_ = 0;
-    const Clock::time_point start = Clock::now();
     algorithm();
     pacer_.record(posted_bytes_, Clock::now() - start);
-    window_.reset();
+    paced_since_.reset();
   }
 
-  /// Call before posting each *round*. Under a window, waits for all recvs but the last one and those that fit the
+  /// Call before posting each *round*. Within `paced`, waits for all recvs but the last one and those that fit the
   /// window. That cannot deadlock if all ranks take the rounds in one order, and post a message's send and recv in the
   /// same round.
   void start_round();
@@ -91,7 +92,7 @@ class NetPrimitives {
  private:
   struct Awaited {
     const Batch* batch;
-    const transport::Request* request;
+    const Posted* recv;
     std::size_t offset;  // `posted_bytes_` before it.
   };
 
@@ -100,9 +101,9 @@ class NetPrimitives {
 
   WaitPolicy wait_policy_;
   Pacer pacer_;
-  std::optional<std::size_t> window_;
+  std::optional<Clock::time_point> paced_since_;
   std::size_t posted_bytes_ = 0;  // Of the recvs in `paced`.
-  std::deque<Awaited> awaited_;   // Under a window: the recvs that no wait has covered, oldest first.
+  std::deque<Awaited> awaited_;   // Within `paced`: the recvs that no wait has covered, oldest first.
   std::array<Batch, 4> batches_;
   std::unique_ptr<transport::Transport> transport_;  // Declared last, so it is destroyed before the requests.
 };

@@ -30,6 +30,9 @@ std::array<double, max_paths> Balancer::rates() const {
   std::ranges::transform(histories_, rates.begin(), [&](const History& history) {
     return (history.bytes + (best / 8 * tick_seconds)) / (history.seconds + tick_seconds);
   });
+  // A path that is much slower than the best can gain little, but delays all if it is overrated. So it is underrated.
+  const double fastest = std::ranges::max(rates);
+  for (double& rate : rates) rate *= std::min(0.4 + (rate / fastest), 1.0);
   return rates;
 }
 

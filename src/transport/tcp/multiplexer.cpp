@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "transport/tcp/tcp_state.hpp"
 #include "util/deadline.hpp"
 #include "util/digest.hpp"
 
@@ -77,6 +78,16 @@ class TcpMultiplexer::ContextTransport final : public Transport {
   bool hears(int peer) override {
     const auto known = peers_.find(peer);
     return known != peers_.end() && known->second.connection.hears(known->second.stream);
+  }
+
+  // A connection that is still being made counts as near, so that the first call does not start with a burst.
+  std::optional<Duration> round_trip(int peer) override {
+    std::optional<Duration> time = Duration::zero();
+    peer_at(peer).connection.with_socket([&](const control::Socket& socket) {
+      const std::optional<TcpState> state = tcp_state(socket);
+      time = state ? std::optional(state->shortest_round_trip) : std::nullopt;
+    });
+    return time;
   }
 
  private:

@@ -68,6 +68,7 @@ class TcpStriping::StripedTransport final : public Transport {
   int arm() override { return inner_->arm(); }
   void sleep(Duration limit) override { inner_->sleep(std::min<Duration>(limit, check_interval)); }
   void linger() override { inner_->linger(); }
+  std::optional<Duration> round_trip(int peer) override { return inner_->round_trip(peer); }
 
   bool hears(int peer) override {
     const Peer& from = peer_at(peer);

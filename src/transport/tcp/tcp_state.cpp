@@ -22,7 +22,7 @@ std::optional<TcpState> tcp_state(const control::Socket& socket) {
     return std::nullopt;
   }
   TcpState state{info.tcpi_bytes_acked, std::chrono::microseconds(info.tcpi_busy_time - info.tcpi_rwnd_limited),
-                 static_cast<std::size_t>(backlog), std::nullopt};
+                 static_cast<std::size_t>(backlog), std::chrono::microseconds(info.tcpi_min_rtt), std::nullopt};
   if (info.tcpi_retransmits > 0 || info.tcpi_probes > 1)
     state.silence = std::chrono::milliseconds(info.tcpi_last_ack_recv);
   return state;

@@ -13,6 +13,7 @@ struct TcpState {
   /// How long the connection has had bytes to deliver, less the time in which the receiver had no room for them.
   Duration busy{};
   std::size_t backlog = 0;  ///< Bytes that were written and are not acknowledged.
+  Duration shortest_round_trip{};
   /// While a retransmission or several probes are unanswered: the time since the other host's last answer.
   std::optional<Duration> silence;
 };
