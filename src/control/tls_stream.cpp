@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::size_t record_bytes = SSL3_RT_MAX_PLAIN_LENGTH;
 /// How much goes through one system call: enough to hide its cost, and little enough to stay in the L2 cache.
-constexpr std::size_t batch_bytes = 16 * record_bytes;
+constexpr std::size_t batch_bytes = 8 * record_bytes;
 
 constexpr std::string_view key_identity = "colligo";
 constexpr std::array<unsigned char, 2> aes_128_gcm_id{0x13, 0x01};
@@ -126,6 +126,7 @@ struct OpenSsl {
   /// Returns an empty string on failure. Call under `mutex`.
   std::string hmac(std::string_view key, std::string_view message) {
     std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+    if (key.empty()) key = "";  // OpenSSL refuses a null pointer.
     if (!start() ||
         EVP_Q_mac(library, "HMAC", nullptr, "SHA256", nullptr, key.data(), key.size(), unsigned_bytes(message),
                   message.size(), digest.data(), digest.size(), nullptr) == nullptr)
