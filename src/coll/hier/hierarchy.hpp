@@ -136,8 +136,8 @@ void Hierarchy::in_rounds(Visit visit) {
   }
 }
 
-/// Runs `algorithm`, which exchanges about `bytes` with all other hosts. Two hosts need no pacing: all their flows share
-/// the same two links.
+/// Runs `algorithm`, which exchanges about `bytes` with all other hosts. Two hosts need no pacing: all their flows
+/// share the same two links.
 template <class Algorithm>
 void Hierarchy::paced(std::size_t bytes, Algorithm algorithm) {
   topology_.count() > 2 && bytes >= Pacer::least_paced ? net_.paced(algorithm) : algorithm();

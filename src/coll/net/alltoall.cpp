@@ -15,9 +15,9 @@ struct Label {
 }  // namespace
 
 // For each piece and distance d there are two rounds: every rank sends d ahead and receives from d behind, and then the
-// reverse. So each link has one sender at a time, and a block that is exchanged in place need only be saved for these two
-// rounds. This cannot deadlock, wherever each rank ends its batches: all ranks take the pieces and rounds in the same
-// order, so the earliest unfinished transfer has been posted at both its ends.
+// reverse. So each link has one sender at a time, and a block that is exchanged in place need only be saved for these
+// two rounds. This cannot deadlock, wherever each rank ends its batches: all ranks take the pieces and rounds in the
+// same order, so the earliest unfinished transfer has been posted at both its ends.
 void exchange_directly(NetPrimitives& net, const AlltoallBlocks& exchange, std::size_t piece, std::size_t batch_bytes,
                        Scratch& scratch) {
   struct Peer {

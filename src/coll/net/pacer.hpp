@@ -11,10 +11,10 @@ namespace colligo::coll {
 
 /// Measures the rate at which a rank receives in long calls, and derives how to keep its link full.
 ///
-/// Where every host sends to every other, a link is full only while the hosts keep in step. One that runs ahead sends to
-/// a host that still receives from another, and the link of a third falls idle. So a rank starts a round only when what
-/// it waits for fits a *window* of a few milliseconds of traffic, and a round's message is a fraction of that. On a fast
-/// link neither limits anything.
+/// Where every host sends to every other, a link is full only while the hosts keep in step. One that runs ahead sends
+/// to a host that still receives from another, and the link of a third falls idle. So a rank starts a round only when
+/// what it waits for fits a *window* of a few milliseconds of traffic, and a round's message is a fraction of that. On
+/// a fast link neither limits anything.
 class Pacer {
  public:
   /// A shorter call says more of the latency than of the rate, and is not paced.
@@ -32,7 +32,8 @@ class Pacer {
   void record(std::size_t bytes, Duration time) { rate_ = std::max(rate_of(bytes, time), 0.9 * rate_); }
 
   /// The ranks must agree on the length of messages, so each casts a vote, and the votes are joined by OR. A vote has a
-  /// bit for each doubling of `shortest_message` that takes less than a millisecond, and all bits if the rate is unknown.
+  /// bit for each doubling of `shortest_message` that takes less than a millisecond, and all bits if the rate is
+  /// unknown.
   std::uint8_t vote() const {
     const auto doubled = static_cast<std::size_t>(rate_ / 1000) / (2 * shortest_message);
     return rate_ == 0 || doubled > UINT8_MAX ? UINT8_MAX : (1U << std::bit_width(doubled)) - 1;
