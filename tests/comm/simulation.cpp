@@ -150,7 +150,7 @@ Cost simulate(int ranks, Schedule schedule, const std::function<void(coll::Hiera
   return world.run([&](int rank) {
     // The ranks have measured different rates, and so vote for different lengths.
     coll::Pacer pacer(Duration::zero());
-    if (schedule.paced) pacer.record(rank == 1 ? 100'000'000 : 1000, std::chrono::seconds(1));
+    if (schedule.paced) pacer.record(rank == 1 ? 100'000'000 : 1000, std::chrono::seconds(1), {});
     coll::NetPrimitives net(std::make_unique<SimulatedTransport>(world, rank, schedule.paced && rank % 3 != 2),
                             {[] { return SpinPolicy(); }, [](auto&&...) { return Duration::max(); }}, pacer);
     coll::Hierarchy hierarchy({hosts, rank}, net, nullptr, shm::Tuning::choose(1, {}));

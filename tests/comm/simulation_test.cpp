@@ -162,9 +162,9 @@ TEST(Simulation, PacedCallsWaitBetweenRoundsAndNeverDeadlock) {
 TEST(Pacer, TheWindowAndTheMessagesFollowTheRate) {
   using namespace std::chrono_literals;
   using coll::Pacer;
-  const auto at_rate = [](std::size_t bytes_per_second) {
+  const auto at_rate = [](std::size_t bytes_per_second, Duration round_trip = {}) {
     Pacer pacer;
-    pacer.record(bytes_per_second, 1s);
+    pacer.record(bytes_per_second, 1s, round_trip);
     return pacer;
   };
   const Pacer slow = at_rate(25'000'000);
@@ -173,6 +173,7 @@ TEST(Pacer, TheWindowAndTheMessagesFollowTheRate) {
   EXPECT_NEAR(slow.window(1'000'000, 1ms, 0s), 1'000'000, 1);  // The link has become faster.
   EXPECT_EQ(Pacer::longest_message(slow.vote()), 32 << 10);
   EXPECT_EQ(Pacer::longest_message(slow.vote() | at_rate(250'000'000).vote()), 128 << 10);
+  EXPECT_EQ(Pacer::longest_message(at_rate(25'000'000, 20ms).vote()), 256 << 10);
   EXPECT_GE(Pacer::longest_message(slow.vote() | Pacer().vote()), 4 << 20);
   EXPECT_GE(Pacer::longest_message(at_rate(50'000'000'000).vote()), 4 << 20);
 }

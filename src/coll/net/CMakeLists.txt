@@ -1,1 +1,1 @@
-target_sources(colligo_core PRIVATE alltoall.cpp primitives.cpp)
+target_sources(colligo_core PRIVATE alltoall.cpp pacer.cpp primitives.cpp)

@@ -51,6 +51,13 @@ void NetPrimitives::start_round() {
   }
 }
 
+void NetPrimitives::end_pacing() {
+  const Duration time = Clock::now() - paced_since_.value_or(Clock::now());
+  paced_since_.reset();
+  if (posted_bytes_ < Pacer::least_paced / 2) return;  // This rank had little part in the call.
+  if (const auto round_trip = transport_->round_trip(last_sender_)) pacer_.record(posted_bytes_, time, *round_trip);
+}
+
 std::size_t NetPrimitives::wait(Batch& batch) {
   auto next = batch.begin();
   progress_until(batch, true, [&] {

@@ -54,6 +54,7 @@ class NetPrimitives {
   void recv_any(Batch& batch, int peer, Bytes buffer, std::size_t shortest = 0) {
     Posted& posted = batch.emplace_back(Posted{peer, true, shortest});
     posted_bytes_ += shortest;
+    last_sender_ = peer;
     if (paced_since_) awaited_.push_back({&batch, &posted, posted_bytes_ - shortest});
     transport_->recv(peer, buffer, posted.request);
   }
@@ -66,11 +67,10 @@ class NetPrimitives {
   /// Runs `algorithm` under the `Pacer`'s window, and times it. Each rank should receive about as much as it sends.
   template <class Algorithm>
   void paced(Algorithm algorithm) {
-    const Clock::time_point start = paced_since_.emplace(Clock::now());
+    paced_since_ = Clock::now();
     posted_bytes_ = 0;
     algorithm();
-    pacer_.record(posted_bytes_, Clock::now() - start);
-    paced_since_.reset();
+    end_pacing();
   }
 
   /// Call before posting each *round*. Within `paced`, waits for all recvs but the last one and those that fit the
@@ -99,11 +99,14 @@ class NetPrimitives {
   template <class Done>
   void progress_until(const Batch& batch, bool spins, Done done);
 
+  void end_pacing();
+
   WaitPolicy wait_policy_;
   Pacer pacer_;
   std::optional<Clock::time_point> paced_since_;
   std::size_t posted_bytes_ = 0;  // Of the recvs in `paced`.
-  std::deque<Awaited> awaited_;   // Within `paced`: the recvs that no wait has covered, oldest first.
+  int last_sender_ = 0;
+  std::deque<Awaited> awaited_;  // Within `paced`: the recvs that no wait has covered, oldest first.
   std::array<Batch, 4> batches_;
   std::unique_ptr<transport::Transport> transport_;  // Declared last, so it is destroyed before the requests.
 };
