@@ -171,9 +171,9 @@ TEST(Pacer, TheWindowAndTheMessagesFollowTheRate) {
   EXPECT_NEAR(slow.window(0, 0s, 0s), 75'000, 1);
   EXPECT_NEAR(slow.window(0, 0s, 97ms), 2'500'000, 1);
   EXPECT_NEAR(slow.window(1'000'000, 1ms, 0s), 1'000'000, 1);  // The link has become faster.
-  EXPECT_EQ(Pacer::longest_message(slow.vote()), 32 << 10);
-  EXPECT_EQ(Pacer::longest_message(slow.vote() | at_rate(250'000'000).vote()), 128 << 10);
-  EXPECT_EQ(Pacer::longest_message(at_rate(25'000'000, 20ms).vote()), 256 << 10);
+  EXPECT_EQ(Pacer::longest_message(slow.vote()), 44 << 10);
+  EXPECT_EQ(Pacer::longest_message(slow.vote() | at_rate(250'000'000).vote()), 176 << 10);
+  EXPECT_EQ(Pacer::longest_message(at_rate(25'000'000, 20ms).vote()), 176 << 10);
   EXPECT_GE(Pacer::longest_message(slow.vote() | Pacer().vote()), 4 << 20);
   EXPECT_GE(Pacer::longest_message(at_rate(50'000'000'000).vote()), 4 << 20);
 }

@@ -89,3 +89,35 @@ def test_a_message_that_is_stuck_in_the_network_is_no_deadlock(network, require)
     assert [rank.poll() for rank in ranks] == [None] * 2
     network.heal()
     assert [outcome(rank) for rank in ranks] == [["nothing", [], ""]] * 2
+
+
+# The first call measures the links, so the later ones are paced and have shorter chunks.
+PACED = """
+import colligo, numpy
+world = colligo.init(device_type="cpu")
+rank, size, each = world.rank, world.size, 100_003
+steps = numpy.arange(size * each, dtype="int32").reshape(size, each)
+ranks = numpy.arange(size, dtype="int32").reshape(size, 1)
+for turn in range(1, 3):
+    values = steps * turn + rank
+    whole, part = values.copy(), numpy.empty(each, "int32")
+    world.all_reduce(whole)
+    assert (whole == size * steps * turn + ranks.sum()).all()
+    world.reduce_scatter(part, values)
+    assert (part == whole[rank]).all()
+    world.all_gather(whole, values[0])
+    assert (whole == steps[0] * turn + ranks).all()
+    world.all_to_all(values, values)
+    assert (values == steps[rank] * turn + ranks).all()
+    whole = steps + rank
+    world.broadcast(whole, turn)
+    assert (whole == steps + turn).all()
+"""
+
+
+@pytest.mark.parametrize("layout", [[0, 1, 2, 0, 0], [0, 0, 1, 1, 2, 2, 3, 3]])
+def test_paced_calls_are_right_on_hosts_of_several_ranks(network, require, layout):
+    require("tc")
+    for host in network.first(max(layout) + 1):
+        host.shape(200)
+    network.run_ranks(layout, [sys.executable, "-c", PACED])

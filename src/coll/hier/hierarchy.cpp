@@ -153,7 +153,7 @@ void Hierarchy::all_gather(const Call& call) {
   // Each step of a ring lasts as long as its longest piece, so very uneven blocks go directly.
   const bool rings = prefers_ring(total / at.size) && longest <= 2 * (total / at.size);
   // A ring goes round with `ring_depth` pieces at a time, so their number is a multiple of that.
-  const std::size_t longest_piece = std::min(tuning_.rail_chunk, 2 * longest_message_);
+  const std::size_t longest_piece = std::min(tuning_.rail_chunk, longest_message_);
   const std::size_t ring_pieces = round_up((longest + longest_piece - 1) / longest_piece, ring_depth);
   const std::size_t step =
       rings ? std::max((longest + ring_pieces - 1) / ring_pieces, (longest_piece + ring_depth - 1) / ring_depth)

@@ -12,7 +12,8 @@ using namespace std::chrono_literals;
 
 constexpr Duration default_slack = 3ms;
 constexpr Duration message_time = 1ms;
-constexpr std::size_t shortest_message = 32 << 10;
+// Long enough to be striped. With 32 KiB, 12 hosts reached a tenth less of the line rate.
+constexpr std::size_t shortest_message = 44 << 10;
 
 }  // namespace
 

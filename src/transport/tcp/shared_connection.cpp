@@ -6,6 +6,9 @@
 #include <cerrno>
 #include <utility>
 
+#include "transport/tcp/tcp_state.hpp"
+#include "util/deadline.hpp"
+
 namespace colligo::transport {
 
 struct SharedConnection::Stream {
@@ -40,6 +43,15 @@ struct SharedConnection::Stream {
     return &recv;
   }
 
+  /// Whether to acknowledge at once a message that has just arrived. The kernel may delay the acknowledgement of its
+  /// last packet. The sender's congestion control then counts the pause before the next message as time in transit, and
+  /// BBR slows down severalfold. Messages that follow each other closely do not need it, and do not pay for it.
+  bool hastens_acknowledgement(std::size_t length) {
+    if (length < (4 << 10) || !next_acknowledgement.passed()) return false;
+    next_acknowledgement = Deadline(std::chrono::milliseconds(1));
+    return true;
+  }
+
   const std::uint64_t context;
   bool opened = false;          // False while only the peer has used the stream.
   std::size_t early_bytes = 0;  // Its share of `early_bytes_`.
@@ -63,6 +75,7 @@ struct SharedConnection::Stream {
   const EventFd* sleeper = nullptr;
   std::uint64_t written_until = 0;  // `written_` at the end of its last frame.
   std::uint64_t heard_until = 0;    // The reader's total at the last `hears`.
+  Deadline next_acknowledgement{Duration::zero()};
 };
 
 SharedConnection::SharedConnection(Setup setup) : setup_(std::move(setup)) {}
@@ -386,6 +399,7 @@ bool SharedConnection::read_payload() {
   if (count < missing) return true;
 
   if (Stream* const stream = frame.stream) {
+    if (stream->hastens_acknowledgement(frame.length)) acknowledge_now(socket_);
     if (frame.unexpected) {
       stream->unexpected.push_back(std::move(frame.copy));
       match_unexpected(*stream);
