@@ -173,3 +173,15 @@ def test_a_rank_needs_at_most_8_mib_at_any_message_size(compare, tmp_path):
     assert max(row["bytes"] for row in cells) >= 64 << 20
     assert all(0 < row["bytes_per_rank"] <= 8 << 20 for row in cells)
     assert "| 2 | 64 MiB |" in done.stdout
+
+
+def test_a_share_of_the_line_rate_is_the_least_time_over_the_time_taken(module: Importer) -> None:
+    cluster = module("wire").Cluster(hosts=4, mbit_per_second=80, size=0, ranks_on_each=2)
+    # A link carries 10 bytes in a microsecond. Three quarters of each of two ranks' 1,000 bytes must leave their host.
+    least = cluster.least_microseconds("all_to_all", 1000)
+    row = {"network": cluster.title, "op": "all_to_all", "bytes": 1000, "least_us": least}
+    cells = [row | {"us": {"Colligo": 200, "Open MPI": None}}, row | {"us": {"Colligo": 300}}]
+    assert module("report").wire({"cells": cells}).splitlines()[2:] == [
+        "| 4 hosts of 2 ranks, 80 Mbit/s | 1000 B | all_to_all | 0.75 | failed |",
+        "| 4 hosts of 2 ranks, 80 Mbit/s | 1000 B | all_to_all | 0.50 | - |",
+    ]
