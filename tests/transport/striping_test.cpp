@@ -121,8 +121,8 @@ TEST_F(Striping, MessagesOfEveryKindOfLengthArriveWholeAndInOrder) {
     std::vector<Message> sent, received;
     std::vector<Request> sends(lengths.size()), recvs(lengths.size());
     for (std::size_t i = 0; i < lengths.size(); ++i) {
-      ends[from]->send(1 - from, sent.emplace_back(random_message(lengths[i], (turn * 100) + i)), sends[i]);
-      ends[1 - from]->recv(from, received.emplace_back(lengths[i] + (turn % 3 * 50)), recvs[i]);
+      ends[from]->send(1 - from, sent.emplace_back(random_message(lengths[i], (turn * 100UL) + i)), sends[i]);
+      ends[1 - from]->recv(from, received.emplace_back(lengths[i] + (turn % 3 * 50UL)), recvs[i]);
     }
     for (std::size_t i = 0; i < lengths.size(); ++i) {
       ASSERT_TRUE(finish(ends, sends[i]) && finish(ends, recvs[i])) << sends[i].reason << recvs[i].reason;
