@@ -146,3 +146,13 @@ def test_a_card_that_fails_in_use_is_an_error_and_the_next_group_does_without_it
     eventually(lambda: "cut off" in job.ranks[0].output, explain=lambda: job.ranks[0].output)
     job.run(3)
     assert [len(errors) for errors in job.finish()] == [1, 1]
+
+
+def test_a_rank_that_is_killed_between_stripes_is_named_and_the_rest_go_on(network):
+    hosts = with_two_cards(network, 3)
+    job = Job(network, [0, 1, 2])
+    eventually(lambda: hosts[2].traffic("eth1")[0] > 4 * MIB)
+    job.ranks.pop().kill()
+    job.run(3)
+    for [error] in job.finish():
+        assert "rank 2 (host node2" in error, error

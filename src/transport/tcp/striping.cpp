@@ -3,6 +3,7 @@
 #include <list>
 #include <numeric>
 
+#include "control/endpoint.hpp"
 #include "util/deadline.hpp"
 
 namespace colligo::transport {
@@ -233,9 +234,14 @@ std::unique_ptr<Transport> TcpStriping::open(std::uint64_t context, std::vector<
 
 /// Returns null if either host has a single address. Both ends decide alike.
 Paths* TcpStriping::paths_to(int rank) {
+  // Loopback does not count, because only a rank's neighbours list it among that rank's addresses.
+  const auto has_several = [&](int whose) {
+    const std::vector<std::string> addresses = manager_->addresses_of(whose);
+    return std::ssize(addresses) - std::ranges::count(addresses, std::string(control::loopback)) > 1;
+  };
   const std::lock_guard lock(mutex_);
   const auto [entry, fresh] = paths_.try_emplace(rank);
-  if (fresh && manager_->addresses_of(rank_).size() > 1 && manager_->addresses_of(rank).size() > 1) {
+  if (fresh && has_several(rank_) && has_several(rank)) {
     // The limit is longer than the heartbeats', so that those report the loss of a whole host first.
     entry->second =
         std::make_unique<Paths>(rank_ < rank ? std::bind_front(&TcpStriping::dial, this, rank) : Paths::Dial(),
