@@ -6,7 +6,7 @@
 
 #include "comm/fabric_probe.hpp"
 #include "transport/plugins.hpp"
-#include "transport/tcp/multiplexer.hpp"
+#include "transport/tcp/striping.hpp"
 #include "transport/tcp/tcp.hpp"
 #include "util/digest.hpp"
 #include "util/log.hpp"

@@ -102,7 +102,7 @@ class World {
 
 class SimulatedTransport final : public transport::Transport {
  public:
-  SimulatedTransport(World& world, int rank) : world_(world), rank_(rank) {}
+  SimulatedTransport(World& world, int rank, bool paced) : world_(world), rank_(rank), paced_(paced) {}
 
   std::string address() override { return {}; }
   void connect(const std::vector<std::string>&, int) override {}
@@ -118,21 +118,26 @@ class SimulatedTransport final : public transport::Transport {
     return true;
   }
   int arm() override { return unsettled; }
+  std::optional<Duration> round_trip(int) override { return paced_ ? std::optional(Duration()) : std::nullopt; }
 
  private:
   World& world_;
   int rank_;
+  bool paced_;
 };
 
 }  // namespace
 
-Cost simulate(int ranks, std::uint64_t seed, const std::function<void(coll::Hierarchy&, int rank)>& body) {
-  World world(ranks, seed);
+Cost simulate(int ranks, Schedule schedule, const std::function<void(coll::Hierarchy&, int rank)>& body) {
+  World world(ranks, schedule.seed);
   std::vector<std::vector<int>> hosts(ranks);
   for (int rank = 0; rank < ranks; ++rank) hosts[rank] = {rank};
   return world.run([&](int rank) {
-    coll::NetPrimitives net(std::make_unique<SimulatedTransport>(world, rank),
-                            {[] { return SpinPolicy(); }, [](auto&&...) { return Duration::max(); }});
+    // The ranks have measured different rates, and so vote for different lengths.
+    coll::Pacer pacer(Duration::zero());
+    if (schedule.paced) pacer.record(rank == 1 ? 100'000'000 : 1000, std::chrono::seconds(1), {});
+    coll::NetPrimitives net(std::make_unique<SimulatedTransport>(world, rank, schedule.paced && rank % 3 != 2),
+                            {[] { return SpinPolicy(); }, [](auto&&...) { return Duration::max(); }}, pacer);
     coll::Hierarchy hierarchy({hosts, rank}, net, nullptr, shm::Tuning::choose(1, {}));
     body(hierarchy, rank);
   });

@@ -16,8 +16,15 @@ struct Cost {
   std::size_t links = 0;
 };
 
-/// Nothing is buffered: a message moves only when both ends have posted it, at a moment that `seed` picks.
+struct Schedule {
+  Schedule(std::uint64_t number, bool paces = false) : seed(number), paced(paces) {}
+
+  std::uint64_t seed;
+  bool paced;  ///< Whether the links count as slow, and two of three ranks have the least window.
+};
+
+/// Nothing is buffered: a message moves only when both ends have posted it, at a moment that the seed picks.
 /// Throws if the ranks deadlock.
-Cost simulate(int ranks, std::uint64_t seed, const std::function<void(coll::Hierarchy&, int rank)>& body);
+Cost simulate(int ranks, Schedule schedule, const std::function<void(coll::Hierarchy&, int rank)>& body);
 
 }  // namespace colligo::test
