@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from statistics import median
 
-from peers import MPIS, PEERS, ROOT, Peer, compiled
+from peers import MPIS, PEERS, ROOT, Mpi, Peer, compiled
 from race import Contender, Record, race, run, run_for_json
 
 COLLIGO = "Colligo"
@@ -19,6 +19,7 @@ SIZES = (32, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
 MESSAGE_OPS = ("ping_pong", "exchange", "stream")
 MESSAGE_SIZES = (32, 1 << 10, 16 << 10, 256 << 10, 4 << 20)
 ASYNC_SIZES = (32, 1 << 10)
+PYTHON_SIZES = (32, 16 << 10)
 LARGE_SIZES = (64 << 20, 256 << 20, 640 << 20)
 WAIT_SECONDS = 5
 
@@ -120,6 +121,21 @@ def halo(setup: Setup) -> Record:
     return setup.race(contenders, default_sizes=MESSAGE_SIZES)
 
 
+def python_calls(setup: Setup) -> Record:
+    def contender(launcher: Sequence[object], library: str, environment: dict[str, str] | None = None) -> Contender:
+        command = [*launcher, sys.executable, ROOT / "bench" / "python_calls.py", library]
+        return lambda sizes: run_for_json([*command, *sizes], setup.cores[:2], environment)["results"]
+
+    def mpi4py_on(mpi: Mpi) -> Contender:
+        mpi.install()
+        setup.versions |= {mpi.title: mpi.version(), "mpi4py": metadata.version("mpi4py")}
+        return contender(mpi.launcher(2, 2), "mpi4py", mpi.environment() | {"MPI4PY_LIBMPI": str(mpi.home / "lib")})
+
+    rivals = {mpi.title: mpi4py_on(mpi) for name, mpi in MPIS.items() if name in setup.peers}
+    ours = contender([setup.command, "run", "-n", 2], "colligo")
+    return setup.race({COLLIGO: ours} | rivals, default_sizes=PYTHON_SIZES)
+
+
 def launch(setup: Setup) -> Record:
     cores = setup.cores[:2]
     rows = []
@@ -167,6 +183,12 @@ def torch(setup: Setup) -> Record:
     return {"cells": [row | {"us": {titles[name]: us for name, us in row["us"].items()}} for row in rows]}
 
 
+def deepspeed(setup: Setup) -> Record:
+    setup.versions["DeepSpeed"] = metadata.version("deepspeed")
+    flags = ["--batches", 5 * setup.rounds, "--sizes", *(setup.sizes or SIZES)]
+    return {"cells": setup.python("deepspeed_bench.py", *flags, launcher=[setup.command, "run", "-n", 2])["results"]}
+
+
 def model(workload: str) -> Callable[[Setup], Record]:
     def part(setup: Setup) -> Record:
         setup.versions["transformers"] = metadata.version("transformers")
@@ -181,6 +203,7 @@ PARTS: dict[str, Callable[[Setup], Record]] = {
     "messages": messages,
     "async": asynchronous,
     "halo": halo,
-    **{part.__name__: part for part in (launch, scaling, memory, wait, torch)},
+    "python": python_calls,
+    **{part.__name__: part for part in (launch, scaling, memory, wait, torch, deepspeed)},
     **{workload: model(workload) for workload in ("ddp", "fsdp2", "decode")},
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from parts import COLLIGO, FAMILIES, MESSAGE_OPS
 from race import Record
-from summary import MPI_TITLES, NO_EXCHANGE, figures, mean_speedup, speedup
+from summary import DEEPSPEED_PAIRS, MPI_TITLES, NO_EXCHANGE, figures, mean_ratio, mean_speedup, speedup
 from text import size_text, table, time_text
 
 Column = Callable[[Record], float | None]
@@ -71,6 +71,13 @@ def torch(part: Record) -> str:
     return times(part["cells"], {"speedup": lambda cell: speedup(cell, ["Gloo"])})
 
 
+def deepspeed(part: Record) -> str:
+    def column(ours: str, theirs: str) -> Column:
+        return lambda cell: mean_ratio([cell], theirs, ours)
+
+    return times(part["cells"], {f"speedup {way}": column(*pair) for way, pair in DEEPSPEED_PAIRS.items()})
+
+
 def launch(part: Record) -> str:
     rows = [
         [f"{cell['ranks']} ranks", *(time_text(us / 1000) for us in cell["us"].values()), ratio_text(speedup(cell))]
@@ -132,11 +139,13 @@ TABLES: dict[str, Callable[[Record], str]] = {
     "messages": messages,
     "async": against_mpi,
     "halo": against_mpi,
+    "python": against_mpi,
     "launch": launch,
     "scaling": scaling,
     "memory": memory,
     "wait": wait,
     "torch": torch,
+    "deepspeed": deepspeed,
     "ddp": model,
     "fsdp2": model,
     "decode": model,

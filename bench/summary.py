@@ -11,6 +11,11 @@ from text import size_text
 
 MPI_TITLES = [mpi.title for mpi in MPIS.values()]
 SHARED_BUCKETS = "Colligo, shared buckets"
+# Like is held against like: the functions that models call, and the thinnest call that each library has.
+DEEPSPEED_PAIRS = {
+    "through torch.distributed": (COLLIGO, "DeepSpeed"),
+    "called directly": ("Colligo's own API", "DeepSpeed's operator"),
+}
 NO_EXCHANGE = "no exchange"
 MODELS = {"ddp": "DDP step", "fsdp2": "FSDP2 step", "decode": "tensor-parallel decoding"}
 
@@ -55,6 +60,8 @@ def figures(parts: Record) -> Iterator[Figure]:
     yield from worst_cell(cells("messages"))
     yield Figure("asynchronous all_reduce, awaited at once: over the best MPI", mean_speedup(cells("async")))
     yield Figure("halo exchange with 8 ranks on 2 cores: over Open MPI", mean_speedup(cells("halo")))
+    yield Figure("ping_pong and all_reduce from Python: over mpi4py on the best MPI", mean_speedup(cells("python")))
+    yield from worst_cell(cells("python"))
     yield Figure("all_reduce on allocated buffers, from 16 KiB: over the best MPI", mean_speedup(cells("shared")))
     yield Figure("all_reduce with 8 ranks on 2 cores: over Open MPI", mean_speedup(cells("crowded")))
     for cell in cells("launch"):
@@ -63,6 +70,10 @@ def figures(parts: Record) -> Iterator[Figure]:
     large = [cell for cell in cells("torch") if cell["bytes"] >= 4 << 20]
     yield Figure("through torch, up to 256 KiB: over Gloo", mean_speedup(small, ["Gloo"]))
     yield Figure("through torch, from 4 MiB: over Gloo", mean_speedup(large, ["Gloo"]))
+    for way, (ours, theirs) in DEEPSPEED_PAIRS.items():
+        for dtype in ("float32", "bfloat16"):
+            members = [cell for cell in cells("deepspeed") if cell["op"] == dtype]
+            yield Figure(f"{dtype} all_reduce, {way}: over {theirs}", mean_ratio(members, theirs, ours))
 
     yield Figure("all_reduce: time relative to the floor", mean_ratio(cells("floor"), COLLIGO, "floor"))
     halves = mean_ratio(cells("bfloat16"), "bfloat16", "float32")

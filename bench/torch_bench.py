@@ -13,7 +13,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +49,13 @@ class Contender:
     group: Any
     route: str | None
 
+    def call(self, op: str) -> Callable[..., object]:
+        return OPS[op]
+
     def batch(self, op: str, tensors: list[torch.Tensor], calls: int) -> float:
         settle: Callable[[], None] = torch.cuda.synchronize if tensors[0].is_cuda else lambda: None
         source = tensors[2] if op == "all_gather" else tensors[0]
+        collective = self.call(op)
         seconds = 0.0
         with colligo.override_backend(self.route) if self.route else contextlib.nullcontext():
             for call in range(calls):
@@ -59,7 +63,7 @@ class Contender:
                 settle()
                 dist.barrier()
                 start = time.perf_counter()
-                OPS[op](self.group, *tensors)
+                collective(self.group, *tensors)
                 settle()
                 seconds += time.perf_counter() - start
         slowest = torch.tensor(seconds / calls * 1e6, dtype=torch.float64)
@@ -67,10 +71,17 @@ class Contender:
         return slowest.item()
 
 
-def measure(contenders: list[Contender], op: str, size: int, batches: int, device: str = "cpu") -> list[float]:
+def measure(
+    contenders: Sequence[Contender],
+    op: str,
+    size: int,
+    batches: int,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> list[float]:
     ranks = dist.get_world_size()
-    share = max(1, size // 4 // ranks)
-    tensors = [torch.zeros(share * times, device=device) for times in (ranks, ranks, 1)]
+    share = max(1, size // dtype.itemsize // ranks)
+    tensors = [torch.zeros(share * times, dtype=dtype, device=device) for times in (ranks, ranks, 1)]
     calls = []
     for contender in contenders:
         contender.batch(op, tensors, 2)

@@ -2,6 +2,7 @@
 #include <pybind11/chrono.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -21,7 +22,7 @@ std::atomic<bool> exiting = false;
 thread_local std::exception_ptr pending_interrupt;
 
 /// Python runs signal handlers only on the main thread. This test also holds in a forked child.
-bool on_main_thread() { return gettid() == getpid(); }
+bool on_main_thread() { return syscall(SYS_gettid) == getpid(); }
 
 void* release_gil() { return Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr; }
 

@@ -1,12 +1,11 @@
 #include "fault/activity_registry.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <colligo/threads.hpp>
 #include <utility>
 
 #include "util/exceptions.hpp"
+#include "util/library_threads.hpp"
 #include "util/process.hpp"
 #include "util/threads.hpp"
 
@@ -100,7 +99,7 @@ ActivitySource::~ActivitySource() {
 BlockedThread::BlockedThread(ActivityRegistry& registry, bool timed) : registry_(registry) {
   const std::lock_guard lock(registry_.mutex_);
   at_ = registry_.threads_.insert(registry_.threads_.end(),
-                                  {gettid(), pthread_self(), std::this_thread::get_id(), on_library_thread(), timed,
+                                  {kernel_thread_id(), pthread_self(), std::this_thread::get_id(), on_library_thread(), timed,
                                    registry_.next_serial_++, Duration::zero()});
 }
 

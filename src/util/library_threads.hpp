@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -9,17 +10,20 @@
 
 namespace colligo {
 
+/// `gettid`, which glibc has only from 2.30.
+inline pid_t kernel_thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
+
 /// Marks the calling thread as one of the library's while it exists. A thread's name would not do, because threads that
 /// a callback starts inherit it.
 class LibraryThreadMark {
  public:
   LibraryThreadMark() {
     const std::lock_guard lock(marks().mutex);
-    marks().threads.insert(gettid());
+    marks().threads.insert(kernel_thread_id());
   }
   ~LibraryThreadMark() {
     const std::lock_guard lock(marks().mutex);
-    marks().threads.erase(gettid());
+    marks().threads.erase(kernel_thread_id());
   }
   LibraryThreadMark(const LibraryThreadMark&) = delete;
 

@@ -101,6 +101,22 @@ def test_the_message_parts_run(compare: Compare, tmp_path: Path) -> None:
     assert "| ping_pong | 32 B |" in done.stdout
 
 
+def test_the_python_part_runs(compare: Compare) -> None:
+    done = compare("--parts", "python", "--peers", "ucc", "--sizes", "32", "--rounds", "1", "--no-plots")
+    assert done.returncode == 0, done.stderr
+    assert "| ping_pong | 32 B |" in done.stdout and "| all_reduce | 32 B |" in done.stdout
+
+
+def test_each_of_deepspeeds_calls_is_held_against_its_like(module: Importer) -> None:
+    times = {"Colligo": 10.0, "Colligo's own API": 4.0, "DeepSpeed": 15.0, "DeepSpeed's operator": 3.0}
+    part = {"cells": [cell("bfloat16", 32, times)]}
+    assert module("report").deepspeed(part).endswith("| 1.50x | 0.75x |")
+    assert module("report").summary({"deepspeed": part}).splitlines()[2:] == [
+        "| bfloat16 all_reduce, through torch.distributed: over DeepSpeed | 1.50x |",
+        "| bfloat16 all_reduce, called directly: over DeepSpeed's operator | 0.75x |",
+    ]
+
+
 def test_a_stored_report_of_version_1_is_read(module: Importer, root: Path) -> None:
     race = module("race")
     stored = race.run_for_json(["cat", root / "tests" / "bench" / "colligo_bench_v1.json"], os.sched_getaffinity(0))

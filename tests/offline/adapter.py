@@ -12,12 +12,11 @@ from pathlib import Path
 
 import torch
 
-from colligo.torch import _build
+from colligo.torch import _build, _cache
 
 
 def pack(folder: Path, commit: str) -> None:
-    _build.load()
-    shutil.copy(_build.cached_path(), folder / "adapter.so")
+    shutil.copy(str(_build.load().__file__), folder / "adapter.so")
     manifest = {
         "version": 1,
         "commit": commit,
@@ -36,9 +35,7 @@ def install(folder: Path) -> None:
             f"The adapter was packed for torch {manifest['torch']} (git {manifest['torch_git_version']}), but this is "
             f"{torch.__version__} (git {torch.version.git_version}). Install that torch, or pack for this one."
         )
-    target = _build.cached_path()
-    target.parent.mkdir(parents=True)
-    shutil.copy(folder / "adapter.so", target)
+    _cache.obtain(_build.cache_entry(), lambda product: shutil.copy(folder / "adapter.so", product))
 
 
 if __name__ == "__main__":

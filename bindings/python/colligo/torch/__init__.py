@@ -67,7 +67,7 @@ def new_store(group: "Group", timeout: timedelta = timedelta(minutes=5)) -> "Sto
 
 
 def build_main() -> int:
-    """`colligo build-torch`: compiles the adapter unless it is cached, and prints its path."""
+    """`colligo build-torch`: compiles the adapter unless it is prebuilt or cached, and prints its path."""
     argparse.ArgumentParser(
         prog="colligo build-torch",
         description="Compile the PyTorch adapter for the installed torch now, instead of on first use.",

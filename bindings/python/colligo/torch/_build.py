@@ -1,4 +1,4 @@
-"""Compiles the adapter against the installed torch, which has no stable ABI, and keeps the result."""
+"""Loads the adapter for the installed torch, which has no stable ABI. If the wheel has none for it, compiles one."""
 
 import functools
 import hashlib
@@ -26,17 +26,33 @@ def load() -> ModuleType:
     """The adapter, compiled now if need be. Raises RuntimeError if it cannot be."""
     if problem := unsuitable():
         raise RuntimeError(problem)
-    path = cached_path()
+    return load_prebuilt() or load_compiled(_cache.obtain(cache_entry(), _compile))
+
+
+def load_prebuilt() -> ModuleType | None:
+    """The wheel's adapter for this torch, if it has one.
+
+    It must be for the very commit, because even a patch release may change torch's classes. Someone's own build of that
+    commit, with another C++ library or pybind11, refuses to load it.
+    """
+    release = f"{torch.__version__.partition('+')[0]}-{torch.version.git_version[:12]}"
     try:
-        _cache.ensure(path, _compile)
-    except OSError as error:
-        raise RuntimeError(f"cannot keep the adapter in {path.parent}: {error}; set XDG_CACHE_HOME") from error
-    spec = importlib.util.spec_from_file_location(_MODULE, path)
-    assert spec is not None and spec.loader is not None
+        return _import(_paths.PREBUILT_ADAPTER_DIR / release / f"{_MODULE}.so")
+    except ImportError:
+        return None
+
+
+def load_compiled(path: Path) -> ModuleType:
     try:
-        module = importlib.util.module_from_spec(spec)
+        return _import(path)
     except ImportError as error:
         raise RuntimeError(f"cannot load the adapter: {error}; remove {path.parent} to compile it again") from error
+
+
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(_MODULE, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -48,8 +64,8 @@ def unsuitable() -> str | None:
     return None if torch.distributed.is_available() else "colligo needs a build of torch that has torch.distributed"
 
 
-def cached_path() -> Path:
-    """Where the adapter for this torch, this Python and this Colligo is kept."""
+def cache_entry() -> Path:
+    """Where in a cache the adapter for this torch, this Python and this Colligo is kept."""
     # Hash the libraries' sizes, which tell apart builds of torch with one version number without reading the files.
     libraries = sorted((Path(torch.__file__).parent / "lib").glob("lib*.so"))
     digest = hashlib.sha256(
@@ -65,8 +81,7 @@ def cached_path() -> Path:
     )
     for source in sorted([*_paths.ADAPTER_SOURCE_DIR.glob("*.?pp"), *_paths.INCLUDE_DIR.glob("colligo/*.hpp")]):
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache.absolute() / "colligo" / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}" / f"{_MODULE}.so"
+    return Path(f"torch-{torch.__version__}-{digest.hexdigest()[:16]}", f"{_MODULE}.so")
 
 
 def _compile(product: Path) -> None:
