@@ -3,6 +3,12 @@
 #   COLLIGO_TORCHES   a folder for each release of torch, with its headers in include/
 install(DIRECTORY ${COLLIGO_NOTICES}/ DESTINATION licenses)
 
+find_package(OpenSSL 3 REQUIRED)
+add_library(private_openssl OBJECT src/private_openssl.cpp)
+target_link_libraries(private_openssl PUBLIC OpenSSL::Crypto)
+target_link_libraries(colligo PRIVATE private_openssl)
+target_link_libraries(colligo_command PRIVATE private_openssl)
+
 # UCX comes from the environment's prefix or the system, and not from where its headers were.
 set_property(TARGET plugin_ucx PROPERTY INSTALL_RPATH $ORIGIN/.. $ORIGIN/../../../../..)
 

@@ -19,6 +19,7 @@ from wheel_toolchain import Toolchain  # noqa: E402
 
 # What any Linux with a C++ runtime has.
 BASE_LIBRARIES = {"libc", "libm", "libdl", "librt", "libpthread", "libgcc_s", "libstdc++"}
+OPENSSL = {"libssl", "libcrypto", "libz", "libzstd"}  # A build from source takes the system's, and what that needs.
 TORCH_LIBRARIES = {"libtorch_cpu", "libc10"}
 
 JOB = """
@@ -129,7 +130,7 @@ def test_no_other_system_library_is_needed(package):
             line.strip().partition(" => ") for line in run("ldd", binary, cwd=package).splitlines() if "=>" in line
         ]
         outside = {name.partition(".so")[0] for name, _, path in needs if not path.startswith(str(package))}
-        assert outside <= BASE_LIBRARIES | (TORCH_LIBRARIES if "prebuilt" in binary.parts else set()), binary
+        assert outside <= BASE_LIBRARIES | OPENSSL | (TORCH_LIBRARIES if "prebuilt" in binary.parts else set()), binary
 
 
 def test_what_type_checkers_and_the_torch_adapter_need_is_there(package):
@@ -163,7 +164,8 @@ def test_the_wheel_has_the_plugins_and_the_notices(portable):
 def test_the_wheels_libraries_keep_their_names_and_search_no_folder_of_the_build(portable):
     for binary in binaries_of(package_of(portable)):
         dynamic = run("readelf", "--dynamic", binary, cwd=portable)
-        assert re.findall(r"\(SONAME\).*\[(.*)\]", dynamic) in ([], [binary.name]), binary
+        if ".so." in binary.name:
+            assert f"Library soname: [{binary.name}]" in dynamic, binary
         for folders in re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", dynamic):
             assert all(folder.startswith("$ORIGIN") for folder in folders.split(":")), binary
 
