@@ -16,6 +16,8 @@ from torch_bench import Contender, measure
 # Each dtype, and the vector instructions without which DeepSpeed does not use its kernel for it: AVX2 and AVX-512.
 KERNEL_LEVELS = {"float32": 1, "bfloat16": 2}
 
+Functions = dict[str, Callable[[torch.Tensor], object]]
+
 
 @dataclasses.dataclass
 class AllReduce(Contender):
@@ -34,7 +36,7 @@ class AllReduce(Contender):
         torch.testing.assert_close(mine, sum(inputs), rtol=0, atol=0)
 
 
-def start_deepspeed() -> tuple[dict[str, Callable[[torch.Tensor], object]], int]:
+def start_deepspeed() -> tuple[Functions, int]:
     """Compiles and starts its kernel. Returns the two ways to call it, and this processor's level."""
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_SIZE=str(dist.get_world_size()))
     import deepspeed
@@ -61,7 +63,7 @@ def main() -> None:
     dist.init_process_group("colligo")
     world = colligo.init(device_type="cpu")
     theirs, level = start_deepspeed()
-    functions = {"Colligo": dist.all_reduce, "Colligo's own API": world.all_reduce} | theirs
+    functions: Functions = {"Colligo": dist.all_reduce, "Colligo's own API": world.all_reduce, **theirs}
     contenders = [AllReduce(None, None, function) for function in functions.values()]
     results = []
     for name in (name for name, needed in KERNEL_LEVELS.items() if level >= needed):

@@ -36,7 +36,7 @@ def unpack_torch(toolchain: Toolchain, version: str, to: Path) -> None:
         [archive] = Path(scratch).glob("*.whl")
         with zipfile.ZipFile(archive) as wheel:
             wanted = re.compile(r"torch/(include/|version\.py)|[^/]+\.dist-info/licenses/")
-            wheel.extractall(scratch, filter(wanted.match, wheel.namelist()))
+            wheel.extractall(scratch, [name for name in wheel.namelist() if wanted.match(name)])
         [commit] = re.findall(r"^git_version = '(\w+)'", Path(scratch, "torch/version.py").read_text(), re.MULTILINE)
         [licences] = Path(scratch).glob("*.dist-info/licenses")
         licences.rename(Path(scratch, "torch/licenses"))

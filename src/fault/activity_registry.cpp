@@ -99,8 +99,8 @@ ActivitySource::~ActivitySource() {
 BlockedThread::BlockedThread(ActivityRegistry& registry, bool timed) : registry_(registry) {
   const std::lock_guard lock(registry_.mutex_);
   at_ = registry_.threads_.insert(registry_.threads_.end(),
-                                  {kernel_thread_id(), pthread_self(), std::this_thread::get_id(), on_library_thread(), timed,
-                                   registry_.next_serial_++, Duration::zero()});
+                                  {kernel_thread_id(), pthread_self(), std::this_thread::get_id(), on_library_thread(),
+                                   timed, registry_.next_serial_++, Duration::zero()});
 }
 
 BlockedThread::~BlockedThread() {
