@@ -2,6 +2,8 @@
 // they may be dead, frozen or busy. Only `reconfigure` needs a store, because it may add processes.
 #pragma once
 
+#include <torch/headeronly/version.h>
+
 #include <algorithm>
 #include <atomic>
 #include <colligo/torch.hpp>
@@ -175,7 +177,9 @@ class Membership : public TorchBackend {
 #endif
 
 #ifdef C10D_BACKEND_HAS_HOOKS
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 15
   bool supportsAbortHooks() const override { return true; }
+#endif
   void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override { abort_hooks_->add(id, std::move(hook)); }
   void unregisterAbortHook(std::int64_t id) override { abort_hooks_->remove(id); }
 #endif
