@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from parts import COLLIGO, FAMILIES, MESSAGE_OPS
 from race import Record
-from summary import MPI_TITLES, NO_EXCHANGE, figures, mean_speedup, speedup
+from summary import DEEPSPEED_PAIRS, MPI_TITLES, NO_EXCHANGE, figures, mean_ratio, mean_speedup, speedup
 from text import size_text, table, time_text
 
 Column = Callable[[Record], float | None]
@@ -77,6 +77,13 @@ def relative(name: str, other: str) -> Callable[[Record], str]:
 
 def torch(part: Record) -> str:
     return times(part["cells"], {"speedup": lambda cell: speedup(cell, ["Gloo"])})
+
+
+def deepspeed(part: Record) -> str:
+    def column(ours: str, theirs: str) -> Column:
+        return lambda cell: mean_ratio([cell], theirs, ours)
+
+    return times(part["cells"], {f"speedup {way}": column(*pair) for way, pair in DEEPSPEED_PAIRS.items()})
 
 
 def jobs(part: Record) -> str:
@@ -158,11 +165,13 @@ TABLES: dict[str, Callable[[Record], str]] = {
     "mpi": mpi_program,
     "lammps": jobs,
     "launch": jobs,
+    "python": against_mpi,
     "scaling": scaling,
     "memory": memory,
     "wait": wait,
     "torch": torch,
     "wire": wire,
+    "deepspeed": deepspeed,
     "ddp": model,
     "fsdp2": model,
     "decode": model,
