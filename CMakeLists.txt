@@ -31,6 +31,7 @@ set_target_properties(colligo PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJE
                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 add_subdirectory(cli)
+add_subdirectory(bindings/mpi)
 add_subdirectory(bindings/torch)
 if(COLLIGO_PLUGINS)
   add_subdirectory(plugins)

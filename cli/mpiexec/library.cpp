@@ -29,9 +29,10 @@ void substitute_mpi_library(Program& program) {
                     "or colon",
                     library.string()));
   }
-  // Preloading wins over a program's RPATH. The search path serves programs that open the library later by another of
+  // Preloading the library under both its names wins over a program's RPATH.
+  // The search path serves programs that open the library later by another of
   // its names, and those whose own library is not installed.
-  prepend(program, "LD_PRELOAD", library);
+  prepend(program, "LD_PRELOAD", fmt::format("{}:{}/libmpich.so.12", library.string(), library.parent_path().string()));
   prepend(program, "LD_LIBRARY_PATH", library.parent_path());
 }
 

@@ -14,6 +14,7 @@ struct ScanOptions {
   std::optional<Duration> timeout{};    ///< Overrides the group's timeout, for each of the scan's collectives.
   std::optional<Backend> backend{};     ///< Overrides the group's backend.
   std::shared_ptr<const void> owner{};  ///< As `Call::owner`.
+  const char* function = nullptr;       ///< As `Label::function`.
 };
 
 /// A collective that gives rank r the reduction of the inputs of ranks 0 to r, along the fixed tree over those ranks,

@@ -38,6 +38,10 @@ class COLLIGO_API Work {
   /// Waits for a recv, and returns the message's source, size and tag.
   Received received() const;
 
+  /// Ends a recv that has matched no message yet, with the error Aborted, and returns true. The group remains usable.
+  /// Returns false for any other call, which goes on.
+  bool cancel() const;
+
   /// Runs `callback` once the call has succeeded. The result completes after that, with the call's error or the
   /// callback's. If the call is already complete, the callback runs at once on this thread; otherwise a group's
   /// callbacks run in order on a thread of their own. A callback may make calls, and may wait for them and for

@@ -77,6 +77,7 @@ class Mpi final : public transport::MpiFabric {
 
  private:
   Mpi() {
+    if (process_uses_colligo()) throw Error("this process's MPI is Colligo's own, which cannot carry Colligo's data");
     if (!some_mpi_is_installed()) throw Error("neither libmpi.so.40, libmpi.so.12 nor libmpich.so.12 was found");
   }
 

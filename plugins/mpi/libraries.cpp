@@ -44,21 +44,31 @@ MpiFamily family_of(const Library& library, const fs::path& path) {
   return std::ranges::any_of(std::array{"MPICH", "Intel", "MVAPICH"}, mentions) ? MpiFamily::mpich : MpiFamily::unknown;
 }
 
-/// The MPI libraries already loaded in this process. Matches any name that starts with "libmpi", because sites and
-/// wheels rename them, as in libmpi_gnu_123.so.12.
-std::vector<MpiLibrary> loaded_libraries() {
+/// Colligo's own MPI library runs on top of Colligo, so it can neither carry Colligo's data nor start its jobs.
+bool is_colligo(const Library& library) { return library.find("colligo_mpi_library") != nullptr; }
+
+/// The libraries already loaded in this process that have MPI's functions. Matches any name that starts with "libmpi",
+/// because sites and wheels rename them, as in libmpi_gnu_123.so.12.
+std::vector<std::pair<Library, fs::path>> libraries_in_process() {
   std::vector<fs::path> paths;
   const auto note = [](dl_phdr_info* object, std::size_t, void* list) {
     static_cast<std::vector<fs::path>*>(list)->emplace_back(object->dlpi_name);
     return 0;
   };
   dl_iterate_phdr(note, &paths);
-  std::vector<MpiLibrary> found;
+  std::vector<std::pair<Library, fs::path>> found;
   for (const fs::path& path : paths) {
     if (!path.filename().string().starts_with("libmpi")) continue;
     const Library library{path.c_str()};
-    if (library.find("MPI_Initialized") != nullptr) found.push_back({library, family_of(library, path)});
+    if (library.find("MPI_Initialized") != nullptr) found.emplace_back(library, path);
   }
+  return found;
+}
+
+std::vector<MpiLibrary> loaded_libraries() {
+  if (process_uses_colligo()) return {};
+  std::vector<MpiLibrary> found;
+  for (const auto& [library, path] : libraries_in_process()) found.push_back({library, family_of(library, path)});
   return found;
 }
 
@@ -81,6 +91,7 @@ std::optional<fs::path> launchers_prefix() {
 
 /// The files that the loader can find, best first.
 std::vector<std::pair<std::string, MpiFamily>> installed_libraries() {
+  if (process_uses_colligo()) return {};
   std::vector<std::pair<std::string, MpiFamily>> files;
   if (const auto prefix = launchers_prefix()) {
     for (const Name& name : names) files.emplace_back(*prefix / "lib" / name.file, name.family);
@@ -98,6 +109,10 @@ std::string describe(const Library& library) {
   const auto ask = reinterpret_cast<int (*)(char*, int*)>(library.find("MPI_Get_library_version"));
   if (ask != nullptr) ask(text.data(), &length);
   return text.data();
+}
+
+bool process_uses_colligo() {
+  return std::ranges::any_of(libraries_in_process(), [](const auto& entry) { return is_colligo(entry.first); });
 }
 
 bool some_mpi_is_installed() { return !installed_libraries().empty() || !loaded_libraries().empty(); }
@@ -129,7 +144,10 @@ std::optional<MpiLibrary> launchers_mpi() {
     if (suits_launcher(library.family)) return library;
   }
   for (const auto& [file, family] : installed_libraries()) {
-    if (suits_launcher(family)) return MpiLibrary{{file.c_str()}, family};
+    if (!suits_launcher(family)) continue;
+    // The search path may lead to Colligo's library. Opening that runs none of its code.
+    const Library library{file.c_str()};
+    return is_colligo(library) ? std::nullopt : std::optional(MpiLibrary{library, family});
   }
   return std::nullopt;
 }

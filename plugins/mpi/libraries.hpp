@@ -19,6 +19,10 @@ struct MpiLibrary {
 /// Returns the text of MPI_Get_library_version.
 std::string describe(const Library& library);
 
+/// Whether Colligo's own MPI library is loaded. Then the functions below find no MPI at all, because another one's
+/// calls of its own functions could reach Colligo's.
+bool process_uses_colligo();
+
 /// Checks without loading any library.
 bool some_mpi_is_installed();
 

@@ -40,6 +40,7 @@ struct Statement {
   std::int64_t coalesced = -1;  // How many calls, or -1 for a single one.
   std::uint64_t digest = 0;
   Text description;
+  std::uint16_t signature = 0;  // From its label.
 };
 
 struct TypeClaim {
@@ -84,8 +85,13 @@ Statement signed_statement(const fault::CommState& comm_state, const Calls& call
 }
 
 Statement statement_of(const fault::CommState& comm_state, const Call& call, const std::string& refusal) {
-  if (refusal.empty()) return signed_statement(comm_state, call, -1, describe(call, comm_state.size()));
-  return {.refused = true, .description = Text(fmt::format("{} refused: {}", name(call.kind), refusal))};
+  if (!refusal.empty()) {
+    const std::string_view function = call.label.function != nullptr ? call.label.function : name(call.kind);
+    return {.refused = true, .description = Text(fmt::format("{} refused: {}", function, refusal))};
+  }
+  Statement statement = signed_statement(comm_state, call, -1, describe(call, comm_state.size()));
+  statement.signature = call.label.signature;
+  return statement;
 }
 
 Statement statement_of(const fault::CommState& comm_state, std::span<const Call> calls, const std::string& refusal) {
@@ -160,9 +166,33 @@ class Comparison {
     for (int from = 0; from < ranks_; ++from) {
       const std::uint64_t expected = traffic(call_, rank_, from, ranks_).expected;
       if (sent[from] == expected) continue;
-      disputes.push_back(
-          {from, rank_,
-           fmt::format("rank {} sends {} elements to rank {}, which expects {}", from, sent[from], rank_, expected)});
+      const bool in_bytes = call_.label.function != nullptr && sample_of(call_).dtype == Dtype::bytes;
+      disputes.push_back({from, rank_,
+                          fmt::format("rank {} sends {} {} to rank {}, which expects {}", from, sent[from],
+                                      in_bytes ? "bytes" : "elements", rank_, expected)});
+    }
+    return collect(disputes);
+  }
+
+  /// Compares the signatures of the labels. With private counts, only ranks that exchange data need to agree.
+  std::optional<Account> signatures(const std::vector<Statement>& statements) const {
+    const auto conflict = [&](int one, int other) {
+      const std::uint16_t first = statements[one].signature;
+      const std::uint16_t second = statements[other].signature;
+      return first != second && first != 0 && second != 0;
+    };
+    const auto has_one = std::ranges::find_if(statements, [](const Statement& any) { return any.signature != 0; });
+    if (has_one == statements.end()) return std::nullopt;
+    std::vector<Dispute> disputes;
+    for (int from = 0; from < ranks_; ++from) {
+      if (!has_private_counts(call_.kind)) {
+        if (conflict(from, static_cast<int>(has_one - statements.begin())))
+          return contrast_calls(comm_state_, statements);
+      } else if (conflict(from, rank_) && traffic(call_, rank_, from, ranks_).expected > 0) {
+        disputes.push_back({from, rank_,
+                            fmt::format("rank {} expects this from rank {}, whose call is {}", rank_, from,
+                                        statements[from].description.view())});
+      }
     }
     return collect(disputes);
   }
@@ -260,8 +290,9 @@ class Comparison {
     if (is_rooted(call_.kind) && disputes[call_.root] < ranks_ - 1) disputes[call_.root] = 0;
     Account account{most_disputed(disputes), {}};
     if (account.culprits.empty()) return std::nullopt;
-    for (const Text& text : gather_all(run_, Text(found.empty() ? "" : found.front().text), ranks_)) {
-      if (!text.view().empty()) account.lines.push_back(fmt::format("{}: {}", describe(call_, ranks_), text.view()));
+    const std::string own = found.empty() ? "" : fmt::format("{}: {}", describe(call_, ranks_), found.front().text);
+    for (const Text& text : gather_all(run_, Text(own), ranks_)) {
+      if (!text.view().empty()) account.lines.emplace_back(text.view());
     }
     return account;
   }
@@ -278,10 +309,13 @@ class Comparison {
 std::optional<Account> contrast(const Run& run, const fault::CommState& comm_state, const Call& call,
                                 const std::string& refusal) {
   const std::vector<Statement> statements = gather_all(run, statement_of(comm_state, call, refusal), comm_state.size());
-  if (buckets_of(statements).size() > 1) return contrast_calls(comm_state, statements);
+  // Not by their descriptions: equal calls may have different labels.
+  const auto differs = [&](const Statement& other) { return other.refused || other.digest != statements[0].digest; };
+  if (std::ranges::any_of(statements, differs)) return contrast_calls(comm_state, statements);
   const Comparison comparison(run, comm_state, call);
   if (auto account = comparison.counts()) return account;
   if (std::ranges::none_of(statements, &Statement::has_metadata)) return contrast_calls(comm_state, statements);
+  if (auto account = comparison.signatures(statements)) return account;
   if (auto account = comparison.types()) return account;
   return comparison.shapes();
 }

@@ -11,7 +11,8 @@ std::string OpMonitor::subject() const {
 }
 
 std::string OpMonitor::title() const {
-  return comm_state_.call() == 0 ? subject() : fmt::format("{} ({})", subject(), kind_ ? name(*kind_) : "coalesced");
+  if (comm_state_.call() == 0) return subject();
+  return fmt::format("{} ({})", subject(), function_ != nullptr ? function_ : kind_ ? name(*kind_) : "coalesced");
 }
 
 OpMonitor::Outlook OpMonitor::outlook() {

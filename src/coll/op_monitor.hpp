@@ -19,9 +19,11 @@ class OpMonitor {
   fault::CommState& comm_state() const { return comm_state_; }
 
   /// Begins the group's next call. Call 0 is the creation of the group. `kind` is empty for a coalesced list.
-  void begin(std::optional<Kind> kind, Duration timeout) {
+  /// `function` is from its `Label`.
+  void begin(std::optional<Kind> kind, Duration timeout, const char* function = nullptr) {
     comm_state_.count_call();
     kind_ = kind;
+    function_ = function;
     timeout_ = timeout;
   }
 
@@ -64,6 +66,7 @@ class OpMonitor {
 
   fault::CommState& comm_state_;
   std::optional<Kind> kind_;
+  const char* function_ = nullptr;
   Duration timeout_{};
   std::optional<Stopwatch> stopwatch_;  // Started at the call's first sleep, so that quick calls never read the clock.
   std::unique_ptr<fault::HangDetector> hang_detector_;

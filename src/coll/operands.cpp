@@ -7,6 +7,7 @@ Call without_metadata(Call call) {
     buffer.metadata = nullptr;
     buffer.grain = 1;
   };
+  call.label.signature = 0;
   strip(call.input.flat);
   strip(call.output.flat);
   std::ranges::for_each(call.input.list, strip);

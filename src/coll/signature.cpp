@@ -99,6 +99,7 @@ Signature signature_of(const Call& call, int rank, int ranks) {
 
   Digest digest;
   digest.add(fields);
+  if (call.label.signature != 0) digest.add(call.label.signature);
   if (reduces && call.reduction.op == Op::custom) {
     digest.add(call.reduction.function->name).add(call.reduction.function->element_size);
   }
@@ -117,6 +118,28 @@ Signature signature_of(const Call& call, int rank, int ranks) {
   }
   const Signature signature{digest.value(), count_checksum};
   return may_have_metadata(call) ? add_metadata(signature, call, rank, ranks) : signature;
+}
+
+/// `describe`, in the words of the call's label.
+std::string describe_by_label(const Call& call, int ranks) {
+  const Label& label = call.label;
+  std::string text = label.function;
+  if (label.type == nullptr) {
+    // The name of its reduction is all that tells one of the binding's own calls from another.
+    const bool named = call.reduction.op == Op::custom && call.reduction.function->name != text;
+    return named ? fmt::format("{}: {}", text, call.reduction.function->name) : text;
+  }
+  std::string counts;
+  visit_counts(call, ranks, [&](std::size_t count) {
+    counts +=
+        fmt::format("{}{}", counts.empty() ? "" : ", ", count * size_of(sample_of(call).dtype) / label.type->size);
+  });
+  text += fmt::format(" {}", label.type->name);
+  if (!counts.empty()) text += fmt::format("[{}]", counts);
+  if (call.kind == Kind::all_gather || call.kind == Kind::reduce_scatter) text += " per rank";
+  if (label.op != nullptr) text += fmt::format(" {}", label.op);
+  if (is_rooted(call.kind)) text += fmt::format(" root {}", call.root);
+  return text;
 }
 
 }  // namespace
@@ -144,6 +167,7 @@ Signature sign(std::span<const Call> calls, int rank, int ranks) {
 }
 
 std::string describe(const Call& call, int ranks) {
+  if (call.label.function != nullptr) return describe_by_label(call, ranks);
   std::string text(name(call.kind));
   if (call.kind == Kind::barrier) {
     const Backend backend = backend_of(call, DeviceType::cpu);

@@ -6,6 +6,7 @@
 
 #include "coll/operands.hpp"
 #include "kernels/reduce.hpp"
+#include "p2p/packet.hpp"
 #include "util/shape.hpp"
 
 namespace colligo::comm {
@@ -225,6 +226,10 @@ std::string check_message(const ConstBuffer& data, bool sending, int peer, int r
     if (sending || peer != any_source) check_rank(sending ? "destination" : "source", peer, ranks);
     if (sending && options.tag == any_tag) object("a send needs a tag of its own, and not any_tag");
     check_buffer(data, "buffer");
+    if (sending && data.size_bytes() > p2p::Packet::max_bytes)
+      object("the buffer has an impossible count, {}", data.count);
+    if (options.reserve && options.envelope == nullptr) object("reserving a message needs an envelope for its ticket");
+    if (options.lenient && data.device.type != DeviceType::cpu) object("a lenient message must be in host memory");
     check_shape(data);
   });
 }

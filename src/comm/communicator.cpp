@@ -106,9 +106,9 @@ void Communicator::carry_out(const Calls& calls, const Call& first, std::string&
 }
 
 /// Returns the call's timeout. One that is not positive is refused, but still needs a limit for its turn.
-inline Duration Communicator::begin_collective(std::optional<Kind> kind, std::optional<Duration> timeout) {
-  const Duration limit = timeout > Duration::zero() ? *timeout : comm_state_->timeout();
-  op_monitor_.begin(kind, limit);
+inline Duration Communicator::begin_collective(std::optional<Kind> kind, const Call& first) {
+  const Duration limit = first.timeout > Duration::zero() ? *first.timeout : comm_state_->timeout();
+  op_monitor_.begin(kind, limit, first.label.function);
   if (comm_state_->failed()) {
     comm_state_->publish_root_cause();
     collectives_.close();
@@ -140,7 +140,7 @@ void Communicator::finish_collective(const Calls& calls, const Call& first, std:
 
 /// One collective, in its turn.
 void Communicator::perform(const Call& call, device::StreamDependency* dependency, bool unordered) {
-  const Duration timeout = begin_collective(call.kind, call.timeout);
+  const Duration timeout = begin_collective(call.kind, call);
   std::string refusal =
       dependency != nullptr ? call.refusal : check_call(call, comm_state_->rank(), comm_state_->size());
   if (refusal.empty() && dependency == nullptr) device::check_host_memory(call, comm_state_->rank(), refusal);
@@ -154,7 +154,7 @@ void Communicator::perform(const Call& call, device::StreamDependency* dependenc
 void Communicator::perform(std::span<const Call> calls, bool unordered) {
   const Call barrier;
   const Call& first = calls.empty() ? barrier : calls.front();
-  begin_collective(std::nullopt, first.timeout);
+  begin_collective(std::nullopt, first);
   std::string refusal;
   // The check allocates, and even a failure of that must take the turn.
   if (capture_exception([&] { refusal = check_coalesced(calls, comm_state_->rank(), comm_state_->size()); }))
@@ -271,7 +271,19 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, 
   const char* const subject = names[static_cast<std::size_t>(operation)];
   check_not_forked();
   const Duration timeout = options.timeout.value_or(options.wait_timeout.value_or(comm_state_->timeout()));
-  p2p::Transfer transfer{operation, peer, options.tag, data, timeout, {}, options.timeout.has_value()};
+  p2p::Transfer transfer{.operation = operation,
+                         .peer = peer,
+                         .tag = options.tag,
+                         .buffer = data,
+                         .timeout = timeout,
+                         .device = {},
+                         .timed_from_posting = options.timeout.has_value(),
+                         .synchronous = options.synchronous,
+                         .reserves = options.reserve && operation == p2p::Operation::probe,
+                         .lenient = options.lenient,
+                         .ticket = operation == p2p::Operation::recv ? options.ticket : 0,
+                         .envelope = options.envelope,
+                         .label = options.label};
   std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
   if (refusal.empty() && data.device.type == DeviceType::cpu) {
     device::check_host_memory(data, refusal);

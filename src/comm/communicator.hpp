@@ -100,7 +100,7 @@ class Communicator {
   std::shared_ptr<device::StreamDependency> admit(Call& call) const;
   void perform(const Call& call, device::StreamDependency* dependency, bool unordered);
   void perform(std::span<const Call> calls, bool unordered);
-  Duration begin_collective(std::optional<Kind> kind, std::optional<Duration> timeout);
+  Duration begin_collective(std::optional<Kind> kind, const Call& first);
   template <class Calls, class Body>
   void finish_collective(const Calls& calls, const Call& first, std::string& refusal, bool unordered, Body body);
   template <class Calls, class Body>

@@ -41,6 +41,8 @@ class Executor {
   virtual bool wait_passively(Completion& completion, std::optional<Deadline> deadline);
   /// Does what can be done without waiting.
   virtual void poll() {}
+  /// See `Work::cancel`.
+  virtual bool cancel(Completion& /*completion*/) { return false; }
   /// Says that a result is wanted soon, though no thread is going to `wait_and_run`.
   virtual void run_in_background() = 0;
   /// The queue in which callbacks on its calls hold places, if there is one. See `Queue`.
@@ -125,6 +127,10 @@ class Completion {
   void never_print_error() { prints_error_ = false; }
   Received received() const { return received_; }
 
+  /// A message's request, which lives as long as this does. Null for any other call.
+  p2p::Request* request() const { return request_; }
+  void set_request(p2p::Request& request) { request_ = &request; }
+
   /// The memory of a collective. Acquired before the call is queued, and released just before it is done.
   CallClaims& claims() { return claims_; }
 
@@ -177,6 +183,7 @@ class Completion {
   std::weak_ptr<Executor> executor_;
   std::shared_ptr<const void> owner_;
   std::shared_ptr<device::StreamDependency> dependency_;
+  p2p::Request* request_ = nullptr;
   CallClaims claims_;
   std::exception_ptr error_;
   std::optional<UnseenError> unseen_;

@@ -120,8 +120,7 @@ Received Group::probe(int source, const MessageOptions& options) const {
 }
 
 std::optional<Received> Group::try_probe(int source, const MessageOptions& options) const {
-  const p2p::Transfer probe = state_->admit(p2p::Operation::probe, {}, source, options);
-  return state_->messages().try_probe(probe.peer, probe.tag);
+  return state_->messages().try_probe(state_->admit(p2p::Operation::probe, {}, source, options));
 }
 
 }  // namespace colligo

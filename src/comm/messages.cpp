@@ -6,7 +6,9 @@
 namespace colligo::comm {
 namespace {
 
-Access access_of(const p2p::Transfer& transfer) { return {transfer.buffer, !transfer.sending(), nullptr}; }
+Access access_of(const p2p::Transfer& transfer) {
+  return {transfer.lenient ? Buffer() : transfer.buffer, !transfer.sending(), nullptr};
+}
 
 /// The request of a blocking call, on its caller's stack.
 class BlockingRequest final : public p2p::Request {
@@ -34,7 +36,9 @@ class BlockingRequest final : public p2p::Request {
 class AsyncRequest final : public p2p::Request {
  public:
   AsyncRequest(p2p::Transfer&& transfer, const std::weak_ptr<Executor>& executor, std::shared_ptr<const void>&& owner)
-      : Request(std::move(transfer)), completion(executor, std::move(owner)), claim(access_of(*this)) {}
+      : Request(std::move(transfer)), completion(executor, std::move(owner)), claim(access_of(*this)) {
+    completion.set_request(*this);
+  }
 
   static void* operator new(std::size_t bytes) { return allocate_block(bytes); }
   static void operator delete(void* block) { free_block(block, sizeof(AsyncRequest)); }
@@ -151,6 +155,12 @@ bool Messages::wait_and_run(Completion& completion, std::optional<Deadline> dead
 
 void Messages::poll() {
   if (messages_.try_progress()) run_in_background();
+}
+
+bool Messages::cancel(Completion& completion) {
+  if (completion.request() == nullptr) return false;
+  const Cancelled error(comm_state().headline({}, "the recv has been cancelled"));
+  return messages_.cancel(*completion.request(), std::make_exception_ptr(error));
 }
 
 void Messages::close(const std::exception_ptr& error) {

@@ -26,10 +26,11 @@ class Messages : public Executor {
   /// the buffer.
   std::shared_ptr<Completion> start(p2p::Transfer&& transfer, std::shared_ptr<const void>&& owner);
 
-  std::optional<Received> try_probe(int source, std::int64_t tag) { return messages_.try_probe(context_, source, tag); }
+  std::optional<Received> try_probe(const p2p::Transfer& probe) { return messages_.try_probe(context_, probe); }
 
   bool wait_and_run(Completion& completion, std::optional<Deadline> deadline) override;
   void poll() override;
+  bool cancel(Completion& completion) override;
   void run_in_background() override { engine_->run_in_background(); }
 
   /// Fails unmatched receives and later requests with `error`, finishes the rest, and leaves the group.

@@ -131,7 +131,9 @@ class Scan {
   };
 
   Call make_call(Kind kind, Blocks output, ConstBlocks input) const {
-    return {kind, std::move(output), std::move(input), {}, 0, options_.timeout, options_.backend};
+    Call call{kind, std::move(output), std::move(input), {}, 0, options_.timeout, options_.backend};
+    call.label.function = options_.function;
+    return call;
   }
 
   /// Returns why the arguments cannot be used, or nothing.

@@ -33,6 +33,11 @@ Received Work::received() const {
   return completion_ ? completion_->received() : Received{};
 }
 
+bool Work::cancel() const {
+  const auto executor = completion_ && !completion_->done() ? completion_->executor() : nullptr;
+  return executor && executor->cancel(*completion_);
+}
+
 Work Work::then(std::function<void()> callback) const {
   return then([callback = std::move(callback)](const Work& work) {
     work.wait();

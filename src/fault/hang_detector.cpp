@@ -231,7 +231,8 @@ void HangDetector::end_round(const Diagnosis& diagnosis, const Wait& own, const 
 
   if (!is_warning_due(moment)) return;
   warned_ = true;
-  const std::string limit = moment.attended ? fmt::format(" of {:g}", seconds(config_.timeout)) : "";
+  const bool limited = moment.attended && config_.timeout != Duration::max();
+  const std::string limit = limited ? fmt::format(" of {:g}", seconds(config_.timeout)) : "";
   log_warning(rank_map.headline(config_.subject,
                                 fmt::format("warning: still waiting after {:.1f} s{} for {}{}",
                                             seconds(moment.attended ? counted_ : moment.lasted), limit,

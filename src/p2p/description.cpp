@@ -54,7 +54,7 @@ std::string why_it_does_not_fit(const Buffer& buffer, const Packet& packet, cons
   wanted.name = name;
   if (!compatible(sent, wanted)) return fmt::format("is {}, but the buffer is {}", sent.text(), wanted.text());
   if (packet.bytes > buffer.size_bytes()) {
-    return fmt::format("is longer than the buffer: {} bytes for {}", packet.bytes, buffer.size_bytes());
+    return fmt::format("is longer than the buffer: {} bytes for {}", std::uint64_t{packet.bytes}, buffer.size_bytes());
   }
   if (metadata.shape.size() < 2 || buffer.metadata == nullptr) return {};
   const BlockShape shape = BlockShape::whole(message);

@@ -25,12 +25,20 @@ Item* Matcher::Queues<Item>::front(const Pattern& pattern) {
 
 Matcher::~Matcher() {
   while (Unexpected* message = find_unexpected(any_source, any_tag)) erase(*message);
+  while (Unexpected* message = find_unexpected(reserved, any_tag)) erase(*message);
 }
 
 void Matcher::post(Request& recv) {
   const Pattern pattern{recv.peer, recv.tag};
   posted_.find_or_create(pattern).push_back(recv.in_queue);
   ++posted_count_[pattern.wildcards()];
+  recv.posted = true;
+}
+
+void Matcher::remove(Request& recv) {
+  recv.in_queue.unlink();
+  --posted_count_[Pattern{recv.peer, recv.tag}.wildcards()];
+  recv.posted = false;
 }
 
 Request* Matcher::take_posted(int source, std::int64_t tag) {
@@ -40,9 +48,7 @@ Request* Matcher::take_posted(int source, std::int64_t tag) {
     Request* const recv = posted_.front(Pattern{source, tag}.with(wildcards));
     if (recv != nullptr && (earliest == nullptr || recv->serial < earliest->serial)) earliest = recv;
   }
-  if (earliest == nullptr) return nullptr;
-  earliest->in_queue.unlink();
-  --posted_count_[Pattern{earliest->peer, earliest->tag}.wildcards()];
+  if (earliest != nullptr) remove(*earliest);
   return earliest;
 }
 
@@ -65,6 +71,15 @@ Unexpected& Matcher::add_unexpected(const Packet& packet, std::uint64_t rts) {
 
 Unexpected* Matcher::find_unexpected(int source, std::int64_t tag) {
   return unexpected_count_ > 0 ? unexpected_.front({source, tag}) : nullptr;
+}
+
+std::uint32_t Matcher::reserve(Unexpected& message) {
+  if (++last_ticket_ == 0) ++last_ticket_;
+  // As in `add_unexpected`, the destructor finds the message whichever step throws.
+  unexpected_.find_or_create({reserved, any_tag}).push_back(message.links[3]);
+  for (int wildcards = 0; wildcards < 3; ++wildcards) message.links[wildcards].unlink();
+  unexpected_.find_or_create({reserved, last_ticket_}).push_back(message.links[0]);
+  return last_ticket_;
 }
 
 void Matcher::erase(Unexpected& message) {

@@ -37,6 +37,8 @@ class Matcher {
   void post(Request& recv);
   /// Removes and returns the recv for that message, or null.
   Request* take_posted(int source, std::int64_t tag);
+  /// Removes a recv that is posted.
+  void remove(Request& recv);
   /// Removes and returns all posted receives, in `out`.
   void take_all_posted(IntrusiveList<Request>& out);
 
@@ -45,7 +47,15 @@ class Matcher {
   Unexpected* find_unexpected(int source, std::int64_t tag);
   void erase(Unexpected& message);
 
+  /// Hides `message` from `find_unexpected`. Returns its ticket, which is never 0.
+  std::uint32_t reserve(Unexpected& message);
+  /// Null if no message has that ticket.
+  Unexpected* find_reserved(std::uint32_t ticket) { return find_unexpected(reserved, ticket); }
+
  private:
+  /// A reserved message is queued as if it came from this source, with its ticket for a tag.
+  static constexpr int reserved = -2;
+
   struct Pattern {
     int source;
     std::int64_t tag;
@@ -84,6 +94,7 @@ class Matcher {
   std::array<std::size_t, 4> posted_count_{};  // By wildcards, so that patterns which nobody uses cost no lookup.
   Queues<Unexpected> unexpected_;
   std::size_t unexpected_count_ = 0;
+  std::uint32_t last_ticket_ = 0;
 };
 
 }  // namespace colligo::p2p

@@ -150,7 +150,8 @@ void MessageEngine::complete_ended() {
 
 std::uint64_t MessageEngine::record(GroupContext& context, const Transfer& transfer, bool blocking) {
   if (transfer.operation == Operation::probe) return 0;
-  const auto entry = trace::Entry::of_message(transfer.sending(), transfer.buffer, transfer.peer, transfer.tag);
+  const auto entry =
+      trace::Entry::of_message(transfer.sending(), transfer.buffer, transfer.peer, transfer.tag).with(transfer.label);
   return context.comm_state_.recorder().post(context.comm_state_.call(), entry, blocking);
 }
 
@@ -185,13 +186,13 @@ void MessageEngine::post(GroupContext& context, Request& request, bool blocking)
   });
 }
 
-std::optional<Received> MessageEngine::try_probe(GroupContext& context, int source, std::int64_t tag) {
+std::optional<Received> MessageEngine::try_probe(GroupContext& context, const Transfer& probe) {
   std::optional<Received> found;
   std::exception_ptr error;
   run([&] {
     protocol_.progress();
-    found = Protocol::peek(context, source, tag);
-    if (!found && !context.closed_) context.monitor_.note_empty_probe(source, tag);
+    found = Protocol::try_probe(context, probe);
+    if (!found && !context.closed_) context.monitor_.note_empty_probe(probe);
     error = context.error();
   });
   if (error) std::rethrow_exception(error);
@@ -270,6 +271,12 @@ void MessageEngine::cancel(GroupContext& context, const std::exception_ptr& erro
     protocol_.progress();
     protocol_.cancel_unmatched(context, context.closed_);
   });
+}
+
+bool MessageEngine::cancel(Request& request, const std::exception_ptr& error) {
+  bool cancelled = false;
+  run([&] { cancelled = protocol_.cancel(request, error); });
+  return cancelled;
 }
 
 }  // namespace colligo::p2p

@@ -68,6 +68,8 @@ class MessageEngine {
   void close(GroupContext& context);
   /// Ends the context's receives that have no message yet, and its later requests, with `error`.
   void cancel(GroupContext& context, const std::exception_ptr& error);
+  /// The same for one request. Returns false if it is no such recv.
+  bool cancel(Request& request, const std::exception_ptr& error);
 
   /// Sends a short message to a rank on this host with no request, if that can be done at once.
   bool try_send(GroupContext& context, const Transfer& send, bool blocking);
@@ -75,7 +77,7 @@ class MessageEngine {
   void post(GroupContext& context, Request& request, bool blocking);
   /// The message that a recv would match now, if any. Throws if the group has failed or has been shut down. Polling for
   /// a dead rank for too long fails the group.
-  std::optional<Received> try_probe(GroupContext& context, int source, std::int64_t tag);
+  std::optional<Received> try_probe(GroupContext& context, const Transfer& probe);
 
   /// Moves what can be moved now, and returns whether anything did. It ends the requests of groups that have failed.
   bool progress();

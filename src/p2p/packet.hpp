@@ -27,7 +27,10 @@ struct Packet {
   std::uint16_t source : 15 = 0;  ///< The sender's rank in the group. A job has at most 2^15.
   std::uint32_t context = 0;      ///< The id of the receiver's `Context` for the group.
   std::int64_t tag = 0;
-  std::uint64_t bytes = 0;  ///< Of the whole message.
+  std::uint64_t bytes : 48 = 0;      ///< Of the whole message.
+  std::uint64_t signature : 16 = 0;  ///< From the send's `Label`.
+
+  static constexpr std::uint64_t max_bytes = (std::uint64_t{1} << 48) - 1;
 };
 
 static_assert(sizeof(Packet) == 24);

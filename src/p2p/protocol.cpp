@@ -92,6 +92,7 @@ void Protocol::start(Request& request) {
 
 void Protocol::end(Request& request, std::exception_ptr error) {
   request.error = std::move(error);
+  request.posted = false;
   request.in_pending.unlink();
   --pending_count_;
   ended_.push_back(request.in_queue);
@@ -172,6 +173,13 @@ void Protocol::cancel_unmatched(Context& context, const std::exception_ptr& erro
   Queue unmatched;
   context.matcher_.take_all_posted(unmatched);
   while (Request* recv = unmatched.front()) end(*recv, error);
+}
+
+bool Protocol::cancel(Request& request, const std::exception_ptr& error) {
+  if (!request.posted) return false;
+  request.context->matcher_.remove(request);
+  end(request, error);
+  return true;
 }
 
 void Protocol::fail(Context& context, const std::exception_ptr& error) {

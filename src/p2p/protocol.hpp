@@ -53,6 +53,8 @@ class Protocol {
   void start(Request& request);
   /// The message that a recv would match now, if any.
   static std::optional<Received> peek(Context& context, int source, std::int64_t tag);
+  /// The same, but reserves the message if `probe` asks for that.
+  static std::optional<Received> try_probe(Context& context, const Transfer& probe);
 
   /// Moves what can be moved now, and returns whether anything did. Throws Error if a connection is corrupt.
   bool progress();
@@ -67,6 +69,8 @@ class Protocol {
 
   /// Ends the context's receives that have no message yet.
   void cancel_unmatched(Context& context, const std::exception_ptr& error);
+  /// Ends `request` and returns true, if it is a recv that has no message yet.
+  bool cancel(Request& request, const std::exception_ptr& error);
   /// Ends all its requests, and drops its packets from now on.
   void fail(Context& context, const std::exception_ptr& error);
   void end(Request& request, std::exception_ptr error = nullptr);
@@ -93,7 +97,7 @@ class Protocol {
   bool end_device_transfers();
 
   // send.cpp
-  static bool may_send_eagerly(const Peer& peer, std::size_t bytes);
+  static bool may_send_eagerly(const Peer& peer, const Transfer& send, std::size_t bytes);
   static bool describe(Peer& peer, const Buffer& buffer);
   static std::uint64_t send_eagerly(Peer& peer, const Transfer& send, ConstBytes message);
   static bool is_credit_due(const Peer& peer);

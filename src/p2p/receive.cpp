@@ -8,15 +8,23 @@ namespace {
 
 /// The usual case, which needs no `why_it_does_not_fit`.
 bool plainly_fits(const Request& recv, const Packet& message) {
-  return !message.described && message.dtype == recv.buffer.dtype && message.bytes <= recv.bytes;
+  return !message.described && message.dtype == recv.buffer.dtype && (message.bytes <= recv.bytes || recv.lenient);
+}
+
+void fill_envelope(const Transfer& recv, const Packet& message, std::uint32_t ticket) {
+  if (recv.envelope != nullptr) *recv.envelope = {ticket, static_cast<std::uint16_t>(message.signature)};
 }
 
 }  // namespace
 
 void Protocol::post_recv(Request& recv) {
   Matcher& matcher = recv.context->matcher_;
-  Unexpected* const message = matcher.find_unexpected(recv.peer, recv.tag);
+  Unexpected* const message =
+      recv.ticket != 0 ? matcher.find_reserved(recv.ticket) : matcher.find_unexpected(recv.peer, recv.tag);
+  if (message == nullptr && recv.ticket != 0)
+    return end(recv, recv.context->refusal(recv, "no message has its ticket"));
   if (message == nullptr) return matcher.post(recv);
+  if (recv.reserves) recv.ticket = matcher.reserve(*message);
   Peer& peer = peer_of(*recv.context, message->packet.source);
   if (!match(recv, peer, message->packet, message->description.get(), message->rts)) return;
   if (message->packet.type == Packet::Type::eager && !fill(recv, message->data().first(message->filled), true)) {
@@ -30,6 +38,13 @@ void Protocol::post_recv(Request& recv) {
 std::optional<Received> Protocol::peek(Context& context, int source, std::int64_t tag) {
   const Unexpected* const message = context.matcher_.find_unexpected(source, tag);
   if (message == nullptr) return std::nullopt;
+  return Received{message->packet.source, message->packet.bytes, message->packet.tag};
+}
+
+std::optional<Received> Protocol::try_probe(Context& context, const Transfer& probe) {
+  Unexpected* const message = context.matcher_.find_unexpected(probe.peer, probe.tag);
+  if (message == nullptr) return std::nullopt;
+  fill_envelope(probe, message->packet, probe.reserves ? context.matcher_.reserve(*message) : 0);
   return Received{message->packet.source, message->packet.bytes, message->packet.tag};
 }
 
@@ -79,7 +94,7 @@ void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
       peer.credit_used -= packet.bytes;
       return;
     case Packet::Type::cts: {
-      const auto rts = peer.awaiting_cts.extract(packet.bytes);
+      const auto rts = peer.awaiting_cts.extract(std::uint64_t{packet.bytes});
       check_wire(!rts.empty());
       rts.mapped()->invitation = text;
       return peer.sending_data.push_back(rts.mapped()->in_queue);
@@ -119,15 +134,18 @@ void Protocol::receive_message(Peer& peer, const Packet& packet, ConstBytes payl
   const Description* const description = packet.described ? peer.description_received.get() : nullptr;
   const std::uint64_t rts = eager ? 0 : peer.rts_received++;
   Matcher& matcher = peer.context.matcher_;
-  for (;;) {
-    Request* const recv = matcher.take_posted(peer.rank, packet.tag);
-    if (recv == nullptr) break;
+  Request* recv = nullptr;
+  while ((recv = matcher.take_posted(peer.rank, packet.tag)) != nullptr && !recv->reserves) {
     if (!match(*recv, peer, packet, description, rts)) continue;
     if (eager && !fill(*recv, payload, true)) peer.eager_recv = recv;
     return;
   }
   Unexpected& message = matcher.add_unexpected(packet, rts);
   if (packet.described) message.description = peer.description_received;
+  if (recv != nullptr) {
+    recv->ticket = matcher.reserve(message);
+    match(*recv, peer, packet, description, rts);
+  }
   if (!eager) return;
   peer.eager_unexpected = &message;
   receive_fragment(peer, payload);
@@ -151,7 +169,9 @@ bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Desc
                      std::uint64_t rts) {
   const bool probe = recv.operation == Operation::probe;
   if (!probe && !plainly_fits(recv, packet)) {
-    if (const std::string why = why_it_does_not_fit(recv.buffer, packet, description); !why.empty()) {
+    Packet stored = packet;
+    if (recv.lenient) stored.bytes = std::min<std::uint64_t>(packet.bytes, recv.bytes);
+    if (const std::string why = why_it_does_not_fit(recv.buffer, stored, description); !why.empty()) {
       end(recv, peer.context.refusal(recv, fmt::format("the message from rank {} {}", peer.rank, why)));
       return false;
     }
@@ -160,6 +180,7 @@ bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Desc
   recv.tag = packet.tag;
   recv.bytes = packet.bytes;
   recv.rts = rts;
+  fill_envelope(recv, packet, recv.ticket);
   if (probe) {
     end(recv);
   } else if (packet.type == Packet::Type::rts) {
@@ -175,7 +196,8 @@ bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Desc
 bool Protocol::fill(Request& recv, ConstBytes next, bool eager) {
   check_wire(next.size() <= recv.bytes - recv.moved);
   if (!recv.device) {
-    put(bytes_of(recv.buffer).data() + recv.moved, next);
+    const Bytes room = window(bytes_of(recv.buffer), recv.moved, next.size());  // Less, if a lenient recv truncates.
+    put(room.data(), next.first(room.size()));
   } else {
     eager ? recv.device->write_when_ready(next) : recv.device->write(next);
   }

@@ -24,6 +24,13 @@ struct Transfer {
   Duration timeout;
   std::unique_ptr<DeviceBuffer> device;  ///< Null for host memory.
   bool timed_from_posting = false;       ///< Otherwise `timeout` runs only while a thread waits.
+  // The rest is as in `MessageOptions`.
+  bool synchronous = false;
+  bool reserves = false;
+  bool lenient = false;
+  std::uint32_t ticket = 0;  ///< A match sets it for a probe that reserves.
+  Envelope* envelope = nullptr;
+  Label label{};
 
   bool sending() const { return operation == Operation::send; }
 
@@ -65,6 +72,7 @@ class Request : public Transfer {
   std::size_t bytes;                   ///< Of the message, once known.
   std::size_t moved = 0;
   std::uint64_t rts = 0;          ///< The number of the RTS that a recv has matched.
+  bool posted = false;            ///< Whether it waits in the `Matcher` for a message.
   bool on_device = false;         ///< It needs no more packets, and waits only for its `DeviceBuffer`.
   bool proposed = false;          ///< A send's proposal to use a vendor's library awaits its answer.
   std::string invitation;         ///< The receiver's, while a send may still go through such a library.

@@ -35,7 +35,8 @@ void RequestMonitor::check() {
   protocol_.progress();
 
   for (const Request& request : context_.pending()) {
-    if (request.on_device || !lost.contains({request.peer, request.sending()})) continue;
+    if (request.on_device || !lost.contains({request.peer, request.sending()}) || outlives_its_source(request))
+      continue;
     for (auto& entry : hang_detectors_) {
       if (const auto deadlock = entry.second.announced_deadlock()) return comm_state_.report(*deadlock);
     }
@@ -45,7 +46,8 @@ void RequestMonitor::check() {
   look_for_hangs();
 }
 
-void RequestMonitor::note_empty_probe(int source, std::int64_t tag) {
+void RequestMonitor::note_empty_probe(const Transfer& probe) {
+  const int source = probe.peer;
   if (!next_probe_check_.passed()) return;
   next_probe_check_ = Deadline(tick);
   // A rank that has shut the group down is no error. The program may be polling for messages that are optional.
@@ -54,7 +56,7 @@ void RequestMonitor::note_empty_probe(int source, std::int64_t tag) {
   const std::vector<int> senders = source == any_source ? other_ranks() : std::vector{source};
   if (!std::ranges::all_of(senders, is_gone) || std::ranges::none_of(senders, has_died)) return;
   if (!probes_of_dead_.try_emplace(source, time_to_poll_the_dead).first->second.passed()) return;
-  comm_state_.report(loss_of({Operation::probe, source, tag, {}, {}, {}}));
+  comm_state_.report(loss_of(probe));
 }
 
 /// Whether there is no point in waiting for `rank` to receive, or to send.
@@ -73,6 +75,13 @@ bool RequestMonitor::is_lost(int rank, bool as_receiver) {
   // A rank that has left this group keeps its connection open for its other groups.
   if (!ping) ping = connection.ping();
   return connection.has_arrived(*ping);
+}
+
+/// Whether `request`, whose peer is lost, may stay posted: its peer has only shut down, and it may yet be cancelled.
+bool RequestMonitor::outlives_its_source(const Request& request) const {
+  if (!request.lenient || !request.posted || is_awaited(request)) return false;
+  const auto has_left = [this](int rank) { return comm_state_.gone(rank) && !comm_state_.died(rank); };
+  return request.peer == any_source ? std::ranges::all_of(other_ranks(), has_left) : has_left(request.peer);
 }
 
 std::vector<int> RequestMonitor::other_ranks() const {

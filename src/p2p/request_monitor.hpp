@@ -24,7 +24,7 @@ class RequestMonitor {
   void await_all() { awaits_all_ = true; }
 
   /// For a `try_probe` that has found nothing. Fails the group if the program keeps polling for a rank that has died.
-  void note_empty_probe(int source, std::int64_t tag);
+  void note_empty_probe(const Transfer& probe);
 
   /// Adds the requests whose end may let this process go on. `channel` is as in `fault::Stall`.
   void report(fault::ActivityReport& report, std::uint64_t channel);
@@ -63,6 +63,7 @@ class RequestMonitor {
   };
 
   bool is_lost(int rank, bool as_receiver);
+  bool outlives_its_source(const Request& request) const;
   std::vector<int> other_ranks() const;
   std::vector<int> awaited_ranks(const Request& request) const;
   fault::Failure loss_of(const Transfer& transfer);

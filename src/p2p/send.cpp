@@ -12,7 +12,8 @@ Packet first_packet(Packet::Type type, const Transfer& send) {
           .dtype = send.buffer.dtype,
           .described = Description::is_needed(send.buffer),
           .tag = send.tag,
-          .bytes = send.buffer.size_bytes()};
+          .bytes = send.buffer.size_bytes(),
+          .signature = send.label.signature};
 }
 
 bool lacks_description(const Peer& peer, const Buffer& buffer) {
@@ -31,14 +32,19 @@ bool lacks_description(const Peer& peer, const Buffer& buffer) {
   return true;
 }
 
-bool Protocol::may_send_eagerly(const Peer& peer, std::size_t bytes) {
-  return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= peer.context.credit_limit_;
+bool Protocol::may_send_eagerly(const Peer& peer, const Transfer& send, std::size_t bytes) {
+  // MPI programs rely on short sends that return before their receives are posted, so those get far more credit.
+  constexpr std::size_t longest_lenient = 64 << 10;
+  constexpr std::size_t lenient_credit = 256 << 20;
+  const std::size_t credit = send.lenient && bytes <= longest_lenient ? lenient_credit : peer.context.credit_limit_;
+  return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= credit && !send.synchronous;
 }
 
 Peer* Protocol::can_send_now(Context& context, const Transfer& send) {
   Peer& peer = peer_of(context, send.peer);
   const std::size_t bytes = send.buffer.size_bytes();
-  const bool can = !send.device && peer.connection.is_local() && peer.unsent.empty() && may_send_eagerly(peer, bytes) &&
+  const bool can = !send.device && peer.connection.is_local() && peer.unsent.empty() &&
+                   may_send_eagerly(peer, send, bytes) &&
                    (!lacks_description(peer, send.buffer) || describe(peer, send.buffer)) &&
                    peer.connection.has_room(bytes, peer.connection.fragment_size(bytes));
   return can ? &peer : nullptr;
@@ -118,7 +124,7 @@ bool Protocol::start_send(Peer& peer) {
   Request* const send = peer.unsent.front();
   if (send == nullptr) return false;
   if (lacks_description(peer, send->buffer)) return describe(peer, send->buffer);
-  if (may_send_eagerly(peer, send->bytes)) {
+  if (may_send_eagerly(peer, *send, send->bytes)) {
     const ConstBytes message = next_bytes(*send, send->bytes);
     if (message.size() < send->bytes) return false;
     if (!peer.connection.has_room(send->bytes, peer.connection.fragment_size(send->bytes))) return false;

@@ -29,11 +29,14 @@ class CallHistory {
       times.store(times.load(std::memory_order_relaxed) + 1, std::memory_order_release);
       return;
     }
-    last_ = {entry.what, entry.count, entry.tag};
+    last_ = {entry.what, entry.count, entry.tag, entry.function, entry.type, entry.op_name};
     Slot& slot = slots_[runs % slots_.size()];
     slot.what.store(entry.what, std::memory_order_release);
     slot.count.store(entry.count, std::memory_order_release);
     slot.tag.store(entry.tag, std::memory_order_release);
+    slot.function.store(entry.function, std::memory_order_release);
+    slot.type.store(entry.type, std::memory_order_release);
+    slot.op_name.store(entry.op_name, std::memory_order_release);
     slot.after.store(after, std::memory_order_release);
     slot.times.store(1, std::memory_order_release);
     runs_.store(runs + 1, std::memory_order_release);
@@ -46,7 +49,9 @@ class CallHistory {
     for (std::uint64_t run = runs_.load(std::memory_order_acquire); run-- > 0;) {
       const Slot& slot = slots_[run % slots_.size()];
       const auto load = [](const auto& field) { return field.load(std::memory_order_acquire); };
-      const Run copy{{load(slot.what), load(slot.count), load(slot.tag)}, load(slot.after), load(slot.times)};
+      const Entry entry{load(slot.what),     load(slot.count), load(slot.tag),
+                        load(slot.function), load(slot.type),  load(slot.op_name)};
+      const Run copy{entry, load(slot.after), load(slot.times)};
       if (runs_.load(std::memory_order_acquire) - run > capacity) break;
       found.push_back(copy);
     }
@@ -60,6 +65,8 @@ class CallHistory {
   struct Slot {
     std::atomic<std::uint64_t> what, count;
     std::atomic<std::int64_t> tag, after, times;
+    std::atomic<const char*> function, op_name;
+    std::atomic<const Label::Type*> type;
   };
 
   std::atomic<std::uint64_t> runs_ = 0;

@@ -1,4 +1,4 @@
-// A compact record of a call: enough to recognise it, in three machine words.
+// A compact record of a call: enough to recognise it, in a few machine words.
 #pragma once
 
 #include <colligo/call.hpp>
@@ -16,6 +16,10 @@ struct Entry {
   std::uint64_t what = 0;  ///< The verb, kind, dtype and op in a byte each, and the root or peer above them.
   std::uint64_t count = 0;
   std::int64_t tag = 0;  ///< A message's tag. For a coalesced list, 1 if the list was refused.
+  // These are from the call's `Label`.
+  const char* function = nullptr;
+  const Label::Type* type = nullptr;
+  const char* op_name = nullptr;
 
   static Entry pack(Verb verb, Kind kind, Dtype dtype, Op op, int rank, std::size_t count, std::int64_t tag = 0) {
     const auto byte = [](auto field, int place) {
@@ -26,7 +30,7 @@ struct Entry {
   }
 
   static Entry of(const Call& call, bool refused) {
-    if (refused) return pack(Verb::refused, call.kind, {}, {}, 0, 0);
+    if (refused) return pack(Verb::refused, call.kind, {}, {}, 0, 0).with(call.label);
     const bool by_output =
         call.kind == Kind::broadcast || call.kind == Kind::scatter || call.kind == Kind::reduce_scatter;
     std::size_t count = by_output ? call.output.flat.count : call.input.flat.count;
@@ -34,7 +38,8 @@ struct Entry {
       count = 0;
       for (const ConstBuffer& block : call.input.list) count += block.count;
     }
-    return pack(Verb::collective, call.kind, sample_of(call).dtype, call.reduction.op, call.root, count);
+    return pack(Verb::collective, call.kind, sample_of(call).dtype, call.reduction.op, call.root, count)
+        .with(call.label);
   }
 
   static Entry of(std::span<const Call> calls, bool refused) {
@@ -46,6 +51,8 @@ struct Entry {
   }
 
   static Entry forming() { return pack(Verb::form, {}, {}, {}, 0, 0); }
+
+  Entry with(const Label& label) const { return {what, count, tag, label.function, label.type, label.op}; }
 
   Verb verb() const { return static_cast<Verb>(what & 0xff); }
   /// The root or the peer.

@@ -66,7 +66,7 @@ def test_the_library_comes_before_the_users_own_entries(mpiexec):
     preload, search = mpiexec("-genv", "LD_PRELOAD", "libm.so.6", *show, LD_LIBRARY_PATH="/own")
     folder = search.removesuffix(":/own")
     assert folder.endswith("/colligo/mpi")
-    assert preload == f"{folder}/libmpi.so.12:libm.so.6"
+    assert preload == f"{folder}/libmpi.so.12:{folder}/libmpich.so.12:libm.so.6"
 
 
 def test_help_lists_mpiexecs_options(mpiexec):

@@ -1,7 +1,8 @@
 # What also runs with ranks as threads, what needs real processes, and what is too large for a sanitizer.
-colligo_test(group_test arguments_test.cpp coalesced_test.cpp collectives_test.cpp matching_test.cpp messages_test.cpp
-             metadata_test.cpp mismatch_test.cpp order_test.cpp shared_engine_test.cpp subgroups_test.cpp
-             scan_test.cpp work_test.cpp LABELS asan tsan arm)
+colligo_test(group_test arguments_test.cpp coalesced_test.cpp collectives_test.cpp labels_test.cpp
+             matching_test.cpp message_options_test.cpp messages_test.cpp metadata_test.cpp
+             mismatch_test.cpp order_test.cpp shared_engine_test.cpp subgroups_test.cpp scan_test.cpp work_test.cpp
+             LABELS asan tsan arm)
 colligo_test(process_test allocate_test.cpp blame_test.cpp faults_test.cpp init_test.cpp large_host_test.cpp
              recovery_test.cpp rendezvous_test.cpp standard_streams_test.cpp LABELS asan)
 colligo_test(scale_test scale_test.cpp)

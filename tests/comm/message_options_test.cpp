@@ -1,0 +1,139 @@
+// Cancelling, and the options of messages that follow MPI: synchronous sends, reserving probes and lenient messages.
+#include <thread>
+
+#include "support/ranks.hpp"
+
+namespace colligo::test {
+namespace {
+
+constexpr std::array<std::size_t, 4> eager_and_rendezvous{0, 3, 12'000, 300'000};
+
+TEST(MessageOptions, ASynchronousSendWaitsForItsRecv) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    for (const std::size_t count : eager_and_rendezvous) {
+      const auto sent = pattern(count, 1);
+      if (world.rank() == 0) {
+        const Work send = world.send_async(sent, 1, {.synchronous = true});
+        world.barrier();
+        EXPECT_FALSE(send.wait(50ms));
+        world.barrier();
+        send.wait();
+      } else {
+        EXPECT_EQ(world.probe(0).bytes, count * sizeof(int));
+        world.barrier();
+        world.barrier();
+        std::vector<std::int32_t> received(count);
+        world.recv(received, 0);
+        EXPECT_EQ(received, sent);
+      }
+    }
+  });
+}
+
+TEST(MessageOptions, AReservedMessageGoesOnlyToItsTicket) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    for (const std::size_t count : eager_and_rendezvous) {
+      const std::array messages{pattern(count, 1), pattern(count, 2), pattern(count, 3)};
+      if (world.rank() == 0) {
+        std::this_thread::sleep_for(20ms);  // So that the first probe is usually posted before its message.
+        std::vector<Work> sends;
+        for (const auto& message : messages) sends.push_back(world.send_async(message, 1, {.tag = 7}));
+        wait_all(sends);
+      } else {
+        Envelope first;
+        Envelope second;
+        EXPECT_EQ(world.probe(any_source, {.tag = any_tag, .reserve = true, .envelope = &first}).tag, 7);
+        while (!world.try_probe(0, {.tag = 7, .reserve = true, .envelope = &second})) std::this_thread::yield();
+        std::vector<std::int32_t> received(count);
+        for (const auto& [ticket, index] : {std::pair{0U, 2}, {second.ticket, 1}, {first.ticket, 0}}) {
+          world.recv(received, 0, {.tag = 7, .ticket = ticket});
+          EXPECT_EQ(received, messages[index]);
+          EXPECT_FALSE(world.try_probe(any_source, {.tag = any_tag}));
+        }
+        EXPECT_TRUE(
+            throws([&] { world.recv(received, 0, {.ticket = first.ticket}); }, "InvalidArgument", {}, "ticket"));
+        EXPECT_TRUE(throws([&] { world.probe(0, {.reserve = true}); }, "InvalidArgument", {}, "envelope"));
+      }
+      world.barrier();
+    }
+  });
+}
+
+TEST(MessageOptions, OnlyAnUnmatchedRecvIsCancelled) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    const int peer = 1 - world.rank();
+    std::vector<std::int32_t> untouched(4, -1);
+    std::vector<std::int32_t> received(4);
+    const Work first = world.recv_async(untouched, peer);
+    const Work second = world.recv_async(received, peer);
+    EXPECT_TRUE(first.cancel());
+    EXPECT_FALSE(first.cancel());
+    EXPECT_TRUE(throws([&] { first.wait(); }, "Aborted", {}, "cancelled"));
+    const Work barrier = world.barrier_async();
+    EXPECT_FALSE(barrier.cancel());
+    barrier.wait();
+
+    const auto sent = pattern(4, world.rank());
+    const Work send = world.send_async(sent, peer, {.synchronous = true});
+    EXPECT_FALSE(send.cancel());
+    wait_all(std::array{send, second});
+    EXPECT_FALSE(second.cancel());
+    EXPECT_EQ(received, pattern(4, peer));
+    EXPECT_EQ(untouched, std::vector<std::int32_t>(4, -1));
+  });
+}
+
+TEST(MessageOptions, ALenientRecvStoresWhatFitsAndLearnsTheSignature) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    for (const std::size_t count : eager_and_rendezvous) {
+      const auto sent = pattern(count + 2, 5);
+      if (world.rank() == 0) {
+        world.send(sent, 1, {.label = {.signature = 0xbeef}});
+        continue;
+      }
+      std::vector<std::int32_t> received(count + 2, -1);
+      Envelope envelope;
+      const Buffer half = std::span(received).first(count / 2);
+      EXPECT_EQ(world.recv(half, 0, {.envelope = &envelope, .lenient = true}).bytes, sent.size() * sizeof(int));
+      EXPECT_EQ(envelope.signature, 0xbeef);
+      std::vector<std::int32_t> expected(count + 2, -1);
+      std::copy_n(sent.begin(), count / 2, expected.begin());
+      EXPECT_EQ(received, expected);
+    }
+  });
+}
+
+TEST(MessageOptions, LenientShortSendsStayBuffered) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    constexpr int messages = 400;  // Three times the ordinary credit.
+    for (int i = 0; i < messages; ++i) {
+      const auto sent = pattern(1000, i + world.rank());
+      world.send(sent, 1 - world.rank(), {.lenient = true});
+    }
+    std::vector<std::int32_t> received(1000);
+    for (int i = 0; i < messages; ++i) {
+      world.recv(received, 1 - world.rank());
+      ASSERT_EQ(received, pattern(1000, i + 1 - world.rank()));
+    }
+  });
+}
+
+TEST(MessageOptions, LenientReceivesMayOverlapAndOutliveTheirSource) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    const Group pair = world.subgroup({0, 1});
+    if (world.rank() == 1) {
+      pair.shutdown();
+      return world.barrier();
+    }
+    std::array<std::int32_t, 2> buffer{};
+    const Work named = pair.recv_async(buffer, 1, {.lenient = true});
+    const Work wild = pair.recv_async(buffer, any_source, {.tag = 1, .lenient = true});
+    world.barrier();
+    std::this_thread::sleep_for(600ms);  // Long enough for the news to come from another host.
+    EXPECT_TRUE(wild.cancel());
+    EXPECT_TRUE(throws([&] { named.wait(); }, "PeerLost", {1}, "has left the group"));
+  });
+}
+
+}  // namespace
+}  // namespace colligo::test
