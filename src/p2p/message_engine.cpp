@@ -207,7 +207,12 @@ bool MessageEngine::progress() {
 
 bool MessageEngine::try_progress() {
   const Lock lock(lock_, std::try_to_lock);
-  if (lock) step([&] { protocol_.progress(); });
+  // A few rounds, since one packet often calls for the next. So one test completes a short rendezvous with this rank.
+  constexpr int most_rounds = 4;
+  const auto rounds = [&] {
+    for (int round = 0; round < most_rounds && protocol_.progress(); ++round) continue;
+  };
+  if (lock) step(rounds);
   return lock && !to_release_.empty();
 }
 
