@@ -108,7 +108,7 @@ constexpr PairRow pair_rows[] = {
 };
 #undef NAMED
 
-constexpr Label::Type derived_label{"bytes of a derived datatype", 1};
+constexpr Label::Type derived_label{"mixed-type bytes", 1};
 
 std::uint16_t symbol_of(Number number) {
   if (without_unsigned(number) == Number::int8) return Signature::wildcard;

@@ -176,23 +176,30 @@ class Comparison {
 
   /// Compares the signatures of the labels. With private counts, only ranks that exchange data need to agree.
   std::optional<Account> signatures(const std::vector<Statement>& statements) const {
-    const auto conflict = [&](int one, int other) {
-      const std::uint16_t first = statements[one].signature;
-      const std::uint16_t second = statements[other].signature;
-      return first != second && first != 0 && second != 0;
+    // Different types may have the same label, as a binding's structs do.
+    const auto text = [&](int rank) {
+      const Statement& own = statements[rank];
+      const auto looks_alike = [&](const Statement& other) {
+        return other.signature != own.signature && other.description.view() == own.description.view();
+      };
+      const bool ambiguous = std::ranges::any_of(statements, looks_alike);
+      return fmt::format("{}{}", own.description.view(),
+                         ambiguous ? fmt::format(", type signature {:04x}", own.signature) : "");
     };
-    const auto has_one = std::ranges::find_if(statements, [](const Statement& any) { return any.signature != 0; });
-    if (has_one == statements.end()) return std::nullopt;
+    std::vector<RanksByValue> by_signature;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (statements[rank].signature != 0) add_rank(by_signature, std::to_string(statements[rank].signature), rank);
+    }
+    if (by_signature.size() <= 1) return std::nullopt;
+    if (!has_private_counts(call_.kind)) return tabulate(comm_state_, by_signature, minority(by_signature), text);
+
     std::vector<Dispute> disputes;
-    for (int from = 0; from < ranks_; ++from) {
-      if (!has_private_counts(call_.kind)) {
-        if (conflict(from, static_cast<int>(has_one - statements.begin())))
-          return contrast_calls(comm_state_, statements);
-      } else if (conflict(from, rank_) && traffic(call_, rank_, from, ranks_).expected > 0) {
-        disputes.push_back({from, rank_,
-                            fmt::format("rank {} expects this from rank {}, whose call is {}", rank_, from,
-                                        statements[from].description.view())});
-      }
+    for (int from = 0; from < ranks_ && call_.label.signature != 0; ++from) {
+      const std::uint16_t sent = statements[from].signature;
+      if (sent == 0 || sent == call_.label.signature || traffic(call_, rank_, from, ranks_).expected == 0) continue;
+      disputes.push_back(
+          {from, rank_,
+           fmt::format("rank {} gets other types from rank {}, whose call is {}", rank_, from, text(from))});
     }
     return collect(disputes);
   }

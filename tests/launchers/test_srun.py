@@ -107,3 +107,10 @@ def test_torchrun_inside(check_jobs, cluster, unavailable):
         unavailable("torch is not installed")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=3"]
     check_jobs([[*cluster, "srun", "-n1", *torchrun]], size=3)
+
+
+def test_an_mpi_program(cluster, root):
+    library = root / "build/lib/colligo/mpi/libmpi.so.12"
+    rank = ["env", f"LD_PRELOAD={library}", sys.executable, root / "tests/mpi/programs/together.py", library.name]
+    result = subprocess.run([*cluster, "srun", "-N2", "-n2", *rank], capture_output=True, text=True, timeout=300)
+    assert result.stdout == "Colligo: 3\n", result.stderr

@@ -1,0 +1,49 @@
+"""Programs that were built for MPICH, on Colligo's MPI library across hosts."""
+
+import subprocess
+
+import pytest
+from jobs import MPIRUN
+
+
+@pytest.fixture
+def build(root, require, tmp_path):
+    def build(name):
+        require("mpicc.mpich")
+        source = root / f"tests/mpi/programs/{name}.c"
+        subprocess.run(["mpicc.mpich", "-pthread", source, "-o", tmp_path / name], check=True)
+        return tmp_path / name
+
+    return build
+
+
+@pytest.fixture
+def mpiexec(ssh_hosts, colligo_command):
+    def run(*command, status=0):
+        return ssh_hosts[0].run([colligo_command, "mpiexec", "-host", "node1:2,node2:1", *command], status)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "cases"),
+    [
+        ("messages", []),
+        ("collectives", ["locations", "types_that_match", "several_in_flight"]),
+        ("communicators", ["groups", "duplicates_are_separate", "grids", "graphs", "error_handlers"]),
+    ],
+)
+def test_program(mpiexec, build, name, cases):
+    assert "cases passed on 3 ranks" in mpiexec(build(name), *cases).output
+
+
+def test_mistakes(mpiexec, build):
+    program = build("mistakes")
+    assert "MPI_Bcast MPI_REAL[4]" in mpiexec(program, "moved_type", status=1).complaints
+    assert "a message from 1 with tag 42 is waiting" in mpiexec(program, "tag", status=1).complaints
+
+
+def test_under_hydra(ssh_hosts, build, root):
+    preload = f"LD_PRELOAD={root}/build/lib/colligo/mpi/libmpich.so.12"
+    rank = ["env", preload, "MASTER_ADDR=node1", build("messages"), "probes"]
+    assert "on 3 ranks" in ssh_hosts[0].run([*MPIRUN["mpich"], "node1:2,node2:1", "-n", 3, *rank]).output
