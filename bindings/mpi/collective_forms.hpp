@@ -21,7 +21,8 @@ struct CollectiveForms;
 
 template <class Operation, class... Parameters, void (*plan)(Operation&, Parameters...)>
 struct CollectiveForms<plan> {
-  static void blocking(Function function, Parameters... arguments, Communicator& comm) {
+  /// Flattened, so that the compiler drops what this collective does not use. The rare paths are not inlined.
+  [[gnu::flatten]] static void blocking(Function function, Parameters... arguments, Communicator& comm) {
     Operation operation(function, comm);
     plan_or_refuse(operation, comm, arguments...);
     operation.run();
@@ -78,8 +79,7 @@ class BlockList {
     const MPI_Count count = counts_ ? (*counts_)[block] : count_;
     if (types_ && count == 0) return {buffer_, 0, MPI_BYTE};  // Programs leave such a block's type unset.
     if (types_) return {buffer_, count, required(*types_, "array of datatypes")[block], (*displacements_)[block]};
-    const MPI_Aint first = displacements_ ? (*displacements_)[block] : count * block;
-    return {buffer_, count, type_, first * datatype_of(type_)->extent};
+    return Data::part(buffer_, displacements_ ? (*displacements_)[block] : count * block, count, type_);
   }
 
  private:

@@ -39,7 +39,7 @@ class Collective {
   /// The contiguous bytes that stand for `data` in the call.
   Buffer stage(const Data& data, Use use, bool always_copy = false) {
     if (data.is_contiguous() && !always_copy) return {data.start(), data.bytes(), Dtype::bytes};
-    return copies_.emplace_back(Staging(data, true), use).first.buffer();
+    return stage_copy(data, use);
   }
 
   /// Plans a reduction of `input`, which holds elements of `type`. This rank's `output` is at `offset` in the result.
@@ -69,7 +69,7 @@ class Collective {
   }
   bool delivers_late() const { return !copies_.empty() || fold_; }
 
-  void refuse(const std::string& reason) const {
+  [[gnu::noinline]] void refuse(const std::string& reason) const {
     comm_.group().start({.kind = call.kind, .refusal = reason, .label = {call.label.function}});
   }
 
@@ -94,6 +94,10 @@ class Collective {
   const Group& group() const { return own_group_ ? *own_group_ : comm_.group(); }
   ScanOptions scan_options() const { return {.exclusive = scan_ == Scan::exclusive, .function = call.label.function}; }
 
+  [[gnu::noinline]] Buffer stage_copy(const Data& data, Use use) {
+    return copies_.emplace_back(Staging(data, true), use).first.buffer();
+  }
+
   void load() const {
     for (const auto& [copy, use] : copies_) {
       if ((use & as_input) != 0) copy.load();
@@ -107,8 +111,8 @@ class Collective {
     }
   }
 
-  void plan_fold(Buffer input, Buffer output, Scan scan, std::size_t offset);
-  void fold() const;
+  [[gnu::noinline]] void plan_fold(Buffer input, Buffer output, Scan scan, std::size_t offset);
+  [[gnu::noinline]] void fold() const;
 
   Communicator& comm_;
   std::vector<std::pair<Staging, Use>> copies_;
@@ -169,10 +173,7 @@ void Collective::fold() const {
 
 bool is_in_place(const void* buffer) { return has_address(buffer, in_place_address); }
 
-/// Checks the block that a rank sends to itself.
-void check_own_block(const Data& sent, const Data& received) {
-  const bool types_match = sent.bytes() == 0 || codes_match(sent.type().code, received.type().code);
-  if (types_match && sent.bytes() == received.bytes()) return;
+[[noreturn, gnu::noinline]] void fail_for_own_block(const Data& sent, const Data& received, bool types_match) {
   const auto text = [](const Data& data) {
     return fmt::format("{}[{}]", data.type().label->name, data.bytes() / data.type().label->size);
   };
@@ -182,11 +183,15 @@ void check_own_block(const Data& sent, const Data& received) {
        "this rank's own block is sent as {}, but received as {}", text(sent), text(received));
 }
 
+/// Checks the block that a rank sends to itself.
+void check_own_block(const Data& sent, const Data& received) {
+  const bool types_match = sent.bytes() == 0 || codes_match(sent.type().code, received.type().code);
+  if (!types_match || sent.bytes() != received.bytes()) fail_for_own_block(sent, received, types_match);
+}
+
 /// The side of a collective that has a block for each rank, and the blocks are equal and lie end to end.
 struct EqualBlocks {
-  Data own(const Collective& collective) const {
-    return {buffer, count, type, collective.rank() * count * datatype_of(type)->extent};
-  }
+  Data own(const Collective& collective) const { return Data::part(buffer, collective.rank() * count, count, type); }
   Blocks stage(Collective& collective, Use use) const {
     return collective.stage({buffer, count * collective.size(), type}, use);
   }

@@ -10,10 +10,6 @@
 namespace colligo::mpi {
 namespace {
 
-/// MPI_COMM_WORLD and MPI_COMM_SELF, by the last bit of their handles. They are never destroyed.
-std::array<Communicator*, 2> predefined_communicators;
-HandleTable<std::shared_ptr<Communicator>, MPI_COMM_NULL> communicators;
-
 /// "MPI_Comm_dup #2 of MPI_COMM_WORLD". A long line of ancestors is cut short.
 std::string name_after(const std::string& origin, const Communicator& parent) {
   constexpr std::size_t longest = 100;
@@ -187,20 +183,6 @@ void Communicator::connect(Group group) {
 
 std::string Communicator::name_child(Function function) {
   return name_after(fmt::format("{} #{}", function.name, number_child()), *this);
-}
-
-Communicator* find_communicator(MPI_Comm handle) {
-  if ((handle & ~1) == MPI_COMM_WORLD) return predefined_communicators[handle & 1];
-  const auto* const comm = communicators.find(handle);
-  return comm != nullptr ? comm->get() : nullptr;
-}
-
-Communicator& communicator_of(MPI_Comm handle) {
-  if (Communicator* const comm = find_communicator(handle)) [[likely]] {
-    return *comm;
-  }
-  check_running();
-  fail_for_handle(MPI_ERR_COMM, "communicator", handle, MPI_COMM_NULL);
 }
 
 void open_communicators(const Group& world) {

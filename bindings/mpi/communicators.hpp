@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "attributes.hpp"
+#include "environment.hpp"
 #include "functions.hpp"
 #include "handles.hpp"
 #include "info.hpp"
@@ -72,8 +73,29 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::int64_t children_ = 0;
 };
 
+/// MPI_COMM_WORLD and MPI_COMM_SELF, by the last bit of their handles. They are never destroyed.
+inline std::array<Communicator*, 2> predefined_communicators;
+inline HandleTable<std::shared_ptr<Communicator>, MPI_COMM_NULL> communicators;
+
 /// Null if the handle names no communicator, and while MPI is not running.
-Communicator* find_communicator(MPI_Comm handle);
+inline Communicator* find_communicator(MPI_Comm handle) {
+  if ((handle & ~1) == MPI_COMM_WORLD) return predefined_communicators[handle & 1];
+  const auto* const comm = communicators.find(handle);
+  return comm != nullptr ? comm->get() : nullptr;
+}
+
+/// Throws instead of returning null.
+inline Communicator& communicator_of(MPI_Comm handle) {
+  if (Communicator* const comm = find_communicator(handle)) return *comm;
+  check_running();
+  fail_for_handle(MPI_ERR_COMM, "communicator", handle, MPI_COMM_NULL);
+}
+
+template <bool large>
+struct Argument<Communicator&, large> {
+  using C = MPI_Comm;
+  static Communicator& from(C handle) { return communicator_of(handle); }
+};
 
 /// Creates MPI_COMM_WORLD and MPI_COMM_SELF.
 void open_communicators(const Group& world);

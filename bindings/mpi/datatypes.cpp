@@ -3,8 +3,6 @@
 
 #include <algorithm>
 
-#include "handles.hpp"
-
 namespace colligo::mpi {
 namespace {
 
@@ -130,8 +128,8 @@ class PredefinedTypes {
       add(row.handle, row.name, std::move(type));
     }
     for (const PairRow& row : pair_rows) {
-      const Datatype* const value = find(row.value).get();
-      const Datatype* const index = find(row.index).get();
+      const Datatype* const value = types_[predefined_position(row.value)].get();
+      const Datatype* const index = types_[predefined_position(row.index)].get();
       const MPI_Aint second = std::max(value->size, index->alignment);
       add(row.handle, row.name, *Datatype::of({{0, 1, value}, {second, 1, index}}, {}, true));
     }
@@ -139,12 +137,9 @@ class PredefinedTypes {
     add(MPI_UB, "MPI_UB", {}).has_ub_marker = true;
   }
 
-  /// The only predefined type that `handle` can be, or null. These pointers own nothing, so copying one is free.
-  const std::shared_ptr<Datatype>& find(MPI_Datatype handle) const { return types_[position(handle)]; }
+  const std::shared_ptr<Datatype>* table() const { return types_.data(); }
 
  private:
-  static std::size_t position(MPI_Datatype handle) { return (handle & 0x7f) + (handle < 0 ? 0x80 : 0); }
-
   Datatype& add(MPI_Datatype handle, const char* name, Datatype layout) {
     auto& type = *new Datatype(std::move(layout));
     type.handle = handle;
@@ -154,15 +149,12 @@ class PredefinedTypes {
     type.is_predefined = type.is_committed = true;
     type.code = type.signature.code();
     if (!type.basic) type.message_code = type.code;
-    types_[position(handle)] = {std::shared_ptr<void>(), &type};
+    types_[predefined_position(handle)] = {std::shared_ptr<void>(), &type};
     return type;
   }
 
   std::array<std::shared_ptr<Datatype>, 0x100> types_;
 };
-
-const PredefinedTypes& predefined_types = *new PredefinedTypes;
-HandleTable<std::shared_ptr<Datatype>, MPI_DATATYPE_NULL> derived_types;
 
 /// The least or the greatest of some bounds. Those that come from MPI_LB or MPI_UB count before all others.
 template <class Better>
@@ -263,12 +255,7 @@ void get_value_index(Datatype& value, Datatype& index, MPI_Datatype& pair) {
 
 }  // namespace
 
-const std::shared_ptr<Datatype>& datatype_of(MPI_Datatype handle) {
-  if (const auto& type = predefined_types.find(handle); type && type->handle == handle) return type;
-  const auto* const derived = derived_types.find(handle);
-  if (derived == nullptr) fail_for_handle(MPI_ERR_TYPE, "datatype", handle, MPI_DATATYPE_NULL);
-  return *derived;
-}
+const std::shared_ptr<Datatype>* const predefined_types = (new PredefinedTypes)->table();
 
 MPI_Datatype add_datatype(const std::shared_ptr<Datatype>& type) { return type->handle = derived_types.add(type); }
 

@@ -9,6 +9,7 @@
 
 #include "attributes.hpp"
 #include "functions.hpp"
+#include "handles.hpp"
 #include "signature.hpp"
 
 namespace colligo::mpi {
@@ -109,6 +110,28 @@ struct Datatype {
   Contents contents;
   std::string name;
   Attributes attributes;
+};
+
+/// The predefined types, by `predefined_position`. These pointers own nothing, so copying one takes no atomic
+/// instruction.
+extern const std::shared_ptr<Datatype>* const predefined_types;
+inline HandleTable<std::shared_ptr<Datatype>, MPI_DATATYPE_NULL> derived_types;
+
+/// Below 256, and different for each predefined type.
+constexpr std::size_t predefined_position(MPI_Datatype handle) { return (handle & 0x7f) + (handle < 0 ? 0x80 : 0); }
+
+/// Throws unless the handle names a datatype.
+inline const std::shared_ptr<Datatype>& datatype_of(MPI_Datatype handle) {
+  if (const auto& type = predefined_types[predefined_position(handle)]; type && type->handle == handle) return type;
+  const auto* const derived = derived_types.find(handle);
+  if (derived == nullptr) fail_for_handle(MPI_ERR_TYPE, "datatype", handle, MPI_DATATYPE_NULL);
+  return *derived;
+}
+
+template <bool large>
+struct Argument<Datatype&, large> {
+  using C = MPI_Datatype;
+  static Datatype& from(C handle) { return *datatype_of(handle); }
 };
 
 /// Gives `type` a handle, and returns that.

@@ -33,7 +33,6 @@ void initialize_with_threads(int*, char***, int required_level, int& provided) {
   if (world.rank() == 0) job_id = std::random_device()();
   world.run(merging_call({"MPI_Init"}, std::as_writable_bytes(std::span(&job_id, 1))));
   open_communicators(world);
-  environment_info().set("maxprocs", std::to_string(world.size()));
   provided = thread_level = std::clamp<int>(required_level, MPI_THREAD_SINGLE, MPI_THREAD_MULTIPLE);
   concurrent_calls = provided == MPI_THREAD_MULTIPLE;
   main_thread = std::this_thread::get_id();

@@ -6,7 +6,7 @@
 namespace colligo::mpi {
 
 /// Throws before MPI_Init, and after MPI_Finalize.
-void check_running();
+[[gnu::noinline]] void check_running();
 
 /// Prints `text`, fails this rank's communicators, and ends the process with `status`. The text is left out if another
 /// rank has printed the same, or if it `is_consequence` of an error that another rank has printed.

@@ -34,7 +34,7 @@ template <class... Values>
 }
 
 /// Throws for a handle that names no object. `kind` is as in "communicator".
-[[noreturn]] void fail_for_handle(int error_class, const char* kind, int handle, int null);
+[[noreturn, gnu::cold, gnu::noinline]] void fail_for_handle(int error_class, const char* kind, int handle, int null);
 
 /// Makes an error code of `error`'s class, for which MPI_Error_string gives its text.
 int code_for(const MpiError& error, const char* function);

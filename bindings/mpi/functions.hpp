@@ -24,12 +24,6 @@
 
 namespace colligo::mpi {
 
-struct Datatype;
-
-/// These two throw unless the handle names an object.
-Communicator& communicator_of(MPI_Comm handle);
-const std::shared_ptr<Datatype>& datatype_of(MPI_Datatype handle);
-
 /// The name by which the program called, which lasts as long as the process.
 struct Function {
   const char* name;
@@ -92,7 +86,7 @@ std::span<T> array_of(T* values, MPI_Count count, const char* what) {
 /// Copies as much of `text` as fits in `capacity` bytes with a final zero, and returns the copy's length.
 int copy_text(std::string_view text, char* to, int capacity);
 
-/// How a parameter of the type `Parameter` is passed in C.
+/// How a parameter of the type `Parameter` is passed in C. Communicators and datatypes are in their own headers.
 template <class Parameter, bool large>
 struct Argument {
   using C = Parameter;
@@ -103,18 +97,6 @@ template <class T, bool large>
 struct Argument<T&, large> {
   using C = T*;
   static T& from(C pointer) { return *required(pointer, "address of an argument or result"); }
-};
-
-template <bool large>
-struct Argument<Communicator&, large> {
-  using C = MPI_Comm;
-  static Communicator& from(C handle) { return communicator_of(handle); }
-};
-
-template <bool large>
-struct Argument<Datatype&, large> {
-  using C = MPI_Datatype;
-  static Datatype& from(C handle) { return *datatype_of(handle); }
 };
 
 template <bool large>

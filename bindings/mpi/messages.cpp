@@ -35,6 +35,13 @@ MPI_Status status_of(const Route& route, const Received& received) {
   return status;
 }
 
+[[noreturn, gnu::noinline]] void fail_for_length(const Received& received, const Data& data) {
+  const Label::Type& unit = *data.type().label;
+  fail(received.bytes > data.bytes() ? MPI_ERR_TRUNCATE : MPI_ERR_NOT_SAME,
+       "the message from rank {} with tag {} has {} bytes, but the buffer is {}[{}], which has {}", received.source,
+       received.tag, received.bytes, unit.name, data.bytes() / unit.size, data.bytes());
+}
+
 // Sends. One in the ready mode is a standard one.
 
 enum class Mode : std::uint8_t { standard, ready, synchronous };
@@ -46,14 +53,14 @@ Send make_send(Function function, const void* buffer, MPI_Count count, MPI_Datat
 }
 
 template <Mode mode>
-void send(Function function, const void* buffer, Count count, MPI_Datatype type, int destination, int tag,
-          Communicator& comm) {
+[[gnu::flatten]] void send(Function function, const void* buffer, Count count, MPI_Datatype type, int destination,
+                           int tag, Communicator& comm) {
   make_send(function, buffer, count, type, destination, tag, comm, mode).run();
 }
 
 template <Mode mode>
-void start_send(Function function, const void* buffer, Count count, MPI_Datatype type, int destination, int tag,
-                Communicator& comm, MPI_Request& request) {
+[[gnu::flatten]] void start_send(Function function, const void* buffer, Count count, MPI_Datatype type, int destination,
+                                 int tag, Communicator& comm, MPI_Request& request) {
   Send sending = make_send(function, buffer, count, type, destination, tag, comm, mode);
   sending.start();
   if (sending.pending() != nullptr) {
@@ -128,15 +135,15 @@ void run_receive(Receive&& receiving, MPI_Status* status) {
   receiving.run(is_wanted(status) ? *status : unwanted);
 }
 
-void receive(Function function, void* buffer, Count count, MPI_Datatype type, int source, int tag, Communicator& comm,
-             MPI_Status* status) {
+[[gnu::flatten]] void receive(Function function, void* buffer, Count count, MPI_Datatype type, int source, int tag,
+                              Communicator& comm, MPI_Status* status) {
   run_receive(make_receive(function, buffer, count, type, source, tag, comm), status);
 }
 
 /// `add` starts the request, or makes it persistent.
 template <MPI_Request (*add)(std::unique_ptr<Request>)>
-void request_receive(Function function, void* buffer, Count count, MPI_Datatype type, int source, int tag,
-                     Communicator& comm, MPI_Request& request) {
+[[gnu::flatten]] void request_receive(Function function, void* buffer, Count count, MPI_Datatype type, int source,
+                                      int tag, Communicator& comm, MPI_Request& request) {
   const Route route = route_from(comm, source, tag);
   request = add(make_request<Receive>(comm, function, data_on(route, buffer, count, type), route));
 }
@@ -162,9 +169,10 @@ MPI_Request start_both(Communicator& comm, Send&& sending, Receive&& receiving) 
   return start_request(std::move(request));
 }
 
-void send_and_receive(Function function, const void* sent, Count send_count, MPI_Datatype send_type, int destination,
-                      int send_tag, void* received, Count receive_count, MPI_Datatype receive_type, int source,
-                      int receive_tag, Communicator& comm, MPI_Status* status) {
+[[gnu::flatten]] void send_and_receive(Function function, const void* sent, Count send_count, MPI_Datatype send_type,
+                                       int destination, int send_tag, void* received, Count receive_count,
+                                       MPI_Datatype receive_type, int source, int receive_tag, Communicator& comm,
+                                       MPI_Status* status) {
   run_both(make_send(function, sent, send_count, send_type, destination, send_tag, comm),
            make_receive(function, received, receive_count, receive_type, source, receive_tag, comm), status);
 }
@@ -206,8 +214,11 @@ bool find_message(Function function, int source, int tag, Communicator& comm, bo
                   MPI_Status* status) {
   const Route route = route_from(comm, source, tag);
   Envelope envelope;
-  const MessageOptions options{
-      .tag = route.tag, .reserve = message != nullptr, .envelope = &envelope, .label = {function.name}};
+  MessageOptions options;
+  options.tag = route.tag;
+  options.reserve = message != nullptr;
+  options.envelope = &envelope;
+  options.label.function = function.name;
   const std::optional<Received> found = route.group == nullptr ? Received()
                                         : waits                ? route.group->probe(route.peer, options)
                                                                : route.group->try_probe(route.peer, options);
@@ -282,10 +293,7 @@ void Receive::deliver(const Received& received, MPI_Status& status) const {
     check_message_type(envelope_.signature, stored, data.type(), received.source, received.tag);
   }
   if (received.bytes > data.bytes() || (must_fill_ && received.bytes < data.bytes() && route_.group != nullptr)) {
-    const Label::Type& unit = *data.type().label;
-    fail(received.bytes > data.bytes() ? MPI_ERR_TRUNCATE : MPI_ERR_NOT_SAME,
-         "the message from rank {} with tag {} has {} bytes, but the buffer is {}[{}], which has {}", received.source,
-         received.tag, received.bytes, unit.name, data.bytes() / unit.size, data.bytes());
+    fail_for_length(received, data);
   }
 }
 

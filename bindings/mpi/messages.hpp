@@ -1,6 +1,7 @@
 // Sends and receives, as the operations that blocking calls, requests and neighbourhood collectives are made of.
 #pragma once
 
+#include <colligo/error.hpp>
 #include <colligo/group.hpp>
 #include <vector>
 
@@ -16,6 +17,27 @@ struct Route {
   int peer;
   std::int64_t tag;
 };
+
+inline MessageOptions options_for(Function function, const Data& data, const Route& route) {
+  MessageOptions options;  // Filled in by field: GCC would first clear an aggregate this long, which is slow.
+  options.tag = route.tag;
+  options.lenient = true;
+  options.label = {function.name, data.type().label, nullptr, data.type().message_code};
+  return options;
+}
+
+/// Waits for a message, and returns false if it has been cancelled, which `status` then says. Another thread may do
+/// that during the wait.
+inline bool wait_unless_cancelled(const Work& work, MPI_Status& status) {
+  try {
+    work.wait();
+    return true;
+  } catch (const Aborted&) {
+    if (!work.cancelled()) throw;
+    set_cancelled(status, 1);
+    return false;
+  }
+}
 
 class Send {
  public:
@@ -36,15 +58,14 @@ class Send {
     work_ = route_.group->send_async(staging_.buffer(), route_.peer, options());
   }
   const Work* pending() const { return work_.test() ? nullptr : &work_; }
-  void finish(MPI_Status&) const { work_.wait(); }
+  void finish(MPI_Status& status) const { wait_unless_cancelled(work_, status); }
+  void cancel() const { work_.cancel(); }
 
  private:
   MessageOptions options() const {
-    const Datatype& type = staging_.data().type();
-    return {.tag = route_.tag,
-            .synchronous = synchronous_,
-            .lenient = true,
-            .label = {function_.name, type.label, nullptr, type.message_code}};
+    MessageOptions result = options_for(function_, staging_.data(), route_);
+    result.synchronous = synchronous_;
+    return result;
   }
 
   Function function_;
@@ -67,23 +88,21 @@ class Receive {
 
   /// The receive must not be moved after this.
   void start() {
-    is_cancelled_ = false;
     if (route_.group != nullptr) work_ = route_.group->recv_async(staging_.buffer(), route_.peer, options());
   }
   const Work* pending() const { return work_.test() ? nullptr : &work_; }
   void finish(MPI_Status& status) const {
-    is_cancelled_ ? set_cancelled(status, 1) : deliver(work_.received(), status);
+    if (wait_unless_cancelled(work_, status)) deliver(work_.received(), status);
   }
-  void cancel() { is_cancelled_ = is_cancelled_ || work_.cancel(); }
+  void cancel() const { work_.cancel(); }
   bool delivers_late() const { return staging_.is_copy(); }
 
  private:
   MessageOptions options() {
-    return {.tag = route_.tag,
-            .ticket = ticket_,
-            .envelope = &envelope_,
-            .lenient = true,
-            .label = {function_.name, staging_.data().type().label}};
+    MessageOptions result = options_for(function_, staging_.data(), route_);
+    result.ticket = ticket_;
+    result.envelope = &envelope_;
+    return result;
   }
 
   /// Unpacks the message and describes it. Then throws if its type or length is wrong.
@@ -94,16 +113,15 @@ class Receive {
   Route route_;
   std::uint32_t ticket_;
   bool must_fill_;
-  bool is_cancelled_ = false;
   Envelope envelope_;
   Work work_;
 };
 
 /// Sends and receives that start and finish together. The status is that of the last receive.
 struct Exchange {
-  void start();
+  [[gnu::noinline]] void start();
   const Work* pending() const;
-  void finish(MPI_Status& status) const;
+  [[gnu::noinline]] void finish(MPI_Status& status) const;
   bool delivers_late() const;
 
   std::vector<Send> sends;

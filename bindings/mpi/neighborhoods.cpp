@@ -34,13 +34,13 @@ class NeighborhoodCollective {
   bool delivers_late() const { return exchange_.delivers_late(); }
 
   /// The neighbours wait for messages that will never come, so their calls must fail.
-  void refuse(const std::string& reason) const {
+  [[gnu::noinline]] void refuse(const std::string& reason) const {
     if (comm_.topology) comm_.neighborhood().abort(fmt::format("{} refused: {}", function_.name, reason));
   }
   void make_persistent() { first_tag_ = comm_.number_child() << 32; }
 
  private:
-  void make_messages() {
+  [[gnu::noinline]] void make_messages() {
     const Topology& topology = *comm_.topology;
     // In a grid, both neighbours in a dimension may be the same rank. So a tag tells the directions apart: what is sent
     // to the lower neighbour, block 2d, is what that receives from its upper one, block 2d + 1.

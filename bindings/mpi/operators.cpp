@@ -140,7 +140,7 @@ Kernel located_kernel(MPI_Op op) {
 }
 
 /// Null if `op` is not defined for the predefined type `element`.
-Kernel kernel_for(MPI_Op op, const Datatype& element) {
+[[gnu::noinline]] Kernel kernel_for(MPI_Op op, const Datatype& element) {
   switch (element.handle) {
     case MPI_SHORT_INT: return located_kernel<short>(op);
     case MPI_2INT:

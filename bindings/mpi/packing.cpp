@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "communicators.hpp"
+
 namespace colligo::mpi {
 namespace {
 

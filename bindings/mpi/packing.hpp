@@ -10,15 +10,22 @@ namespace colligo::mpi {
 /// MPI's triple of an address, a count and a datatype, once it has been checked.
 class Data {
  public:
-  /// `displacement` is in bytes.
+  /// `displacement` is in bytes. As in MPICH, no data needs no datatype.
   Data(const void* buffer, MPI_Count count, MPI_Datatype type, MPI_Aint displacement = 0)
-      : type_(datatype_of(type)), address_(reinterpret_cast<MPI_Aint>(buffer) + displacement), count_(count) {
+      : type_(datatype_of(count == 0 && type == MPI_DATATYPE_NULL ? MPI_BYTE : type)),
+        address_(reinterpret_cast<MPI_Aint>(buffer) + displacement),
+        count_(count) {
     const bool overflows = __builtin_mul_overflow(count, type_->size, &bytes_);
     if (count < 0 || overflows) fail(MPI_ERR_COUNT, "the count is {}", count);
-    if (!type_->is_committed) fail(MPI_ERR_TYPE, "the datatype has not been committed");
     if (bytes_ == 0) return;
+    if (!type_->is_committed) fail(MPI_ERR_TYPE, "the datatype has not been committed");
     if (has_address(buffer, in_place_address)) fail(MPI_ERR_BUFFER, "this buffer cannot be MPI_IN_PLACE");
     if (address_ + type_->true_lb == 0) fail(MPI_ERR_BUFFER, "the buffer is null, but the count is {}", count);
+  }
+
+  /// `count` elements of an array, from element `first` on.
+  static Data part(const void* array, MPI_Count first, MPI_Count count, MPI_Datatype type) {
+    return {array, count, type, count != 0 ? first * datatype_of(type)->extent : 0};
   }
 
   const Datatype& type() const { return *type_; }
@@ -42,8 +49,8 @@ class Data {
 };
 
 /// As the methods of `Data`, for a type whose handle the program may have freed.
-void pack(const Datatype& type, MPI_Aint address, MPI_Count count, std::byte* to);
-void unpack(const Datatype& type, MPI_Aint address, const std::byte* from, std::size_t bytes);
+[[gnu::noinline]] void pack(const Datatype& type, MPI_Aint address, MPI_Count count, std::byte* to);
+[[gnu::noinline]] void unpack(const Datatype& type, MPI_Aint address, const std::byte* from, std::size_t bytes);
 
 /// `Data` as contiguous bytes: its own if it is contiguous, and otherwise a packed copy.
 class Staging {

@@ -215,7 +215,7 @@ void start_all(int count, MPI_Request* given) {
 
 void cancel_request(const MPI_Request& handle) {
   Request* const request = request_unless_complete(handle);
-  if (request != nullptr && request->is_active && !request->is_finished) request->cancel();
+  if (request != nullptr && request->is_active) request->cancel();
 }
 
 /// Active requests that the program has freed. They are kept until they complete, and their errors go to the handlers.

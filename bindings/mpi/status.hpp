@@ -10,7 +10,8 @@ namespace colligo::mpi {
 inline constexpr MPI_Status empty_status{0, 0, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_SUCCESS};
 
 inline MPI_Count bytes_in(const MPI_Status& status) {
-  return MPI_Count{status.count_hi_and_cancelled >> 1} << 32 | static_cast<std::uint32_t>(status.count_lo);
+  return MPI_Count{static_cast<std::uint32_t>(status.count_hi_and_cancelled) >> 1} << 32 |
+         static_cast<std::uint32_t>(status.count_lo);
 }
 
 inline void set_bytes(MPI_Status& status, MPI_Count bytes) {

@@ -152,9 +152,9 @@ void map_cart(Communicator& comm, int count, const int* dimensions, const int*, 
 }
 
 /// Searches the descending lists of `count` factors of `rest` that extend `factors`. Keeps in `best` the one whose ends
-/// are closest.
+/// are closest, and of those the one with the greatest last factor.
 void find_even_factors(int rest, std::size_t count, std::vector<int>& factors, std::vector<int>& best) {
-  const auto spread = [](const std::vector<int>& list) { return list.front() - list.back(); };
+  const auto spread = [](const std::vector<int>& list) { return std::pair(list.front() - list.back(), -list.back()); };
   if (rest == 1 || factors.size() + 1 == count) {
     if (!factors.empty() && rest > factors.back()) return;
     std::vector<int> whole = factors;

@@ -38,9 +38,12 @@ class COLLIGO_API Work {
   /// Waits for a recv, and returns the message's source, size and tag.
   Received received() const;
 
-  /// Ends a recv that has matched no message yet, with the error Aborted, and returns true. The group remains usable.
-  /// Returns false for any other call, which goes on.
-  bool cancel() const;
+  /// Asks to cancel a message. That succeeds for a recv that has no message yet, and for a send that is waiting for its
+  /// recv. The call then completes with the error Aborted, and the group remains usable. Any other call goes on.
+  void cancel() const;
+
+  /// Whether the call is complete, and was ended by `cancel` or cancelled by the group's shutdown.
+  bool cancelled() const;
 
   /// Runs `callback` once the call has succeeded. The result completes after that, with the call's error or the
   /// callback's. If the call is already complete, the callback runs at once on this thread; otherwise a group's

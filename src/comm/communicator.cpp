@@ -270,20 +270,19 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, 
   static constexpr std::array names{"send", "recv", "probe"};
   const char* const subject = names[static_cast<std::size_t>(operation)];
   check_not_forked();
-  const Duration timeout = options.timeout.value_or(options.wait_timeout.value_or(comm_state_->timeout()));
-  p2p::Transfer transfer{.operation = operation,
-                         .peer = peer,
-                         .tag = options.tag,
-                         .buffer = data,
-                         .timeout = timeout,
-                         .device = {},
-                         .timed_from_posting = options.timeout.has_value(),
-                         .synchronous = options.synchronous,
-                         .reserves = options.reserve && operation == p2p::Operation::probe,
-                         .lenient = options.lenient,
-                         .ticket = operation == p2p::Operation::recv ? options.ticket : 0,
-                         .envelope = options.envelope,
-                         .label = options.label};
+  p2p::Transfer transfer;  // Filled in by field: GCC would first clear an aggregate this long, which is slow.
+  transfer.operation = operation;
+  transfer.peer = peer;
+  transfer.tag = options.tag;
+  transfer.buffer = data;
+  transfer.timeout = options.timeout.value_or(options.wait_timeout.value_or(comm_state_->timeout()));
+  transfer.timed_from_posting = options.timeout.has_value();
+  transfer.synchronous = options.synchronous;
+  transfer.reserves = options.reserve && operation == p2p::Operation::probe;
+  transfer.lenient = options.lenient;
+  transfer.ticket = operation == p2p::Operation::recv ? options.ticket : 0;
+  transfer.envelope = options.envelope;
+  transfer.label = options.label;
   std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
   if (refusal.empty() && data.device.type == DeviceType::cpu) {
     device::check_host_memory(data, refusal);

@@ -42,7 +42,7 @@ class Executor {
   /// Does what can be done without waiting.
   virtual void poll() {}
   /// See `Work::cancel`.
-  virtual bool cancel(Completion& /*completion*/) { return false; }
+  virtual void cancel(Completion& /*completion*/) {}
   /// Says that a result is wanted soon, though no thread is going to `wait_and_run`.
   virtual void run_in_background() = 0;
   /// The queue in which callbacks on its calls hold places, if there is one. See `Queue`.

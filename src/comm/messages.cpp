@@ -157,10 +157,10 @@ void Messages::poll() {
   if (messages_.try_progress()) run_in_background();
 }
 
-bool Messages::cancel(Completion& completion) {
-  if (completion.request() == nullptr) return false;
-  const Cancelled error(comm_state().headline({}, "the recv has been cancelled"));
-  return messages_.cancel(*completion.request(), std::make_exception_ptr(error));
+void Messages::cancel(Completion& completion) {
+  if (completion.request() == nullptr) return;
+  const Cancelled error(comm_state().headline({}, "the message has been cancelled"));
+  messages_.cancel(*completion.request(), std::make_exception_ptr(error));
 }
 
 void Messages::close(const std::exception_ptr& error) {

@@ -30,7 +30,7 @@ class Messages : public Executor {
 
   bool wait_and_run(Completion& completion, std::optional<Deadline> deadline) override;
   void poll() override;
-  bool cancel(Completion& completion) override;
+  void cancel(Completion& completion) override;
   void run_in_background() override { engine_->run_in_background(); }
 
   /// Fails unmatched receives and later requests with `error`, finishes the rest, and leaves the group.

@@ -60,8 +60,10 @@ UnseenErrors& unseen_errors() {
 
 }  // namespace
 
+bool is_cancellation(const std::exception_ptr& error) { return error && is_a<Cancelled>(error); }
+
 UnseenError::UnseenError(const std::exception_ptr& error) {
-  if (is_a<Cancelled>(error)) return;
+  if (is_cancellation(error)) return;
   UnseenErrors& errors = unseen_errors();
   const std::lock_guard lock(errors.mutex);
   errors.all.emplace(this, error);

@@ -33,10 +33,13 @@ Received Work::received() const {
   return completion_ ? completion_->received() : Received{};
 }
 
-bool Work::cancel() const {
-  const auto executor = completion_ && !completion_->done() ? completion_->executor() : nullptr;
-  return executor && executor->cancel(*completion_);
+void Work::cancel() const {
+  if (const auto executor = completion_ && !completion_->done() ? completion_->executor() : nullptr) {
+    executor->cancel(*completion_);
+  }
 }
+
+bool Work::cancelled() const { return comm::is_cancellation(error()); }
 
 Work Work::then(std::function<void()> callback) const {
   return then([callback = std::move(callback)](const Work& work) {

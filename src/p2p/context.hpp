@@ -36,6 +36,7 @@ struct Peer {
   Queue awaiting_dispatch{};  ///< Until the network has taken the last packet.
   std::size_t credit_used = 0;
   std::uint64_t rts_sent = 0;
+  std::size_t revoking = 0;  ///< How many of `awaiting_cts` are to be cancelled.
   std::optional<Description> description_sent{};
 
   // The stages of a recv that has matched an RTS.
@@ -49,7 +50,7 @@ struct Peer {
   Request* eager_recv = nullptr;
   Unexpected* eager_unexpected = nullptr;
 
-  std::list<std::pair<Packet, std::string>> control{};  ///< Proposals and answers that wait for room.
+  std::list<std::pair<Packet, std::string>> control{};  ///< Proposals, revocations and answers that wait for room.
 };
 
 /// One group's state in a `Protocol`. As in MPI, messages match only within a context. Each context also has its own

@@ -32,13 +32,13 @@ void Matcher::post(Request& recv) {
   const Pattern pattern{recv.peer, recv.tag};
   posted_.find_or_create(pattern).push_back(recv.in_queue);
   ++posted_count_[pattern.wildcards()];
-  recv.posted = true;
+  recv.stage = Request::Stage::posted;
 }
 
 void Matcher::remove(Request& recv) {
   recv.in_queue.unlink();
   --posted_count_[Pattern{recv.peer, recv.tag}.wildcards()];
-  recv.posted = false;
+  recv.stage = Request::Stage::other;
 }
 
 Request* Matcher::take_posted(int source, std::int64_t tag) {
@@ -80,6 +80,13 @@ std::uint32_t Matcher::reserve(Unexpected& message) {
   for (int wildcards = 0; wildcards < 3; ++wildcards) message.links[wildcards].unlink();
   unexpected_.find_or_create({reserved, last_ticket_}).push_back(message.links[0]);
   return last_ticket_;
+}
+
+Unexpected* Matcher::find_announced(int source, std::int64_t tag, std::uint64_t rts) {
+  for (Unexpected& message : unexpected_.find_or_create({source, tag})) {
+    if (message.packet.type == Packet::Type::rts && message.rts == rts) return &message;
+  }
+  return nullptr;
 }
 
 void Matcher::erase(Unexpected& message) {

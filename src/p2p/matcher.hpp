@@ -45,6 +45,8 @@ class Matcher {
   Unexpected& add_unexpected(const Packet& packet, std::uint64_t rts);
   /// The message for that recv, or null.
   Unexpected* find_unexpected(int source, std::int64_t tag);
+  /// The message that RTS number `rts` announced. Null if it has been matched or reserved.
+  Unexpected* find_announced(int source, std::int64_t tag, std::uint64_t rts);
   void erase(Unexpected& message);
 
   /// Hides `message` from `find_unexpected`. Returns its ticket, which is never 0.

@@ -278,10 +278,8 @@ void MessageEngine::cancel(GroupContext& context, const std::exception_ptr& erro
   });
 }
 
-bool MessageEngine::cancel(Request& request, const std::exception_ptr& error) {
-  bool cancelled = false;
-  run([&] { cancelled = protocol_.cancel(request, error); });
-  return cancelled;
+void MessageEngine::cancel(Request& request, const std::exception_ptr& error) {
+  run([&] { protocol_.cancel(request, error); });
 }
 
 }  // namespace colligo::p2p

@@ -68,8 +68,8 @@ class MessageEngine {
   void close(GroupContext& context);
   /// Ends the context's receives that have no message yet, and its later requests, with `error`.
   void cancel(GroupContext& context, const std::exception_ptr& error);
-  /// The same for one request. Returns false if it is no such recv.
-  bool cancel(Request& request, const std::exception_ptr& error);
+  /// See `Protocol::cancel`.
+  void cancel(Request& request, const std::exception_ptr& error);
 
   /// Sends a short message to a rank on this host with no request, if that can be done at once.
   bool try_send(GroupContext& context, const Transfer& send, bool blocking);

@@ -19,6 +19,8 @@ struct Packet {
     describe,  ///< Its payload is the `Description` of the later messages that are `described`.
     ping,      ///< Belongs to no context. Asks for a `pong` with the same `bytes`.
     pong,      ///< Answers a `ping`, and shows that its sender's earlier packets have all arrived.
+    revoke,    ///< Asks to withdraw RTS number `bytes`, which had this `tag`. Ignored if a recv has matched that.
+    revoked,   ///< Answers RTS number `bytes` in place of a CTS.
   };
 
   Type type = Type::eager;

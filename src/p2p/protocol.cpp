@@ -87,12 +87,13 @@ void Protocol::start(Request& request) {
   if (!request.sending()) return post_recv(request);
   Peer& peer = peer_of(*request.context, request.peer);
   peer.unsent.push_back(request.in_queue);
+  request.stage = Request::Stage::unsent;
   active_.push_back(peer.in_active);
 }
 
 void Protocol::end(Request& request, std::exception_ptr error) {
   request.error = std::move(error);
-  request.posted = false;
+  request.stage = Request::Stage::other;
   request.in_pending.unlink();
   --pending_count_;
   ended_.push_back(request.in_queue);
@@ -138,7 +139,7 @@ bool Protocol::flush_all() {
 void Protocol::ask_peers_for_progress() {
   for (const Peer& peer : active_) {
     if (has_output(peer) || is_in_rendezvous(peer)) peer.connection.ask_for_progress();
-    if (has_output(peer)) peer.connection.ask_for_room();
+    if (has_output(peer) || peer.revoking > 0) peer.connection.ask_for_room();
   }
 }
 
@@ -175,11 +176,16 @@ void Protocol::cancel_unmatched(Context& context, const std::exception_ptr& erro
   while (Request* recv = unmatched.front()) end(*recv, error);
 }
 
-bool Protocol::cancel(Request& request, const std::exception_ptr& error) {
-  if (!request.posted) return false;
-  request.context->matcher_.remove(request);
-  end(request, error);
-  return true;
+void Protocol::cancel(Request& request, const std::exception_ptr& error) {
+  const Request::Stage stage = request.stage;
+  if (stage == Request::Stage::posted) request.context->matcher_.remove(request);
+  if (stage == Request::Stage::posted || stage == Request::Stage::unsent) end(request, error);
+  if (stage != Request::Stage::announced || request.error) return;
+  Peer& peer = peer_of(*request.context, request.peer);
+  peer.control.emplace_back(Packet{.type = Packet::Type::revoke, .tag = request.tag, .bytes = request.rts}, "");
+  active_.push_back(peer.in_active);
+  request.error = error;
+  ++peer.revoking;
 }
 
 void Protocol::fail(Context& context, const std::exception_ptr& error) {

@@ -69,8 +69,9 @@ class Protocol {
 
   /// Ends the context's receives that have no message yet.
   void cancel_unmatched(Context& context, const std::exception_ptr& error);
-  /// Ends `request` and returns true, if it is a recv that has no message yet.
-  bool cancel(Request& request, const std::exception_ptr& error);
+  /// Ends `request` with `error` unless it has been matched. For a send that has been announced, only its receiver
+  /// knows that, so the send ends when that has answered.
+  void cancel(Request& request, const std::exception_ptr& error);
   /// Ends all its requests, and drops its packets from now on.
   void fail(Context& context, const std::exception_ptr& error);
   void end(Request& request, std::exception_ptr error = nullptr);
@@ -116,6 +117,7 @@ class Protocol {
   void dispatch(Connection& connection, const Packet& packet, ConstBytes payload);
   void receive(Peer& peer, const Packet& packet, ConstBytes payload);
   void receive_message(Peer& peer, const Packet& packet, ConstBytes payload);
+  void revoke(Peer& peer, const Packet& packet);
   void receive_fragment(Peer& peer, ConstBytes payload);
   bool match(Request& recv, Peer& peer, const Packet& packet, const Description* description, std::uint64_t rts);
   bool fill(Request& recv, ConstBytes next, bool eager);

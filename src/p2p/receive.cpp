@@ -93,12 +93,19 @@ void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
       check_wire(packet.bytes <= peer.credit_used);
       peer.credit_used -= packet.bytes;
       return;
-    case Packet::Type::cts: {
-      const auto rts = peer.awaiting_cts.extract(std::uint64_t{packet.bytes});
-      check_wire(!rts.empty());
-      rts.mapped()->invitation = text;
-      return peer.sending_data.push_back(rts.mapped()->in_queue);
+    case Packet::Type::cts:
+    case Packet::Type::revoked: {
+      const auto rts = peer.awaiting_cts.find(packet.bytes);
+      check_wire(rts != peer.awaiting_cts.end() && (packet.type == Packet::Type::cts || rts->second->error));
+      Request& send = *peer.awaiting_cts.extract(rts).mapped();
+      const std::exception_ptr cancellation = std::exchange(send.error, nullptr);
+      if (cancellation) --peer.revoking;
+      if (packet.type == Packet::Type::revoked) return end(send, cancellation);
+      send.stage = Request::Stage::other;
+      send.invitation = text;
+      return peer.sending_data.push_back(send.in_queue);
     }
+    case Packet::Type::revoke: return revoke(peer, packet);
     case Packet::Type::data:
       check_wire(filling != nullptr);
       fill(*filling, payload, false);
@@ -149,6 +156,14 @@ void Protocol::receive_message(Peer& peer, const Packet& packet, ConstBytes payl
   if (!eager) return;
   peer.eager_unexpected = &message;
   receive_fragment(peer, payload);
+}
+
+void Protocol::revoke(Peer& peer, const Packet& packet) {
+  Unexpected* const message = peer.context.matcher_.find_announced(peer.rank, packet.tag, packet.bytes);
+  if (message == nullptr) return;
+  peer.context.matcher_.erase(*message);
+  peer.control.emplace_back(Packet{.type = Packet::Type::revoked, .bytes = packet.bytes}, "");
+  active_.push_back(peer.in_active);
 }
 
 void Protocol::receive_fragment(Peer& peer, ConstBytes payload) {

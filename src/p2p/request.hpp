@@ -62,17 +62,22 @@ class Request : public Transfer {
 
   Received received() const { return sending() ? Received() : Received{peer, bytes, tag}; }
 
+  /// Its outcome. Before that, what a send will end with if its receiver accepts a `revoke`.
   std::exception_ptr error;
 
   // The rest is the engine's.
+  /// The stages in which a request can be cancelled: a recv that is in the `Matcher`, a send of which nothing has been
+  /// written, and one whose RTS has no answer yet.
+  enum class Stage : std::uint8_t { other, posted, unsent, announced };
+
   Context* context = nullptr;
   ListLink<Request> in_queue{this};    ///< The queue for its present stage.
   ListLink<Request> in_pending{this};  ///< Its context's requests that have not ended.
   std::uint64_t serial = 0;            ///< Counts the requests in the order of their posting.
   std::size_t bytes;                   ///< Of the message, once known.
   std::size_t moved = 0;
-  std::uint64_t rts = 0;          ///< The number of the RTS that a recv has matched.
-  bool posted = false;            ///< Whether it waits in the `Matcher` for a message.
+  std::uint64_t rts = 0;  ///< The number of a send's RTS, or of the one that a recv has matched.
+  Stage stage = Stage::other;
   bool on_device = false;         ///< It needs no more packets, and waits only for its `DeviceBuffer`.
   bool proposed = false;          ///< A send's proposal to use a vendor's library awaits its answer.
   std::string invitation;         ///< The receiver's, while a send may still go through such a library.

@@ -79,7 +79,7 @@ bool RequestMonitor::is_lost(int rank, bool as_receiver) {
 
 /// Whether `request`, whose peer is lost, may stay posted: its peer has only shut down, and it may yet be cancelled.
 bool RequestMonitor::outlives_its_source(const Request& request) const {
-  if (!request.lenient || !request.posted || is_awaited(request)) return false;
+  if (!request.lenient || request.stage != Request::Stage::posted || is_awaited(request)) return false;
   const auto has_left = [this](int rank) { return comm_state_.gone(rank) && !comm_state_.died(rank); };
   return request.peer == any_source ? std::ranges::all_of(other_ranks(), has_left) : has_left(request.peer);
 }

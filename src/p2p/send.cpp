@@ -130,10 +130,13 @@ bool Protocol::start_send(Peer& peer) {
     if (!peer.connection.has_room(send->bytes, peer.connection.fragment_size(send->bytes))) return false;
     send->last_packet = send_eagerly(peer, *send, message);
     peer.awaiting_dispatch.push_back(send->in_queue);
+    send->stage = Request::Stage::other;
     return true;
   }
   if (!peer.connection.has_room(0)) return false;
-  peer.awaiting_cts.emplace(peer.rts_sent++, send);
+  send->rts = peer.rts_sent++;
+  send->stage = Request::Stage::announced;
+  peer.awaiting_cts.emplace(send->rts, send);
   send->in_queue.unlink();
   peer.send(first_packet(Packet::Type::rts, *send));
   return true;

@@ -66,20 +66,53 @@ TEST(MessageOptions, OnlyAnUnmatchedRecvIsCancelled) {
     std::vector<std::int32_t> received(4);
     const Work first = world.recv_async(untouched, peer);
     const Work second = world.recv_async(received, peer);
-    EXPECT_TRUE(first.cancel());
-    EXPECT_FALSE(first.cancel());
+    first.cancel();
+    EXPECT_TRUE(first.cancelled());
     EXPECT_TRUE(throws([&] { first.wait(); }, "Aborted", {}, "cancelled"));
     const Work barrier = world.barrier_async();
-    EXPECT_FALSE(barrier.cancel());
+    barrier.cancel();
     barrier.wait();
 
     const auto sent = pattern(4, world.rank());
-    const Work send = world.send_async(sent, peer, {.synchronous = true});
-    EXPECT_FALSE(send.cancel());
-    wait_all(std::array{send, second});
-    EXPECT_FALSE(second.cancel());
+    world.send(sent, peer, {.synchronous = true});
+    world.barrier();
+    second.cancel();
+    second.wait();
+    EXPECT_FALSE(second.cancelled());
     EXPECT_EQ(received, pattern(4, peer));
     EXPECT_EQ(untouched, std::vector<std::int32_t>(4, -1));
+  });
+}
+
+TEST(MessageOptions, ASendIsEitherCancelledOrReceived) {
+  on_ranks({.size = 2}, [](const Group& world) {
+    enum Receiver { absent, racing, reserved };
+    for (int round = 0; round < 30; ++round) {
+      const auto receiver = static_cast<Receiver>(round % 3);
+      const auto sent = pattern(eager_and_rendezvous[round % 4], round);
+      std::vector<std::int32_t> received(sent.size());
+      std::array cancelled{false};
+      Envelope envelope;
+      Work work;
+      if (world.rank() == 0) work = world.send_async(sent, 1, {.synchronous = true});
+      if (world.rank() == 1 && receiver == reserved) world.probe(0, {.reserve = true, .envelope = &envelope});
+      world.barrier();
+      if (world.rank() == 0) {
+        work.cancel();
+        wait_any(std::array{work});
+        cancelled[0] = work.cancelled();
+      } else if (receiver != absent) {
+        work = world.recv_async(received, 0, {.ticket = envelope.ticket});
+      }
+      world.broadcast(cancelled, 0);
+      EXPECT_TRUE(receiver == racing || cancelled[0] == (receiver == absent));
+      if (world.rank() == 1 && receiver != absent) {
+        cancelled[0] ? work.cancel() : work.wait();
+        EXPECT_TRUE(cancelled[0] ? work.cancelled() : received == sent);
+      }
+      EXPECT_FALSE(world.try_probe(any_source, {.tag = any_tag}));
+      world.barrier();
+    }
   });
 }
 
@@ -130,7 +163,8 @@ TEST(MessageOptions, LenientReceivesMayOverlapAndOutliveTheirSource) {
     const Work wild = pair.recv_async(buffer, any_source, {.tag = 1, .lenient = true});
     world.barrier();
     std::this_thread::sleep_for(600ms);  // Long enough for the news to come from another host.
-    EXPECT_TRUE(wild.cancel());
+    wild.cancel();
+    EXPECT_TRUE(wild.cancelled());
     EXPECT_TRUE(throws([&] { named.wait(); }, "PeerLost", {1}, "has left the group"));
   });
 }

@@ -17,7 +17,9 @@ SOURCES = ROOT / "bindings/mpi"
 ROWS = re.findall(r'^\w+\((\w+), \d+, "(\w*)"\)', (SOURCES / "symbols.inc").read_text(), re.MULTILINE)
 
 # Debian's MPICH 4.0 is older than these.
-NEWER = "MPI_(LOGICAL[0-9]+|REAL2|COMPLEX4|INTEGER16|ERR_ERRHANDLER|COMM_TYPE_RESOURCE_GUIDED)|MPIX_(BFLOAT16|C_FLOAT16)"
+NEWER = (
+    "MPI_(LOGICAL[0-9]+|REAL2|COMPLEX4|INTEGER16|ERR_ERRHANDLER|COMM_TYPE_RESOURCE_GUIDED)|MPIX_(BFLOAT16|C_FLOAT16)"
+)
 
 
 def symbols(library: Path) -> set[str]:

@@ -16,7 +16,9 @@ MISTAKES = {
     "operation": [r"ranks 0, 2 +MPI_Reduce MPI_INT\[4\] MPI_LAND", r"rank 1 +MPI_Reduce MPI_INT\[4\] MPI_LOR"],
     "sign": [r"rank 1 +MPI_Allreduce MPI_UNSIGNED\[4\] MPI_MAX"],
     "moved_type": [r"ranks 0, 2 +MPI_Bcast MPI_INT\[4\]", r"rank 1 +MPI_Bcast MPI_REAL\[4\]"],
-    "gathered_type": ["MPI_Gather MPI_LONG root 0: rank 0 gets other types from rank 1, whose call is MPI_Gather MPI_DOUBLE"],
+    "gathered_type": [
+        "MPI_Gather MPI_LONG root 0: rank 0 gets other types from rank 1, whose call is MPI_Gather MPI_DOUBLE"
+    ],
     "gathered_count": ["MPI_Gather MPI_INT root 0: rank 1 sends 12 bytes to rank 0, which expects 8"],
     "own_block": [r"MPI_Allgather on rank 1 of MPI_COMM_WORLD: .* sent as MPI_INT\[2\], but received as MPI_INT\[6\]"],
     "root": ["ranks 0, 2 +MPI_Scatter MPI_INT root 0", "rank 1 +MPI_Scatter MPI_INT root 2"],

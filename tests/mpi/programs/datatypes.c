@@ -107,7 +107,7 @@ static void external_representation(void) {
 }
 
 static void dimensions(void) {
-  for (int nodes = 1; nodes < 200; ++nodes) FOR(count, 3) {
+  for (int nodes = 1; nodes < 7000; nodes += nodes < 200 ? 1 : 40) FOR(count, 3) {
     int lengths[3] = {0, 0, 0};
     MPI_Dims_create(nodes, count + 1, lengths);
     printf("%d is %d x %d x %d\n", nodes, lengths[0], lengths[1], lengths[2]);

@@ -161,6 +161,22 @@ static void cancelling(void) {
   MPI_Comm_free(&copy);
 }
 
+static void cancelling_sends(void) {
+  int *sent = values(rank, 300000), flag;
+  MPI_Request request;
+  MPI_Status status;
+  FOR(i, 2) {
+    i ? MPI_Isend(sent, 300000, MPI_INT, next, 0, WORLD, &request) : MPI_Issend(sent, 1, MPI_INT, next, 0, WORLD, &request);
+    MPI_Cancel(&request);
+    MPI_Wait(&request, &status);
+    MPI_Test_cancelled(&status, &flag);
+    CHECK(flag);
+  }
+  MPI_Barrier(WORLD);
+  MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &flag, &status);
+  CHECK(!flag);
+}
+
 static void waits_and_tests(void) {
   FOR(way, 5) {
     enum { n = 6 };
@@ -241,7 +257,7 @@ static void truncation_returns(void) {
 
 static void large_counts(void) {
   int *sent = values(rank, 5), *got = blank(5);
-  MPI_Count count, beyond_int = (MPI_Count)5 << 30;
+  MPI_Count count, beyond_int = ((MPI_Count)7 << 60) + 5;
   MPI_Status status;
   MPI_Sendrecv_c(sent, 5, MPI_INT, next, 0, got, 5, MPI_INT, previous, 0, WORLD, &status);
   CHECK(holds(got, previous, 0, 5));
@@ -276,6 +292,22 @@ static void threads(void) {
   FOR(i, 4) pthread_join(all[i], NULL);
 }
 
+static void* cancel_later(void* request) { return usleep(50000), MPI_Cancel(request), NULL; }
+
+static void cancelling_from_another_thread(void) {
+  int cancelled;
+  pthread_t thread;
+  MPI_Request request, copy;
+  MPI_Status status;
+  MPI_Irecv(NULL, 0, MPI_DATATYPE_NULL, MPI_ANY_SOURCE, 0, WORLD, &request);
+  copy = request;
+  pthread_create(&thread, NULL, cancel_later, &copy);
+  MPI_Wait(&request, &status);
+  pthread_join(thread, NULL);
+  MPI_Test_cancelled(&status, &cancelled);
+  CHECK(cancelled);
+}
+
 static int query(void* state, MPI_Status* status) { return status->MPI_TAG = ++*(int*)state, MPI_SUCCESS; }
 static int release(void* state) { return *(int*)state += 10, MPI_SUCCESS; }
 static int cancel(void* state, int complete) { return (void)state, (void)complete, MPI_SUCCESS; }
@@ -298,7 +330,8 @@ int main(int argc, char** argv) {
   const struct Case cases[] = {
       CASE(every_send_mode), CASE(buffered_sends_need_no_receive), CASE(synchronous_sends_wait),
       CASE(short_sends_stay_buffered), CASE(strided_and_partial), CASE(matching_signatures), CASE(probes),
-      CASE(cancelling), CASE(waits_and_tests), CASE(requests_outlive_their_handles), CASE(no_process),
-      CASE(truncation_returns), CASE(large_counts), CASE(threads), CASE(generalized_requests)};
+      CASE(cancelling), CASE(cancelling_sends), CASE(waits_and_tests), CASE(requests_outlive_their_handles), CASE(no_process),
+      CASE(truncation_returns), CASE(large_counts), CASE(threads), CASE(cancelling_from_another_thread),
+      CASE(generalized_requests)};
   return run_cases(cases, LENGTH(cases), MPI_THREAD_MULTIPLE, argc, argv);
 }
