@@ -20,7 +20,7 @@ target_link_options(mpi PRIVATE LINKER:--as-needed)
 add_library(mpich SHARED libmpich.cpp)
 target_link_libraries(mpich PRIVATE -Wl,--push-state,--no-as-needed mpi -Wl,--pop-state)
 target_link_options(mpich PRIVATE LINKER:--as-needed)
-set_target_properties(mpich PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(mpich PROPERTIES INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON)
 
 set_target_properties(mpi mpich PROPERTIES SOVERSION 12)
 set_target_properties(mpi mpich mpi_implementation PROPERTIES LIBRARY_OUTPUT_DIRECTORY

@@ -82,6 +82,12 @@ def test_the_package_the_library_and_the_command_have_one_version(venv):
     assert run(venv / "bin/python", "-m", "colligo", "--version", cwd=venv) == f"colligo {library}\n"
 
 
+@pytest.mark.parametrize("name", ["libmpi.so.12", "libmpich.so.12", "libmpi.so"])
+def test_the_mpi_library_runs_a_job(venv, package, name):
+    job = [venv / "bin/colligo", "run", "-n", "2", venv / "bin/python", CHECKOUT / "tests/mpi/programs/together.py"]
+    assert run(*job, name, cwd=venv, LD_LIBRARY_PATH=str(package / "lib/colligo/mpi")) == "Colligo: 3\n"
+
+
 def test_nothing_else_is_installed(venv):
     lines = run(venv / "bin/python", "-m", "pip", "list", "--format=freeze", cwd=venv).splitlines()
     assert {line.partition("==")[0] for line in lines} - {"pip", "setuptools"} == {"colligo"}

@@ -12,9 +12,10 @@ mpi.MPI_Init(None, None)
 mpi.MPI_Comm_rank(WORLD, ctypes.byref(rank))
 others = []
 if "--with-torch" in sys.argv:
-    import colligo
     import torch
     import torch.distributed as dist
+
+    import colligo
 
     world = colligo.init()
     dist.init_process_group("colligo")
