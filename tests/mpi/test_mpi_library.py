@@ -82,7 +82,7 @@ def test_preloading_loads_nothing_else() -> None:
 def test_a_library_on_the_programs_rpath_is_never_loaded(name: str, tmp_path: Path) -> None:
     """The stand-in has MPICH's name, and ends any process that loads it."""
     functions = "".join(f"void {function}() {{}}" for function, _ in ROWS)
-    ending = "__attribute__((constructor)) void end() { _exit(9); }"
+    ending = "__attribute__((constructor)) static void leave() { _exit(9); }"
     (tmp_path / "other.c").write_text(f"#include <unistd.h>\n{ending}{functions}")
     output("cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", tmp_path / "other.c", "-o", tmp_path / name)
     link = [tmp_path / name, f"-Wl,--disable-new-dtags,-rpath,{tmp_path}"]
