@@ -20,7 +20,7 @@ TEST(Labels, GiveAMismatchItsWords) {
     };
     const Caught error = caught(call);
     EXPECT_EQ(error.culprits, std::vector{1});
-    EXPECT_NE(error.text.find("rank 1     Sum INT[7] PLUS"), std::string::npos) << error.text;
+    EXPECT_NE(error.text.find("rank 1      Sum INT[7] PLUS"), std::string::npos) << error.text;
     EXPECT_NE(error.text.find(fmt::format("call 1: Sum INT[{}] PLUS", data.size())), std::string::npos) << error.text;
   });
 }
