@@ -11,7 +11,7 @@ namespace colligo::mpi {
 namespace {
 
 /// Whether a call reads a buffer, writes it, or both.
-enum Use : std::uint8_t { as_input = 1, as_output = 2, in_place = as_input | as_output };
+enum Use : std::uint8_t { as_scratch = 0, as_input = 1, as_output = 2, in_place = as_input | as_output };
 
 enum class Scan : std::uint8_t { none, inclusive, exclusive };
 
@@ -348,7 +348,7 @@ void plan_whole_reduction(Collective& collective, const void* sent, void* receiv
   const Buffer input = collective.stage(data, replaces && gets_result ? in_place : as_input);
   // Rank 0 of an exclusive scan has no result, but Colligo's scan writes one. It goes to a copy that is never stored.
   const Buffer output = gets_result          ? replaces ? input : collective.stage({received, count, type}, as_output)
-                                 : scan != Scan::none ? collective.stage(data, Use{}, true)
+                                 : scan != Scan::none ? collective.stage(data, as_scratch, true)
                                              : Buffer();
   collective.reduce(input, output, type, op, scan);
 }

@@ -36,8 +36,8 @@ TEST(MessageOptions, AReservedMessageGoesOnlyToItsTicket) {
       const std::array messages{pattern(count, 1), pattern(count, 2), pattern(count, 3)};
       if (world.rank() == 0) {
         std::this_thread::sleep_for(20ms);  // So that the first probe is usually posted before its message.
-        std::vector<Work> sends;
-        for (const auto& message : messages) sends.push_back(world.send_async(message, 1, {.tag = 7}));
+        std::array<Work, 3> sends;
+        for (int i = 0; i < 3; ++i) sends[i] = world.send_async(messages[i], 1, {.tag = 7});
         wait_all(sends);
       } else {
         Envelope first;
