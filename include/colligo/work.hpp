@@ -38,6 +38,13 @@ class COLLIGO_API Work {
   /// Waits for a recv, and returns the message's source, size and tag.
   Received received() const;
 
+  /// Asks to cancel a message. That succeeds for a recv that has no message yet, and for a send that is waiting for its
+  /// recv. The call then completes with the error Aborted, and the group remains usable. Any other call goes on.
+  void cancel() const;
+
+  /// Whether the call is complete, and was ended by `cancel` or cancelled by the group's shutdown.
+  bool cancelled() const;
+
   /// Runs `callback` once the call has succeeded. The result completes after that, with the call's error or the
   /// callback's. If the call is already complete, the callback runs at once on this thread; otherwise a group's
   /// callbacks run in order on a thread of their own. A callback may make calls, and may wait for them and for

@@ -19,6 +19,8 @@ struct Packet {
     describe,  ///< Its payload is the `Description` of the later messages that are `described`.
     ping,      ///< Belongs to no context. Asks for a `pong` with the same `bytes`.
     pong,      ///< Answers a `ping`, and shows that its sender's earlier packets have all arrived.
+    revoke,    ///< Asks to withdraw RTS number `bytes`, which had this `tag`. Ignored if a recv has matched that.
+    revoked,   ///< Answers RTS number `bytes` in place of a CTS.
   };
 
   Type type = Type::eager;
@@ -27,7 +29,10 @@ struct Packet {
   std::uint16_t source : 15 = 0;  ///< The sender's rank in the group. A job has at most 2^15.
   std::uint32_t context = 0;      ///< The id of the receiver's `Context` for the group.
   std::int64_t tag = 0;
-  std::uint64_t bytes = 0;  ///< Of the whole message.
+  std::uint64_t bytes : 48 = 0;      ///< Of the whole message.
+  std::uint64_t signature : 16 = 0;  ///< From the send's `Label`.
+
+  static constexpr std::uint64_t max_bytes = (std::uint64_t{1} << 48) - 1;
 };
 
 static_assert(sizeof(Packet) == 24);
