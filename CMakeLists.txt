@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(colligo VERSION 0.1.0 DESCRIPTION "Collective communication for C++, Python and PyTorch" LANGUAGES CXX)
+project(colligo VERSION 0.2.0 DESCRIPTION "Collective communication for C++, Python and PyTorch" LANGUAGES CXX)
 
 option(COLLIGO_TESTS "Build the tests" OFF)
 option(COLLIGO_EXAMPLES "Build the examples" ${COLLIGO_TESTS})

@@ -1,5 +1,6 @@
 #include "environment.hpp"
 
+#include <dlfcn.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -23,8 +24,19 @@ int thread_level = MPI_THREAD_SINGLE;
 std::thread::id main_thread;
 std::uint64_t job_id = 0;  // The same on all ranks. A launcher's store may outlive a job, and serve its restart.
 
+/// Preloading also captures the calls of a program that was built for Open MPI, whose handles mean nothing here.
+void refuse_open_mpi() {
+  // A library that was opened privately, as by a Python extension, is found only by its name.
+  if (dlsym(RTLD_DEFAULT, "ompi_mpi_comm_world") != nullptr ||
+      dlopen("libmpi.so.40", RTLD_LAZY | RTLD_NOLOAD) != nullptr) {
+    fail(MPI_ERR_OTHER,
+         "this program was built for Open MPI. Colligo has MPICH's binary interface: rebuild it for MPICH");
+  }
+}
+
 void initialize_with_threads(int*, char***, int required_level, int& provided) {
   if (stage != Stage::not_started) fail(MPI_ERR_OTHER, "MPI has been initialised before");
+  refuse_open_mpi();
   Options options{.name = "MPI_COMM_WORLD"};
   // A rank may compute for hours while another waits for it.
   const char* const timeout = std::getenv("COLLIGO_TIMEOUT");

@@ -21,19 +21,16 @@ void prepend(Program& program, const char* name, const std::string& entry) {
 }  // namespace
 
 void substitute_mpi_library(Program& program) {
-  const std::filesystem::path library = plugin_path("mpi/libmpi.so.12");
-  if (!exists(library)) throw InvalidArgument(fmt::format("Colligo was built without {}", library.string()));
-  if (library.string().find_first_of(" :") != std::string::npos) {
+  const std::string folder = plugin_path("mpi");
+  if (!std::filesystem::exists(folder)) throw InvalidArgument(fmt::format("Colligo was built without {}", folder));
+  if (folder.find_first_of(" :") != std::string::npos) {
     throw InvalidArgument(
-        fmt::format("the dynamic linker cannot preload {:?}: install Colligo at a path with no space "
-                    "or colon",
-                    library.string()));
+        fmt::format("cannot preload from {:?}: install Colligo at a path with no space or colon", folder));
   }
-  // Preloading the library under both its names wins over a program's RPATH.
-  // The search path serves programs that open the library later by another of
-  // its names, and those whose own library is not installed.
-  prepend(program, "LD_PRELOAD", fmt::format("{}:{}/libmpich.so.12", library.string(), library.parent_path().string()));
-  prepend(program, "LD_LIBRARY_PATH", library.parent_path());
+  // A preloaded library claims its name, whatever a program's RPATH holds. The search path serves programs that open
+  // "libmpi.so" later.
+  prepend(program, "LD_PRELOAD", fmt::format("{0}/libmpi.so.12:{0}/libmpich.so.12", folder));
+  prepend(program, "LD_LIBRARY_PATH", folder);
 }
 
 }  // namespace colligo::cli
