@@ -121,7 +121,7 @@ std::string Server::values_of(const std::string& packed_keys) const {
 
 /// Stores the value, and replies to the clients that wait for `key`. This process may exit as soon as its own client
 /// has a reply, but that client reads on the control thread too, and so only after all short replies have been written.
-/// Long ones are left to `end_due_wait`, for which the destructor waits.
+/// Long ones are left to `send_one_long_reply`, for which the destructor waits.
 void Server::put(const std::string& key, std::string text) {
   const Value value = data_[key] = std::make_shared<const std::string>(std::move(text));
   for (auto [waiter, end] = waiters_.equal_range(key); waiter != end;) {
@@ -134,7 +134,7 @@ void Server::put(const std::string& key, std::string text) {
 }
 
 /// Sends one waiter its long value. Copying it for thousands of them in one action would hold up the control thread.
-void Server::end_due_wait() {
+void Server::send_one_long_reply() {
   if (due_.empty()) return;
   if (const auto waiter = waiters_.find(due_.front()); waiter != waiters_.end()) {
     end_wait(waiter, value_of(due_.front()));

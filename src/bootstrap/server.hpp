@@ -61,7 +61,7 @@ class Server {
   Value value_of(const std::string& key) const;
   std::string values_of(const std::string& packed_keys) const;
   void put(const std::string& key, std::string text);
-  void end_due_wait();
+  void send_one_long_reply();
   void end_wait(Waiters::iterator entry, const Value& value);
   static void reply(Peer& peer, Reply message);
   static void flush(Peer& peer);
@@ -74,7 +74,7 @@ class Server {
   std::unordered_map<std::string, Value> data_;
   Waiters waiters_;
   std::deque<std::string> due_;  // Keys that are set, and whose waiters have yet to be sent the value.
-  control::Event due_event_{strand_, [this] { end_due_wait(); }};
+  control::Event due_event_{strand_, [this] { send_one_long_reply(); }};
   bool closing_ = false;
   std::optional<control::AuthAcceptor> acceptor_;
 };

@@ -12,6 +12,7 @@
 #include "util/digest.hpp"
 #include "util/log.hpp"
 #include "util/rank_format.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::comm {
 namespace {
@@ -197,9 +198,11 @@ void Communicator::handshake(const CommConfig& config) {
   Digest order;
   for (const int member : config.members) order.add(member);
   const Backend wanted = runtime_->transport();
+  // UCX does not encrypt, so `auto` passes it over if the user has asked for encryption.
+  const bool offers_rdma = spans_hosts && wanted == Backend::automatic && !runtime_->rdma_unusable &&
+                           !settings::read_flag(settings::encrypt, false) && transport::has_rdma();
   const std::array own{
-      Introduction{order.value(), messages_->context_id(), wanted, config.placement_invariant,
-                   spans_hosts && wanted == Backend::automatic && !runtime_->rdma_unusable && transport::has_rdma()}};
+      Introduction{order.value(), messages_->context_id(), wanted, config.placement_invariant, offers_rdma}};
   std::vector<Introduction> all(comm_state_->size());
   if (spans_hosts) {
     selector_.emplace(*runtime_, op_monitor_, collectives_, config.context_id).introduce(own, all);

@@ -7,7 +7,10 @@
 namespace colligo::comm {
 namespace {
 
-std::string relay_socket(const PeerRecord& record) { return record.peer_info.fd_exchange + "-list"; }
+/// The port gives each of an init's two rendezvous its own name, because a forked child may keep the first one bound.
+std::string relay_socket(const PeerRecord& record) {
+  return record.peer_info.fd_exchange + "-list" + std::to_string(record.port);
+}
 
 }  // namespace
 

@@ -38,7 +38,7 @@ class Socket {
   /// kernel, or will be once the last byte of `body` is counted. A short count means that the socket is full.
   ssize_t send(ConstBytes head, ConstBytes body = {});
   /// Whether `send` has encrypted bytes that it has not counted yet. The next call must then start with the same bytes.
-  bool has_begun_send() const { return tls_ && tls_->has_begun_send(); }
+  bool must_resend_same_bytes() const { return tls_ && tls_->must_resend_same_bytes(); }
 
   /// Receives without blocking, and returns as `recv` does; EBADMSG means that the data was altered on its way. After
   /// filling `into` it may hold more input, which no poll reports. So wait for input only after a shorter result.

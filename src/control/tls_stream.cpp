@@ -211,13 +211,14 @@ ssize_t TlsStream::send(ConstBytes head, ConstBytes body) {
   const std::size_t total = head.size() + body.size();
   std::size_t sent = 0;
   for (bool has_room = true; has_room && sent < total && send_error_ == 0;) {
-    if (unreported_ == 0)
-      unreported_ = encrypt_batch(window(head, sent, total), body.last(std::min(body.size(), total - sent)));
+    if (encrypted_unsent_ == 0)
+      encrypted_unsent_ = encrypt_batch(window(head, sent, total), body.last(std::min(body.size(), total - sent)));
     has_room = flush();
     // Holds back a byte for each byte of ciphertext that the kernel has not taken. So the count never reaches the end
     // of a batch before all of it is in the kernel, and the caller comes back for the rest.
-    const std::size_t held = send_error_ != 0 ? unreported_ : std::min(unreported_, output_.size() - flushed_);
-    sent += std::exchange(unreported_, held) - held;
+    const std::size_t held =
+        send_error_ != 0 ? encrypted_unsent_ : std::min(encrypted_unsent_, output_.size() - flushed_);
+    sent += std::exchange(encrypted_unsent_, held) - held;
   }
   errno = send_error_ != 0 ? send_error_ : EAGAIN;
   return sent > 0 || total == 0 ? static_cast<ssize_t>(sent) : -1;

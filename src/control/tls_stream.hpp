@@ -61,7 +61,7 @@ class TlsStream {
   /// As in `Socket`.
   ssize_t send(ConstBytes head, ConstBytes body);
   ssize_t recv(Bytes into);
-  bool has_begun_send() const { return unreported_ > 0; }
+  bool must_resend_same_bytes() const { return encrypted_unsent_ > 0; }
 
  private:
   friend struct TlsCallbacks;
@@ -75,10 +75,10 @@ class TlsStream {
   std::string key_;
   ssl_st* ssl_ = nullptr;
 
-  std::vector<std::byte> output_;  // Records for the socket.
-  std::size_t flushed_ = 0;        // Of `output_`.
-  std::size_t unreported_ = 0;     // The bytes that are encrypted, but that `send` has yet to count as sent.
-  std::size_t records_ = 0;        // Encrypted so far.
+  std::vector<std::byte> output_;     // Records for the socket.
+  std::size_t flushed_ = 0;           // Of `output_`.
+  std::size_t encrypted_unsent_ = 0;  // The bytes that are encrypted, but that `send` has yet to count as sent.
+  std::size_t records_ = 0;           // Encrypted so far.
   std::size_t records_per_key_;
   int send_error_ = 0;
 

@@ -129,8 +129,8 @@ void HangDetector::begin_round(const Wait& own) {
   for (const Id who : own.missing) ask(who);
   const bool everyone = config_.call != Wait::message && (config_.shared || final_round_);
   for (int rank = 0; everyone && rank < rank_map.size(); ++rank) {
-    // Ask the next ranks first. If all members begin a round, each then soon hears from a lower one and leaves it the
-    // rounds, and no rank gets everyone's handshakes at once.
+    // Start with the next rank, so that no rank gets all handshakes at once. If all members begin a round, each stops
+    // asking once it hears that a lower rank is asking too.
     if (rank > 0) ask(rank_map.id((rank_ + rank) % rank_map.size()));
     if (rank != rank_ && config_.may_be_late && config_.may_be_late(rank)) members_.push_back(rank_map.id(rank));
   }

@@ -84,7 +84,7 @@ TEST(TlsStream, DeliversAllThatItCountsToAReaderThatPolls) {
         full = length == std::ssize(piece);
       }
     }
-    ASSERT_FALSE(pair.client.has_begun_send());
+    ASSERT_FALSE(pair.client.must_resend_same_bytes());
     ASSERT_TRUE(received == message) << round;
   }
 }

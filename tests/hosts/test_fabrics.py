@@ -162,6 +162,10 @@ def test_auto_takes_ucx_where_it_connects(rdma_lab, ucx) -> None:
     assert "could not create UCP registration cache" not in log
 
 
+def test_auto_keeps_to_tcp_if_encryption_is_asked_for(rdma_lab, ucx) -> None:
+    assert run_with_log(rdma_lab, ucx | {"COLLIGO_ENCRYPT": "1"}).count("uses tcp between hosts") == 2
+
+
 @debian_ucx
 @pytest.mark.parametrize("events", [{}, {"UCX_MEM_EVENTS": "n"}], ids=["cache", "no cache"])
 def test_ucx_that_needs_a_cache_for_rendezvous_has_both_or_neither(rdma_lab, ucx, conda, events: dict) -> None:

@@ -140,3 +140,16 @@ def test_installed(program: Programs, tmp_path: Path) -> None:
     output("cmake", "--install", ROOT / "build", "--prefix", tmp_path / "first")
     command = (tmp_path / "first").rename(tmp_path / "moved") / "bin/colligo"
     assert "on 2 ranks" in output(command, "mpiexec", "-n", 2, program("messages.c"), "probes")
+
+
+@pytest.mark.parametrize("opened_later", [False, True])
+def test_a_program_for_open_mpi_is_refused(tmp_path: Path, opened_later: bool) -> None:
+    source, binary = tmp_path / "hello.c", tmp_path / "hello"
+    source.write_text("""#include <mpi.h>
+        #include <stdio.h>
+        int main(void) { MPI_Init(0, 0); MPI_Barrier(MPI_COMM_WORLD); puts("ran"); return MPI_Finalize(); }""")
+    output("mpicc.openmpi", source, "-o", binary, *(["-shared", "-fPIC"] if opened_later else []))
+    opener = [sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1]).main()"]
+    result = run(*mpiexec(2, *(opener if opened_later else []), binary))
+    assert (result.returncode != 0, result.stdout) == (True, "")
+    assert "built for Open MPI" in result.stderr

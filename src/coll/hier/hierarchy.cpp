@@ -36,7 +36,8 @@ SignatureExchange::Outcome Hierarchy::open(const Call& call, ConstBytes payload,
 
 /// Compares the call, and agrees on `longest_message_`.
 CallSummary Hierarchy::open_without_payload(const Call& call) {
-  const CallSummary summary = open(call, {}, 0, net_.pacer().vote()).summary;
+  const std::uint8_t vote = topology_.on_rail() ? net_.pacer().vote() : 0;  // The others never measure a rate.
+  const CallSummary summary = open(call, {}, 0, vote).summary;
   longest_message_ = Pacer::longest_message(summary.flags);
   return summary;
 }

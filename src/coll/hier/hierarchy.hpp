@@ -65,8 +65,8 @@ class Hierarchy {
 /// `first` and `second` post transfers in the batch that they are given, and a chunk's next stage starts when that
 /// batch is done.
 ///
-/// A stage may wait for this host's other ranks, and no transfer progresses meanwhile. That cannot deadlock: whatever
-/// those ranks need in order to reach the same stage was in batches that are already done.
+/// A stage may wait for this host's other ranks, whose paced rounds may in turn need a send that is pending here. That
+/// cannot deadlock, because `OpMonitor::watch` drives the transport before each sleep.
 template <class First, class Second, class Third>
 void Hierarchy::pipeline(std::size_t chunks, First first, Second second, Third third) {
   for (std::size_t beat = 0; beat < chunks + 2; ++beat) {

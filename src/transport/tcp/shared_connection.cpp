@@ -131,7 +131,7 @@ void SharedConnection::close(std::uint64_t context) noexcept {
   if (stream->is_writer) std::erase(writers_, stream);
   if (incoming_ && incoming_->stream == stream) incoming_->stream = nullptr;
   if (!outgoing_ || outgoing_->stream != stream) return;
-  if (outgoing_->written == 0 && !socket_.has_begun_send()) return outgoing_.reset();
+  if (outgoing_->written == 0 && !socket_.must_resend_same_bytes()) return outgoing_.reset();
 
   // Copy the rest of the frame and finish sending it, because other streams' frames follow it. Padding it out would be
   // wrong: the peer may not know of the failure yet, and would complete its call with wrong data.
