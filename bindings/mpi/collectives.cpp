@@ -67,7 +67,7 @@ class Collective {
     work_.wait();
     store();
   }
-  bool delivers_late() const { return !copies_.empty() || fold_; }
+  bool unpacks_in_finish() const { return !copies_.empty() || fold_; }
 
   [[gnu::noinline]] void refuse(const std::string& reason) const {
     comm_.group().start({.kind = call.kind, .refusal = reason, .label = {call.label.function}});

@@ -94,7 +94,18 @@ inline Communicator& communicator_of(MPI_Comm handle) {
 template <bool large>
 struct Argument<Communicator&, large> {
   using C = MPI_Comm;
-  static Communicator& from(C handle) { return communicator_of(handle); }
+
+  /// Keeps the communicator alive to the end of the call, if another thread could free it meanwhile.
+  struct Held {
+    Communicator& comm;
+    std::shared_ptr<Communicator> owner;
+    operator Communicator&() const { return comm; }
+  };
+
+  static Held from(C handle) {
+    Communicator& comm = communicator_of(handle);
+    return {comm, concurrent_calls ? comm.share() : nullptr};
+  }
 };
 
 /// Creates MPI_COMM_WORLD and MPI_COMM_SELF.

@@ -2,6 +2,7 @@
 #include "datatypes.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 namespace colligo::mpi {
 namespace {
@@ -17,8 +18,8 @@ struct BasicRow {
 constexpr Number char_number = std::is_signed_v<char> ? Number::int8 : Number::uint8;
 
 #define NAMED(handle) handle, #handle
-// A row's position, counted from 1, is its type's message code. Its symbol is the code of the first row that matches
-// it.
+// Messages carry a type's row number, from 1, so that errors can name the sender's type. Signatures use the number of
+// the first row that matches it: MPI_UNSIGNED uses that of MPI_INT.
 constexpr BasicRow basic_rows[] = {
     {NAMED(MPI_SHORT), Number::int16},
     {NAMED(MPI_INT), Number::int32},
@@ -210,11 +211,27 @@ std::string title_of(const Datatype& type) {
   return type.name.empty() ? "a derived datatype" : fmt::format("the datatype {:?}", type.name);
 }
 
+/// A pending or persistent reduction still passes its type's handle to the program's operation. So that handle is
+/// removed only once nothing but the table holds the type, which each call of this checks.
+void remove_when_unused(MPI_Datatype handle) {
+  static std::mutex mutex;
+  static auto* const freed = new std::vector<MPI_Datatype>;  // Never destroyed, like the table.
+  const auto lock = lock_if_concurrent(mutex);
+  freed->push_back(handle);
+  std::erase_if(*freed,
+                [](MPI_Datatype one) { return datatype_of(one).use_count() == 1 && derived_types.remove(one); });
+}
+
 void free_type(MPI_Datatype& handle) {
   Datatype& type = *datatype_of(handle);
   if (type.is_predefined) fail(MPI_ERR_TYPE, "{} is predefined, and cannot be freed", title_of(type));
   type.attributes.clear(handle);
-  derived_types.remove(std::exchange(handle, MPI_DATATYPE_NULL));
+  if (std::atomic_ref(type.has_user_operation).load(std::memory_order_relaxed)) {
+    remove_when_unused(handle);
+  } else {
+    derived_types.remove(handle);
+  }
+  handle = MPI_DATATYPE_NULL;
 }
 
 void get_type_name(MPI_Datatype handle, char* name, int& length) {

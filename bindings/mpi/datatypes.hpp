@@ -91,6 +91,8 @@ struct Datatype {
   bool is_dense = true;  ///< Whether one element's data is one run of bytes, in order.
   bool is_committed = false;
   bool is_predefined = false;
+  /// Whether the program's own operation has been given its handle. Accessed through a relaxed `atomic_ref`.
+  mutable bool has_user_operation = false;
   /// Set by `commit`. The code of its signature, and the code that messages carry, which also tells matching basic
   /// types apart, so that the receiver can name the sender's.
   std::uint16_t code = 0;

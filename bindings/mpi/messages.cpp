@@ -217,6 +217,7 @@ bool find_message(Function function, int source, int tag, Communicator& comm, bo
   MessageOptions options;
   options.tag = route.tag;
   options.reserve = message != nullptr;
+  options.lenient = true;
   options.envelope = &envelope;
   options.label.function = function.name;
   const std::optional<Received> found = route.group == nullptr ? Received()
@@ -328,7 +329,7 @@ void Exchange::finish(MPI_Status& status) const {
   if (first_error) std::rethrow_exception(first_error);
 }
 
-bool Exchange::delivers_late() const { return std::ranges::any_of(receives, &Receive::delivers_late); }
+bool Exchange::unpacks_in_finish() const { return std::ranges::any_of(receives, &Receive::unpacks_in_finish); }
 
 void define_messages(Functions& functions) {
   functions.add_both<send<Mode::standard>>("MPI_Send");

@@ -95,7 +95,7 @@ class Receive {
     if (wait_unless_cancelled(work_, status)) deliver(work_.received(), status);
   }
   void cancel() const { work_.cancel(); }
-  bool delivers_late() const { return staging_.is_copy(); }
+  bool unpacks_in_finish() const { return staging_.is_copy(); }
 
  private:
   MessageOptions options() {
@@ -122,7 +122,7 @@ struct Exchange {
   [[gnu::noinline]] void start();
   const Work* pending() const;
   [[gnu::noinline]] void finish(MPI_Status& status) const;
-  bool delivers_late() const;
+  bool unpacks_in_finish() const;
 
   std::vector<Send> sends;
   std::vector<Receive> receives;

@@ -31,7 +31,7 @@ class NeighborhoodCollective {
     MPI_Status unused = empty_status;
     exchange_.finish(unused);
   }
-  bool delivers_late() const { return exchange_.delivers_late(); }
+  bool unpacks_in_finish() const { return exchange_.unpacks_in_finish(); }
 
   /// The neighbours wait for messages that will never come, so their calls must fail.
   [[gnu::noinline]] void refuse(const std::string& reason) const {

@@ -1,6 +1,7 @@
 #include "operators.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
@@ -279,6 +280,7 @@ Reducer::Reducer(MPI_Op op, MPI_Datatype type) : op_(op), type_(datatype_of(type
   if (!is_predefined_op(op)) {
     const std::shared_ptr<UserOperator>& user = user_operator_of(op);
     user_function_ = {user, &user->function};
+    std::atomic_ref(type_->has_user_operation).store(true, std::memory_order_relaxed);
     element_size_ = std::max(type_->size, 1L);
     return;
   }

@@ -315,7 +315,7 @@ void complete_generalized(MPI_Request handle) {
 
 void free_request(MPI_Request& given) {
   Request* const request = request_unless_complete(given);
-  if (request != nullptr && request->delivers_late() && !is_done(given)) {
+  if (request != nullptr && request->unpacks_in_finish() && !is_done(given)) {
     fail(MPI_ERR_UNSUPPORTED_OPERATION, "an active request that receives non-contiguous data cannot be freed");
   }
   const MPI_Request handle = std::exchange(given, MPI_REQUEST_NULL);

@@ -24,7 +24,7 @@ class Request {
   virtual void finish(MPI_Status& status) = 0;
   virtual void cancel() {}
   /// Whether the data reaches the program only in `finish`.
-  virtual bool delivers_late() const { return false; }
+  virtual bool unpacks_in_finish() const { return false; }
 
   const std::shared_ptr<Communicator> comm;
   bool is_persistent = false;
@@ -50,8 +50,8 @@ class RequestFor final : public Request {
   void cancel() override {
     if constexpr (requires { operation.cancel(); }) operation.cancel();
   }
-  bool delivers_late() const override {
-    if constexpr (requires { operation.delivers_late(); }) return operation.delivers_late();
+  bool unpacks_in_finish() const override {
+    if constexpr (requires { operation.unpacks_in_finish(); }) return operation.unpacks_in_finish();
     return false;
   }
 

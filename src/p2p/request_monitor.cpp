@@ -34,9 +34,15 @@ void RequestMonitor::check() {
   });
   protocol_.progress();
 
+  const auto has_lost_peer = [&](const Request& request) {
+    return !request.on_device && lost.contains({request.peer, request.sending()});
+  };
+  bool wait_can_end = false;
   for (const Request& request : context_.pending()) {
-    if (request.on_device || !lost.contains({request.peer, request.sending()}) || outlives_its_source(request))
-      continue;
+    wait_can_end = wait_can_end || (!lost.empty() && !has_lost_peer(request) && is_awaited(request));
+  }
+  for (const Request& request : context_.pending()) {
+    if (!has_lost_peer(request) || outlives_its_source(request, wait_can_end)) continue;
     for (auto& entry : hang_detectors_) {
       if (const auto deadlock = entry.second.announced_deadlock()) return comm_state_.report(*deadlock);
     }
@@ -78,8 +84,11 @@ bool RequestMonitor::is_lost(int rank, bool as_receiver) {
 }
 
 /// Whether `request`, whose peer is lost, may stay posted: its peer has only shut down, and it may yet be cancelled.
-bool RequestMonitor::outlives_its_source(const Request& request) const {
-  if (!request.lenient || request.stage != Request::Stage::posted || is_awaited(request)) return false;
+/// `wait_can_end` says that another request is awaited, which may be in the same `wait_any`. A recv from any source may
+/// also get a message from this rank, so it is left to the deadlock detector.
+bool RequestMonitor::outlives_its_source(const Request& request, bool wait_can_end) const {
+  if (!request.lenient || request.stage != Request::Stage::posted) return false;
+  if (is_awaited(request) && !wait_can_end && request.peer != any_source) return false;
   const auto has_left = [this](int rank) { return comm_state_.gone(rank) && !comm_state_.died(rank); };
   return request.peer == any_source ? std::ranges::all_of(other_ranks(), has_left) : has_left(request.peer);
 }

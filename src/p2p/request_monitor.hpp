@@ -63,7 +63,7 @@ class RequestMonitor {
   };
 
   bool is_lost(int rank, bool as_receiver);
-  bool outlives_its_source(const Request& request) const;
+  bool outlives_its_source(const Request& request, bool wait_can_end) const;
   std::vector<int> other_ranks() const;
   std::vector<int> awaited_ranks(const Request& request) const;
   fault::Failure loss_of(const Transfer& transfer);

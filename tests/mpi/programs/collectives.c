@@ -278,8 +278,33 @@ static void several_in_flight(void) {
   for (int done = 0; !done;) MPI_Test(&requests[0], &done, MPI_STATUS_IGNORE);
 }
 
+static void add_ints(void* in, void* in_out, int* length, MPI_Datatype* of_type) {
+  int bytes;
+  MPI_Type_size(*of_type, &bytes);
+  FOR(i, *length * bytes / (int)sizeof(int)) ((int*)in_out)[i] += ((int*)in)[i];
+}
+
+static void an_operation_can_use_a_type_that_was_freed(void) {
+  int *sent = values(rank, 3), *got = blank(3);
+  MPI_Op op;
+  MPI_Datatype triple, other;
+  MPI_Request request;
+  MPI_Op_create(add_ints, 1, &op);
+  MPI_Type_contiguous(3, MPI_INT, &triple);
+  MPI_Type_commit(&triple);
+  MPI_Allreduce_init(sent, got, 1, triple, op, WORLD, MPI_INFO_NULL, &request);
+  MPI_Type_free(&triple);
+  MPI_Type_contiguous(1, MPI_INT, &other);  // It must not get the freed handle.
+  MPI_Start(&request);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  MPI_Request_free(&request);
+  FOR(i, 3) FOR(of_rank, size) got[i] -= value(of_rank, i);
+  CHECK(got[0] == 0 && got[1] == 0 && got[2] == 0);
+}
+
 int main(int argc, char** argv) {
   const struct Case cases[] = {CASE(moving_data), CASE(reducing_data), CASE(predefined_operations), CASE(locations),
-                               CASE(types_that_match), CASE(large_count_forms), CASE(several_in_flight)};
+                               CASE(types_that_match), CASE(large_count_forms), CASE(several_in_flight),
+                               CASE(an_operation_can_use_a_type_that_was_freed)};
   return run_cases(cases, LENGTH(cases), MPI_THREAD_SINGLE, argc, argv);
 }

@@ -308,6 +308,71 @@ static void cancelling_from_another_thread(void) {
   CHECK(cancelled);
 }
 
+// The workers free the communicator one by one, while rank 0 still has a receive posted for each.
+static void waiting_for_any_outlasts_ranks_that_leave(void) {
+  MPI_Comm copy;
+  MPI_Comm_dup(WORLD, &copy);
+  if (rank > 0) {
+    if (rank == size - 1) usleep(700000), MPI_Send(&(int){value(rank, 0)}, 1, MPI_INT, 0, 0, copy);
+  } else if (size > 1) {
+    int index, *got = blank(size);
+    MPI_Request* requests = malloc(sizeof(MPI_Request) * size);
+    FOR(i, size - 1) MPI_Irecv(&got[i], 1, MPI_INT, i + 1, 0, copy, &requests[i]);
+    MPI_Waitany(size - 1, requests, &index, MPI_STATUS_IGNORE);
+    CHECK(index == size - 2 && got[index] == value(size - 1, 0));
+    FOR(i, size - 2) MPI_Cancel(&requests[i]);
+    MPI_Waitall(size - 1, requests, MPI_STATUSES_IGNORE);
+  }
+  MPI_Comm_free(&copy);
+}
+
+static void* send_to_self_later(void* comm) {
+  usleep(700000);
+  return MPI_Send(&(int){value(rank, 0)}, 1, MPI_INT, rank, 0, *(MPI_Comm*)comm), NULL;
+}
+
+static void a_listener_outlasts_all_other_ranks(void) {
+  int got;
+  pthread_t thread;
+  MPI_Comm copy;
+  MPI_Comm_dup(WORLD, &copy);
+  if (rank == 0) {
+    pthread_create(&thread, NULL, send_to_self_later, &copy);
+    MPI_Probe(MPI_ANY_SOURCE, 0, copy, MPI_STATUS_IGNORE);
+    MPI_Recv(&got, 1, MPI_INT, MPI_ANY_SOURCE, 0, copy, MPI_STATUS_IGNORE);
+    pthread_join(thread, NULL);
+    CHECK(got == value(0, 0));
+  }
+  MPI_Comm_free(&copy);
+}
+
+static void* free_during_the_call(void* comm) {
+  MPI_Recv(NULL, 0, MPI_INT, 0, 1, *(MPI_Comm*)comm, MPI_STATUS_IGNORE);
+  MPI_Comm_free(comm);
+  return MPI_Send(NULL, 0, MPI_INT, 1, 2, WORLD), NULL;
+}
+
+static void a_call_outlasts_the_freeing_of_its_communicator(void) {
+  int got;
+  pthread_t thread;
+  MPI_Comm copy, alias;
+  MPI_Comm_dup(WORLD, &copy);
+  alias = copy;
+  if (rank == 0 && size > 1) {
+    // The send to itself tells the thread that the call has begun.
+    pthread_create(&thread, NULL, free_during_the_call, &alias);
+    MPI_Sendrecv(NULL, 0, MPI_INT, 0, 1, &got, 1, MPI_INT, 1, 0, copy, MPI_STATUS_IGNORE);
+    pthread_join(thread, NULL);
+    CHECK(got == value(1, 0));
+    return;
+  }
+  if (rank == 1) {
+    MPI_Recv(NULL, 0, MPI_INT, 0, 2, WORLD, MPI_STATUS_IGNORE);
+    MPI_Send(&(int){value(1, 0)}, 1, MPI_INT, 0, 0, copy);
+  }
+  MPI_Comm_free(&copy);
+}
+
 static int query(void* state, MPI_Status* status) { return status->MPI_TAG = ++*(int*)state, MPI_SUCCESS; }
 static int release(void* state) { return *(int*)state += 10, MPI_SUCCESS; }
 static int cancel(void* state, int complete) { return (void)state, (void)complete, MPI_SUCCESS; }
@@ -332,6 +397,8 @@ int main(int argc, char** argv) {
       CASE(short_sends_stay_buffered), CASE(strided_and_partial), CASE(matching_signatures), CASE(probes),
       CASE(cancelling), CASE(cancelling_sends), CASE(waits_and_tests), CASE(requests_outlive_their_handles), CASE(no_process),
       CASE(truncation_returns), CASE(large_counts), CASE(threads), CASE(cancelling_from_another_thread),
+      CASE(waiting_for_any_outlasts_ranks_that_leave),
+      CASE(a_listener_outlasts_all_other_ranks), CASE(a_call_outlasts_the_freeing_of_its_communicator),
       CASE(generalized_requests)};
   return run_cases(cases, LENGTH(cases), MPI_THREAD_MULTIPLE, argc, argv);
 }
