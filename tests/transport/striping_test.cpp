@@ -112,8 +112,10 @@ TEST_F(Striping, MessagesOfEveryKindOfLengthArriveWholeAndInOrder) {
   constexpr std::size_t least = TcpStriping::least_striped;
   const std::vector<std::size_t> lengths{300'001, 0, announcement, least - 1, least, announcement + 1, 100'000, 1};
 
+  // Loopback is never busy, so a further path is sure to get only its first stripe. Before that, it has carried the
+  // handshake and a test message of 12 KiB.
   const auto all_paths_used = [&] {
-    return delivered_from("127.0.0.2") > 500'000 && delivered_from("127.0.0.3") > 500'000;
+    return delivered_from("127.0.0.2") > 16 << 10 && delivered_from("127.0.0.3") > 16 << 10;
   };
   for (int turn = 0; turn < 10 || !all_paths_used(); ++turn) {
     ASSERT_LT(turn, 2000) << "a path carries nothing";
