@@ -52,6 +52,7 @@ target_link_libraries(fabric_support PUBLIC colligo_plugin_headers fmt::fmt)
 
 colligo_plugin(mpi
   "mpi/calls.cpp;mpi/context.cpp;mpi/fabric.cpp;mpi/finalize_barrier.cpp;mpi/libraries.cpp;mpi/transport.cpp")
+target_sources(plugin_mpi PRIVATE mpi/pmi.cpp)
 target_link_libraries(plugin_mpi PRIVATE fabric_support)
 if(SKBUILD) # MPI's own wheels install under the environment's prefix.
   set_target_properties(plugin_mpi PROPERTIES INSTALL_RPATH ${site_packages}/../..)

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "mpi/abis.hpp"
+#include "mpi/pmi.hpp"
 #include "mpi/transport.hpp"
 #include "transport/fabrics.hpp"
 #include "util/deadline.hpp"
@@ -47,6 +48,44 @@ void check_thread_level(int level) {
       names.at(level)));
 }
 
+constexpr const char* own_library = "this process's MPI is Colligo's own, which cannot carry Colligo's data";
+
+/// Stands in for MPI in a process that has Colligo's own library. It offers no transport, and only the launcher's PMI
+/// can pass on rank 0's address.
+class PmiOnly final : public transport::MpiFabric {
+ public:
+  static PmiOnly& instance() {
+    static auto* const one = new PmiOnly;
+    return *one;
+  }
+
+  std::optional<bootstrap::MpiWorld> world(Duration) override { return pmi_->world(); }
+  std::unique_ptr<transport::Transport> open(Duration) override { throw InvalidArgument(own_library); }
+  void heed(const bootstrap::MpiExit&) override {}
+
+  std::string broadcast(std::string text, Duration timeout) override {
+    if (fork_guard_.forked()) throw InvalidArgument("a forked child cannot use its parent's launcher");
+    const std::lock_guard lock(mutex_);
+    return pmi_->broadcast(text, Deadline(timeout));
+  }
+
+ private:
+  PmiOnly() {
+    if (!pmi_) throw Error(own_library);
+    on_exit([](int status, void* self) { static_cast<PmiOnly*>(self)->leave(status); }, this);
+  }
+
+  /// After a failure, the launcher should end the other processes.
+  void leave(int status) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock && status == 0 && !fork_guard_.forked()) pmi_->finalize();
+  }
+
+  std::optional<PmiClient> pmi_ = started_by_mpi_launcher() ? PmiClient::from_environment() : std::nullopt;
+  ForkGuard fork_guard_;
+  std::mutex mutex_;
+};
+
 class Mpi final : public transport::MpiFabric {
  public:
   static Mpi& instance() {
@@ -77,7 +116,6 @@ class Mpi final : public transport::MpiFabric {
 
  private:
   Mpi() {
-    if (process_uses_colligo()) throw Error("this process's MPI is Colligo's own, which cannot carry Colligo's data");
     if (!some_mpi_is_installed()) throw Error("neither libmpi.so.40, libmpi.so.12 nor libmpich.so.12 was found");
   }
 
@@ -97,6 +135,8 @@ class Mpi final : public transport::MpiFabric {
       std::optional<MpiLibrary> library = running_mpi();
       if (!library && started_by_mpi_launcher()) library = launchers_mpi();
       if (!library) return nullptr;
+      // The search path may have led to Colligo's own library. Opening that has run none of its code.
+      if (process_uses_colligo()) throw InvalidArgument(own_library);
       calls_ = bind_calls(*library);
       finalize_barrier_ = FinalizeBarrier::needed_by(*library);
       fork_guard_.emplace();
@@ -192,5 +232,7 @@ class Mpi final : public transport::MpiFabric {
 }  // namespace colligo::plugin
 
 void* COLLIGO_PLUGIN_ENTRY() {
-  return static_cast<colligo::bootstrap::MpiRendezvous*>(&colligo::plugin::Mpi::instance());
+  using namespace colligo::plugin;
+  if (process_uses_colligo()) return static_cast<colligo::bootstrap::MpiRendezvous*>(&PmiOnly::instance());
+  return static_cast<colligo::bootstrap::MpiRendezvous*>(&Mpi::instance());
 }

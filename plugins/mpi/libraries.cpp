@@ -144,10 +144,7 @@ std::optional<MpiLibrary> launchers_mpi() {
     if (suits_launcher(library.family)) return library;
   }
   for (const auto& [file, family] : installed_libraries()) {
-    if (!suits_launcher(family)) continue;
-    // The search path may lead to Colligo's library. Opening that runs none of its code.
-    const Library library{file.c_str()};
-    return is_colligo(library) ? std::nullopt : std::optional(MpiLibrary{library, family});
+    if (suits_launcher(family)) return MpiLibrary{{file.c_str()}, family};
   }
   return std::nullopt;
 }

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from jobs import MPIRUN
+from jobs import MPIRUN, lines, sums
 
 
 @pytest.fixture
@@ -43,7 +43,16 @@ def test_mistakes(mpiexec, build):
     assert "a message from 1 with tag 42 is waiting" in mpiexec(program, "tag", status=1).complaints
 
 
-def test_under_hydra(ssh_hosts, build, root):
+@pytest.mark.parametrize(
+    ("family", "variables"), [("mpich", []), ("openmpi", ["MASTER_ADDR=node1", "MASTER_PORT=29500"])]
+)
+def test_under_another_launcher(ssh_hosts, build, root, require, family, variables):
+    require(MPIRUN[family][0])
     preload = f"LD_PRELOAD={root}/build/lib/colligo/mpi/libmpich.so.12"
-    rank = ["env", preload, "MASTER_ADDR=node1", build("messages"), "probes"]
-    assert "on 3 ranks" in ssh_hosts[0].run([*MPIRUN["mpich"], "node1:2,node2:1", "-n", 3, *rank]).output
+    rank = ["env", preload, *variables, build("messages"), "probes"]
+    assert "on 3 ranks" in ssh_hosts[0].run([*MPIRUN[family], "node1:2,node2:1", "-n", 3, *rank]).output
+
+
+def test_several_inits_beside_the_library_under_hydra(ssh_hosts, init_again, root):
+    rank = ["env", f"LD_PRELOAD={root}/build/lib/colligo/mpi/libmpi.so.12", init_again]
+    assert lines(ssh_hosts[0].run([*MPIRUN["mpich"], "node1:2,node2:2", "-n", 4, *rank]).output) == sums(4)
