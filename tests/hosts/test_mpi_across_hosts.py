@@ -43,13 +43,14 @@ def test_mistakes(mpiexec, build):
     assert "a message from 1 with tag 42 is waiting" in mpiexec(program, "tag", status=1).complaints
 
 
-@pytest.mark.parametrize(
-    ("family", "variables"), [("mpich", []), ("openmpi", ["MASTER_ADDR=node1", "MASTER_PORT=29500"])]
-)
-def test_under_another_launcher(ssh_hosts, build, root, require, family, variables):
+TORCHS_VARIABLES = 'RANK=$OMPI_COMM_WORLD_RANK WORLD_SIZE=3 MASTER_ADDR=node1 MASTER_PORT=29500 exec "$@"'
+
+
+@pytest.mark.parametrize(("family", "wrapper"), [("mpich", []), ("openmpi", ["sh", "-c", TORCHS_VARIABLES, "sh"])])
+def test_under_another_launcher(ssh_hosts, build, root, require, family, wrapper):
     require(MPIRUN[family][0])
     preload = f"LD_PRELOAD={root}/build/lib/colligo/mpi/libmpich.so.12"
-    rank = ["env", preload, *variables, build("messages"), "probes"]
+    rank = [*wrapper, "env", preload, build("messages"), "probes"]
     assert "on 3 ranks" in ssh_hosts[0].run([*MPIRUN[family], "node1:2,node2:1", "-n", 3, *rank]).output
 
 
