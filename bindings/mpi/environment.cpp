@@ -67,7 +67,7 @@ void print_once(const std::string& text, bool is_consequence) {
     if (!std::exchange(is_printed, true)) std::fprintf(stderr, "%s\n", text.c_str());
   };
   try {
-    constexpr std::chrono::seconds patience(1);
+    constexpr std::chrono::seconds patience(5);
     const std::shared_ptr<Store> store = communicator_of(MPI_COMM_WORLD).group().store();
     if (!store) return print();
     const std::string any = fmt::format("colligo/mpi/{}/error", job_id);

@@ -61,9 +61,9 @@ def test_abort_gives_the_job_its_status(program: Programs) -> None:
 
 def test_a_deadline_is_a_setting(program: Programs) -> None:
     command = map(str, mpiexec(2, program("mistakes.c"), "waits_for_input"))
-    variables = environment(COLLIGO_TIMEOUT=5)
+    variables = environment(COLLIGO_TIMEOUT=10)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=variables) as job:
-        assert "(MPI_Allreduce): timed out after 5 s waiting for rank 0" in job.stderr.read()
+        assert "(MPI_Allreduce): timed out after 10 s waiting for rank 0" in job.stderr.read()
 
 
 def test_status_and_traces(program: Programs, tmp_path: Path) -> None:
