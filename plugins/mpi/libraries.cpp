@@ -145,11 +145,8 @@ std::optional<MpiLibrary> launchers_mpi() {
   }
   std::string trouble;
   for (const auto& [file, family] : installed_libraries()) {
-    if (!suits_launcher(family)) continue;
     try {
-      // The search path may lead to Colligo's library. Opening that runs none of its code.
-      const Library library{file.c_str()};
-      return is_colligo(library) ? std::nullopt : std::optional(MpiLibrary{library, family});
+      if (suits_launcher(family)) return MpiLibrary{{file.c_str()}, family};
     } catch (const Error& error) {
       if (trouble.empty()) trouble = fmt::format("{} cannot be loaded: {}", file, error.what());
     }
