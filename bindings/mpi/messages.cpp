@@ -214,11 +214,8 @@ bool find_message(Function function, int source, int tag, Communicator& comm, bo
                   MPI_Status* status) {
   const Route route = route_from(comm, source, tag);
   Envelope envelope;
-  MessageOptions options;
-  options.tag = route.tag;
-  options.reserve = message != nullptr;
-  options.envelope = &envelope;
-  options.label.function = function.name;
+  const Label label{function.name};
+  const MessageOptions options{.tag = route.tag, .reserve = message != nullptr, .envelope = &envelope, .label = &label};
   const std::optional<Received> found = route.group == nullptr ? Received()
                                         : waits                ? route.group->probe(route.peer, options)
                                                                : route.group->try_probe(route.peer, options);

@@ -18,12 +18,8 @@ struct Route {
   std::int64_t tag;
 };
 
-inline MessageOptions options_for(Function function, const Data& data, const Route& route) {
-  MessageOptions options;  // Filled in by field: GCC would first clear an aggregate this long, which is slow.
-  options.tag = route.tag;
-  options.lenient = true;
-  options.label = {function.name, data.type().label, nullptr, data.type().message_code};
-  return options;
+inline Label label_for(Function function, const Data& data) {
+  return {function.name, data.type().label, nullptr, data.type().message_code};
 }
 
 /// Waits for a message, and returns false if it has been cancelled, which `status` then says. Another thread may do
@@ -48,24 +44,22 @@ class Send {
   void run() const {
     if (route_.group == nullptr) return;
     staging_.load();
-    route_.group->send(staging_.buffer(), route_.peer, options());
+    route_.group->send(staging_.buffer(), route_.peer, options(label_for(function_, staging_.data())));
   }
 
   /// The send may be moved after this.
   void start() {
     if (route_.group == nullptr) return;
     staging_.load();
-    work_ = route_.group->send_async(staging_.buffer(), route_.peer, options());
+    work_ = route_.group->send_async(staging_.buffer(), route_.peer, options(label_for(function_, staging_.data())));
   }
   const Work* pending() const { return work_.test() ? nullptr : &work_; }
   void finish(MPI_Status& status) const { wait_unless_cancelled(work_, status); }
   void cancel() const { work_.cancel(); }
 
  private:
-  MessageOptions options() const {
-    MessageOptions result = options_for(function_, staging_.data(), route_);
-    result.synchronous = synchronous_;
-    return result;
+  MessageOptions options(const Label& label) const {
+    return {.tag = route_.tag, .synchronous = synchronous_, .lenient = true, .label = &label};
   }
 
   Function function_;
@@ -82,13 +76,16 @@ class Receive {
       : function_(function), staging_(std::move(data)), route_(route), ticket_(ticket), must_fill_(must_fill) {}
 
   void run(MPI_Status& status) {
-    deliver(route_.group != nullptr ? route_.group->recv(staging_.buffer(), route_.peer, options()) : Received(),
+    deliver(route_.group != nullptr
+                ? route_.group->recv(staging_.buffer(), route_.peer, options(label_for(function_, staging_.data())))
+                : Received(),
             status);
   }
 
   /// The receive must not be moved after this.
   void start() {
-    if (route_.group != nullptr) work_ = route_.group->recv_async(staging_.buffer(), route_.peer, options());
+    if (route_.group != nullptr)
+      work_ = route_.group->recv_async(staging_.buffer(), route_.peer, options(label_for(function_, staging_.data())));
   }
   const Work* pending() const { return work_.test() ? nullptr : &work_; }
   void finish(MPI_Status& status) const {
@@ -98,11 +95,8 @@ class Receive {
   bool delivers_late() const { return staging_.is_copy(); }
 
  private:
-  MessageOptions options() {
-    MessageOptions result = options_for(function_, staging_.data(), route_);
-    result.ticket = ticket_;
-    result.envelope = &envelope_;
-    return result;
+  MessageOptions options(const Label& label) {
+    return {.tag = route_.tag, .lenient = true, .ticket = ticket_, .envelope = &envelope_, .label = &label};
   }
 
   /// Unpacks the message and describes it. Then throws if its type or length is wrong.

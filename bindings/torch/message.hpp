@@ -20,7 +20,10 @@ class Message final : public Operation {
         staging_(device(), false) {}
 
   void start(const Group& group, int peer, int tag, std::optional<Duration> timeout, Backend route) {
-    MessageOptions options{tag, {}, std::make_shared<c10::intrusive_ptr<Message>>(self()), route, timeout};
+    MessageOptions options{.tag = tag,
+                           .owner = std::make_shared<c10::intrusive_ptr<Message>>(self()),
+                           .backend = route,
+                           .wait_timeout = timeout};
     if (stream_) pending_.emplace(device().index);
     on_stream([&] {
       if (stream_) stream_->begin();

@@ -73,23 +73,23 @@ struct MessageOptions {
   std::optional<Duration> timeout{};    ///< Overrides the group's timeout. Counts from the post.
   std::shared_ptr<const void> owner{};  ///< As `Call::owner`.
   std::optional<Backend> backend{};     ///< Overrides the group's backend, for device memory only.
-  /// Replaces the group's timeout if `timeout` is unset. Like the group's, it counts only while a thread waits.
-  std::optional<Duration> wait_timeout{};
   /// For a send: completes only once a recv has matched it, however short it is.
-  bool synchronous = false;
+  bool synchronous : 1 = false;
   /// For a probe: hides the message from all other calls, and gives it an `Envelope::ticket`.
-  bool reserve = false;
-  /// For a recv: takes the message that was reserved with this ticket, and no other.
-  std::uint32_t ticket = 0;
-  /// For a recv or probe: where to store the message's envelope. It must outlive the call, as the buffer must.
-  Envelope* envelope = nullptr;
+  bool reserve : 1 = false;
   /// Follows MPI's looser rules, for a binding that checks messages itself. Host memory only.
   /// - A recv takes a message that is too long, and stores what fits. `Received::bytes` is the message's whole length.
   /// - A recv that no thread waits for does not fail when its source shuts the group down.
   /// - A short send is buffered even when many are unreceived.
   /// - The buffer may overlap those of other calls in flight.
-  bool lenient = false;
-  Label label{};
+  bool lenient : 1 = false;
+  /// For a recv: takes the message that was reserved with this ticket, and no other.
+  std::uint32_t ticket = 0;
+  /// Replaces the group's timeout if `timeout` is unset. Like the group's, it counts only while a thread waits.
+  std::optional<Duration> wait_timeout{};
+  /// For a recv or probe: where to store the message's envelope. It must outlive the call, as the buffer must.
+  Envelope* envelope = nullptr;
+  const Label* label = nullptr;  ///< Copied when the call is made.
 };
 
 /// What a recv got, or a probe found. The message may be shorter than the buffer.

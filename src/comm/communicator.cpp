@@ -265,6 +265,9 @@ std::shared_ptr<const void> Communicator::claim(std::span<const ConstBuffer> wri
   return claims;
 }
 
+// Every message builds one, and GCC clears anything longer with a string instruction that takes some 30 cycles.
+static_assert(sizeof(MessageOptions) <= 80);
+
 p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, int peer,
                                   const MessageOptions& options) {
   static constexpr std::array names{"send", "recv", "probe"};
@@ -282,7 +285,7 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, 
   transfer.lenient = options.lenient;
   transfer.ticket = operation == p2p::Operation::recv ? options.ticket : 0;
   transfer.envelope = options.envelope;
-  transfer.label = options.label;
+  if (options.label != nullptr) transfer.label = *options.label;
   std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
   if (refusal.empty() && data.device.type == DeviceType::cpu) {
     device::check_host_memory(data, refusal);

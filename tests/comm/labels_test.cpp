@@ -66,7 +66,8 @@ TEST(Labels, NameTheCallsOfATimeout) {
     std::array<std::int32_t, 1> data{};
     const auto call = [&] {
       if (world.rank() == 0) return world.run({.label = {"Meet"}});
-      world.recv(data, 0, {.tag = 3, .label = {"Take", &label_int}});
+      const Label label{"Take", &label_int};
+      world.recv(data, 0, {.tag = 3, .label = &label});
     };
     const Caught error = caught(call);
     EXPECT_EQ(error.type, "Timeout");

@@ -121,13 +121,14 @@ TEST(MessageOptions, ALenientRecvStoresWhatFitsAndLearnsTheSignature) {
     for (const std::size_t count : eager_and_rendezvous) {
       const auto sent = pattern(count + 2, 5);
       if (world.rank() == 0) {
-        world.send(sent, 1, {.label = {.signature = 0xbeef}});
+        const Label label{.signature = 0xbeef};
+        world.send(sent, 1, {.label = &label});
         continue;
       }
       std::vector<std::int32_t> received(count + 2, -1);
       Envelope envelope;
       const Buffer half = std::span(received).first(count / 2);
-      EXPECT_EQ(world.recv(half, 0, {.envelope = &envelope, .lenient = true}).bytes, sent.size() * sizeof(int));
+      EXPECT_EQ(world.recv(half, 0, {.lenient = true, .envelope = &envelope}).bytes, sent.size() * sizeof(int));
       EXPECT_EQ(envelope.signature, 0xbeef);
       std::vector<std::int32_t> expected(count + 2, -1);
       std::copy_n(sent.begin(), count / 2, expected.begin());
