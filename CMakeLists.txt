@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(colligo VERSION 0.1.0 DESCRIPTION "Collective communication for C++, Python and PyTorch" LANGUAGES CXX)
+project(colligo VERSION 0.2.0 DESCRIPTION "Collective communication for C++, Python and PyTorch" LANGUAGES CXX)
 
 option(COLLIGO_TESTS "Build the tests" OFF)
 option(COLLIGO_EXAMPLES "Build the examples" ${COLLIGO_TESTS})
@@ -27,6 +27,8 @@ target_include_directories(colligo PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(colligo PRIVATE LINKER:--version-script=${exports})
+# OpenSSL's cleanup at exit calls into the library, so dlclose must not unload it.
+target_link_options(colligo PRIVATE LINKER:-z,nodelete)
 set_target_properties(colligo PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 

@@ -1,5 +1,6 @@
 """The parts of the comparison. Each measures one thing, and returns it as JSON would hold it."""
 
+import math
 import os
 import sys
 import time
@@ -9,7 +10,9 @@ from importlib import metadata
 from pathlib import Path
 from statistics import median
 
-from peers import MPIS, PEERS, ROOT, Peer, compiled
+import lammps_bench
+import wire
+from peers import MPIS, PEERS, ROOT, Mpi, Peer, compiled
 from race import Contender, Record, race, run, run_for_json
 
 COLLIGO = "Colligo"
@@ -19,6 +22,7 @@ SIZES = (32, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
 MESSAGE_OPS = ("ping_pong", "exchange", "stream")
 MESSAGE_SIZES = (32, 1 << 10, 16 << 10, 256 << 10, 4 << 20)
 ASYNC_SIZES = (32, 1 << 10)
+PYTHON_SIZES = (32, 16 << 10)
 LARGE_SIZES = (64 << 20, 256 << 20, 640 << 20)
 WAIT_SECONDS = 5
 
@@ -33,6 +37,7 @@ class Setup:
     peers: Sequence[str] = tuple(PEERS)
     ranks: int = 2
     rounds: int = 3
+    networks: Sequence[str] = tuple(wire.NETWORKS)
     cores: Sequence[int] = tuple(sorted(os.sched_getaffinity(0)))
     versions: dict[str, str] = field(default_factory=dict)
 
@@ -59,15 +64,17 @@ class Setup:
     def rivals(
         self, among: Sequence[str], ops: Sequence[str] = ("all_reduce",), ranks: int = 2, cores: int = 2
     ) -> dict[str, Contender]:
-        def contender(peer: Peer) -> Contender:
-            command = [*peer.launcher(ranks, cores), self.program(peer)]
-            return lambda sizes: run_for_json(
-                [*command, *(word for op in ops for size in sizes for word in (op, size))],
-                self.cores[:cores],
-                peer.environment(),
-            )["results"]
+        return {
+            peer.title: self.peer_program(peer, peer.launcher(ranks, cores), ops, cores) for peer in self.chosen(among)
+        }
 
-        return {peer.title: contender(peer) for peer in self.chosen(among)}
+    def peer_program(self, peer: Peer, launcher: Sequence[object], ops: Sequence[str], cores: int) -> Contender:
+        command = [*launcher, self.program(peer)]
+        return lambda sizes: run_for_json(
+            [*command, *(word for op in ops for size in sizes for word in (op, size))],
+            self.cores[:cores],
+            peer.environment(),
+        )["results"]
 
     def floor(self, buffers: str) -> Contender:
         program = compiled("floor.cpp", self.build / "bench" / "floor", "-march=native")
@@ -120,6 +127,54 @@ def halo(setup: Setup) -> Record:
     return setup.race(contenders, default_sizes=MESSAGE_SIZES)
 
 
+def mpi_program(setup: Setup) -> Record:
+    """The program that was built for MPICH, under `colligo mpiexec`."""
+
+    def cells(ops: Sequence[str], sizes: Sequence[int]) -> list[Record]:
+        ours = setup.peer_program(MPIS["mpich"], [setup.command, "mpiexec", "-n", 2], ops, cores=2)
+        return list(setup.race({COLLIGO: ours} | setup.rivals(list(MPIS), ops), default_sizes=sizes)["cells"])
+
+    return {"cells": cells(setup.ops, SIZES) + cells(MESSAGE_OPS, MESSAGE_SIZES)}
+
+
+def lammps(setup: Setup) -> Record:
+    setup.versions["LAMMPS"] = lammps_bench.install()
+    rows = []
+    for ranks in (2, 8):
+        placement = MPIS["mpich"].bound if ranks == 2 else MPIS["mpich"].crowded
+        launchers = {COLLIGO: [setup.command, "mpiexec"], "MPICH": [*lammps_bench.MPICH, *placement.split()]}
+        samples: dict[str, list[float]] = {name: [] for name in launchers}
+        energies = []
+        for _ in range(setup.rounds):
+            for name, mpiexec in launchers.items():
+                seconds, energy = lammps_bench.simulate(mpiexec, ranks, setup.cores[:2])
+                samples[name].append(seconds * 1e6)
+                energies.append(energy)
+        if not math.isclose(min(energies), max(energies), rel_tol=1e-6):
+            raise SystemExit(f"the runs of LAMMPS end with different energies: {energies}")
+        rows.append(by_ranks(ranks, samples))
+    return {"cells": rows}
+
+
+def by_ranks(ranks: int, samples: dict[str, list[float]]) -> Record:
+    return {"ranks": ranks, "us": {name: median(times) for name, times in samples.items()}, "samples_us": samples}
+
+
+def python_calls(setup: Setup) -> Record:
+    def contender(launcher: Sequence[object], library: str, environment: dict[str, str] | None = None) -> Contender:
+        command = [*launcher, sys.executable, ROOT / "bench" / "python_calls.py", library]
+        return lambda sizes: run_for_json([*command, *sizes], setup.cores[:2], environment)["results"]
+
+    def mpi4py_on(mpi: Mpi) -> Contender:
+        mpi.install()
+        setup.versions |= {mpi.title: mpi.version(), "mpi4py": metadata.version("mpi4py")}
+        return contender(mpi.launcher(2, 2), "mpi4py", mpi.environment() | {"MPI4PY_LIBMPI": str(mpi.home / "lib")})
+
+    rivals = {mpi.title: mpi4py_on(mpi) for name, mpi in MPIS.items() if name in setup.peers}
+    ours = contender([setup.command, "run", "-n", 2], "colligo")
+    return setup.race({COLLIGO: ours} | rivals, default_sizes=PYTHON_SIZES)
+
+
 def launch(setup: Setup) -> Record:
     cores = setup.cores[:2]
     rows = []
@@ -133,8 +188,7 @@ def launch(setup: Setup) -> Record:
                 start = time.perf_counter()
                 run(command, cores, environment)
                 samples[name].append((time.perf_counter() - start) * 1e6)
-        medians = {name: median(times) for name, times in samples.items()}
-        rows.append({"ranks": ranks, "us": medians, "samples_us": samples})
+        rows.append(by_ranks(ranks, samples))
     return {"cells": rows}
 
 
@@ -167,6 +221,19 @@ def torch(setup: Setup) -> Record:
     return {"cells": [row | {"us": {titles[name]: us for name, us in row["us"].items()}} for row in rows]}
 
 
+def line_rate(setup: Setup) -> Record:
+    setup.versions["torch"] = metadata.version("torch")
+    mpi_bench = next(map(setup.program, setup.chosen(["openmpi"])), None)
+    method = wire.Method(setup.build / "bench", setup.ops, setup.rounds, mpi_bench)
+    return {"cells": [cell for name in setup.networks for cell in method.measure(name, setup.sizes)]}
+
+
+def deepspeed(setup: Setup) -> Record:
+    setup.versions["DeepSpeed"] = metadata.version("deepspeed")
+    flags = ["--batches", 5 * setup.rounds, "--sizes", *(setup.sizes or SIZES)]
+    return {"cells": setup.python("deepspeed_bench.py", *flags, launcher=[setup.command, "run", "-n", 2])["results"]}
+
+
 def model(workload: str) -> Callable[[Setup], Record]:
     def part(setup: Setup) -> Record:
         setup.versions["transformers"] = metadata.version("transformers")
@@ -181,6 +248,10 @@ PARTS: dict[str, Callable[[Setup], Record]] = {
     "messages": messages,
     "async": asynchronous,
     "halo": halo,
-    **{part.__name__: part for part in (launch, scaling, memory, wait, torch)},
+    "mpi": mpi_program,
+    "lammps": lammps,
+    "python": python_calls,
+    **{part.__name__: part for part in (launch, scaling, memory, wait, torch, deepspeed)},
+    "wire": line_rate,
     **{workload: model(workload) for workload in ("ddp", "fsdp2", "decode")},
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from parts import COLLIGO, FAMILIES, MESSAGE_OPS
 from race import Record
-from summary import MPI_TITLES, NO_EXCHANGE, figures, mean_speedup, speedup
+from summary import DEEPSPEED_PAIRS, MPI_TITLES, NO_EXCHANGE, figures, mean_ratio, mean_speedup, speedup
 from text import size_text, table, time_text
 
 Column = Callable[[Record], float | None]
@@ -39,16 +39,24 @@ def best_turns(cell: Record) -> float | None:
     return speedup({"us": {name: min(samples, default=None) for name, samples in cell["samples_us"].items()}})
 
 
-def with_means(part: Record, families: Sequence[Sequence[str]]) -> str:
-    """The cells, and then the mean speedup of each family of ops over each peer."""
+def means(part: Record, families: Sequence[Sequence[str]]) -> str:
+    """The mean speedup of each family of ops over each peer."""
     cells = part["cells"]
     rivals = {"the best MPI": MPI_TITLES} | {name: [name] for name in cells[0]["us"] if name != COLLIGO}
-    means = [
+    rows = [
         [", ".join(family), *(ratio_text(mean_speedup(members, over)) for over in rivals.values())]
         for family in families
         if (members := [cell for cell in cells if cell["op"] in family])
     ]
-    return "\n\n".join([against_mpi(part), table(["mean speedup over", *rivals], means)])
+    return table(["mean speedup over", *rivals], rows)
+
+
+def with_means(part: Record, families: Sequence[Sequence[str]]) -> str:
+    return "\n\n".join([against_mpi(part), means(part, families)])
+
+
+def mpi_program(part: Record) -> str:
+    return means(part, [*FAMILIES, MESSAGE_OPS])
 
 
 def speed(part: Record) -> str:
@@ -71,7 +79,14 @@ def torch(part: Record) -> str:
     return times(part["cells"], {"speedup": lambda cell: speedup(cell, ["Gloo"])})
 
 
-def launch(part: Record) -> str:
+def deepspeed(part: Record) -> str:
+    def column(ours: str, theirs: str) -> Column:
+        return lambda cell: mean_ratio([cell], theirs, ours)
+
+    return times(part["cells"], {f"speedup {way}": column(*pair) for way, pair in DEEPSPEED_PAIRS.items()})
+
+
+def jobs(part: Record) -> str:
     rows = [
         [f"{cell['ranks']} ranks", *(time_text(us / 1000) for us in cell["us"].values()), ratio_text(speedup(cell))]
         for cell in part["cells"]
@@ -98,6 +113,21 @@ def memory(part: Record) -> str:
 
 def wait(part: Record) -> str:
     return f"A rank that waits {part['seconds']} s uses {part['core_share']:.3%} of a core."
+
+
+def wire(part: Record) -> str:
+    names = list(part["cells"][0]["us"])
+
+    def share(cell: Record, name: str) -> str:
+        if name not in cell["us"]:
+            return "-"
+        return "failed" if cell["us"][name] is None else f"{cell['least_us'] / cell['us'][name]:.2f}"
+
+    rows = [
+        [cell["network"], size_text(cell["bytes"]), cell["op"], *(share(cell, name) for name in names)]
+        for cell in part["cells"]
+    ]
+    return table(["share of the line rate", "size", "call", *names], rows)
 
 
 def model(part: Record) -> str:
@@ -132,11 +162,16 @@ TABLES: dict[str, Callable[[Record], str]] = {
     "messages": messages,
     "async": against_mpi,
     "halo": against_mpi,
-    "launch": launch,
+    "mpi": mpi_program,
+    "lammps": jobs,
+    "launch": jobs,
+    "python": against_mpi,
     "scaling": scaling,
     "memory": memory,
     "wait": wait,
     "torch": torch,
+    "wire": wire,
+    "deepspeed": deepspeed,
     "ddp": model,
     "fsdp2": model,
     "decode": model,

@@ -4,13 +4,18 @@ from collections.abc import Iterable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from parts import COLLIGO, FAMILIES, MESSAGE_OPS
+from parts import COLLIGO, FAMILIES, MESSAGE_OPS, OPS
 from peers import MPIS
 from race import Record
 from text import size_text
 
 MPI_TITLES = [mpi.title for mpi in MPIS.values()]
 SHARED_BUCKETS = "Colligo, shared buckets"
+# Like is held against like: the functions that models call, and the thinnest call that each library has.
+DEEPSPEED_PAIRS = {
+    "through torch.distributed": (COLLIGO, "DeepSpeed"),
+    "called directly": ("Colligo's own API", "DeepSpeed's operator"),
+}
 NO_EXCHANGE = "no exchange"
 MODELS = {"ddp": "DDP step", "fsdp2": "FSDP2 step", "decode": "tensor-parallel decoding"}
 
@@ -55,14 +60,25 @@ def figures(parts: Record) -> Iterator[Figure]:
     yield from worst_cell(cells("messages"))
     yield Figure("asynchronous all_reduce, awaited at once: over the best MPI", mean_speedup(cells("async")))
     yield Figure("halo exchange with 8 ranks on 2 cores: over Open MPI", mean_speedup(cells("halo")))
+    yield Figure("ping_pong and all_reduce from Python: over mpi4py on the best MPI", mean_speedup(cells("python")))
+    yield from worst_cell(cells("python"))
     yield Figure("all_reduce on allocated buffers, from 16 KiB: over the best MPI", mean_speedup(cells("shared")))
     yield Figure("all_reduce with 8 ranks on 2 cores: over Open MPI", mean_speedup(cells("crowded")))
+    for title, ops in (("collectives", OPS), ("messages", MESSAGE_OPS)):
+        members = [cell for cell in cells("mpi") if cell["op"] in ops]
+        yield Figure(f"an MPI program's {title}: over the best MPI", mean_speedup(members))
+    for cell in cells("lammps"):
+        yield Figure(f"LAMMPS with {cell['ranks']} ranks on 2 cores: over MPICH", speedup(cell))
     for cell in cells("launch"):
         yield Figure(f"start, barrier and exit of {cell['ranks']} ranks: over the best MPI", speedup(cell))
     small = [cell for cell in cells("torch") if cell["bytes"] <= 256 << 10]
     large = [cell for cell in cells("torch") if cell["bytes"] >= 4 << 20]
     yield Figure("through torch, up to 256 KiB: over Gloo", mean_speedup(small, ["Gloo"]))
     yield Figure("through torch, from 4 MiB: over Gloo", mean_speedup(large, ["Gloo"]))
+    for way, (ours, theirs) in DEEPSPEED_PAIRS.items():
+        for dtype in ("float32", "bfloat16"):
+            members = [cell for cell in cells("deepspeed") if cell["op"] == dtype]
+            yield Figure(f"{dtype} all_reduce, {way}: over {theirs}", mean_ratio(members, theirs, ours))
 
     yield Figure("all_reduce: time relative to the floor", mean_ratio(cells("floor"), COLLIGO, "floor"))
     halves = mean_ratio(cells("bfloat16"), "bfloat16", "float32")

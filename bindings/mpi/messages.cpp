@@ -215,7 +215,8 @@ bool find_message(Function function, int source, int tag, Communicator& comm, bo
   const Route route = route_from(comm, source, tag);
   Envelope envelope;
   const Label label{function.name};
-  const MessageOptions options{.tag = route.tag, .reserve = message != nullptr, .envelope = &envelope, .label = &label};
+  const MessageOptions options{
+      .tag = route.tag, .reserve = message != nullptr, .lenient = true, .envelope = &envelope, .label = &label};
   const std::optional<Received> found = route.group == nullptr ? Received()
                                         : waits                ? route.group->probe(route.peer, options)
                                                                : route.group->try_probe(route.peer, options);
@@ -325,7 +326,7 @@ void Exchange::finish(MPI_Status& status) const {
   if (first_error) std::rethrow_exception(first_error);
 }
 
-bool Exchange::delivers_late() const { return std::ranges::any_of(receives, &Receive::delivers_late); }
+bool Exchange::unpacks_in_finish() const { return std::ranges::any_of(receives, &Receive::unpacks_in_finish); }
 
 void define_messages(Functions& functions) {
   functions.add_both<send<Mode::standard>>("MPI_Send");

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "bootstrap/entries.hpp"
+#include "util/settings.hpp"
 
 namespace colligo::bootstrap {
 namespace {
@@ -105,6 +106,7 @@ void StoreConnector::check_not_fatal(std::error_code error) {
   if (error == Outcome::other_user) throw Error("another user holds the place of " + name);
   if (error == Outcome::foreign && store_address_.job.empty())
     throw Error("another program holds the place of " + name);
+  if (error == Outcome::no_tls) throw Error(fmt::format("cannot join {}: {}", name, error.message()));
   if (control::lacks_descriptors(error)) throw Error("cannot open a socket: " + error.message());
 }
 
@@ -112,7 +114,8 @@ bool StoreConnector::holds(GiveUp give_up) const {
   const std::list<Route>& routes = connector_.routes();
   if (give_up == GiveUp::after_one_round) return std::ranges::all_of(routes, has_failed);
   if (give_up == GiveUp::if_gone) return ruled_out_.size() == routes.size();
-  return routes.empty() && Clock::now() > start_ + naming_limit;
+  // A pod has no name until it has been scheduled and its image pulled, which can take any time.
+  return routes.empty() && Clock::now() > start_ + naming_limit && !settings::read("KUBERNETES_SERVICE_HOST");
 }
 
 std::string StoreConnector::failures() const {

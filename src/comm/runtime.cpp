@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "bootstrap/addresses.hpp"
+#include "bootstrap/cards.hpp"
 #include "bootstrap/placement.hpp"
 #include "bootstrap/slow_init_warning.hpp"
 #include "comm/rendezvous.hpp"
@@ -17,7 +18,7 @@
 #include "fault/heartbeat.hpp"
 #include "trace/trace_writer.hpp"
 #include "transport/shm/layout.hpp"
-#include "transport/tcp/multiplexer.hpp"
+#include "transport/tcp/striping.hpp"
 #include "util/digest.hpp"
 #include "util/log.hpp"
 #include "util/process.hpp"
@@ -36,6 +37,13 @@ Backend wanted_transport(Backend option) {
     throw InvalidArgument(fmt::format("{} must be auto, tcp, ucx or mpi, not {:?}", settings::transport, *setting));
   }
   return Backend::automatic;
+}
+
+/// A rendezvous in which the ranks of each host share one read of the list.
+std::vector<PeerRecord> rendezvous_by_host(Store& store, const PeerRecord& mine, RendezvousOptions options) {
+  SharedMemoryRelay relay(mine);
+  options.relay = &relay;
+  return rendezvous(store, mine, options);
 }
 
 }  // namespace
@@ -71,14 +79,15 @@ Runtime::Runtime(Options options, TestHooks test_hooks, const Runtime* before)
   own.survivor = before != nullptr;
   own.group = options_.name;
   own.program = place.program;
+  own.encrypt = settings::read_flag(settings::encrypt, true);
   bootstrap::ExitWatch exit_watch(place.rank, place.size,
                                   place.server == bootstrap::StoreServer::launcher ? place.store : nullptr);
   const std::vector<PeerRecord> records =
-      rendezvous(*place.store, own,
-                 {.timeout = rendezvous_timeout_,
-                  .interrupted = options_.interrupted,
-                  .fresh = own.survivor || place.server == bootstrap::StoreServer::rank_0,
-                  .exit_watch = own.survivor ? nullptr : &exit_watch});
+      rendezvous_by_host(*place.store, own,
+                         {.timeout = rendezvous_timeout_,
+                          .interrupted = options_.interrupted,
+                          .fresh = own.survivor || place.server == bootstrap::StoreServer::rank_0,
+                          .exit_watch = own.survivor ? nullptr : &exit_watch});
   job->fd_exchange = fd_exchange_;
   job->secret = records.front().nonce + token_;
   enrol(*job, records);
@@ -141,7 +150,7 @@ void Runtime::enrol(fault::PeerTable& job, const std::vector<PeerRecord>& record
 void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
   record.addresses = bootstrap::local_addresses();
   job.connections = std::make_shared<control::ConnectionManager>(
-      control::ConnectionManager::Setup{record.rank, job.name(), job.secret, job.host_timeout});
+      control::ConnectionManager::Setup{record.rank, job.name(), job.secret, job.host_timeout, record.encrypt});
   control_service_->listen(*job.connections);
   record.port = job.connections->port();
   log_at(LogLevel::info, record.rank, "listens for other hosts on port {} at {}", record.port,
@@ -152,7 +161,7 @@ void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
   bootstrap::ExitWatch exit_watch(record.rank, record.size);
   const RendezvousOptions again{rendezvous_timeout_, options_.interrupted, true,
                                 record.survivor ? nullptr : &exit_watch};
-  for (PeerRecord& other : rendezvous(*options_.store, record, again)) {
+  for (PeerRecord& other : rendezvous_by_host(*options_.store, record, again)) {
     if (other.peer_info.fd_exchange != job.peer_infos[other.rank].fd_exchange) {
       throw PeerLost(fmt::format("colligo: init: rank {} was restarted during init", other.rank), {other.rank});
     }
@@ -164,7 +173,7 @@ void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
     peer_addresses.push_back({hosts.back(), other.port, other.addresses});
   }
   job.connections->set_peer_addresses(std::move(peer_addresses));
-  tcp_ = std::make_shared<transport::TcpMultiplexer>(job.connections, record.rank);
+  tcp_ = std::make_shared<transport::TcpStriping>(job.connections, record.rank, bootstrap::further_paths);
   job.heartbeat = std::make_shared<fault::Heartbeat>(job.connections, record.rank, hosts);
 }
 

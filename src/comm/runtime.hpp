@@ -21,7 +21,7 @@ class TraceWriter;
 }
 
 namespace colligo::transport {
-class TcpMultiplexer;
+class TcpStriping;
 }
 
 namespace colligo::comm {
@@ -62,10 +62,13 @@ class Runtime {
   /// The transport that was asked for, or `automatic`.
   Backend transport() const { return transport_; }
   /// The connections that all groups' collectives share. Only for a job that spans hosts.
-  transport::TcpMultiplexer& tcp() const { return *tcp_; }
+  transport::TcpStriping& tcp() const { return *tcp_; }
 
   /// Set when the first group is created, whose segment also holds the rings.
   std::shared_ptr<ProgressEngine> progress_engine;
+
+  /// Set if the first group has tried RDMA and fallen back to TCP, so that later groups do not wait for it again.
+  bool rdma_unusable = false;
 
   /// Null unless the user wants a trace.
   const std::shared_ptr<trace::TraceWriter>& trace_writer() const { return trace_writer_; }
@@ -103,7 +106,7 @@ class Runtime {
   int local_rank_ = 0;
   int local_size_ = 0;
   Backend transport_;
-  std::shared_ptr<transport::TcpMultiplexer> tcp_;
+  std::shared_ptr<transport::TcpStriping> tcp_;
   std::shared_ptr<trace::TraceWriter> trace_writer_;
   std::shared_ptr<const fault::PeerTable> job_;  // Null until the rendezvous is complete.
   std::optional<fault::ControlService> control_service_;

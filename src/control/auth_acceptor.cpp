@@ -81,14 +81,21 @@ void AuthAcceptor::hold_spare() {
 
 bool AuthAcceptor::make_room() {
   auto client = std::ranges::find_if(clients_, [](const PendingClient& one) { return !one.handshake.sent_hello(); });
-  if (client == clients_.end() && !clients_.empty() && clients_.front().expiry.passed()) client = clients_.begin();
+  // After a key exchange a client is almost surely genuine, and only slow. Evicted, it would come back for another, and
+  // on an overloaded host none would ever finish.
+  const auto is_overdue = [now = Clock::now()](const PendingClient& one) {
+    return now - one.accepted >= std::chrono::milliseconds(one.handshake.exchanged_keys() ? 5000 : 100);
+  };
+  if (client == clients_.end()) client = std::ranges::find_if(clients_, is_overdue);
   if (client == clients_.end()) return false;
   clients_.erase(client);
   return true;
 }
 
 void AuthAcceptor::advance(std::list<PendingClient>::iterator pending) {
-  const ServerHandshake::Outcome outcome = pending->handshake.advance();
+  // A busy server's clients give up and try again. Key exchanges for those that have gone would keep it busy for ever.
+  const bool gone = await(pending->socket, POLLRDHUP, Deadline({}));
+  const ServerHandshake::Outcome outcome = gone ? ServerHandshake::Outcome::failed : pending->handshake.advance();
   if (outcome == ServerHandshake::Outcome::pending) return;
   pending->event = {};
   PendingClient client = std::move(*pending);
@@ -96,7 +103,9 @@ void AuthAcceptor::advance(std::list<PendingClient>::iterator pending) {
   if (outcome == ServerHandshake::Outcome::failed) return;
   const std::string note = client.handshake.note();
   if (!options_.is_expected(note)) return client.handshake.defer();
-  if (client.handshake.admit()) options_.on_accept(std::move(client.socket), note);
+  if (!client.handshake.admit()) return;
+  client.socket.use_tls(client.handshake.take_tls());
+  options_.on_accept(std::move(client.socket), note);
 }
 
 }  // namespace colligo::control

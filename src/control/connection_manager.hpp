@@ -18,7 +18,8 @@ namespace colligo::control {
 struct HandshakeConfig;
 class AuthAcceptor;
 
-/// The key of the RPC servers' accept queues.
+/// The keys of the heartbeats' and the RPC servers' accept queues. The connections of any other key carry data.
+inline constexpr std::uint64_t heartbeat_key = 0;
 inline constexpr std::uint64_t rpc_key = 1;
 
 /// Where a rank may be reached. Which of the addresses works is found by trying them.
@@ -28,10 +29,16 @@ struct PeerAddress {
   std::vector<std::string> addresses;
 };
 
+/// The ends of a connection through a given network card.
+struct PathAddresses {
+  std::string local;
+  std::vector<std::string> remote;  ///< To be tried in this order.
+};
+
 /// Makes and accepts all of a rank's TCP connections, on the control thread. Thread-safe.
 ///
 /// Each connection starts with the handshake, in which the server identifies its job and rank. If an address leads to
-/// some other process, the client reveals nothing to it and tries the next address.
+/// some other process, the client tries the next address.
 class ConnectionManager {
  public:
   struct Setup {
@@ -39,6 +46,7 @@ class ConnectionManager {
     std::string job;  ///< The job's name, which is not secret.
     std::string secret;
     Duration host_timeout{};
+    bool encrypt_data = true;  ///< Otherwise connections for data drop TLS after the handshake. Equal on all ranks.
   };
 
   struct Arrival {
@@ -49,6 +57,7 @@ class ConnectionManager {
     bool own_fault = false;  ///< The dial failed because this process ran out of descriptors.
     /// Why the dial failed. If the addresses failed in different ways, one that `is_silence` is preferred.
     std::error_code error{};
+    int path = 0;  ///< As given to `dial_path`, on either end.
   };
 
   /// Receives the accepted connections for one key, and the results of dials. A key identifies a user of the manager,
@@ -80,6 +89,9 @@ class ConnectionManager {
   /// Sets all ranks' addresses, indexed by rank. Called once, before the first dial.
   void set_peer_addresses(std::vector<PeerAddress> peer_addresses);
 
+  /// The addresses that `rank` has published.
+  std::vector<std::string> addresses_of(int rank);
+
   /// Creates the accept queue for `key`. Connections that arrived for `key` earlier are moved to it.
   std::shared_ptr<AcceptQueue> open(std::uint64_t key);
 
@@ -90,11 +102,15 @@ class ConnectionManager {
   /// delivered to `accept_queue`; destroying that queue cancels the dial. A `persistent` dial waits for a free
   /// descriptor instead of failing.
   void dial(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue, bool persistent);
+  /// Like `dial`, but only between `addresses`. `path` is above 0, and tells the connection from the others to `rank`.
+  void dial_path(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue, int path,
+                 const PathAddresses& addresses);
 
  private:
   struct Dial;
 
   HandshakeConfig handshake_config_of(int rank) const;
+  Socket prepare(std::uint64_t key, Socket socket) const;
   void deliver(std::uint64_t key, Arrival arrival);
   void deliver(const std::weak_ptr<AcceptQueue>& accept_queue, Arrival arrival);
 

@@ -101,6 +101,22 @@ def test_the_message_parts_run(compare: Compare, tmp_path: Path) -> None:
     assert "| ping_pong | 32 B |" in done.stdout
 
 
+def test_the_python_part_runs(compare: Compare) -> None:
+    done = compare("--parts", "python", "--peers", "ucc", "--sizes", "32", "--rounds", "1", "--no-plots")
+    assert done.returncode == 0, done.stderr
+    assert "| ping_pong | 32 B |" in done.stdout and "| all_reduce | 32 B |" in done.stdout
+
+
+def test_each_of_deepspeeds_calls_is_held_against_its_like(module: Importer) -> None:
+    times = {"Colligo": 10.0, "Colligo's own API": 4.0, "DeepSpeed": 15.0, "DeepSpeed's operator": 3.0}
+    part = {"cells": [cell("bfloat16", 32, times)]}
+    assert module("report").deepspeed(part).endswith("| 1.50x | 0.75x |")
+    assert module("report").summary({"deepspeed": part}).splitlines()[2:] == [
+        "| bfloat16 all_reduce, through torch.distributed: over DeepSpeed | 1.50x |",
+        "| bfloat16 all_reduce, called directly: over DeepSpeed's operator | 0.75x |",
+    ]
+
+
 def test_a_stored_report_of_version_1_is_read(module: Importer, root: Path) -> None:
     race = module("race")
     stored = race.run_for_json(["cat", root / "tests" / "bench" / "colligo_bench_v1.json"], os.sched_getaffinity(0))
@@ -173,3 +189,15 @@ def test_a_rank_needs_at_most_8_mib_at_any_message_size(compare, tmp_path):
     assert max(row["bytes"] for row in cells) >= 64 << 20
     assert all(0 < row["bytes_per_rank"] <= 8 << 20 for row in cells)
     assert "| 2 | 64 MiB |" in done.stdout
+
+
+def test_a_share_of_the_line_rate_is_the_least_time_over_the_time_taken(module: Importer) -> None:
+    cluster = module("wire").Cluster(hosts=4, mbit_per_second=80, size=0, ranks_on_each=2)
+    # A link carries 10 bytes in a microsecond. Three quarters of each of two ranks' 1,000 bytes must leave their host.
+    least = cluster.least_microseconds("all_to_all", 1000)
+    row = {"network": cluster.title, "op": "all_to_all", "bytes": 1000, "least_us": least}
+    cells = [row | {"us": {"Colligo": 200, "Open MPI": None}}, row | {"us": {"Colligo": 300}}]
+    assert module("report").wire({"cells": cells}).splitlines()[2:] == [
+        "| 4 hosts of 2 ranks, 80 Mbit/s | 1000 B | all_to_all | 0.75 | failed |",
+        "| 4 hosts of 2 ranks, 80 Mbit/s | 1000 B | all_to_all | 0.50 | - |",
+    ]

@@ -36,18 +36,18 @@ std::vector<float> tree_sum(int first, int ranks, std::size_t count) {
   return sum;
 }
 
-Cost all_reduce(int ranks, std::uint64_t seed, std::size_t count) {
+Cost all_reduce(int ranks, Schedule schedule, std::size_t count) {
   const std::vector<float> expected = tree_sum(0, ranks, count);
-  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+  return simulate(ranks, schedule, [&](Hierarchy& group, int rank) {
     std::vector<float> data = values(rank, count);
     group.run({Kind::all_reduce, data, data});
     EXPECT_TRUE(data == expected) << "rank " << rank;
   });
 }
 
-Cost reduce_scatter(int ranks, std::uint64_t seed, std::size_t each) {
+Cost reduce_scatter(int ranks, Schedule schedule, std::size_t each) {
   const std::vector<float> expected = tree_sum(0, ranks, each * ranks);
-  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+  return simulate(ranks, schedule, [&](Hierarchy& group, int rank) {
     const std::vector<float> data = values(rank, each * ranks);
     std::vector<float> own(each);
     group.run({Kind::reduce_scatter, own, data});
@@ -55,8 +55,8 @@ Cost reduce_scatter(int ranks, std::uint64_t seed, std::size_t each) {
   });
 }
 
-Cost broadcast(int ranks, std::uint64_t seed, std::size_t count) {
-  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+Cost broadcast(int ranks, Schedule schedule, std::size_t count) {
+  return simulate(ranks, schedule, [&](Hierarchy& group, int rank) {
     std::vector<float> data = values(rank, count);
     group.run({Kind::broadcast, data, {}, {}, ranks / 3});
     EXPECT_TRUE(data == values(ranks / 3, count)) << "rank " << rank;
@@ -64,10 +64,10 @@ Cost broadcast(int ranks, std::uint64_t seed, std::size_t count) {
 }
 
 /// gather, all_gather, scatter or all_to_all, with `each` elements in a block.
-Cost move_blocks(Kind kind, int ranks, std::uint64_t seed, std::size_t each) {
+Cost move_blocks(Kind kind, int ranks, Schedule schedule, std::size_t each) {
   const int root = ranks - 1;
   const bool per_peer = kind == Kind::scatter || kind == Kind::all_to_all;
-  return simulate(ranks, seed, [&](Hierarchy& group, int rank) {
+  return simulate(ranks, schedule, [&](Hierarchy& group, int rank) {
     const std::vector<float> input = values(rank, per_peer ? each * ranks : each);
     std::vector<float> output(kind == Kind::scatter ? each : each * ranks);
     group.run({kind, output, input, {}, root});
@@ -139,6 +139,74 @@ TEST(Simulation, ALongAllGatherOrBroadcastUsesTwoLinksBeyondTheOpening) {
       expect_optimal(sent, ranks, 1, bytes);
       EXPECT_LE(std::max(gathered.links, sent.links), log2_up(ranks) + 2);
     }
+  }
+}
+
+TEST(Simulation, PacedCallsWaitBetweenRoundsAndNeverDeadlock) {
+  for (const int ranks : {3, 4, 12}) {
+    SCOPED_TRACE(ranks);
+    const Schedule paced(ranks, true);
+    const std::size_t each = 500'000 / ranks;
+    const std::size_t bytes = each * ranks * sizeof(float);
+    const double others = (ranks - 1.0) / ranks;
+    expect_optimal(all_reduce(ranks, paced, each * ranks), ranks, 2 * others, bytes);
+    expect_optimal(reduce_scatter(ranks, paced, each), ranks, others, bytes);
+    expect_optimal(move_blocks(Kind::all_to_all, ranks, paced, each), ranks, others, bytes);
+    expect_optimal(move_blocks(Kind::all_gather, ranks, paced, each), ranks, others, bytes);
+    expect_optimal(move_blocks(Kind::all_gather, ranks, paced, 4 * each), ranks, others, 4 * bytes);  // By a ring.
+  }
+  // Unpaced, a chunk's 11 rounds are posted at once.
+  EXPECT_GE(reduce_scatter(12, {1, true}, 30'000).rounds, reduce_scatter(12, 1, 30'000).rounds + 4);
+}
+
+TEST(Pacer, TheWindowAndTheMessagesFollowTheRate) {
+  using namespace std::chrono_literals;
+  using coll::Pacer;
+  const auto at_rate = [](std::size_t bytes_per_second, Duration round_trip = {}) {
+    Pacer pacer;
+    pacer.record(bytes_per_second, 1s, round_trip);
+    return pacer;
+  };
+  const Pacer slow = at_rate(25'000'000);
+  EXPECT_NEAR(slow.window(0, 0s, 0s), 75'000, 1);
+  EXPECT_NEAR(slow.window(0, 0s, 97ms), 2'500'000, 1);
+  EXPECT_NEAR(slow.window(1'000'000, 1ms, 0s), 1'000'000, 1);  // The link has become faster.
+  EXPECT_EQ(Pacer::longest_message(slow.vote()), 44 << 10);
+  EXPECT_EQ(Pacer::longest_message(slow.vote() | at_rate(250'000'000).vote()), 176 << 10);
+  EXPECT_EQ(Pacer::longest_message(at_rate(25'000'000, 20ms).vote()), 176 << 10);
+  EXPECT_GE(Pacer::longest_message(slow.vote() | Pacer().vote()), 4 << 20);
+  EXPECT_GE(Pacer::longest_message(at_rate(50'000'000'000).vote()), 4 << 20);
+}
+
+/// Completes a recv in its `progress` number `due`, after which nothing would end a sleep.
+struct LateTransport final : transport::Transport {
+  explicit LateTransport(int turn) : due(turn) {}
+
+  std::string address() override { return {}; }
+  void connect(const std::vector<std::string>&, int) override {}
+  void send(int, ConstBytes, transport::Request&) override {}
+  void recv(int, Bytes, transport::Request& request) override { posted = &request; }
+  int probe() override { return -1; }
+  bool progress() override {
+    if (--due == 0) posted->state = transport::Request::State::done;
+    return due == 0;
+  }
+  int arm() override { return several; }
+  void sleep(Duration) override { EXPECT_GT(due, 0) << "it sleeps though its batch is done"; }
+
+  int due;
+  transport::Request* posted = nullptr;
+};
+
+TEST(NetPrimitives, AWaitNeverSleepsAfterItsBatchIsDoneWhoeverDroveTheTransport) {
+  const auto time_left = [](transport::Transport& transport, auto&&...) {
+    transport.progress();
+    return tick;
+  };
+  for (int due = 1; due < 10; ++due) {
+    coll::NetPrimitives net(std::make_unique<LateTransport>(due), {[] { return SpinPolicy(); }, time_left});
+    net.recv_any(net.batch(), 0, {});
+    net.wait(net.batch());
   }
 }
 

@@ -29,6 +29,10 @@ class Hierarchy {
   void ring(std::size_t pieces, Parts parts, Prepare prepare, Arrived arrived);
   template <class Visit>
   void for_other_hosts(Visit visit) const;
+  template <class Visit>
+  void in_rounds(Visit visit);
+  template <class Algorithm>
+  void paced(std::size_t bytes, Algorithm algorithm);
   template <class Edge>
   void share_among_locals(Bytes chunk, Edge edge);
   std::size_t rail_chunk() const;
@@ -36,6 +40,7 @@ class Hierarchy {
 
   SignatureExchange::Outcome open(const Call& call, ConstBytes payload = {}, std::size_t total = 0,
                                   std::uint8_t flags = 0);
+  CallSummary open_without_payload(const Call& call);
   void broadcast(const Call& call);
   void broadcast_by_chain(const Call& call);
   void all_gather(const Call& call);
@@ -50,6 +55,7 @@ class Hierarchy {
   Collectives* local_;
   shm::Tuning tuning_;
   SignatureExchange signature_exchange_;
+  std::size_t longest_message_ = 0;  // Of a round in the current call, as the ranks' pacers have voted.
   Scratch packed_;
   std::array<Scratch, 2> partials_, inboxes_, results_;  // One of each for each of two chunks in flight.
   std::vector<const std::byte*> sources_;
@@ -59,8 +65,8 @@ class Hierarchy {
 /// `first` and `second` post transfers in the batch that they are given, and a chunk's next stage starts when that
 /// batch is done.
 ///
-/// A stage may wait for this host's other ranks, and no transfer progresses meanwhile. That cannot deadlock: whatever
-/// those ranks need in order to reach the same stage was in batches that are already done.
+/// A stage may wait for this host's other ranks, whose paced rounds may in turn need a send that is pending here. That
+/// cannot deadlock, because `OpMonitor::watch` drives the transport before each sleep.
 template <class First, class Second, class Third>
 void Hierarchy::pipeline(std::size_t chunks, First first, Second second, Third third) {
   for (std::size_t beat = 0; beat < chunks + 2; ++beat) {
@@ -101,6 +107,7 @@ void Hierarchy::ring(std::size_t pieces, Parts parts, Prepare prepare, Arrived a
     if (const std::size_t index = index_in(step), hop = hop_in(step); step < steps && index < pieces) {
       if (hop == 0) prepare(index);
       if (at.on_rail()) {
+        net_.start_round();
         parts(index, behind(hop + 1), [&](Bytes part) { net_.recv(batch, at.partner(behind(1)), part); });
         parts(index, behind(hop), [&](Bytes part) { net_.send(batch, at.partner(behind(hops)), part); });
       }
@@ -116,6 +123,24 @@ template <class Visit>
 void Hierarchy::for_other_hosts(Visit visit) const {
   for (int distance = 1; distance < topology_.count(); ++distance)
     visit((topology_.host + distance) % topology_.count());
+}
+
+/// Calls `visit(from, to)` to post each round of an exchange with all other hosts. In round d a host sends to the one d
+/// ahead and receives from the one d behind, so that each link has one sender at a time.
+template <class Visit>
+void Hierarchy::in_rounds(Visit visit) {
+  const int hosts = topology_.count();
+  for (int distance = 1; distance < hosts; ++distance) {
+    net_.start_round();
+    visit((topology_.host + hosts - distance) % hosts, (topology_.host + distance) % hosts);
+  }
+}
+
+/// Runs `algorithm`, which exchanges about `bytes` with all other hosts. Two hosts need no pacing: all their flows
+/// share the same two links.
+template <class Algorithm>
+void Hierarchy::paced(std::size_t bytes, Algorithm algorithm) {
+  topology_.count() > 2 && bytes >= Pacer::least_paced ? net_.paced(algorithm) : algorithm();
 }
 
 /// All-gathers `chunk` within this host. Beforehand, the rank on rail r holds the bytes from `edge(r)` to `edge(r +

@@ -62,8 +62,8 @@ void Hierarchy::reduce(const Call& call) {
   std::size_t total = 0;
   for (int rank = 0; rank < blocks; ++rank) total += accumulation.wide(block(rank).size());
   if (total > tuning_.longest_carried) {
-    open(call);
-    return reduce_in_chunks(call, accumulation);
+    open_without_payload(call);
+    return paced(is_rooted(call.kind) ? 0 : total / at.rails, [&] { reduce_in_chunks(call, accumulation); });
   }
 
   std::byte* const payload = signature_exchange_.payload(total);
@@ -120,9 +120,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   const bool packs = scatters || (accumulation.lifts() && !narrow);
   const Bytes output = shape_of(call, at.rank).output == Side::unused ? Bytes() : bytes_of(call.output.flat);
   const auto wide = [&](std::size_t bytes) { return narrow ? bytes : accumulation.wide(bytes); };
-  const auto wants = [&](int host) {
-    return call.kind == Kind::all_reduce || (!scatters && host == at.host_of[call.root]);
-  };
+  const auto wants = [&](int host) { return call.kind == Kind::all_reduce || host == at.host_of[call.root]; };
 
   // A packed chunk is copied whole into scratch memory, so its size is capped at that for two rails.
   const std::size_t element = element_size(call);
@@ -173,11 +171,11 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
 
     const std::size_t own = wide(partition.part_length(at.local_rank, at.host));
     flight.inbox = inboxes_.at(index % 2).take(own * at.count());
-    for_other_hosts([&](int host) {
-      net_.recv(batch, at.partner(host), flight.inbox.subspan(host * own, own));
-      net_.send(batch, at.partner(host),
-                partial.subspan(wide(partition.part_start(at.local_rank, host)),
-                                wide(partition.part_length(at.local_rank, host))));
+    in_rounds([&](int from, int to) {
+      net_.recv(batch, at.partner(from), flight.inbox.subspan(from * own, own));
+      net_.send(batch, at.partner(to),
+                partial.subspan(wide(partition.part_start(at.local_rank, to)),
+                                wide(partition.part_length(at.local_rank, to))));
     });
   };
 
@@ -203,9 +201,10 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
       kernels::reduce(sample_of(call).dtype, call.reduction,
                       {.sources = sources_, .out = result.data(), .bytes = result.size()});
     }
-    for_other_hosts([&](int host) {
-      if (wants(at.host)) net_.recv(batch, at.partner(host), part(host));
-      if (wants(host)) net_.send(batch, at.partner(host), part(at.host));
+    if (scatters) return;
+    in_rounds([&](int from, int to) {
+      if (wants(at.host)) net_.recv(batch, at.partner(from), part(from));
+      if (wants(to)) net_.send(batch, at.partner(to), part(at.host));
     });
   };
 
