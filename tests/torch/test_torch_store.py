@@ -71,6 +71,7 @@ def test_a_wait_for_the_store_ends_on_time_and_on_ctrl_c(rank: int, capfd) -> No
     store = dist.TCPStore("127.0.0.1", port)
     with pytest.raises(dist.DistBackendError, match="rank 1 of 2 did not arrive"):
         dist.init_process_group("colligo", store=store, rank=0, world_size=2, timeout=timedelta(seconds=0.3))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         dist.init_process_group("colligo", store=store, rank=0, world_size=2, timeout=LIMIT)
