@@ -7,7 +7,8 @@ set(sources p2p/matcher p2p/protocol p2p/receive p2p/send util/block_cache util/
             fault/failure_detector fault/paxos comm/rendezvous ../cli/run/cores ../cli/run/protocol
             transport/tcp/frames transport/tcp/shared_connection coll/signature coll/net/alltoall coll/net/primitives
             coll/hier/hierarchy coll/hier/hierarchy_reduce coll/hier/signature_exchange coll/shm/tree_barrier
-            kernels/accumulation)
+            kernels/accumulation p2p/description p2p/request util/metadata util/printable comm/peer_record
+            coll/net/pacer bootstrap/batch_store)
 list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
