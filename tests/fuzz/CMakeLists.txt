@@ -1,14 +1,18 @@
 # Only what the parsers need is compiled.
-set(sources p2p/matcher p2p/protocol p2p/receive p2p/send util/block_cache util/wait
-            util/descriptor util/names util/process util/rank_format util/settings control/connection_manager
-            control/auth_acceptor control/connector control/endpoint control/event_loop control/framed_socket
-            control/handshake control/socket control/tls_stream bootstrap/client bootstrap/entries bootstrap/file_store
-            bootstrap/hosts bootstrap/server transport/eager_buffers transport/tcp/tcp fault/diagnosis
-            fault/failure_detector fault/paxos comm/rendezvous ../cli/run/cores ../cli/run/protocol
-            transport/tcp/frames transport/tcp/shared_connection coll/signature coll/net/alltoall coll/net/primitives
-            coll/hier/hierarchy coll/hier/hierarchy_reduce coll/hier/signature_exchange coll/shm/tree_barrier
-            kernels/accumulation p2p/description p2p/request util/metadata util/printable comm/peer_record
-            coll/net/pacer bootstrap/batch_store)
+set(sources ../cli/run/cores ../cli/run/protocol bootstrap/addresses bootstrap/batch_store bootstrap/client
+            bootstrap/entries bootstrap/exit_watch bootstrap/file_store bootstrap/hosts bootstrap/launchers
+            bootstrap/pals bootstrap/scheduler_env bootstrap/secondary_failure bootstrap/server
+            bootstrap/slow_init_warning bootstrap/socket_store bootstrap/store_address bootstrap/store_connector
+            coll/hier/hierarchy coll/hier/hierarchy_reduce coll/hier/signature_exchange coll/net/alltoall coll/net/pacer
+            coll/net/primitives coll/operands coll/shm/tree_barrier coll/signature comm/peer_record comm/rendezvous
+            control/auth_acceptor control/connection_manager control/connector control/endpoint control/event_loop
+            control/framed_socket control/handshake control/socket control/tls_stream fault/deadlock fault/diagnosis
+            fault/failure_detector fault/local_liveness fault/paxos kernels/accumulation p2p/description p2p/matcher
+            p2p/protocol p2p/receive p2p/request p2p/send transport/eager_buffers transport/shm/fd_exchange
+            transport/shm/heap transport/shm/numa transport/shm/segment transport/tcp/frames
+            transport/tcp/shared_connection transport/tcp/tcp transport/tcp/tcp_state util/block_cache util/cpu_quota
+            util/descriptor util/log util/metadata util/names util/printable util/process util/rank_format util/settings
+            util/threads util/wait)
 list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
