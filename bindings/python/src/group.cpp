@@ -38,6 +38,16 @@ auto or_refuse(const Group& group, Kind kind, Mode mode, Convert convert) {
   std::rethrow_exception(error);
 }
 
+/// Whether a group or an override has asked for oneCCL, which may go on using host arrays after a call has failed.
+/// Guarded by the GIL.
+bool may_use_ccl = false;
+
+Backend ask_for_backend(const std::string& text) {
+  const Backend backend = backend_named(text);
+  may_use_ccl = may_use_ccl || backend == Backend::ccl;
+  return backend;
+}
+
 /// Chooses a call's backend. Arrays whose stream is unknown must be staged, because a vendor's library only enqueues
 /// its work, and their producer would not wait for it.
 std::optional<Backend> backend_for(const BufferViews& views) {
@@ -60,7 +70,7 @@ void pack_in_turn(const Group& group, const std::shared_ptr<BufferViews>& views)
 /// Makes a blocking collective by `run(owner)`.
 template <class Run>
 void run_collective(const Group& group, BufferViews& views, Run run) {
-  if (!views.on_device() && !views.strided()) {
+  if (!views.on_device() && !views.strided() && !may_use_ccl) {
     without_gil([&] { run(nullptr); });
     return views.end();
   }
@@ -229,7 +239,7 @@ PyGroup init_group(std::optional<int> rank, std::optional<int> size, std::string
                         .store = store.is_none() ? nullptr : to_store(store),
                         .timeout = to_timeout(timeout),
                         .name = std::move(name),
-                        .backend = backend_named(backend),
+                        .backend = ask_for_backend(backend),
                         .placement_invariant = placement_invariant,
                         .interrupted = interrupted};
   return without_gil([&] { return PyGroup(init(options)); });
@@ -307,7 +317,7 @@ void bind_group(nb::module_& module) {
   module.def(
       "override_backend",
       [](const std::optional<std::string>& name) {
-        backend_override = name ? std::optional(backend_named(*name)) : std::nullopt;
+        backend_override = name ? std::optional(ask_for_backend(*name)) : std::nullopt;
       },
       any);
 }
