@@ -20,6 +20,8 @@ using transport::PeerState;
 
 /// How long to wait for an answer from a rank that is probably lost, such as one that the group's failure blames.
 constexpr Duration suspect_timeout = 100ms;
+/// The same for a suspect on another host, whose answer first needs a connection and a TLS handshake.
+constexpr Duration remote_suspect_timeout = 5 * suspect_timeout;
 constexpr Duration time_per_ping = 1ms;
 
 class AgreementRound {
@@ -188,8 +190,9 @@ class AgreementRound {
         const int rank = ranks_.at(member);
         if (silence >= job_.longest_silence()) given_up_.insert(rank);
         const bool presumed_lost = given_up_.contains(rank) || (has_quorum && suspects_.contains(rank));
+        const Duration patience = job_.is_local(member) ? suspect_timeout : remote_suspect_timeout;
         if (peer_state(rank) != PeerState::present) votes.forget(member);
-        if (peer_state(rank) != PeerState::present || (presumed_lost && silence >= suspect_timeout)) {
+        if (peer_state(rank) != PeerState::present || (presumed_lost && silence >= patience)) {
           absent.erase(rank);
         } else if (!absent.contains(rank)) {
           missing.push_back(rank);
