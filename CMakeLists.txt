@@ -17,6 +17,8 @@ target_include_directories(colligo_core PUBLIC include src)
 target_link_libraries(colligo_core PUBLIC fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 # GCC would copy a span with one wide load, which has to wait for the two stores that have just made it.
 target_compile_options(colligo_core PRIVATE -fno-tree-slp-vectorize)
+# Lets the compiler inline exported functions into each other.
+target_compile_options(colligo_core PRIVATE -fno-semantic-interposition)
 add_subdirectory(src)
 
 add_library(colligo SHARED)

@@ -17,9 +17,11 @@ function(colligo_unite_target target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${home} NORMALIZE)
-    # A flattened function inlines all that it can see. With its whole folder in sight, GCC takes many minutes.
+    # A flattened function inlines all that it can see. With its whole folder in sight, GCC takes many minutes. So its
+    # file is compiled alone, or with the files that a CMakeLists.txt has put in its group.
     file(STRINGS ${source} flattened REGEX "gnu::flatten")
-    if(flattened)
+    get_source_file_property(group ${source} TARGET_DIRECTORY ${target} UNITY_GROUP)
+    if(flattened OR group)
       continue()
     endif()
     cmake_path(GET source PARENT_PATH folder)

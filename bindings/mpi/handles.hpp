@@ -68,7 +68,7 @@ class HandleTable {
 
   Slot& slot(std::uint32_t index) const { return chunks_[index / chunk_size][index % chunk_size]; }
 
-  std::uint32_t grow() {
+  [[gnu::noinline]] std::uint32_t grow() {
     if (size_ == end) throw std::bad_alloc();
     if (size_ % chunk_size == 0) chunks_[size_ / chunk_size] = new Slot[chunk_size];
     return size_++;

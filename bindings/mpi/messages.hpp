@@ -22,16 +22,15 @@ inline Label label_for(Function function, const Data& data) {
   return {function.name, data.type().label, nullptr, data.type().message_code};
 }
 
-/// Waits for a message, and returns false if it has been cancelled, which `status` then says. Another thread may do
+/// Waits for a message, and returns nothing if it has been cancelled, which `status` then says. Another thread may do
 /// that during the wait.
-inline bool wait_unless_cancelled(const Work& work, MPI_Status& status) {
+inline std::optional<Received> wait_unless_cancelled(const Work& work, MPI_Status& status) {
   try {
-    work.wait();
-    return true;
+    return work.received();
   } catch (const Aborted&) {
     if (!work.cancelled()) throw;
     set_cancelled(status, 1);
-    return false;
+    return std::nullopt;
   }
 }
 
@@ -89,7 +88,7 @@ class Receive {
   }
   const Work* pending() const { return work_.test() ? nullptr : &work_; }
   void finish(MPI_Status& status) const {
-    if (wait_unless_cancelled(work_, status)) deliver(work_.received(), status);
+    if (const std::optional<Received> received = wait_unless_cancelled(work_, status)) deliver(*received, status);
   }
   void cancel() const { work_.cancel(); }
   bool unpacks_in_finish() const { return staging_.is_copy(); }

@@ -34,14 +34,18 @@ bool is_done(MPI_Request handle) {
   return request == nullptr || !request->is_active || request->is_finished || request->test();
 }
 
+[[gnu::cold, gnu::noinline]] void keep_error(Request& request, const std::exception& error) {
+  request.error = std::make_unique<MpiError>(MpiError::from(error));
+  request.error->comm = request.comm;
+}
+
 /// Waits for an active request, unless it has been finished before.
 void finish(Request& request) {
   if (std::exchange(request.is_finished, true)) return;
   try {
     request.finish(request.status);
   } catch (const std::exception& error) {
-    request.error = std::make_unique<MpiError>(MpiError::from(error));
-    request.error->comm = request.comm;
+    keep_error(request, error);
   }
 }
 
@@ -134,7 +138,7 @@ int wait_for_any(Handles handles) {
   }
 }
 
-void wait_one(MPI_Request& handle, MPI_Status* status) { conclude_one(handle, status, Then::release); }
+[[gnu::flatten]] void wait_one(MPI_Request& handle, MPI_Status* status) { conclude_one(handle, status, Then::release); }
 
 void test_one(MPI_Request& handle, int& flag, MPI_Status* status) {
   if ((flag = note_poll(is_done(handle))) != 0) wait_one(handle, status);
@@ -164,7 +168,7 @@ void test_any_of(int count, MPI_Request* given, int& index, int& flag, MPI_Statu
 }
 
 template <Then then>
-void wait_all_of(Function function, int count, MPI_Request* given, MPI_Status* statuses) {
+[[gnu::flatten]] void wait_all_of(Function function, int count, MPI_Request* given, MPI_Status* statuses) {
   Conclusions conclusions(function, statuses, then);
   for (MPI_Request& handle : array_of(given, count, "requests")) conclusions.add(handle);
   conclusions.throw_if_failed();
@@ -329,7 +333,7 @@ void free_request(MPI_Request& given) {
 
 }  // namespace
 
-MPI_Request add_active_request(std::unique_ptr<Request> request) {
+[[gnu::flatten]] MPI_Request add_active_request(std::unique_ptr<Request> request) {
   request->is_active = true;
   return requests.add(std::move(request));
 }

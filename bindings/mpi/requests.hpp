@@ -35,6 +35,21 @@ class Request {
   std::unique_ptr<MpiError> error;
 };
 
+/// Keeps freed blocks of one size for reuse, unless threads may call MPI at the same time. A program that posts dozens
+/// of requests at once outruns the cache of the system's allocator.
+class FreeList {
+ public:
+  void* take(std::size_t bytes) { return !concurrent_calls && count_ > 0 ? blocks_[--count_] : ::operator new(bytes); }
+  void give(void* block) {
+    if (concurrent_calls || count_ == blocks_.size()) return ::operator delete(block);
+    blocks_[count_++] = block;
+  }
+
+ private:
+  std::size_t count_ = 0;
+  std::array<void*, 256> blocks_{};
+};
+
 /// A request for an `Operation`, which has `start`, `pending` and `finish`, and perhaps the last two methods.
 /// Operations have no virtual methods themselves, since blocking calls run them on the stack.
 template <class Operation>
@@ -43,6 +58,9 @@ class RequestFor final : public Request {
   template <class... Arguments>
   explicit RequestFor(Communicator& its_comm, Arguments&&... arguments)
       : Request(its_comm), operation(std::forward<Arguments>(arguments)...) {}
+
+  static void* operator new(std::size_t bytes) { return spares.take(bytes); }
+  static void operator delete(void* block) { spares.give(block); }
 
   void start() override { operation.start(); }
   const Work* pending() override { return operation.pending(); }
@@ -56,6 +74,9 @@ class RequestFor final : public Request {
   }
 
   Operation operation;
+
+ private:
+  static inline FreeList spares;
 };
 
 template <class Operation, class... Arguments>

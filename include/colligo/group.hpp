@@ -199,12 +199,12 @@ class COLLIGO_API Group {
 
   /// Returns once `data` may be reused, which for a long message is after the receiver has asked for it.
   /// Of one sender's messages, a recv gets the earliest that fits its tag.
-  void send(ConstBuffer data, int destination, const MessageOptions& options = {}) const;
-  Work send_async(ConstBuffer data, int destination, MessageOptions options = {}) const;
+  void send(const ConstBuffer& data, int destination, const MessageOptions& options = {}) const;
+  Work send_async(const ConstBuffer& data, int destination, MessageOptions options = {}) const;
 
   /// If the message is too long or has another dtype, throws InvalidArgument and leaves it for the next recv.
-  Received recv(Buffer data, int source = any_source, const MessageOptions& options = {}) const;
-  Work recv_async(Buffer data, int source = any_source, MessageOptions options = {}) const;
+  Received recv(const Buffer& data, int source = any_source, const MessageOptions& options = {}) const;
+  Work recv_async(const Buffer& data, int source = any_source, MessageOptions options = {}) const;
 
   /// A send and a recv at once, so that ranks can swap or shift data without deadlock. The buffers must not overlap.
   /// A message that does not fit also aborts the group, since the peer may be waiting for the same reason.

@@ -12,14 +12,9 @@
 namespace colligo::comm {
 namespace {
 
-/// Thrown by the first check that fails. Using an exception keeps string handling off the path of a valid call.
-struct ArgumentError {
-  std::string text;
-};
-
 template <class... Values>
-[[noreturn, gnu::cold, gnu::noinline]] void object(fmt::format_string<Values...> format, Values&&... values) {
-  throw ArgumentError{fmt::format(format, std::forward<Values>(values)...)};
+[[noreturn, gnu::cold, gnu::noinline]] void object(fmt::format_string<Values...> format, Values... values) {
+  throw ArgumentError{fmt::format(format, std::move(values)...)};
 }
 
 template <class Checks>
@@ -168,7 +163,7 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
   check_overlap(call, shape, rank, ranks);
 }
 
-void check_shape(const ConstBuffer& array) {
+[[gnu::noinline]] void check_shape(const ConstBuffer& array) {
   if (array.metadata == nullptr || array.metadata->shape.empty()) return;
   const std::span<const std::int64_t> shape = array.metadata->shape;
   std::size_t count = std::max(array.grain, 1U);
@@ -219,19 +214,17 @@ void check_shape(const ConstBuffer& array) {
   return error_from([&] { for_its_kind(call, checks); });
 }
 
-std::string check_message(const ConstBuffer& data, bool sending, int peer, int ranks, const MessageOptions& options) {
-  return error_from([&] {
-    check_timeout(options.timeout);
-    check_timeout(options.wait_timeout);
-    if (sending || peer != any_source) check_rank(sending ? "destination" : "source", peer, ranks);
-    if (sending && options.tag == any_tag) object("a send needs a tag of its own, and not any_tag");
-    check_buffer(data, "buffer");
-    if (sending && data.size_bytes() > p2p::Packet::max_bytes)
-      object("the buffer has an impossible count, {}", data.count);
-    if (options.reserve && options.envelope == nullptr) object("reserving a message needs an envelope for its ticket");
-    if (options.lenient && data.device.type != DeviceType::cpu) object("a lenient message must be in host memory");
-    check_shape(data);
-  });
+void check_message(const ConstBuffer& data, bool sending, int peer, int ranks, const MessageOptions& options) {
+  check_timeout(options.timeout);
+  check_timeout(options.wait_timeout);
+  if (sending || peer != any_source) check_rank(sending ? "destination" : "source", peer, ranks);
+  if (sending && options.tag == any_tag) object("a send needs a tag of its own, and not any_tag");
+  check_buffer(data, "buffer");
+  if (sending && data.size_bytes() > p2p::Packet::max_bytes)
+    object("the buffer has an impossible count, {}", data.count);
+  if (options.reserve && options.envelope == nullptr) object("reserving a message needs an envelope for its ticket");
+  if (options.lenient && data.device.type != DeviceType::cpu) object("a lenient message must be in host memory");
+  if (data.metadata != nullptr) check_shape(data);
 }
 
 bool overlap(const ConstBuffer& left, const ConstBuffer& right) {

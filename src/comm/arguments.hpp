@@ -1,4 +1,4 @@
-// Argument checks that need no communication. Each `check_` function returns an error text, or "" if all is valid.
+// Argument checks that need no communication. Those that return a string return "" if all is valid.
 #pragma once
 
 #include <colligo/call.hpp>
@@ -7,9 +7,15 @@
 
 namespace colligo::comm {
 
+/// Thrown by the first check that fails. Using an exception keeps string handling off the path of a valid call.
+struct ArgumentError {
+  std::string text;
+};
+
 std::string check_call(const Call& call, int rank, int ranks);
 
-std::string check_message(const ConstBuffer& data, bool sending, int peer, int ranks, const MessageOptions& options);
+/// Throws ArgumentError.
+void check_message(const ConstBuffer& data, bool sending, int peer, int ranks, const MessageOptions& options);
 
 bool overlap(const ConstBuffer& left, const ConstBuffer& right);
 

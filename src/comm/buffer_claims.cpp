@@ -50,7 +50,7 @@ class BufferClaim::Registry {
 
   void remove(BufferClaim& claim) {
     if (claim.sorted_) {
-      if (const auto entry = tree_.find(key_of(claim.access_)); --entry->second.count == 0) tree_.erase(entry);
+      remove_from_tree(claim);
     } else {
       claim.link_.unlink();
       --listed_;
@@ -73,7 +73,11 @@ class BufferClaim::Registry {
             reinterpret_cast<std::uintptr_t>(access.queue), access.time * 2 + (access.writes ? 1 : 0)};
   }
 
-  void sort() {
+  [[gnu::noinline]] void remove_from_tree(const BufferClaim& claim) {
+    if (const auto entry = tree_.find(key_of(claim.access_)); --entry->second.count == 0) tree_.erase(entry);
+  }
+
+  [[gnu::noinline]] void sort() {
     for (; listed_ > 0; --listed_) {
       BufferClaim& claim = *list_.front();
       ++tree_.try_emplace(key_of(claim.access_), claim.access_).first->second.count;
@@ -83,7 +87,7 @@ class BufferClaim::Registry {
   }
 
   template <class Races>
-  bool is_free_in_tree(const Access& access, Races races) const {
+  [[gnu::noinline]] bool is_free_in_tree(const Access& access, Races races) const {
     for (auto next = tree_.begin(); next != tree_.end();) {
       const int width = std::get<0>(next->first);
       const std::uintptr_t longest = UINTPTR_MAX >> (64 - width);
@@ -115,7 +119,7 @@ bool BufferClaim::acquire() {
   return true;
 }
 
-void BufferClaim::release_held() {
+[[gnu::noinline]] void BufferClaim::release_held() {
   held_ = false;
   if (fork_guard_.forked()) return;
   Registry& registry = Registry::instance();
@@ -124,7 +128,7 @@ void BufferClaim::release_held() {
   count_.store(count_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
 }
 
-bool BufferClaim::is_free(const Access& access) {
+[[gnu::noinline]] bool BufferClaim::is_free(const Access& access) {
   if (access.end <= access.start) return true;
   Registry& registry = Registry::instance();
   const std::lock_guard lock(registry.lock);

@@ -50,8 +50,8 @@ void Communicator::release(Communicator* state) {
   start_thread("colligo-end", end).detach();
 }
 
-void Communicator::check_not_forked() const {
-  if (forked()) throw InvalidArgument(comm_state_->headline({}, "a forked child cannot use its parent's group"));
+void Communicator::refuse(const char* subject, std::string_view why) const {
+  throw InvalidArgument(comm_state_->headline(subject, std::string(why)));
 }
 
 /// Ties a call to its stream as that is now. Null for the calls that go straight to shared memory.
@@ -263,48 +263,6 @@ std::shared_ptr<const void> Communicator::claim(std::span<const ConstBuffer> wri
   };
   if (!acquire(written, true) || !acquire(read, false)) throw InvalidArgument(BufferClaim::refusal);
   return claims;
-}
-
-// Every message builds one, and GCC clears anything longer with a string instruction that takes some 30 cycles.
-static_assert(sizeof(MessageOptions) <= 80);
-
-p2p::Transfer Communicator::admit(p2p::Operation operation, const Buffer& data, int peer,
-                                  const MessageOptions& options) {
-  static constexpr std::array names{"send", "recv", "probe"};
-  const char* const subject = names[static_cast<std::size_t>(operation)];
-  check_not_forked();
-  p2p::Transfer transfer;  // Filled in by field: GCC would first clear an aggregate this long, which is slow.
-  transfer.operation = operation;
-  transfer.peer = peer;
-  transfer.tag = options.tag;
-  transfer.buffer = data;
-  transfer.timeout = options.timeout.value_or(options.wait_timeout.value_or(comm_state_->timeout()));
-  transfer.timed_from_posting = options.timeout.has_value();
-  transfer.synchronous = options.synchronous;
-  transfer.reserves = options.reserve && operation == p2p::Operation::probe;
-  transfer.lenient = options.lenient;
-  transfer.ticket = operation == p2p::Operation::recv ? options.ticket : 0;
-  transfer.envelope = options.envelope;
-  if (options.label != nullptr) transfer.label = *options.label;
-  std::string refusal = check_message(data, transfer.sending(), peer, comm_state_->size(), options);
-  if (refusal.empty() && data.device.type == DeviceType::cpu) {
-    device::check_host_memory(data, refusal);
-  } else if (refusal.empty()) {
-    transfer.device = device_messages_.open(data, options.backend, subject, transfer.timeout, refusal);
-  }
-  if (!refusal.empty()) throw InvalidArgument(comm_state_->headline(subject, refusal));
-  return transfer;
-}
-
-Work Communicator::start(p2p::Operation operation, const Buffer& data, int peer, MessageOptions& options) {
-  check_not_forked();
-  try {
-    return Work(messages_->start(admit(operation, data, peer, options), std::move(options.owner)));
-  } catch (const InvalidArgument&) {
-    const auto refused = std::make_shared<Completion>(messages_);
-    refused->finish(std::current_exception());
-    return Work(refused);
-  }
 }
 
 void Communicator::abort(const std::string& reason) {

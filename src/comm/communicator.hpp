@@ -65,10 +65,10 @@ class Communicator {
   Work start_coalesced(std::vector<Call> calls);
 
   /// Checks the arguments of a message, and ties it to its stream if it has one. Throws InvalidArgument.
-  p2p::Transfer admit(p2p::Operation operation, const Buffer& data, int peer, const MessageOptions& options);
+  p2p::Transfer admit(p2p::Operation operation, const ConstBuffer& data, int peer, const MessageOptions& options);
   Messages& messages() const { return *messages_; }
   /// Takes the owner out of `options`.
-  Work start(p2p::Operation operation, const Buffer& data, int peer, MessageOptions& options);
+  Work start(p2p::Operation operation, const ConstBuffer& data, int peer, MessageOptions& options);
 
   Group subgroup(const std::vector<int>& ranks) { return form_part(ranks, {}, comm_state_.get()); }
   Group new_group(const std::vector<int>& ranks, const GroupOptions& options) {
@@ -96,7 +96,13 @@ class Communicator {
   fault::Decision agree_on_survivors(std::int64_t note);
   void handshake(const CommConfig& config);
   void set_up_messages(const shm::Tuning& tuning);
-  void check_not_forked() const;
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse(const char* subject, std::string_view why) const;
+  void check_not_forked() const {
+    if (forked()) refuse("", "a forked child cannot use its parent's group");
+  }
+  [[gnu::noinline]] std::unique_ptr<p2p::DeviceBuffer> locate(const ConstBuffer& data, std::optional<Backend> backend,
+                                                              const char* subject, Duration timeout);
+  [[gnu::cold, gnu::noinline]] Work refused_message() const;
   std::shared_ptr<device::StreamDependency> admit(Call& call) const;
   void perform(const Call& call, device::StreamDependency* dependency, bool unordered);
   void perform(std::span<const Call> calls, bool unordered);

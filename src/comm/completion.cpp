@@ -10,6 +10,16 @@ namespace {
 
 Duration left_of(std::optional<Deadline> deadline) { return deadline ? deadline->left() : Duration::max(); }
 
+[[noreturn, gnu::cold, gnu::noinline]] void refuse_forked_wait() {
+  throw InvalidArgument("colligo: a forked child cannot wait for its parent's call");
+}
+
+/// For a callback that is still running when its group is gone.
+[[gnu::noinline]] bool wait_without_executor(Completion& completion, std::optional<Deadline> deadline) {
+  return wait_until(
+      completion.wakeup(), {}, [&] { return completion.done(); }, [&] { return left_of(deadline); });
+}
+
 }  // namespace
 
 std::string text_of(const std::exception_ptr& error) {
@@ -22,7 +32,7 @@ std::string text_of(const std::exception_ptr& error) {
   }
 }
 
-bool Executor::wait_passively(Completion& completion, std::optional<Deadline> deadline) {
+[[gnu::noinline]] bool Executor::wait_passively(Completion& completion, std::optional<Deadline> deadline) {
   Waiter waiter(*this, deadline, completion);
   // No spinning: the thread that does the work may need this core.
   return wait_until(
@@ -80,7 +90,7 @@ std::shared_ptr<const void> Completion::start_callbacks() {
 }
 
 std::shared_ptr<Executor> Completion::executor() const {
-  if (fork_guard_.forked()) throw InvalidArgument("colligo: a forked child cannot wait for its parent's call");
+  if (fork_guard_.forked()) refuse_forked_wait();
   return executor_.lock();
 }
 
@@ -94,9 +104,7 @@ bool Completion::wait(std::optional<Deadline> deadline) {
   if (done()) return true;
   if (const auto runner = executor())
     return waiter_may_run_it_ ? runner->wait_and_run(*this, deadline) : runner->wait_passively(*this, deadline);
-  // The group is gone, and its last callbacks are still running.
-  return wait_until(
-      wakeup_, {}, [&] { return done(); }, [&] { return left_of(deadline); });
+  return wait_without_executor(*this, deadline);
 }
 
 void Completion::subscribe(std::function<void()> callback, bool ordered) {

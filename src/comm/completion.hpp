@@ -91,7 +91,7 @@ class Completion {
   std::shared_ptr<Completion> pending_origin() const;
 
   /// Makes it `done`, and wakes its waiters. Called once; it never blocks.
-  void publish(std::exception_ptr error, Received received);
+  [[gnu::noinline]] void publish(std::exception_ptr error, Received received);
   /// Follows `publish`. Hands back the owner, whose release may block or make calls, to be dropped where that is safe.
   std::shared_ptr<const void> start_callbacks();
   /// `publish` and `start_callbacks`.

@@ -7,22 +7,10 @@
 #include <numeric>
 
 #include "bootstrap/secondary_failure.hpp"
-#include "comm/arguments.hpp"
 #include "comm/communicator.hpp"
 #include "transport/shm/heap.hpp"
 
 namespace colligo {
-namespace {
-
-/// Casts away const for `p2p::Transfer`, which has one buffer field for both directions. A send only reads it.
-Buffer outgoing(const ConstBuffer& data) {
-  Buffer buffer(const_cast<void*>(data.data), data.count, data.dtype, data.device);
-  buffer.grain = data.grain;
-  buffer.metadata = data.metadata;
-  return buffer;
-}
-
-}  // namespace
 
 Group init(const Options& options) {
   const StandardStreamsGuard guard;  // For the descriptors that other libraries open.
@@ -87,40 +75,6 @@ std::shared_ptr<void> Group::allocate_elements(std::size_t count, std::size_t el
         fmt::format("{} elements of {} bytes exceed this host's {} bytes of memory", count, element_size, memory)));
   }
   return shm::heap::allocate(count * element_size);
-}
-
-void Group::send(ConstBuffer data, int destination, const MessageOptions& options) const {
-  state_->messages().run(state_->admit(p2p::Operation::send, outgoing(data), destination, options));
-}
-
-Work Group::send_async(ConstBuffer data, int destination, MessageOptions options) const {
-  return state_->start(p2p::Operation::send, outgoing(data), destination, options);
-}
-
-Received Group::recv(Buffer data, int source, const MessageOptions& options) const {
-  return state_->messages().run(state_->admit(p2p::Operation::recv, data, source, options));
-}
-
-Work Group::recv_async(Buffer data, int source, MessageOptions options) const {
-  return state_->start(p2p::Operation::recv, data, source, options);
-}
-
-Received Group::sendrecv(ConstBuffer sent, int destination, Buffer received, int source,
-                         const MessageOptions& options) const {
-  p2p::Transfer send = state_->admit(p2p::Operation::send, outgoing(sent), destination, options);
-  p2p::Transfer recv = state_->admit(p2p::Operation::recv, received, source, options);
-  if (comm::overlap(sent, received)) {
-    throw InvalidArgument(state_->comm_state().headline("sendrecv", "the two buffers overlap"));
-  }
-  return state_->messages().run(std::move(send), std::move(recv));
-}
-
-Received Group::probe(int source, const MessageOptions& options) const {
-  return state_->messages().run(state_->admit(p2p::Operation::probe, {}, source, options));
-}
-
-std::optional<Received> Group::try_probe(int source, const MessageOptions& options) const {
-  return state_->messages().try_probe(state_->admit(p2p::Operation::probe, {}, source, options));
 }
 
 }  // namespace colligo

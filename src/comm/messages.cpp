@@ -43,7 +43,7 @@ class AsyncRequest final : public p2p::Request {
   static void* operator new(std::size_t bytes) { return allocate_block(bytes); }
   static void operator delete(void* block) { free_block(block, sizeof(AsyncRequest)); }
 
-  void let_go() {
+  [[gnu::flatten]] void let_go() {
     if (completion.let_go()) delete this;
   }
 
@@ -51,7 +51,7 @@ class AsyncRequest final : public p2p::Request {
   BufferClaim claim;
 
  private:
-  Next complete() override {
+  [[gnu::flatten]] Next complete() override {
     claim.release();
     if (!error && completion.try_publish_and_let_go(received())) return Next::nothing;
     completion.publish(std::move(error), received());
@@ -82,8 +82,8 @@ std::shared_ptr<Messages> Messages::open(std::shared_ptr<ProgressEngine> engine,
 }
 
 /// Aborts the group. On return the engine has let go of every request, such as those on this thread's stack.
-void Messages::end_all_requests(const std::string& reason) {
-  comm_state().abort(reason);
+void Messages::end_all_requests(std::string_view reason) {
+  comm_state().abort(std::string(reason));
   messages_.end_requests(context_);
 }
 
@@ -99,8 +99,9 @@ template <class Post, class Done>
 void Messages::run_blocking(Post post, Done done) {
   try {
     post();
+    if (engine_->spin(comm_state(), done)) return;
     Waiter waiter(*this, std::nullopt);
-    if (!done()) engine_->wait(comm_state().spin_policy(), done, [&] { return waiter.time_left(); });
+    engine_->wait(comm_state().spin_policy(), done, [&] { return waiter.time_left(); });
   } catch (...) {
     end_all_requests("interrupted");
     throw;
@@ -148,9 +149,10 @@ std::shared_ptr<Completion> Messages::start(p2p::Transfer&& transfer, std::share
 }
 
 bool Messages::wait_and_run(Completion& completion, std::optional<Deadline> deadline) {
+  const auto done = [&] { return completion.done(); };
+  if (!deadline && engine_->spin(comm_state(), done)) return true;
   Waiter waiter(*this, deadline, completion);
-  return engine_->wait(
-      spin_policy(deadline), [&] { return completion.done(); }, [&] { return waiter.time_left(); });
+  return engine_->wait(spin_policy(deadline), done, [&] { return waiter.time_left(); });
 }
 
 void Messages::poll() {

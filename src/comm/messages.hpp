@@ -47,8 +47,8 @@ class Messages : public Executor {
   template <class Post, class Done>
   void run_blocking(Post post, Done done);
   void check_buffer_is_free(const p2p::Transfer& transfer) const;
-  [[noreturn]] void refuse_overlap(const p2p::Transfer& transfer) const;
-  void end_all_requests(const std::string& reason);
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse_overlap(const p2p::Transfer& transfer) const;
+  [[gnu::cold, gnu::noinline]] void end_all_requests(std::string_view reason);
 
   std::shared_ptr<ProgressEngine> engine_;
   p2p::MessageEngine& messages_;

@@ -34,10 +34,22 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   /// Sets how long the progress thread spins.
   void set_spin(Duration spin) { spin_.store(spin, std::memory_order_relaxed); }
 
+  /// Moves messages for about a microsecond, or until `done()`, which it returns. Most waits end here, and so need none
+  /// of the state of `wait`.
+  template <class Done>
+  bool spin(const fault::CommState& comm_state, Done done) {
+    constexpr int most_polls = 64;
+    for (int polls = comm_state.is_oversubscribed() ? 1 : most_polls; !done(); --polls) {
+      if (polls == 0) return false;
+      if (!poll_as_waiter()) relax();
+    }
+    return true;
+  }
+
   /// Moves messages until `done()`, on a thread that waits for requests. `time_left` is as for
   /// `wait_until`, and is also called once a tick while data moves.
   template <class Done, class TimeLeft>
-  bool wait(SpinPolicy spin_policy, Done done, TimeLeft time_left);
+  [[gnu::noinline]] bool wait(SpinPolicy spin_policy, Done done, TimeLeft time_left);
 
   /// Unparks the progress thread. Call it after posting a request that nobody may wait for.
   void activate_thread() {
@@ -49,6 +61,11 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
  private:
   template <class Done, class TimeLeft>
   bool progress_until(bool is_waiter, SpinPolicy spin_policy, Done done, TimeLeft time_left);
+
+  bool poll_as_waiter() {
+    waiter_polls_.store(waiter_polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    return messages_.progress();
+  }
 
   void park();
   void serve();
@@ -82,8 +99,7 @@ bool ProgressEngine::progress_until(bool is_waiter, SpinPolicy spin_policy, Done
   int idle_polls = 0;
   // Progress restarts the spin phase, so a thread that is copying a long message stays awake.
   const auto poll_once = [&] {
-    if (is_waiter) waiter_polls_.store(waiter_polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    if (messages_.progress() || done()) return true;
+    if ((is_waiter ? poll_as_waiter() : messages_.progress()) || done()) return true;
     if (++idle_polls == polls_before_asking) messages_.ask_peers_for_progress();
     return false;
   };

@@ -7,10 +7,11 @@
 
 namespace colligo {
 
-void Work::wait() const {
-  if (completion_) completion_->wait(std::nullopt);
-  if (const auto failure = error()) std::rethrow_exception(failure);
-  if (completion_) completion_->join();
+[[gnu::flatten]] void Work::wait() const {
+  if (!completion_) return;
+  completion_->wait(std::nullopt);
+  if (const std::exception_ptr& failure = completion_->error()) std::rethrow_exception(failure);
+  completion_->join();
 }
 
 bool Work::wait(Duration timeout) const {
@@ -28,7 +29,7 @@ bool Work::test() const {
 
 std::exception_ptr Work::error() const { return completion_ && completion_->done() ? completion_->error() : nullptr; }
 
-Received Work::received() const {
+[[gnu::flatten]] Received Work::received() const {
   wait();
   return completion_ ? completion_->received() : Received{};
 }

@@ -32,9 +32,6 @@ std::array<std::atomic<std::uintptr_t>, 256> host_regions;
 
 std::uintptr_t region_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address) >> region_bits; }
 auto& entry_for(const void* address) { return host_regions[region_of(address) % host_regions.size()]; }
-bool seen_on_host(const void* address) {
-  return entry_for(address).load(std::memory_order_relaxed) == region_of(address);
-}
 
 [[gnu::noinline]] void check_each_on_host(const Call& call, int rank, std::string& refusal) {
   for_each_buffer(call, rank, [&](const ConstBuffer& buffer) { check_host_memory(buffer, refusal); });
@@ -65,8 +62,12 @@ void check_place(Driver& driver, const ConstBuffer& buffer) {
 
 }  // namespace
 
-void check_host_memory(const ConstBuffer& buffer, std::string& refusal) {
-  if (buffer.count == 0 || seen_on_host(buffer.data)) return;
+bool is_known_host_memory(const void* address) {
+  return entry_for(address).load(std::memory_order_relaxed) == region_of(address);
+}
+
+[[gnu::noinline]] void check_host_memory(const ConstBuffer& buffer, std::string& refusal) {
+  if (buffer.count == 0 || is_known_host_memory(buffer.data)) return;
   const DeviceType type = hidden_on(buffer.data);
   if (type == DeviceType::cpu) return entry_for(buffer.data).store(region_of(buffer.data), std::memory_order_relaxed);
   refusal = fmt::format("the buffer at {} is given as host memory, but is {} device memory", buffer.data, name(type));
@@ -74,7 +75,7 @@ void check_host_memory(const ConstBuffer& buffer, std::string& refusal) {
 
 void check_host_memory(const Call& call, int rank, std::string& refusal) {
   const bool flat = call.input.list.empty() && call.output.list.empty();
-  if (flat && seen_on_host(call.input.flat.data) && seen_on_host(call.output.flat.data)) return;
+  if (flat && is_known_host_memory(call.input.flat.data) && is_known_host_memory(call.output.flat.data)) return;
   check_each_on_host(call, rank, refusal);
 }
 

@@ -8,6 +8,9 @@
 
 namespace colligo::device {
 
+/// Whether `check_host_memory` has passed a buffer that starts in the same 2 MiB region.
+bool is_known_host_memory(const void* address);
+
 /// Sets `refusal` if a buffer that is given as host memory is device memory. Takes a few nanoseconds if the buffer
 /// starts in a 2 MiB region that has been checked before.
 void check_host_memory(const ConstBuffer& buffer, std::string& refusal);

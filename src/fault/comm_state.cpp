@@ -232,8 +232,7 @@ void CommState::check_interrupt() const {
 SpinPolicy CommState::spin_policy() const {
   // Do not spin when cores are oversubscribed: that takes the core from the rank being waited for. The library's own
   // threads skip the yield phase, which would take the core from the caller's computation.
-  return {.spin = oversubscribed_.load(std::memory_order_relaxed) ? 0us : 30us,
-          .yield = on_library_thread() ? 0us : 1000us};
+  return {.spin = is_oversubscribed() ? 0us : 30us, .yield = on_library_thread() ? 0us : 1000us};
 }
 
 void CommState::wake_everyone() const {

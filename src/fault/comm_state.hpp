@@ -115,6 +115,7 @@ class CommState {
 
   /// How this thread should wait.
   SpinPolicy spin_policy() const;
+  bool is_oversubscribed() const { return oversubscribed_.load(std::memory_order_relaxed); }
   /// Until this is called, waiters assume that there are more ranks than cores.
   void set_oversubscribed(bool oversubscribed) { oversubscribed_.store(oversubscribed, std::memory_order_relaxed); }
 

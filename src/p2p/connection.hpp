@@ -16,39 +16,35 @@ class Connection {
   static constexpr std::size_t max_network_packet = 128 << 10;
 
   Connection(const shm::RingLayout& layout, int own_local_rank, int peers_local_rank)
-      : local_(Local{{layout, own_local_rank, peers_local_rank},
-                     {layout, peers_local_rank, own_local_rank},
-                     &layout.wakeups(peers_local_rank)}) {}
+      : local_(Local{{layout, own_local_rank, peers_local_rank}, &layout.wakeups(peers_local_rank)}) {}
 
   /// `network` is empty before the job has connected, and after it has disconnected.
   Connection(std::optional<transport::EagerBuffers>& network, int in_job) : network_(&network), peer_(in_job) {}
 
   bool is_local() const { return local_.has_value(); }
 
-  std::size_t max_payload() const { return local_ ? local_->out.max_payload() : max_network_packet - sizeof(Packet); }
+  std::size_t max_payload() const {
+    return local_ ? local_->rings.max_payload() : max_network_packet - sizeof(Packet::Encoded);
+  }
 
   /// How much of a message of `bytes` goes in each packet. In shared memory the receiver copies one packet out while
   /// the sender copies the next one in, so even a short message is cut into a few.
   std::size_t fragment_size(std::size_t bytes) const {
     if (!local_) return max_payload();
-    return std::min(std::clamp<std::size_t>(round_up(bytes / 4, shm::line), 8 << 10, 32 << 10), max_payload());
+    return std::min(std::max<std::size_t>(round_up(bytes / 4, shm::line), 8 << 10), local_->rings.block_size());
   }
 
   /// Whether `bytes`, at most `max_payload()`, can be sent now: in one packet, or in packets of `fragment` bytes.
   bool has_room(std::size_t bytes, std::size_t fragment = SIZE_MAX) {
-    if (local_) return local_->out.has_room(bytes, fragment);
+    if (local_) return local_->rings.has_room(bytes, fragment);
     return *network_ && (*network_)->has_room(peer_);
   }
 
   /// Needs `has_room`. Returns a number for `is_dispatched`.
   std::uint64_t send(const Packet& packet, ConstBytes payload) {
-    if (local_) return local_->out.write(packet, payload), 0;
-    ++sent_;
-    const auto fill = [&](std::byte* to) {
-      std::memcpy(to, &packet, sizeof packet);
-      put(to + sizeof packet, payload);
-    };
-    return (*network_)->post(peer_, sizeof packet + payload.size(), std::ref(fill));
+    if (!local_) return send_over_network(packet.encode(), payload);
+    local_->rings.write(packet.encode(), payload);
+    return 0;
   }
 
   /// Whether that packet will arrive even if this process ends now.
@@ -68,6 +64,10 @@ class Connection {
   void ask_for_room() const {
     if (local_) local_->wakeups->unparked.notify();
   }
+
+  /// Whether this rank may try to read the peer's memory. It stops trying after the first failure.
+  bool may_read_peer() const { return local_ && local_->readable; }
+  void stop_reading_peer() { local_->readable = false; }
 
   // These three are only for a peer on another host.
   /// Why sending has failed. Empty if it has not.
@@ -93,15 +93,23 @@ class Connection {
   }
 
   // Only for a local peer. Packets from the network arrive through `EagerBuffers::progress`.
-  shm::RingReader& reader() { return local_->in; }
-  const shm::RingWriter& writer() const { return local_->out; }
+  shm::RingPair& rings() { return local_->rings; }
 
  private:
   struct Local {
-    shm::RingWriter out;
-    shm::RingReader in;
+    shm::RingPair rings;
     shm::Wakeups* wakeups;
+    bool readable = true;
   };
+
+  [[gnu::noinline]] std::uint64_t send_over_network(const Packet::Encoded& header, ConstBytes payload) {
+    ++sent_;
+    const auto fill = [&](std::byte* to) {
+      std::memcpy(to, &header, sizeof header);
+      put(to + sizeof header, payload);
+    };
+    return (*network_)->post(peer_, sizeof header + payload.size(), std::ref(fill));
+  }
 
   bool hears() const { return *network_ && (*network_)->transport().hears(peer_); }
 

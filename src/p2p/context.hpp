@@ -42,6 +42,7 @@ struct Peer {
   // The stages of a recv that has matched an RTS.
   Queue cts_to_send{};
   Queue receiving_data{};
+  Queue reading{};  ///< In place of `receiving_data`: the one recv, if any, that reads the sender's memory.
   std::size_t credit_to_return = 0;
   std::uint64_t rts_received = 0;
   std::shared_ptr<const Description> description_received{};

@@ -4,21 +4,30 @@ namespace colligo::p2p {
 
 template <class Item>
 IntrusiveList<Item>& Matcher::Queues<Item>::find_or_create(const Pattern& pattern) {
-  Recent& last = recent_for(pattern);
-  if (last.queue != nullptr && last.pattern == pattern) return *last.queue;
+  const Recent& last = recent_for(pattern);
+  return last.queue != nullptr && last.pattern == pattern ? *last.queue : look_up_or_create(pattern);
+}
+
+template <class Item>
+IntrusiveList<Item>& Matcher::Queues<Item>::look_up_or_create(Pattern pattern) {
   if (by_pattern.size() >= next_sweep) {
     recent = {};
     std::erase_if(by_pattern, [](const auto& entry) { return entry.second.empty(); });
     next_sweep = 2 * by_pattern.size() + 256;
   }
-  last = {pattern, &by_pattern[pattern]};
-  return *last.queue;
+  IntrusiveList<Item>& queue = by_pattern[pattern];
+  recent_for(pattern) = {pattern, &queue};
+  return queue;
 }
 
 template <class Item>
 Item* Matcher::Queues<Item>::front(const Pattern& pattern) {
-  if (const Recent& last = recent_for(pattern); last.queue != nullptr && last.pattern == pattern)
-    return last.queue->front();
+  const Recent& last = recent_for(pattern);
+  return last.queue != nullptr && last.pattern == pattern ? last.queue->front() : look_up_front(pattern);
+}
+
+template <class Item>
+Item* Matcher::Queues<Item>::look_up_front(Pattern pattern) {
   const auto found = by_pattern.find(pattern);
   return found != by_pattern.end() ? found->second.front() : nullptr;
 }
@@ -31,24 +40,28 @@ Matcher::~Matcher() {
 void Matcher::post(Request& recv) {
   const Pattern pattern{recv.peer, recv.tag};
   posted_.find_or_create(pattern).push_back(recv.in_queue);
-  ++posted_count_[pattern.wildcards()];
+  if (pattern.wildcards() != 0) ++posted_with_wildcards_;
   recv.stage = Request::Stage::posted;
 }
 
 void Matcher::remove(Request& recv) {
   recv.in_queue.unlink();
-  --posted_count_[Pattern{recv.peer, recv.tag}.wildcards()];
+  if (Pattern{recv.peer, recv.tag}.wildcards() != 0) --posted_with_wildcards_;
   recv.stage = Request::Stage::other;
 }
 
 Request* Matcher::take_posted(int source, std::int64_t tag) {
+  Request* const recv = posted_with_wildcards_ == 0 ? posted_.front({source, tag}) : earliest_posted({source, tag});
+  if (recv != nullptr) remove(*recv);
+  return recv;
+}
+
+Request* Matcher::earliest_posted(const Pattern& message) {
   Request* earliest = nullptr;
   for (int wildcards = 0; wildcards < 4; ++wildcards) {
-    if (posted_count_[wildcards] == 0) continue;
-    Request* const recv = posted_.front(Pattern{source, tag}.with(wildcards));
+    Request* const recv = posted_.front(message.with(wildcards));
     if (recv != nullptr && (earliest == nullptr || recv->serial < earliest->serial)) earliest = recv;
   }
-  if (earliest != nullptr) remove(*earliest);
   return earliest;
 }
 
@@ -56,10 +69,10 @@ void Matcher::take_all_posted(IntrusiveList<Request>& out) {
   for (auto& [pattern, queue] : posted_.by_pattern) {
     while (Request* recv = queue.front()) out.push_back(recv->in_queue);
   }
-  posted_count_ = {};
+  posted_with_wildcards_ = 0;
 }
 
-Unexpected& Matcher::add_unexpected(const Packet& packet, std::uint64_t rts) {
+Unexpected& Matcher::add_unexpected(const Packet& packet, const Rts& rts) {
   auto* const message = new (allocate_block(sizeof(Unexpected) + Unexpected::capacity(packet))) Unexpected(packet, rts);
   ++unexpected_count_;
   // The queue of all messages comes first, so that the destructor finds this one even if a later step throws.
@@ -84,7 +97,7 @@ std::uint32_t Matcher::reserve(Unexpected& message) {
 
 Unexpected* Matcher::find_announced(int source, std::int64_t tag, std::uint64_t rts) {
   for (Unexpected& message : unexpected_.find_or_create({source, tag})) {
-    if (message.packet.type == Packet::Type::rts && message.rts == rts) return &message;
+    if (message.packet.type == Packet::Type::rts && message.rts.number == rts) return &message;
   }
   return nullptr;
 }

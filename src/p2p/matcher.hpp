@@ -9,15 +9,21 @@
 
 namespace colligo::p2p {
 
+/// What a receiver knows of an RTS besides its header.
+struct Rts {
+  std::uint64_t number = 0;
+  std::optional<shm::RemoteBuffer> source{};
+};
+
 /// A message that arrived before its recv was posted. An eager one's data follows it in memory.
 struct Unexpected {
-  Unexpected(const Packet& first, std::uint64_t number) : packet(first), rts(number) {}
+  Unexpected(const Packet& first, const Rts& its_rts) : packet(first), rts(its_rts) {}
 
   Bytes data() { return {reinterpret_cast<std::byte*>(this + 1), capacity(packet)}; }
   static std::size_t capacity(const Packet& first) { return first.type == Packet::Type::eager ? first.bytes : 0; }
 
   Packet packet;
-  std::uint64_t rts;                                 ///< Its number, if `packet` is an RTS.
+  Rts rts;                                           ///< If `packet` is an RTS.
   std::size_t filled = 0;                            ///< How much of the data has arrived.
   std::shared_ptr<const Description> description{};  ///< If `packet` is described.
   std::array<ListLink<Unexpected>, 4> links{ListLink(this), ListLink(this), ListLink(this), ListLink(this)};
@@ -42,7 +48,7 @@ class Matcher {
   /// Removes and returns all posted receives, in `out`.
   void take_all_posted(IntrusiveList<Request>& out);
 
-  Unexpected& add_unexpected(const Packet& packet, std::uint64_t rts);
+  [[gnu::noinline]] Unexpected& add_unexpected(const Packet& packet, const Rts& rts);
   /// The message for that recv, or null.
   Unexpected* find_unexpected(int source, std::int64_t tag);
   /// The message that RTS number `rts` announced. Null if it has been matched or reserved.
@@ -50,7 +56,7 @@ class Matcher {
   void erase(Unexpected& message);
 
   /// Hides `message` from `find_unexpected`. Returns its ticket, which is never 0.
-  std::uint32_t reserve(Unexpected& message);
+  [[gnu::noinline]] std::uint32_t reserve(Unexpected& message);
   /// Null if no message has that ticket.
   Unexpected* find_reserved(std::uint32_t ticket) { return find_unexpected(reserved, ticket); }
 
@@ -79,6 +85,8 @@ class Matcher {
   struct Queues {
     IntrusiveList<Item>& find_or_create(const Pattern& pattern);
     Item* front(const Pattern& pattern);
+    [[gnu::noinline]] IntrusiveList<Item>& look_up_or_create(Pattern pattern);
+    [[gnu::noinline]] Item* look_up_front(Pattern pattern);
 
     BlockMap<Pattern, IntrusiveList<Item>, PatternHash> by_pattern;
     std::size_t next_sweep = 0;
@@ -92,8 +100,10 @@ class Matcher {
     Recent& recent_for(const Pattern& pattern) { return recent[PatternHash()(pattern) % recent.size()]; }
   };
 
+  [[gnu::noinline]] Request* earliest_posted(const Pattern& message);
+
   Queues<Request> posted_;
-  std::array<std::size_t, 4> posted_count_{};  // By wildcards, so that patterns which nobody uses cost no lookup.
+  std::size_t posted_with_wildcards_ = 0;  // While there is none, a message has only one queue to look in.
   Queues<Unexpected> unexpected_;
   std::size_t unexpected_count_ = 0;
   std::uint32_t last_ticket_ = 0;

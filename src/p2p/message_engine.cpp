@@ -50,7 +50,7 @@ std::function<void(int)> MessageEngine::failure_notifier() const {
 
 void MessageEngine::tune(const shm::Tuning& tuning) {
   const Lock lock(lock_);
-  protocol_.set_least_owned(tuning.least_owned);
+  protocol_.tune(tuning);
 }
 
 void MessageEngine::connect(std::unique_ptr<transport::Transport> transport) {
@@ -93,17 +93,23 @@ void MessageEngine::end_if_failed(GroupContext& context) {
   protocol_.fail(context, context.comm_state_.error());
 }
 
+void MessageEngine::end_failed_contexts() {
+  failures_seen_ = wakeups_.failures.load(std::memory_order_acquire);
+  for_each_context([this](GroupContext& context) { end_if_failed(context); });
+}
+
+void MessageEngine::fail_all_contexts(const char* why) {
+  for_each_context([&](GroupContext& context) { protocol_.fail(context, context.abort(why)); });
+}
+
 /// Runs `action` on the protocol, and then completes the requests that have ended. Needs the lock.
 template <class Action>
 void MessageEngine::step(Action action) {
   try {
     action();
-    if (const std::uint32_t failures = wakeups_.failures.load(std::memory_order_acquire); failures != failures_seen_) {
-      failures_seen_ = failures;
-      for_each_context([this](GroupContext& context) { end_if_failed(context); });
-    }
+    if (wakeups_.failures.load(std::memory_order_relaxed) != failures_seen_) end_failed_contexts();
   } catch (const std::exception& error) {  // From a connection, which any group may be using.
-    for_each_context([&](GroupContext& context) { protocol_.fail(context, context.abort(error.what())); });
+    fail_all_contexts(error.what());
   }
   if (!protocol_.ended().empty()) complete_ended();
 
@@ -119,7 +125,10 @@ template <class Action>
 void MessageEngine::run(Action action) {
   Lock lock(lock_);
   step(action);
-  if (to_release_.empty()) return;
+  if (!to_release_.empty()) release_requests(lock);
+}
+
+void MessageEngine::release_requests(Lock& lock) {
   IntrusiveList<Request> own;
   while (Request* request = to_release_.front()) own.push_back(request->in_queue);
   busy_.store(protocol_.has_pending(), std::memory_order_relaxed);
@@ -133,7 +142,7 @@ void MessageEngine::run(Action action) {
   --releasing_;
 }
 
-void MessageEngine::complete_ended() {
+[[gnu::flatten]] void MessageEngine::complete_ended() {
   while (Request* request = protocol_.ended().pop_front()) {
     auto& context = static_cast<GroupContext&>(*request->context);
     fault::CommState& comm_state = context.comm_state_;
@@ -171,11 +180,8 @@ void MessageEngine::post(GroupContext& context, Request& request, bool blocking)
   fault::CommState& comm_state = context.comm_state_;
   const auto start = [&] {
     if (!comm_state.failed()) request.trace_id = record(context, request, blocking);
-    // A short message would otherwise vanish into the ring of a rank that will never read it.
-    if (request.sending() && !context.closed_ && comm_state.gone(request.peer)) {
-      comm_state.report(comm_state.lost(request.subject(comm_state.rank()), {request.peer}));
-    }
-    context.closed_ || comm_state.failed() ? protocol_.end(request, context.error()) : protocol_.start(request);
+    if (context.closed_ || comm_state.failed()) return protocol_.end(request, context.error()), true;
+    request.sending() ? start_send(context, request) : protocol_.start(request);
     return true;
   };
   run([&] {
@@ -184,6 +190,14 @@ void MessageEngine::post(GroupContext& context, Request& request, bool blocking)
     // Advance all requests, since earlier sends may be waiting for credit, room or a CTS that has now arrived.
     if (request.sending()) protocol_.progress();
   });
+}
+
+void MessageEngine::start_send(GroupContext& context, Request& send) {
+  fault::CommState& comm_state = context.comm_state_;
+  if (!comm_state.gone(send.peer)) return protocol_.start(send);
+  // A short message would otherwise vanish into the ring of a rank that will never read it.
+  comm_state.report(comm_state.lost(send.subject(comm_state.rank()), {send.peer}));
+  protocol_.end(send, context.error());
 }
 
 std::optional<Received> MessageEngine::try_probe(GroupContext& context, const Transfer& probe) {
@@ -199,7 +213,7 @@ std::optional<Received> MessageEngine::try_probe(GroupContext& context, const Tr
   return found;
 }
 
-bool MessageEngine::progress() {
+[[gnu::flatten]] bool MessageEngine::progress() {
   bool moved = false;
   run([&] { moved = protocol_.progress(); });
   return moved;

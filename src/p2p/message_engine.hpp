@@ -32,7 +32,7 @@ class MessageEngine {
     std::exception_ptr refusal(const Request& request, const std::string& why) override;
     std::exception_ptr abort(const std::string& why) override;
     /// What new requests fail with, or null.
-    std::exception_ptr error() const {
+    [[gnu::noinline]] std::exception_ptr error() const {
       return closed_ ? closed_ : comm_state_.failed() ? comm_state_.error() : nullptr;
     }
 
@@ -80,7 +80,7 @@ class MessageEngine {
   std::optional<Received> try_probe(GroupContext& context, const Transfer& probe);
 
   /// Moves what can be moved now, and returns whether anything did. It ends the requests of groups that have failed.
-  bool progress();
+  [[gnu::noinline]] bool progress();
   /// The same for a caller that must not block. It does nothing while another thread is in the engine, and releases no
   /// request. Returns whether `progress` is due for that.
   bool try_progress();
@@ -104,7 +104,11 @@ class MessageEngine {
   template <class Action>
   void for_each_context(Action action);
   void end_if_failed(GroupContext& context);
-  void complete_ended();
+  [[gnu::cold, gnu::noinline]] void end_failed_contexts();
+  [[gnu::cold, gnu::noinline]] void fail_all_contexts(const char* why);
+  [[gnu::noinline]] void start_send(GroupContext& context, Request& send);
+  [[gnu::noinline]] void complete_ended();
+  [[gnu::noinline]] void release_requests(Lock& lock);
   bool has_unposted_callbacks() const { return !to_release_.empty() || releases_ended_ != releases_begun_; }
   void report(fault::ActivityReport& report);
   static std::uint64_t record(GroupContext& context, const Transfer& transfer, bool blocking);

@@ -62,14 +62,17 @@ void Protocol::reconnect(int in_job) {
   for (const auto& entry : contexts_) {
     Context& context = *entry.second;
     const auto has_used_it = [&](const auto& peer) { return peer && &peer->connection == &broken && peer->has_sent; };
-    if (std::ranges::any_of(context.peers_, has_used_it)) fail(context, context.abort(why));
+    if (std::ranges::any_of(context.peers_, has_used_it)) abort(context, why.c_str());
   }
 }
 
 Peer& Protocol::peer_of(Context& context, int rank) {
+  Peer* const peer = context.peers_[rank].get();
+  return peer != nullptr ? *peer : add_peer(context, rank);
+}
+
+Peer& Protocol::add_peer(Context& context, int rank) {
   std::unique_ptr<Peer>& peer = context.peers_[rank];
-  if (peer) [[likely]]
-    return *peer;
   // NOLINTNEXTLINE(modernize-make-unique): Clang 14 cannot initialise an aggregate from parentheses.
   peer.reset(new Peer{context, connection(context.members_[rank]), rank, static_cast<std::uint16_t>(context.rank_),
                       context.remote_ids_.empty() ? 0 : context.remote_ids_[rank]});
@@ -92,6 +95,7 @@ void Protocol::start(Request& request) {
 }
 
 void Protocol::end(Request& request, std::exception_ptr error) {
+  request.exposure.end();
   request.error = std::move(error);
   request.stage = Request::Stage::other;
   request.in_pending.unlink();
@@ -99,19 +103,23 @@ void Protocol::end(Request& request, std::exception_ptr error) {
   ended_.push_back(request.in_queue);
 }
 
-bool Protocol::progress() {
-  awaits_device_ = false;
-  bool moved = network_ && network_->progress([this](int source, ConstBytes bytes) {
-    Packet packet;
-    check_wire(bytes.size() >= sizeof packet);
-    std::memcpy(&packet, bytes.data(), sizeof packet);
+bool Protocol::read_network() {
+  return network_->progress([this](int source, ConstBytes bytes) {
+    Packet::Encoded header;
+    check_wire(bytes.size() >= sizeof header);
+    std::memcpy(&header, bytes.data(), sizeof header);
     connection(source).count_received();
-    dispatch(connection(source), packet, bytes.subspan(sizeof packet));
+    dispatch(connection(source), Packet::decode(header), bytes.subspan(sizeof header));
   });
+}
+
+[[gnu::flatten]] bool Protocol::progress() {
+  awaits_device_ = false;
+  bool moved = network_ && read_network();
   for (std::size_t step = 0, index = first_polled_; step < locals_.size(); ++step) {
     Connection& local = *locals_[index];
     index = index + 1 < locals_.size() ? index + 1 : 0;
-    if (!local.reader().has_packet() || !drain(local)) continue;
+    if (!local.rings().has_packet() || !drain(local)) continue;
     moved = true;
     first_polled_ = index;
   }
@@ -187,6 +195,8 @@ void Protocol::cancel(Request& request, const std::exception_ptr& error) {
   request.error = error;
   ++peer.revoking;
 }
+
+void Protocol::abort(Context& context, const char* why) { fail(context, context.abort(why)); }
 
 void Protocol::fail(Context& context, const std::exception_ptr& error) {
   context.failed_ = true;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "p2p/context.hpp"
+#include "transport/shm/tuning.hpp"
 
 namespace colligo::p2p {
 
@@ -15,6 +16,10 @@ namespace colligo::p2p {
 /// sender pays for that memory with credit, which the receiver returns in batches. A long message, or a short one
 /// without credit, goes by rendezvous: the sender announces it with an RTS, and sends the data when a recv has matched
 /// it and answered with a CTS. So a receiver sees every message in order, but holds a bounded amount of data.
+///
+/// The data of a rendezvous is copied twice, by the sender into the connection and by the receiver out of it. Where the
+/// sender has other work, a local receiver instead reads a very long message from the sender's memory, and answers the
+/// RTS with a FIN. If that read fails, it sends a CTS after all.
 ///
 /// A packet never waits in its connection for a recv, so one group's packets hold up another's only while they are
 /// copied. An error while serving a context fails that context alone, and its later packets are dropped.
@@ -32,8 +37,10 @@ class Protocol {
   /// The way to ranks on other hosts.
   std::optional<transport::EagerBuffers>& network() { return network_; }
   Connection& connection(int in_job);
-  /// The shortest payload whose lines the receiver takes over; see `shm::take_line_ownership`.
-  void set_least_owned(std::size_t bytes) { least_owned_ = bytes; }
+  void tune(const shm::Tuning& tuning) {
+    least_owned_ = tuning.least_owned;
+    least_single_copy_ = tuning.least_single_copy;
+  }
 
   /// Gives `context` an id, and accepts packets for it until `close`. No request may be pending at `close`.
   void open(Context& context);
@@ -57,7 +64,7 @@ class Protocol {
   static std::optional<Received> try_probe(Context& context, const Transfer& probe);
 
   /// Moves what can be moved now, and returns whether anything did. Throws Error if a connection is corrupt.
-  bool progress();
+  [[gnu::noinline]] bool progress();
   /// Wakes the progress threads of the peers that a request of this rank's is waiting for.
   void ask_peers_for_progress();
   /// Whether a request is waiting for a device, which wakes nobody when it is done.
@@ -73,7 +80,7 @@ class Protocol {
   /// knows that, so the send ends when that has answered.
   void cancel(Request& request, const std::exception_ptr& error);
   /// Ends all its requests, and drops its packets from now on.
-  void fail(Context& context, const std::exception_ptr& error);
+  [[gnu::noinline]] void fail(Context& context, const std::exception_ptr& error);
   void end(Request& request, std::exception_ptr error = nullptr);
 
   /// Returns `action()`. If that throws, fails `context` and returns true.
@@ -82,7 +89,7 @@ class Protocol {
     try {
       return action();
     } catch (const std::exception& error) {
-      fail(context, context.abort(error.what()));
+      abort(context, error.what());
       return true;
     }
   }
@@ -90,12 +97,15 @@ class Protocol {
  private:
   using Queue = IntrusiveList<Request>;
 
+  [[gnu::cold, gnu::noinline]] void abort(Context& context, const char* why);
   Peer& peer_of(Context& context, int rank);
+  [[gnu::noinline]] Peer& add_peer(Context& context, int rank);
+  [[gnu::noinline]] bool read_network();
   void reconnect(int in_job);
-  bool flush_all();
+  [[gnu::noinline]] bool flush_all();
   bool note_device_answer(bool done);
-  void leave_to_device(Request& request);
-  bool end_device_transfers();
+  [[gnu::noinline]] void leave_to_device(Request& request);
+  [[gnu::noinline]] bool end_device_transfers();
 
   // send.cpp
   static bool may_send_eagerly(const Peer& peer, const Transfer& send, std::size_t bytes);
@@ -103,9 +113,11 @@ class Protocol {
   static std::uint64_t send_eagerly(Peer& peer, const Transfer& send, ConstBytes message);
   static bool is_credit_due(const Peer& peer);
   static bool has_output(const Peer& peer);
-  bool flush(Peer& peer);
+  [[gnu::noinline]] bool flush(Peer& peer);
   static bool send_control(Peer& peer);
   bool send_cts(Peer& peer);
+  bool prefers_single_copy(const Peer& peer, const Request& recv) const;
+  bool read_from_sender(Peer& peer);
   bool start_send(Peer& peer);
   bool send_data(Peer& peer);
   ConstBytes next_bytes(Request& send, std::size_t limit);
@@ -113,13 +125,19 @@ class Protocol {
 
   // receive.cpp
   void post_recv(Request& recv);
+  [[gnu::noinline]] void take_unexpected(Request& recv, Unexpected* message);
   bool drain(Connection& connection);
   void dispatch(Connection& connection, const Packet& packet, ConstBytes payload);
-  void receive(Peer& peer, const Packet& packet, ConstBytes payload);
+  [[gnu::noinline]] Context* find_context(Connection& connection, const Packet& packet);
+  [[gnu::noinline]] void receive_other(Peer& peer, const Packet& packet, ConstBytes payload);
   void receive_message(Peer& peer, const Packet& packet, ConstBytes payload);
-  void revoke(Peer& peer, const Packet& packet);
-  void receive_fragment(Peer& peer, ConstBytes payload);
-  bool match(Request& recv, Peer& peer, const Packet& packet, const Description* description, std::uint64_t rts);
+  [[gnu::noinline]] void keep_unexpected(Peer& peer, const Packet& packet, ConstBytes payload, const Rts& rts,
+                                         Request* probe);
+  [[gnu::noinline]] void revoke(Peer& peer, const Packet& packet);
+  [[gnu::noinline]] void receive_fragment(Peer& peer, ConstBytes payload);
+  bool match(Request& recv, Peer& peer, const Packet& packet, const Description* description, const Rts& rts);
+  [[gnu::noinline]] bool refuse_misfit(Request& recv, const Peer& peer, const Packet& packet,
+                                       const Description* description);
   bool fill(Request& recv, ConstBytes next, bool eager);
 
   /// What an eager message costs in credit: its data, and the receiver's bookkeeping.
@@ -127,6 +145,7 @@ class Protocol {
 
   std::size_t ring_cells_;
   std::size_t least_owned_ = SIZE_MAX;
+  std::size_t least_single_copy_ = SIZE_MAX;
   std::optional<transport::EagerBuffers> network_;
   std::vector<std::unique_ptr<Connection>> connections_;  // By rank in the job. To other hosts, null until first used.
   std::vector<Connection*> locals_;

@@ -12,7 +12,15 @@ bool plainly_fits(const Request& recv, const Packet& message) {
 }
 
 void fill_envelope(const Transfer& recv, const Packet& message, std::uint32_t ticket) {
-  if (recv.envelope != nullptr) *recv.envelope = {ticket, static_cast<std::uint16_t>(message.signature)};
+  if (recv.envelope != nullptr) *recv.envelope = {ticket, message.signature};
+}
+
+Rts read_rts(Peer& peer, ConstBytes payload) {
+  Rts rts{peer.rts_received++};
+  if (payload.empty()) return rts;
+  check_wire(payload.size() == sizeof(shm::RemoteBuffer) && peer.connection.is_local());
+  std::memcpy(&rts.source.emplace(), payload.data(), payload.size());
+  return rts;
 }
 
 }  // namespace
@@ -21,9 +29,13 @@ void Protocol::post_recv(Request& recv) {
   Matcher& matcher = recv.context->matcher_;
   Unexpected* const message =
       recv.ticket != 0 ? matcher.find_reserved(recv.ticket) : matcher.find_unexpected(recv.peer, recv.tag);
-  if (message == nullptr && recv.ticket != 0)
-    return end(recv, recv.context->refusal(recv, "no message has its ticket"));
-  if (message == nullptr) return matcher.post(recv);
+  message == nullptr&& recv.ticket == 0 ? matcher.post(recv) : take_unexpected(recv, message);
+}
+
+/// `message` is null if none has the ticket of `recv`.
+void Protocol::take_unexpected(Request& recv, Unexpected* message) {
+  if (message == nullptr) return end(recv, recv.context->refusal(recv, "no message has its ticket"));
+  Matcher& matcher = recv.context->matcher_;
   if (recv.reserves) recv.ticket = matcher.reserve(*message);
   Peer& peer = peer_of(*recv.context, message->packet.source);
   if (!match(recv, peer, message->packet, message->description.get(), message->rts)) return;
@@ -51,56 +63,62 @@ std::optional<Received> Protocol::try_probe(Context& context, const Transfer& pr
 /// Reads what a local peer has written, and returns whether there was anything. It stops once the last request has
 /// ended: a later message is cheaper to read from the ring when its recv has been posted.
 bool Protocol::drain(Connection& connection) {
-  shm::RingReader& ring = connection.reader();
+  shm::RingPair& rings = connection.rings();
   std::size_t packets = 0;
-  for (; packets < ring_cells_ && (has_pending() || ended_.empty()) && ring.has_packet(); ++packets) {
-    Packet packet;
-    const ConstBytes payload = ring.read(packet);
+  for (; packets < ring_cells_ && (has_pending() || ended_.empty()) && rings.has_packet(); ++packets) {
+    const Packet packet = Packet::decode(rings.header());
+    const ConstBytes payload = rings.read();
     dispatch(connection, packet, payload);
     if (payload.size() >= least_owned_) shm::take_line_ownership(payload);
-    if (ring.free_read_packets()) connection.notify();
+    if (rings.free_read_packet()) connection.notify();
   }
   return packets > 0;
 }
 
 /// Gives a packet to its context, or drops it if that has failed or closed.
 void Protocol::dispatch(Connection& connection, const Packet& packet, ConstBytes payload) {
-  if (recent_ == nullptr || recent_->id_ != packet.context) {
-    if (packet.context == 0) return connection.receive(packet);
-    const auto found = contexts_.find(packet.context);
-    if (found == contexts_.end()) return;
-    recent_ = found->second;
-  }
-  Context& context = *recent_;
-  if (context.failed_) return;
+  Context* const found =
+      recent_ != nullptr && recent_->id_ == packet.context ? recent_ : find_context(connection, packet);
+  if (found == nullptr || found->failed_) return;
+  Context& context = *found;
   serve(context, [&] {
     check_wire(packet.source < context.peers_.size());
     Peer& peer = peer_of(context, packet.source);
     check_wire(&peer.connection == &connection);
-    receive(peer, packet, payload);
+    const bool begins_message = packet.type == Packet::Type::eager || packet.type == Packet::Type::rts;
+    begins_message ? receive_message(peer, packet, payload) : receive_other(peer, packet, payload);
     return true;
   });
 }
 
-void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
+/// Null if it has closed, and for a packet that belongs to `connection` itself, which this passes on.
+Context* Protocol::find_context(Connection& connection, const Packet& packet) {
+  if (packet.context == 0) return connection.receive(packet), nullptr;
+  const auto found = contexts_.find(packet.context);
+  return found != contexts_.end() ? recent_ = found->second : nullptr;
+}
+
+void Protocol::receive_other(Peer& peer, const Packet& packet, ConstBytes payload) {
   const std::string_view text(reinterpret_cast<const char*>(payload.data()), payload.size());
   Request* const filling = peer.receiving_data.front();
   switch (packet.type) {
-    case Packet::Type::eager:
-    case Packet::Type::rts: return receive_message(peer, packet, payload);
     case Packet::Type::fragment: return receive_fragment(peer, payload);
     case Packet::Type::credit:
       check_wire(packet.bytes <= peer.credit_used);
       peer.credit_used -= packet.bytes;
       return;
     case Packet::Type::cts:
+    case Packet::Type::fin:
     case Packet::Type::revoked: {
       const auto rts = peer.awaiting_cts.find(packet.bytes);
-      check_wire(rts != peer.awaiting_cts.end() && (packet.type == Packet::Type::cts || rts->second->error));
+      check_wire(rts != peer.awaiting_cts.end());
+      check_wire(packet.type != Packet::Type::revoked || rts->second->error);
+      check_wire(packet.type != Packet::Type::fin || rts->second->exposure.is_active());
       Request& send = *peer.awaiting_cts.extract(rts).mapped();
       const std::exception_ptr cancellation = std::exchange(send.error, nullptr);
       if (cancellation) --peer.revoking;
       if (packet.type == Packet::Type::revoked) return end(send, cancellation);
+      if (packet.type == Packet::Type::fin) return end(send);
       send.stage = Request::Stage::other;
       send.invitation = text;
       return peer.sending_data.push_back(send.in_queue);
@@ -125,6 +143,8 @@ void Protocol::receive(Peer& peer, const Packet& packet, ConstBytes payload) {
       return;
     }
     case Packet::Type::describe: peer.description_received = Description::decode(text); return;
+    case Packet::Type::eager:
+    case Packet::Type::rts:
     case Packet::Type::ping:
     case Packet::Type::pong: break;
   }
@@ -139,7 +159,7 @@ void Protocol::receive_message(Peer& peer, const Packet& packet, ConstBytes payl
   check_wire(!eager || packet.bytes <= peer.connection.max_payload());
   check_wire(!packet.described || peer.description_received != nullptr);
   const Description* const description = packet.described ? peer.description_received.get() : nullptr;
-  const std::uint64_t rts = eager ? 0 : peer.rts_received++;
+  const Rts rts = eager ? Rts() : read_rts(peer, payload);
   Matcher& matcher = peer.context.matcher_;
   Request* recv = nullptr;
   while ((recv = matcher.take_posted(peer.rank, packet.tag)) != nullptr && !recv->reserves) {
@@ -147,13 +167,19 @@ void Protocol::receive_message(Peer& peer, const Packet& packet, ConstBytes payl
     if (eager && !fill(*recv, payload, true)) peer.eager_recv = recv;
     return;
   }
+  keep_unexpected(peer, packet, payload, rts, recv);
+}
+
+/// `probe` reserves the message, unless it is null.
+void Protocol::keep_unexpected(Peer& peer, const Packet& packet, ConstBytes payload, const Rts& rts, Request* probe) {
+  Matcher& matcher = peer.context.matcher_;
   Unexpected& message = matcher.add_unexpected(packet, rts);
   if (packet.described) message.description = peer.description_received;
-  if (recv != nullptr) {
-    recv->ticket = matcher.reserve(message);
-    match(*recv, peer, packet, description, rts);
+  if (probe != nullptr) {
+    probe->ticket = matcher.reserve(message);
+    match(*probe, peer, packet, message.description.get(), rts);
   }
-  if (!eager) return;
+  if (packet.type != Packet::Type::eager) return;
   peer.eager_unexpected = &message;
   receive_fragment(peer, payload);
 }
@@ -180,31 +206,33 @@ void Protocol::receive_fragment(Peer& peer, ConstBytes payload) {
 
 /// Gives the message that begins with `packet` to `recv`. Returns false if the message stays for the next recv: `recv`
 /// is a probe or cannot hold it, and has ended.
-bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Description* description,
-                     std::uint64_t rts) {
+bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Description* description, const Rts& rts) {
   const bool probe = recv.operation == Operation::probe;
-  if (!probe && !plainly_fits(recv, packet)) {
-    Packet stored = packet;
-    if (recv.lenient) stored.bytes = std::min<std::uint64_t>(packet.bytes, recv.bytes);
-    if (const std::string why = why_it_does_not_fit(recv.buffer, stored, description); !why.empty()) {
-      end(recv, peer.context.refusal(recv, fmt::format("the message from rank {} {}", peer.rank, why)));
-      return false;
-    }
-  }
+  if (!probe && !plainly_fits(recv, packet) && refuse_misfit(recv, peer, packet, description)) return false;
   recv.peer = peer.rank;
   recv.tag = packet.tag;
   recv.bytes = packet.bytes;
-  recv.rts = rts;
   fill_envelope(recv, packet, recv.ticket);
   if (probe) {
     end(recv);
   } else if (packet.type == Packet::Type::rts) {
+    recv.rts = rts.number;
+    recv.source = rts.source;
     peer.cts_to_send.push_back(recv.in_queue);
   } else {
     peer.credit_to_return += cost_of(packet.bytes);
   }
   if (!peer.cts_to_send.empty() || is_credit_due(peer)) active_.push_back(peer.in_active);
   return !probe;
+}
+
+/// Ends `recv` and returns true, if its buffer cannot take the message that begins with `packet`.
+bool Protocol::refuse_misfit(Request& recv, const Peer& peer, const Packet& packet, const Description* description) {
+  Packet stored = packet;
+  if (recv.lenient) stored.bytes = std::min<std::uint64_t>(packet.bytes, recv.bytes);
+  const std::string why = why_it_does_not_fit(recv.buffer, stored, description);
+  if (!why.empty()) end(recv, peer.context.refusal(recv, fmt::format("the message from rank {} {}", peer.rank, why)));
+  return !why.empty();
 }
 
 /// Writes the next bytes of its message to `recv`, and returns whether those were the last.

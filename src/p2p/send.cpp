@@ -53,17 +53,15 @@ Peer* Protocol::can_send_now(Context& context, const Transfer& send) {
 void Protocol::send_now(Peer& peer, const Transfer& send) {
   send_eagerly(peer, send, bytes_of(send.buffer));
   peer.connection.notify();
-  peer.connection.writer().prefetch(send.buffer.size_bytes());
+  peer.connection.rings().prefetch(send.buffer.size_bytes());
 }
 
 /// Needs credit and room for the whole message. Returns the number of its last packet.
 std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstBytes message) {
   const std::size_t fragment = peer.connection.fragment_size(message.size());
-  Packet packet = first_packet(Packet::Type::eager, send);
-  std::uint64_t last = peer.send(packet, window(message, 0, fragment));
-  packet.type = Packet::Type::fragment;
+  std::uint64_t last = peer.send(first_packet(Packet::Type::eager, send), window(message, 0, fragment));
   for (std::size_t at = fragment; at < message.size(); at += fragment) {
-    last = peer.send(packet, window(message, at, fragment));
+    last = peer.send({.type = Packet::Type::fragment}, window(message, at, fragment));
   }
   peer.credit_used += cost_of(message.size());
   return last;
@@ -73,7 +71,7 @@ std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstByte
 bool Protocol::is_credit_due(const Peer& peer) { return peer.credit_to_return > peer.context.credit_limit_ / 4; }
 
 bool Protocol::has_output(const Peer& peer) {
-  return !peer.unsent.empty() || !peer.sending_data.empty() || !peer.cts_to_send.empty() ||
+  return !peer.unsent.empty() || !peer.sending_data.empty() || !peer.cts_to_send.empty() || !peer.reading.empty() ||
          !peer.awaiting_dispatch.empty() || !peer.control.empty() || is_credit_due(peer);
 }
 
@@ -87,6 +85,7 @@ bool Protocol::flush(Peer& peer) {
     moved = true;
   }
   while (send_control(peer)) moved = true;  // `send_data` may have made a proposal.
+  if (read_from_sender(peer)) moved = true;
   if (moved) peer.connection.notify();
 
   // A send is complete only once its data would survive this process's exit.
@@ -97,7 +96,7 @@ bool Protocol::flush(Peer& peer) {
   return moved;
 }
 
-// Each of the next four takes one step, and returns false if it has nothing to do or cannot do it yet.
+// Each of the next five takes one step, and returns false if it has nothing to do or cannot do it yet.
 
 bool Protocol::send_control(Peer& peer) {
   if (is_credit_due(peer) && peer.connection.has_room(0)) {
@@ -113,10 +112,36 @@ bool Protocol::send_control(Peer& peer) {
 bool Protocol::send_cts(Peer& peer) {
   Request* const recv = peer.cts_to_send.front();
   if (recv == nullptr || (recv->device && !note_device_answer(recv->device->ready()))) return false;
+  if (prefers_single_copy(peer, *recv)) {
+    if (peer.reading.empty()) peer.reading.push_back(recv->in_queue);
+    return recv == peer.reading.front();
+  }
   const std::string invitation = recv->device ? recv->device->invite(recv->bytes) : "";
   if (!peer.connection.has_room(invitation.size())) return false;
   peer.send({.type = Packet::Type::cts, .bytes = recv->rts}, bytes_in(invitation));
   peer.receiving_data.push_back(recv->in_queue);
+  return true;
+}
+
+bool Protocol::read_from_sender(Peer& peer) {
+  constexpr std::size_t slice = 512 << 10;  // Other messages move between two slices.
+  Request* const recv = peer.reading.front();
+  if (recv == nullptr || !peer.connection.has_room(0)) return false;
+  const shm::RemoteBuffer& source = *recv->source;
+  const Bytes next = window(bytes_of(recv->buffer).first(recv->bytes), recv->moved, slice);
+  const bool is_last = recv->moved + next.size() == recv->bytes;
+  // The first check keeps this from reading a stranger. The last shows that the send has not failed meanwhile.
+  if ((recv->moved == 0 && !source.is_exposed()) || !source.read(recv->moved, next) ||
+      (is_last && !source.is_exposed())) {
+    peer.connection.stop_reading_peer();
+    recv->moved = 0;
+    peer.cts_to_send.push_back(recv->in_queue);
+    return true;
+  }
+  recv->moved += next.size();
+  if (!is_last) return true;
+  peer.send({.type = Packet::Type::fin, .bytes = recv->rts});
+  end(*recv);
   return true;
 }
 
@@ -133,12 +158,14 @@ bool Protocol::start_send(Peer& peer) {
     send->stage = Request::Stage::other;
     return true;
   }
-  if (!peer.connection.has_room(0)) return false;
+  if (!peer.connection.has_room(sizeof(shm::RemoteBuffer))) return false;
   send->rts = peer.rts_sent++;
   send->stage = Request::Stage::announced;
   peer.awaiting_cts.emplace(send->rts, send);
   send->in_queue.unlink();
-  peer.send(first_packet(Packet::Type::rts, *send));
+  const bool exposes = send->bytes >= least_single_copy_ && !send->device && peer.connection.is_local();
+  const shm::RemoteBuffer source = exposes ? send->exposure.begin(send->buffer.data) : shm::RemoteBuffer();
+  peer.send(first_packet(Packet::Type::rts, *send), std::as_bytes(std::span(&source, exposes ? 1 : 0)));
   return true;
 }
 
@@ -151,6 +178,19 @@ bool Protocol::send_data(Peer& peer) {
   send->moved += next.size();
   if (send->moved == send->bytes) peer.awaiting_dispatch.push_back(send->in_queue);
   return true;
+}
+
+/// Two copies are fastest while each has a core to itself. One copy wins if the sender has an earlier message to copy,
+/// and if this rank has messages of its own to send.
+bool Protocol::prefers_single_copy(const Peer& peer, const Request& recv) const {
+  if (!recv.source || recv.device || recv.bytes > recv.buffer.size_bytes() || !peer.connection.may_read_peer()) {
+    return false;
+  }
+  if (!peer.receiving_data.empty()) return true;
+  for (const Peer& other : active_) {
+    if (!other.unsent.empty() || !other.awaiting_cts.empty() || !other.sending_data.empty()) return true;
+  }
+  return false;
 }
 
 /// Up to `limit` of the bytes that have not been sent. There are none while a device is still copying them.

@@ -24,12 +24,10 @@ class CallHistory {
   /// Records a call. If `may_fold` and `entry` equals the previous entry, extends the last run instead of starting one.
   void add(const Entry& entry, std::int64_t after, bool may_fold) {
     const std::uint64_t runs = runs_.load(std::memory_order_relaxed);
-    if (may_fold && runs > 0 && entry == last_) {
-      std::atomic<std::int64_t>& times = slots_[(runs - 1) % slots_.size()].times;
-      times.store(times.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+    if (Slot& last = slots_[(runs - 1) % slots_.size()]; may_fold && runs > 0 && last.holds(entry)) {
+      last.times.store(last.times.load(std::memory_order_relaxed) + 1, std::memory_order_release);
       return;
     }
-    last_ = {entry.what, entry.count, entry.tag, entry.function, entry.type, entry.op_name};
     Slot& slot = slots_[runs % slots_.size()];
     slot.what.store(entry.what, std::memory_order_release);
     slot.count.store(entry.count, std::memory_order_release);
@@ -63,6 +61,13 @@ class CallHistory {
   // therefore also sees the `runs_` stored before that run, and discards its copy. `slots_` has one slot beyond
   // `capacity`, for the run being written.
   struct Slot {
+    /// For the writer.
+    bool holds(const Entry& entry) const {
+      const auto is = [](const auto& field, auto value) { return field.load(std::memory_order_relaxed) == value; };
+      return is(what, entry.what) && is(count, entry.count) && is(tag, entry.tag) && is(function, entry.function) &&
+             is(type, entry.type) && is(op_name, entry.op_name);
+    }
+
     std::atomic<std::uint64_t> what, count;
     std::atomic<std::int64_t> tag, after, times;
     std::atomic<const char*> function, op_name;
@@ -70,7 +75,6 @@ class CallHistory {
   };
 
   std::atomic<std::uint64_t> runs_ = 0;
-  Entry last_;  // The latest entry. Only the writer uses it.
   std::array<Slot, capacity + 1> slots_{};
 };
 

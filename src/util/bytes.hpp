@@ -34,9 +34,13 @@ inline void put(std::byte* to, ConstBytes from) {
 
 inline void get(Bytes to, const std::byte* from) { put(to.data(), {from, to.size()}); }
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void reject_malformed_message() {
+  throw Error("a malformed message came from another rank");
+}
+
 /// Validates a length or number received from a peer: throws Error unless `condition` holds.
 inline void check_wire(bool condition) {
-  if (!condition) throw Error("a malformed message came from another rank");
+  if (!condition) reject_malformed_message();
 }
 
 /// A reusable buffer that grows to the largest size requested. It is not initialised, so unused pages stay untouched.

@@ -21,9 +21,8 @@ thread_local bool library_thread = false;
 
 }  // namespace
 
-ForkGuard::ForkGuard() : generation_(forks) {
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-}
+unsigned ForkGuard::forks = 0;
+const int ForkGuard::fork_handler = pthread_atfork(nullptr, nullptr, [] { ++forks; });
 
 std::thread start_thread(const char* name, std::function<void()> body) {
   // Blocks signals in the calling thread while it creates the new one, which inherits the mask. If the new thread set

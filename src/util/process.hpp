@@ -11,12 +11,12 @@ namespace colligo {
 /// their threads or mappings, so it must neither use nor destroy them.
 class ForkGuard {
  public:
-  ForkGuard();
   bool forked() const { return generation_ != forks; }
 
  private:
-  static inline unsigned forks = 0;  // Written only in a new child, while it has one thread.
-  unsigned generation_;
+  static unsigned forks;  // Written only in a new child, while it has one thread.
+  static const int fork_handler;
+  unsigned generation_ = forks;
 };
 
 /// Starts a named thread that blocks all signals but faults, so that the caller's handlers run on the caller's threads.

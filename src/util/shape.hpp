@@ -53,11 +53,22 @@ inline Shape shape_of(const Call& call, int rank) {
   return {unused, unused};
 }
 
+/// Copies `buffer`, and casts away const if `Void` has none. A plain copy uses wide loads, which stall if the caller
+/// has just stored the fields one by one.
+template <class Void, class Other>
+BasicBuffer<Void> copy_by_field(const BasicBuffer<Other>& buffer) {
+  BasicBuffer<Void> copy(const_cast<Void*>(buffer.data), buffer.count, buffer.dtype,
+                         {buffer.device.type, buffer.device.index, buffer.device.stream});
+  copy.grain = buffer.grain;
+  copy.metadata = buffer.metadata;
+  return copy;
+}
+
 /// Returns a buffer that every rank passes to this kind of call, from which to read the call's dtype and device.
 inline ConstBuffer sample_of(const Call& call) {
   if (call.kind == Kind::barrier) return {};
-  if (call.kind == Kind::broadcast || call.kind == Kind::scatter) return call.output.flat;
-  return call.input.list.empty() ? call.input.flat : call.input.list.front();
+  if (call.kind == Kind::broadcast || call.kind == Kind::scatter) return copy_by_field<const void>(call.output.flat);
+  return copy_by_field<const void>(call.input.list.empty() ? call.input.flat : call.input.list.front());
 }
 
 /// The bytes of the longest buffer or block that `rank` has in the call.

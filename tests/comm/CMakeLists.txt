@@ -4,7 +4,7 @@ colligo_test(group_test arguments_test.cpp coalesced_test.cpp collectives_test.c
              mismatch_test.cpp order_test.cpp shared_engine_test.cpp subgroups_test.cpp scan_test.cpp work_test.cpp
              LABELS asan tsan arm)
 colligo_test(process_test allocate_test.cpp blame_test.cpp faults_test.cpp init_test.cpp large_host_test.cpp
-             recovery_test.cpp rendezvous_test.cpp standard_streams_test.cpp LABELS asan)
+             recovery_test.cpp rendezvous_test.cpp single_copy_test.cpp standard_streams_test.cpp LABELS asan)
 colligo_test(scale_test scale_test.cpp)
 set_tests_properties(scale_test PROPERTIES RUN_SERIAL ON) # Its many ranks would starve tests that have short timeouts.
 foreach(test group_test process_test scale_test)

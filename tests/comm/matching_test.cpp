@@ -48,7 +48,7 @@ TEST(Matcher, AgreesWithASearchOfTwoListsInOrder) {
         ASSERT_EQ(matcher.take_posted(source, tag), expected);
         if (expected == nullptr)
           unexpected.push_back(
-              {source, tag, &matcher.add_unexpected({.source = static_cast<std::uint16_t>(source), .tag = tag}, 0)});
+              {source, tag, &matcher.add_unexpected({.source = static_cast<std::uint16_t>(source), .tag = tag}, {})});
         continue;
       }
       if (random() % 4 == 0) source = any_source;

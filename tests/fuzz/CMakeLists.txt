@@ -9,7 +9,7 @@ set(sources ../cli/run/cores ../cli/run/protocol bootstrap/addresses bootstrap/b
             control/framed_socket control/handshake control/socket control/tls_stream fault/deadlock fault/diagnosis
             fault/failure_detector fault/local_liveness fault/paxos kernels/accumulation p2p/description p2p/matcher
             p2p/protocol p2p/receive p2p/request p2p/send transport/eager_buffers transport/shm/fd_exchange
-            transport/shm/heap transport/shm/numa transport/shm/segment transport/tcp/frames
+            transport/shm/heap transport/shm/numa transport/shm/remote_memory transport/shm/segment transport/tcp/frames
             transport/tcp/shared_connection transport/tcp/tcp transport/tcp/tcp_state util/block_cache util/cpu_quota
             util/descriptor util/log util/metadata util/names util/printable util/process util/rank_format util/settings
             util/threads util/wait)

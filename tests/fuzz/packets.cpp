@@ -57,7 +57,7 @@ void check(std::string_view input) {
     const unsigned choice = take_byte(input);
     const std::int64_t tag = choice / 4 % 3 == 2 ? any_tag : choice / 4 % 3;
     if (choice % 4 == 3) {
-      const p2p::Packet packet{.type = static_cast<p2p::Packet::Type>(take_byte(input) % 14),
+      const p2p::Packet packet{.type = static_cast<p2p::Packet::Type>(take_byte(input) % 15),
                                .dtype = static_cast<Dtype>(take_byte(input) % 17),
                                .described = choice >= 128,
                                .source = static_cast<std::uint16_t>(take_byte(input) % 3),

@@ -2,7 +2,7 @@ colligo_test(channel_test transport_rig.cpp transport_test.cpp)
 # The tests that are left out need `probe`, or a descriptor from `arm`.
 add_test(NAME channel_test_multiplexed COMMAND channel_test --gtest_filter=-*Probe*:*AnIdleOne*:*WhatIsDone*:*Fault*)
 set_tests_properties(channel_test_multiplexed PROPERTIES ENVIRONMENT TEST_MULTIPLEXED=1)
-colligo_test(tcp_test tcp_test.cpp LABELS asan tsan)
+colligo_test(tcp_test ring_test.cpp tcp_test.cpp LABELS asan tsan)
 colligo_test(multiplexer_test multiplexer_test.cpp striping_test.cpp LABELS asan tsan)
 colligo_test(many_groups_test many_groups_test.cpp)
 target_link_libraries(many_groups_test PRIVATE test_support)

@@ -50,9 +50,8 @@ void Collectives::move(const Call& call, bool per_peer, Sent sent, Received rece
   const auto block = [&](int lane) -> ConstBytes { return sent(primitives_.after(lane + 1)); };
   const ConstBytes kept = sent(rank_);
   const Bytes home = received(rank_);
-  const std::size_t chunk =
-      call.kind == Kind::broadcast ? tuning_.broadcast_chunk(call.output.flat.size_bytes()) : tuning_.chunk;
-  const std::size_t piece = piece_for(lanes, 1, chunk);
+  std::size_t piece = piece_for(lanes, 1, tuning_.chunk);
+  if (call.kind == Kind::broadcast) piece = std::min(piece, tuning_.broadcast_piece(call.output.flat.size_bytes()));
   // Take ownership of a lane's cache lines if this rank is their only reader. Two ranks that both send need not: they
   // swap slots, so each is about to overwrite the lines that it has read.
   const bool claims = size_ == 2 ? block(0).empty() : per_peer || call.kind == Kind::gather;

@@ -21,9 +21,11 @@ struct Wakeups {
 /// One packet in a ring; see ring.hpp.
 struct alignas(line) RingCell {
   std::atomic<std::uint32_t> sequence;  ///< Stored with release, after the rest and the payload; loaded with acquire.
-  std::uint32_t length;                 ///< Of the payload.
-  std::array<std::byte, 24> header;
+  std::uint32_t extent;                 ///< The payload's length, and above `length_bits` its block's number or 0.
+  std::array<std::uint64_t, 3> header;
   std::array<std::byte, 32> payload;
+
+  static constexpr int length_bits = 24;
 };
 
 /// How much of a ring its reader has finished with. Both only grow. Stored with release; the writer acquires.
@@ -39,9 +41,12 @@ class RingLayout {
   RingLayout(std::byte* start, int ranks) : start_(start), ranks_(ranks) {}
 
   std::size_t ring_capacity() const { return std::bit_floor(std::min<std::size_t>(512 << 10, (2 << 20) / ranks_)); }
-  std::size_t ring_cells() const { return ring_capacity() / sizeof(RingCell); }
-  /// A ring is `ring_capacity()` bytes for payloads, and then its cells.
-  std::size_t ring_bytes() const { return ring_capacity() + ring_cells() * sizeof(RingCell); }
+  /// A ring is `ring_capacity()` bytes for payloads, half as many for its cells, and as many again for its blocks.
+  std::size_t ring_bytes() const { return 2 * ring_capacity(); }
+  std::size_t ring_cells() const { return ring_capacity() / 2 / sizeof(RingCell); }
+  std::size_t block_size() const { return std::min<std::size_t>(32 << 10, ring_capacity() / 4); }
+  std::size_t ring_blocks() const { return ring_capacity() / 2 / block_size(); }
+  static constexpr std::size_t max_ring_blocks = 8;
   std::size_t bytes() const { return rings_at() + ranks_ * ranks_ * ring_bytes(); }
 
   Wakeups& wakeups(int rank) const { return reinterpret_cast<Wakeups*>(start_)[rank]; }
@@ -49,6 +54,8 @@ class RingLayout {
     return reinterpret_cast<RingCounters*>(start_ + counters_at())[to * ranks_ + from];
   }
   std::byte* ring(int from, int to) const { return start_ + rings_at() + (to * ranks_ + from) * ring_bytes(); }
+  RingCell* cells(int from, int to) const { return reinterpret_cast<RingCell*>(ring(from, to) + ring_capacity()); }
+  std::byte* blocks(int from, int to) const { return ring(from, to) + ring_capacity() * 3 / 2; }
 
  private:
   std::size_t counters_at() const { return ranks_ * sizeof(Wakeups); }

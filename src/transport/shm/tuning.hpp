@@ -26,8 +26,13 @@ struct Tuning {
   std::size_t least_piece;
   /// The longest vector that every rank reduces whole. A longer one is reduced in slices, one for each rank.
   std::size_t longest_whole;
+  /// The shortest piece into which a broadcast is cut, unless a lane is narrower.
+  std::size_t least_broadcast_piece = 128 << 10;
   /// The shortest allocated buffer that peers access directly. Zero-copy costs a second step.
   std::size_t least_zero_copy = 16 << 10;
+  /// The shortest message that its receiver may read straight from the sender's memory. While the data fits a core's
+  /// cache, two copies are faster than the system call.
+  std::size_t least_single_copy = 2 << 20;
   /// The shortest output that is written with non-temporal stores, because it would only flush the caches.
   std::size_t least_streamed = SIZE_MAX;
   /// The shortest lane or packet payload on which its only reader calls `take_line_ownership`.
@@ -59,7 +64,7 @@ struct Tuning {
   std::size_t rail_chunk = 512 << 10;
 
   /// Aims for four pieces in a broadcast, so that the root's writes overlap with the other ranks' reads.
-  std::size_t broadcast_chunk(std::size_t bytes) const { return std::clamp(bytes / 4, chunk / 4, chunk); }
+  std::size_t broadcast_piece(std::size_t bytes) const { return std::max(bytes / 256 * 64, least_broadcast_piece); }
 
   static constexpr Tuning choose(int ranks, const Hardware& hardware) {
     const std::size_t streamed = std::max<std::size_t>(hardware.last_cache / ranks, 8 << 20);
@@ -79,6 +84,7 @@ struct Tuning {
     return {.chunk = chunk * copy_threads,
             .least_piece = 16 << 10,
             .longest_whole = (32UL << 10) / ranks,
+            .least_broadcast_piece = ranks == 2 ? 8 << 10 : chunk * copy_threads / 4,  // Two ranks' steps are cheapest.
             .least_streamed = streamed,
             .least_owned = claimed,
             .copy_threads = copy_threads,
