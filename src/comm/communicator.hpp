@@ -100,8 +100,9 @@ class Communicator {
   void check_not_forked() const {
     if (forked()) refuse("", "a forked child cannot use its parent's group");
   }
-  [[gnu::noinline]] std::unique_ptr<p2p::DeviceBuffer> locate(const ConstBuffer& data, std::optional<Backend> backend,
-                                                              const char* subject, Duration timeout);
+  [[gnu::noinline]] std::unique_ptr<p2p::DeviceBuffer> check_and_open_buffer(const ConstBuffer& data,
+                                                                             std::optional<Backend> backend,
+                                                                             const char* subject, Duration timeout);
   [[gnu::cold, gnu::noinline]] Work refused_message() const;
   std::shared_ptr<device::StreamDependency> admit(Call& call) const;
   void perform(const Call& call, device::StreamDependency* dependency, bool unordered);

@@ -14,8 +14,9 @@ namespace comm {
 static_assert(sizeof(MessageOptions) <= 80);
 
 /// Checks that a message's buffer is where it is said to be. Returns null for host memory.
-std::unique_ptr<p2p::DeviceBuffer> Communicator::locate(const ConstBuffer& data, std::optional<Backend> backend,
-                                                        const char* subject, Duration timeout) {
+std::unique_ptr<p2p::DeviceBuffer> Communicator::check_and_open_buffer(const ConstBuffer& data,
+                                                                       std::optional<Backend> backend,
+                                                                       const char* subject, Duration timeout) {
   std::string refusal;
   std::unique_ptr<p2p::DeviceBuffer> found;
   if (data.device.type == DeviceType::cpu) {
@@ -39,7 +40,8 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const ConstBuffer& d
   }
   const Duration timeout = options.timeout.value_or(options.wait_timeout.value_or(comm_state_->timeout()));
   const bool on_host = data.device.type == DeviceType::cpu && device::is_known_host_memory(data.data);
-  std::unique_ptr<p2p::DeviceBuffer> device = on_host ? nullptr : locate(data, options.backend, subject, timeout);
+  std::unique_ptr<p2p::DeviceBuffer> device =
+      on_host ? nullptr : check_and_open_buffer(data, options.backend, subject, timeout);
   p2p::Transfer transfer;  // Filled in by field: GCC would first clear an aggregate this long, which is slow.
   transfer.operation = operation;
   transfer.peer = peer;

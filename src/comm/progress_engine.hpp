@@ -34,8 +34,8 @@ class ProgressEngine : public std::enable_shared_from_this<ProgressEngine> {
   /// Sets how long the progress thread spins.
   void set_spin(Duration spin) { spin_.store(spin, std::memory_order_relaxed); }
 
-  /// Moves messages for about a microsecond, or until `done()`, which it returns. Most waits end here, and so need none
-  /// of the state of `wait`.
+  /// Polls up to 64 times, or once if ranks outnumber cores, and returns `done()`. Most waits end here, and so need
+  /// none of the state of `wait`.
   template <class Done>
   bool spin(const fault::CommState& comm_state, Done done) {
     constexpr int most_polls = 64;

@@ -65,10 +65,6 @@ class Connection {
     if (local_) local_->wakeups->unparked.notify();
   }
 
-  /// Whether this rank may try to read the peer's memory. It stops trying after the first failure.
-  bool may_read_peer() const { return local_ && local_->readable; }
-  void stop_reading_peer() { local_->readable = false; }
-
   // These three are only for a peer on another host.
   /// Why sending has failed. Empty if it has not.
   std::string send_error() const { return *network_ ? (*network_)->send_error(peer_) : ""; }
@@ -99,7 +95,6 @@ class Connection {
   struct Local {
     shm::RingPair rings;
     shm::Wakeups* wakeups;
-    bool readable = true;
   };
 
   [[gnu::noinline]] std::uint64_t send_over_network(const Packet::Encoded& header, ConstBytes payload) {

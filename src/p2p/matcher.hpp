@@ -12,7 +12,7 @@ namespace colligo::p2p {
 /// What a receiver knows of an RTS besides its header.
 struct Rts {
   std::uint64_t number = 0;
-  std::optional<shm::RemoteBuffer> source{};
+  std::optional<shm::RemoteBuffer> remote_buffer{};
 };
 
 /// A message that arrived before its recv was posted. An eager one's data follows it in memory.

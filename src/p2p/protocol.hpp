@@ -17,9 +17,9 @@ namespace colligo::p2p {
 /// without credit, goes by rendezvous: the sender announces it with an RTS, and sends the data when a recv has matched
 /// it and answered with a CTS. So a receiver sees every message in order, but holds a bounded amount of data.
 ///
-/// The data of a rendezvous is copied twice, by the sender into the connection and by the receiver out of it. Where the
-/// sender has other work, a local receiver instead reads a very long message from the sender's memory, and answers the
-/// RTS with a FIN. If that read fails, it sends a CTS after all.
+/// The data of a rendezvous is copied twice, by the sender into the connection and by the receiver out of it. If either
+/// rank has other messages to copy, a local receiver instead reads a very long message from the sender's memory, and
+/// reports how far it has got. If that read fails, it sends a CTS after all.
 ///
 /// A packet never waits in its connection for a recv, so one group's packets hold up another's only while they are
 /// copied. An error while serving a context fails that context alone, and its later packets are dropped.

@@ -19,8 +19,15 @@ Rts read_rts(Peer& peer, ConstBytes payload) {
   Rts rts{peer.rts_received++};
   if (payload.empty()) return rts;
   check_wire(payload.size() == sizeof(shm::RemoteBuffer) && peer.connection.is_local());
-  std::memcpy(&rts.source.emplace(), payload.data(), payload.size());
+  std::memcpy(&rts.remote_buffer.emplace(), payload.data(), payload.size());
   return rts;
+}
+
+/// Removes the send with that RTS from `awaiting_cts`. It is too late to cancel it now.
+Request& take_answered(Peer& peer, std::uint64_t rts) {
+  Request& send = *peer.awaiting_cts.extract(rts).mapped();
+  if (std::exchange(send.error, nullptr)) --peer.revoking;
+  return send;
 }
 
 }  // namespace
@@ -29,7 +36,8 @@ void Protocol::post_recv(Request& recv) {
   Matcher& matcher = recv.context->matcher_;
   Unexpected* const message =
       recv.ticket != 0 ? matcher.find_reserved(recv.ticket) : matcher.find_unexpected(recv.peer, recv.tag);
-  message == nullptr&& recv.ticket == 0 ? matcher.post(recv) : take_unexpected(recv, message);
+  if (message == nullptr && recv.ticket == 0) return matcher.post(recv);
+  take_unexpected(recv, message);
 }
 
 /// `message` is null if none has the ticket of `recv`.
@@ -108,20 +116,24 @@ void Protocol::receive_other(Peer& peer, const Packet& packet, ConstBytes payloa
       peer.credit_used -= packet.bytes;
       return;
     case Packet::Type::cts:
-    case Packet::Type::fin:
     case Packet::Type::revoked: {
       const auto rts = peer.awaiting_cts.find(packet.bytes);
-      check_wire(rts != peer.awaiting_cts.end());
-      check_wire(packet.type != Packet::Type::revoked || rts->second->error);
-      check_wire(packet.type != Packet::Type::fin || rts->second->exposure.is_active());
-      Request& send = *peer.awaiting_cts.extract(rts).mapped();
-      const std::exception_ptr cancellation = std::exchange(send.error, nullptr);
-      if (cancellation) --peer.revoking;
+      check_wire(rts != peer.awaiting_cts.end() && (packet.type == Packet::Type::cts || rts->second->error));
+      const std::exception_ptr cancellation = rts->second->error;
+      Request& send = take_answered(peer, packet.bytes);
       if (packet.type == Packet::Type::revoked) return end(send, cancellation);
-      if (packet.type == Packet::Type::fin) return end(send);
+      send.moved = 0;  // The receiver may have read a part itself, and then given up.
       send.stage = Request::Stage::other;
       send.invitation = text;
       return peer.sending_data.push_back(send.in_queue);
+    }
+    case Packet::Type::read: {
+      const auto rts = peer.awaiting_cts.find(packet.bytes);
+      check_wire(rts != peer.awaiting_cts.end() && rts->second->exposure.is_active());
+      Request& send = *rts->second;
+      send.moved = static_cast<std::size_t>(packet.tag);  // Shows the `RequestMonitor` that the receiver is at work.
+      if (send.moved == send.bytes) end(take_answered(peer, packet.bytes));
+      return;
     }
     case Packet::Type::revoke: return revoke(peer, packet);
     case Packet::Type::data:
@@ -217,7 +229,7 @@ bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Desc
     end(recv);
   } else if (packet.type == Packet::Type::rts) {
     recv.rts = rts.number;
-    recv.source = rts.source;
+    recv.remote_buffer = rts.remote_buffer;
     peer.cts_to_send.push_back(recv.in_queue);
   } else {
     peer.credit_to_return += cost_of(packet.bytes);

@@ -79,14 +79,14 @@ class Request : public Transfer {
   std::size_t moved = 0;
   std::uint64_t rts = 0;  ///< The number of a send's RTS, or of the one that a recv has matched.
   Stage stage = Stage::other;
-  bool on_device = false;                   ///< It needs no more packets, and waits only for its `DeviceBuffer`.
-  bool proposed = false;                    ///< A send's proposal to use a vendor's library awaits its answer.
-  std::string invitation;                   ///< The receiver's, while a send may still go through such a library.
-  shm::Exposure exposure;                   ///< Of a send whose receiver may read its buffer.
-  std::optional<shm::RemoteBuffer> source;  ///< That buffer, for the recv.
-  std::uint64_t last_packet = 0;            ///< The number of a send's last packet to another host.
-  std::uint64_t trace_id = 0;               ///< For `FlightRecorder::end`.
-  std::optional<Duration> began;            ///< When the `RequestMonitor` first saw it. Posting reads no clock.
+  bool on_device = false;  ///< It needs no more packets, and waits only for its `DeviceBuffer`.
+  bool proposed = false;   ///< A send's proposal to use a vendor's library awaits its answer.
+  std::string invitation;  ///< The receiver's, while a send may still go through such a library.
+  shm::Exposure exposure;  ///< Of a send whose receiver may read its buffer.
+  std::optional<shm::RemoteBuffer> remote_buffer;  ///< That buffer, for the recv.
+  std::uint64_t last_packet = 0;                   ///< The number of a send's last packet to another host.
+  std::uint64_t trace_id = 0;                      ///< For `FlightRecorder::end`.
+  std::optional<Duration> began;                   ///< When the `RequestMonitor` first saw it. Posting reads no clock.
 };
 
 }  // namespace colligo::p2p

@@ -127,21 +127,20 @@ bool Protocol::read_from_sender(Peer& peer) {
   constexpr std::size_t slice = 512 << 10;  // Other messages move between two slices.
   Request* const recv = peer.reading.front();
   if (recv == nullptr || !peer.connection.has_room(0)) return false;
-  const shm::RemoteBuffer& source = *recv->source;
+  const shm::RemoteBuffer& source = *recv->remote_buffer;
   const Bytes next = window(bytes_of(recv->buffer).first(recv->bytes), recv->moved, slice);
   const bool is_last = recv->moved + next.size() == recv->bytes;
   // The first check keeps this from reading a stranger. The last shows that the send has not failed meanwhile.
   if ((recv->moved == 0 && !source.is_exposed()) || !source.read(recv->moved, next) ||
       (is_last && !source.is_exposed())) {
-    peer.connection.stop_reading_peer();
+    peer.is_readable = false;
     recv->moved = 0;
     peer.cts_to_send.push_back(recv->in_queue);
     return true;
   }
   recv->moved += next.size();
-  if (!is_last) return true;
-  peer.send({.type = Packet::Type::fin, .bytes = recv->rts});
-  end(*recv);
+  peer.send({.type = Packet::Type::read, .tag = static_cast<std::int64_t>(recv->moved), .bytes = recv->rts});
+  if (is_last) end(*recv);
   return true;
 }
 
@@ -181,9 +180,9 @@ bool Protocol::send_data(Peer& peer) {
 }
 
 /// Two copies are fastest while each has a core to itself. One copy wins if the sender has an earlier message to copy,
-/// and if this rank has messages of its own to send.
+/// or if this rank has sends pending.
 bool Protocol::prefers_single_copy(const Peer& peer, const Request& recv) const {
-  if (!recv.source || recv.device || recv.bytes > recv.buffer.size_bytes() || !peer.connection.may_read_peer()) {
+  if (!recv.remote_buffer || recv.device || recv.bytes > recv.buffer.size_bytes() || !peer.is_readable) {
     return false;
   }
   if (!peer.receiving_data.empty()) return true;

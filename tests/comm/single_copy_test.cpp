@@ -9,6 +9,7 @@
 #include <random>
 #include <thread>
 
+#include "p2p/protocol.hpp"
 #include "support/ranks.hpp"
 #include "transport/shm/remote_memory.hpp"
 
@@ -47,6 +48,48 @@ TEST(SingleCopy, AReaderSeesWhetherItHasTheRightProcessAtTheRightTime) {
   const shm::RemoteBuffer second = exposure.begin(data.data());
   EXPECT_TRUE(second.is_exposed());
   EXPECT_FALSE(first.is_exposed());
+
+  // A reader that reaches itself by that pid must not be satisfied by its own copy of the announcement.
+  shm::RemoteBuffer own_copy = second;
+  own_copy.key_address = reinterpret_cast<std::uintptr_t>(&own_copy.inverted_key);
+  EXPECT_FALSE(own_copy.is_exposed());
+}
+
+TEST(SingleCopy, TheSenderSeesHowFarItsReceiverHasGot) {
+  struct IdleRequest final : p2p::Request {
+    using Request::Request;
+    Next complete() override { return Next::nothing; }
+  };
+  struct PlainContext final : p2p::Context {
+    using Context::Context;
+    std::exception_ptr refusal(const p2p::Request&, const std::string& why) override { return abort(why); }
+    std::exception_ptr abort(const std::string& why) override { return std::make_exception_ptr(Error(why)); }
+  };
+  const shm::Segment memory = shm::map_memory(shm::create_memory(shm::RingLayout(nullptr, 1).bytes()));
+  const std::vector members{0};
+  std::vector<int> data = pattern(count, 1);
+  std::vector<int> received(count);
+  IdleRequest send({p2p::Operation::send, 0, 0, data, {}, {}});
+  IdleRequest recv({p2p::Operation::recv, 0, 0, received, {}, {}});
+  PlainContext context(0, members);
+  p2p::Protocol protocol({0, 1, members, {memory.get(), 1}});
+  protocol.tune({});
+  protocol.open(context);
+  protocol.connect(context, {context.id()});
+  for (IdleRequest* request : {&send, &recv}) {
+    protocol.add(context, *request);
+    protocol.start(*request);
+  }
+
+  // The hang detector blames a receiver if the send has not moved.
+  while (recv.moved == 0) protocol.progress();
+  const std::size_t first_slice = recv.moved;
+  protocol.progress();
+  EXPECT_EQ(send.moved, first_slice);
+  EXPECT_EQ(send.stage, p2p::Request::Stage::announced);
+  while (protocol.has_pending()) protocol.progress();
+  EXPECT_FALSE(send.error);
+  EXPECT_EQ(received, data);
 }
 
 TEST(SingleCopy, NeedsNoHelpFromTheSender) {

@@ -20,7 +20,8 @@ bool read_process(std::int64_t pid, std::uint64_t address, Bytes to) {
 bool RemoteBuffer::is_exposed() const {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   std::uint64_t found = 0;
-  return read_process(pid, key_address, std::as_writable_bytes(std::span(&found, 1))) && found == key;
+  return read_process(pid, key_address, std::as_writable_bytes(std::span(&found, 1))) &&
+         (found ^ inverted_key) == UINT64_MAX;
 }
 
 bool RemoteBuffer::read(std::size_t at, Bytes to) const { return read_process(pid, address + at, to); }
@@ -29,7 +30,7 @@ RemoteBuffer Exposure::begin(const void* buffer) {
   std::uint64_t key = 0;
   while (key == 0) checked(getrandom(&key, sizeof key, 0), "get random bits");
   key_.store(key, std::memory_order_relaxed);
-  return {getpid(), reinterpret_cast<std::uintptr_t>(buffer), reinterpret_cast<std::uintptr_t>(&key_), key};
+  return {getpid(), reinterpret_cast<std::uintptr_t>(buffer), reinterpret_cast<std::uintptr_t>(&key_), ~key};
 }
 
 void Exposure::clear_key() {

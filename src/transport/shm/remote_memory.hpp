@@ -19,8 +19,9 @@ struct RemoteBuffer {
 
   std::int64_t pid;
   std::uint64_t address;
-  std::uint64_t key_address;  ///< Where the owner keeps `key` during the exposure.
-  std::uint64_t key;
+  std::uint64_t key_address;  ///< Where the owner keeps a random key during the exposure.
+  /// The key, inverted. In a PID namespace `pid` may be the reader itself, which must not find its own copy of the key.
+  std::uint64_t inverted_key;
 };
 
 /// The owner's side of a `RemoteBuffer`. It grants no right: it lets a reader check that it has read the right process

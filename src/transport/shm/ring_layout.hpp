@@ -41,7 +41,7 @@ class RingLayout {
   RingLayout(std::byte* start, int ranks) : start_(start), ranks_(ranks) {}
 
   std::size_t ring_capacity() const { return std::bit_floor(std::min<std::size_t>(512 << 10, (2 << 20) / ranks_)); }
-  /// A ring is `ring_capacity()` bytes for payloads, half as many for its cells, and as many again for its blocks.
+  /// A ring is `ring_capacity()` bytes for payloads, then half that for its cells, and half that for its blocks.
   std::size_t ring_bytes() const { return 2 * ring_capacity(); }
   std::size_t ring_cells() const { return ring_capacity() / 2 / sizeof(RingCell); }
   std::size_t block_size() const { return std::min<std::size_t>(32 << 10, ring_capacity() / 4); }

@@ -26,7 +26,8 @@ struct Tuning {
   std::size_t least_piece;
   /// The longest vector that every rank reduces whole. A longer one is reduced in slices, one for each rank.
   std::size_t longest_whole;
-  /// The shortest piece into which a broadcast is cut, unless a lane is narrower.
+  /// The shortest piece into which a broadcast is cut, unless a lane is narrower. With two ranks a step is
+  /// cheap, so small pieces pay.
   std::size_t least_broadcast_piece = 128 << 10;
   /// The shortest allocated buffer that peers access directly. Zero-copy costs a second step.
   std::size_t least_zero_copy = 16 << 10;
@@ -64,7 +65,10 @@ struct Tuning {
   std::size_t rail_chunk = 512 << 10;
 
   /// Aims for four pieces in a broadcast, so that the root's writes overlap with the other ranks' reads.
-  std::size_t broadcast_piece(std::size_t bytes) const { return std::max(bytes / 256 * 64, least_broadcast_piece); }
+  std::size_t broadcast_piece(std::size_t bytes) const {
+    constexpr std::size_t cache_line = 64;
+    return std::max(bytes / 4 / cache_line * cache_line, least_broadcast_piece);
+  }
 
   static constexpr Tuning choose(int ranks, const Hardware& hardware) {
     const std::size_t streamed = std::max<std::size_t>(hardware.last_cache / ranks, 8 << 20);
@@ -84,7 +88,7 @@ struct Tuning {
     return {.chunk = chunk * copy_threads,
             .least_piece = 16 << 10,
             .longest_whole = (32UL << 10) / ranks,
-            .least_broadcast_piece = ranks == 2 ? 8 << 10 : chunk * copy_threads / 4,  // Two ranks' steps are cheapest.
+            .least_broadcast_piece = ranks == 2 ? 8 << 10 : chunk * copy_threads / 4,
             .least_streamed = streamed,
             .least_owned = claimed,
             .copy_threads = copy_threads,
