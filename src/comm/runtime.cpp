@@ -173,6 +173,7 @@ void Runtime::join_hosts(fault::PeerTable& job, PeerRecord record) {
     peer_addresses.push_back({hosts.back(), other.port, other.addresses});
   }
   job.connections->set_peer_addresses(std::move(peer_addresses));
+  job.rpc_pool = std::make_shared<control::RpcPool>(job.connections);
   tcp_ = std::make_shared<transport::TcpStriping>(job.connections, record.rank, bootstrap::further_paths);
   job.heartbeat = std::make_shared<fault::Heartbeat>(job.connections, record.rank, hosts);
 }

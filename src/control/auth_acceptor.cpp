@@ -1,7 +1,6 @@
 #include "control/auth_acceptor.hpp"
 
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 
 #include <cerrno>
 
@@ -14,9 +13,6 @@ AuthAcceptor::AuthAcceptor(Strand& strand, Socket listener, Options options)
       listener_(std::move(listener)),
       options_(std::move(options)),
       event_(strand, [this] { accept_some(); }) {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  max_clients_ = std::clamp<rlim_t>(limit.rlim_cur / 16, 4, 256);
   hold_spare();
   event_.watch(listener_.get(), POLLIN);
 }

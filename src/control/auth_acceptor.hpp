@@ -57,7 +57,7 @@ class AuthAcceptor {
   Socket listener_;
   Options options_;
   Descriptor spare_;
-  std::size_t max_clients_ = 0;
+  std::size_t max_clients_ = connection_quota();
   std::list<PendingClient> clients_;
   bool exhausted_ = false;
   Event event_;

@@ -193,6 +193,13 @@ void ConnectionManager::dial_path(int rank, std::uint64_t key, const std::shared
       .start(addresses.remote);
 }
 
+bool ConnectionManager::is_stalled(const AcceptQueue& accept_queue) {
+  const std::lock_guard lock(strand_);
+  return std::ranges::any_of(dials_, [&](const Dial& dial) {
+    return dial.accept_queue.lock().get() == &accept_queue && dial.connector.is_stalled();
+  });
+}
+
 bool ConnectionManager::has_arrivals(AcceptQueue& accept_queue) {
   // The acceptor holds `strand_` from admitting a client until it has delivered the connection.
   const std::lock_guard lock(strand_);

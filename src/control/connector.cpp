@@ -31,6 +31,13 @@ bool Connector::done() const {
   return std::ranges::none_of(routes_, [](const Route& route) { return static_cast<bool>(route.event); });
 }
 
+bool Connector::is_stalled() const {
+  if (done()) return false;
+  if (const auto greeted = std::ranges::find_if(routes_, is_greeted); greeted != routes_.end())
+    return greeted->socket.is_stalled();
+  return std::ranges::all_of(routes_, [](const Route& route) { return !route.event || route.socket.is_stalled(); });
+}
+
 /// Schedules the first route that has not been tried.
 void Connector::start_next(Duration delay) {
   const auto next = std::ranges::find_if(routes_, [](const Route& route) { return !route.connect_deadline; });

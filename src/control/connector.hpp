@@ -51,6 +51,9 @@ class Connector {
   Route* connected() const { return connected_; }
   /// Whether a route is connected, or all have been given up.
   bool done() const;
+  /// Whether all the attempts that could still succeed have begun, and are stalled in the sense of
+  /// `Socket::is_stalled`.
+  bool is_stalled() const;
 
  private:
   void start(Route& route);

@@ -13,13 +13,12 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::size_t max_attempts = 32;
-constexpr std::size_t max_answer = 64 << 20;
 constexpr Duration pause_after_failure = 50ms;
 /// The time slice of an attempt. If all `max_attempts` are in use and ranks are queued, an older attempt is dropped and
-/// its rank requeued. Otherwise a slow attempt to another host gets a spare attempt beside it. The spare is restarted
-/// after each slice, because TCP backs off exponentially when it retransmits a lost packet.
+/// its rank requeued. Otherwise an attempt that is losing packets gets a spare attempt on a new connection, because TCP
+/// backs off exponentially when it retransmits. The spare is restarted after each slice in which it loses packets too.
 constexpr Duration time_slice = 250ms;
-/// A requeued rank on another host gets as long as it has had before, up to this. Otherwise no handshake would ever
+/// A requeued rank on another host gets as long as it has had before, up to this. Otherwise no request would ever
 /// finish on a host so busy that one takes longer than a slice.
 constexpr Duration longest_slice = 2s;
 
@@ -40,31 +39,25 @@ std::map<int, Duration> RpcFanout::silences() const {
   return all;
 }
 
-void RpcFanout::open(Attempt& attempt, Socket socket) const {
-  attempt.accept_queue.reset();
-  attempt.connection = {std::move(socket), max_answer};
-  if (attempt.connection.socket()) attempt.connection.send(request_);
+/// Returns null on failure. If this process is out of descriptors, also resets `pending.since`, so that the time does
+/// not count as the peer's silence.
+std::shared_ptr<RpcConnection> RpcFanout::connect(int rank, PendingRequest& pending) const try {
+  const std::string rpc_server = directory_.rpc_server(rank);
+  if (rpc_server.empty()) return directory_.pool->get(rank);
+  // A Unix socket connects at once, and its user id stands in for the handshake, so it is not worth keeping.
+  Socket socket([&] { return Endpoint::abstract(rpc_server).dial(); });
+  if (!socket && lacks_descriptors(last_error())) pending.since.reset();
+  return socket && !peer_is_other_user(socket) ? std::make_shared<RpcConnection>(std::move(socket)) : nullptr;
+} catch (const Error&) {
+  pending.since.reset();
+  return nullptr;
 }
 
 void RpcFanout::begin(int rank, bool spare) {
   PendingRequest& pending = pending_[rank];
   if (!pending.since) pending.since = now_;
-  Attempt& attempt = attempts_.emplace_back(Attempt{.rank = rank, .begun = now_, .spare = spare});
-  // If this process is out of descriptors, resets `pending.since`, so that the time does not count as the peer's
-  // silence.
-  try {
-    if (const std::string rpc_server = directory_.rpc_server(rank); !rpc_server.empty()) {
-      // A Unix socket connects at once, and its user id stands in for the handshake.
-      Socket socket([&] { return Endpoint::abstract(rpc_server).dial(); });
-      if (!socket && lacks_descriptors(last_error())) pending.since.reset();
-      if (socket && !peer_is_other_user(socket)) open(attempt, std::move(socket));
-    } else {
-      attempt.accept_queue = std::make_shared<ConnectionManager::AcceptQueue>();
-      directory_.connections->dial(rank, rpc_key, attempt.accept_queue, false);
-    }
-  } catch (const Error&) {
-    pending.since.reset();
-  }
+  const std::shared_ptr<RpcConnection> connection = connect(rank, pending);
+  attempts_.push_back({rank, now_, spare, connection, connection ? connection->call(request_) : nullptr});
 }
 
 void RpcFanout::requeue(int rank, bool behind_many) {
@@ -75,16 +68,16 @@ void RpcFanout::requeue(int rank, bool behind_many) {
 }
 
 void RpcFanout::launch() {
-  std::vector<int> slow;
+  std::vector<int> stalled;
   const bool saturated = attempts_.size() >= max_attempts && !queue_.empty();
   attempts_.remove_if([&](const Attempt& attempt) {
     if (now_ - attempt.begun < time_slice) return false;
-    if (attempt.spare) return true;
-    const bool remote = directory_.rpc_server(attempt.rank).empty();
+    if (attempt.spare) return saturated || attempt.connection->is_stalled();
     if (!saturated) {
-      if (remote) slow.push_back(attempt.rank);
+      if (attempt.connection->is_stalled()) stalled.push_back(attempt.rank);
       return false;
     }
+    const bool remote = directory_.rpc_server(attempt.rank).empty();
     if (remote && now_ - attempt.begun < std::min(pending_[attempt.rank].earlier, longest_slice)) return false;
     requeue(attempt.rank, true);
     return true;
@@ -95,7 +88,7 @@ void RpcFanout::launch() {
     if (pending == pending_.end()) continue;
     pending->second.retry <= now_ ? begin(pending->first, false) : queue_.push_back(pending->first);
   }
-  for (const int rank : slow) {
+  for (const int rank : stalled) {
     if (attempts_.size() < max_attempts && std::ranges::count(attempts_, rank, &Attempt::rank) == 1) begin(rank, true);
   }
 }
@@ -104,21 +97,16 @@ void RpcFanout::launch() {
 bool RpcFanout::poll_once(Attempt& attempt, std::vector<Answer>& answers) {
   const auto pending = pending_.find(attempt.rank);
   if (pending == pending_.end()) return true;
-  if (attempt.accept_queue) {
-    std::vector<ConnectionManager::Arrival> arrivals = attempt.accept_queue->take();
-    if (arrivals.empty()) return false;
-    if (arrivals.front().own_fault) pending->second.since.reset();
-    open(attempt, std::move(arrivals.front().socket));
+  using Status = RpcConnection::Status;
+  const Status status = attempt.connection ? attempt.connection->poll(*attempt.call) : Status::failed;
+  if (status == Status::pending) return false;
+  if (status == Status::answered) {
+    if (directory_.rpc_server(attempt.rank).empty()) directory_.pool->keep(attempt.rank, attempt.connection);
+    answers.push_back({attempt.rank, std::move(*attempt.call->answer)});
+    pending_.erase(pending);
+    return true;
   }
-  if (FramedSocket& connection = attempt.connection; connection.socket()) {
-    connection.flush();
-    if (const auto answer = connection.receive()) {
-      answers.push_back({attempt.rank, std::string(*answer)});
-      pending_.erase(pending);
-      return true;
-    }
-    if (!connection.error()) return false;
-  }
+  if (status == Status::own_fault) pending->second.since.reset();
   pending->second.retry = now_ + pause_after_failure;
   if (!attempt.spare) requeue(attempt.rank, queue_.size() >= max_attempts);
   return true;
@@ -136,10 +124,7 @@ std::vector<RpcFanout::Answer> RpcFanout::advance(Duration limit) {
     if (answers.size() > before) continue;
 
     std::vector<pollfd> watched;
-    for (const Attempt& attempt : attempts_) {
-      watched.push_back(attempt.accept_queue ? pollfd{attempt.accept_queue->descriptor(), POLLIN, 0}
-                                             : attempt.connection.interest());
-    }
+    for (const Attempt& attempt : attempts_) watched.push_back(attempt.connection->interest());
     sleep_on(watched, std::min(end.left(), tick));
   }
 }

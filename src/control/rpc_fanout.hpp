@@ -5,8 +5,7 @@
 #include <list>
 #include <map>
 
-#include "control/connection_manager.hpp"
-#include "control/framed_socket.hpp"
+#include "control/rpc_pool.hpp"
 #include "util/stopwatch.hpp"
 
 namespace colligo::control {
@@ -19,7 +18,7 @@ class RpcFanout {
   struct Directory {
     /// Returns the name of the Unix socket of `rank`'s RPC server, or an empty string if `rank` is on another host.
     std::function<std::string(int rank)> rpc_server;
-    std::shared_ptr<ConnectionManager> connections{};
+    std::shared_ptr<RpcPool> pool{};  ///< For the ranks on other hosts.
   };
 
   struct Answer {
@@ -46,9 +45,9 @@ class RpcFanout {
   struct Attempt {
     int rank;
     Duration begun;
-    std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue{};  // Set while the connection is being made.
-    FramedSocket connection{};
-    bool spare = false;
+    bool spare;
+    std::shared_ptr<RpcConnection> connection;  // Null if the attempt has failed at once.
+    std::shared_ptr<RpcConnection::Call> call;
   };
 
   struct PendingRequest {
@@ -59,10 +58,10 @@ class RpcFanout {
     Duration silence(Duration now) const { return earlier + (now - since.value_or(now)); }
   };
 
+  std::shared_ptr<RpcConnection> connect(int rank, PendingRequest& pending) const;
   void begin(int rank, bool spare);
   void requeue(int rank, bool behind_many);
   void launch();
-  void open(Attempt& attempt, Socket socket) const;
   bool poll_once(Attempt& attempt, std::vector<Answer>& answers);
 
   Directory directory_;

@@ -25,21 +25,24 @@ void RpcServer::accept_from(std::shared_ptr<ConnectionManager::AcceptQueue> acce
 void RpcServer::admit(Socket socket) {
   const auto client = clients_.insert(clients_.end(), {{std::move(socket), max_request}});
   const auto advance = [this, client] {
+    clients_.splice(clients_.end(), clients_, client);
     if (serve(*client)) clients_.erase(client);
   };
   client->event = Event(strand_, advance);
   advance();
-  if (clients_.size() > max_clients) clients_.pop_front();
+  if (clients_.size() > max_clients_) clients_.pop_front();
 }
 
-/// Reads the request, or sends more of the response. Returns whether the connection is finished.
+/// Answers requests until none is left or the socket is full. Returns whether the connection is finished.
 bool RpcServer::serve(Client& client) try {
   FramedSocket& socket = client.socket;
-  if (socket.sending()) return socket.flush();
-  if (const auto request = socket.receive()) {
-    if (const auto response = handlers_.answer(*request)) socket.send(*response);
+  while (socket.flush()) {
+    const auto request = socket.receive();
+    if (!request) break;
+    const auto response = handlers_.answer(*request);
     wake_up();
-    if (!socket.sending()) return true;
+    if (!response) return true;
+    socket.send(*response);
   }
   if (socket.error()) return true;
   client.event.watch(socket.socket().get(), socket.sending() ? POLLOUT : POLLIN);

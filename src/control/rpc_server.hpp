@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <list>
 
@@ -9,13 +10,12 @@
 
 namespace colligo::control {
 
-/// Answers one request on each connection. It runs on the control thread, so it responds whatever the program is doing.
-/// It serves this user's processes on this host through a Unix socket, and other hosts through the connection manager.
-/// Thread-safe.
+/// Answers each connection's requests in order. It runs on the control thread, so it responds whatever the program is
+/// doing. It serves this user's processes on this host through a Unix socket, and other hosts through the connection
+/// manager. Thread-safe.
 class RpcServer {
  public:
   static constexpr std::size_t max_request = 512 << 10;
-  static constexpr std::size_t max_clients = 64;  ///< Beyond this the oldest client is dropped. A genuine one retries.
 
   struct Handlers {
     /// Returns the response to a request, or nullopt if the request is invalid.
@@ -45,7 +45,9 @@ class RpcServer {
 
   Strand strand_;
   Handlers handlers_;
-  std::list<Client> clients_;
+  // Beyond this many, the client that has been idle longest is dropped. It reconnects when it has another request.
+  std::size_t max_clients_ = std::max<std::size_t>(connection_quota(), 64);
+  std::list<Client> clients_;  // The most recently active is last.
   std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue_;
   Event arrivals_;
   Event tidy_;

@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -35,6 +36,14 @@ OpenSockets& open_sockets() {
     return new OpenSockets;  // Never destroyed: threads may use it while the process exits.
   }();
   return *sockets;
+}
+
+/// All zero if `fd` is not a TCP socket.
+tcp_info tcp_info_of(int fd) {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &length);
+  return info;
 }
 
 }  // namespace
@@ -82,18 +91,24 @@ void Socket::expect_answers(Duration limit) const {
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-Duration Socket::silence() const {
-  tcp_info info{};
-  socklen_t length = sizeof info;
-  getsockopt(get(), IPPROTO_TCP, TCP_INFO, &info, &length);
-  return std::chrono::milliseconds(info.tcpi_last_ack_recv);
-}
+Duration Socket::silence() const { return std::chrono::milliseconds(tcp_info_of(get()).tcpi_last_ack_recv); }
 
 bool Socket::has_missed_probes() const { return silence() > 1900ms; }
+
+bool Socket::is_stalled() const {
+  const tcp_info info = tcp_info_of(get());
+  return info.tcpi_state == TCP_SYN_SENT || info.tcpi_retransmits > 0 || has_missed_probes();
+}
 
 void Socket::extend_timeout() const {
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
   set(SOL_SOCKET, SO_KEEPALIVE, 0);
+}
+
+std::size_t connection_quota() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<rlim_t>(limit.rlim_cur / 16, 4, 256);
 }
 
 }  // namespace colligo::control

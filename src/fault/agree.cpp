@@ -18,10 +18,8 @@ namespace {
 using namespace std::chrono_literals;
 using transport::PeerState;
 
-/// How long to wait for an answer from a rank that is probably lost, such as one that the group's failure blames.
-constexpr Duration suspect_timeout = 100ms;
-/// The same for a suspect on another host, whose answer first needs a connection and a TLS handshake.
-constexpr Duration remote_suspect_timeout = 5 * suspect_timeout;
+/// How long to wait for an answer from a rank that is probably lost, such as one that the group's failure calls frozen.
+constexpr Duration suspect_timeout = 200ms;
 constexpr Duration time_per_ping = 1ms;
 
 class AgreementRound {
@@ -45,6 +43,7 @@ class AgreementRound {
     if (const auto failure = comm_state_.failure();
         failure && failure->fault != Fault::mismatch && failure->fault != Fault::aborted) {
       suspects_.insert(failure->culprits.begin(), failure->culprits.end());
+      if (failure->fault == Fault::timeout) responsive_ = suspects_;  // They are late, not silent.
     }
     try {
       // The lowest rank that takes part proposes, until another outbids it.
@@ -163,6 +162,7 @@ class AgreementRound {
   /// Returns the ranks that are confirmed to have died or left.
   std::set<int> poll(Proposer& proposer) {
     PeerQuery votes = fanout(proposer.paxos_message());
+    const bool preparing = proposer.paxos_message().type == PaxosMessage::Type::prepare;
     std::set<int> absent;  // Ranks whose RPC servers answer, but which have not called `agree` yet.
     std::set<int> dead;
     for (int rank = 0; rank < rank_map_.size(); ++rank) {
@@ -175,7 +175,9 @@ class AgreementRound {
         const auto acceptor = unpack<Acceptor>(answer.bytes);
         check_wire(acceptor.has_value());
         proposer.hear(rank, *acceptor);
-        if (proposer.paxos_message().type == PaxosMessage::Type::prepare && !acceptor->note && is_expected(rank)) {
+        responsive_.insert(rank);
+        given_up_.erase(rank);
+        if (preparing && !acceptor->note && is_expected(rank)) {
           absent.insert(rank);
         } else {
           absent.erase(rank);
@@ -184,13 +186,15 @@ class AgreementRound {
 
       // Stop waiting for a suspect early only if the supporters are a quorum of the whole group, with no dead rank
       // discounted. Otherwise the suspect may know of an earlier decision, so it gets the full time to answer.
+      // With that quorum, only the first phase waits at all, because it alone can make the rank a member.
       const bool has_quorum = is_quorum(rank_map_.size(), proposer.supporters(), {});
+      const Duration patience = has_quorum && !preparing ? 0ms : suspect_timeout;
       std::vector<int> missing;
       for (const auto& [member, silence] : votes.silences()) {
         const int rank = ranks_.at(member);
         if (silence >= job_.longest_silence()) given_up_.insert(rank);
-        const bool presumed_lost = given_up_.contains(rank) || (has_quorum && suspects_.contains(rank));
-        const Duration patience = job_.is_local(member) ? suspect_timeout : remote_suspect_timeout;
+        const bool silent_suspect = suspects_.contains(rank) && !responsive_.contains(rank);
+        const bool presumed_lost = given_up_.contains(rank) || (has_quorum && silent_suspect);
         if (peer_state(rank) != PeerState::present) votes.forget(member);
         if (peer_state(rank) != PeerState::present || (presumed_lost && silence >= patience)) {
           absent.erase(rank);
@@ -260,7 +264,8 @@ class AgreementRound {
   Stopwatch stopwatch_;
   std::map<int, int> ranks_;  // Maps job ranks to group ranks.
   std::set<int> suspects_;
-  std::set<int> given_up_;  // Ranks that have not answered for `longest_silence()`.
+  std::set<int> responsive_;  // Ranks that have answered lately, and so get the full time even if they are suspects.
+  std::set<int> given_up_;    // Ranks that have not answered for `longest_silence()`.
   bool announced_ = false;
   bool warned_ = false;
 };

@@ -5,8 +5,8 @@
 namespace colligo::fault {
 namespace {
 
-/// A request takes four round trips: one to connect, two for the handshake and one for the reply. The rest are for lost
-/// packets.
+/// A request on a new connection takes four round trips: one to connect, two for the handshake and one for the reply.
+/// The rest are for lost packets.
 constexpr int round_trips_allowed = 8;
 
 }  // namespace

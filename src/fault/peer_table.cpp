@@ -37,7 +37,7 @@ control::RpcFanout PeerTable::fanout(std::string request) const {
   const auto rpc_server = [this](int other) {
     return is_local(other) ? rpc_server_name(peer_infos[other].fd_exchange) : "";
   };
-  return {{rpc_server, connections}, std::move(request)};
+  return {{rpc_server, rpc_pool}, std::move(request)};
 }
 
 }  // namespace colligo::fault

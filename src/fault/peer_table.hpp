@@ -33,7 +33,8 @@ struct PeerTable {
   std::string secret;
   std::shared_ptr<shm::FdExchange> fd_exchange;
   std::shared_ptr<StatusRegistry> registry;
-  std::shared_ptr<control::ConnectionManager> connections;  ///< Null for a job on one host, as is `heartbeat`.
+  std::shared_ptr<control::ConnectionManager> connections;  ///< Null for a job on one host, as are the next two.
+  std::shared_ptr<control::RpcPool> rpc_pool;
   std::shared_ptr<Heartbeat> heartbeat;
   std::shared_ptr<const LocalLiveness> liveness;
 

@@ -215,6 +215,25 @@ TEST(Recovery, ARankThatIsElsewhereIsLeftOutThoughItIsHalfOfTheGroup) {
   });
 }
 
+TEST(Recovery, ARankThatWasOnlyLateStaysAMemberThoughItIsSlowToAnswer) {
+  on_ranks({.size = 3}, [](const Group& world) {
+    if (world.rank() != 2) {
+      EXPECT_TRUE(throws([&] { world.run({.timeout = 200ms}); }, "Timeout", {2}, "not in a Colligo call"));
+    }
+    line_up();
+    std::jthread waker;
+    if (world.rank() == 2) raise(SIGSTOP);
+    if (world.rank() == 0) {
+      await_stop(2);
+      waker = std::jthread([late = pid_of(2)] {
+        std::this_thread::sleep_for(1200ms);
+        kill(late, SIGCONT);
+      });
+    }
+    expect_working(world.shrink(), {0, 1, 2});
+  });
+}
+
 TEST(Recovery, AGroupIsWholeAgainAfterAMismatch) {
   on_ranks({.size = 3}, [](const Group& world) {
     std::vector<int> data(world.rank() == 0 ? 2 : 1);

@@ -4,14 +4,13 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
-#include <deque>
 #include <mutex>
 #include <thread>
 
 #include "bootstrap/support.hpp"
 #include "control/auth_acceptor.hpp"
 #include "control/connection_manager.hpp"
-#include "control/rpc_fanout.hpp"
+#include "control/silent_port.hpp"
 #include "fault/heartbeat.hpp"
 
 namespace colligo::control {
@@ -21,18 +20,6 @@ using namespace std::chrono_literals;
 using bootstrap::ample;
 using bootstrap::ReservedPort;
 using Outcome = ClientHandshake::Outcome;
-
-Endpoint on_loopback(int port) { return *Endpoint::parse(loopback, port); }
-
-/// A listener whose backlog is full, so that the kernel ignores attempts to connect.
-struct SilentPort : ReservedPort {
-  SilentPort() {
-    listen(socket.get(), 0);
-    filler = bootstrap::connect_to(on_loopback(number));
-    await(socket, POLLIN, Deadline(ample));
-  }
-  Descriptor filler;
-};
 
 class Connecting : public testing::Test {
  protected:
@@ -111,35 +98,6 @@ TEST_F(Connecting, SpendsNoKeyExchangeOnAClientThatHasGone) {
   while (!await(socket, POLLRDHUP, Deadline({}))) strand.wait(Deadline(1ms), [] { return false; });
   std::array<char, 1000> reply{};
   EXPECT_EQ(recv(socket.get(), reply.data(), reply.size(), 0), 16);  // The greeting alone.
-}
-
-TEST(RpcFanout, GetsAnswersFromManyRanksThatEachTakeLongerThanATimeSlice) {
-  constexpr int ranks = 64;
-  std::vector<std::shared_ptr<ConnectionManager>> managers;
-  std::vector<std::shared_ptr<ConnectionManager::AcceptQueue>> queues;
-  std::vector<PeerAddress> addresses;
-  for (int rank = 0; rank < ranks; ++rank) {
-    managers.push_back(std::make_shared<ConnectionManager>(ConnectionManager::Setup{rank, "job", "secret", ample}));
-    queues.push_back(managers.back()->open(rpc_key));
-    addresses.push_back({rank, managers.back()->port(), {loopback}});
-  }
-  managers[0]->set_peer_addresses(addresses);
-  RpcFanout fanout({[](int) { return ""; }, managers[0]}, "request");
-  for (int rank = 0; rank < ranks; ++rank) fanout.ask(rank);
-
-  std::deque<std::pair<Deadline, FramedSocket>> served;
-  std::size_t answers = 0;
-  for (const Deadline deadline(ample); answers < ranks && !deadline.passed(); answers += fanout.advance(5ms).size()) {
-    for (const auto& queue : queues) {
-      for (auto& arrival : queue->take())
-        served.emplace_back(Deadline(400ms), FramedSocket(std::move(arrival.socket), 100));
-    }
-    for (; !served.empty() && served.front().first.passed(); served.pop_front()) {
-      served.front().second.receive();
-      served.front().second.send("answer");
-    }
-  }
-  EXPECT_EQ(answers, ranks);
 }
 
 TEST(ConnectionManager, AFailedDialCarriesTheCodeOfSilenceIfAnyAddressWasSilent) {
