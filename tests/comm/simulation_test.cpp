@@ -111,18 +111,23 @@ void expect_optimal(const Cost& cost, int ranks, double vectors, std::size_t byt
   EXPECT_NEAR(static_cast<double>(cost.bytes_sent), vectors * static_cast<double>(bytes), slack);
 }
 
+/// Runs each call whose traffic is spread evenly, with `each` elements for each rank.
+void expect_even_calls_optimal(int ranks, const Schedule& schedule, std::size_t each) {
+  const std::size_t bytes = each * ranks * sizeof(float);
+  const double others = (ranks - 1.0) / ranks;
+  expect_optimal(all_reduce(ranks, schedule, each * ranks), ranks, 2 * others, bytes);
+  expect_optimal(reduce_scatter(ranks, schedule, each), ranks, others, bytes);
+  expect_optimal(move_blocks(Kind::all_gather, ranks, schedule, each), ranks, others, bytes);
+  expect_optimal(move_blocks(Kind::all_to_all, ranks, schedule, each), ranks, others, bytes);
+}
+
 TEST(Simulation, LargeCallsSendEachByteOnceInAnyOrderOfDelivery) {
   for (const int ranks : {2, 3, 7, 12}) {
     for (std::uint64_t seed = 0; seed < 3; ++seed) {
       SCOPED_TRACE(ranks);
       const std::size_t each = 500'000 / ranks;
-      const std::size_t bytes = each * ranks * sizeof(float);
-      const double others = (ranks - 1.0) / ranks;
-      expect_optimal(all_reduce(ranks, seed, each * ranks), ranks, 2 * others, bytes);
-      expect_optimal(reduce_scatter(ranks, seed, each), ranks, others, bytes);
-      expect_optimal(move_blocks(Kind::all_gather, ranks, seed, each), ranks, others, bytes);
-      expect_optimal(move_blocks(Kind::all_to_all, ranks, seed, each), ranks, others, bytes);
-      EXPECT_LE(broadcast(ranks, seed, each * ranks).bytes_sent, bytes * 101 / 100);
+      expect_even_calls_optimal(ranks, seed, each);
+      EXPECT_LE(broadcast(ranks, seed, each * ranks).bytes_sent, each * ranks * sizeof(float) * 101 / 100);
     }
   }
 }
@@ -147,13 +152,9 @@ TEST(Simulation, PacedCallsWaitBetweenRoundsAndNeverDeadlock) {
     SCOPED_TRACE(ranks);
     const Schedule paced(ranks, true);
     const std::size_t each = 500'000 / ranks;
-    const std::size_t bytes = each * ranks * sizeof(float);
-    const double others = (ranks - 1.0) / ranks;
-    expect_optimal(all_reduce(ranks, paced, each * ranks), ranks, 2 * others, bytes);
-    expect_optimal(reduce_scatter(ranks, paced, each), ranks, others, bytes);
-    expect_optimal(move_blocks(Kind::all_to_all, ranks, paced, each), ranks, others, bytes);
-    expect_optimal(move_blocks(Kind::all_gather, ranks, paced, each), ranks, others, bytes);
-    expect_optimal(move_blocks(Kind::all_gather, ranks, paced, 4 * each), ranks, others, 4 * bytes);  // By a ring.
+    expect_even_calls_optimal(ranks, paced, each);
+    const Cost by_ring = move_blocks(Kind::all_gather, ranks, paced, 4 * each);
+    expect_optimal(by_ring, ranks, (ranks - 1.0) / ranks, 4 * each * ranks * sizeof(float));
   }
   // Unpaced, a chunk's 11 rounds are posted at once.
   EXPECT_GE(reduce_scatter(12, {1, true}, 30'000).rounds, reduce_scatter(12, 1, 30'000).rounds + 4);
