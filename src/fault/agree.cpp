@@ -50,8 +50,8 @@ class AgreementRound {
       for (int leader = 0; !decision(); leader = std::min(leader + 1, comm_state_.rank())) {
         if (leader != comm_state_.rank()) {
           if (!suspects_.contains(leader)) follow(leader, false);
-        } else if (const Ballot rival = propose(); rival != no_ballot) {
-          follow(static_cast<int>(rival % rank_map_.size()), true);
+        } else if (const Ballot higher = propose(); higher != no_ballot) {
+          follow(static_cast<int>(higher % rank_map_.size()), true);
         }
       }
     } catch (...) {
@@ -114,9 +114,9 @@ class AgreementRound {
   }
 
   /// Waits for `leader` to reach a decision, and pings it meanwhile. Returns once there is a decision, or once `leader`
-  /// is gone, silent or too late. `rival` means that `leader` has outbid this rank. Its ballot may be left over from an
-  /// earlier attempt, so the wait is then short.
-  void follow(int leader, bool rival) {
+  /// is gone, silent or too late. `outbid` means that `leader` has outbid this rank. Its ballot may be left over from
+  /// an earlier attempt, so the wait is then short.
+  void follow(int leader, bool outbid) {
     PeerQuery pings = fanout({});
     const Duration began = stopwatch_.read();
     // Ping early, because the leader may not know yet that the group has failed. Stagger the pings by rank.
@@ -124,7 +124,7 @@ class AgreementRound {
       const std::uint32_t ticket = control_service_.wakeup().arm();
       if (decision()) return;
       const Duration now = note_wait({leader});
-      if (rival ? now - began > job_.longest_silence() / 4 : now - 3 * job_.longest_silence() > timeout_) return;
+      if (outbid ? now - began > job_.longest_silence() / 4 : now - 3 * job_.longest_silence() > timeout_) return;
       if (now >= next_ping) {
         pings.ask(rank_map_.members[leader]);
         next_ping = now + std::max<Duration>(std::min(now, job_.host_timeout / 10), time_per_ping * rank_map_.size());
@@ -132,7 +132,7 @@ class AgreementRound {
       for (const auto& answer : pings.advance({})) {
         const Acceptor theirs = unpack<Acceptor>(answer.bytes).value_or(Acceptor());
         if (theirs.decided) return adopt(theirs.decision);
-        if (!theirs.unheard.empty() && !rival) give_up(theirs.unheard);
+        if (!theirs.unheard.empty() && !outbid) give_up(theirs.unheard);
         if (!theirs.note && !is_expected(leader)) return;
       }
       for (const auto& [rank, silence] : pings.silences()) {
@@ -150,7 +150,7 @@ class AgreementRound {
       const std::set<int> dead = poll(proposer);
       if (decision()) return no_ballot;
       const Proposer::Outcome outcome = proposer.close(dead);
-      if (outcome == Proposer::Outcome::outbid) return proposer.rival();
+      if (outcome == Proposer::Outcome::outbid) return proposer.preempted_by();
       if (outcome == Proposer::Outcome::no_majority) fail_without_majority(proposer.supporters(), dead);
     }
     adopt(proposer.paxos_message().decision);

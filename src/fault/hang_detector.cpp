@@ -48,8 +48,8 @@ HangDetector::HangDetector(Config config)
                      .shown = false,
                      .timeout = config_.timeout}) {}
 
-/// Updates what other ranks are told about this wait, and returns that. Sets `rival` as `is_due` needs it.
-Wait HangDetector::publish(const Moment& moment, std::optional<int>& rival) {
+/// Updates what other ranks are told about this wait, and returns that. Sets `lowest_asker` as `is_due` needs it.
+Wait HangDetector::publish(const Moment& moment, std::optional<int>& lowest_asker) {
   counted_ = moment.counted.value_or(moment.lasted);
   if (std::exchange(progress_, moment.progress) != moment.progress) last_progress_ = moment.lasted;
   quiet_ = moment.lasted - last_progress_;
@@ -62,7 +62,7 @@ Wait HangDetector::publish(const Moment& moment, std::optional<int>& rival) {
     entry.shown = moment.attended;
     entry.progress = progress_;
     entry.polled = Clock::now();
-    rival = std::exchange(entry.rival, std::nullopt);
+    lowest_asker = std::exchange(entry.lowest_asker, std::nullopt);
     return entry.wait;
   });
 }
@@ -96,9 +96,9 @@ bool HangDetector::is_warning_due(const Moment& moment) const {
                          : moment.has_callback && moment.lasted >= longest_time_to_warn;
 }
 
-/// Whether to begin a round of snapshot requests. `rival` is another member that has sent one about the same call. This
-/// rank leaves the rounds to `rival`, unless both are running them and this rank is the lower.
-bool HangDetector::is_due(const Moment& moment, std::optional<int> rival) {
+/// Whether to begin a round of snapshot requests. `lowest_asker` is a member that has sent one about the same call.
+/// This rank leaves the rounds to it, unless both are running them and this rank is the lower.
+bool HangDetector::is_due(const Moment& moment, std::optional<int> lowest_asker) {
   const Duration lasted = moment.lasted;
   const bool expired = counted_ >= config_.timeout;
   // With many possible senders, run rounds only for the warning and at the timeout. Such a recv fails early only if all
@@ -106,15 +106,33 @@ bool HangDetector::is_due(const Moment& moment, std::optional<int> rival) {
   const bool many_senders = config_.call == Wait::message && moment.missing.size() > max_senders;
   if (many_senders && !is_warning_due(moment) && !expired) return false;
 
-  if (config_.shared && rival && *rival != rank_ && (!query_ || *rival < rank_) && !expired) {
-    rival_heard_until_ = lasted + 2 * period_ + time_to_answer;
-    round_began_.reset();
-    query_.reset();
+  if (config_.shared && lowest_asker && *lowest_asker != rank_ && (!query_ || *lowest_asker < rank_) && !expired) {
+    defer(lasted);
   }
   // Over a slow link a round takes long, and must not hold up the final one.
   if (round_began_) return expired && !final_round_;
-  if (lasted >= rival_heard_until_) return lasted >= next_round_ || expired;
-  return counted_ - config_.timeout >= time_per_rank * config_.rank_map.size();  // The rival should have timed out.
+  if (lasted >= deferred_until_) return lasted >= next_round_ || expired;
+  return counted_ - config_.timeout >= time_per_rank * config_.rank_map.size();  // The other should have timed out.
+}
+
+/// Leaves the rounds to another member for a while.
+void HangDetector::defer(Duration lasted) {
+  deferred_until_ = lasted + 2 * period_ + time_to_answer;
+  round_began_.reset();
+  query_.reset();
+  probe_.reset();
+}
+
+/// Whether a round that is due may begin. A rank takes up the rounds only if none of its ancestors waits in the call.
+bool HangDetector::may_begin(const Wait& own) {
+  if (config_.shared && config_.call != Wait::message && !query_ && counted_ < config_.timeout) {
+    if (!probe_) probe_.emplace(config_.rank_map, rank_);
+    const AncestorProbe::Result result = probe_->advance(own);
+    if (result == AncestorProbe::Result::found) defer(own.lasted);
+    if (result != AncestorProbe::Result::none) return false;
+  }
+  probe_.reset();
+  return true;
 }
 
 void HangDetector::begin_round(const Wait& own) {
@@ -180,11 +198,11 @@ bool HangDetector::is_overdue(const Wait& own) const {
 }
 
 std::optional<Failure> HangDetector::poll_once(const Moment& moment) {
-  std::optional<int> rival;
-  const Wait own = publish(moment, rival);
+  std::optional<int> lowest_asker;
+  const Wait own = publish(moment, lowest_asker);
   if (auto failure = look_for_deadlock(moment)) return failure;
   if (counted_ < config_.timeout) final_round_ = false;  // A message's waiter has given up.
-  if (is_due(moment, rival)) begin_round(own);
+  if (is_due(moment, lowest_asker) && may_begin(own)) begin_round(own);
   busy_ = false;
   if (!query_) return std::nullopt;
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "fault/ancestor_probe.hpp"
 #include "fault/deadlock_detector.hpp"
 #include "fault/diagnosis.hpp"
 #include "fault/rank_map.hpp"
@@ -61,10 +62,12 @@ class HangDetector {
   bool busy() const { return busy_; }
 
  private:
-  Wait publish(const Moment& moment, std::optional<int>& rival);
+  Wait publish(const Moment& moment, std::optional<int>& lowest_asker);
   std::optional<Failure> look_for_deadlock(const Moment& moment);
   bool is_warning_due(const Moment& moment) const;
-  bool is_due(const Moment& moment, std::optional<int> rival);
+  bool is_due(const Moment& moment, std::optional<int> lowest_asker);
+  void defer(Duration lasted);
+  bool may_begin(const Wait& own);
   void begin_round(const Wait& own);
   void ask(Id who);
   void listen(Duration spare);
@@ -81,7 +84,7 @@ class HangDetector {
   int rank_;
   Duration period_;
   Duration next_round_;
-  Duration rival_heard_until_{};
+  Duration deferred_until_{};
   StatusRegistry::Registration<StatusRegistry::WaitEntry> registration_;
   bool warned_ = false;
 
@@ -95,6 +98,7 @@ class HangDetector {
   std::optional<DeadlockDetector> deadlock_detector_;
   Duration next_search_ = DeadlockDetector::period;
 
+  std::optional<AncestorProbe> probe_;
   std::shared_ptr<const PeerTable> scope_;  // The job whose ranks can be asked. Set along with `query_`.
   std::optional<PeerQuery> query_;
   std::map<int, Duration> silences_;  // By rank in `scope_`.

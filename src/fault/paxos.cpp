@@ -66,14 +66,14 @@ bool is_quorum(int size, const std::set<int>& acceptors, const std::set<int>& de
   return lead > 0 || (lead == 0 && has_lowest.value_or(false));
 }
 
-Proposer::Proposer(int rank, int size, Ballot rival)
-    : size_(size), paxos_message_{prepare, (rival == no_ballot ? 0 : rival / size + 1) * size + rank} {}
+Proposer::Proposer(int rank, int size, Ballot promised)
+    : size_(size), paxos_message_{prepare, (promised == no_ballot ? 0 : promised / size + 1) * size + rank} {}
 
 void Proposer::hear(int rank, const Acceptor& answer) {
   if (answer.decided) {
     decided_ = answer.decision;
   } else if (answer.promised > paxos_message_.ballot) {
-    rival_ = std::max(rival_, answer.promised);
+    preempted_by_ = std::max(preempted_by_, answer.promised);
   } else {
     supporters_.insert(rank);
     if (answer.note) notes_[rank] = *answer.note;
@@ -86,7 +86,7 @@ Proposer::Outcome Proposer::close(const std::set<int>& dead) {
     paxos_message_ = {decide, paxos_message_.ballot, *decided_};
     return Outcome::carried;
   }
-  if (rival_ != no_ballot) return Outcome::outbid;
+  if (preempted_by_ != no_ballot) return Outcome::outbid;
   if (!is_quorum(size_, supporters_, dead)) return Outcome::no_majority;
 
   if (paxos_message_.type == prepare) paxos_message_.decision = best_.decision;
@@ -95,7 +95,7 @@ Proposer::Outcome Proposer::close(const std::set<int>& dead) {
     // minority that a rank which wakes meanwhile could vote in.
     std::erase_if(supporters_, [&](int rank) { return dead.contains(rank); });
     if (!is_quorum(size_, supporters_, dead)) {
-      rival_ = paxos_message_.ballot;
+      preempted_by_ = paxos_message_.ballot;
       return Outcome::outbid;
     }
     for (const auto& [rank, note] : notes_) {

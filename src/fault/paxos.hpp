@@ -85,18 +85,18 @@ class Proposer {
  public:
   enum class Outcome : std::uint8_t {
     carried,      ///< `paxos_message()` is the next to send. If its type is `decide`, the decision is final.
-    outbid,       ///< An acceptor has promised the higher ballot `rival()`.
+    outbid,       ///< An acceptor has promised the higher ballot `preempted_by()`.
     no_majority,  ///< Too few acceptors answered, so this rank must not continue.
   };
 
-  /// Starts with a ballot higher than `rival`.
-  Proposer(int rank, int size, Ballot rival);
+  /// Starts with a ballot higher than `promised`.
+  Proposer(int rank, int size, Ballot promised);
 
   const PaxosMessage& paxos_message() const { return paxos_message_; }
-  Ballot rival() const { return rival_; }
+  Ballot preempted_by() const { return preempted_by_; }
   const std::set<int>& supporters() const { return supporters_; }
   /// Whether more answers could change nothing.
-  bool settled() const { return decided_ || rival_ != no_ballot; }
+  bool settled() const { return decided_ || preempted_by_ != no_ballot; }
 
   void hear(int rank, const Acceptor& answer);
   Outcome close(const std::set<int>& dead);
@@ -106,7 +106,7 @@ class Proposer {
  private:
   int size_;
   PaxosMessage paxos_message_;
-  Ballot rival_ = no_ballot;
+  Ballot preempted_by_ = no_ballot;
   std::optional<Decision> decided_;
   Acceptor best_;  // The answer with the latest accepted decision, which may have been decided somewhere.
   std::set<int> supporters_;

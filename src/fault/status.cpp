@@ -19,10 +19,10 @@ using Topic = RpcRequest::Topic;
 constexpr Duration longest_silence = 1s;
 constexpr std::size_t max_diagnoses = 64;
 
-/// Sends `topic` to the RPC servers named in `clerks`, and returns the answers that arrive within `longest_silence`.
-std::vector<std::string> ask(const std::vector<std::string>& clerks, Topic topic) {
-  control::RpcFanout fanout({[&](int index) { return clerks[index]; }}, pack(RpcRequest{topic}));
-  for (int index = 0; index < std::ssize(clerks); ++index) fanout.ask(index);
+/// Sends `topic` to the RPC servers named in `servers`, and returns the answers that arrive within `longest_silence`.
+std::vector<std::string> ask(const std::vector<std::string>& servers, Topic topic) {
+  control::RpcFanout fanout({[&](int index) { return servers[index]; }}, pack(RpcRequest{topic}));
+  for (int index = 0; index < std::ssize(servers); ++index) fanout.ask(index);
   std::vector<std::string> answers;
   while (!fanout.silences().empty()) {
     for (control::RpcFanout::Answer& answer : fanout.advance(10ms)) answers.push_back(std::move(answer.bytes));

@@ -53,7 +53,7 @@ RankSnapshot StatusRegistry::show(std::uint64_t group, std::int64_t call, int as
   }
   for (WaitEntry& entry : std::get<std::list<WaitEntry>>(entries_)) {
     const bool same_call = call >= 0 && entry.wait.group == group && entry.wait.call == call;
-    if (same_call) entry.rival = std::min(entry.rival.value_or(asker), asker);
+    if (same_call) entry.lowest_asker = std::min(entry.lowest_asker.value_or(asker), asker);
     if (is_waiting(entry) && (same_call || snapshot.waits.size() < max_shown)) snapshot.waits.push_back(entry.wait);
   }
   return snapshot;

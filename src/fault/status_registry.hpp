@@ -60,7 +60,8 @@ class StatusRegistry {
   struct WaitEntry {
     Wait wait;
     bool shown = true;
-    std::optional<int> rival{};  ///< The lowest member that has asked about this call since the last `poll_once`.
+    std::optional<int>
+        lowest_asker{};  ///< The lowest member that has asked about this call since the last `poll_once`.
     // The rest is set only by a `HangDetector`.
     Duration timeout = Duration::max();
     std::uint64_t progress = 0;
@@ -71,8 +72,8 @@ class StatusRegistry {
   /// The largest of this process's jobs that has all the processes of `job`.
   std::shared_ptr<const PeerTable> widest(std::shared_ptr<const PeerTable> job);
 
-  /// Returns the snapshot for rank `asker` of `group`, which waits in `call`, and records `asker` as a `rival` in that
-  /// call. Includes the progress of `group` only, or of all groups up to a limit if `group` is 0.
+  /// Returns the snapshot for rank `asker` of `group`, which waits in `call`, and records `asker` in that call's
+  /// entry. Includes the progress of `group` only, or of all groups up to a limit if `group` is 0.
   RankSnapshot show(std::uint64_t group, std::int64_t call, int asker);
 
   ActivityRegistry& threads() { return threads_; }

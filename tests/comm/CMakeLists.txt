@@ -22,12 +22,8 @@ foreach(hosts 0,0,1,1 0,1,2,3,4,5,6,7,8)
 endforeach()
 set_tests_properties(group_test_on_0,0,1,1 PROPERTIES LABELS "asan;tsan")
 set_tests_properties(faults_test_on_0,0,1,1 PROPERTIES LABELS asan)
-set(many Recovery.MoreRanksThanAreAskedAtOnceAgree)
-add_test(NAME recovery_test_on_0,0,1,2,2 COMMAND process_test --gtest_filter=Blame.*:Recovery.*-${many})
-add_test(NAME large_shrink_on_0,0,1,2,2 COMMAND process_test --gtest_filter=${many})
-set_tests_properties(recovery_test_on_0,0,1,2,2 large_shrink_on_0,0,1,2,2 PROPERTIES ENVIRONMENT TEST_HOSTS=0,0,1,2,2
-                                                                                     LABELS asan)
-set_tests_properties(large_shrink_on_0,0,1,2,2 PROPERTIES RUN_SERIAL ON) # Its 64 ranks' handshakes need both cores.
+add_test(NAME recovery_test_on_0,0,1,2,2 COMMAND process_test --gtest_filter=Blame.*:Recovery.*)
+set_tests_properties(recovery_test_on_0,0,1,2,2 PROPERTIES ENVIRONMENT TEST_HOSTS=0,0,1,2,2 LABELS asan)
 
 # It mostly sleeps, so it has a program of its own, which runs beside the others.
 colligo_test(deadlock_test deadlock_test.cpp LABELS asan)

@@ -5,6 +5,8 @@
 #include <csignal>
 #include <thread>
 
+#include "fault/ancestor_probe.hpp"
+#include "fault/status_registry.hpp"
 #include "support/ranks.hpp"
 #include "util/settings.hpp"
 
@@ -37,6 +39,40 @@ TEST(Blame, FrozenRanksAreNamedLongBeforeTheTimeout) {
       EXPECT_FALSE(soon.passed());
     });
   }
+}
+
+TEST(Blame, AFrozenRankIsNamedThoughTheWaitersAncestorsAreFrozenOrElsewhere) {
+  for (const int frozen : {1, 11}) {  // Rank 1 is the parent of all that wait.
+    on_ranks({.size = 12, .victims = {frozen}, .adjust = shorten_host_timeout}, [&](const Group& world) {
+      line_up();
+      if (world.rank() == frozen) raise(SIGSTOP);
+      if (world.rank() < fault::AncestorProbe::fan_in) return await_ends({8, 9, 10});
+      EXPECT_TRUE(throws([&] { world.barrier(); }, "Unresponsive", {frozen}, "frozen or cut off"));
+    });
+  }
+}
+
+TEST(Blame, ARankLeavesTheQueriesToAnyAncestorThatWaitsInTheSameCall) {
+  before_init({.size = 3}, [](const Options& options) {
+    const int rank = *options.rank;
+    const comm::Runtime runtime(options, {.machine = std::to_string(rank)});
+    // Process 0 is rank 100 of the group, process 1 is its parent, and process 2 its grandparent.
+    fault::RankMap rank_map{runtime.job(), "group", 7, std::vector<int>(101)};
+    rank_map.members[12] = 1;
+    rank_map.members[1] = 2;
+    const auto call = [](int number) { return fault::Wait{7, "group", number, "barrier", {}}; };
+    fault::StatusRegistry::Registration<fault::StatusRegistry::WaitEntry> entry(*runtime.job()->registry, {call(rank)});
+    line_up();
+    using Result = fault::AncestorProbe::Result;
+    for (int number = 1; rank == 0 && number <= 3; ++number) {
+      fault::AncestorProbe probe(rank_map, 100);
+      Result result{};
+      while ((result = probe.advance(call(number))) == Result::pending) std::this_thread::sleep_for(1ms);
+      EXPECT_EQ(result, number < 3 ? Result::found : Result::none);
+    }
+    line_up();
+    EXPECT_FALSE(entry.with([](const auto& own) { return own.lowest_asker; }));
+  });
 }
 
 TEST(Blame, EachOfManyWhoWaitForAFrozenRankToMakeTheirMemoryNamesItInTime) {

@@ -94,8 +94,9 @@ class Shrink {
     }
   }
 
-  /// One phase. Each request has a connection of its own, and 32 are under way at once, which hides the latency. So the
-  /// proposer's own work sets the time, of which the others' pings, one a millisecond, take a share.
+  /// One phase. Each request is charged a handshake, as in a job too large for the pool of connections. 32 are under
+  /// way at once, which hides the latency. So the proposer's own work sets the time, of which the others' pings, one a
+  /// millisecond, take a share.
   void poll(fault::Proposer& proposer) {
     constexpr double per_request = model::per_handshake + 2 * model::per_message;
     constexpr double pings_share = per_request / 1e-3;

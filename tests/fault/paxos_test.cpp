@@ -199,13 +199,13 @@ class Explorer {
       const bool majority = ours.size() > theirs.size() || (ours.size() == theirs.size() && ours[0] < theirs[0]);
 
       World calm = world;
-      for (Ballot rival = member.acceptor.promised; rival != no_ballot || !calm.members[rank].proposer;) {
+      for (Ballot promised = member.acceptor.promised; promised != no_ballot || !calm.members[rank].proposer;) {
         std::optional<Proposer>& proposer = calm.members[rank].proposer;
-        if (!proposer) proposer.emplace(rank, world.size(), rival);
+        if (!proposer) proposer.emplace(rank, world.size(), promised);
         for (const int other : ours) calm.deliver(rank, other);
-        rival = proposer->rival();
+        promised = proposer->preempted_by();
         if (calm.close(rank, dead) == Proposer::Outcome::no_majority || calm.members[rank].acceptor.decided) break;
-        if (rival == no_ballot) rival = 0;
+        if (promised == no_ballot) promised = 0;
       }
       ASSERT_EQ(calm.members[rank].acceptor.decided, majority || rumour);
       check_safety(calm);

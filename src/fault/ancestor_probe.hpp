@@ -1,0 +1,34 @@
+#pragma once
+
+#include "fault/peer_query.hpp"
+#include "fault/rank_map.hpp"
+
+namespace colligo::fault {
+
+/// Finds out whether a lower rank waits in the same collective, so that this rank can leave the hang detection to it.
+/// Without that, ranks that began to wait together would all query each other, and the handshakes would overload hosts
+/// that were only slow.
+///
+/// The parent of rank r is r / `fan_in`, and the ranks below `fan_in` have none. Ancestors are asked one at a time,
+/// nearest first, so a rank usually needs one connection for this.
+class AncestorProbe {
+ public:
+  static constexpr int fan_in = 8;
+
+  enum class Result : std::uint8_t { pending, found, none };
+
+  /// `rank` is this process's rank in `rank_map`, which must outlive the probe.
+  AncestorProbe(const RankMap& rank_map, int rank);
+
+  /// Makes progress without blocking. `own` is this rank's wait.
+  Result advance(const Wait& own);
+
+ private:
+  void ask_parent();
+
+  const RankMap& rank_map_;
+  int ancestor_;  // The one being asked, or 0 if none is left.
+  PeerQuery query_;
+};
+
+}  // namespace colligo::fault
