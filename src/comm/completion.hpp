@@ -51,7 +51,7 @@ class Executor {
   virtual void release_place(const Activation& /*holder*/) {}
 
   /// The state that one wait keeps between its calls of `check_place`.
-  struct HoldUp {
+  struct StallState {
     /// Whether the wait still needs one of this executor's calls, and can end in no other way. Empty if it can.
     std::function<bool()> needs_a_call{};
     std::uint64_t progress = 0;
@@ -60,7 +60,7 @@ class Executor {
   };
   /// Call before each sleep. If a callback's place blocks the queue, starts that callback, or gives up the place if it
   /// is this thread's own. Warns if the queue stays blocked, and fails the group at its timeout.
-  virtual void check_place(HoldUp& /*hold_up*/) {}
+  virtual void check_place(StallState& /*stall*/) {}
 
   fault::CommState& comm_state() const { return *comm_state_; }
   const std::shared_ptr<Callbacks>& callbacks() const { return callbacks_; }

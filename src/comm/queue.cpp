@@ -234,19 +234,19 @@ void Queue::report(fault::ActivityReport& report) {
   report.digest.add(progress_);
 }
 
-void Queue::check_place(HoldUp& hold_up) {
+void Queue::check_place(StallState& stall) {
   Lock lock(mutex_);
   // If this thread's own place is first, the awaited call is queued behind it. Give up the place to let that call run.
-  if (is_held() && own_place() == entries_.begin() && hold_up.needs_a_call && hold_up.needs_a_call()) {
+  if (is_held() && own_place() == entries_.begin() && stall.needs_a_call && stall.needs_a_call()) {
     Activation::any_of_lineage([this](Activation& own) { return own.lose_order(), &own == entries_.front().holder; });
     erase(entries_.begin());
   }
   advance();
   if (is_held()) callbacks()->start_now(entries_.front().holder);  // The wait may be for that callback itself.
-  if (!is_held() || std::exchange(hold_up.progress, progress_) != progress_) hold_up.stopwatch.reset();
+  if (!is_held() || std::exchange(stall.progress, progress_) != progress_) stall.stopwatch.reset();
   if (!is_held()) return;
-  if (!hold_up.stopwatch) hold_up.stopwatch.emplace();
-  const Duration lasted = hold_up.stopwatch->read();
+  if (!stall.stopwatch) stall.stopwatch.emplace();
+  const Duration lasted = stall.stopwatch->read();
   if (entries_.size() == 1 && !closed_) return;  // No call is held up.
   lock.unlock();
 
@@ -257,7 +257,7 @@ void Queue::check_place(HoldUp& hold_up) {
     const std::string headline =
         comm_state().headline({}, fmt::format("timed out after {:g} s waiting {}", seconds(timeout), text));
     comm_state().report({Fault::timeout, {comm_state().rank()}, headline});
-  } else if (lasted >= fault::time_to_warn(timeout) && !std::exchange(hold_up.warned, true)) {
+  } else if (lasted >= fault::time_to_warn(timeout) && !std::exchange(stall.warned, true)) {
     log_warning(
         comm_state().headline({}, fmt::format("warning: still waiting after {:.1f} s {}", seconds(lasted), text)));
   }
@@ -273,11 +273,11 @@ bool Queue::wait_and_run(Completion& completion, std::optional<Deadline> deadlin
 }
 
 bool Queue::wait_passively(Completion& completion, std::optional<Deadline> deadline) {
-  HoldUp hold_up{[&] { return !completion.done(); }};
+  StallState stall{[&] { return !completion.done(); }};
   Waiter waiter(*this, deadline, completion);
   return wait_until(
       completion.wakeup(), {}, [&] { return completion.done(); },
-      [&] { return check_place(hold_up), waiter.time_left(); });
+      [&] { return check_place(stall), waiter.time_left(); });
 }
 
 void Queue::close(const std::exception_ptr& error) {
@@ -292,9 +292,9 @@ void Queue::close(const std::exception_ptr& error) {
     while (available()) run_first(guard, false);
     return entries_.empty() && !has_runner();
   };
-  HoldUp hold_up;
+  StallState stall;
   std::optional<Waiter> waiter(std::in_place, *this, std::nullopt);
-  wait_until(idle_, {}, drained, [&] { return check_place(hold_up), waiter->poll(), time_left_to_close(); });
+  wait_until(idle_, {}, drained, [&] { return check_place(stall), waiter->poll(), time_left_to_close(); });
   waiter.reset();
 
   lock.lock();

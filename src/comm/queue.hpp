@@ -50,7 +50,7 @@ class Queue : public Executor, public std::enable_shared_from_this<Queue> {
   const Queue* order() const override { return this; }
   void reserve_place(Activation& callback, const Completion& call) override;
   void release_place(const Activation& holder) override;
-  void check_place(HoldUp& hold_up) override;
+  void check_place(StallState& stall) override;
 
   /// Whether this thread is the runner, which would wait for itself if it waited for another call.
   bool inside_collective() const { return runner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }

@@ -100,17 +100,17 @@ std::size_t wait_any(std::span<const Work> works) {
     // A thread can sleep on only one event count, so from then on the groups' own threads move the calls.
     std::vector<comm::Completion*> completions;
     std::optional<comm::Waiter> waiter;
-    std::vector<comm::Executor::HoldUp> hold_ups;
+    std::vector<comm::Executor::StallState> stalls;
     const auto before_sleep = [&] {
       if (executors.empty()) return Duration::max();
       for (const auto& executor : executors) executor->run_in_background();
       if (!waiter) {
         for (const Work& work : works) completions.push_back(work.completion_.get());
         waiter.emplace(*executors.front(), std::nullopt, completions);
-        hold_ups.resize(executors.size());
-        if (executors.size() == 1) hold_ups.front().needs_a_call = [&] { return !any_is_done(); };
+        stalls.resize(executors.size());
+        if (executors.size() == 1) stalls.front().needs_a_call = [&] { return !any_is_done(); };
       }
-      for (std::size_t i = 0; i < executors.size(); ++i) executors[i]->check_place(hold_ups[i]);
+      for (std::size_t i = 0; i < executors.size(); ++i) executors[i]->check_place(stalls[i]);
       return waiter->time_left();
     };
     const SpinPolicy policy = executors.empty() ? SpinPolicy() : executors.front()->spin_policy(std::nullopt);
