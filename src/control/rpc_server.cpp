@@ -30,7 +30,7 @@ void RpcServer::admit(Socket socket) {
   };
   client->event = Event(strand_, advance);
   advance();
-  if (clients_.size() > max_clients_) clients_.pop_front();
+  if (clients_.size() > max_clients) clients_.pop_front();
 }
 
 /// Answers requests until none is left or the socket is full. Returns whether the connection is finished.

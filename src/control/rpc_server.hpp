@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <functional>
 #include <list>
 
@@ -16,6 +15,8 @@ namespace colligo::control {
 class RpcServer {
  public:
   static constexpr std::size_t max_request = 512 << 10;
+  /// Beyond this the client that has been idle longest is dropped. It reconnects when it has another request.
+  static constexpr std::size_t max_clients = 64;
 
   struct Handlers {
     /// Returns the response to a request, or nullopt if the request is invalid.
@@ -45,8 +46,6 @@ class RpcServer {
 
   Strand strand_;
   Handlers handlers_;
-  // Beyond this many, the client that has been idle longest is dropped. It reconnects when it has another request.
-  std::size_t max_clients_ = std::max<std::size_t>(connection_quota(), 64);
   std::list<Client> clients_;  // The most recently active is last.
   std::shared_ptr<ConnectionManager::AcceptQueue> accept_queue_;
   Event arrivals_;

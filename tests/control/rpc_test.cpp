@@ -41,6 +41,7 @@ class Rpc : public testing::Test {
   /// The client is the rank after those at `ports`.
   void connect(const std::vector<int>& ports, std::size_t capacity = 64, Duration idle_limit = ample) {
     std::vector<PeerAddress> addresses;
+    addresses.reserve(ports.size() + 1);
     for (const int port : ports) addresses.push_back({static_cast<int>(addresses.size()), port, {loopback}});
     addresses.push_back({static_cast<int>(ports.size()), 0, {}});
     const auto manager = manager_of(static_cast<int>(ports.size()));
@@ -90,6 +91,7 @@ class Rpc : public testing::Test {
 
   std::vector<int> handshakes() const {
     std::vector<int> counts;
+    counts.reserve(servers.size());
     for (const Server& server : servers) counts.push_back(server.handshakes);
     return counts;
   }
@@ -225,7 +227,7 @@ TEST_F(Rpc, TheServerAnswersPipelinedRequestsOnOneConnectionThoughOthersComeAndS
   const auto active = pool->get(0);
   expect_served(*active, 50);
   std::list<RpcConnection> idle;
-  for (int client = 0; client < 300; ++client) {  // More than the server keeps.
+  for (std::size_t client = 0; client < 3 * RpcServer::max_clients; ++client) {
     expect_served(idle.emplace_back(Socket(Endpoint::abstract(name).dial())), 1);
     if (client % 30 == 0) expect_served(*active, 1);
   }
