@@ -18,10 +18,8 @@ namespace {
 using namespace std::chrono_literals;
 using transport::PeerState;
 
-/// How long to wait for an answer from a rank that is probably lost, such as one that the group's failure blames.
-constexpr Duration suspect_timeout = 100ms;
-/// The same for a suspect on another host, whose answer first needs a connection and a TLS handshake.
-constexpr Duration remote_suspect_timeout = 5 * suspect_timeout;
+/// How long to wait for an answer from a rank that is probably lost, such as one that the group's failure calls frozen.
+constexpr Duration suspect_timeout = 200ms;
 constexpr Duration time_per_ping = 1ms;
 
 class AgreementRound {
@@ -45,14 +43,15 @@ class AgreementRound {
     if (const auto failure = comm_state_.failure();
         failure && failure->fault != Fault::mismatch && failure->fault != Fault::aborted) {
       suspects_.insert(failure->culprits.begin(), failure->culprits.end());
+      if (failure->fault == Fault::timeout) responsive_ = suspects_;  // They are late, not silent.
     }
     try {
       // The lowest rank that takes part proposes, until another outbids it.
       for (int leader = 0; !decision(); leader = std::min(leader + 1, comm_state_.rank())) {
         if (leader != comm_state_.rank()) {
           if (!suspects_.contains(leader)) follow(leader, false);
-        } else if (const Ballot rival = propose(); rival != no_ballot) {
-          follow(static_cast<int>(rival % rank_map_.size()), true);
+        } else if (const Ballot higher = propose(); higher != no_ballot) {
+          follow(static_cast<int>(higher % rank_map_.size()), true);
         }
       }
     } catch (...) {
@@ -115,9 +114,9 @@ class AgreementRound {
   }
 
   /// Waits for `leader` to reach a decision, and pings it meanwhile. Returns once there is a decision, or once `leader`
-  /// is gone, silent or too late. `rival` means that `leader` has outbid this rank. Its ballot may be left over from an
-  /// earlier attempt, so the wait is then short.
-  void follow(int leader, bool rival) {
+  /// is gone, silent or too late. `outbid` means that `leader` has outbid this rank. Its ballot may be left over from
+  /// an earlier attempt, so the wait is then short.
+  void follow(int leader, bool outbid) {
     PeerQuery pings = fanout({});
     const Duration began = stopwatch_.read();
     // Ping early, because the leader may not know yet that the group has failed. Stagger the pings by rank.
@@ -125,7 +124,7 @@ class AgreementRound {
       const std::uint32_t ticket = control_service_.wakeup().arm();
       if (decision()) return;
       const Duration now = note_wait({leader});
-      if (rival ? now - began > job_.longest_silence() / 4 : now - 3 * job_.longest_silence() > timeout_) return;
+      if (outbid ? now - began > job_.longest_silence() / 4 : now - 3 * job_.longest_silence() > timeout_) return;
       if (now >= next_ping) {
         pings.ask(rank_map_.members[leader]);
         next_ping = now + std::max<Duration>(std::min(now, job_.host_timeout / 10), time_per_ping * rank_map_.size());
@@ -133,7 +132,7 @@ class AgreementRound {
       for (const auto& answer : pings.advance({})) {
         const Acceptor theirs = unpack<Acceptor>(answer.bytes).value_or(Acceptor());
         if (theirs.decided) return adopt(theirs.decision);
-        if (!theirs.unheard.empty() && !rival) give_up(theirs.unheard);
+        if (!theirs.unheard.empty() && !outbid) give_up(theirs.unheard);
         if (!theirs.note && !is_expected(leader)) return;
       }
       for (const auto& [rank, silence] : pings.silences()) {
@@ -151,7 +150,7 @@ class AgreementRound {
       const std::set<int> dead = poll(proposer);
       if (decision()) return no_ballot;
       const Proposer::Outcome outcome = proposer.close(dead);
-      if (outcome == Proposer::Outcome::outbid) return proposer.rival();
+      if (outcome == Proposer::Outcome::outbid) return proposer.preempted_by();
       if (outcome == Proposer::Outcome::no_majority) fail_without_majority(proposer.supporters(), dead);
     }
     adopt(proposer.paxos_message().decision);
@@ -163,6 +162,7 @@ class AgreementRound {
   /// Returns the ranks that are confirmed to have died or left.
   std::set<int> poll(Proposer& proposer) {
     PeerQuery votes = fanout(proposer.paxos_message());
+    const bool preparing = proposer.paxos_message().type == PaxosMessage::Type::prepare;
     std::set<int> absent;  // Ranks whose RPC servers answer, but which have not called `agree` yet.
     std::set<int> dead;
     for (int rank = 0; rank < rank_map_.size(); ++rank) {
@@ -175,7 +175,9 @@ class AgreementRound {
         const auto acceptor = unpack<Acceptor>(answer.bytes);
         check_wire(acceptor.has_value());
         proposer.hear(rank, *acceptor);
-        if (proposer.paxos_message().type == PaxosMessage::Type::prepare && !acceptor->note && is_expected(rank)) {
+        responsive_.insert(rank);
+        given_up_.erase(rank);
+        if (preparing && !acceptor->note && is_expected(rank)) {
           absent.insert(rank);
         } else {
           absent.erase(rank);
@@ -184,13 +186,15 @@ class AgreementRound {
 
       // Stop waiting for a suspect early only if the supporters are a quorum of the whole group, with no dead rank
       // discounted. Otherwise the suspect may know of an earlier decision, so it gets the full time to answer.
+      // With that quorum, only the first phase waits at all, because it alone can make the rank a member.
       const bool has_quorum = is_quorum(rank_map_.size(), proposer.supporters(), {});
+      const Duration patience = has_quorum && !preparing ? 0ms : suspect_timeout;
       std::vector<int> missing;
       for (const auto& [member, silence] : votes.silences()) {
         const int rank = ranks_.at(member);
         if (silence >= job_.longest_silence()) given_up_.insert(rank);
-        const bool presumed_lost = given_up_.contains(rank) || (has_quorum && suspects_.contains(rank));
-        const Duration patience = job_.is_local(member) ? suspect_timeout : remote_suspect_timeout;
+        const bool silent_suspect = suspects_.contains(rank) && !responsive_.contains(rank);
+        const bool presumed_lost = given_up_.contains(rank) || (has_quorum && silent_suspect);
         if (peer_state(rank) != PeerState::present) votes.forget(member);
         if (peer_state(rank) != PeerState::present || (presumed_lost && silence >= patience)) {
           absent.erase(rank);
@@ -260,7 +264,8 @@ class AgreementRound {
   Stopwatch stopwatch_;
   std::map<int, int> ranks_;  // Maps job ranks to group ranks.
   std::set<int> suspects_;
-  std::set<int> given_up_;  // Ranks that have not answered for `longest_silence()`.
+  std::set<int> responsive_;  // Ranks that have answered lately, and so get the full time even if they are suspects.
+  std::set<int> given_up_;    // Ranks that have not answered for `longest_silence()`.
   bool announced_ = false;
   bool warned_ = false;
 };
