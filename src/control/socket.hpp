@@ -59,7 +59,8 @@ class Socket {
   /// Whether the latest keepalive probe went unanswered.
   bool has_missed_probes() const;
   /// Whether the other host's kernel has yet to acknowledge the connect, a retransmitted packet or a keepalive probe. A
-  /// process that is merely stopped or busy does not cause this. Always false for a Unix socket.
+  /// process that is merely stopped or busy does not cause this, unless its listen queue is full. Always false for a
+  /// Unix socket.
   bool is_stalled() const;
   /// Undoes `expect_answers`, whose timeout would also end a connection on which the receiver is merely slow.
   void extend_timeout() const;
@@ -69,7 +70,8 @@ class Socket {
   std::unique_ptr<TlsStream> tls_;
 };
 
-/// How many connections may be kept for any one purpose that the job could do without: a small share of `ulimit -n`.
+/// The cap on each kind of optional connection, such as unauthenticated clients and kept RPC connections. It is a small
+/// share of `ulimit -n`.
 std::size_t connection_quota();
 
 inline std::error_code last_error() { return {errno, std::generic_category()}; }

@@ -18,8 +18,11 @@ namespace {
 using namespace std::chrono_literals;
 using transport::PeerState;
 
-/// How long to wait for an answer from a rank that is probably lost, such as one that the group's failure calls frozen.
-constexpr Duration suspect_timeout = 200ms;
+/// How long to wait for an answer from a rank that the group's failure calls frozen.
+constexpr Duration time_for_frozen_rank = 200ms;
+/// The same for any other rank that is probably lost. It may only have lost a connection, so this leaves time for a
+/// second attempt to connect and for a TLS handshake.
+constexpr Duration time_for_suspect = 600ms;
 constexpr Duration time_per_ping = 1ms;
 
 class AgreementRound {
@@ -44,6 +47,7 @@ class AgreementRound {
         failure && failure->fault != Fault::mismatch && failure->fault != Fault::aborted) {
       suspects_.insert(failure->culprits.begin(), failure->culprits.end());
       if (failure->fault == Fault::timeout) responsive_ = suspects_;  // They are late, not silent.
+      if (failure->fault == Fault::unresponsive) suspect_timeout_ = time_for_frozen_rank;
     }
     try {
       // The lowest rank that takes part proposes, until another outbids it.
@@ -186,9 +190,9 @@ class AgreementRound {
 
       // Stop waiting for a suspect early only if the supporters are a quorum of the whole group, with no dead rank
       // discounted. Otherwise the suspect may know of an earlier decision, so it gets the full time to answer.
-      // With that quorum, only the first phase waits at all, because it alone can make the rank a member.
+      // With that quorum, a silent suspect is waited for only in the prepare phase, where the members are chosen.
       const bool has_quorum = is_quorum(rank_map_.size(), proposer.supporters(), {});
-      const Duration patience = has_quorum && !preparing ? 0ms : suspect_timeout;
+      const Duration patience = has_quorum && !preparing ? 0ms : suspect_timeout_;
       std::vector<int> missing;
       for (const auto& [member, silence] : votes.silences()) {
         const int rank = ranks_.at(member);
@@ -231,7 +235,7 @@ class AgreementRound {
       for (const auto& [member, silence] : requests.silences()) {
         const int rank = ranks_.at(member);
         const bool survives = decide.decision.contains(rank);
-        if (peer_state(rank) != PeerState::present || silence > (survives ? suspect_timeout : 0ms))
+        if (peer_state(rank) != PeerState::present || silence > (survives ? suspect_timeout_ : 0ms))
           requests.forget(member);
       }
     }
@@ -264,8 +268,10 @@ class AgreementRound {
   Stopwatch stopwatch_;
   std::map<int, int> ranks_;  // Maps job ranks to group ranks.
   std::set<int> suspects_;
-  std::set<int> responsive_;  // Ranks that have answered lately, and so get the full time even if they are suspects.
-  std::set<int> given_up_;    // Ranks that have not answered for `longest_silence()`.
+  Duration suspect_timeout_ = time_for_suspect;
+  // Ranks that have answered in this agreement, or were blamed only for being late. They get the full time.
+  std::set<int> responsive_;
+  std::set<int> given_up_;  // Ranks that have not answered for `longest_silence()`.
   bool announced_ = false;
   bool warned_ = false;
 };

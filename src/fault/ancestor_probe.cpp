@@ -7,7 +7,7 @@
 
 namespace colligo::fault {
 
-// The request names no call, or the ancestor would leave the hang detection to this rank.
+// Passes `Wait::message` as the call, so that the ancestor does not record this rank as an asker and defer to it.
 AncestorProbe::AncestorProbe(const RankMap& rank_map, int rank)
     : rank_map_(rank_map),
       ancestor_(rank),

@@ -10,7 +10,8 @@ namespace colligo::fault {
 /// that were only slow.
 ///
 /// The parent of rank r is r / `fan_in`, and the ranks below `fan_in` have none. Ancestors are asked one at a time,
-/// nearest first, so a rank usually needs one connection for this.
+/// nearest first, so a rank usually needs one connection for this. Each silent one delays the detection by a quarter of
+/// `PeerTable::longest_silence`.
 class AncestorProbe {
  public:
   static constexpr int fan_in = 8;

@@ -112,7 +112,8 @@ bool HangDetector::is_due(const Moment& moment, std::optional<int> lowest_asker)
   // Over a slow link a round takes long, and must not hold up the final one.
   if (round_began_) return expired && !final_round_;
   if (lasted >= deferred_until_) return lasted >= next_round_ || expired;
-  return counted_ - config_.timeout >= time_per_rank * config_.rank_map.size();  // The other should have timed out.
+  // The member that runs the rounds should have timed out by now.
+  return counted_ - config_.timeout >= time_per_rank * config_.rank_map.size();
 }
 
 /// Leaves the rounds to another member for a while.
@@ -123,7 +124,8 @@ void HangDetector::defer(Duration lasted) {
   probe_.reset();
 }
 
-/// Whether a round that is due may begin. A rank takes up the rounds only if none of its ancestors waits in the call.
+/// Whether a round that is due may begin. A rank that does not run the rounds yet, and has not timed out, takes
+/// them up only if none of its ancestors waits in the call.
 bool HangDetector::may_begin(const Wait& own) {
   if (config_.shared && config_.call != Wait::message && !query_ && counted_ < config_.timeout) {
     if (!probe_) probe_.emplace(config_.rank_map, rank_);
