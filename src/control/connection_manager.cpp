@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "control/auth_acceptor.hpp"
+#include "control/congestion.hpp"
 #include "control/connector.hpp"
 #include "util/serialize.hpp"
 
@@ -139,6 +140,7 @@ HandshakeConfig ConnectionManager::handshake_config_of(int rank) const {
 }
 
 Socket ConnectionManager::prepare(std::uint64_t key, Socket socket) const {
+  restore_bbr_if_distant(socket);
   if (!setup_.encrypt_data && key != heartbeat_key && key != rpc_key) socket.use_tls(nullptr);
   return socket;
 }

@@ -15,6 +15,8 @@
 
 #include "util/event_fd.hpp"
 
+#include "control/congestion.hpp"
+
 namespace colligo::control {
 namespace {
 
@@ -97,6 +99,7 @@ Descriptor Endpoint::open() const {
     setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     const int off = 0;
     if (storage_.ss_family == AF_INET6) setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+    replace_bbr(socket);
   }
   return socket;
 }

@@ -5,8 +5,9 @@ set(sources ../cli/run/cores ../cli/run/protocol bootstrap/addresses bootstrap/b
             bootstrap/slow_init_warning bootstrap/socket_store bootstrap/store_address bootstrap/store_connector
             coll/hier/hierarchy coll/hier/hierarchy_reduce coll/hier/signature_exchange coll/net/alltoall coll/net/pacer
             coll/net/primitives coll/operands coll/shm/tree_barrier coll/signature comm/peer_record comm/rendezvous
-            control/auth_acceptor control/connection_manager control/connector control/endpoint control/event_loop
-            control/framed_socket control/handshake control/socket control/tls_stream fault/deadlock fault/diagnosis
+            control/auth_acceptor control/congestion control/connection_manager control/connector control/endpoint
+            control/event_loop control/framed_socket control/handshake control/socket control/tls_stream
+            fault/deadlock fault/diagnosis
             fault/failure_detector fault/local_liveness fault/paxos kernels/accumulation p2p/description p2p/matcher
             p2p/protocol p2p/receive p2p/request p2p/send transport/eager_buffers transport/shm/fd_exchange
             transport/shm/heap transport/shm/numa transport/shm/remote_memory transport/shm/segment transport/tcp/frames

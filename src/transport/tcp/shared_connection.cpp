@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <utility>
 
+#include "control/congestion.hpp"
 #include "transport/tcp/tcp_state.hpp"
 #include "util/deadline.hpp"
 
@@ -86,6 +87,7 @@ void SharedConnection::attach(control::Socket socket) {
   const std::lock_guard lock(mutex_);
   if (socket_) drain_and_end(describe_end(0));
   socket_ = std::move(socket);
+  runs_bbr_ = control::runs_bbr(socket_);
   dialling_ = false;
   writable_ = true;
   for (const auto& entry : streams_) notify(*entry.second);
@@ -399,7 +401,7 @@ bool SharedConnection::read_payload() {
   if (count < missing) return true;
 
   if (Stream* const stream = frame.stream) {
-    if (stream->hastens_acknowledgement(frame.length)) acknowledge_now(socket_);
+    if (runs_bbr_ && stream->hastens_acknowledgement(frame.length)) acknowledge_now(socket_);
     if (frame.unexpected) {
       stream->unexpected.push_back(std::move(frame.copy));
       match_unexpected(*stream);

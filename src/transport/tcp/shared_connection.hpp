@@ -144,6 +144,7 @@ class SharedConnection {
   const Setup setup_;
   std::mutex mutex_;  // Guards all below, and every stream.
   control::Socket socket_;
+  bool runs_bbr_ = false;  // The peer is assumed to run the same.
   bool dialling_ = false;
   std::map<std::uint64_t, std::unique_ptr<Stream>> streams_;
   std::size_t early_bytes_ = 0;
