@@ -225,8 +225,10 @@ ssize_t TlsStream::send(ConstBytes head, ConstBytes body) {
 }
 
 /// Encrypts the start of `head` and `body` into `output_`, in full records, and returns how many bytes that covers.
+/// A remainder of less than a record joins the batch, since it would cost a system call and a packet of its own.
 std::size_t TlsStream::encrypt_batch(ConstBytes head, ConstBytes body) {
-  const std::size_t length = std::min(head.size() + body.size(), batch_bytes);
+  const std::size_t total = head.size() + body.size();
+  const std::size_t length = total < batch_bytes + record_bytes ? total : batch_bytes;
   for (std::size_t at = 0; at < length; at += record_bytes) {
     const ConstBytes first = window(head, at, record_bytes);
     const ConstBytes second = window(body, std::max(at, head.size()) - head.size(), record_bytes - first.size());
@@ -267,6 +269,8 @@ ssize_t TlsStream::recv(Bytes into) {
   for (std::size_t count = 0; received < into.size() && !recv_error_; received += count) {
     // Only EAGAIN from the kernel may lead to EAGAIN here, or an edge-triggered caller could miss the end of file.
     if (received == 0) drained_ = false;
+    // OpenSSL takes as long to find that it has no input as a system call does.
+    if (reads_ahead_ && unread_.empty() && SSL_pending(ssl_) == 0 && !fill(0)) break;
     starved_ = false;
     if (SSL_read_ex(ssl_, &into[received], into.size() - received, &count) == 1) continue;
     count = 0;
@@ -294,7 +298,8 @@ bool TlsStream::fill(std::size_t wanted) try {
   if (!reads_ahead_) {
     budget_ -= count;
   } else if (unread_.size() == room.size()) {
-    read_size_ = std::min(4 * read_size_, batch_bytes);  // The buffer grows only where there is traffic to fill it.
+    // The buffer grows only where there is traffic to fill it, until it holds a batch with its overhead.
+    read_size_ = std::min(4 * read_size_, batch_bytes + record_bytes);
   } else {
     drained_ = true;
   }

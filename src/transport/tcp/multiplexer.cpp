@@ -39,8 +39,13 @@ class TcpMultiplexer::ContextTransport final : public Transport {
   bool progress() override {
     if (active_.empty()) return false;
     watch(nullptr);
-    // The poll fails if there are more peers than this process may have descriptors. An arrival then reports that.
-    if (poll(watched_.data(), watched_.size(), 0) < 0 || watched_.back().revents != 0) multiplexer_.admit_arrivals();
+    if (active_.size() == 1 && watched_[0].fd >= 0 && ++single_turns_ % turns_per_poll != 0) {
+      // Trying a single socket costs what polling it does, and saves a system call when it is ready.
+      watched_[0].revents = watched_[0].events;
+    } else if (poll(watched_.data(), watched_.size(), 0) < 0 || watched_.back().revents != 0) {
+      // The poll fails if there are more peers than this process may have descriptors. An arrival then reports that.
+      multiplexer_.admit_arrivals();
+    }
     bool moved = false;
     for (std::size_t i = 0; i < active_.size(); ++i) {
       Peer& peer = *active_[i];
@@ -91,6 +96,8 @@ class TcpMultiplexer::ContextTransport final : public Transport {
   }
 
  private:
+  static constexpr unsigned turns_per_poll = 16;  // With one active peer. Only a poll finds new connections.
+
   struct Peer {
     SharedConnection& connection;
     SharedConnection::Stream& stream;
@@ -123,6 +130,7 @@ class TcpMultiplexer::ContextTransport final : public Transport {
   std::map<int, Peer> peers_;
   std::vector<Peer*> active_;  // The peers with pending requests.
   std::vector<pollfd> watched_;
+  unsigned single_turns_ = 0;
 };
 
 namespace {
