@@ -48,6 +48,20 @@ TEST(Balancer, AVerySlowPathCostsNextToNothing) {
   EXPECT_LT(relative_time({0.6e6, 60e6}), 1.05);
 }
 
+// Other peers' traffic fills the cards' queues, so a stripe takes as long as any other.
+TEST(Balancer, EqualCardsThatAreSharedWithOtherPeersEndUpWithEqualStripes) {
+  constexpr std::size_t length = 256 << 10;
+  for (const std::size_t first : {length / 3, length * 2 / 5, length * 2 / 3}) {
+    Balancer balancer;
+    Stripes stripes{static_cast<std::uint32_t>(first), static_cast<std::uint32_t>(length - first)};
+    for (int message = 0; message < 100; ++message) {
+      for (const int path : {0, 1}) balancer.record(path, stripes[path], 0.006);
+      stripes = balancer.split(length, {0, 0});
+    }
+    EXPECT_EQ(stripes, (Stripes{length / 2, length / 2})) << first;
+  }
+}
+
 TEST(Balancer, APathWithABacklogGetsLessAndAnUnusableOneNothing) {
   Balancer balancer;
   for (const int path : {0, 1, 2}) balancer.record(path, 50e6, 0.5);

@@ -6,8 +6,9 @@
 namespace colligo::transport {
 namespace {
 
-constexpr double memory_seconds = 1;    // Of traffic, after which the past counts half.
-constexpr double tick_seconds = 0.004;  // The kernel counts a connection's busy time in ticks of about this length.
+constexpr double memory_seconds = 1;      // Of traffic, after which the past counts half.
+constexpr double tick_seconds = 0.004;    // The kernel counts a connection's busy time in ticks of about this length.
+constexpr double settling_seconds = 0.1;  // Of traffic, before which a few ticks can make equal paths look unequal.
 constexpr std::size_t least_unit = 4 << 10;
 constexpr std::size_t first_backlog = 16 << 10;
 
@@ -21,18 +22,22 @@ void Balancer::record(int path, double bytes, double seconds) {
   }
 }
 
-/// In bytes a second. Each history is extended by one tick at an eighth of the best rate. So a new path gets a small
-/// share, and a slow one is tried again once its history has faded.
+/// In bytes a second. Each history is extended by one tick: at first at the best rate, so that paths start out equal,
+/// and later at an eighth of it, so that a slow path gets a small share again once its history has faded.
 std::array<double, max_paths> Balancer::rates() const {
   double best = 1;
   for (const auto [bytes, seconds] : histories_) best = std::max(best, bytes / (seconds + tick_seconds));
+  const bool settled = std::ranges::max(histories_, {}, &History::seconds).seconds >= settling_seconds;
+  const double assumed = settled ? best / 8 : best;
   std::array<double, max_paths> rates{};
   std::ranges::transform(histories_, rates.begin(), [&](const History& history) {
-    return (history.bytes + (best / 8 * tick_seconds)) / (history.seconds + tick_seconds);
+    return (history.bytes + (assumed * tick_seconds)) / (history.seconds + tick_seconds);
   });
   // A path that is much slower than the best can gain little, but delays all if it is overrated. So it is underrated.
+  // One that comes near the best is overrated: behind other peers' traffic a short stripe takes as long as a long one,
+  // so the measured rates confirm any split, though only an even one keeps equal cards busy.
   const double fastest = std::ranges::max(rates);
-  for (double& rate : rates) rate *= std::min(0.4 + (rate / fastest), 1.0);
+  for (double& rate : rates) rate = std::min(rate * (0.4 + (2 * rate / fastest)), fastest);
   return rates;
 }
 
