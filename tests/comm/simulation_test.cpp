@@ -127,6 +127,8 @@ TEST(Simulation, LargeCallsSendEachByteOnceInAnyOrderOfDelivery) {
   }
 }
 
+TEST(Simulation, TwoHostsReduceAChunkInOneRoundBeyondTheOpening) { EXPECT_EQ(all_reduce(2, 1, 100'000).rounds, 2); }
+
 TEST(Simulation, ALongAllGatherOrBroadcastUsesTwoLinksBeyondTheOpening) {
   for (const int ranks : {3, 5, 16}) {
     for (std::uint64_t seed = 0; seed < 2; ++seed) {
@@ -168,12 +170,14 @@ TEST(Pacer, TheWindowAndTheMessagesFollowTheRate) {
     return pacer;
   };
   const Pacer slow = at_rate(25'000'000);
-  EXPECT_NEAR(slow.window(0, 0s, 0s), 75'000, 1);
-  EXPECT_NEAR(slow.window(0, 0s, 97ms), 2'500'000, 1);
+  EXPECT_NEAR(slow.window(0, 0s, 0s), 200'000, 1);
+  EXPECT_NEAR(slow.window(0, 0s, 92ms), 2'500'000, 1);
   EXPECT_NEAR(slow.window(1'000'000, 1ms, 0s), 1'000'000, 1);  // The link has become faster.
   EXPECT_EQ(Pacer::longest_message(slow.vote()), 44 << 10);
-  EXPECT_EQ(Pacer::longest_message(slow.vote() | at_rate(250'000'000).vote()), 176 << 10);
+  EXPECT_EQ(Pacer::longest_message(slow.vote() | at_rate(250'000'000).vote()), 352 << 10);
   EXPECT_EQ(Pacer::longest_message(at_rate(25'000'000, 20ms).vote()), 176 << 10);
+  EXPECT_TRUE(slow.is_slow());
+  EXPECT_FALSE(Pacer().is_slow() || at_rate(1'250'000'000).is_slow());
   EXPECT_GE(Pacer::longest_message(slow.vote() | Pacer().vote()), 4 << 20);
   EXPECT_GE(Pacer::longest_message(at_rate(50'000'000'000).vote()), 4 << 20);
 }

@@ -117,9 +117,13 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   // of the kernel widens, reduces and rounds them.
   const bool narrow = accumulation.wide(1) > 1 && call.reduction.op != Op::premul_sum && at.count() == at.size &&
                       std::cmp_less_equal(at.count(), kernels::max_sources);
-  const bool packs = scatters || (accumulation.lifts() && !narrow);
+  // A reduce_scatter's part for a host is a single piece of the input if that host has a single rank.
+  const bool packs = (scatters && at.count() < at.size) || (accumulation.lifts() && !narrow);
   const Bytes output = shape_of(call, at.rank).output == Side::unused ? Bytes() : bytes_of(call.output.flat);
   const auto wide = [&](std::size_t bytes) { return narrow ? bytes : accumulation.wide(bytes); };
+  // Two hosts *swap* their whole terms, and each reduces all of them. That sends as many bytes as two stages would, in
+  // half the rounds, and the result is written while the input is in the cache.
+  const bool swaps = call.kind == Kind::all_reduce && at.count() == 2 && wide(1) == 1;
   const auto wants = [&](int host) { return call.kind == Kind::all_reduce || host == at.host_of[call.root]; };
 
   // A packed chunk is copied whole into scratch memory, so its size is capped at that for two rails.
@@ -132,7 +136,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
 
   struct InFlight {
     Partition partition;
-    ConstBytes partial;  // This rail's share of this host's sum.
+    ConstBytes term;  // This host's, for the part that this rank reduces.
     Bytes inbox;
     Bytes result;  // This rail's share of the chunk's result; or, in a reduce_scatter, only this host's part of it.
   };
@@ -141,13 +145,12 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   const auto reduce_on_host = [&](std::size_t index, Batch& batch) {
     InFlight& flight = flights.at(index % 3);
     Partition& partition = flight.partition;
-    ConstBytes& partial = flight.partial;
     if (scatters) {
       partition.deal(at, [&](int rank, std::size_t) { return piece(index, rank).size(); });
     } else {
       partition.divide(at, piece(index, 0).size(), element);
     }
-    partial = piece(index, 0);
+    ConstBytes partial = piece(index, 0);  // Becomes this rail's share of this host's sum.
     if (packs) {
       const Bytes packed = (local_ != nullptr ? packed_ : partials_.at(index % 2)).take(wide(partition.length()));
       const auto pack = [&](int rank, std::size_t offset) {
@@ -169,13 +172,18 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
     }
     if (!at.on_rail()) return;
 
-    const std::size_t own = wide(partition.part_length(at.local_rank, at.host));
+    const auto term_for = [&](int host) {
+      if (swaps) return partial;
+      if (scatters && !packs) return piece(index, at.partner(host));
+      return partial.subspan(wide(partition.part_start(at.local_rank, host)),
+                             wide(partition.part_length(at.local_rank, host)));
+    };
+    flight.term = term_for(at.host);
+    const std::size_t own = flight.term.size();
     flight.inbox = inboxes_.at(index % 2).take(own * at.count());
     in_rounds([&](int from, int to) {
       net_.recv(batch, at.partner(from), flight.inbox.subspan(from * own, own));
-      net_.send(batch, at.partner(to),
-                partial.subspan(wide(partition.part_start(at.local_rank, to)),
-                                wide(partition.part_length(at.local_rank, to))));
+      net_.send(batch, at.partner(to), term_for(to));
     });
   };
 
@@ -191,17 +199,18 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
                         ? window(output, index * step + (scatters ? 0 : partition.rail_start(at.local_rank)), length)
                         : results_.at(index % 2).take(length);
     const auto part = [&](int host) {
+      if (swaps) return flight.result;
       return window(flight.result, scatters ? 0 : partition.part_start(at.local_rank, host),
                     partition.part_length(at.local_rank, host));
     };
-    list_terms(flight.partial.data() + wide(partition.part_start(at.local_rank, at.host)), flight.inbox);
+    list_terms(flight.term.data(), flight.inbox);
     if (!narrow) {
       fold_hosts(accumulation, flight.inbox, part(at.host));
     } else if (const Bytes result = part(at.host); !result.empty()) {
       kernels::reduce(sample_of(call).dtype, call.reduction,
                       {.sources = sources_, .out = result.data(), .bytes = result.size()});
     }
-    if (scatters) return;
+    if (scatters || swaps) return;
     in_rounds([&](int from, int to) {
       if (wants(at.host)) net_.recv(batch, at.partner(from), part(from));
       if (wants(to)) net_.send(batch, at.partner(to), part(at.host));

@@ -60,7 +60,8 @@ void NetPrimitives::end_pacing() {
 
 std::size_t NetPrimitives::wait(Batch& batch) {
   auto next = batch.begin();
-  progress_until(batch, true, [&] {
+  // On a slow link the chunks in flight hide the time to wake, so spinning would only take the core from others.
+  progress_until(batch, !paced_since_ || !pacer_.is_slow(), [&] {
     while (next != batch.end() && next->request.state == transport::Request::State::done) ++next;
     return next == batch.end();
   });
