@@ -144,6 +144,8 @@ class SharedConnection {
   const Setup setup_;
   std::mutex mutex_;  // Guards all below, and every stream.
   control::Socket socket_;
+  // Only a sender that runs BBR needs prompt acknowledgements. This socket's algorithm stands in for the peer's.
+  bool runs_bbr_ = false;
   bool dialling_ = false;
   std::map<std::uint64_t, std::unique_ptr<Stream>> streams_;
   std::size_t early_bytes_ = 0;
