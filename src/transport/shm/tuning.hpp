@@ -32,7 +32,7 @@ struct Tuning {
   /// The shortest allocated buffer that peers access directly. Zero-copy costs a second step.
   std::size_t least_zero_copy = 16 << 10;
   /// The shortest message that its receiver may read straight from the sender's memory. While the data fits a core's
-  /// cache, two copies are faster than the system call.
+  /// cache, two copies are faster than the system call, unless each waits for a context switch.
   std::size_t least_single_copy = 2 << 20;
   /// The shortest output that is written with non-temporal stores, because it would only flush the caches.
   std::size_t least_streamed = SIZE_MAX;
@@ -78,6 +78,7 @@ struct Tuning {
       return {.chunk = 512 << 10,
               .least_piece = 64 << 10,
               .longest_whole = 16 << 10,
+              .least_single_copy = 64 << 10,
               .least_streamed = streamed,
               .least_owned = claimed};
     }
