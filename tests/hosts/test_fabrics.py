@@ -285,7 +285,8 @@ def test_mpi_collectives(mpi, layout):
 def test_mpi_ends_cleanly(mpi, name):
     process = mpi.start("1+1", job(name))
     assert passes(process.finish()) == 2
-    assert process.complaints == ""
+    # Open MPI's launcher warns when its own child has run exec before the parent's setpgid.
+    assert [line for line in process.complaints.splitlines() if "Warning: setpgid(" not in line] == []
 
 
 def test_mpi_groups_hold_no_threads_or_descriptors(mpi):
