@@ -9,14 +9,30 @@
 namespace colligo {
 namespace {
 
-/// One thread's free blocks, in one list for each power-of-two size. It has no destructor, so that it stays usable at
+/// The sizes of blocks. There are four for each power of two, so a block is at most a quarter longer than was asked.
+struct SizeClass {
+  explicit SizeClass(std::size_t wanted) {
+    const std::size_t last_byte = std::max<std::size_t>(wanted, 64) - 1;
+    const std::size_t shift = std::bit_width(last_byte) - 3;
+    const std::size_t leading_bits = last_byte >> shift;  // From 4 to 7.
+    index = 4 * shift + leading_bits - 4;
+    bytes = (leading_bits + 1) << shift;
+  }
+
+  static constexpr std::size_t count = 256;
+
+  std::size_t index;
+  std::size_t bytes;
+};
+
+/// One thread's free blocks, in one list for each size class. It has no destructor, so that it stays usable at
 /// exit: static objects free their blocks after the main thread's thread_local objects have been destroyed.
 struct BlockCache {
   struct Block {
     Block* next;
   };
 
-  std::array<Block*, 65> lists;
+  std::array<Block*, SizeClass::count> lists;
   std::size_t room;  // How many more bytes it may keep.
   bool cleanup_registered;
 };
@@ -24,8 +40,6 @@ struct BlockCache {
 constexpr std::size_t block_cache_capacity = 2 << 20;
 
 constinit thread_local BlockCache block_cache{};
-
-int size_class(std::size_t bytes) { return static_cast<int>(std::bit_width(std::max<std::size_t>(bytes, 64) - 1)); }
 
 /// Lets this thread's cache keep blocks until the thread ends.
 [[gnu::noinline]] void register_cache_cleanup() {
@@ -46,21 +60,21 @@ int size_class(std::size_t bytes) { return static_cast<int>(std::bit_width(std::
 
 void* allocate_block(std::size_t bytes) {
   BlockCache& cache = block_cache;
-  const int index = size_class(bytes);
-  if (BlockCache::Block*& list = cache.lists[index]; list != nullptr) {
-    cache.room += std::size_t{1} << index;
+  const SizeClass size(bytes);
+  if (BlockCache::Block*& list = cache.lists[size.index]; list != nullptr) {
+    cache.room += size.bytes;
     return std::exchange(list, list->next);
   }
   if (!cache.cleanup_registered) register_cache_cleanup();
-  return ::operator new (std::size_t{1} << index);
+  return ::operator new(size.bytes);
 }
 
 void free_block(void* block, std::size_t bytes) noexcept {
   BlockCache& cache = block_cache;
-  const int index = size_class(bytes);
-  if (cache.room < std::size_t{1} << index) return ::operator delete(block);
-  cache.room -= std::size_t{1} << index;
-  cache.lists[index] = new (block) BlockCache::Block{cache.lists[index]};
+  const SizeClass size(bytes);
+  if (cache.room < size.bytes) return ::operator delete(block);
+  cache.room -= size.bytes;
+  cache.lists[size.index] = new (block) BlockCache::Block{cache.lists[size.index]};
 }
 
 }  // namespace colligo
