@@ -19,9 +19,10 @@ function(colligo_unite_target target)
     cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${home} NORMALIZE)
     # A flattened function inlines all that it can see. With its whole folder in sight, GCC takes many minutes. So its
     # file is compiled alone, or with the files that a CMakeLists.txt has put in its group.
-    file(STRINGS ${source} flattened REGEX "gnu::flatten")
+    # A file that includes <linux/tcp.h> is compiled alone too, since that conflicts with <netinet/tcp.h>.
+    file(STRINGS ${source} alone REGEX "gnu::flatten|#include <linux/tcp.h>")
     get_source_file_property(group ${source} TARGET_DIRECTORY ${target} UNITY_GROUP)
-    if(flattened OR group)
+    if(alone OR group)
       continue()
     endif()
     cmake_path(GET source PARENT_PATH folder)
