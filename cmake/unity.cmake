@@ -17,9 +17,10 @@ function(colligo_unite_target target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${home} NORMALIZE)
-    # A flattened function inlines all that it can see. With its whole folder in sight, GCC takes many minutes. So its
-    # file is compiled alone, or with the files that a CMakeLists.txt has put in its group.
-    # A file that includes <linux/tcp.h> is compiled alone too, since that conflicts with <netinet/tcp.h>.
+    # Each folder is one unity group, except for:
+    # - Files with a `gnu::flatten` function. It would inline code from the whole folder, which takes GCC many minutes.
+    # - Files that include <linux/tcp.h>, which conflicts with <netinet/tcp.h>.
+    # - Files that a CMakeLists.txt has already given a UNITY_GROUP. They keep it.
     file(STRINGS ${source} alone REGEX "gnu::flatten|#include <linux/tcp.h>")
     get_source_file_property(group ${source} TARGET_DIRECTORY ${target} UNITY_GROUP)
     if(alone OR group)

@@ -4,8 +4,8 @@ foreach(layer util trace kernels control bootstrap transport transport/shm trans
   add_subdirectory(${layer})
 endforeach()
 
-# The files that a short message passes through are compiled as one, so that the functions which are marked
-# `gnu::flatten` can inline its whole path. What short messages do not need is marked `gnu::noinline` there.
+# Compile the fast path of short messages as one translation unit, so that its `gnu::flatten` functions can inline all
+# of it. In these files, mark a function `gnu::noinline` if short messages do not need it.
 set_source_files_properties(
   comm/arguments.cpp comm/buffer_claims.cpp comm/completion.cpp comm/messages.cpp comm/point_to_point.cpp comm/work.cpp
   device/memory.cpp p2p/matcher.cpp p2p/message_engine.cpp p2p/protocol.cpp p2p/receive.cpp p2p/send.cpp

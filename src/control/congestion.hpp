@@ -1,8 +1,8 @@
-// The choice of TCP's congestion control, on a host whose default is BBR. Any other default is left alone, and a
-// route's `congctl` prevails over both.
+// Replaces TCP's congestion control with Reno on a host whose default is BBR. Any other default is left alone. A
+// route's `congctl` overrides this choice, but `congctl reno` needs `lock` to survive `restore_bbr_if_distant`.
 //
-// BBR spaces a connection's packets by the rate that it has lately measured on it. Collectives send bursts to one peer
-// after another, from which it measures a fraction of the link's rate, and its timers take processor time.
+// BBR paces a connection at the rate that it has recently measured there. A collective sends a burst to one peer after
+// another, so BBR measures only a fraction of the link's rate on each connection. Its pacing timers also cost CPU time.
 #pragma once
 
 #include "util/descriptor.hpp"
@@ -11,8 +11,8 @@ namespace colligo::control {
 
 bool runs_bbr(const Descriptor& socket);
 
-/// Selects Reno, which every kernel has and any user may select. Call before connecting or listening, because the
-/// kernel goes on spacing the packets of a connection that has once run BBR. Accepted sockets inherit the choice.
+/// Selects Reno if the socket runs BBR. Every kernel has Reno, and any user may select it. Call before connecting or
+/// listening, because the kernel keeps pacing a connection that has ever run BBR. Accepted sockets inherit the choice.
 void replace_bbr(const Descriptor& socket);
 
 /// Undoes `replace_bbr` on a connection whose round trip takes 5 ms or more, where Reno is slow to recover from a loss.

@@ -51,8 +51,7 @@ class Connector {
   Route* connected() const { return connected_; }
   /// Whether a route is connected, or all have been given up.
   bool done() const;
-  /// Whether all the attempts that could still succeed have begun, and are stalled in the sense of
-  /// `Socket::is_stalled`.
+  /// Whether `Socket::is_stalled` holds for every route that could still succeed. False if one has not been tried yet.
   bool is_stalled() const;
 
  private:

@@ -4,8 +4,10 @@ namespace colligo::control {
 namespace {
 
 constexpr std::size_t max_answer = 64 << 20;
-/// Further requests wait in this process, where abandoned ones are dropped, so none pile up for a stopped server.
+/// The most requests in flight. Further ones wait in `unsent_`, which drops those that are abandoned, so that requests
+/// do not pile up for a stopped server.
 constexpr std::size_t max_unanswered = 16;
+/// A dial does not count as stalled until it is this old.
 constexpr Duration time_to_connect = std::chrono::milliseconds(250);
 
 }  // namespace
@@ -71,7 +73,7 @@ void RpcConnection::advance() {
     if (const auto call = unanswered_.front().lock()) call->answer = *answer;
     unanswered_.pop_front();
   }
-  if (answer || socket_.error()) {  // An answer that is left over has no request.
+  if (answer || socket_.error()) {  // An answer without a request is a protocol error.
     status_ = Status::failed;
     socket_ = {};
     return;

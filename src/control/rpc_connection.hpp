@@ -9,11 +9,12 @@
 
 namespace colligo::control {
 
-/// A client's connection to one RPC server, from its dial on. Requests are pipelined, and the server answers them in
-/// order. It has no thread: whoever polls for one answer makes progress for all. No method blocks. Thread-safe.
+/// A client's connection to one RPC server. It takes requests even while it is still connecting. They are pipelined,
+/// and the server answers them in order. It has no thread: a `poll` for any request advances all of them. No method
+/// blocks. Thread-safe.
 class RpcConnection {
  public:
-  /// One request. To abandon it, drop it: it is then not sent, or its answer is discarded.
+  /// One request. Releasing its `shared_ptr` abandons it: it is then not sent, or its answer is discarded.
   struct Call {
     std::string request;
     std::optional<std::string> answer{};  ///< May be read once `poll` has returned `answered`.
@@ -49,7 +50,7 @@ class RpcConnection {
   std::shared_ptr<ConnectionManager::AcceptQueue> dial_;  // Set while the connection is being made.
   Deadline connect_deadline_{Duration::zero()};
   FramedSocket socket_;
-  Status status_ = Status::pending;  // Or how the connection has failed.
+  Status status_ = Status::pending;  // `pending` until the connection fails. Never `answered`.
   std::deque<std::weak_ptr<Call>> unsent_;
   std::deque<std::weak_ptr<Call>> unanswered_;
 };

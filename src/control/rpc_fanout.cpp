@@ -44,7 +44,7 @@ std::map<int, Duration> RpcFanout::silences() const {
 std::shared_ptr<RpcConnection> RpcFanout::connect(int rank, PendingRequest& pending) const try {
   const std::string rpc_server = directory_.rpc_server(rank);
   if (rpc_server.empty()) return directory_.pool->get(rank);
-  // A Unix socket connects at once, and its user id stands in for the handshake, so it is not worth keeping.
+  // Unix sockets are not pooled: they connect at once, and a check of the peer's user id replaces the handshake.
   Socket socket([&] { return Endpoint::abstract(rpc_server).dial(); });
   if (!socket && lacks_descriptors(last_error())) pending.since.reset();
   return socket && !peer_is_other_user(socket) ? std::make_shared<RpcConnection>(std::move(socket)) : nullptr;

@@ -36,8 +36,8 @@ void RpcPool::put(int rank, std::shared_ptr<RpcConnection> connection) {
   }
 }
 
-/// Returns false if all connections are held. One that is still being dialled is evicted last, so that its handshake
-/// is not begun again.
+/// Closes the least recently used connection that no query holds, and returns false if there is none. One that is still
+/// being dialled is evicted last, so that its handshake is not begun again.
 bool RpcPool::evict_one() {
   const auto victim = std::ranges::min_element(entries_, {}, [](const auto& item) {
     const Entry& entry = item.second;

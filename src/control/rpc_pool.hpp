@@ -6,9 +6,9 @@
 
 namespace colligo::control {
 
-/// Keeps one connection for each rank that a job's queries have recently asked on another host, because a TLS handshake
-/// costs far more than a request. A dial goes on after the query that began it has given up, so the next query waits
-/// for the same handshake. Thread-safe.
+/// Keeps a connection open to each recently queried rank on another host, because a TLS handshake costs far more than a
+/// request. A dial continues after the query that began it has given up, so the next query waits for the same
+/// handshake. Thread-safe.
 ///
 /// A connection that nobody else holds is closed when a query finds the pool full, least recently used first, or once
 /// it has been idle for one to two times `idle_limit`.
@@ -21,7 +21,7 @@ class RpcPool {
   /// Returns the connection to `rank`, which must not outlive the pool. Dials if there is none, or if it has failed or
   /// is stalled. Throws `Error` if this process is out of descriptors.
   std::shared_ptr<RpcConnection> get(int rank);
-  /// Makes `connection`, which has just been answered, the one for `rank`, even if `get` has replaced it meanwhile.
+  /// Call when `connection` has delivered an answer. Pools it for `rank`, even if `get` has replaced it meanwhile.
   void keep(int rank, std::shared_ptr<RpcConnection> connection);
 
  private:

@@ -58,9 +58,9 @@ class Socket {
   Duration silence() const;
   /// Whether the latest keepalive probe went unanswered.
   bool has_missed_probes() const;
-  /// Whether the other host's kernel has yet to acknowledge the connect, a retransmitted packet or a keepalive probe. A
+  /// Whether the other host's kernel has yet to acknowledge the SYN, a retransmitted packet or a keepalive probe. A
   /// process that is merely stopped or busy does not cause this, unless its listen queue is full. Always false for a
-  /// Unix socket.
+  /// Unix socket. A TCP socket needs `expect_answers`, or it also counts as stalled when it is merely idle.
   bool is_stalled() const;
   /// Undoes `expect_answers`, whose timeout would also end a connection on which the receiver is merely slow.
   void extend_timeout() const;
@@ -70,8 +70,8 @@ class Socket {
   std::unique_ptr<TlsStream> tls_;
 };
 
-/// The cap on each kind of optional connection, such as unauthenticated clients and kept RPC connections. It is a small
-/// share of `ulimit -n`.
+/// The limit on each kind of connection that may be dropped, such as a port's unauthenticated clients and the pooled
+/// RPC connections. It is a small share of `ulimit -n`.
 std::size_t connection_quota();
 
 inline std::error_code last_error() { return {errno, std::generic_category()}; }

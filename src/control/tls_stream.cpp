@@ -225,7 +225,7 @@ ssize_t TlsStream::send(ConstBytes head, ConstBytes body) {
 }
 
 /// Encrypts the start of `head` and `body` into `output_`, in full records, and returns how many bytes that covers.
-/// A remainder of less than a record joins the batch, since it would cost a system call and a packet of its own.
+/// A remainder of less than a record joins the batch, since it would otherwise need its own system call and packet.
 std::size_t TlsStream::encrypt_batch(ConstBytes head, ConstBytes body) {
   const std::size_t total = head.size() + body.size();
   const std::size_t length = total < batch_bytes + record_bytes ? total : batch_bytes;

@@ -18,7 +18,7 @@ namespace {
 using namespace std::chrono_literals;
 using transport::PeerState;
 
-/// How long to wait for an answer from a rank that the group's failure calls frozen.
+/// How long to wait for an answer from a rank that the group's failure blames as frozen.
 constexpr Duration time_for_frozen_rank = 200ms;
 /// The same for any other rank that is probably lost. It may only have lost a connection, so this leaves time for a
 /// second attempt to connect and for a TLS handshake.
@@ -190,7 +190,8 @@ class AgreementRound {
 
       // Stop waiting for a suspect early only if the supporters are a quorum of the whole group, with no dead rank
       // discounted. Otherwise the suspect may know of an earlier decision, so it gets the full time to answer.
-      // With that quorum, a silent suspect is waited for only in the prepare phase, where the members are chosen.
+      // With that quorum, a silent suspect gets `suspect_timeout_` in the prepare phase, which chooses the new members,
+      // and no time in the accept phase.
       const bool has_quorum = is_quorum(rank_map_.size(), proposer.supporters(), {});
       const Duration patience = has_quorum && !preparing ? 0ms : suspect_timeout_;
       std::vector<int> missing;
@@ -269,7 +270,8 @@ class AgreementRound {
   std::map<int, int> ranks_;  // Maps job ranks to group ranks.
   std::set<int> suspects_;
   Duration suspect_timeout_ = time_for_suspect;
-  // Ranks that have answered in this agreement, or were blamed only for being late. They get the full time.
+  // Ranks that have answered in this agreement, or were blamed only for being late. Even if they are suspects, they get
+  // `longest_silence()` to answer, and not `suspect_timeout_`.
   std::set<int> responsive_;
   std::set<int> given_up_;  // Ranks that have not answered for `longest_silence()`.
   bool announced_ = false;

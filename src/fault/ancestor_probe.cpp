@@ -7,7 +7,8 @@
 
 namespace colligo::fault {
 
-// Passes `Wait::message` as the call, so that the ancestor does not record this rank as an asker and defer to it.
+// The request names `Wait::message` in place of the real call. Otherwise the ancestor would record this rank as its
+// `lowest_asker`, and leave the hang detection to this rank.
 AncestorProbe::AncestorProbe(const RankMap& rank_map, int rank)
     : rank_map_(rank_map),
       ancestor_(rank),
@@ -22,7 +23,7 @@ void AncestorProbe::ask_parent() {
 }
 
 AncestorProbe::Result AncestorProbe::advance(const Wait& own) {
-  // Call 0 covers all steps of forming a group, which only their subjects tell apart.
+  // Compare the subjects too, because all steps of creating a group have the call number 0.
   const auto is_own = [&](const Wait& wait) { return wait.is_same_call(own) && wait.subject == own.subject; };
   for (const auto& answer : query_.advance({})) {
     const auto snapshot = unpack<RankSnapshot>(answer.bytes);

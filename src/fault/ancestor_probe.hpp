@@ -5,9 +5,9 @@
 
 namespace colligo::fault {
 
-/// Finds out whether a lower rank waits in the same collective, so that this rank can leave the hang detection to it.
-/// Without that, ranks that began to wait together would all query each other, and the handshakes would overload hosts
-/// that were only slow.
+/// Finds out whether one of this rank's ancestors in a tree of ranks waits in the same collective. If so, this rank
+/// leaves the hang detection to the ranks above it. Otherwise ranks that began to wait together would all query each
+/// other, and the TLS handshakes would overload hosts that were only slow.
 ///
 /// The parent of rank r is r / `fan_in`, and the ranks below `fan_in` have none. Ancestors are asked one at a time,
 /// nearest first, so a rank usually needs one connection for this. Each silent one delays the detection by a quarter of

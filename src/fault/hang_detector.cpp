@@ -116,7 +116,7 @@ bool HangDetector::is_due(const Moment& moment, std::optional<int> lowest_asker)
   return counted_ - config_.timeout >= time_per_rank * config_.rank_map.size();
 }
 
-/// Leaves the rounds to another member for a while.
+/// Stops this rank's rounds of snapshot requests for about two periods, because another member runs them.
 void HangDetector::defer(Duration lasted) {
   deferred_until_ = lasted + 2 * period_ + time_to_answer;
   round_began_.reset();
@@ -124,8 +124,8 @@ void HangDetector::defer(Duration lasted) {
   probe_.reset();
 }
 
-/// Whether a round that is due may begin. A rank that does not run the rounds yet, and has not timed out, takes
-/// them up only if none of its ancestors waits in the call.
+/// Whether a round that is due may begin. Before a rank starts running rounds for a collective, it asks its ancestors,
+/// and defers if one of them waits in the same call. A rank that has timed out does not ask.
 bool HangDetector::may_begin(const Wait& own) {
   if (config_.shared && config_.call != Wait::message && !query_ && counted_ < config_.timeout) {
     if (!probe_) probe_.emplace(config_.rank_map, rank_);

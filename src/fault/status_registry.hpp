@@ -60,8 +60,8 @@ class StatusRegistry {
   struct WaitEntry {
     Wait wait;
     bool shown = true;
-    std::optional<int>
-        lowest_asker{};  ///< The lowest member that has asked about this call since the last `poll_once`.
+    /// The lowest member that has asked about this call since the last `poll_once`.
+    std::optional<int> lowest_asker{};
     // The rest is set only by a `HangDetector`.
     Duration timeout = Duration::max();
     std::uint64_t progress = 0;

@@ -61,7 +61,7 @@ class CallHistory {
   // therefore also sees the `runs_` stored before that run, and discards its copy. `slots_` has one slot beyond
   // `capacity`, for the run being written.
   struct Slot {
-    /// For the writer.
+    /// Whether this slot records `entry`. Only the writer may call it, since its loads are relaxed.
     bool holds(const Entry& entry) const {
       const auto is = [](const auto& field, auto value) { return field.load(std::memory_order_relaxed) == value; };
       return is(what, entry.what) && is(count, entry.count) && is(tag, entry.tag) && is(function, entry.function) &&

@@ -9,7 +9,8 @@
 namespace colligo {
 namespace {
 
-/// The sizes of blocks. There are four for each power of two, so a block is at most a quarter longer than was asked.
+/// Rounds a size up to its class. The smallest is 64 bytes. Above that there are four for each power of two, so
+/// rounding adds at most a quarter.
 struct SizeClass {
   explicit SizeClass(std::size_t wanted) {
     const std::size_t last_byte = std::max<std::size_t>(wanted, 64) - 1;

@@ -53,8 +53,8 @@ inline Shape shape_of(const Call& call, int rank) {
   return {unused, unused};
 }
 
-/// Copies `buffer`, and casts away const if `Void` has none. A plain copy uses wide loads, which stall if the caller
-/// has just stored the fields one by one.
+/// Copies `buffer` one field at a time, and casts away const if `Void` is `void`. A plain copy uses wide loads, which
+/// defeat store forwarding if the caller has just stored the fields one by one.
 template <class Void, class Other>
 BasicBuffer<Void> copy_by_field(const BasicBuffer<Other>& buffer) {
   BasicBuffer<Void> copy(const_cast<Void*>(buffer.data), buffer.count, buffer.dtype,

@@ -49,7 +49,7 @@ TEST(SingleCopy, AReaderSeesWhetherItHasTheRightProcessAtTheRightTime) {
   EXPECT_TRUE(second.is_exposed());
   EXPECT_FALSE(first.is_exposed());
 
-  // A reader that reaches itself by that pid must not be satisfied by its own copy of the announcement.
+  // In a PID namespace the pid may name the reader itself, whose copy of the `RemoteBuffer` must not pass as the key.
   shm::RemoteBuffer own_copy = second;
   own_copy.key_address = reinterpret_cast<std::uintptr_t>(&own_copy.inverted_key);
   EXPECT_FALSE(own_copy.is_exposed());

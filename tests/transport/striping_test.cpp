@@ -48,7 +48,7 @@ TEST(Balancer, AVerySlowPathCostsNextToNothing) {
   EXPECT_LT(relative_time({0.6e6, 60e6}), 1.05);
 }
 
-// Other peers' traffic fills the cards' queues, so a stripe takes as long as any other.
+// Other peers' traffic fills the cards' queues, so every stripe takes the same time, whatever its length.
 TEST(Balancer, EqualCardsThatAreSharedWithOtherPeersEndUpWithEqualStripes) {
   constexpr std::size_t length = 256 << 10;
   for (const std::size_t first : {length / 3, length * 2 / 5, length * 2 / 3}) {

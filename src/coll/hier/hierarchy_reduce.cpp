@@ -109,8 +109,8 @@ void Hierarchy::fold_hosts(const kernels::Accumulation& accumulation, Bytes inbo
 
 /// Pipelines each chunk through three stages. `reduce_on_host` reduce-scatters it onto the host's rails, and each rail
 /// sends every other host its part, so that a byte leaves a host once. `reduce_over_hosts` reduces each part, and sends
-/// the result to the hosts that need it, unless two hosts have swapped their whole terms. `distribute` passes the
-/// results to the ranks within each host.
+/// the result to the hosts that need it. `distribute` passes the results to the ranks within each host. A host's *term*
+/// is the reduction of its own ranks' inputs.
 void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& accumulation) {
   const Topology& at = topology_;
   const bool scatters = call.kind == Kind::reduce_scatter;
@@ -118,12 +118,13 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   // of the kernel widens, reduces and rounds them.
   const bool narrow = accumulation.wide(1) > 1 && call.reduction.op != Op::premul_sum && at.count() == at.size &&
                       std::cmp_less_equal(at.count(), kernels::max_sources);
-  // A reduce_scatter's part for a host is a single piece of the input if that host has a single rank.
+  // Whether each chunk is first copied to scratch memory, to make each host's part contiguous or to `lift` it. With one
+  // rank on each host, a reduce_scatter's parts are contiguous in the input already.
   const bool packs = (scatters && at.count() < at.size) || (accumulation.lifts() && !narrow);
   const Bytes output = shape_of(call, at.rank).output == Side::unused ? Bytes() : bytes_of(call.output.flat);
   const auto wide = [&](std::size_t bytes) { return narrow ? bytes : accumulation.wide(bytes); };
-  // Two hosts *swap* their whole terms, and each reduces all of them. That sends as many bytes as two stages would, in
-  // half the rounds, and the result is written while the input is in the cache.
+  // In an all_reduce between two hosts, each sends its whole term and computes the whole result, so no result is sent.
+  // That moves the same bytes in one round instead of two, and writes the result while the input is still in the cache.
   const bool swaps = call.kind == Kind::all_reduce && at.count() == 2 && wide(1) == 1;
   const auto wants = [&](int host) { return call.kind == Kind::all_reduce || host == at.host_of[call.root]; };
 
@@ -137,7 +138,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
 
   struct InFlight {
     Partition partition;
-    ConstBytes term;  // This host's, for the part that this rank reduces.
+    ConstBytes term;  // This host's term, for the range that this rank reduces.
     Bytes inbox;
     Bytes result;  // This rail's share of the chunk's result; or, in a reduce_scatter, only this host's part of it.
   };

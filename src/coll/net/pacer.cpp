@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration default_slack = 8ms;  // Covers a time slice for which a peer is not running.
+constexpr Duration default_slack = 8ms;  // Keeps the link busy while a peer is descheduled for one time slice.
 constexpr Duration message_time = 2ms;
 // Long enough to be striped. With 32 KiB, 12 hosts reached a tenth less of the line rate.
 constexpr std::size_t shortest_message = 44 << 10;

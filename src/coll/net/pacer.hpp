@@ -28,7 +28,7 @@ class Pacer {
   /// Notes a finished call.
   void record(std::size_t bytes, Duration time, Duration round_trip);
 
-  /// Whether the link is known to be so slow that a chunk takes milliseconds.
+  /// Whether the rate has been measured and is below 2 Gbit/s, where a chunk takes milliseconds.
   bool is_slow() const { return rate_ > 0 && rate_ < 250e6; }
 
   /// The ranks must agree on the length of a round's messages. So each casts a vote, the votes are joined by OR, and

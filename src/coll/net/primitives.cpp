@@ -60,7 +60,8 @@ void NetPrimitives::end_pacing() {
 
 std::size_t NetPrimitives::wait(Batch& batch) {
   auto next = batch.begin();
-  // On a slow link the chunks in flight hide the time to wake, so spinning would only take the core from others.
+  // In a paced call on a slow link, sleep without spinning. The chunks in flight keep the link busy while this thread
+  // wakes, so spinning would only take the core from other threads.
   progress_until(batch, !paced_since_ || !pacer_.is_slow(), [&] {
     while (next != batch.end() && next->request.state == transport::Request::State::done) ++next;
     return next == batch.end();

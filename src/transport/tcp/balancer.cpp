@@ -6,9 +6,12 @@
 namespace colligo::transport {
 namespace {
 
-constexpr double memory_seconds = 1;      // Of traffic, after which the past counts half.
-constexpr double tick_seconds = 0.004;    // The kernel counts a connection's busy time in ticks of about this length.
-constexpr double settling_seconds = 0.1;  // Of traffic, before which a few ticks can make equal paths look unequal.
+/// All histories are halved whenever one path's busy time exceeds this.
+constexpr double memory_seconds = 1;
+/// The kernel counts a connection's busy time in ticks of about this length.
+constexpr double tick_seconds = 0.004;
+/// Until some path has been busy for this long, an error of a few ticks can make equal paths look unequal.
+constexpr double settling_seconds = 0.1;
 constexpr std::size_t least_unit = 4 << 10;
 constexpr std::size_t first_backlog = 16 << 10;
 
@@ -22,8 +25,9 @@ void Balancer::record(int path, double bytes, double seconds) {
   }
 }
 
-/// In bytes a second. Each history is extended by one tick: at first at the best rate, so that paths start out equal,
-/// and later at an eighth of it, so that a slow path gets a small share again once its history has faded.
+/// Estimates each path's rate in bytes a second, from its history plus one tick at an assumed rate. Before
+/// `settling_seconds` that is the best path's rate, so that paths start out equal. Afterwards it is an eighth of that,
+/// so that a slow path gets a small share again once its history has faded.
 std::array<double, max_paths> Balancer::rates() const {
   double best = 1;
   for (const auto [bytes, seconds] : histories_) best = std::max(best, bytes / (seconds + tick_seconds));
@@ -33,9 +37,10 @@ std::array<double, max_paths> Balancer::rates() const {
   std::ranges::transform(histories_, rates.begin(), [&](const History& history) {
     return (history.bytes + (assumed * tick_seconds)) / (history.seconds + tick_seconds);
   });
-  // Scale the rates: down below 0.3 of the best, up above that, and to the best from 0.6. A much slower path can gain
-  // little, but delays all if it gets too much. Similar paths must count as equal: behind other peers' traffic a short
-  // stripe takes as long as a long one, so the measured rates confirm any split, though only an even one fills them.
+  // Lower a rate that is below 0.3 of the fastest: such a path adds little, and delays the whole message if it gets too
+  // much. Raise any other rate, so that from about 0.6 it equals the fastest. Behind other peers' traffic a short
+  // stripe takes as long as a long one, so the path with the shorter stripes looks slower. Without this correction, an
+  // uneven split between equal cards would persist and leave one of them partly idle.
   const double fastest = std::ranges::max(rates);
   for (double& rate : rates) rate = std::min(rate * (0.4 + (2 * rate / fastest)), fastest);
   return rates;

@@ -40,7 +40,8 @@ class TcpMultiplexer::ContextTransport final : public Transport {
     if (active_.empty()) return false;
     watch(nullptr);
     if (active_.size() == 1 && watched_[0].fd >= 0 && ++single_turns_ % turns_per_poll != 0) {
-      // Trying a single socket costs what polling it does, and saves a system call when it is ready.
+      // With one active peer, skip `poll` and treat its socket as ready. A read or write that finds it not ready costs
+      // no more than the `poll`, and one that succeeds has saved a system call.
       watched_[0].revents = watched_[0].events;
     } else if (poll(watched_.data(), watched_.size(), 0) < 0 || watched_.back().revents != 0) {
       // The poll fails if there are more peers than this process may have descriptors. An arrival then reports that.
@@ -96,7 +97,8 @@ class TcpMultiplexer::ContextTransport final : public Transport {
   }
 
  private:
-  static constexpr unsigned turns_per_poll = 16;  // With one active peer. Only a poll finds new connections.
+  // With one active peer, `progress` still calls `poll` once in this many calls, to find new connections.
+  static constexpr unsigned turns_per_poll = 16;
 
   struct Peer {
     SharedConnection& connection;

@@ -144,7 +144,7 @@ class SharedConnection {
   const Setup setup_;
   std::mutex mutex_;  // Guards all below, and every stream.
   control::Socket socket_;
-  // Only a sender that runs BBR needs prompt acknowledgements. This socket's algorithm stands in for the peer's.
+  // Only a sender that runs BBR needs prompt acknowledgements. The peer is assumed to run what this socket runs.
   bool runs_bbr_ = false;
   bool dialling_ = false;
   std::map<std::uint64_t, std::unique_ptr<Stream>> streams_;
