@@ -13,7 +13,7 @@ namespace colligo::comm {
 namespace {
 
 template <class... Values>
-[[noreturn, gnu::cold, gnu::noinline]] void object(fmt::format_string<Values...> format, Values... values) {
+[[noreturn, gnu::cold, gnu::noinline]] void reject(fmt::format_string<Values...> format, Values... values) {
   throw ArgumentError{fmt::format(format, std::move(values)...)};
 }
 
@@ -28,19 +28,19 @@ std::string error_from(Checks checks) {
 }
 
 void check_rank(std::string_view role, int rank, int ranks) {
-  if (rank < 0 || rank >= ranks) object("{} {} is out of range for a group of {}", role, rank, ranks);
+  if (rank < 0 || rank >= ranks) reject("{} {} is out of range for a group of {}", role, rank, ranks);
 }
 
 void check_timeout(std::optional<Duration> timeout) {
-  if (timeout && *timeout <= Duration::zero()) object("the timeout must be positive");
+  if (timeout && *timeout <= Duration::zero()) reject("the timeout must be positive");
 }
 
 template <class Void>
 void check_buffer(const BasicBuffer<Void>& buffer, std::string_view what) {
   constexpr std::size_t max_count = std::size_t{1} << 52;  // Beyond any address space, and far from overflow.
-  if (buffer.dtype > Dtype::complex128) object("the {} has an unknown dtype", what);
-  if (buffer.count > max_count) object("the {} has an impossible count, {}", what, buffer.count);
-  if (buffer.data == nullptr && buffer.count > 0) object("the {} is null but has a count of {}", what, buffer.count);
+  if (buffer.dtype > Dtype::complex128) reject("the {} has an unknown dtype", what);
+  if (buffer.count > max_count) reject("the {} has an impossible count, {}", what, buffer.count);
+  if (buffer.data == nullptr && buffer.count > 0) reject("the {} is null but has a count of {}", what, buffer.count);
 }
 
 template <class Void>
@@ -48,12 +48,12 @@ template <class Void>
                                               std::string_view what) {
   check_buffer(buffer, what);
   if (buffer.dtype != sample.dtype) {
-    object("the buffers differ in dtype: the {} has {}, another {}", what, name(buffer.dtype), name(sample.dtype));
+    reject("the buffers differ in dtype: the {} has {}, another {}", what, name(buffer.dtype), name(sample.dtype));
   }
   const Device& here = buffer.device;
   const Device& there = sample.device;
   if (here.type != there.type || (here.type != DeviceType::cpu && here.index != there.index)) {
-    object("the buffers are on different devices: the {} on {}:{}, another on {}:{}", what, name(here.type), here.index,
+    reject("the buffers are on different devices: the {} on {}:{}, another on {}:{}", what, name(here.type), here.index,
            name(there.type), there.index);
   }
 }
@@ -66,12 +66,12 @@ void check_side(const BasicBlocks<Void>& blocks, Side side, std::string_view wha
   if (blocks.list.empty()) {
     check_like(blocks.flat, sample, what);
     if (side == Side::blocks && blocks.flat.count % (std::size_t{grain} * ranks) != 0) {
-      object("the {} has {} elements, which do not divide among {} ranks", what, blocks.flat.count / grain, ranks);
+      reject("the {} has {} elements, which do not divide among {} ranks", what, blocks.flat.count / grain, ranks);
     }
     return;
   }
-  if (side == Side::single) object("the {} must be one buffer, not a list", what);
-  if (std::ssize(blocks.list) != ranks) object("the {} has {} blocks for {} ranks", what, blocks.list.size(), ranks);
+  if (side == Side::single) reject("the {} must be one buffer, not a list", what);
+  if (std::ssize(blocks.list) != ranks) reject("the {} has {} blocks for {} ranks", what, blocks.list.size(), ranks);
   std::size_t total = 0;
   for (const auto& block : blocks.list) {
     check_like(block, sample, what);
@@ -79,27 +79,27 @@ void check_side(const BasicBlocks<Void>& blocks, Side side, std::string_view wha
   }
   const bool divided = blocks.flat.data != nullptr || blocks.flat.count > 0;
   if (divided && total != blocks.flat.count) {
-    object("the {} has {} elements, but its counts add up to {}", what, blocks.flat.count / grain, total / grain);
+    reject("the {} has {} elements, but its counts add up to {}", what, blocks.flat.count / grain, total / grain);
   }
 }
 
 void check_reduction(const Call& call, Dtype dtype) {
   const Reduction& reduction = call.reduction;
   if (reduction.op > Op::custom || !kernels::supports(dtype, reduction.op)) {
-    object("{} is not defined for {}", name(reduction.op), name(dtype));
+    reject("{} is not defined for {}", name(reduction.op), name(dtype));
   }
   if (reduction.op != Op::custom) return;
-  if (!reduction.function || !reduction.function->combine) object("the custom reduction has no function");
+  if (!reduction.function || !reduction.function->combine) reject("the custom reduction has no function");
   if (const Dtype own = reduction.function->dtype; own != Dtype::bytes && dtype != Dtype::bytes && own != dtype) {
-    object("the custom reduction is for {}, not {}", name(own), name(dtype));
+    reject("the custom reduction is for {}, not {}", name(own), name(dtype));
   }
   const std::size_t element = reduction.function->element_size;
   if (element == 0 || element > kernels::max_element_size) {
-    object("a custom reduction's elements have 1 to {} bytes, not {}", kernels::max_element_size, element);
+    reject("a custom reduction's elements have 1 to {} bytes, not {}", kernels::max_element_size, element);
   }
   const auto check_whole = [&](const ConstBuffer& block) {
     if (block.size_bytes() % element != 0) {
-      object("{} bytes are not a whole number of the custom reduction's {}-byte elements", block.size_bytes(), element);
+      reject("{} bytes are not a whole number of the custom reduction's {}-byte elements", block.size_bytes(), element);
     }
   };
   if (call.kind != Kind::reduce_scatter) return check_whole(call.input.flat);
@@ -138,9 +138,9 @@ BasicBuffer<Void> own(const BasicBlocks<Void>& blocks, Side side, int rank, int 
   std::uintptr_t written_to = 0;
   std::uintptr_t read_to = 0;
   for (const Extent& extent : extents) {
-    if (extent.written && extent.start < written_to) object("blocks of the output overlap");
+    if (extent.written && extent.start < written_to) reject("blocks of the output overlap");
     if (extent.start < (extent.written ? read_to : written_to)) {
-      object("the input and the output partly overlap; in place, they must coincide exactly in this rank's block");
+      reject("the input and the output partly overlap; in place, they must coincide exactly in this rank's block");
     }
     std::uintptr_t& reach = extent.written ? written_to : read_to;
     reach = std::max(reach, extent.end);
@@ -152,7 +152,7 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
   const auto input = own(call.input, shape.input, rank, ranks);
   if (output.count != input.count) {
     const auto part = [](Side side) { return side == Side::blocks ? "this rank's block of the " : "the "; };
-    object("{}output is too {}: it has {} elements, and {}input {}", part(shape.output),
+    reject("{}output is too {}: it has {} elements, and {}input {}", part(shape.output),
            output.count < input.count ? "short" : "long", output.count, part(shape.input), input.count);
   }
   if (call.output.list.empty() && call.input.list.empty()) {
@@ -170,7 +170,7 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
   bool fits = true;
   for (const std::int64_t length : shape) fits = fits && length >= 0 && !__builtin_mul_overflow(count, length, &count);
   if (!fits || count != array.count) {
-    object("the shape ({}) does not fit a buffer of {} elements", fmt::join(shape, ", "),
+    reject("the shape ({}) does not fit a buffer of {} elements", fmt::join(shape, ", "),
            array.count / std::max(array.grain, 1U));
   }
 }
@@ -182,7 +182,7 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
   operands.for_each_array([&](const ConstBuffer& array) {
     check_shape(array);
     if (!type.refined() || compatible(ElementType::of(array), type)) return;
-    object("the buffers differ in dtype: one has {}, another {}", type.text(), ElementType::of(array).text());
+    reject("the buffers differ in dtype: one has {}, another {}", type.text(), ElementType::of(array).text());
   });
   const coll::Operand input = operands.input(rank);
   const coll::Operand output = operands.output(rank);
@@ -191,7 +191,7 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
   const BlockShape from = input.shape();
   const BlockShape to = output.shape();
   if (from.dimensions > 1 && to.dimensions > 1 && !compatible(from, to)) {
-    object("the input has {}, but the output {}", input.text(), output.text());
+    reject("the input has {}, but the output {}", input.text(), output.text());
   }
 }
 
@@ -200,7 +200,7 @@ void check_pair(const Call& call, Shape shape, int rank, int ranks) {
 [[gnu::flatten]] std::string check_call(const Call& call, int rank, int ranks) {
   if (!call.refusal.empty()) return call.refusal;
   const auto checks = [&] {
-    if (call.kind > Kind::all_to_all) object("there is no such collective");
+    if (call.kind > Kind::all_to_all) reject("there is no such collective");
     check_timeout(call.timeout);
     if (is_rooted(call.kind)) check_rank("root", call.root, ranks);
     const Shape shape = shape_of(call, rank);
@@ -218,12 +218,12 @@ void check_message(const ConstBuffer& data, bool sending, int peer, int ranks, c
   check_timeout(options.timeout);
   check_timeout(options.wait_timeout);
   if (sending || peer != any_source) check_rank(sending ? "destination" : "source", peer, ranks);
-  if (sending && options.tag == any_tag) object("a send needs a tag of its own, and not any_tag");
+  if (sending && options.tag == any_tag) reject("a send needs a tag of its own, and not any_tag");
   check_buffer(data, "buffer");
   if (sending && data.size_bytes() > p2p::Packet::max_bytes)
-    object("the buffer has an impossible count, {}", data.count);
-  if (options.reserve && options.envelope == nullptr) object("reserving a message needs an envelope for its ticket");
-  if (options.lenient && data.device.type != DeviceType::cpu) object("a lenient message must be in host memory");
+    reject("the buffer has an impossible count, {}", data.count);
+  if (options.reserve && options.envelope == nullptr) reject("reserving a message needs an envelope for its ticket");
+  if (options.lenient && data.device.type != DeviceType::cpu) reject("a lenient message must be in host memory");
   if (data.metadata != nullptr) check_shape(data);
 }
 
@@ -238,10 +238,10 @@ std::string check_members(const std::vector<int>& members, int rank, int ranks) 
     std::vector<bool> listed(ranks);
     for (const int member : members) {
       check_rank("member", member, ranks);
-      if (listed[member]) object("rank {} is listed twice", member);
+      if (listed[member]) reject("rank {} is listed twice", member);
       listed[member] = true;
     }
-    if (!listed[rank]) object("only members make a subgroup, and rank {} is not listed", rank);
+    if (!listed[rank]) reject("only members make a subgroup, and rank {} is not listed", rank);
   });
 }
 

@@ -60,7 +60,7 @@ p2p::Transfer Communicator::admit(p2p::Operation operation, const ConstBuffer& d
   return transfer;
 }
 
-/// A call that has failed with the current exception.
+/// Returns a `Work` that has failed with the exception being handled.
 Work Communicator::refused_message() const {
   const auto refused = std::make_shared<Completion>(messages_);
   refused->finish(std::current_exception());

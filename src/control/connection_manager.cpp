@@ -195,10 +195,10 @@ void ConnectionManager::dial_path(int rank, std::uint64_t key, const std::shared
       .start(addresses.remote);
 }
 
-bool ConnectionManager::is_stalled(const AcceptQueue& accept_queue) {
+bool ConnectionManager::is_losing_packets(const AcceptQueue& accept_queue) {
   const std::lock_guard lock(strand_);
   return std::ranges::any_of(dials_, [&](const Dial& dial) {
-    return dial.accept_queue.lock().get() == &accept_queue && dial.connector.is_stalled();
+    return dial.accept_queue.lock().get() == &accept_queue && dial.connector.is_losing_packets();
   });
 }
 

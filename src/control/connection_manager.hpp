@@ -105,8 +105,8 @@ class ConnectionManager {
   /// Like `dial`, but only between `addresses`. `path` is above 0, and tells the connection from the others to `rank`.
   void dial_path(int rank, std::uint64_t key, const std::shared_ptr<AcceptQueue>& accept_queue, int path,
                  const PathAddresses& addresses);
-  /// Whether a dial for `accept_queue` is losing packets, in the sense of `Connector::is_stalled`.
-  bool is_stalled(const AcceptQueue& accept_queue);
+  /// Whether a dial for `accept_queue` is losing packets, in the sense of `Connector::is_losing_packets`.
+  bool is_losing_packets(const AcceptQueue& accept_queue);
 
  private:
   struct Dial;

@@ -31,11 +31,12 @@ bool Connector::done() const {
   return std::ranges::none_of(routes_, [](const Route& route) { return static_cast<bool>(route.event); });
 }
 
-bool Connector::is_stalled() const {
+bool Connector::is_losing_packets() const {
   if (done()) return false;
   if (const auto greeted = std::ranges::find_if(routes_, is_greeted); greeted != routes_.end())
-    return greeted->socket.is_stalled();
-  return std::ranges::all_of(routes_, [](const Route& route) { return !route.event || route.socket.is_stalled(); });
+    return greeted->socket.is_losing_packets();
+  return std::ranges::all_of(routes_,
+                             [](const Route& route) { return !route.event || route.socket.is_losing_packets(); });
 }
 
 /// Schedules the first route that has not been tried.

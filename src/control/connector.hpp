@@ -51,8 +51,9 @@ class Connector {
   Route* connected() const { return connected_; }
   /// Whether a route is connected, or all have been given up.
   bool done() const;
-  /// Whether `Socket::is_stalled` holds for every route that could still succeed. False if one has not been tried yet.
-  bool is_stalled() const;
+  /// Whether `Socket::is_losing_packets` holds for every route that could still succeed. False if one has not been
+  /// tried yet.
+  bool is_losing_packets() const;
 
  private:
   void start(Route& route);

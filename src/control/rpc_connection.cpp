@@ -7,7 +7,7 @@ constexpr std::size_t max_answer = 64 << 20;
 /// The most requests in flight. Further ones wait in `unsent_`, which drops those that are abandoned, so that requests
 /// do not pile up for a stopped server.
 constexpr std::size_t max_unanswered = 16;
-/// A dial does not count as stalled until it is this old.
+/// A dial does not count as losing packets until it is this old.
 constexpr Duration time_to_connect = std::chrono::milliseconds(250);
 
 }  // namespace
@@ -51,9 +51,10 @@ bool RpcConnection::is_dialling() {
   return dial_ != nullptr;
 }
 
-bool RpcConnection::is_stalled() {
+bool RpcConnection::is_losing_packets() {
   const std::lock_guard lock(mutex_);
-  return dial_ ? connect_deadline_.passed() && manager_->is_stalled(*dial_) : socket_.socket().is_stalled();
+  return dial_ ? connect_deadline_.passed() && manager_->is_losing_packets(*dial_)
+               : socket_.socket().is_losing_packets();
 }
 
 void RpcConnection::advance() {

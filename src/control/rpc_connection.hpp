@@ -39,8 +39,8 @@ class RpcConnection {
 
   bool has_failed();
   bool is_dialling();
-  /// Whether packets are being lost, in the sense of `Socket::is_stalled`. A new dial first gets time to connect.
-  bool is_stalled();
+  /// See `Socket::is_losing_packets`. A new dial first gets time to connect.
+  bool is_losing_packets();
 
  private:
   void advance();

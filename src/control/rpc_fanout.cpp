@@ -68,13 +68,13 @@ void RpcFanout::requeue(int rank, bool behind_many) {
 }
 
 void RpcFanout::launch() {
-  std::vector<int> stalled;
+  std::vector<int> losing_packets;
   const bool saturated = attempts_.size() >= max_attempts && !queue_.empty();
   attempts_.remove_if([&](const Attempt& attempt) {
     if (now_ - attempt.begun < time_slice) return false;
-    if (attempt.spare) return saturated || attempt.connection->is_stalled();
+    if (attempt.spare) return saturated || attempt.connection->is_losing_packets();
     if (!saturated) {
-      if (attempt.connection->is_stalled()) stalled.push_back(attempt.rank);
+      if (attempt.connection->is_losing_packets()) losing_packets.push_back(attempt.rank);
       return false;
     }
     const bool remote = directory_.rpc_server(attempt.rank).empty();
@@ -88,7 +88,7 @@ void RpcFanout::launch() {
     if (pending == pending_.end()) continue;
     pending->second.retry <= now_ ? begin(pending->first, false) : queue_.push_back(pending->first);
   }
-  for (const int rank : stalled) {
+  for (const int rank : losing_packets) {
     if (attempts_.size() < max_attempts && std::ranges::count(attempts_, rank, &Attempt::rank) == 1) begin(rank, true);
   }
 }

@@ -16,7 +16,7 @@ std::shared_ptr<RpcConnection> RpcPool::get(int rank) {
   if (const auto found = entries_.find(rank); found != entries_.end()) {
     Entry& entry = found->second;
     entry.used = Clock::now();
-    if (!entry.connection->has_failed() && !entry.connection->is_stalled()) return entry.connection;
+    if (!entry.connection->has_failed() && !entry.connection->is_losing_packets()) return entry.connection;
     entries_.erase(found);
   }
   auto connection = std::make_shared<RpcConnection>(*manager_, rank);

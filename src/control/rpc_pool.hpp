@@ -19,7 +19,7 @@ class RpcPool {
   ~RpcPool() { strand_.stop(); }
 
   /// Returns the connection to `rank`, which must not outlive the pool. Dials if there is none, or if it has failed or
-  /// is stalled. Throws `Error` if this process is out of descriptors.
+  /// is losing packets. Throws `Error` if this process is out of descriptors.
   std::shared_ptr<RpcConnection> get(int rank);
   /// Call when `connection` has delivered an answer. Pools it for `rank`, even if `get` has replaced it meanwhile.
   void keep(int rank, std::shared_ptr<RpcConnection> connection);

@@ -95,7 +95,7 @@ Duration Socket::silence() const { return std::chrono::milliseconds(tcp_info_of(
 
 bool Socket::has_missed_probes() const { return silence() > 1900ms; }
 
-bool Socket::is_stalled() const {
+bool Socket::is_losing_packets() const {
   const tcp_info info = tcp_info_of(get());
   return info.tcpi_state == TCP_SYN_SENT || info.tcpi_retransmits > 0 || has_missed_probes();
 }

@@ -60,8 +60,8 @@ class Socket {
   bool has_missed_probes() const;
   /// Whether the other host's kernel has yet to acknowledge the SYN, a retransmitted packet or a keepalive probe. A
   /// process that is merely stopped or busy does not cause this, unless its listen queue is full. Always false for a
-  /// Unix socket. A TCP socket needs `expect_answers`, or it also counts as stalled when it is merely idle.
-  bool is_stalled() const;
+  /// Unix socket. A TCP socket needs `expect_answers`, or this is also true when it is merely idle.
+  bool is_losing_packets() const;
   /// Undoes `expect_answers`, whose timeout would also end a connection on which the receiver is merely slow.
   void extend_timeout() const;
 

@@ -193,7 +193,7 @@ class AgreementRound {
       // With that quorum, a silent suspect gets `suspect_timeout_` in the prepare phase, which chooses the new members,
       // and no time in the accept phase.
       const bool has_quorum = is_quorum(rank_map_.size(), proposer.supporters(), {});
-      const Duration patience = has_quorum && !preparing ? 0ms : suspect_timeout_;
+      const Duration time_to_answer = has_quorum && !preparing ? 0ms : suspect_timeout_;
       std::vector<int> missing;
       for (const auto& [member, silence] : votes.silences()) {
         const int rank = ranks_.at(member);
@@ -201,7 +201,7 @@ class AgreementRound {
         const bool silent_suspect = suspects_.contains(rank) && !responsive_.contains(rank);
         const bool presumed_lost = given_up_.contains(rank) || (has_quorum && silent_suspect);
         if (peer_state(rank) != PeerState::present) votes.forget(member);
-        if (peer_state(rank) != PeerState::present || (presumed_lost && silence >= patience)) {
+        if (peer_state(rank) != PeerState::present || (presumed_lost && silence >= time_to_answer)) {
           absent.erase(rank);
         } else if (!absent.contains(rank)) {
           missing.push_back(rank);

@@ -42,8 +42,8 @@ struct Peer {
   // The stages of a recv that has matched an RTS.
   Queue cts_to_send{};
   Queue receiving_data{};
-  Queue reading{};          ///< In place of `receiving_data`: the one recv, if any, that reads the sender's memory.
-  bool is_readable = true;  ///< False once a read of its memory has failed.
+  Queue reading{};  ///< In place of `receiving_data`: the one recv, if any, that reads the sender's memory.
+  bool single_copy_works = true;  ///< False once a read of its memory has failed.
   std::size_t credit_to_return = 0;
   std::uint64_t rts_received = 0;
   std::shared_ptr<const Description> description_received{};

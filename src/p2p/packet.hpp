@@ -23,7 +23,7 @@ struct Packet {
     pong,      ///< Answers a `ping`, and shows that its sender's earlier packets have all arrived.
     revoke,    ///< Asks to withdraw RTS number `bytes`, which had this `tag`. Ignored if a recv has matched that.
     revoked,   ///< Answers RTS number `bytes` in place of a CTS.
-    read,      ///< Says that the receiver has read `tag` bytes of RTS number `bytes` from the sender's memory.
+    read_progress,  ///< The receiver has read `tag` bytes of RTS number `bytes` from the sender's memory.
   };
 
   Type type = Type::eager;

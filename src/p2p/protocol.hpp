@@ -136,8 +136,8 @@ class Protocol {
   [[gnu::noinline]] void revoke(Peer& peer, const Packet& packet);
   [[gnu::noinline]] void receive_fragment(Peer& peer, ConstBytes payload);
   bool match(Request& recv, Peer& peer, const Packet& packet, const Description* description, const Rts& rts);
-  [[gnu::noinline]] bool refuse_misfit(Request& recv, const Peer& peer, const Packet& packet,
-                                       const Description* description);
+  [[gnu::noinline]] bool reject_if_incompatible(Request& recv, const Peer& peer, const Packet& packet,
+                                                const Description* description);
   bool fill(Request& recv, ConstBytes next, bool eager);
 
   /// What an eager message costs in credit: its data, and the receiver's bookkeeping.

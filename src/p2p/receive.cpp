@@ -7,7 +7,7 @@ namespace colligo::p2p {
 namespace {
 
 /// The usual case, which needs no `why_it_does_not_fit`.
-bool plainly_fits(const Request& recv, const Packet& message) {
+bool is_trivially_compatible(const Request& recv, const Packet& message) {
   return !message.described && message.dtype == recv.buffer.dtype && (message.bytes <= recv.bytes || recv.lenient);
 }
 
@@ -99,7 +99,8 @@ void Protocol::dispatch(Connection& connection, const Packet& packet, ConstBytes
   });
 }
 
-/// Null if it has closed, and for a packet that belongs to `connection` itself, which this passes on.
+/// Returns the packet's context, or null if that has closed. Passes a packet with context 0 to `connection`, and
+/// returns null.
 Context* Protocol::find_context(Connection& connection, const Packet& packet) {
   if (packet.context == 0) return connection.receive(packet), nullptr;
   const auto found = contexts_.find(packet.context);
@@ -127,7 +128,7 @@ void Protocol::receive_other(Peer& peer, const Packet& packet, ConstBytes payloa
       send.invitation = text;
       return peer.sending_data.push_back(send.in_queue);
     }
-    case Packet::Type::read: {
+    case Packet::Type::read_progress: {
       const auto rts = peer.awaiting_cts.find(packet.bytes);
       check_wire(rts != peer.awaiting_cts.end() && rts->second->exposure.is_active());
       Request& send = *rts->second;
@@ -182,7 +183,7 @@ void Protocol::receive_message(Peer& peer, const Packet& packet, ConstBytes payl
   keep_unexpected(peer, packet, payload, rts, recv);
 }
 
-/// `probe` reserves the message, unless it is null.
+/// Adds the message to the unexpected queue. If `probe` is not null, reserves the message for it.
 void Protocol::keep_unexpected(Peer& peer, const Packet& packet, ConstBytes payload, const Rts& rts, Request* probe) {
   Matcher& matcher = peer.context.matcher_;
   Unexpected& message = matcher.add_unexpected(packet, rts);
@@ -220,7 +221,8 @@ void Protocol::receive_fragment(Peer& peer, ConstBytes payload) {
 /// is a probe or cannot hold it, and has ended.
 bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Description* description, const Rts& rts) {
   const bool probe = recv.operation == Operation::probe;
-  if (!probe && !plainly_fits(recv, packet) && refuse_misfit(recv, peer, packet, description)) return false;
+  if (!probe && !is_trivially_compatible(recv, packet) && reject_if_incompatible(recv, peer, packet, description))
+    return false;
   recv.peer = peer.rank;
   recv.tag = packet.tag;
   recv.bytes = packet.bytes;
@@ -239,7 +241,8 @@ bool Protocol::match(Request& recv, Peer& peer, const Packet& packet, const Desc
 }
 
 /// Ends `recv` and returns true, if its buffer cannot take the message that begins with `packet`.
-bool Protocol::refuse_misfit(Request& recv, const Peer& peer, const Packet& packet, const Description* description) {
+bool Protocol::reject_if_incompatible(Request& recv, const Peer& peer, const Packet& packet,
+                                      const Description* description) {
   Packet stored = packet;
   if (recv.lenient) stored.bytes = std::min<std::uint64_t>(packet.bytes, recv.bytes);
   const std::string why = why_it_does_not_fit(recv.buffer, stored, description);

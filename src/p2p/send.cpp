@@ -130,16 +130,17 @@ bool Protocol::read_from_sender(Peer& peer) {
   const shm::RemoteBuffer& source = *recv->remote_buffer;
   const Bytes next = window(bytes_of(recv->buffer).first(recv->bytes), recv->moved, slice);
   const bool is_last = recv->moved + next.size() == recv->bytes;
-  // The first check keeps this from reading a stranger. The last shows that the send has not failed meanwhile.
+  // Check the key before the first slice, because the pid may name another process. Check it after the last, because
+  // the send may have failed and its buffer been reused. On failure, fall back to a CTS.
   if ((recv->moved == 0 && !source.is_exposed()) || !source.read(recv->moved, next) ||
       (is_last && !source.is_exposed())) {
-    peer.is_readable = false;
+    peer.single_copy_works = false;
     recv->moved = 0;
     peer.cts_to_send.push_back(recv->in_queue);
     return true;
   }
   recv->moved += next.size();
-  peer.send({.type = Packet::Type::read, .tag = static_cast<std::int64_t>(recv->moved), .bytes = recv->rts});
+  peer.send({.type = Packet::Type::read_progress, .tag = static_cast<std::int64_t>(recv->moved), .bytes = recv->rts});
   if (is_last) end(*recv);
   return true;
 }
@@ -179,10 +180,10 @@ bool Protocol::send_data(Peer& peer) {
   return true;
 }
 
-/// Two copies are fastest while each has a core to itself. One copy wins if the sender has an earlier message to copy,
-/// or if this rank has sends pending.
+/// Whether to read the message from the sender's memory. Two copies are faster while both ranks are free to copy, so
+/// that is only if the sender is still sending an earlier message, or if this rank has sends pending.
 bool Protocol::prefers_single_copy(const Peer& peer, const Request& recv) const {
-  if (!recv.remote_buffer || recv.device || recv.bytes > recv.buffer.size_bytes() || !peer.is_readable) {
+  if (!recv.remote_buffer || recv.device || recv.bytes > recv.buffer.size_bytes() || !peer.single_copy_works) {
     return false;
   }
   if (!peer.receiving_data.empty()) return true;

@@ -125,7 +125,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
   const auto wide = [&](std::size_t bytes) { return narrow ? bytes : accumulation.wide(bytes); };
   // In an all_reduce between two hosts, each sends its whole term and computes the whole result, so no result is sent.
   // That moves the same bytes in one round instead of two, and writes the result while the input is still in the cache.
-  const bool swaps = call.kind == Kind::all_reduce && at.count() == 2 && wide(1) == 1;
+  const bool single_round = call.kind == Kind::all_reduce && at.count() == 2 && wide(1) == 1;
   const auto wants = [&](int host) { return call.kind == Kind::all_reduce || host == at.host_of[call.root]; };
 
   // A packed chunk is copied whole into scratch memory, so its size is capped at that for two rails.
@@ -175,7 +175,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
     if (!at.on_rail()) return;
 
     const auto term_for = [&](int host) {
-      if (swaps) return partial;
+      if (single_round) return partial;
       if (scatters && !packs) return piece(index, at.partner(host));
       return partial.subspan(wide(partition.part_start(at.local_rank, host)),
                              wide(partition.part_length(at.local_rank, host)));
@@ -201,7 +201,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
                         ? window(output, index * step + (scatters ? 0 : partition.rail_start(at.local_rank)), length)
                         : results_.at(index % 2).take(length);
     const auto part = [&](int host) {
-      if (swaps) return flight.result;
+      if (single_round) return flight.result;
       return window(flight.result, scatters ? 0 : partition.part_start(at.local_rank, host),
                     partition.part_length(at.local_rank, host));
     };
@@ -212,7 +212,7 @@ void Hierarchy::reduce_in_chunks(const Call& call, const kernels::Accumulation& 
       kernels::reduce(sample_of(call).dtype, call.reduction,
                       {.sources = sources_, .out = result.data(), .bytes = result.size()});
     }
-    if (scatters || swaps) return;
+    if (scatters || single_round) return;
     in_rounds([&](int from, int to) {
       if (wants(at.host)) net_.recv(batch, at.partner(from), part(from));
       if (wants(to)) net_.send(batch, at.partner(to), part(at.host));

@@ -42,7 +42,7 @@ class RingPair {
   std::size_t block_size() const { return block_size_; }
 
   /// Whether `bytes`, at most `max_payload()`, can be written in packets of `fragment` bytes, a multiple of a line.
-  /// It does not count on any block.
+  /// Assumes that the payload goes in the ring of bytes, even if a block is free.
   bool has_room(std::size_t bytes, std::size_t fragment) {
     const std::size_t packets = bytes <= fragment ? 1 : (bytes + fragment - 1) / fragment;
     const std::size_t skipped = bytes > bytes_to_end(out_) ? bytes_to_end(out_) % fragment : 0;

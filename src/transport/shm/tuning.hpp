@@ -32,7 +32,8 @@ struct Tuning {
   /// The shortest allocated buffer that peers access directly. Zero-copy costs a second step.
   std::size_t least_zero_copy = 16 << 10;
   /// The shortest message that its receiver may read straight from the sender's memory. While the data fits a core's
-  /// cache, two copies are faster than the system call, unless each waits for a context switch.
+  /// cache, two copies are faster than the system call. `choose` lowers this when ranks outnumber cores, where each
+  /// copy waits for a context switch.
   std::size_t least_single_copy = 2 << 20;
   /// The shortest output that is written with non-temporal stores, because it would only flush the caches.
   std::size_t least_streamed = SIZE_MAX;

@@ -39,7 +39,7 @@ class TcpMultiplexer::ContextTransport final : public Transport {
   bool progress() override {
     if (active_.empty()) return false;
     watch(nullptr);
-    if (active_.size() == 1 && watched_[0].fd >= 0 && ++single_turns_ % turns_per_poll != 0) {
+    if (active_.size() == 1 && watched_[0].fd >= 0 && ++single_peer_calls_ % calls_per_poll != 0) {
       // With one active peer, skip `poll` and treat its socket as ready. A read or write that finds it not ready costs
       // no more than the `poll`, and one that succeeds has saved a system call.
       watched_[0].revents = watched_[0].events;
@@ -98,7 +98,7 @@ class TcpMultiplexer::ContextTransport final : public Transport {
 
  private:
   // With one active peer, `progress` still calls `poll` once in this many calls, to find new connections.
-  static constexpr unsigned turns_per_poll = 16;
+  static constexpr unsigned calls_per_poll = 16;
 
   struct Peer {
     SharedConnection& connection;
@@ -132,7 +132,7 @@ class TcpMultiplexer::ContextTransport final : public Transport {
   std::map<int, Peer> peers_;
   std::vector<Peer*> active_;  // The peers with pending requests.
   std::vector<pollfd> watched_;
-  unsigned single_turns_ = 0;
+  unsigned single_peer_calls_ = 0;
 };
 
 namespace {
