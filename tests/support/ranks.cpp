@@ -20,10 +20,12 @@
 #include "util/settings.hpp"
 
 #ifdef __SANITIZE_THREAD__
-// What libraries that are not instrumented free, in an order that the sanitizer cannot see: a finished thread's
-// storage, under glibc's own lock, and an exception, when libstdc++'s count of references to it reaches zero.
+// Accesses that libraries which are not instrumented put in order, where the sanitizer cannot see it. Under its own
+// locks, glibc frees a finished thread's storage, and lists the name of a library that another thread has loaded.
+// libstdc++ frees an exception when its count of references reaches zero.
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
   return "race:_dl_deallocate_tls\n"
+         "race:dl_iterate_phdr_cb\n"
          "race:std::__exception_ptr::exception_ptr::_M_release\n"
          "race:colligo::Error::~Error\n";
 }
