@@ -28,11 +28,11 @@ std::size_t cache_size(int level, std::size_t usual) {
   return kibibytes > 0 ? kibibytes << 10 : usual;
 }
 
-bool has_slow_rewrites() {
+/// Fills in what depends on the make of the processor.
+void identify_processor([[maybe_unused]] shm::Hardware& hardware) {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("amdfam19h");  // Zen 3 and 4.
-#else
-  return false;
+  hardware.is_amd = __builtin_cpu_is("amd");
+  hardware.slow_rewrites = __builtin_cpu_is("amdfam19h");  // Zen 3 and 4.
 #endif
 }
 
@@ -157,7 +157,8 @@ shm::Hardware LocalLiveness::hardware() const {
     CPU_OR(&contested, &contested, &both);
     CPU_OR(&used, &used, &entry.cores);
   }
-  shm::Hardware least{CPU_COUNT(&used) < count_, CPU_SETSIZE, SIZE_MAX, SIZE_MAX, has_slow_rewrites()};
+  shm::Hardware least{CPU_COUNT(&used) < count_, CPU_SETSIZE, SIZE_MAX, SIZE_MAX};
+  identify_processor(least);
   for (const Entry& entry : entries) {
     CPU_AND(&both, &contested, &entry.cores);
     least.own_cores = std::min(least.own_cores, CPU_COUNT(&entry.cores) - CPU_COUNT(&both));

@@ -28,10 +28,10 @@ class Connection {
   }
 
   /// How much of a message of `bytes` goes in each packet. In shared memory the receiver copies one packet out while
-  /// the sender copies the next one in, so even a short message is cut into a few.
-  std::size_t fragment_size(std::size_t bytes) const {
+  /// the sender copies the next one in, so even a short message is cut into a few, of at least `least` bytes.
+  std::size_t fragment_size(std::size_t bytes, std::size_t least) const {
     if (!local_) return max_payload();
-    return std::min(std::max<std::size_t>(round_up(bytes / 4, shm::line), 8 << 10), local_->rings.block_size());
+    return std::min(std::max(round_up(bytes / 4, shm::line), least), local_->rings.block_size());
   }
 
   /// Whether `bytes`, at most `max_payload()`, can be sent now: in one packet, or in packets of `fragment` bytes.

@@ -171,7 +171,7 @@ bool MessageEngine::try_send(GroupContext& context, const Transfer& send, bool b
   Peer* const peer = protocol_.can_send_now(context, send);
   if (peer == nullptr || comm_state.gone(send.peer)) return false;
   const std::uint64_t trace_id = record(context, send, blocking);
-  Protocol::send_now(*peer, send);
+  protocol_.send_now(*peer, send);
   if (trace_id != 0) comm_state.recorder().end(trace_id, true);
   return true;
 }

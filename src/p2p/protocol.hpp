@@ -37,10 +37,7 @@ class Protocol {
   /// The way to ranks on other hosts.
   std::optional<transport::EagerBuffers>& network() { return network_; }
   Connection& connection(int in_job);
-  void tune(const shm::Tuning& tuning) {
-    least_owned_ = tuning.least_owned;
-    least_single_copy_ = tuning.least_single_copy;
-  }
+  void tune(const shm::Tuning& tuning) { tuning_ = tuning; }
 
   /// Gives `context` an id, and accepts packets for it until `close`. No request may be pending at `close`.
   void open(Context& context);
@@ -53,7 +50,7 @@ class Protocol {
   /// Returns the destination if `send_now` can write the whole message, which then needs no request, and otherwise
   /// null. May send the message's description ahead.
   Peer* can_send_now(Context& context, const Transfer& send);
-  static void send_now(Peer& peer, const Transfer& send);
+  void send_now(Peer& peer, const Transfer& send) const;
 
   /// A request is pending from `add` until it ends. `start` or `end` must follow at once.
   void add(Context& context, Request& request);
@@ -110,7 +107,8 @@ class Protocol {
   // send.cpp
   static bool may_send_eagerly(const Peer& peer, const Transfer& send, std::size_t bytes);
   static bool describe(Peer& peer, const Buffer& buffer);
-  static std::uint64_t send_eagerly(Peer& peer, const Transfer& send, ConstBytes message);
+  std::size_t fragment_size(const Peer& peer, std::size_t bytes) const;
+  std::uint64_t send_eagerly(Peer& peer, const Transfer& send, ConstBytes message) const;
   static bool is_credit_due(const Peer& peer);
   static bool has_output(const Peer& peer);
   [[gnu::noinline]] bool flush(Peer& peer);
@@ -144,8 +142,7 @@ class Protocol {
   static std::size_t cost_of(std::size_t bytes) { return bytes + 128; }
 
   std::size_t ring_cells_;
-  std::size_t least_owned_ = SIZE_MAX;
-  std::size_t least_single_copy_ = SIZE_MAX;
+  shm::Tuning tuning_{};
   std::optional<transport::EagerBuffers> network_;
   std::vector<std::unique_ptr<Connection>> connections_;  // By rank in the job. To other hosts, null until first used.
   std::vector<Connection*> locals_;

@@ -77,7 +77,7 @@ bool Protocol::drain(Connection& connection) {
     const Packet packet = Packet::decode(rings.header());
     const ConstBytes payload = rings.read();
     dispatch(connection, packet, payload);
-    if (payload.size() >= least_owned_) shm::take_line_ownership(payload);
+    if (payload.size() >= tuning_.least_owned) shm::take_line_ownership(payload);
     if (rings.free_read_packet()) connection.notify();
   }
   return packets > 0;

@@ -40,25 +40,29 @@ bool Protocol::may_send_eagerly(const Peer& peer, const Transfer& send, std::siz
   return bytes <= peer.connection.max_payload() && peer.credit_used + cost_of(bytes) <= credit && !send.synchronous;
 }
 
+std::size_t Protocol::fragment_size(const Peer& peer, std::size_t bytes) const {
+  return peer.connection.fragment_size(bytes, tuning_.least_fragment);
+}
+
 Peer* Protocol::can_send_now(Context& context, const Transfer& send) {
   Peer& peer = peer_of(context, send.peer);
   const std::size_t bytes = send.buffer.size_bytes();
   const bool can = !send.device && peer.connection.is_local() && peer.unsent.empty() &&
                    may_send_eagerly(peer, send, bytes) &&
                    (!lacks_description(peer, send.buffer) || describe(peer, send.buffer)) &&
-                   peer.connection.has_room(bytes, peer.connection.fragment_size(bytes));
+                   peer.connection.has_room(bytes, fragment_size(peer, bytes));
   return can ? &peer : nullptr;
 }
 
-void Protocol::send_now(Peer& peer, const Transfer& send) {
+void Protocol::send_now(Peer& peer, const Transfer& send) const {
   send_eagerly(peer, send, bytes_of(send.buffer));
   peer.connection.notify();
-  peer.connection.rings().prefetch(send.buffer.size_bytes());
+  peer.connection.rings().prefetch(send.buffer.size_bytes(), tuning_.most_prefetched);
 }
 
 /// Needs credit and room for the whole message. Returns the number of its last packet.
-std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstBytes message) {
-  const std::size_t fragment = peer.connection.fragment_size(message.size());
+std::uint64_t Protocol::send_eagerly(Peer& peer, const Transfer& send, ConstBytes message) const {
+  const std::size_t fragment = fragment_size(peer, message.size());
   std::uint64_t last = peer.send(first_packet(Packet::Type::eager, send), window(message, 0, fragment));
   for (std::size_t at = fragment; at < message.size(); at += fragment) {
     last = peer.send({.type = Packet::Type::fragment}, window(message, at, fragment));
@@ -152,7 +156,7 @@ bool Protocol::start_send(Peer& peer) {
   if (may_send_eagerly(peer, *send, send->bytes)) {
     const ConstBytes message = next_bytes(*send, send->bytes);
     if (message.size() < send->bytes) return false;
-    if (!peer.connection.has_room(send->bytes, peer.connection.fragment_size(send->bytes))) return false;
+    if (!peer.connection.has_room(send->bytes, fragment_size(peer, send->bytes))) return false;
     send->last_packet = send_eagerly(peer, *send, message);
     peer.awaiting_dispatch.push_back(send->in_queue);
     send->stage = Request::Stage::other;
@@ -163,7 +167,7 @@ bool Protocol::start_send(Peer& peer) {
   send->stage = Request::Stage::announced;
   peer.awaiting_cts.emplace(send->rts, send);
   send->in_queue.unlink();
-  const bool exposes = send->bytes >= least_single_copy_ && !send->device && peer.connection.is_local();
+  const bool exposes = send->bytes >= tuning_.least_single_copy && !send->device && peer.connection.is_local();
   const shm::RemoteBuffer source = exposes ? send->exposure.begin(send->buffer.data) : shm::RemoteBuffer();
   peer.send(first_packet(Packet::Type::rts, *send), std::as_bytes(std::span(&source, exposes ? 1 : 0)));
   return true;
@@ -172,7 +176,7 @@ bool Protocol::start_send(Peer& peer) {
 bool Protocol::send_data(Peer& peer) {
   Request* const send = peer.sending_data.front();
   if (send == nullptr || !negotiate_route(peer, *send)) return false;
-  const ConstBytes next = next_bytes(*send, peer.connection.fragment_size(send->bytes));
+  const ConstBytes next = next_bytes(*send, fragment_size(peer, send->bytes));
   if ((next.empty() && send->bytes > 0) || !peer.connection.has_room(next.size())) return false;
   send->last_packet = peer.send({.type = Packet::Type::data}, next);
   send->moved += next.size();

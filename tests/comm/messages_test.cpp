@@ -9,7 +9,7 @@ constexpr std::size_t long_count = 300'000;  // Too long to travel before it is 
 
 TEST(Messages, OfAnySizeArriveInOrderPerSenderAndTag) {
   for (const int size : {1, 2, 3, 9}) {
-    shm::Tuning tuning = shm::Tuning::choose(size, {.slow_rewrites = size % 2 == 1});
+    shm::Tuning tuning = shm::Tuning::choose(size, {.slow_rewrites = size % 2 == 1, .is_amd = size > 2});
     if (size != 3) tuning.least_single_copy = 1;
     on_ranks({.size = size, .tuning = tuning}, [](const Group& world) {
       constexpr int tags = 3;

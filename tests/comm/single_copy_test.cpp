@@ -19,6 +19,9 @@ namespace {
 constexpr std::size_t count = 700'001;  // Several slices, and a part of one.
 static_assert(count * sizeof(int) >= shm::Tuning{}.least_single_copy);
 
+/// A job that uses the single copy, whichever processor runs the test.
+Job job_of(int size) { return {.size = size, .tuning = shm::Tuning::choose(size, {.is_amd = false})}; }
+
 /// Lets the other ranks read this process under Yama too.
 void allow_readers() { prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY); }
 
@@ -73,7 +76,6 @@ TEST(SingleCopy, TheSenderSeesHowFarItsReceiverHasGot) {
   IdleRequest recv({p2p::Operation::recv, 0, 0, received, {}, {}});
   PlainContext context(0, members);
   p2p::Protocol protocol({0, 1, members, {memory.get(), 1}});
-  protocol.tune({});
   protocol.open(context);
   protocol.connect(context, {context.id()});
   for (IdleRequest* request : {&send, &recv}) {
@@ -93,7 +95,7 @@ TEST(SingleCopy, TheSenderSeesHowFarItsReceiverHasGot) {
 }
 
 TEST(SingleCopy, NeedsNoHelpFromTheSender) {
-  on_ranks({.size = 2}, [](const Group& world) {
+  on_ranks(job_of(2), [](const Group& world) {
     allow_readers();
     const int peer = 1 - world.rank();
     const std::vector<int> mine = pattern(count, world.rank());
@@ -113,7 +115,7 @@ TEST(SingleCopy, NeedsNoHelpFromTheSender) {
 }
 
 TEST(SingleCopy, GivesWayToTwoCopiesWhenTheKernelRefuses) {
-  on_ranks({.size = 3}, [](const Group& world) {
+  on_ranks(job_of(3), [](const Group& world) {
     allow_readers();
     const int left = (world.rank() + 2) % 3;
     for (int round = 0; round < 4; ++round) {
@@ -127,7 +129,7 @@ TEST(SingleCopy, GivesWayToTwoCopiesWhenTheKernelRefuses) {
 }
 
 TEST(SingleCopy, NeverDeliversWhatWasWrittenAfterTheSendFailed) {
-  on_ranks({.size = 2}, [](const Group& world) {
+  on_ranks(job_of(2), [](const Group& world) {
     allow_readers();
     std::mt19937 random(7);
     const std::vector<int> expected = pattern(count, 0);

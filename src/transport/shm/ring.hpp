@@ -69,9 +69,9 @@ class RingPair {
     next.sequence.store(static_cast<std::uint32_t>(++out_.cell_position), std::memory_order_release);
   }
 
-  /// Takes the lines that another payload of this length would use out of the reader's cache, ahead of that send.
-  void prefetch(std::size_t length) const {
-    constexpr std::size_t most = 16 << 10;
+  /// Takes up to `most` bytes that another payload of this length would use out of the reader's cache, ahead of that
+  /// send.
+  void prefetch(std::size_t length, std::size_t most) const {
     if (fits_cell(length) || would_use_block(length)) return;
     for (std::size_t at = 0; at < std::min(length, most); at += line) {
       prefetch_for_writing(out_.payloads + ((out_.byte_position + at) & (capacity_ - 1)));

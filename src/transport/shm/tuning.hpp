@@ -15,6 +15,9 @@ struct Hardware {
   std::size_t last_cache = 32 << 20;
   /// Whether overwriting lines that another core has only read is many times slower than a plain copy.
   bool slow_rewrites = false;
+  /// Whether it is an AMD processor. Its `memcpy` between cores is faster than `process_vm_readv` at every size, and is
+  /// at its fastest on long pieces that have not been prefetched.
+  bool is_amd = false;
 };
 
 /// Thresholds at which algorithms switch, with lengths in bytes. All ranks of a group must use the same values. None of
@@ -35,6 +38,10 @@ struct Tuning {
   /// cache, two copies are faster than the system call. `choose` lowers this when ranks outnumber cores, where each
   /// copy waits for a context switch.
   std::size_t least_single_copy = 2 << 20;
+  /// The shortest packet into which a message to a local rank is cut.
+  std::size_t least_fragment = 8 << 10;
+  /// The most bytes of a ring that a sender prefetches for its next message.
+  std::size_t most_prefetched = 16 << 10;
   /// The shortest output that is written with non-temporal stores, because it would only flush the caches.
   std::size_t least_streamed = SIZE_MAX;
   /// The shortest lane or packet payload on which its only reader calls `take_line_ownership`.
@@ -72,17 +79,24 @@ struct Tuning {
   }
 
   static constexpr Tuning choose(int ranks, const Hardware& hardware) {
-    const std::size_t streamed = std::max<std::size_t>(hardware.last_cache / ranks, 8 << 20);
-    const std::size_t claimed = hardware.slow_rewrites ? 4 << 10 : SIZE_MAX;
-    // With too few cores each step costs a context switch per rank.
-    if (hardware.oversubscribed) {
-      return {.chunk = 512 << 10,
-              .least_piece = 64 << 10,
-              .longest_whole = 16 << 10,
-              .least_single_copy = 64 << 10,
-              .least_streamed = streamed,
-              .least_owned = claimed};
+    Tuning tuning = hardware.oversubscribed ? for_shared_cores() : for_own_cores(ranks, hardware);
+    tuning.least_streamed = std::max<std::size_t>(hardware.last_cache / ranks, 8 << 20);
+    if (hardware.slow_rewrites) tuning.least_owned = 4 << 10;
+    if (hardware.is_amd) {
+      tuning.least_single_copy = SIZE_MAX;
+      tuning.least_fragment = 16 << 10;
+      tuning.most_prefetched = 0;
     }
+    return tuning;
+  }
+
+ private:
+  /// With too few cores each step costs a context switch per rank, so steps are few and long.
+  static constexpr Tuning for_shared_cores() {
+    return {.chunk = 512 << 10, .least_piece = 64 << 10, .longest_whole = 16 << 10, .least_single_copy = 64 << 10};
+  }
+
+  static constexpr Tuning for_own_cores(int ranks, const Hardware& hardware) {
     // Two logical cores may share a physical one, and a few threads saturate the memory bandwidth.
     const int copy_threads = std::clamp(hardware.own_cores / 2, 1, 4);
     // A core's cache must hold four chunks: one each of the input, the output and two slots.
@@ -91,8 +105,6 @@ struct Tuning {
             .least_piece = 16 << 10,
             .longest_whole = (32UL << 10) / ranks,
             .least_broadcast_piece = ranks == 2 ? 8 << 10 : chunk * copy_threads / 4,
-            .least_streamed = streamed,
-            .least_owned = claimed,
             .copy_threads = copy_threads,
             .fan_in = ranks >= 32 ? 8 : 0};
   }
