@@ -1,5 +1,6 @@
 #include "run/job.hpp"
 
+#include "bootstrap/socket_store.hpp"
 #include "run/agent.hpp"
 #include "run/guard.hpp"
 #include "run/local_ranks.hpp"
@@ -13,7 +14,7 @@ namespace {
 [[noreturn]] void run_here(const Job& job, const Signals& signals) {
   const Spawner spawner(signals);
   const std::string token = random_token();
-  const auto store = tcp_store({.address = control::loopback, .serve = true, .token = token});
+  const auto store = bootstrap::serve_local_job(token);
   const Descriptor master_port = reserve_port(control::Endpoint::resolve(control::loopback, 0).front());
   const NodeAssignment assignment{.size = job.ranks,
                                   .store = store,

@@ -153,8 +153,8 @@ std::vector<StoreAddress> candidates(const StoreAddress& store_address) {
 std::vector<int> server_of(int rank) { return rank < 0 ? std::vector<int>() : std::vector{0}; }
 
 std::shared_ptr<Store> store_at(StoreConnector::Result result, const StoreAddress& store_address, int rank) {
-  return std::make_shared<SocketStore>(SocketStore::Parts{store_address.name, rank < 0 ? result.endpoint.text() : "",
-                                                          server_of(rank),
+  const std::string address = store_address.tcp_address.empty() ? result.endpoint.text() : store_address.tcp_address;
+  return std::make_shared<SocketStore>(SocketStore::Parts{store_address.name, rank < 0 ? address : "", server_of(rank),
                                                           std::make_unique<Client>(std::move(result.socket))});
 }
 
@@ -167,7 +167,8 @@ std::shared_ptr<Store> store_at(StoreConnector::Result result, const StoreAddres
 
 }  // namespace
 
-std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks) {
+std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks,
+                             Descriptor second_listener) {
   std::array<int, 2> ends{};
   checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), "open a socket");
   control::Socket near{Descriptor(ends[0])};
@@ -175,10 +176,20 @@ std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor liste
   // A store for a single init soon stops listening, so it reports no address.
   std::string address = listener && ranks == 0 ? control::Endpoint::bound_to(listener).text() : "";
   auto client = std::make_unique<Client>(std::move(near));
-  auto server = std::make_unique<Server>(
-      Server::Options{control::Socket(std::move(listener)), std::move(far), store_address.handshake_config(), ranks});
+  auto server = std::make_unique<Server>(Server::Options{control::Socket(std::move(listener)), std::move(far),
+                                                         store_address.handshake_config(), ranks,
+                                                         control::Socket(std::move(second_listener))});
   return std::make_shared<SocketStore>(SocketStore::Parts{
       store_address.name, std::move(address), server_of(ranks > 0 ? 0 : -1), std::move(client), std::move(server)});
+}
+
+std::shared_ptr<Store> serve_local_job(const std::string& token) {
+  const StoreAddress store_address = tcp_store_address(control::loopback, 0, token, true);
+  Descriptor listener = listen_at(store_address);
+  if (!listener) throw_in_use(store_address);
+  // If another user has taken the Unix socket's name, this fails, and the ranks use the port.
+  Descriptor unix_listener = launchers_unix_socket(control::Endpoint::bound_to(listener).text()).listen();
+  return serve(store_address, std::move(listener), 0, std::move(unix_listener));
 }
 
 std::shared_ptr<Store> private_store() { return serve({{}, "this process's store", {}}, {}, 0); }

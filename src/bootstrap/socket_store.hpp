@@ -13,7 +13,11 @@ namespace colligo::bootstrap {
 std::shared_ptr<Store> private_store();
 
 /// Serves a store on `listener`. If `ranks` is positive, closes `listener` once ranks 1 to `ranks - 1` have connected.
-std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks);
+std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks,
+                             Descriptor second_listener = {});
+
+/// Serves the store of a `colligo run` on one host: on a free port of loopback, and at `launchers_unix_socket`.
+std::shared_ptr<Store> serve_local_job(const std::string& token);
 
 /// Connects, as `rank` or with -1 as no rank, to a server that is known to have started. Throws PeerLost if it is gone.
 std::shared_ptr<Store> join(const StoreAddress& store_address, int rank, Duration timeout,

@@ -19,6 +19,7 @@ struct StoreAddress {
   std::string job{};
   std::vector<std::string> hosts{};  ///< Names and addresses of the server's host. It listens on all of its interfaces,
   std::vector<int> ports{};          ///< at the first of these that is free.
+  std::string tcp_address{};         ///< For `Store::address`, if the endpoint is a Unix socket that stands in for it.
 
   control::HandshakeConfig handshake_config() const {
     return {"store " + job, token,
@@ -30,7 +31,11 @@ struct StoreAddress {
 /// range. Only `serving` allows port 0.
 StoreAddress tcp_store_address(const std::string& address, int port, std::string token, bool serving = false);
 
-/// Where `colligo run` serves, given the value of COLLIGO_STORE.
+/// The Unix socket at which a `colligo run` on one host also serves the store that it has at the TCP `address`. It
+/// needs no TLS, whose set-up would take a rank longer than the rest of `init`.
+control::Endpoint launchers_unix_socket(const std::string& address);
+
+/// Where `colligo run` serves, given the value of COLLIGO_STORE. That is its Unix socket, if this user listens there.
 StoreAddress launchers_store_address(const std::string& address, const std::string& token);
 
 /// A store on this host, at an abstract Unix socket named after `job`. It needs no port, which the launcher or torch

@@ -224,5 +224,22 @@ TEST(Locate, KeepsUsersApart) {
   meet(store_address, 1, 2, ample, {})->set("over", "", ample);
 }
 
+TEST(Locate, AnotherUserWithTheTokenReachesTheLaunchersStoreAtItsPort) {
+  if (geteuid() != 0) GTEST_SKIP() << "acting as two users needs root";
+  const auto served = serve_local_job("token");
+  const std::string address = served->address();
+  for (const uid_t user : {0, 65534}) {
+    Process([&] {
+      ASSERT_EQ(seteuid(user), 0);
+      const StoreAddress store_address = launchers_store_address(address, "token");
+      EXPECT_EQ(store_address.endpoints.front().text(), user == 0 ? "" : address);
+      const auto store = join(store_address, -1, ample, {});
+      EXPECT_EQ(store->address(), address);
+      store->add("visits", 1, ample);
+    }).join();
+  }
+  EXPECT_EQ(served->get("visits", ample), "2");
+}
+
 }  // namespace
 }  // namespace colligo::bootstrap

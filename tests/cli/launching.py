@@ -13,6 +13,10 @@ def sh(script):
     return ["sh", "-c", script]
 
 
+# Goes before a rank's command. The launcher's Unix socket is not named after this spelling of its address.
+THROUGH_THE_PORT = [*sh('COLLIGO_STORE=localhost:${COLLIGO_STORE##*:} exec "$@"'), "sh"]
+
+
 def python(script):
     return [sys.executable, "-S", "-c", "import os, signal, sys, time\nrank = int(os.environ['RANK'])\n" + script]
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from launching import THROUGH_THE_PORT
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
 STANDALONE = [*TORCHRUN, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -48,8 +49,23 @@ def test_variables_set_by_hand(check_jobs):
         check_jobs([["sh", "-c", script, "sh"]], size=3, copies=3, env=env)
 
 
-def test_a_wrong_token_is_refused(run, init_again):
-    command = [*map(str, run(2)), "env", "COLLIGO_TOKEN=guess", init_again]
+def test_a_job_on_one_host_makes_no_tcp_connection(run):
+    """Each would need TLS, whose set-up doubles the time that a job takes to start."""
+    script = """
+import colligo, os, pathlib
+group = colligo.init()
+assert group.store.address == os.environ["COLLIGO_STORE"]
+own = {os.path.basename(entry.resolve()) for entry in list(pathlib.Path("/proc/self/fd").iterdir())}
+rows = [line.split() for table in pathlib.Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()]
+print(any(name.startswith("socket:") for name in own), [row for row in rows if f"socket:[{row[9]}]" in own])
+"""
+    result = subprocess.run([*map(str, run(2)), sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"True []\n" * 2, b"")
+
+
+@pytest.mark.parametrize("route", [[], THROUGH_THE_PORT], ids=["unix", "tcp"])
+def test_a_wrong_token_is_refused(run, init_again, route):
+    command = [*map(str, run(2)), *route, "env", "COLLIGO_TOKEN=guess", init_again]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 1
     assert "token is different" in result.stderr

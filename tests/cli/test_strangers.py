@@ -12,7 +12,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from launching import PATIENCE, finish, numbers, one_host, sh
+from launching import PATIENCE, THROUGH_THE_PORT, finish, numbers, one_host, sh
 from tls_client import GREETING_BYTES, HELLO, TlsClient
 from waiting import eventually
 
@@ -129,7 +129,7 @@ def test_the_store_and_the_ranks_links(start, init_again, pester):
 
 @one_host
 def test_ranks_meet_in_a_store_that_is_besieged(start, init_again, tmp_path, pester):
-    job = start(3, *sh(HELD), "sh", init_again, prefix=FEW_DESCRIPTORS)
+    job = start(3, *sh(HELD), "sh", *THROUGH_THE_PORT, init_again, prefix=FEW_DESCRIPTORS)
     address, token = job.stdout.readline().split()
     port = int(address.rpartition(b":")[2])
     with call(port) as connection:  # Even with the token, a length beyond the limit ends the connection.
