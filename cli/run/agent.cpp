@@ -30,7 +30,7 @@ struct AgentConfig {
 
   AgentConfig(const std::shared_ptr<Store>& bootstrap_store, const std::string& bootstrap_token)
       : spec(LaunchSpec::read(bootstrap_store->get(launch_spec_key, settings::default_timeout()))),
-        launcher(bootstrap::launchers_store_address(bootstrap_store->address(), "").endpoints.front()),
+        launcher(bootstrap::launchers_tcp_address(bootstrap_store->address(), "").endpoints.front()),
         token(spec.token(bootstrap_token)) {}
 };
 

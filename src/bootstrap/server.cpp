@@ -19,17 +19,17 @@ constexpr std::size_t max_short_value = 4 << 10;
 Server::Server(Options options) : ranks_(options.ranks) {
   const std::lock_guard lock(strand_);
   adopt(std::move(options.owner));
+  if (!options.listener) return;
   const auto on_accept = [this](control::Socket socket, const std::string&) { adopt(std::move(socket)); };
-  const control::AuthAcceptor::Options accepting{std::move(options.handshake_config), on_accept,
-                                                 std::bind_front(&Server::is_expected, this)};
-  if (options.listener) acceptor_.emplace(strand_, std::move(options.listener), accepting);
-  if (options.second_listener) second_acceptor_.emplace(strand_, std::move(options.second_listener), accepting);
+  acceptor_.emplace(strand_, std::move(options.listener),
+                    control::AuthAcceptor::Options{std::move(options.handshake_config), on_accept,
+                                                   std::bind_front(&Server::is_expected, this)});
+  if (options.unix_listener) acceptor_->add_listener(std::move(options.unix_listener));
 }
 
 Server::~Server() {
   std::unique_lock lock(strand_);
   acceptor_.reset();
-  second_acceptor_.reset();
   closing_ = true;
   const auto is_sending = [](const Peer& peer) { return peer.socket.sending(); };
   strand_.wait(Deadline(std::chrono::seconds(1)),

@@ -23,7 +23,7 @@ class Server {
     /// connected. A rank that moves on to its next init can then only reach the next server, however long this one
     /// lives.
     int ranks = 0;
-    control::Socket second_listener{};  ///< May be empty, and must be if `ranks` is positive.
+    control::Socket unix_listener{};  ///< Serves beside `listener`, unless it is empty.
   };
 
   explicit Server(Options options);
@@ -78,7 +78,6 @@ class Server {
   control::Event due_event_{strand_, [this] { send_one_long_reply(); }};
   bool closing_ = false;
   std::optional<control::AuthAcceptor> acceptor_;
-  std::optional<control::AuthAcceptor> second_acceptor_;
 };
 
 }  // namespace colligo::bootstrap

@@ -168,7 +168,7 @@ std::shared_ptr<Store> store_at(StoreConnector::Result result, const StoreAddres
 }  // namespace
 
 std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks,
-                             Descriptor second_listener) {
+                             Descriptor unix_listener) {
   std::array<int, 2> ends{};
   checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), "open a socket");
   control::Socket near{Descriptor(ends[0])};
@@ -178,7 +178,7 @@ std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor liste
   auto client = std::make_unique<Client>(std::move(near));
   auto server = std::make_unique<Server>(Server::Options{control::Socket(std::move(listener)), std::move(far),
                                                          store_address.handshake_config(), ranks,
-                                                         control::Socket(std::move(second_listener))});
+                                                         control::Socket(std::move(unix_listener))});
   return std::make_shared<SocketStore>(SocketStore::Parts{
       store_address.name, std::move(address), server_of(ranks > 0 ? 0 : -1), std::move(client), std::move(server)});
 }

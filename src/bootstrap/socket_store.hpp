@@ -12,9 +12,10 @@ namespace colligo::bootstrap {
 /// A store for this process alone.
 std::shared_ptr<Store> private_store();
 
-/// Serves a store on `listener`. If `ranks` is positive, closes `listener` once ranks 1 to `ranks - 1` have connected.
+/// Serves a store on `listener`, and on `unix_listener` if there is one. If `ranks` is positive, stops listening once
+/// ranks 1 to `ranks - 1` have connected.
 std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor listener, int ranks,
-                             Descriptor second_listener = {});
+                             Descriptor unix_listener = {});
 
 /// Serves the store of a `colligo run` on one host: on a free port of loopback, and at `launchers_unix_socket`.
 std::shared_ptr<Store> serve_local_job(const std::string& token);

@@ -39,16 +39,24 @@ StoreAddress tcp_store_address(const std::string& address, int port, std::string
           std::move(token)};
 }
 
-control::Endpoint launchers_unix_socket(const std::string& address) {
-  return control::Endpoint::abstract("colligo-run-" + short_name(address));
-}
-
-StoreAddress launchers_store_address(const std::string& address, const std::string& token) {
+StoreAddress launchers_tcp_address(const std::string& address, const std::string& token) {
   const auto [host, digits] = split_port(address);
   const auto port = parse_integer<int>(digits.value_or(""));
   if (!port) throw InvalidArgument(fmt::format("{} must be ADDRESS:PORT, not \"{}\"", settings::store, address));
   StoreAddress store_address = tcp_store_address(host, *port, token);
   store_address.name = fmt::format("the store of `colligo run` at {}", address);
+  return store_address;
+}
+
+control::Endpoint launchers_unix_socket(const std::string& address) {
+  return control::Endpoint::abstract("colligo-run-" + short_name(address));
+}
+
+StoreAddress launchers_store_address(const std::string& address, const std::string& token) {
+  StoreAddress store_address = launchers_tcp_address(address, token);
+  // In a user namespace all unmapped users have this id, so a process that has it too cannot tell who listens.
+  constexpr uid_t overflow_uid = 65534;
+  if (geteuid() == overflow_uid) return store_address;
   const control::Endpoint local = launchers_unix_socket(address);
   if (const Descriptor probe = local.dial(); probe && !control::peer_is_other_user(probe)) {
     store_address.endpoints = {local};

@@ -31,6 +31,9 @@ struct StoreAddress {
 /// range. Only `serving` allows port 0.
 StoreAddress tcp_store_address(const std::string& address, int port, std::string token, bool serving = false);
 
+/// The store of `colligo run` at `address`, which is "ADDRESS:PORT". Throws InvalidArgument if it is not.
+StoreAddress launchers_tcp_address(const std::string& address, const std::string& token);
+
 /// The Unix socket at which a `colligo run` on one host also serves the store that it has at the TCP `address`. It
 /// needs no TLS, whose set-up would take a rank longer than the rest of `init`.
 control::Endpoint launchers_unix_socket(const std::string& address);

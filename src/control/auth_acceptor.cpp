@@ -9,38 +9,44 @@
 namespace colligo::control {
 
 AuthAcceptor::AuthAcceptor(Strand& strand, Socket listener, Options options)
-    : strand_(strand),
-      listener_(std::move(listener)),
-      options_(std::move(options)),
-      event_(strand, [this] { accept_some(); }) {
+    : strand_(strand), options_(std::move(options)) {
   hold_spare();
-  event_.watch(listener_.get(), POLLIN);
+  add_listener(std::move(listener));
+}
+
+void AuthAcceptor::add_listener(Socket listener) {
+  Listener& added = listeners_.emplace_back(Listener{std::move(listener)});
+  added.event = Event(strand_, [this, &added] { accept_some(added); });
+  added.event.watch(added.socket.get(), POLLIN);
 }
 
 void AuthAcceptor::close() {
-  event_ = {};
-  if (listener_) shutdown(listener_.get(), SHUT_RDWR);  // Stops listening even if a new child still has a copy.
-  listener_ = {};
+  for (auto& [socket, event] : listeners_) {  // They stay in the list, since `accept_some` may be running.
+    event = {};
+    if (socket) shutdown(socket.get(), SHUT_RDWR);  // Stops listening even if a new child still has a copy.
+    socket = {};
+  }
   spare_ = {};
   clients_.clear();
 }
 
-void AuthAcceptor::accept_some() {
-  event_.watch(listener_.get(), POLLIN);
+void AuthAcceptor::accept_some(Listener& listener) {
+  auto& [socket, event] = listener;
+  event.watch(socket.get(), POLLIN);
   // The batch is bounded, so that a flood does not hold up the other events.
-  for (int count = 0; count < 32 && listener_ && await(listener_, POLLIN, Deadline({})); ++count) {
-    if (accept_one()) continue;
-    event_.unwatch();
-    return event_.schedule(std::chrono::milliseconds(2));
+  for (int count = 0; count < 32 && socket && await(socket, POLLIN, Deadline({})); ++count) {
+    if (accept_one(socket)) continue;
+    event.unwatch();
+    return event.schedule(std::chrono::milliseconds(2));
   }
 }
 
 /// Accepts one connection and starts its handshake. Returns false if accepting should pause.
-bool AuthAcceptor::accept_one() {
+bool AuthAcceptor::accept_one(const Socket& listener) {
   if (clients_.size() >= max_clients_ && !make_room()) return false;
   hold_spare();
-  Socket socket = accept();
-  if (!socket && lacks_descriptors(last_error())) return clients_.empty() ? reject() : make_room();
+  Socket socket = accept(listener);
+  if (!socket && lacks_descriptors(last_error())) return clients_.empty() ? reject(listener) : make_room();
   if (!socket) return errno == ECONNABORTED;
   if (peer_is_other_user(socket)) return true;
   if (!options_.handshake_config) {
@@ -55,18 +61,17 @@ bool AuthAcceptor::accept_one() {
   return true;
 }
 
-Socket AuthAcceptor::accept() const {
-  return Socket(
-      [this] { return Descriptor(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)); });
+Socket AuthAcceptor::accept(const Socket& listener) {
+  return Socket([&] { return Descriptor(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)); });
 }
 
 /// With no descriptor left, closes `spare_` to accept one client, tells it so and disconnects it. Left in the listen
 /// backlog, the client would wait for ever and never learn why.
-bool AuthAcceptor::reject() {
+bool AuthAcceptor::reject(const Socket& listener) {
   if (!options_.handshake_config) return false;
   exhausted_ = true;
   spare_ = {};
-  if (const Socket socket = accept()) ServerHandshake::report_exhaustion(socket.get());
+  if (const Socket socket = accept(listener)) ServerHandshake::report_exhaustion(socket.get());
   hold_spare();
   return false;
 }

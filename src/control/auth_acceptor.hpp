@@ -27,6 +27,9 @@ class AuthAcceptor {
   AuthAcceptor(Strand& strand, Socket listener, Options options);
   ~AuthAcceptor() { close(); }
 
+  /// Also accepts clients from `listener`. They count towards the same bound.
+  void add_listener(Socket listener);
+
   /// Stops listening, and drops the pending clients.
   void close();
 
@@ -39,6 +42,11 @@ class AuthAcceptor {
   bool exhausted() const { return exhausted_; }
 
  private:
+  struct Listener {
+    Socket socket;
+    Event event{};
+  };
+
   struct PendingClient {
     Socket socket;
     ServerHandshake handshake;
@@ -46,21 +54,20 @@ class AuthAcceptor {
     Event event{};
   };
 
-  void accept_some();
-  bool accept_one();
-  Socket accept() const;
-  bool reject();
+  void accept_some(Listener& listener);
+  bool accept_one(const Socket& listener);
+  static Socket accept(const Socket& listener);
+  bool reject(const Socket& listener);
   void hold_spare();
   void advance(std::list<PendingClient>::iterator pending);
 
   Strand& strand_;
-  Socket listener_;
   Options options_;
   Descriptor spare_;
   std::size_t max_clients_ = connection_quota();
   std::list<PendingClient> clients_;
   bool exhausted_ = false;
-  Event event_;
+  std::list<Listener> listeners_;
 };
 
 }  // namespace colligo::control

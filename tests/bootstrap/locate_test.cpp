@@ -228,7 +228,7 @@ TEST(Locate, AnotherUserWithTheTokenReachesTheLaunchersStoreAtItsPort) {
   if (geteuid() != 0) GTEST_SKIP() << "acting as two users needs root";
   const auto served = serve_local_job("token");
   const std::string address = served->address();
-  for (const uid_t user : {0, 65534}) {
+  for (const uid_t user : {0, 65533, 65534}) {
     Process([&] {
       ASSERT_EQ(seteuid(user), 0);
       const StoreAddress store_address = launchers_store_address(address, "token");
@@ -238,7 +238,7 @@ TEST(Locate, AnotherUserWithTheTokenReachesTheLaunchersStoreAtItsPort) {
       store->add("visits", 1, ample);
     }).join();
   }
-  EXPECT_EQ(served->get("visits", ample), "2");
+  EXPECT_EQ(served->get("visits", ample), "3");
 }
 
 }  // namespace

@@ -127,9 +127,10 @@ def test_the_store_and_the_ranks_links(start, init_again, pester):
     assert finish(job) == (0, "", "")
 
 
+@pytest.mark.parametrize("route", [[], THROUGH_THE_PORT], ids=["unix", "tcp"])
 @one_host
-def test_ranks_meet_in_a_store_that_is_besieged(start, init_again, tmp_path, pester):
-    job = start(3, *sh(HELD), "sh", *THROUGH_THE_PORT, init_again, prefix=FEW_DESCRIPTORS)
+def test_ranks_meet_in_a_store_that_is_besieged(start, init_again, tmp_path, pester, route):
+    job = start(3, *sh(HELD), "sh", *route, init_again, prefix=FEW_DESCRIPTORS)
     address, token = job.stdout.readline().split()
     port = int(address.rpartition(b":")[2])
     with call(port) as connection:  # Even with the token, a length beyond the limit ends the connection.

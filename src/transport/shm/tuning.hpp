@@ -38,7 +38,7 @@ struct Tuning {
   /// cache, two copies are faster than the system call. `choose` lowers this when ranks outnumber cores, where each
   /// copy waits for a context switch.
   std::size_t least_single_copy = 2 << 20;
-  /// The shortest packet into which a message to a local rank is cut.
+  /// The shortest packet into which a message to a local rank is cut, unless its ring's blocks are shorter.
   std::size_t least_fragment = 8 << 10;
   /// The most bytes of a ring that a sender prefetches for its next message.
   std::size_t most_prefetched = 16 << 10;
