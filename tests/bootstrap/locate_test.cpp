@@ -226,8 +226,22 @@ TEST(Locate, KeepsUsersApart) {
 
 TEST(Locate, AnotherUserWithTheTokenReachesTheLaunchersStoreAtItsPort) {
   if (geteuid() != 0) GTEST_SKIP() << "acting as two users needs root";
-  const auto served = serve_local_job("token");
-  const std::string address = served->address();
+  // The server has a process of its own, because the thread sanitizer cannot follow a fork of one that has threads.
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const Descriptor reading(ends[0]);
+  const Descriptor writing(ends[1]);
+  const Process launcher([&] {
+    const auto served = serve_local_job("token");
+    const std::string text = served->address();
+    ASSERT_EQ(write(writing.get(), text.data(), text.size()), std::ssize(text));
+    served->get("visit of 65534", ample);
+    EXPECT_TRUE(served->wait("visit of 0", {}) && served->wait("visit of 65533", {}));
+  });
+  std::array<char, 64> received{};
+  ASSERT_TRUE(control::await(reading, POLLIN, Deadline(ample)));
+  ASSERT_GT(read(reading.get(), received.data(), received.size() - 1), 0);
+  const std::string address = received.data();
   for (const uid_t user : {0, 65533, 65534}) {
     Process([&] {
       ASSERT_EQ(seteuid(user), 0);
@@ -235,10 +249,9 @@ TEST(Locate, AnotherUserWithTheTokenReachesTheLaunchersStoreAtItsPort) {
       EXPECT_EQ(store_address.endpoints.front().text(), user == 0 ? "" : address);
       const auto store = join(store_address, -1, ample, {});
       EXPECT_EQ(store->address(), address);
-      store->add("visits", 1, ample);
+      store->set(fmt::format("visit of {}", user), "", ample);
     }).join();
   }
-  EXPECT_EQ(served->get("visits", ample), "3");
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ Bytes SignatureExchange::merge(std::span<const ConstBytes> messages, const kerne
   const Bytes result = room(1).first(sizeof all + length);
   std::memcpy(result.data(), &all, sizeof all);
   if (length > 0 && accumulation != nullptr) {
-    check_wire(std::ranges::all_of(messages, [&](ConstBytes message) { return message.size() == result.size(); }));
+    // Compares with this rank's own length, since after a `take` all of `messages` have come from peers.
+    check_wire(std::ranges::all_of(messages, [&](ConstBytes message) { return message.size() == own_.size(); }));
     accumulation->fold(sources_, result.subspan(sizeof all));
   } else if (length > 0) {
     std::byte* next = result.data() + sizeof all;
