@@ -79,7 +79,7 @@ struct MessageOptions {
   bool reserve : 1 = false;
   /// Follows MPI's looser rules, for a binding that checks messages itself. Host memory only.
   /// - A recv takes a message that is too long, and stores what fits. `Received::bytes` is the message's whole length.
-  /// - A recv that no thread waits for does not fail when its source shuts the group down.
+  /// - An asynchronous recv stays posted when its source shuts the group down, until a wait for it cannot end.
   /// - A short send is buffered even when many are unreceived.
   /// - The buffer may overlap those of other calls in flight.
   bool lenient : 1 = false;

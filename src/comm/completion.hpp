@@ -159,8 +159,10 @@ class Completion {
     waiters_.fetch_sub(1, std::memory_order_relaxed);
   }
   p2p::Request::Interest interest() const {
-    return {waiters_.load(std::memory_order_relaxed), restarts_.load(std::memory_order_relaxed),
-            (state_.load(std::memory_order_relaxed) & has_subscribers) != 0};
+    return {.waiters = waiters_.load(std::memory_order_relaxed),
+            .restarts = restarts_.load(std::memory_order_relaxed),
+            .has_callback = (state_.load(std::memory_order_relaxed) & has_subscribers) != 0,
+            .can_cancel = true};
   }
 
   /// Runs `callback`, which must not throw, when done. Unless `ordered`, it has no place among the group's calls or its

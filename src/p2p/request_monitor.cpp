@@ -26,23 +26,19 @@ void RequestMonitor::check() {
   }
   std::erase_if(lost, [&](const std::pair<int, bool>& need) {
     if (need.first != any_source) return !is_lost(need.first, need.second);
-    lost_senders_.clear();
     for (const int rank : other_ranks()) {
       if (is_lost(rank, false)) lost_senders_.insert(rank);
     }
     return lost_senders_.empty() || std::ssize(lost_senders_) < comm_state_.size() - 1;
   });
+  for (const auto& [peer, as_receiver] : lost) {
+    if (peer != any_source && !as_receiver) lost_senders_.insert(peer);
+  }
   protocol_.progress();
 
-  const auto has_lost_peer = [&](const Request& request) {
-    return !request.on_device && lost.contains({request.peer, request.sending()});
-  };
-  bool wait_can_end = false;
   for (const Request& request : context_.pending()) {
-    wait_can_end = wait_can_end || (!lost.empty() && !has_lost_peer(request) && is_awaited(request));
-  }
-  for (const Request& request : context_.pending()) {
-    if (!has_lost_peer(request) || outlives_its_source(request, wait_can_end)) continue;
+    if (request.on_device || !lost.contains({request.peer, request.sending()}) || outlives_its_source(request))
+      continue;
     for (auto& entry : hang_detectors_) {
       if (const auto deadlock = entry.second.announced_deadlock()) return comm_state_.report(*deadlock);
     }
@@ -83,14 +79,19 @@ bool RequestMonitor::is_lost(int rank, bool as_receiver) {
   return connection.has_arrived(*ping);
 }
 
-/// Whether `request`, whose peer is lost, may stay posted: its peer has only shut down, and it may yet be cancelled.
-/// `wait_can_end` says that another request is awaited, which may be in the same `wait_any`. A recv from any source may
-/// also get a message from this rank, so it is left to the deadlock detector.
-bool RequestMonitor::outlives_its_source(const Request& request, bool wait_can_end) const {
+/// Whether `request`, whose peer is lost, may stay posted because that peer has only shut down. Even a wait for it may
+/// still end: through another call in the same `wait_any`, or because another thread cancels it or, for a recv from any
+/// source, sends to it. The deadlock detector decides that, since it alone sees all threads and groups.
+bool RequestMonitor::outlives_its_source(const Request& request) const {
   if (!request.lenient || request.stage != Request::Stage::posted) return false;
-  if (is_awaited(request) && !wait_can_end && request.peer != any_source) return false;
   const auto has_left = [this](int rank) { return comm_state_.gone(rank) && !comm_state_.died(rank); };
-  return request.peer == any_source ? std::ranges::all_of(other_ranks(), has_left) : has_left(request.peer);
+  if (request.peer == any_source) return std::ranges::all_of(other_ranks(), has_left);
+  return request.interest().can_cancel && has_left(request.peer);
+}
+
+/// Whether `request` names a source that has shut down, and of whose messages none is still to come.
+bool RequestMonitor::has_outlived_its_source(const Request& request) const {
+  return lost_senders_.contains(request.peer) && outlives_its_source(request);
 }
 
 std::vector<int> RequestMonitor::other_ranks() const {
@@ -220,11 +221,13 @@ void RequestMonitor::look_for_hangs() {
 }
 
 /// A sender that has died may just have finished, and a frozen one may not be needed. So a recv from any source blames
-/// them only once it has failed for a timeout or a deadlock.
+/// them only once it has failed for a timeout or a deadlock. So does a recv that has outlived its source.
 fault::Failure RequestMonitor::blame_lost_senders(const fault::Failure& failure) {
   const auto has_died = [this](int rank) { return comm_state_.died(rank); };
   for (const Request& request : context_.pending()) {
-    if (request.peer != any_source || !(is_awaited(request) || time_left(request) <= 0s)) continue;
+    if (!is_awaited(request) && time_left(request) > 0s) continue;
+    if (failure.fault == Fault::timeout && has_outlived_its_source(request)) return loss_of(request);
+    if (request.peer != any_source) continue;
     if (std::ranges::any_of(other_ranks(), has_died)) return loss_of(request);
     if (failure.fault != Fault::timeout || frozen_senders_.empty()) continue;
     const std::vector<int> frozen(frozen_senders_.begin(), frozen_senders_.end());
@@ -252,8 +255,10 @@ void RequestMonitor::report(fault::ActivityReport& report, std::uint64_t channel
   const fault::RankMap& rank_map = comm_state_.rank_map();
   for (const auto& [key, request] : distinct) {
     const auto [peer, attended, timeout] = key;
-    std::vector<int> ranks = awaited_ranks(*request);
-    bool lost_sender = false;
+    // Only this process can end a recv that has outlived its source, by cancelling it.
+    bool lost_sender = has_outlived_its_source(*request);
+    std::vector<int> ranks = lost_sender ? std::vector{comm_state_.rank()} : awaited_ranks(*request);
+    const std::string hint = lost_sender ? fmt::format("rank {} has left the group", peer) : hint_for(*request);
     if (peer == any_source) {
       lost_sender = std::erase_if(ranks, [this](int rank) { return frozen_senders_.contains(rank); }) > 0 ||
                     std::ranges::any_of(lost_senders_, [this](int rank) { return comm_state_.died(rank); });
@@ -262,7 +267,7 @@ void RequestMonitor::report(fault::ActivityReport& report, std::uint64_t channel
     const Duration began =
         attended && clock != wait_clocks_.end() ? clock->second.began : request->began.value_or(now_);
     fault::Wait wait{rank_map.context_id, rank_map.name, fault::Wait::message,  request->subject(comm_state_.rank()),
-                     rank_map.ids(ranks), now_ - began,  moving.contains(peer), hint_for(*request)};
+                     rank_map.ids(ranks), now_ - began,  moving.contains(peer), hint};
     report.activity.stalls.push_back({std::move(wait), timeout, time_left(*request), attended, channel, lost_sender});
   }
 }

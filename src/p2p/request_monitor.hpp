@@ -63,7 +63,8 @@ class RequestMonitor {
   };
 
   bool is_lost(int rank, bool as_receiver);
-  bool outlives_its_source(const Request& request, bool wait_can_end) const;
+  bool outlives_its_source(const Request& request) const;
+  bool has_outlived_its_source(const Request& request) const;
   std::vector<int> other_ranks() const;
   std::vector<int> awaited_ranks(const Request& request) const;
   fault::Failure loss_of(const Transfer& transfer);
@@ -85,8 +86,8 @@ class RequestMonitor {
   Duration now_{};  // At the last check.
   Duration previous_check_{};
   std::map<int, Drain> drains_;
-  std::set<int> lost_senders_;                      // As of the last check that had a recv from any source.
-  std::set<int> frozen_senders_;                    // Likewise.
+  std::set<int> lost_senders_;                      // Those that a check has found among the possible senders.
+  std::set<int> frozen_senders_;                    // As of the last check.
   std::map<std::uint64_t, WaitClock> wait_clocks_;  // By serial, for requests that have been waited for.
   std::map<std::uint64_t, fault::HangDetector> hang_detectors_;  // For the most urgent requests, by serial.
 

@@ -155,8 +155,10 @@ TEST(MessageOptions, LenientShortSendsStayBuffered) {
 TEST(MessageOptions, LenientReceivesMayOverlapAndOutliveTheirSource) {
   on_ranks({.size = 2}, [](const Group& world) {
     const Group pair = world.subgroup({0, 1});
+    const Group other = world.subgroup({0, 1});
     if (world.rank() == 1) {
       pair.shutdown();
+      other.shutdown();
       return world.barrier();
     }
     std::array<std::int32_t, 2> buffer{};
@@ -164,9 +166,14 @@ TEST(MessageOptions, LenientReceivesMayOverlapAndOutliveTheirSource) {
     const Work wild = pair.recv_async(buffer, any_source, {.tag = 1, .lenient = true});
     world.barrier();
     std::this_thread::sleep_for(600ms);  // Long enough for the news to come from another host.
-    wild.cancel();
-    EXPECT_TRUE(wild.cancelled());
-    EXPECT_TRUE(throws([&] { named.wait(); }, "PeerLost", {1}, "has left the group"));
+    for (const Work& work : {named, wild}) {
+      work.cancel();
+      EXPECT_TRUE(work.cancelled());
+    }
+    // Nothing can cancel a blocking recv, so it fails at once. The timeout of another names the same cause.
+    EXPECT_TRUE(throws([&] { other.recv(buffer, 1, {.lenient = true}); }, "PeerLost", {1}, "has left the group"));
+    const Work timed = pair.recv_async(buffer, 1, {.timeout = 1s, .lenient = true});
+    EXPECT_TRUE(throws([&] { timed.wait(); }, "PeerLost", {1}, "has left the group"));
   });
 }
 

@@ -41,6 +41,7 @@ def test_mistakes(mpiexec, build):
     program = build("mistakes")
     assert "MPI_Bcast MPI_REAL[4]" in mpiexec(program, "moved_type", status=1).complaints
     assert "a message from 1 with tag 42 is waiting" in mpiexec(program, "tag", status=1).complaints
+    assert "has left the group" in mpiexec(program, "all_sources_have_left", status=1).complaints
 
 
 TORCHS_VARIABLES = 'RANK=$OMPI_COMM_WORLD_RANK WORLD_SIZE=3 MASTER_ADDR=node1 MASTER_PORT=29500 exec "$@"'

@@ -30,6 +30,8 @@ MISTAKES = {
     "truncation": [r"from rank 1 with tag 8 has 36 bytes, but the buffer is MPI_INT\[8\].*MPI_ERR_TRUNCATE"],
     "uncommitted": ["MPI_Send on rank 1 of MPI_COMM_WORLD: the datatype has not been committed"],
     "freed_communicator": ["MPI_Barrier on rank 1: .* is no communicator, or has been freed"],
+    "source_has_left": ["MPI_Recv on 0 from 1 with tag 0: rank 1 .* has left the group"],
+    "all_sources_have_left": [r"MPI_Irecv on 0 from ([12]) with tag 0: rank \1 .* has left the group"],
     "tag": ["deadlock", "MPI_Recv on 0 from 1 with tag 41.*a message from 1 with tag 42 is waiting", "MPI_Barrier"],
     "long_sends_first": ["deadlock", "MPI_Send from 2 to 0 with tag 0"],
     "wait_against_other_communicator": ["deadlock", '"MPI_Comm_dup #1 of MPI_COMM_WORLD", MPI_Irecv', "MPI_Iallreduce"],

@@ -292,38 +292,65 @@ static void threads(void) {
   FOR(i, 4) pthread_join(all[i], NULL);
 }
 
-static void* cancel_later(void* request) { return usleep(50000), MPI_Cancel(request), NULL; }
+static void* cancel_later(void* request) { return usleep(700000), MPI_Cancel(request), NULL; }
 
-static void cancelling_from_another_thread(void) {
+// The other ranks free the communicator at once, so only the thread can end the wait.
+static void cancel_during_the_wait(int source) {
   int cancelled;
   pthread_t thread;
-  MPI_Request request, copy;
-  MPI_Status status;
-  MPI_Irecv(NULL, 0, MPI_DATATYPE_NULL, MPI_ANY_SOURCE, 0, WORLD, &request);
-  copy = request;
-  pthread_create(&thread, NULL, cancel_later, &copy);
-  MPI_Wait(&request, &status);
-  pthread_join(thread, NULL);
-  MPI_Test_cancelled(&status, &cancelled);
-  CHECK(cancelled);
-}
-
-// The workers free the communicator one by one, while rank 0 still has a receive posted for each.
-static void waiting_for_any_outlasts_ranks_that_leave(void) {
   MPI_Comm copy;
+  MPI_Request request, alias;
+  MPI_Status status;
   MPI_Comm_dup(WORLD, &copy);
-  if (rank > 0) {
-    if (rank == size - 1) usleep(700000), MPI_Send(&(int){value(rank, 0)}, 1, MPI_INT, 0, 0, copy);
-  } else if (size > 1) {
-    int index, *got = blank(size);
-    MPI_Request* requests = malloc(sizeof(MPI_Request) * size);
-    FOR(i, size - 1) MPI_Irecv(&got[i], 1, MPI_INT, i + 1, 0, copy, &requests[i]);
-    MPI_Waitany(size - 1, requests, &index, MPI_STATUS_IGNORE);
-    CHECK(index == size - 2 && got[index] == value(size - 1, 0));
-    FOR(i, size - 2) MPI_Cancel(&requests[i]);
-    MPI_Waitall(size - 1, requests, MPI_STATUSES_IGNORE);
+  if (rank == 0) {
+    MPI_Irecv(NULL, 0, MPI_DATATYPE_NULL, source, 0, copy, &request);
+    alias = request;
+    pthread_create(&thread, NULL, cancel_later, &alias);
+    MPI_Wait(&request, &status);
+    pthread_join(thread, NULL);
+    MPI_Test_cancelled(&status, &cancelled);
+    CHECK(cancelled);
   }
   MPI_Comm_free(&copy);
+}
+
+static void cancelling_from_another_thread(void) {
+  cancel_during_the_wait(MPI_ANY_SOURCE);
+  cancel_during_the_wait(next);
+}
+
+enum Event { MESSAGE, MESSAGE_ELSEWHERE, BARRIER };
+
+// Rank 0 has a receive posted for each worker, and the workers free the communicator. MPI_Waitany has one more request,
+// which the last worker completes after a while.
+static void wait_for_any_while_ranks_leave(enum Event event) {
+  const int last = size - 1;
+  int index, *got = blank(size);
+  MPI_Request* requests = malloc(sizeof(MPI_Request) * size);
+  MPI_Comm copy;
+  MPI_Comm_dup(WORLD, &copy);
+  const MPI_Comm comm = event == MESSAGE ? copy : WORLD;
+  if (rank > 0 && !(rank == last && event == MESSAGE)) MPI_Comm_free(&copy);
+  if (rank == last) usleep(700000);
+  if (event == BARRIER) MPI_Ibarrier(WORLD, &requests[last]);
+  if (rank == 0) {
+    FOR(i, last) MPI_Irecv(&got[i], 1, MPI_INT, i + 1, 0, copy, &requests[i]);
+    if (event != BARRIER) MPI_Irecv(&got[last], 1, MPI_INT, last, 1, comm, &requests[last]);
+    MPI_Waitany(size, requests, &index, MPI_STATUS_IGNORE);
+    CHECK(index == last && (event == BARRIER || got[last] == value(last, 0)));
+    usleep(100000);  // The receives also outlast the wait.
+    FOR(i, last) MPI_Cancel(&requests[i]);
+    MPI_Waitall(last, requests, MPI_STATUSES_IGNORE);
+  } else if (event == BARRIER) {
+    MPI_Wait(&requests[last], MPI_STATUS_IGNORE);
+  } else if (rank == last) {
+    MPI_Send(&(int){value(last, 0)}, 1, MPI_INT, 0, 1, comm);
+  }
+  if (copy != MPI_COMM_NULL) MPI_Comm_free(&copy);
+}
+
+static void waiting_for_any_outlasts_ranks_that_leave(void) {
+  for (enum Event event = MESSAGE; size > 1 && event <= BARRIER; ++event) wait_for_any_while_ranks_leave(event);
 }
 
 static void* send_to_self_later(void* comm) {

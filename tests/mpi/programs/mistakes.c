@@ -1,5 +1,6 @@
 // Wrong programs, for three ranks. Rank 1 is usually the one at fault.
 #include <signal.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -48,6 +49,27 @@ static void freed_communicator(void) {
   stale = child;
   MPI_Comm_free(&child);
   if (ODD) MPI_Barrier(stale);
+}
+
+static void source_has_left(void) {
+  MPI_Comm child;
+  MPI_Comm_dup(WORLD, &child);
+  if (rank == 0) MPI_Recv(out, 1, MPI_INT, 1, 0, child, MPI_STATUS_IGNORE);
+  MPI_Comm_free(&child);
+}
+
+// The other ranks are in no call, so they are not part of any deadlock.
+static void all_sources_have_left(void) {
+  int index;
+  MPI_Comm children[2];
+  MPI_Request requests[2];
+  FOR(i, 2) MPI_Comm_dup(WORLD, &children[i]);
+  if (rank == 0) {
+    FOR(i, 2) MPI_Irecv(&out[i], 1, MPI_INT, i + 1, 0, children[i], &requests[i]);
+    MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE);
+  }
+  FOR(i, 2) MPI_Comm_free(&children[i]);
+  pause();
 }
 
 static void tag(void) {
@@ -103,6 +125,7 @@ int main(int argc, char** argv) {
       CASE(count), CASE(operation), CASE(sign), CASE(moved_type), CASE(gathered_type), CASE(gathered_count),
       CASE(own_block), CASE(root), CASE(struct_order), CASE(barrier_against_finalize), CASE(split_against_dup),
       CASE(message_type), CASE(message_struct), CASE(truncation), CASE(uncommitted), CASE(freed_communicator),
+      CASE(source_has_left), CASE(all_sources_have_left),
       CASE(tag), CASE(long_sends_first), CASE(wait_against_other_communicator), CASE(neighbor_count),
       CASE(refusal_returns), CASE(unsupported), CASE(aborts), CASE(dies), CASE(waits_for_input)};
   return run_cases(cases, LENGTH(cases), MPI_THREAD_SINGLE, argc, argv);
