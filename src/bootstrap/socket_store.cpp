@@ -140,6 +140,12 @@ Descriptor listen_at(const StoreAddress& store_address) {
   throw Error(fmt::format("cannot serve {}: the address is already in use", store_address.name));
 }
 
+Descriptor listen_or_throw(const StoreAddress& store_address) {
+  Descriptor listener = listen_at(store_address);
+  if (!listener) throw_in_use(store_address);
+  return listener;
+}
+
 /// Splits `store_address` into one candidate for each of its ports, in order, as reached from the server's own host.
 std::vector<StoreAddress> candidates(const StoreAddress& store_address) {
   if (store_address.ports.empty()) return {store_address};
@@ -185,8 +191,7 @@ std::shared_ptr<Store> serve(const StoreAddress& store_address, Descriptor liste
 
 std::shared_ptr<Store> serve_local_job(const std::string& token) {
   const StoreAddress store_address = tcp_store_address(control::loopback, 0, token, true);
-  Descriptor listener = listen_at(store_address);
-  if (!listener) throw_in_use(store_address);
+  Descriptor listener = listen_or_throw(store_address);
   // If another user has taken the Unix socket's name, this fails, and the ranks use the port.
   Descriptor unix_listener = launchers_unix_socket(control::Endpoint::bound_to(listener).text()).listen();
   return serve(store_address, std::move(listener), 0, std::move(unix_listener));
@@ -245,9 +250,7 @@ std::shared_ptr<Store> tcp_store(const TcpStoreOptions& options) {
   const std::string token = options.token.empty() ? settings::read(settings::token).value_or("") : options.token;
   const StoreAddress store_address = tcp_store_address(options.address, options.port, token, options.serve);
   if (!options.serve) return wait_for(store_address, -1, options.timeout, {});
-  Descriptor listener = listen_at(store_address);
-  if (!listener) throw_in_use(store_address);
-  return serve(store_address, std::move(listener), 0);
+  return serve(store_address, listen_or_throw(store_address), 0);
 }
 
 }  // namespace colligo
