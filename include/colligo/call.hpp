@@ -79,7 +79,8 @@ struct MessageOptions {
   bool reserve : 1 = false;
   /// Follows MPI's looser rules, for a binding that checks messages itself. Host memory only.
   /// - A recv takes a message that is too long, and stores what fits. `Received::bytes` is the message's whole length.
-  /// - An asynchronous recv stays posted when its source shuts the group down, until a wait for it cannot end.
+  /// - An asynchronous recv stays posted after its source shuts the group down, so that it can be cancelled. Waiting
+  ///   for it fails if nothing else can end the wait.
   /// - A short send is buffered even when many are unreceived.
   /// - The buffer may overlap those of other calls in flight.
   bool lenient : 1 = false;

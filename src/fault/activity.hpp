@@ -13,7 +13,7 @@ struct Stall {
   Duration time_left = Duration::max();
   bool attended = true;       ///< False for a message that only has a callback.
   std::uint64_t channel = 0;  ///< For a message: identifies its `Traffic`.
-  bool lost_sender = false;   ///< Whether `wait.missing` omits a sender that is to blame if the recv is endless.
+  bool lost_sender = false;   ///< Whether a recv from any source leaves a dead or frozen rank out of `wait.missing`.
 
   static auto fields(auto& self) {
     return std::tie(self.wait, self.timeout, self.time_left, self.attended, self.channel, self.lost_sender);

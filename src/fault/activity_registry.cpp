@@ -45,6 +45,9 @@ Activity ActivityRegistry::collect(ActivityReport report, bool all_threads) {
       activity.stalls.push_back({.wait = *find(id)->for_callback, .attended = all_await_callbacks});
   }
 
+  const bool works = report.busy || !std::ranges::all_of(report.runners, is_blocked);
+  if (activity.stalls.empty() && !works) activity.stalls = std::move(report.without_source);
+
   for (const Thread& thread : blocked) {
     report.digest.add(thread.serial);
     activity.checked = std::min(activity.checked, thread.checked);
@@ -57,8 +60,7 @@ Activity ActivityRegistry::collect(ActivityReport report, bool all_threads) {
 
   const bool any_waits =
       main_waits || report.shrinking || program_waits || std::ranges::any_of(report.callbacks, is_blocked);
-  const bool stuck = main_waits && !report.busy && !report.shrinking && std::ranges::none_of(blocked, &Thread::timed) &&
-                     std::ranges::all_of(report.runners, is_blocked) &&
+  const bool stuck = main_waits && !works && !report.shrinking && std::ranges::none_of(blocked, &Thread::timed) &&
                      std::ranges::all_of(report.callbacks, is_blocked);
   if (!any_waits || activity.stalls.empty()) return {.stalls = std::move(activity.stalls)};
   activity.state = stuck ? Activity::State::blocked : Activity::State::waiting;

@@ -22,6 +22,9 @@ struct ActivityReport {
   bool shrinking = false;                    ///< A shrink is waiting. It follows its own rules, so proves no deadlock.
   std::vector<std::thread::id> runners{};    ///< The threads that are running collectives.
   std::vector<std::thread::id> callbacks{};  ///< Those that are running callbacks.
+  /// Receives whose sources have all shut down. They count as stalls only if the process has no other call to wait for,
+  /// since that call may be in the same `wait_any`.
+  std::vector<Stall> without_source{};
 };
 
 /// Knows which of a rank's threads are blocked in the library, and finds out whether anything else in the process could

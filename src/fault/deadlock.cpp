@@ -118,12 +118,9 @@ class GraphReduction {
     for (const auto& entry : seen_) {
       if (free_.contains(entry.first)) continue;
       const std::vector<Stall>& stalls = entry.second.stalls;
-      const auto is_endless = [&](const Stall& stall) { return !holders(entry.first, stall).empty(); };
-      // A recv whose sender is lost deserves no warning while another call can end: both may be in one `wait_any`.
-      const auto deserves_warning = [&](const Stall& stall) { return !stall.lost_sender && is_endless(stall); };
-      const bool stuck = (!stalls.empty() && std::ranges::all_of(stalls, is_endless)) ||
-                         (describing_ && std::ranges::any_of(stalls, deserves_warning));
-      if (!stuck) free_.insert(entry.first);
+      const auto endless =
+          std::ranges::count_if(stalls, [&](const Stall& stall) { return !holders(entry.first, stall).empty(); });
+      if (endless == 0 || (!describing_ && endless < std::ssize(stalls))) free_.insert(entry.first);
     }
     return free_.size() > before;
   }

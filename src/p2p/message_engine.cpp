@@ -293,7 +293,10 @@ void MessageEngine::cancel(GroupContext& context, const std::exception_ptr& erro
 }
 
 void MessageEngine::cancel(Request& request, const std::exception_ptr& error) {
-  run([&] { protocol_.cancel(request, error); });
+  run([&] {
+    protocol_.cancel(request, error);
+    protocol_.progress();  // Writes a send's `revoke` before any later message, on which its receiver may shut down.
+  });
 }
 
 }  // namespace colligo::p2p

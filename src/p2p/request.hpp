@@ -58,7 +58,7 @@ class Request : public Transfer {
     unsigned waiters = 1;
     unsigned restarts = 0;  ///< Counts waits that another call's completion ended. Each restarts the timeout.
     bool has_callback = false;
-    bool can_cancel = false;
+    bool can_cancel = false;  ///< Whether the program holds a `Work` for it.
   };
   virtual Interest interest() const { return {}; }
 

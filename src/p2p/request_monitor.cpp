@@ -26,6 +26,7 @@ void RequestMonitor::check() {
   }
   std::erase_if(lost, [&](const std::pair<int, bool>& need) {
     if (need.first != any_source) return !is_lost(need.first, need.second);
+    lost_senders_.clear();  // A broken connection may have been made again.
     for (const int rank : other_ranks()) {
       if (is_lost(rank, false)) lost_senders_.insert(rank);
     }
@@ -37,7 +38,7 @@ void RequestMonitor::check() {
   protocol_.progress();
 
   for (const Request& request : context_.pending()) {
-    if (request.on_device || !lost.contains({request.peer, request.sending()}) || outlives_its_source(request))
+    if (request.on_device || !lost.contains({request.peer, request.sending()}) || is_left_without_source(request))
       continue;
     for (auto& entry : hang_detectors_) {
       if (const auto deadlock = entry.second.announced_deadlock()) return comm_state_.report(*deadlock);
@@ -79,19 +80,16 @@ bool RequestMonitor::is_lost(int rank, bool as_receiver) {
   return connection.has_arrived(*ping);
 }
 
-/// Whether `request`, whose peer is lost, may stay posted because that peer has only shut down. Even a wait for it may
+/// Whether `request` is a lenient recv that stays posted although all its sources have shut down. A wait for it may
 /// still end: through another call in the same `wait_any`, or because another thread cancels it or, for a recv from any
 /// source, sends to it. The deadlock detector decides that, since it alone sees all threads and groups.
-bool RequestMonitor::outlives_its_source(const Request& request) const {
-  if (!request.lenient || request.stage != Request::Stage::posted) return false;
-  const auto has_left = [this](int rank) { return comm_state_.gone(rank) && !comm_state_.died(rank); };
+bool RequestMonitor::is_left_without_source(const Request& request) const {
+  if (!request.lenient || request.stage != Request::Stage::posted || lost_senders_.empty()) return false;
+  const auto has_left = [this](int rank) {
+    return lost_senders_.contains(rank) && comm_state_.gone(rank) && !comm_state_.died(rank);
+  };
   if (request.peer == any_source) return std::ranges::all_of(other_ranks(), has_left);
   return request.interest().can_cancel && has_left(request.peer);
-}
-
-/// Whether `request` names a source that has shut down, and of whose messages none is still to come.
-bool RequestMonitor::has_outlived_its_source(const Request& request) const {
-  return lost_senders_.contains(request.peer) && outlives_its_source(request);
 }
 
 std::vector<int> RequestMonitor::other_ranks() const {
@@ -122,16 +120,24 @@ fault::Failure RequestMonitor::loss_of(const Transfer& transfer) {
   std::vector<int> dead = peers;
   std::erase_if(dead, [&](int rank) { return !comm_state_.died(rank); });
   fault::Failure failure = comm_state_.lost(subject, dead.empty() ? peers : dead);
-  if (const std::string hint = hint_for(transfer); !hint.empty()) failure.text += "\n  " + hint;
+  if (const std::string hint = similar_message(transfer); !hint.empty()) failure.text += "\n  " + hint;
   return failure;
 }
 
 /// Names a message that the recv or probe would match but for its tag, or but for its source.
-std::string RequestMonitor::hint_for(const Transfer& transfer) {
+std::string RequestMonitor::similar_message(const Transfer& transfer) {
   if (transfer.sending()) return {};
   std::optional<Received> other = Protocol::peek(context_, transfer.peer, any_tag);
   if (!other) other = Protocol::peek(context_, any_source, transfer.tag);
   return other ? fmt::format("a message from {} with tag {} is waiting", other->source, other->tag) : "";
+}
+
+/// What a warning or a deadlock's description adds about `request`.
+std::string RequestMonitor::hint_for(const Request& request) {
+  std::string message = similar_message(request);
+  if (!is_left_without_source(request)) return message;
+  const std::string source = request.peer == any_source ? "every other rank" : fmt::format("rank {}", request.peer);
+  return fmt::format("{} has left the group{}{}", source, message.empty() ? "" : "; ", message);
 }
 
 void RequestMonitor::advance_clocks() {
@@ -185,8 +191,13 @@ RequestMonitor::Pending RequestMonitor::survey() const {
 /// Runs a hang detector for the requests that are nearest to their timeouts.
 void RequestMonitor::look_for_hangs() {
   Pending pending = survey();
+  // While an awaited request can still end, a recv without a source is not what holds the wait up.
+  const bool awaits_a_peer = std::ranges::any_of(pending.by_peer, [this](const auto& entry) {
+    return entry.first.second && !is_left_without_source(*entry.second.most_urgent);
+  });
   std::multimap<Duration, std::pair<PeerRequests, bool>> by_urgency;
   for (const auto& [key, alike] : pending.by_peer) {
+    if (awaits_a_peer && !alike.most_urgent->timed_from_posting && is_left_without_source(*alike.most_urgent)) continue;
     by_urgency.emplace(time_left(*alike.most_urgent), std::pair(alike, key.second));
   }
 
@@ -216,18 +227,17 @@ void RequestMonitor::look_for_hangs() {
         .hint = hint_for(request),
     });
     if (request.peer == any_source) frozen_senders_.merge(detector.frozen_ranks());
-    if (failure) return comm_state_.report(blame_lost_senders(*failure));
+    if (failure)
+      return comm_state_.report(is_left_without_source(request) ? loss_of(request) : blame_lost_senders(*failure));
   }
 }
 
 /// A sender that has died may just have finished, and a frozen one may not be needed. So a recv from any source blames
-/// them only once it has failed for a timeout or a deadlock. So does a recv that has outlived its source.
+/// them only once it has failed for a timeout or a deadlock.
 fault::Failure RequestMonitor::blame_lost_senders(const fault::Failure& failure) {
   const auto has_died = [this](int rank) { return comm_state_.died(rank); };
   for (const Request& request : context_.pending()) {
-    if (!is_awaited(request) && time_left(request) > 0s) continue;
-    if (failure.fault == Fault::timeout && has_outlived_its_source(request)) return loss_of(request);
-    if (request.peer != any_source) continue;
+    if (request.peer != any_source || !(is_awaited(request) || time_left(request) <= 0s)) continue;
     if (std::ranges::any_of(other_ranks(), has_died)) return loss_of(request);
     if (failure.fault != Fault::timeout || frozen_senders_.empty()) continue;
     const std::vector<int> frozen(frozen_senders_.begin(), frozen_senders_.end());
@@ -255,10 +265,10 @@ void RequestMonitor::report(fault::ActivityReport& report, std::uint64_t channel
   const fault::RankMap& rank_map = comm_state_.rank_map();
   for (const auto& [key, request] : distinct) {
     const auto [peer, attended, timeout] = key;
-    // Only this process can end a recv that has outlived its source, by cancelling it.
-    bool lost_sender = has_outlived_its_source(*request);
-    std::vector<int> ranks = lost_sender ? std::vector{comm_state_.rank()} : awaited_ranks(*request);
-    const std::string hint = lost_sender ? fmt::format("rank {} has left the group", peer) : hint_for(*request);
+    // Only a thread of this rank can end a recv without a source, so that recv waits for this rank.
+    const bool without_source = is_left_without_source(*request);
+    std::vector<int> ranks = without_source ? std::vector{comm_state_.rank()} : awaited_ranks(*request);
+    bool lost_sender = false;
     if (peer == any_source) {
       lost_sender = std::erase_if(ranks, [this](int rank) { return frozen_senders_.contains(rank); }) > 0 ||
                     std::ranges::any_of(lost_senders_, [this](int rank) { return comm_state_.died(rank); });
@@ -267,8 +277,9 @@ void RequestMonitor::report(fault::ActivityReport& report, std::uint64_t channel
     const Duration began =
         attended && clock != wait_clocks_.end() ? clock->second.began : request->began.value_or(now_);
     fault::Wait wait{rank_map.context_id, rank_map.name, fault::Wait::message,  request->subject(comm_state_.rank()),
-                     rank_map.ids(ranks), now_ - began,  moving.contains(peer), hint};
-    report.activity.stalls.push_back({std::move(wait), timeout, time_left(*request), attended, channel, lost_sender});
+                     rank_map.ids(ranks), now_ - began,  moving.contains(peer), hint_for(*request)};
+    auto& stalls = without_source ? report.without_source : report.activity.stalls;
+    stalls.push_back({std::move(wait), timeout, time_left(*request), attended, channel, lost_sender});
   }
 }
 

@@ -63,12 +63,12 @@ class RequestMonitor {
   };
 
   bool is_lost(int rank, bool as_receiver);
-  bool outlives_its_source(const Request& request) const;
-  bool has_outlived_its_source(const Request& request) const;
+  bool is_left_without_source(const Request& request) const;
   std::vector<int> other_ranks() const;
   std::vector<int> awaited_ranks(const Request& request) const;
   fault::Failure loss_of(const Transfer& transfer);
-  std::string hint_for(const Transfer& transfer);
+  std::string similar_message(const Transfer& transfer);
+  std::string hint_for(const Request& request);
 
   bool is_awaited(const Request& request) const { return awaits_all_ || request.interest().waiters > 0; }
   void advance_clocks();
@@ -86,9 +86,9 @@ class RequestMonitor {
   Duration now_{};  // At the last check.
   Duration previous_check_{};
   std::map<int, Drain> drains_;
-  std::set<int> lost_senders_;                      // Those that a check has found among the possible senders.
-  std::set<int> frozen_senders_;                    // As of the last check.
-  std::map<std::uint64_t, WaitClock> wait_clocks_;  // By serial, for requests that have been waited for.
+  std::set<int> lost_senders_;    // Ranks that have died or left, and whose last messages have arrived.
+  std::set<int> frozen_senders_;  // As of the last check.
+  std::map<std::uint64_t, WaitClock> wait_clocks_;               // By serial, for requests that have been waited for.
   std::map<std::uint64_t, fault::HangDetector> hang_detectors_;  // For the most urgent requests, by serial.
 
   Deadline next_probe_check_{Duration::zero()};

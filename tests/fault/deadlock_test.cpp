@@ -89,16 +89,6 @@ TEST(Deadlock, WhateverCanStillEndAWaitRulesItOut) {
   }
 }
 
-TEST(Deadlock, ARecvWhoseSenderIsLostIsReportedOnlyIfNoOtherCallCanEnd) {
-  for (const Activity::State least : {Activity::State::waiting, Activity::State::quiescent}) {
-    Activities all{{0, receiving_from({0})}, {1, {}}};
-    all[0].stalls[0].lost_sender = true;
-    EXPECT_TRUE(search(recv_on_0, all, least));
-    all[0].stalls.push_back(receiving_from({1}).stalls[0]);
-    EXPECT_FALSE(search(recv_on_0, all, least));
-  }
-}
-
 TEST(Deadlock, ACollectiveIsEndlessOnlyForAStuckMemberThatHasNotBegunIt) {
   const Activity in_call{Activity::State::quiescent, {{{world, "g", 5, "call 5", {1, 2}}, 30min, 30min}}, {{world, 5}}};
   Activities all{{0, in_call}, {1, receiving_from({0})}, {2, {}}};

@@ -319,6 +319,27 @@ static void cancelling_from_another_thread(void) {
   cancel_during_the_wait(next);
 }
 
+// The cancellation comes first, since the destination frees the communicator only after the message that follows it.
+static void cancelling_a_send_before_its_destination_leaves(void) {
+  for (int round = 0; size > 1 && round < 500; ++round) {
+    int cancelled;
+    MPI_Comm copy;
+    MPI_Request request;
+    MPI_Status status;
+    MPI_Comm_dup(WORLD, &copy);
+    if (rank == 0) {
+      MPI_Issend(&round, 1, MPI_INT, 1, 0, copy, &request);
+      MPI_Cancel(&request);
+      MPI_Send(NULL, 0, MPI_INT, 1, 0, WORLD);
+      MPI_Wait(&request, &status);
+      MPI_Test_cancelled(&status, &cancelled);
+      CHECK(cancelled);
+    }
+    if (rank == 1) MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Comm_free(&copy);
+  }
+}
+
 enum Event { MESSAGE, MESSAGE_ELSEWHERE, BARRIER };
 
 // Rank 0 has a receive posted for each worker, and the workers free the communicator. MPI_Waitany has one more request,
@@ -424,7 +445,7 @@ int main(int argc, char** argv) {
       CASE(short_sends_stay_buffered), CASE(strided_and_partial), CASE(matching_signatures), CASE(probes),
       CASE(cancelling), CASE(cancelling_sends), CASE(waits_and_tests), CASE(requests_outlive_their_handles), CASE(no_process),
       CASE(truncation_returns), CASE(large_counts), CASE(threads), CASE(cancelling_from_another_thread),
-      CASE(waiting_for_any_outlasts_ranks_that_leave),
+      CASE(cancelling_a_send_before_its_destination_leaves), CASE(waiting_for_any_outlasts_ranks_that_leave),
       CASE(a_listener_outlasts_all_other_ranks), CASE(a_call_outlasts_the_freeing_of_its_communicator),
       CASE(generalized_requests)};
   return run_cases(cases, LENGTH(cases), MPI_THREAD_MULTIPLE, argc, argv);

@@ -51,12 +51,15 @@ static void freed_communicator(void) {
   if (ODD) MPI_Barrier(stale);
 }
 
-static void source_has_left(void) {
+static void receive_while_the_others_leave(int source) {
   MPI_Comm child;
   MPI_Comm_dup(WORLD, &child);
-  if (rank == 0) MPI_Recv(out, 1, MPI_INT, 1, 0, child, MPI_STATUS_IGNORE);
+  if (rank == 0) MPI_Recv(out, 1, MPI_INT, source, 0, child, MPI_STATUS_IGNORE);
   MPI_Comm_free(&child);
 }
+
+static void source_has_left(void) { receive_while_the_others_leave(1); }
+static void any_source_has_left(void) { receive_while_the_others_leave(MPI_ANY_SOURCE); }
 
 // The other ranks are in no call, so they are not part of any deadlock.
 static void all_sources_have_left(void) {
@@ -71,6 +74,24 @@ static void all_sources_have_left(void) {
   FOR(i, 2) MPI_Comm_free(&children[i]);
   pause();
 }
+
+// Rank 1 has rightly left. The mistake is rank 2's tag, on the same communicator or on another.
+static void tag_after_a_rank_has_left(int same) {
+  int index;
+  MPI_Comm child;
+  MPI_Request requests[2];
+  MPI_Comm_dup(WORLD, &child);
+  if (rank == 0) {
+    MPI_Irecv(&out[0], 1, MPI_INT, 1, 41, child, &requests[0]);
+    MPI_Irecv(&out[1], 1, MPI_INT, 2, 41, same ? child : WORLD, &requests[1]);
+    MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE);
+  }
+  if (rank == 2) MPI_Ssend(in, 1, MPI_INT, 0, 42, same ? child : WORLD);
+  MPI_Comm_free(&child);
+}
+
+static void tag_beside_a_rank_that_has_left(void) { tag_after_a_rank_has_left(1); }
+static void tag_on_another_communicator(void) { tag_after_a_rank_has_left(0); }
 
 static void tag(void) {
   if (ODD) MPI_Send(in, 1, MPI_INT, 0, 42, WORLD);
@@ -125,7 +146,8 @@ int main(int argc, char** argv) {
       CASE(count), CASE(operation), CASE(sign), CASE(moved_type), CASE(gathered_type), CASE(gathered_count),
       CASE(own_block), CASE(root), CASE(struct_order), CASE(barrier_against_finalize), CASE(split_against_dup),
       CASE(message_type), CASE(message_struct), CASE(truncation), CASE(uncommitted), CASE(freed_communicator),
-      CASE(source_has_left), CASE(all_sources_have_left),
+      CASE(source_has_left), CASE(all_sources_have_left), CASE(any_source_has_left),
+      CASE(tag_beside_a_rank_that_has_left), CASE(tag_on_another_communicator),
       CASE(tag), CASE(long_sends_first), CASE(wait_against_other_communicator), CASE(neighbor_count),
       CASE(refusal_returns), CASE(unsupported), CASE(aborts), CASE(dies), CASE(waits_for_input)};
   return run_cases(cases, LENGTH(cases), MPI_THREAD_SINGLE, argc, argv);
