@@ -1,6 +1,8 @@
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cfenv>
@@ -11,6 +13,21 @@
 #include "support/ranks.hpp"
 #include "transport/shm/fd_exchange.hpp"
 #include "transport/shm/segment.hpp"
+
+namespace {
+
+thread_local bool reads_early_end_of_file = false;
+
+}  // namespace
+
+/// Replaces the C library's function in this program, to produce on demand what the kernel does about once in a million
+/// deliveries: it reports the end of file although a packet is queued.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the library's names are reserved.
+extern "C" ssize_t recvmsg(int socket, msghdr* header, int flags) {
+  if (!std::exchange(reads_early_end_of_file, false)) return syscall(SYS_recvmsg, socket, header, flags);
+  header->msg_controllen = 0;
+  return 0;
+}
 
 namespace colligo::test {
 namespace {
@@ -227,7 +244,7 @@ TEST(Init, LeavesSignalsAffinityAndRoundingAlone) {
   });
 }
 
-TEST(FdExchange, TakesParcelsOnlyWithTheSecret) {
+TEST(FdExchange, TakesMessagesOnlyWithTheSecret) {
   shm::FdExchange fd_exchange;
   const shm::FdMessage fd_message{7, shm::create_memory(1)};
   for (const char* wrong : {"", "secre", "secrex", "secrets"}) {
@@ -237,6 +254,16 @@ TEST(FdExchange, TakesParcelsOnlyWithTheSecret) {
   shm::FdExchange::deliver(fd_exchange.name(), "secret", fd_message);
   EXPECT_FALSE(fd_exchange.collect("secret", 8, 0s));
   EXPECT_TRUE(fd_exchange.collect("secret", 7, 0s));
+}
+
+TEST(FdExchange, LosesNothingToAnEarlyEndOfFile) {
+  shm::FdExchange fd_exchange;
+  EXPECT_TRUE(shm::FdExchange::answers(fd_exchange.name()));  // Leaves a connection that really is empty.
+  EXPECT_FALSE(fd_exchange.collect("secret", 7, 0s));
+  shm::FdExchange::deliver(fd_exchange.name(), "secret", {7, shm::create_memory(1)});
+  reads_early_end_of_file = true;
+  EXPECT_TRUE(fd_exchange.collect("secret", 7, 0s));
+  EXPECT_FALSE(reads_early_end_of_file);
 }
 
 TEST(FdExchange, HandsNothingToAnotherUser) {

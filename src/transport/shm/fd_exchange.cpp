@@ -40,6 +40,11 @@ struct Packet {
   Packet(std::uint64_t label, std::string proof) : key(label), secret(std::move(proof)) {}
   Packet(const Packet&) = delete;
 
+  ssize_t receive(const Descriptor& socket) {
+    header.msg_controllen = CMSG_LEN(sizeof(int));
+    return recvmsg(socket.get(), &header, MSG_CMSG_CLOEXEC);
+  }
+
   std::uint64_t key;
   std::string secret;
   std::array<iovec, 2> parts{{{&key, sizeof key}, {secret.data(), secret.size()}}};
@@ -93,7 +98,10 @@ std::optional<FdMessage> FdExchange::take(const std::string& secret, std::uint64
   // Reads one packet from `caller`. Returns true if the connection can be closed, whether the packet was valid or not.
   const auto hear = [&](const Descriptor& caller) {
     Packet packet(0, std::string(secret.size(), '\0'));
-    const ssize_t length = recvmsg(caller.get(), &packet.header, MSG_CMSG_CLOEXEC);
+    ssize_t length = packet.receive(caller);
+    // Read again after the end of file. Linux looks at the queue before it looks whether the peer has closed, so it
+    // misses a packet if the peer sends and closes in between.
+    if (length == 0) length = packet.receive(caller);
     if (length < 0) return errno != EAGAIN;
     int memory = -1;
     if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) std::memcpy(&memory, CMSG_DATA(rights), sizeof memory);
