@@ -74,7 +74,10 @@ void MessageEngine::open(GroupContext& context) {
 }
 
 void MessageEngine::connect(GroupContext& context, std::vector<std::uint32_t> ids) {
-  run([&] { protocol_.connect(context, std::move(ids)); });
+  run([&] {
+    protocol_.connect(context, std::move(ids));
+    protocol_.progress();  // Writes the answers that have waited for the ids.
+  });
 }
 
 void MessageEngine::close(GroupContext& context) {

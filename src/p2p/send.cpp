@@ -103,6 +103,7 @@ bool Protocol::flush(Peer& peer) {
 // Each of the next five takes one step, and returns false if it has nothing to do or cannot do it yet.
 
 bool Protocol::send_control(Peer& peer) {
+  if (peer.remote_context == 0) return false;  // A `revoke` has come while this rank is still creating the group.
   if (is_credit_due(peer) && peer.connection.has_room(0)) {
     peer.send({.type = Packet::Type::credit, .bytes = std::exchange(peer.credit_to_return, 0)});
     return true;

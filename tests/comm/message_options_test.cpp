@@ -1,6 +1,7 @@
 // Cancelling, and the options of messages that follow MPI: synchronous sends, reserving probes and lenient messages.
 #include <thread>
 
+#include "support/bare_protocol.hpp"
 #include "support/ranks.hpp"
 
 namespace colligo::test {
@@ -150,6 +151,39 @@ TEST(MessageOptions, LenientShortSendsStayBuffered) {
       ASSERT_EQ(received, pattern(1000, i + 1 - world.rank()));
     }
   });
+}
+
+// One member may use a new group while another is still creating it. Here both ends are contexts of one rank.
+TEST(MessageOptions, ASendCanBeCancelledBeforeItsReceiverHasCreatedTheGroup) {
+  const shm::Segment memory = shm::map_memory(shm::create_memory(shm::RingLayout(nullptr, 1).bytes()));
+  const std::vector members{0};
+  IdleRequest send({.operation = p2p::Operation::send,
+                    .peer = 0,
+                    .tag = 0,
+                    .buffer = {},
+                    .timeout = {},
+                    .device = {},
+                    .synchronous = true});
+  PlainContext sender(0, members);
+  PlainContext receiver(0, members);
+  p2p::Protocol protocol({0, 1, members, {memory.get(), 1}});
+  protocol.open(sender);
+  protocol.open(receiver);
+  protocol.connect(sender, {receiver.id()});
+  const auto settle = [&] {
+    while (protocol.progress()) continue;
+  };
+
+  protocol.add(sender, send);
+  protocol.start(send);
+  settle();
+  const std::exception_ptr cancellation = std::make_exception_ptr(Error("cancelled"));
+  protocol.cancel(send, cancellation);
+  EXPECT_NO_THROW(settle());
+  protocol.connect(receiver, {sender.id()});
+  settle();
+  EXPECT_FALSE(protocol.has_pending());
+  EXPECT_EQ(send.error, cancellation);
 }
 
 TEST(MessageOptions, LenientReceivesMayOverlapAndOutliveTheirSource) {

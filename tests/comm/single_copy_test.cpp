@@ -9,7 +9,7 @@
 #include <random>
 #include <thread>
 
-#include "p2p/protocol.hpp"
+#include "support/bare_protocol.hpp"
 #include "support/ranks.hpp"
 #include "transport/shm/remote_memory.hpp"
 
@@ -59,15 +59,6 @@ TEST(SingleCopy, AReaderSeesWhetherItHasTheRightProcessAtTheRightTime) {
 }
 
 TEST(SingleCopy, TheSenderSeesHowFarItsReceiverHasGot) {
-  struct IdleRequest final : p2p::Request {
-    using Request::Request;
-    Next complete() override { return Next::nothing; }
-  };
-  struct PlainContext final : p2p::Context {
-    using Context::Context;
-    std::exception_ptr refusal(const p2p::Request&, const std::string& why) override { return abort(why); }
-    std::exception_ptr abort(const std::string& why) override { return std::make_exception_ptr(Error(why)); }
-  };
   const shm::Segment memory = shm::map_memory(shm::create_memory(shm::RingLayout(nullptr, 1).bytes()));
   const std::vector members{0};
   std::vector<int> data = pattern(count, 1);
