@@ -294,29 +294,28 @@ static void threads(void) {
 
 static void* cancel_later(void* request) { return usleep(700000), MPI_Cancel(request), NULL; }
 
-// The other ranks free the communicator at once, so only the thread can end the wait.
-static void cancel_during_the_wait(int source) {
+static void cancel_during_the_wait(int source, MPI_Comm comm) {
   int cancelled;
   pthread_t thread;
-  MPI_Comm copy;
-  MPI_Request request, alias;
+  MPI_Request request, copy;
   MPI_Status status;
-  MPI_Comm_dup(WORLD, &copy);
-  if (rank == 0) {
-    MPI_Irecv(NULL, 0, MPI_DATATYPE_NULL, source, 0, copy, &request);
-    alias = request;
-    pthread_create(&thread, NULL, cancel_later, &alias);
-    MPI_Wait(&request, &status);
-    pthread_join(thread, NULL);
-    MPI_Test_cancelled(&status, &cancelled);
-    CHECK(cancelled);
-  }
-  MPI_Comm_free(&copy);
+  MPI_Irecv(NULL, 0, MPI_DATATYPE_NULL, source, 0, comm, &request);
+  copy = request;
+  pthread_create(&thread, NULL, cancel_later, &copy);
+  MPI_Wait(&request, &status);
+  pthread_join(thread, NULL);
+  MPI_Test_cancelled(&status, &cancelled);
+  CHECK(cancelled);
 }
 
 static void cancelling_from_another_thread(void) {
-  cancel_during_the_wait(MPI_ANY_SOURCE);
-  cancel_during_the_wait(next);
+  MPI_Comm copy;
+  cancel_during_the_wait(MPI_ANY_SOURCE, WORLD);
+
+  // The other ranks free this communicator at once, so only the thread can end the waits.
+  MPI_Comm_dup(WORLD, &copy);
+  if (rank == 0) cancel_during_the_wait(MPI_ANY_SOURCE, copy), cancel_during_the_wait(next, copy);
+  MPI_Comm_free(&copy);
 }
 
 // The cancellation comes first, since the destination frees the communicator only after the message that follows it.
