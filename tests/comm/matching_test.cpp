@@ -5,17 +5,13 @@
 #include <thread>
 
 #include "p2p/matcher.hpp"
+#include "support/bare_protocol.hpp"
 #include "support/ranks.hpp"
 
 namespace colligo::test {
 namespace {
 
 constexpr std::size_t rendezvous_count = 100'001;
-
-struct IdleRequest final : p2p::Request {
-  using Request::Request;
-  Next complete() override { return Next::nothing; }
-};
 
 TEST(Matcher, AgreesWithASearchOfTwoListsInOrder) {
   struct Entry {

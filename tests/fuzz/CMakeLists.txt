@@ -20,6 +20,7 @@ target_compile_definitions(fuzzed PRIVATE COLLIGO_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fuzzed PUBLIC fmt::fmt Threads::Threads PRIVATE asio::asio OpenSSL::SSL)
 
 add_library(fuzz_entry OBJECT fuzz.cpp)
+target_include_directories(fuzz_entry PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(fuzz_entry PUBLIC fuzzed)
 add_custom_target(fuzz_tests)
 

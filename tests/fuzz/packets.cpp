@@ -4,10 +4,12 @@
 #include <list>
 
 #include "fuzz.hpp"
-#include "p2p/protocol.hpp"
+#include "support/bare_protocol.hpp"
 
 namespace colligo::fuzz {
 namespace {
+
+using test::PlainContext;
 
 /// Its buffer is a block of its own, so that the sanitizer sees any access beyond it.
 struct OwningRequest final : p2p::Request {
@@ -17,16 +19,6 @@ struct OwningRequest final : p2p::Request {
   Next complete() override { return Next::nothing; }
 
   std::vector<std::int16_t> data;
-};
-
-struct PlainContext final : p2p::Context {
-  using Context::Context;
-  std::exception_ptr refusal(const p2p::Request&, const std::string& why) override {
-    return std::make_exception_ptr(Error(why));
-  }
-  std::exception_ptr abort(const std::string& why) override { return error = std::make_exception_ptr(Error(why)); }
-
-  std::exception_ptr error;
 };
 
 std::size_t take_length(std::string_view& input) {

@@ -1,4 +1,4 @@
-// For tests that step a `p2p::Protocol` themselves, with no engine or group around it.
+// For tests that drive a `p2p::Protocol` or `p2p::Matcher` themselves, with no engine or group around it.
 #pragma once
 
 #include <colligo/error.hpp>
@@ -14,8 +14,12 @@ struct IdleRequest final : p2p::Request {
 
 struct PlainContext final : p2p::Context {
   using Context::Context;
-  std::exception_ptr refusal(const p2p::Request&, const std::string& why) override { return abort(why); }
-  std::exception_ptr abort(const std::string& why) override { return std::make_exception_ptr(Error(why)); }
+  std::exception_ptr refusal(const p2p::Request&, const std::string& why) override {
+    return std::make_exception_ptr(Error(why));
+  }
+  std::exception_ptr abort(const std::string& why) override { return error = std::make_exception_ptr(Error(why)); }
+
+  std::exception_ptr error;  ///< Set once the protocol has aborted the context.
 };
 
 }  // namespace colligo::test
